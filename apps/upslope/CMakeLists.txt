@@ -1,0 +1,15 @@
+find_package(CLI11 2 CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(upslope_program ${sources})
+set_target_properties(upslope_program PROPERTIES OUTPUT_NAME upslope)
+target_link_libraries(upslope_program PRIVATE upslope CLI11::CLI11)
+add_dependencies(upslope_program upslope_platforms)
+install(TARGETS upslope_program RUNTIME DESTINATION bin)
+
+# The program finds the demo model, and the ffmpeg that was installed for it, relative to itself.
+set(demo_model ${PROJECT_SOURCE_DIR}/models/wan-shapes)
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/upslope ${PROJECT_BINARY_DIR}/libexec/upslope)
+file(CREATE_LINK ${demo_model} ${PROJECT_BINARY_DIR}/share/upslope/wan-shapes SYMBOLIC)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/.deps/bin/ffmpeg ${PROJECT_BINARY_DIR}/libexec/upslope/ffmpeg SYMBOLIC)
+install(DIRECTORY ${demo_model} DESTINATION share/upslope)

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <string>
+
+#include "upslope/core/stopwatch.h"
+#include "upslope/pipelines/listener.h"
+
+namespace upslope::cli {
+
+/// Progress and notes on standard error: one line redrawn on a terminal, and a line every few seconds in a log.
+class Console final : public Listener {
+ public:
+  Console() = default;
+  Console(const Console&) = delete;
+  Console& operator=(const Console&) = delete;
+  ~Console() override { end_line(); }
+
+  void progress(Stage stage, double done, int64_t total) override;
+  void warn(std::string_view message) override { say("upslope: warning: " + std::string(message)); }
+  void say(std::string_view line);
+
+  /// With several prompts, the bars say which one is in hand.
+  void set_prompts(size_t count) { prompts_ = count; }
+
+ private:
+  void end_line();
+
+  bool is_terminal_ = isatty(STDERR_FILENO) != 0;
+  bool line_is_open_ = false;
+  Stopwatch stage_clock_;
+  Stopwatch since_drawn_;
+  size_t prompts_ = 1;
+  std::array<size_t, stage_names.size()> rounds_{};
+};
+
+/// "840 ms", "12.3 s", "4 min 05 s" or "2 h 10 min".
+std::string duration_text(double seconds);
+
+std::string bytes_text(size_t bytes);
+
+}  // namespace upslope::cli

@@ -1,0 +1,46 @@
+#include "command.h"
+#include "console.h"
+#include "upslope/core/error.h"
+#include "upslope/core/platform.h"
+#include "upslope/io/json.h"
+
+namespace upslope::cli {
+namespace {
+
+void devices(const Arguments& arguments) {
+  Json found = Json::array();
+  Json unavailable = Json::object();
+  std::string table;
+  for (const std::string& name : platform_names()) {
+    try {
+      Platform& platform = open_platform(name);
+      for (int index = 0; index < platform.device_count(); ++index) {
+        Device& device = platform.device(index, {});
+        const DeviceTraits& traits = device.traits();
+        const size_t free = device.free_memory();
+        table += fmt::format("{:<8} {}, {} free, {}{}\n", traits.name, traits.description, bytes_text(free),
+                             traits.default_dtype, found.empty() ? " (auto picks this one)" : "");
+        found.push_back({{"device", traits.name},
+                         {"description", traits.description},
+                         {"dtype", format_as(traits.default_dtype)},
+                         {"free_memory_bytes", free}});
+      }
+    } catch (const Error& error) {
+      table += fmt::format("{:<8} not available: {}\n", name, error.what());
+      unavailable[name] = error.what();
+    }
+  }
+  fmt::print("{}",
+             arguments.has("json") ? Json{{"devices", found}, {"unavailable", unavailable}}.dump() + "\n" : table);
+}
+
+}  // namespace
+
+Command devices_command() {
+  return {.name = "devices",
+          .help = "List the devices that can be used, and why any other cannot",
+          .flags = {{"json", "", "Print the list as one JSON object", Flag::Takes::nothing}},
+          .run = devices};
+}
+
+}  // namespace upslope::cli

@@ -1,0 +1,134 @@
+#include <CLI/CLI.hpp>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdio>
+
+#include "command.h"
+#include "upslope/core/build_id.h"
+#include "upslope/core/interrupt.h"
+
+namespace upslope::cli {
+namespace {
+
+constexpr int exit_failure = 1;
+constexpr int exit_bad_input = 2;
+
+// CLI11 reads meaning into values such as "[a, b]", "-x" and "bench". With this before them, they all stay text.
+constexpr char guard = '\'';
+
+volatile std::sig_atomic_t stop_signal = SIGINT;
+
+void on_stop_signal(int signal) {
+  stop_signal = signal;
+  request_interrupt();
+}
+
+void handle_signals() {
+  struct sigaction action = {};
+  action.sa_handler = on_stop_signal;
+  action.sa_flags = static_cast<int>(SA_RESTART | SA_RESETHAND);  // a second one ends the program at once
+  sigaction(SIGINT, &action, nullptr);
+  sigaction(SIGTERM, &action, nullptr);
+  // These become failed writes, from which the latents can still be saved.
+  std::signal(SIGXFSZ, SIG_IGN);
+  std::signal(SIGPIPE, SIG_IGN);
+}
+
+/// Spells flags with underscores and guards their values. The result is last first, as CLI11 wants it.
+std::vector<std::string> prepare(std::span<char*> words, const std::vector<Command>& commands) {
+  const auto command = std::ranges::find(commands, words.empty() ? "" : words[0], &Command::name);
+  const std::vector<Flag> flags = command == commands.end() ? std::vector<Flag>() : command->flags;
+  std::vector<std::string> prepared;
+  auto open = flags.end();  // the flag that the next word would be a value of
+  bool needs_value = false;
+  for (const std::string word : words) {
+    const size_t equals = word.find('=');
+    std::string name = word.starts_with("--") ? word.substr(2, equals - 2) : "";
+    std::ranges::replace(name, '-', '_');
+    if (const auto flag = std::ranges::find(flags, name, &Flag::name); flag != flags.end()) {
+      prepared.push_back("--" + name +
+                         (equals == std::string::npos ? "" : std::string("=") + guard + word.substr(equals + 1)));
+      needs_value = flag->takes != Flag::Takes::nothing && equals == std::string::npos;
+      open = flag;
+    } else {
+      const bool is_further_value = open != flags.end() && open->takes == Flag::Takes::several && name.empty();
+      prepared.push_back(needs_value || is_further_value ? guard + word : word);
+      if (!needs_value && !is_further_value) open = flags.end();
+      needs_value = false;
+    }
+  }
+  std::ranges::reverse(prepared);
+  return prepared;
+}
+
+void add_command(CLI::App& app, const Command& command) {
+  CLI::App* parser = app.add_subcommand(command.name, command.help);
+  for (const Flag& flag : command.flags) {
+    if (flag.takes == Flag::Takes::nothing) {
+      parser->add_flag("--" + flag.name)->description(flag.help);
+      continue;
+    }
+    CLI::Option* option =
+        parser->add_option("--" + flag.name)->description(flag.help)->type_name(flag.value)->take_all();
+    if (flag.takes == Flag::Takes::several) option->expected(1, -1)->allow_extra_args();
+  }
+}
+
+Arguments arguments_of(const CLI::App& parser, const Command& command) {
+  std::map<std::string, std::vector<std::string>> values;
+  for (const Flag& flag : command.flags) {
+    for (const std::string& value : parser.get_option("--" + flag.name)->results()) {
+      require_input(flag.takes == Flag::Takes::nothing || value.starts_with(guard),
+                    "--{0} has no value. Give --{0} {1}", flag.name, flag.value);
+      values[flag.name].push_back(value.substr(1));
+    }
+  }
+  return Arguments(std::move(values));
+}
+
+void run(std::span<char*> words) {
+  const std::vector<Command> commands{generate_command(), devices_command(), bench_command()};
+  CLI::App app("Upslope generates video with diffusion transformers, on whatever device you have.", "upslope");
+  app.set_version_flag("--version", "upslope " UPSLOPE_VERSION);
+  app.require_subcommand(0, 1);
+  for (const Command& command : commands) add_command(app, command);
+  try {
+    app.parse(prepare(words, commands));
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return;
+  } catch (const CLI::ParseError& error) {
+    const auto chosen = app.get_subcommands();
+    throw InputError("{}. See `upslope {}--help`", error.what(), chosen.empty() ? "" : chosen[0]->get_name() + " ");
+  }
+  require_input(!app.get_subcommands().empty(), "name a command.\n\n{}", app.help());
+  const CLI::App& parser = *app.get_subcommands().front();
+  const Command& command = *std::ranges::find(commands, parser.get_name(), &Command::name);
+  command.run(arguments_of(parser, command));
+}
+
+int report(const std::exception& error, int status) {
+  std::fprintf(stderr, "upslope: error: %s\n", error.what());
+  return status;
+}
+
+}  // namespace
+}  // namespace upslope::cli
+
+int main(int argc, char** argv) {
+  using namespace upslope::cli;
+  handle_signals();
+  try {
+    run(std::span(argv, static_cast<size_t>(argc)).subspan(1));
+    return std::fflush(stdout) == 0 ? 0 : exit_failure;
+  } catch (const upslope::Interrupted&) {
+    std::fputs("upslope: interrupted\n", stderr);
+    std::raise(stop_signal);  // so that a shell loop around us stops too
+    return exit_failure;
+  } catch (const upslope::InputError& error) {
+    return report(error, exit_bad_input);
+  } catch (const std::exception& error) {
+    return report(error, exit_failure);
+  }
+}

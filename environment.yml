@@ -1,0 +1,19 @@
+# What the program needs to build and run. `make` installs it into .deps/host.
+channels:
+  - conda-forge
+dependencies:
+  - cmake>=3.25
+  - ninja
+  - ccache
+  - patchelf
+  - onednn=3.13.*=omp*
+  - libhwy=1.4
+  - libsentencepiece=0.2
+  - libutf8proc=2.11
+  - pcre2=10
+  - nlohmann_json=3.12
+  - cli11=2
+  - fmt=12
+  - libpng=1.6
+  - zlib=1
+  - gtest>=1.17

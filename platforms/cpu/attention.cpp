@@ -1,0 +1,214 @@
+// Attention in blocks of keys, with a running softmax. Queries lie across the vector lanes, so that the softmax needs
+// no sum across lanes: scores are [key, query] and results [dim, query].
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "cpu/kernels.h"
+#include "cpu/runs.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/attention.cpp"
+#include <hwy/foreach_target.h>
+
+#include "cpu/tiles.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace upslope::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t block_keys = 128;
+constexpr int64_t band_queries = 192;     // they share each block of keys while it is in the cache
+constexpr float negligible_power = -100;  // smaller weights would make slow denormal products
+
+/// One head's vector for one token of a [batch, tokens, heads, dim] tensor. `head` counts across the batch.
+Run head_vector(const Tensor& x, int64_t head, int64_t token) {
+  const int64_t* sizes = x.shape().begin();
+  const int64_t* strides = x.strides().begin();
+  const int64_t start = (head / sizes[2] * strides[0]) + (token * strides[1]) + (head % sizes[2] * strides[2]);
+  return {x, start, sizes[3], strides[3]};
+}
+
+/// Keys and values in fp32 blocks: for each head and block, keys [key, dim] and then values [dim, key].
+class PackedKeys {
+ public:
+  PackedKeys(const Tensor& k, const Tensor& v)
+      : count_(k.size(1)),
+        dim_(k.size(3)),
+        blocks_(divide_up(count_, block_keys)),
+        packed_({{k.size(0) * k.size(2) * blocks_, 2, block_keys * dim_}, DType::f32}, k.device()) {
+    parallel_for(k.device(), packed_.size(0), 2 * block_keys * dim_, dim_, [&](int64_t index, float* buffer) HWY_ATTR {
+      const int64_t head = index / blocks_;
+      const int64_t first = index % blocks_ * block_keys;
+      float* turned = values(head, first);
+      for (int64_t key = 0; key < std::min(block_keys, count_ - first); ++key) {
+        std::copy_n(head_vector(k, head, first + key).read(buffer), dim_, keys(head, first) + (key * dim_));
+        const float* value = head_vector(v, head, first + key).read(buffer);
+        for (int64_t d = 0; d < dim_; ++d) turned[(d * block_keys) + key] = value[d];
+      }
+    });
+  }
+
+  float* keys(int64_t head, int64_t first) const {
+    return packed_.data<float>() + (((head * blocks_ * block_keys) + first) * 2 * dim_);
+  }
+  float* values(int64_t head, int64_t first) const { return keys(head, first) + (block_keys * dim_); }
+
+ private:
+  int64_t count_;
+  int64_t dim_;
+  int64_t blocks_;
+  Tensor packed_;
+};
+
+/// The running state of panel_width queries, in scratch memory. Scores are in base 2.
+class QueryPanel {
+ public:
+  static int64_t floats_for(int64_t dim) { return ((2 * dim) + 3) * panel_width; }
+
+  QueryPanel(float* scratch, int64_t dim)
+      : dim_(dim),
+        queries_(scratch),
+        results_(queries_ + (dim * panel_width)),
+        totals_(results_ + (dim * panel_width)),
+        decays_(totals_ + panel_width),
+        peaks_(decays_ + panel_width) {}
+
+  void clear() {
+    std::fill(queries_, peaks_, 0.0F);
+    std::fill_n(peaks_, panel_width, std::numeric_limits<float>::lowest());
+  }
+
+  void set_query(int64_t column, const float* query, float scale) {
+    for (int64_t d = 0; d < dim_; ++d) queries_[(d * panel_width) + column] = query[d] * scale * log2_e;
+  }
+
+  HWY_NOINLINE void score(const float* keys, int64_t count, float* scores) const {
+    multiply_panel(keys, dim_, count, queries_, dim_, [&](int64_t key, int64_t column, Vector sums) HWY_ATTR {
+      hn::StoreU(sums, floats, scores + (key * panel_width) + column);
+    });
+  }
+
+  /// Turns scores into weights against the new peak, and notes how far the earlier sums decay.
+  HWY_NOINLINE void weigh(float* scores, int64_t count) {
+    for (int64_t column = 0; column < panel_width; column += lanes) {
+      const Vector old_peak = hn::LoadU(floats, peaks_ + column);
+      Vector peak = old_peak;
+      for (int64_t key = 0; key < count; ++key) {
+        peak = hn::Max(peak, hn::LoadU(floats, scores + (key * panel_width) + column));
+      }
+      Vector total = splat(0);
+      for (int64_t key = 0; key < count; ++key) {
+        float* score = scores + (key * panel_width) + column;
+        const Vector weight = power_of_two(hn::Sub(hn::LoadU(floats, score), peak), negligible_power);
+        hn::StoreU(weight, floats, score);
+        total = hn::Add(total, weight);
+      }
+      const Vector decay = power_of_two(hn::Sub(old_peak, peak), negligible_power);
+      hn::StoreU(hn::MulAdd(hn::LoadU(floats, totals_ + column), decay, total), floats, totals_ + column);
+      hn::StoreU(decay, floats, decays_ + column);
+      hn::StoreU(peak, floats, peaks_ + column);
+    }
+  }
+
+  HWY_NOINLINE void accumulate(const float* values, int64_t count, const float* weights) {
+    multiply_panel(values, block_keys, dim_, weights, count, [this](int64_t d, int64_t column, Vector sums) HWY_ATTR {
+      float* result = results_ + (d * panel_width) + column;
+      hn::StoreU(hn::MulAdd(hn::LoadU(floats, result), hn::LoadU(floats, decays_ + column), sums), floats, result);
+    });
+  }
+
+  /// Writes one query's result, and gives its log-sum-exp.
+  float finish(int64_t column, float* result) const {
+    const float inverse = 1 / totals_[column];
+    for (int64_t d = 0; d < dim_; ++d) result[d] = results_[(d * panel_width) + column] * inverse;
+    return (peaks_[column] + std::log2(totals_[column])) / log2_e;
+  }
+
+ private:
+  int64_t dim_;
+  float* queries_;
+  float* results_;
+  float* totals_;
+  float* decays_;
+  float* peaks_;
+};
+
+/// Adds bias[head, query.., key..] to a block of scores.
+void add_bias(const Tensor& bias, int64_t head, int64_t query, int64_t queries, int64_t key, int64_t keys,
+              float* scores) {
+  const int64_t heads = bias.shape().begin()[1];
+  const int64_t* strides = bias.strides().begin();
+  const float* corner = bias.data<float>() + (head / heads * strides[0]) + (head % heads * strides[1]) +
+                        (query * strides[2]) + (key * strides[3]);
+  for (int64_t column = 0; column < queries; ++column) {
+    for (int64_t row = 0; row < keys; ++row) {
+      scores[(row * panel_width) + column] += log2_e * corner[(column * strides[2]) + (row * strides[3])];
+    }
+  }
+}
+
+void attend(const op::Attention& op, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bias,
+            const Tensor& y, const Tensor& log_sum_exp) {
+  const int64_t queries = q.size(1);
+  const int64_t keys = k.size(1);
+  const int64_t dim = q.size(3);
+  const int64_t bands = divide_up(queries, band_queries);
+  const int64_t panel_floats = QueryPanel::floats_for(dim);
+  const int64_t band_floats = band_queries / panel_width * panel_floats;
+  const float last_key_bias = std::log2(static_cast<float>(op.last_key_copies));
+  const PackedKeys packed(k, v);
+
+  const auto attend_band = [&](int64_t index, float* scratch) HWY_ATTR {
+    const int64_t head = index / bands;
+    const int64_t start = index % bands * band_queries;
+    const int64_t count = std::min(band_queries, queries - start);
+    float* scores = scratch + band_floats;
+    float* buffer = scores + (block_keys * panel_width);
+    const auto panel_of = [&](int64_t query) {
+      return QueryPanel(scratch + (query / panel_width * panel_floats), dim);
+    };
+
+    for (int64_t i = 0; i < count; ++i) {
+      if (i % panel_width == 0) panel_of(i).clear();
+      panel_of(i).set_query(i % panel_width, head_vector(q, head, start + i).read(buffer), op.scale);
+    }
+    for (int64_t key = 0; key < keys; key += block_keys) {
+      const int64_t block = std::min(block_keys, keys - key);
+      for (int64_t i = 0; i < count; i += panel_width) {
+        QueryPanel panel = panel_of(i);
+        panel.score(packed.keys(head, key), block, scores);
+        if (bias) add_bias(bias, head, start + i, std::min(panel_width, count - i), key, block, scores);
+        if (key + block == keys) {
+          for (int64_t column = 0; column < panel_width; ++column) {
+            scores[((block - 1) * panel_width) + column] += last_key_bias;
+          }
+        }
+        panel.weigh(scores, block);
+        panel.accumulate(packed.values(head, key), block, scores);
+      }
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      const float total = panel_of(i).finish(i % panel_width, buffer);
+      head_vector(y, head, start + i).write(buffer);
+      if (log_sum_exp) log_sum_exp.data<float>()[(head * queries) + start + i] = total;
+    }
+  };
+  parallel_for(q.device(), q.size(0) * q.size(2) * bands, band_queries * keys * dim,
+               band_floats + (block_keys * panel_width) + dim, attend_band);
+}
+
+}  // namespace
+}  // namespace upslope::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace upslope::cpu {
+
+HWY_EXPORT(attend);
+
+void add_attention_kernels(KernelTable& table) { table.add(HWY_DYNAMIC_POINTER(attend)); }
+
+}  // namespace upslope::cpu
+#endif

@@ -1,0 +1,115 @@
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/kernels.h"
+#include "cpu/runs.h"
+#include "cpu/vector_math.h"
+#include "upslope/core/copy.h"
+#include "upslope/core/strided_layout.h"
+
+namespace upslope::cpu {
+namespace {
+
+constexpr int64_t longest_run = 2048;
+
+/// Calls body(buffers, runs...) with matching runs of tensors of one shape. There is a buffer for each tensor.
+template <class Body, class... Tensors>
+void for_each_run(const Body& body, const Tensors&... tensors) {
+  constexpr size_t count = sizeof...(Tensors);
+  const std::array<Tensor, count> all{tensors...};
+  const StridedLayout<count> layout(all);
+  const int64_t width = layout.shape[-1];
+  const int64_t pieces = divide_up(width, longest_run);
+  const int outer_axes = layout.shape.rank() - 1;
+
+  const auto visit = [&]<size_t... I>(int64_t index, float* scratch, std::index_sequence<I...> /*tensors*/) {
+    const int64_t first = index % pieces * longest_run;
+    const std::array<int64_t, count> steps{layout.strides[I].begin()[outer_axes]...};
+    std::array<int64_t, count> starts{first * steps[I]...};
+    index /= pieces;
+    for (int axis = outer_axes - 1; axis >= 0; --axis) {
+      const int64_t size = layout.shape.begin()[axis];
+      ((starts[I] += index % size * layout.strides[I].begin()[axis]), ...);
+      index /= size;
+    }
+    body(std::array<float*, count>{scratch + (I * longest_run)...},
+         Run(all[I], starts[I], std::min(longest_run, width - first), steps[I])...);
+  };
+  parallel_for(all[0].device(), layout.shape.count() / width * pieces, std::min(width, longest_run),
+               count * longest_run,
+               [&](int64_t index, float* scratch) { visit(index, scratch, std::make_index_sequence<count>()); });
+}
+
+void copy(const op::Copy& /*op*/, const Tensor& from, const Tensor& to) {
+  const bool converts = from.dtype() != to.dtype();
+  const auto move = [&](auto buffers, const Run& in, const Run& out) {
+    converts ? out.write(in.read(out.target(buffers[0]))) : out.copy_from(in);
+  };
+  for_each_run(move, from, to);
+}
+
+void fill(const op::Fill& op, const Tensor& to) {
+  const auto set = [&](auto buffers, const Run& out) {
+    float* values = out.target(buffers[0]);
+    std::fill_n(values, out.length(), op.value);
+    out.write(values);
+  };
+  for_each_run(set, to);
+}
+
+void unary(const op::Unary& op, const Tensor& x, const Tensor& y) {
+  const auto apply = [&](auto buffers, const Run& in, const Run& out) {
+    float* values = out.target(buffers[1]);
+    math::unary(op, in.read(buffers[0]), values, out.length());
+    out.write(values);
+  };
+  for_each_run(apply, x, y);
+}
+
+void binary(const op::Binary& op, const Tensor& a, const Tensor& b, const Tensor& y) {
+  const auto apply = [&](auto buffers, const Run& left, const Run& right, const Run& out) {
+    float* values = out.target(buffers[2]);
+    math::binary(op.function, left.read(buffers[0]), right.read(buffers[1]), values, out.length());
+    out.write(values);
+  };
+  for_each_run(apply, a, b, y);
+}
+
+void reduce(const op::Reduce& op, const Tensor& x, const Tensor& y) {
+  const Tensor rows = as_rows(x);
+  const int64_t width = rows.size(1);
+  const int64_t stride = rows.stride(0);
+  parallel_for(x.device(), rows.size(0), width, width, [&](int64_t row, float* buffer) {
+    const float total = math::reduce(op.reduction, Run(rows, row * stride, width).read(buffer), width);
+    Run(y, row, 1).write(&total);
+  });
+}
+
+void gather(const op::Gather& /*op*/, const Tensor& table, const Tensor& indices, const Tensor& y) {
+  const Tensor rows = contiguous(table);
+  const Tensor chosen = contiguous(indices);
+  const int64_t known = rows.size(0);
+  const size_t row_bytes = rows.size(1) * size_of(rows.dtype());
+  parallel_for(y.device(), chosen.count(), rows.size(1), 0, [&](int64_t i, float* /*scratch*/) {
+    const int32_t row = chosen.data<int32_t>()[i];
+    std::byte* to = y.data<std::byte>() + (i * row_bytes);
+    if (row >= 0 && row < known) {
+      std::memcpy(to, rows.data<std::byte>() + (row * row_bytes), row_bytes);
+    } else {
+      std::memset(to, 0, row_bytes);
+    }
+  });
+}
+
+}  // namespace
+
+void add_elementwise_kernels(KernelTable& table) {
+  table.add(copy);
+  table.add(fill);
+  table.add(unary);
+  table.add(binary);
+  table.add(reduce);
+  table.add(gather);
+}
+
+}  // namespace upslope::cpu

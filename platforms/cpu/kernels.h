@@ -1,0 +1,13 @@
+#pragma once
+
+#include "upslope/core/kernel_table.h"
+#include "upslope/core/op_attributes.h"
+
+namespace upslope::cpu {
+
+void add_elementwise_kernels(KernelTable& table);
+void add_norm_kernels(KernelTable& table);
+void add_product_kernels(KernelTable& table);
+void add_attention_kernels(KernelTable& table);
+
+}  // namespace upslope::cpu

@@ -1,0 +1,194 @@
+// Matrix products and convolutions, through oneDNN.
+
+#include <dnnl.hpp>
+
+#include <unordered_map>
+
+#include "cpu/kernels.h"
+#include "upslope/core/copy.h"
+
+namespace upslope::cpu {
+namespace {
+
+using dnnl::memory;
+
+const dnnl::engine& engine() {
+  static const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
+  return engine;
+}
+
+/// Where the processor has no 16-bit arithmetic, those types name storage only.
+DType arithmetic_for(DType dtype) {
+  constexpr auto wanted = static_cast<unsigned>(dnnl::cpu_isa::avx512_core_bf16);
+  static const bool has_bf16 = (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & wanted) == wanted;
+  return dtype == DType::bf16 && has_bf16 ? dtype : DType::f32;
+}
+
+memory::data_type type_of(DType dtype) {
+  if (dtype == DType::f32) return memory::data_type::f32;
+  return dtype == DType::bf16 ? memory::data_type::bf16 : memory::data_type::f16;
+}
+
+memory::desc describe(const Tensor& tensor) {
+  if (!tensor) return {};
+  return {memory::dims(tensor.shape().begin(), tensor.shape().end()), type_of(tensor.dtype()),
+          memory::dims(tensor.strides().begin(), tensor.strides().end())};
+}
+
+/// Contiguous, with plain strides on axes of size 1 too: oneDNN picks its fast kernels by them.
+Tensor plain(const Tensor& tensor, DType dtype) {
+  return tensor ? contiguous(cast(tensor, dtype)).reshape(tensor.shape()) : tensor;
+}
+
+/// The arguments and post-ops of one primitive, which is then run once.
+class Invocation {
+ public:
+  explicit Invocation(Device& device) : device_(&device) {}
+
+  void bind(int argument, const Tensor& tensor) { bind(argument, tensor, describe(tensor)); }
+
+  void bind(int argument, const Tensor& tensor, const memory::desc& layout) {
+    if (!tensor) return;
+    alive_.push_back(tensor);
+    arguments_[argument] = memory(layout, engine(), tensor.data());
+  }
+
+  void then_activate(Activation activation) {
+    if (activation == Activation::silu) post_ops_.append_eltwise(dnnl::algorithm::eltwise_swish, 1, 0);
+    if (activation == Activation::gelu_tanh) post_ops_.append_eltwise(dnnl::algorithm::eltwise_gelu_tanh, 0, 0);
+  }
+
+  void then_combine(dnnl::algorithm algorithm, const Tensor& other) {
+    if (!other) return;
+    bind(DNNL_ARG_ATTR_MULTIPLE_POST_OP(post_ops_.len()) | DNNL_ARG_SRC_1, other);
+    post_ops_.append_binary(algorithm, describe(other));
+  }
+
+  dnnl::primitive_attr attributes() const {
+    dnnl::primitive_attr attributes;
+    attributes.set_post_ops(post_ops_);
+    attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+    return attributes;
+  }
+
+  Tensor room_for(const memory::desc& layout) const {
+    return {{{divide_up(static_cast<int64_t>(layout.get_size()), sizeof(float))}, DType::f32}, *device_};
+  }
+
+  void run(const dnnl::primitive_desc_base& plan) {
+    bind(DNNL_ARG_SCRATCHPAD, room_for(plan.scratchpad_desc()), plan.scratchpad_desc());
+    dnnl::stream stream(engine());
+    dnnl::primitive(plan.get()).execute(stream, arguments_);
+    stream.wait();
+  }
+
+ private:
+  Device* device_;
+  dnnl::post_ops post_ops_;
+  std::unordered_map<int, memory> arguments_;
+  std::vector<Tensor> alive_;
+};
+
+/// Runs compute(result), where the result is y itself if `arithmetic` can write y's type.
+template <class Compute>
+void into(const Tensor& y, DType arithmetic, const Compute& compute) {
+  const bool direct = y.dtype() == arithmetic || y.dtype() == DType::f32;
+  const Tensor result = direct ? y : Tensor({y.shape(), DType::f32}, y.device());
+  compute(result);
+  if (!direct) copy(result, y);
+}
+
+/// `b` stays in the type that it is stored in, if oneDNN has a fast kernel that widens it on the way.
+void multiply(Invocation& call, const Tensor& a, Tensor b, const Tensor& bias, const Tensor& y) {
+  const auto plan_for = [&](bool may_fail) {
+    return dnnl::matmul::primitive_desc(engine(), describe(a), describe(b), describe(bias), describe(y),
+                                        call.attributes(), may_fail);
+  };
+  auto plan = plan_for(b.dtype() != a.dtype());
+  if (b.dtype() != a.dtype() && (!plan || std::string_view(plan.impl_info_str()).starts_with("ref"))) {
+    b = cast(b.transpose(-1, -2), a.dtype()).transpose(-1, -2);
+    plan = plan_for(false);
+  }
+  call.bind(DNNL_ARG_SRC, a);
+  call.bind(DNNL_ARG_WEIGHTS, b);
+  call.bind(DNNL_ARG_BIAS, bias);
+  call.bind(DNNL_ARG_DST, y);
+  call.run(plan);
+}
+
+void matmul(const op::Matmul& /*op*/, const Tensor& a, const Tensor& b, const Tensor& y) {
+  const DType arithmetic = arithmetic_for(a.dtype());
+  const bool transposed = b.transpose(1, 2).is_contiguous();
+  const Tensor right = transposed ? plain(b.transpose(1, 2), arithmetic).transpose(1, 2) : plain(b, arithmetic);
+  into(y, arithmetic, [&](const Tensor& result) {
+    Invocation call(y.device());
+    multiply(call, plain(a, arithmetic), right, {}, result);
+  });
+}
+
+void linear(const op::Linear& op, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& gate,
+            const Tensor& residual, const Tensor& y) {
+  const DType arithmetic = arithmetic_for(x.dtype());
+  const Tensor columns = plain(weight, weight.dtype()).transpose(0, 1);
+  const Tensor offsets = bias ? plain(bias, DType::f32).unsqueeze(0) : bias;
+  const int64_t groups = gate ? x.size(0) : 1;  // each sample has a gate of its own
+  into(y, arithmetic, [&](const Tensor& result) {
+    for (int64_t group = 0; group < groups; ++group) {
+      const auto rows = [&](const Tensor& all, DType dtype) {
+        return all ? plain(as_rows(gate ? all.select(0, group) : all), dtype) : all;
+      };
+      Invocation call(y.device());
+      call.then_activate(op.activation);
+      call.then_combine(dnnl::algorithm::binary_mul, rows(gate, DType::f32));
+      call.then_combine(dnnl::algorithm::binary_add, rows(residual, arithmetic));
+      multiply(call, rows(x, arithmetic), columns, offsets, rows(result, result.dtype()));
+    }
+  });
+}
+
+void convolution(const op::Convolution& op, const Tensor& x, const Tensor& weight, const Tensor& bias,
+                 const Tensor& residual, const Tensor& y) {
+  const DType arithmetic = arithmetic_for(x.dtype());
+  // oneDNN names the axes with the channels second, wherever they lie.
+  const auto named = [](const Tensor& tensor, DType dtype) {
+    return tensor ? plain(tensor, dtype).permute({0, 4, 1, 2, 3}) : tensor;
+  };
+  const Tensor input = named(x, arithmetic);
+  const Tensor filters = named(weight, arithmetic);
+  const Tensor offsets = plain(bias, DType::f32);
+  const memory::dims stride(op.stride.begin(), op.stride.end());
+  const memory::dims padding(op.padding.begin(), op.padding.end());
+
+  into(y, arithmetic, [&](const Tensor& result) {
+    const Tensor output = named(result, result.dtype());
+    Invocation call(y.device());
+    call.then_combine(dnnl::algorithm::binary_add, named(residual, arithmetic));
+    const dnnl::convolution_forward::primitive_desc plan(
+        engine(), dnnl::prop_kind::forward_inference, dnnl::algorithm::convolution_direct, describe(input),
+        memory::desc(describe(filters).get_dims(), type_of(arithmetic), memory::format_tag::any), describe(offsets),
+        describe(output), stride, padding, padding, call.attributes());
+
+    Invocation reorder(y.device());
+    const Tensor blocked = reorder.room_for(plan.weights_desc());
+    reorder.bind(DNNL_ARG_FROM, filters);
+    reorder.bind(DNNL_ARG_TO, blocked, plan.weights_desc());
+    reorder.run(dnnl::reorder::primitive_desc(engine(), describe(filters), engine(), plan.weights_desc(),
+                                              reorder.attributes()));
+
+    call.bind(DNNL_ARG_SRC, input);
+    call.bind(DNNL_ARG_WEIGHTS, blocked, plan.weights_desc());
+    call.bind(DNNL_ARG_BIAS, offsets);
+    call.bind(DNNL_ARG_DST, output);
+    call.run(plan);
+  });
+}
+
+}  // namespace
+
+void add_product_kernels(KernelTable& table) {
+  table.add(matmul);
+  table.add(linear);
+  table.add(convolution);
+}
+
+}  // namespace upslope::cpu

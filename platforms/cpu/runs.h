@@ -1,0 +1,54 @@
+#pragma once
+
+// Kernels compute on runs of floats. These bring a run of any type and stride to that form, and put it back.
+
+#include <omp.h>
+
+#include <cstdint>
+
+#include "upslope/core/tensor.h"
+
+namespace upslope::cpu {
+
+/// Elements of a tensor that are evenly spaced in memory.
+class Run {
+ public:
+  /// `start` and `stride` count elements from the tensor's first.
+  Run(const Tensor& tensor, int64_t start, int64_t length, int64_t stride = 1);
+
+  int64_t length() const { return length_; }
+
+  /// The values: where they lie if they are contiguous fp32, and else in `buffer`.
+  const float* read(float* buffer) const;
+  /// Where to compute values that are then passed to write().
+  float* target(float* buffer) const { return is_plain() ? static_cast<float*>(data_) : buffer; }
+  void write(const float* values) const;
+  /// Moves the bits of a run of the same type.
+  void copy_from(const Run& from) const;
+
+ private:
+  bool is_plain() const { return dtype_ == DType::f32 && stride_ == 1; }
+
+  void* data_;
+  DType dtype_;
+  int64_t length_;
+  int64_t stride_;
+};
+
+/// Calls body(index, scratch) for each index below `count`, on all threads if `cost`, the elements that one call
+/// touches, makes that worth while. Each thread has `scratch_floats` of its own. The body must not throw.
+template <class Body>
+void parallel_for(Device& device, int64_t count, int64_t cost, int64_t scratch_floats, const Body& body) {
+  constexpr int64_t least_shared_cost = 1 << 14;
+  const int64_t padded = round_up(scratch_floats, 16);
+  const Tensor scratch({{omp_get_max_threads(), padded}, DType::f32}, device);
+  const int64_t grain = divide_up(least_shared_cost, cost > 0 ? cost : 1);
+#pragma omp parallel if (count > grain)
+  {
+    float* own = scratch.data<float>() + (omp_get_thread_num() * padded);
+#pragma omp for schedule(dynamic, grain)
+    for (int64_t index = 0; index < count; ++index) body(index, own);
+  }
+}
+
+}  // namespace upslope::cpu

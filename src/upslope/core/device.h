@@ -1,0 +1,75 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "upslope/core/kernel_table.h"
+#include "upslope/core/memory_pool.h"
+#include "upslope/core/stream.h"
+#include "upslope/core/weight.h"
+
+namespace upslope {
+
+struct DeviceTraits {
+  std::string name;         // as `--device` takes it: "cuda:0"
+  std::string description;  // the hardware, for people
+  DType default_dtype;
+  bool maps_weights;  // it computes on weights where they are stored, so fusing them would cost a copy
+};
+
+/// One processor with its memory. A platform's devices last as long as the process.
+class Device {
+ public:
+  Device(DeviceTraits traits, std::unique_ptr<MemorySource> memory);
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  virtual ~Device() = default;
+
+  const DeviceTraits& traits() const { return traits_; }
+  const std::string& name() const { return traits_.name; }
+  MemoryPool& pool() { return pool_; }
+
+  /// Where this thread's work goes: the compute stream, unless a StreamScope says otherwise.
+  Stream& stream();
+  virtual Stream& compute_stream() = 0;
+  /// For transfers that overlap compute.
+  virtual Stream& copy_stream() = 0;
+
+  /// Queues the call on the current stream. False where there is no kernel or it declines.
+  virtual bool run(const Call& call) = 0;
+
+  /// Gives a weight the form that this device's kernels like, for a model that computes in `dtype`.
+  virtual Tensor prepare(const Weight& weight, WeightUse use, DType dtype);
+
+  /// Bytes that the pool could still get from the driver.
+  virtual size_t free_memory() = 0;
+  /// The most that was in use so far, by everything that can be measured: libraries and the driver too.
+  virtual size_t peak_memory() = 0;
+
+ private:
+  DeviceTraits traits_;
+  MemoryPool pool_;
+};
+
+/// Sends this thread's work on `device` to `stream` while it lives.
+class StreamScope {
+ public:
+  StreamScope(Device& device, Stream& stream);
+  StreamScope(const StreamScope&) = delete;
+  StreamScope& operator=(const StreamScope&) = delete;
+  ~StreamScope();
+
+ private:
+  friend class Device;
+  const Device* device_;
+  Stream* stream_;
+  const StreamScope* outer_;
+};
+
+/// Where a model lives, and the type of its activations.
+struct Placement {
+  Device* device;
+  DType dtype;
+};
+
+}  // namespace upslope

@@ -1,0 +1,81 @@
+#include "upslope/core/dispatch.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "upslope/core/copy.h"
+#include "upslope/core/device.h"
+#include "upslope/core/environment.h"
+#include "upslope/core/interrupt.h"
+
+namespace upslope {
+namespace {
+
+thread_local std::vector<Observer*> observers;
+
+Device& device_of(const Call& call) {
+  Device* device = nullptr;
+  for (const auto tensors : {call.inputs, std::span<const Tensor>(call.outputs)}) {
+    for (const Tensor& tensor : tensors) {
+      if (!tensor) continue;
+      if (device == nullptr) device = &tensor.device();
+      require(device == &tensor.device(), "{}: its tensors are on both {} and {}", call.name, device->name(),
+              tensor.device().name());
+    }
+  }
+  if (device == nullptr) throw ArgumentError("{}: every tensor is absent", call.name);
+  return *device;
+}
+
+bool must_compose(const Call& call) {
+  static const std::string switched_off = fmt::format(",{},", environment("UPSLOPE_COMPOSE"));
+  const auto lists = [](std::string_view name) {
+    return switched_off.find(fmt::format(",{},", name)) != std::string::npos;
+  };
+  if (switched_off != ",," && (lists("all") || lists(call.name))) return true;
+  return std::ranges::any_of(observers, [&](const Observer* observer) { return observer->wants_composed(call); });
+}
+
+bool run_kernel(const Call& call, std::span<const std::optional<Spec>> specs, Device& device) {
+  bool empty = true;
+  for (size_t i = 0; i < specs.size(); ++i) {
+    const std::optional<Spec>& spec = specs[i];
+    if (!spec) continue;
+    if (!call.outputs[i]) call.outputs[i] = Tensor(*spec, device);
+    empty = empty && spec->shape.count() == 0;
+  }
+  return empty || device.run(call);
+}
+
+}  // namespace
+
+Observer::Observer() { observers.push_back(this); }
+
+Observer::~Observer() { std::erase(observers, this); }
+
+void detail::execute(const Call& call, std::span<const std::optional<Spec>> specs,
+                     const std::function<void(std::span<Tensor>)>& compose) {
+  throw_if_interrupted();
+  Device& device = device_of(call);
+  const Tensor destination = call.outputs[0];
+  if (const std::optional<Spec>& wanted = specs[0]; destination && wanted) {
+    require(destination.shape() == wanted->shape && destination.dtype() == wanted->dtype,
+            "{}: the result is {} {}, but its place is {} {}", call.name, wanted->dtype, wanted->shape,
+            destination.dtype(), destination.shape());
+  }
+
+  for (Observer* observer : observers) observer->begin(call, device);
+  const bool composed = (compose && must_compose(call)) || !run_kernel(call, specs, device);
+  if (composed) {
+    require<Error>(compose != nullptr, "{}: {} has no kernel for these arguments", call.name, device.name());
+    std::ranges::fill(call.outputs, Tensor());
+    compose(call.outputs);
+    if (destination) {
+      copy(call.outputs[0], destination);
+      call.outputs[0] = destination;
+    }
+  }
+  for (Observer* observer : observers) observer->end(call, device, composed);
+}
+
+}  // namespace upslope

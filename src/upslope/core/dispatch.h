@@ -1,0 +1,92 @@
+#pragma once
+
+// The one road from an op to a device. Beside its attributes an op has these functions, found in its namespace:
+//   infer(op, inputs...)    checks the arguments and gives the outputs' specs
+//   compose(op, inputs...)  optional: the same result from plainer ops
+//   flops(op, inputs...)    optional: the work of its matrix products
+
+#include <array>
+#include <functional>
+#include <optional>
+
+#include "upslope/core/error.h"
+#include "upslope/core/kernel_table.h"
+#include "upslope/core/op_attributes.h"
+
+namespace upslope {
+
+/// Sees every op that its thread dispatches while it lives. The ops inside another op begin and end within it.
+class Observer {
+ public:
+  Observer();
+  Observer(const Observer&) = delete;
+  Observer& operator=(const Observer&) = delete;
+  virtual ~Observer();
+
+  /// Asks for the composed form, where the op has one, even if there is a kernel.
+  virtual bool wants_composed(const Call& /*call*/) const { return false; }
+  virtual void begin(const Call& /*call*/, Device& /*device*/) {}
+  virtual void end(const Call& /*call*/, Device& /*device*/, bool /*composed*/) {}
+};
+
+template <size_t Outputs>
+using Specs = std::array<std::optional<Spec>, Outputs>;
+
+namespace detail {
+
+/// Allocates the outputs that are not given, and runs the kernel or else `compose`.
+void execute(const Call& call, std::span<const std::optional<Spec>> specs,
+             const std::function<void(std::span<Tensor>)>& compose);
+
+template <class Op, size_t Outputs, class... Inputs>
+void dispatch(std::array<Tensor, Outputs>& outputs, const Op& op, const Inputs&... inputs) {
+  static_assert(sizeof...(Inputs) == Op::Tensors::inputs && Outputs == Op::Tensors::outputs);
+  const std::array<Tensor, sizeof...(Inputs)> arguments{inputs...};
+  Call call{.name = Op::name, .attributes = &op, .inputs = arguments, .outputs = outputs, .flops = 0};
+
+  Specs<Outputs> specs;
+  try {
+    if constexpr (requires { infer(op, inputs...); }) {
+      specs = Specs<Outputs>{infer(op, inputs...)};
+    } else {
+      specs = {infer_into(op, inputs..., outputs[0])};
+    }
+  } catch (const ArgumentError& error) {
+    throw ArgumentError("{}: {}", Op::name, error.what());
+  }
+  if constexpr (requires { flops(op, inputs...); }) call.flops = flops(op, inputs...);
+
+  if constexpr (requires { compose(op, inputs...); }) {
+    execute(call, specs, [&](std::span<Tensor> results) {
+      const std::array<Tensor, Outputs> composed{compose(op, inputs...)};
+      for (size_t i = 0; i < Outputs; ++i) results[i] = composed[i];
+    });
+  } else {
+    execute(call, specs, nullptr);
+  }
+}
+
+}  // namespace detail
+
+/// Runs `op`, and gives its one output or an array of them.
+template <class Op, class... Inputs>
+auto dispatch(const Op& op, const Inputs&... inputs) {
+  std::array<Tensor, Op::Tensors::outputs> outputs;
+  detail::dispatch(outputs, op, inputs...);
+  if constexpr (Op::Tensors::outputs == 1) {
+    return outputs[0];
+  } else {
+    return outputs;
+  }
+}
+
+/// Runs `op` with `output`, unless that is absent, as the place of its result. Copy and Fill need one, and so have
+/// infer_into(op, inputs..., output) in place of infer.
+template <class Op, class... Inputs>
+Tensor dispatch_into(const Tensor& output, const Op& op, const Inputs&... inputs) {
+  std::array<Tensor, 1> outputs{output};
+  detail::dispatch(outputs, op, inputs...);
+  return outputs[0];
+}
+
+}  // namespace upslope

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+
+namespace upslope {
+
+enum class UnaryFunction : uint8_t {
+  affine,  // a * x + b
+  clamp,   // to a..b; NaN stays NaN
+  exp,
+  log,
+  rsqrt,
+  silu,
+  gelu_tanh,
+};
+
+enum class BinaryFunction : uint8_t { add, subtract, multiply, divide };
+
+enum class Reduction : uint8_t { sum, max };
+
+enum class Activation : uint8_t { none, silu, gelu_tanh };
+
+constexpr UnaryFunction function_of(Activation activation) {
+  return activation == Activation::silu ? UnaryFunction::silu : UnaryFunction::gelu_tanh;
+}
+
+}  // namespace upslope

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <span>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+#include "upslope/core/tensor.h"
+
+namespace upslope {
+
+/// One call of an op, with its type erased.
+struct Call {
+  std::string_view name;
+  const void* attributes;
+  std::span<const Tensor> inputs;
+  std::span<Tensor> outputs;
+  double flops;  // of matrix products only
+};
+
+/// A platform's kernels, by op.
+class KernelTable {
+ public:
+  /// A kernel takes the op, its inputs and then its outputs. One that returns bool declines a call with false.
+  template <class Result, class Op, class... Arguments>
+  void add(Result (*kernel)(const Op&, Arguments...)) {
+    static_assert(sizeof...(Arguments) == Op::Tensors::inputs + Op::Tensors::outputs);
+    kernels_[Op::name] = [kernel](const Call& call) {
+      return invoke<Op>(kernel, call, std::make_index_sequence<Op::Tensors::inputs>(),
+                        std::make_index_sequence<Op::Tensors::outputs>());
+    };
+  }
+
+  /// False where there is no kernel or it declines.
+  bool run(const Call& call) const {
+    const auto found = kernels_.find(call.name);
+    return found != kernels_.end() && found->second(call);
+  }
+
+ private:
+  template <class Op, class Kernel, size_t... In, size_t... Out>
+  static bool invoke(Kernel kernel, const Call& call, std::index_sequence<In...> /*inputs*/,
+                     std::index_sequence<Out...> /*outputs*/) {
+    const auto run = [&] {
+      return kernel(*static_cast<const Op*>(call.attributes), call.inputs[In]..., call.outputs[Out]...);
+    };
+    if constexpr (std::is_void_v<decltype(run())>) {
+      run();
+      return true;
+    } else {
+      return run();
+    }
+  }
+
+  std::map<std::string_view, std::function<bool(const Call&)>> kernels_;
+};
+
+}  // namespace upslope

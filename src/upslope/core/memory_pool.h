@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <span>
+#include <tuple>
+#include <vector>
+
+#include "upslope/core/stream.h"
+
+namespace upslope {
+
+/// A driver's allocator, which is slow and may wait for the device.
+class MemorySource {
+ public:
+  virtual ~MemorySource() = default;
+  /// Aligned to MemoryPool::alignment; null when memory has run out.
+  virtual void* allocate(size_t bytes) = 0;
+  /// Lets queued work that uses the memory finish first.
+  virtual void release(void* data) noexcept = 0;
+};
+
+/// A stream-ordered caching allocator. A freed block serves its own stream again at once, since that stream's work
+/// runs in order. A block that other streams used waits for their events.
+class MemoryPool {
+ public:
+  static constexpr size_t alignment = 256;
+
+  struct Statistics {
+    size_t in_use = 0;
+    size_t peak_in_use = 0;
+    size_t reserved = 0;
+    int64_t source_allocations = 0;
+  };
+
+  /// Without `caching` each block is an allocation of its own, so that memory checkers see its bounds.
+  MemoryPool(std::unique_ptr<MemorySource> source, bool caching);
+  ~MemoryPool();
+
+  void* allocate(size_t bytes, Stream& stream);
+  void release(void* data, std::span<Stream* const> other_users = {});
+
+  /// Takes memory from the source now, so that later blocks of this total need none.
+  void reserve(size_t bytes, Stream& stream);
+  /// Gives every wholly free segment back to the source.
+  void trim();
+
+  Statistics statistics() const;
+  void reset_peak();
+
+ private:
+  // Small blocks have segments of their own, where they cannot pin a large one.
+  struct Block {
+    size_t size;
+    uintptr_t segment;
+    uintptr_t stream;
+    bool small;
+    bool free;
+  };
+  using Blocks = std::map<uintptr_t, Block>;
+  using FreeKey = std::tuple<uintptr_t, bool, size_t, uintptr_t>;  // stream, small, size, address
+
+  struct Waiting {
+    uintptr_t address;
+    std::vector<std::unique_ptr<Event>> events;
+  };
+
+  static FreeKey key(Blocks::iterator block);
+  Blocks::iterator best_fit(size_t size, uintptr_t stream, bool small);
+  Blocks::iterator add_segment(size_t size, uintptr_t stream, bool small);
+  void make_free(uintptr_t address);
+  void collect_waiting();
+  void release_free_segments();
+
+  std::unique_ptr<MemorySource> source_;
+  bool caching_;
+  mutable std::mutex mutex_;
+  Blocks blocks_;
+  std::set<FreeKey> free_;
+  std::vector<Waiting> waiting_;
+  Statistics statistics_;
+};
+
+}  // namespace upslope

@@ -1,0 +1,97 @@
+#include "upslope/core/platform.h"
+
+#include <dlfcn.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "upslope/core/build_id.h"
+#include "upslope/core/error.h"
+
+namespace upslope {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path plugin_folder() { return install_root() / "lib/upslope"; }
+
+std::vector<fs::path> plugin_files() {
+  std::vector<fs::path> files;
+  std::error_code no_folder;
+  for (const auto& entry : fs::directory_iterator(plugin_folder(), no_folder)) {
+    if (entry.path().extension() == ".so") files.push_back(entry.path());
+  }
+  std::ranges::sort(files);
+  return files;
+}
+
+std::string name_of(const fs::path& plugin) {
+  const std::string stem = plugin.stem();
+  return stem.substr(stem.find('-') + 1);
+}
+
+Device& best_device(const DeviceOptions& options) {
+  std::string reasons;
+  for (const std::string& name : platform_names()) {
+    try {
+      open_platform(name).device_count();
+    } catch (const Error& error) {
+      reasons += fmt::format("; {}: {}", name, error.what());
+      continue;
+    }
+    return open_platform(name).device(0, options);
+  }
+  throw Error("no platform in {} has a device{}", plugin_folder().string(), reasons);
+}
+
+}  // namespace
+
+fs::path install_root() {
+  Dl_info library{};
+  dladdr(reinterpret_cast<const void*>(&plugin_folder), &library);
+  return fs::canonical(library.dli_fname).parent_path().parent_path();
+}
+
+std::vector<std::string> platform_names() {
+  std::vector<std::string> names;
+  for (const fs::path& file : plugin_files()) names.push_back(name_of(file));
+  return names;
+}
+
+Platform& open_platform(std::string_view name) {
+  const std::vector<fs::path> files = plugin_files();
+  const auto file = std::ranges::find(files, name, name_of);
+  require<Error>(file != files.end(), "this build has no such platform, only {}", fmt::join(platform_names(), ", "));
+
+  // Never closed: tensors and threads may outlive any owner.
+  void* library = dlopen(file->c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) throw Error("its plug-in does not load: {}", dlerror());
+  const auto* plugin = static_cast<const Plugin*>(dlsym(library, "upslope_plugin"));
+  if (plugin == nullptr || std::string_view(plugin->build_id) != UPSLOPE_BUILD_ID) {
+    throw Error("{} comes from another build of Upslope; build or unpack the two together", file->string());
+  }
+  return plugin->platform();
+}
+
+Device& open_device(std::string_view name, const DeviceOptions& options) {
+  if (name == "auto") return best_device(options);
+  const size_t colon = name.find(':');
+  const std::string_view number = colon == std::string_view::npos ? "0" : name.substr(colon + 1);
+  int index = 0;
+  Platform* platform = nullptr;
+  try {
+    const auto [end, failure] = std::from_chars(number.begin(), number.end(), index);
+    require<Error>(failure == std::errc() && end == number.end(), "'{}' is not a device's number", number);
+    platform = &open_platform(name.substr(0, colon));
+    const int count = platform->device_count();
+    require<Error>(index >= 0 && index < count, "the platform's devices are numbered 0 to {}", count - 1);
+  } catch (const Error& error) {
+    throw InputError(
+        "--device {} is not available: {}. `upslope devices` lists what is; `--device auto` takes the best", name,
+        error.what());
+  }
+  return platform->device(index, options);
+}
+
+}  // namespace upslope

@@ -1,0 +1,40 @@
+#include "upslope/core/shape_device.h"
+
+#include <cstring>
+
+namespace upslope {
+namespace {
+
+/// Hands out addresses that are never read.
+class Addresses final : public MemorySource {
+ public:
+  void* allocate(size_t bytes) override {
+    const uintptr_t address = next_;
+    next_ += ((bytes / MemoryPool::alignment) + 1) * MemoryPool::alignment;
+    return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+  }
+  void release(void* /*data*/) noexcept override {}
+
+ private:
+  uintptr_t next_ = MemoryPool::alignment;
+};
+
+}  // namespace
+
+ShapeDevice::ShapeDevice(bool maps_weights)
+    : Device(
+          {.name = "shapes", .description = "shapes only", .default_dtype = DType::f32, .maps_weights = maps_weights},
+          std::make_unique<Addresses>()) {}
+
+Tensor ShapeDevice::prepare(const Weight& weight, WeightUse use, DType dtype) {
+  const Spec spec{weight.shape(), use == WeightUse::precise ? DType::f32 : dtype};
+  if (traits().maps_weights && use == WeightUse::matrix) {
+    return {spec, *this, nullptr, weight.slices().front().memory};
+  }
+  const Tensor tensor(spec, *this);
+  return use == WeightUse::convolution ? tensor.permute({0, 2, 3, 4, 1}) : tensor;
+}
+
+void ShapeDevice::IdleStream::download(void* to, const void* /*from*/, size_t bytes) { std::memset(to, 0, bytes); }
+
+}  // namespace upslope

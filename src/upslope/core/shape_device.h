@@ -1,0 +1,30 @@
+#pragma once
+
+#include "upslope/core/device.h"
+
+namespace upslope {
+
+/// A device with no memory and no arithmetic. Running a model on it checks every weight and argument in
+/// milliseconds, and its pool tells how much memory a real run needs. What it hands back to the host is zeros.
+class ShapeDevice final : public Device {
+ public:
+  /// Stands in for a device that does, or does not, leave matrices in their files.
+  explicit ShapeDevice(bool maps_weights);
+
+  Stream& compute_stream() override { return stream_; }
+  Stream& copy_stream() override { return stream_; }
+  bool run(const Call& /*call*/) override { return true; }
+  Tensor prepare(const Weight& weight, WeightUse use, DType dtype) override;
+  size_t free_memory() override { return SIZE_MAX; }
+  size_t peak_memory() override { return pool().statistics().peak_in_use; }
+
+ private:
+  class IdleStream final : public ImmediateStream {
+    void upload(void* /*to*/, const void* /*from*/, size_t /*bytes*/) override {}
+    void download(void* to, const void* from, size_t bytes) override;
+  };
+
+  IdleStream stream_;
+};
+
+}  // namespace upslope

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+namespace upslope {
+
+/// A point in a stream's work.
+class Event {
+ public:
+  virtual ~Event() = default;
+  virtual bool reached() const = 0;
+  /// The device's time from `earlier` to here. Waits for this event.
+  virtual double seconds_since(const Event& earlier) const = 0;
+};
+
+/// A queue of device work that runs in order.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+  virtual std::unique_ptr<Event> record() = 0;
+  /// Holds back this stream's later work, not the host.
+  virtual void wait_for(const Event& event) = 0;
+  virtual void synchronize() = 0;
+  /// `from` may be reused on return.
+  virtual void upload(void* to, const void* from, size_t bytes) = 0;
+  /// `to` is filled on return.
+  virtual void download(void* to, const void* from, size_t bytes) = 0;
+};
+
+/// The stream of a device that does each piece of work before the call returns.
+class ImmediateStream : public Stream {
+ public:
+  std::unique_ptr<Event> record() override;
+  void wait_for(const Event& /*event*/) override {}
+  void synchronize() override {}
+  void upload(void* to, const void* from, size_t bytes) override;
+  void download(void* to, const void* from, size_t bytes) override;
+};
+
+}  // namespace upslope

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "upslope/core/dtype.h"
+#include "upslope/core/shape.h"
+
+namespace upslope {
+
+class Device;
+class Stream;
+
+struct Spec {
+  Shape shape;
+  DType dtype;
+};
+
+/// A strided view of shared device memory. Copying a Tensor copies the view. A default Tensor is absent, which is how
+/// an op's optional arguments are left out.
+class Tensor {
+ public:
+  Tensor() = default;
+  /// Fresh contiguous memory, not yet written, for use on the device's current stream.
+  Tensor(const Spec& spec, Device& device);
+  /// Memory that the device can already reach, valid while `owner` lives.
+  Tensor(const Spec& spec, Device& device, const void* data, std::shared_ptr<const void> owner);
+
+  static Tensor from_host(std::span<const float> values, const Shape& shape, Device& device);
+  static Tensor from_host(std::span<const int32_t> values, const Shape& shape, Device& device);
+  /// The values in row-major order. Waits for the current stream.
+  std::vector<float> to_host() const;
+
+  explicit operator bool() const { return storage_ != nullptr; }
+  Device& device() const;
+  DType dtype() const { return dtype_; }
+  const Shape& shape() const { return shape_; }
+  Spec spec() const { return {shape_, dtype_}; }
+  int rank() const { return shape_.rank(); }
+  int64_t size(int axis) const { return shape_[axis]; }
+  int64_t count() const { return shape_.count(); }
+  size_t bytes() const { return static_cast<size_t>(count()) * size_of(dtype_); }
+
+  /// Strides and the offset into the storage count elements.
+  const Shape& strides() const { return strides_; }
+  int64_t stride(int axis) const { return strides_[axis]; }
+  int64_t offset() const { return offset_; }
+  bool is_contiguous() const;
+
+  /// The first element's address on the device; null for an absent tensor.
+  template <class T = void>
+  T* data() const {
+    return static_cast<T*>(address());
+  }
+
+  /// Keeps the memory from reuse until `stream`, which did not allocate it, has finished with it.
+  void used_on(Stream& stream) const;
+
+  Tensor narrow(int axis, int64_t start, int64_t length) const;
+  Tensor select(int axis, int64_t index) const;
+  Tensor permute(std::initializer_list<int> order) const;
+  Tensor transpose(int a, int b) const;
+  Tensor unsqueeze(int axis) const;
+  Tensor expand(const Shape& shape) const;
+  /// Splits one axis. One of the sizes may be -1, for what is left.
+  Tensor unflatten(int axis, Shape sizes) const;
+
+  /// These two give a view where the strides allow it, and else a copy.
+  Tensor reshape(const Shape& shape) const;
+  Tensor flatten(int first, int last) const;
+
+  template <size_t Parts>
+  std::array<Tensor, Parts> chunk(int axis) const {
+    const int split = shape_.resolve(axis);
+    const Tensor stacked = unflatten(split, {Parts, -1});
+    std::array<Tensor, Parts> parts;
+    for (size_t i = 0; i < Parts; ++i) parts[i] = stacked.select(split, static_cast<int64_t>(i));
+    return parts;
+  }
+
+ private:
+  struct Storage;
+
+  void* address() const;
+  Tensor view(const Shape& shape, const Shape& strides, int64_t skip = 0) const;
+  std::optional<Shape> strides_for(const Shape& shape) const;
+
+  std::shared_ptr<Storage> storage_;
+  Shape shape_;
+  Shape strides_;
+  int64_t offset_ = 0;
+  DType dtype_ = DType::f32;
+};
+
+}  // namespace upslope

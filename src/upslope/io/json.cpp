@@ -1,0 +1,57 @@
+#include "upslope/io/json.h"
+
+#include "upslope/core/error.h"
+#include "upslope/io/mapped_file.h"
+
+namespace upslope {
+namespace {
+
+constexpr size_t most_bytes = 100'000'000;
+constexpr int most_levels = 32;
+
+// The parser itself is iterative, but copying and printing a value are not.
+bool nests_too_deep(std::string_view text) {
+  int depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '"') in_string = !in_string;
+    if (in_string) {
+      i += c == '\\' ? 1 : 0;
+    } else if (c == '[' || c == '{') {
+      if (++depth > most_levels) return true;
+    } else if (c == ']' || c == '}') {
+      --depth;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+Json parse_json_object(std::string_view text, std::string_view origin) {
+  require_input(text.size() <= most_bytes, "{} is {} bytes of JSON; the limit is {}. Check that it is the right file",
+                origin, text.size(), most_bytes);
+  require_input(!nests_too_deep(text), "{} nests deeper than {} levels. Check that it is the right file", origin,
+                most_levels);
+  try {
+    Json value = Json::parse(text);
+    require_input(value.is_object(), "{} holds {}, but must hold a JSON object. Download it again", origin,
+                  excerpt(value));
+    return value;
+  } catch (const Json::exception& error) {
+    throw InputError("{} is not valid JSON in UTF-8 ({:.200}). Mend it or download it again", origin, error.what());
+  }
+}
+
+Json read_json_object(const std::filesystem::path& path) {
+  return parse_json_object(MappedFile(path).text(), path.string());
+}
+
+std::string excerpt(const Json& value) {
+  constexpr size_t longest = 80;
+  const std::string text = value.dump(-1, ' ', true, Json::error_handler_t::replace);
+  return text.size() <= longest ? text : text.substr(0, longest) + "...";
+}
+
+}  // namespace upslope

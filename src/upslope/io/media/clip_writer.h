@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace upslope {
+
+struct ClipFormat {
+  int64_t frames;
+  int64_t height;
+  int64_t width;
+  int64_t fps;
+  std::string title;    // the prompt
+  std::string comment;  // the settings, as JSON
+};
+
+/// Takes frames as they are decoded. Nothing appears at its path until finish().
+class ClipWriter {
+ public:
+  virtual ~ClipWriter() = default;
+  /// [height, width, 3], from 0 to 1.
+  virtual void add(std::span<const float> frame) = 0;
+  virtual void finish() = 0;
+};
+
+/// H.264 in yuv420p.
+std::unique_ptr<ClipWriter> write_mp4(const std::filesystem::path& path, const ClipFormat& format);
+std::unique_ptr<ClipWriter> write_gif(const std::filesystem::path& path, const ClipFormat& format);
+/// Animated, where there are several frames.
+std::unique_ptr<ClipWriter> write_png(const std::filesystem::path& path, const ClipFormat& format);
+
+/// An InputError unless there is an ffmpeg program that has this encoder.
+void require_ffmpeg(const std::string& encoder);
+
+/// Eight bits a channel.
+inline std::string to_bytes(std::span<const float> frame) {
+  std::string bytes(frame.size(), 0);
+  // NOLINTNEXTLINE(bugprone-incorrect-roundings): no value is negative, and lround is several times slower.
+  for (size_t i = 0; i < frame.size(); ++i) bytes[i] = static_cast<char>(static_cast<int>((frame[i] * 255) + 0.5F));
+  return bytes;
+}
+
+}  // namespace upslope

@@ -1,0 +1,50 @@
+#include "upslope/io/pending_file.h"
+
+#include <fcntl.h>
+
+#include <climits>
+#include <random>
+
+#include "upslope/core/error.h"
+
+namespace upslope {
+
+namespace fs = std::filesystem;
+
+PendingFile::PendingFile(const fs::path& path) {
+  const auto refuse = [&](std::string_view reason) {
+    return InputError(
+        "--output {} cannot be written: {}. Name a file in a folder that exists and that you may write to",
+        path.string(), reason);
+  };
+  std::error_code error;
+  path_ = fs::weakly_canonical(fs::absolute(path), error);  // through a link, not over it
+  if (error) throw refuse(error.message());
+  if (path_.filename().native().size() > NAME_MAX) throw refuse(system_reason(ENAMETOOLONG));
+  if (fs::exists(path_, error)) {
+    if (!fs::is_regular_file(path_, error)) throw refuse("it is not a plain file");
+    if (access(path_.c_str(), W_OK) != 0) throw refuse(system_reason());
+  }
+  temporary_ = path_.parent_path() / fmt::format(".upslope-{:08x}.part", std::random_device()());
+  file_ = Descriptor(open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0666));
+  if (!file_) throw refuse(system_reason());
+}
+
+PendingFile::~PendingFile() {
+  if (file_) unlink(temporary_.c_str());
+}
+
+void PendingFile::write(std::string_view bytes) {
+  if (!file_.write_all(bytes)) fail();
+}
+
+void PendingFile::commit() {
+  std::error_code is_new;
+  if (const auto old = fs::status(path_, is_new); !is_new) fs::permissions(temporary_, old.permissions(), is_new);
+  if (fsync(file_.number()) != 0 || rename(temporary_.c_str(), path_.c_str()) != 0) fail();
+  file_ = Descriptor();
+}
+
+void PendingFile::fail() const { throw Error("writing {} failed: {}", path_.string(), system_reason()); }
+
+}  // namespace upslope

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace upslope {
+
+using Tokens = std::vector<int32_t>;
+
+/// A T5 or umT5 tokenizer, as Hugging Face runs it.
+class Tokenizer {
+ public:
+  /// Text such as "</s>" that is one token wherever it stands.
+  struct AddedToken {
+    std::string text;
+    int32_t id;
+    bool takes_space_before = false;
+    bool takes_space_after = false;
+  };
+
+  /// What each file format supplies.
+  struct Vocabulary {
+    std::function<void(std::string_view text, Tokens& tokens)> append;  // for text between added tokens
+    std::vector<AddedToken> added;
+    int32_t end_of_text;
+  };
+
+  /// Reads tokenizer.json from the folder, or else spiece.model.
+  explicit Tokenizer(const std::filesystem::path& folder);
+
+  /// The tokens of UTF-8 text, and the end token. Past `most`, the text's last ones are left out.
+  Tokens encode(std::string_view text, int64_t most = INT64_MAX) const;
+
+  const std::filesystem::path& file() const { return file_; }
+
+ private:
+  std::filesystem::path file_;
+  Vocabulary vocabulary_;
+};
+
+Tokenizer::Vocabulary read_tokenizer_json(const std::filesystem::path& path);
+Tokenizer::Vocabulary read_sentencepiece_model(const std::filesystem::path& path);
+
+}  // namespace upslope

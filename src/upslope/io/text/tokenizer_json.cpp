@@ -1,0 +1,124 @@
+// The parts of Hugging Face's tokenizer.json that Unigram tokenizers use. Any other part is refused by name.
+
+#include "upslope/core/error.h"
+#include "upslope/io/json.h"
+#include "upslope/io/text/character_map.h"
+#include "upslope/io/text/regex.h"
+#include "upslope/io/text/tokenizer.h"
+#include "upslope/io/text/unicode.h"
+#include "upslope/io/text/unigram.h"
+
+namespace upslope {
+namespace {
+
+using Words = std::vector<std::string>;
+
+/// Normalisers and pre-tokenizers alike turn one piece of text into any number.
+using Step = std::function<Words(const std::string&)>;
+
+Step replacing(Regex pattern, std::string replacement) {
+  return [pattern = std::move(pattern), replacement = std::move(replacement)](const std::string& text) {
+    return Words{pattern.replace(text, replacement)};
+  };
+}
+
+Step matching(Regex word) {
+  return [word = std::move(word)](const std::string& text) {
+    Words words;
+    word.replace(text, [&](std::string_view match) { return words.emplace_back(match); });
+    return words;
+  };
+}
+
+void add_metaspace(const Json& json, std::vector<Step>& steps) {
+  const auto mark = json.at("replacement").get<std::string>();
+  const std::string scheme = json.value("prepend_scheme", json.value("add_prefix_space", true) ? "always" : "never");
+  require<Error>(scheme == "always" || scheme == "never", "prepend_scheme {} is not supported", excerpt(scheme));
+  steps.push_back(replacing(Regex(" "), mark));
+  if (scheme == "always") {
+    steps.emplace_back([mark](const std::string& text) { return Words{text.starts_with(mark) ? text : mark + text}; });
+  }
+  const auto code = static_cast<uint32_t>(first_code_point(mark));
+  if (json.value("split", true)) steps.push_back(matching(Regex(fmt::format(R"((?s).[^\x{{{:x}}}]*)", code))));
+}
+
+void add_steps(const Json& json, std::vector<Step>& steps) {
+  if (json.is_null()) return;
+  const auto type = json.at("type").get<std::string>();
+  if (type == "Sequence") {
+    for (const Json& step : json.at(json.contains("normalizers") ? "normalizers" : "pretokenizers"))
+      add_steps(step, steps);
+  } else if (type == "Precompiled") {
+    const CharacterMap map(json.at("precompiled_charsmap").get_ref<const std::string&>());
+    steps.emplace_back([map](const std::string& text) { return Words{map.apply(text)}; });
+  } else if (type == "NFKC") {
+    steps.emplace_back([](const std::string& text) { return Words{nfkc(text)}; });
+  } else if (type == "Strip") {
+    if (json.at("strip_left").get<bool>()) steps.push_back(replacing(Regex(R"(^\s+)"), ""));
+    if (json.at("strip_right").get<bool>()) steps.push_back(replacing(Regex(R"((?<!\s)\s+$)"), ""));
+  } else if (type == "Replace") {
+    const Json& pattern = json.at("pattern");
+    steps.push_back(replacing(pattern.contains("Regex") ? Regex(pattern["Regex"].get<std::string>())
+                                                        : Regex::literal(pattern.at("String").get<std::string>()),
+                              json.at("content").get<std::string>()));
+  } else if (type == "WhitespaceSplit") {
+    steps.push_back(matching(Regex(R"(\S+)")));
+  } else if (type == "Metaspace") {
+    add_metaspace(json, steps);
+  } else {
+    throw Error("the step {} is not supported", excerpt(type));
+  }
+}
+
+Words run_steps(const std::vector<Step>& steps, std::string_view text) {
+  Words words{std::string(text)};
+  for (const Step& step : steps) {
+    Words next;
+    for (const std::string& word : words) {
+      if (word.empty()) continue;
+      for (std::string& piece : step(word)) next.push_back(std::move(piece));
+    }
+    words = std::move(next);
+  }
+  return words;
+}
+
+Tokenizer::Vocabulary read_vocabulary(const Json& json) {
+  const Json& model = json.at("model");
+  const std::string type = model.value("type", "Unigram");
+  require<Error>(type == "Unigram", "its model is {}, but T5's is Unigram", excerpt(type));
+  const auto unigram =
+      std::make_shared<Unigram>(model.at("vocab").get<std::vector<std::pair<std::string, double>>>(),
+                                model.at("unk_id").get<int32_t>(), model.value("byte_fallback", false));
+  std::vector<Step> steps;
+  add_steps(json.at("normalizer"), steps);
+  add_steps(json.at("pre_tokenizer"), steps);
+
+  std::vector<Tokenizer::AddedToken> added;
+  for (const Json& token : json.at("added_tokens")) {
+    added.push_back({.text = token.at("content").get<std::string>(),
+                     .id = token.at("id").get<int32_t>(),
+                     .takes_space_before = token.value("lstrip", false),
+                     .takes_space_after = token.value("rstrip", false)});
+  }
+  const auto end = std::ranges::find(added, "</s>", &Tokenizer::AddedToken::text);
+  require<Error>(end != added.end(), "it has no </s> token");
+  const auto append = [unigram, steps](std::string_view text, Tokens& tokens) {
+    for (const std::string& word : run_steps(steps, text)) unigram->append(word, tokens);
+  };
+  return {.append = append, .added = added, .end_of_text = end->id};
+}
+
+}  // namespace
+
+Tokenizer::Vocabulary read_tokenizer_json(const std::filesystem::path& path) {
+  const Json json = read_json_object(path);
+  try {
+    return read_vocabulary(json);
+  } catch (const std::exception& error) {
+    throw InputError("{} is not a T5 tokenizer: {}. Download it again, or leave spiece.model in its place",
+                     path.string(), error.what());
+  }
+}
+
+}  // namespace upslope

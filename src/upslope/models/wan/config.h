@@ -1,0 +1,49 @@
+#pragma once
+
+#include <vector>
+
+#include "upslope/core/shape.h"
+#include "upslope/io/config.h"
+
+namespace upslope::wan {
+
+/// The defaults are diffusers', which are the 14B model's.
+struct TransformerConfig {
+  int64_t heads = 40;
+  int64_t head_dim = 128;
+  int64_t layers = 40;
+  int64_t ffn_dim = 13824;
+  int64_t text_dim = 4096;
+  int64_t time_dim = 256;
+  int64_t channels = 16;
+  Shape patch{1, 2, 2};
+  int64_t max_positions = 1024;  // along each axis
+  bool cross_attention_norm = true;
+  float epsilon = 1e-6F;
+
+  static TransformerConfig read(const Config& config);
+
+  int64_t width() const { return heads * head_dim; }
+  bool operator==(const TransformerConfig&) const = default;
+};
+
+struct VaeConfig {
+  int64_t base_dim = 96;
+  int64_t latent_channels = 16;
+  std::vector<int64_t> dim_mult{1, 2, 4, 4};
+  int64_t residual_blocks = 2;
+  std::vector<bool> halves_time{false, true, true};  // at each of the encoder's steps down
+  std::vector<float> latents_mean{-0.7571F, -0.7089F, -0.9113F, 0.1075F,  -0.1745F, 0.9653F,  -0.1517F, 1.5508F,
+                                  0.4134F,  -0.0715F, 0.5517F,  -0.3632F, -0.1922F, -0.9497F, 0.2503F,  -0.2921F};
+  std::vector<float> latents_std{2.8184F, 1.4541F, 2.3275F, 2.6558F, 1.2196F, 1.7708F, 2.6052F, 2.0743F,
+                                 3.2687F, 2.1526F, 2.8652F, 1.5579F, 1.6382F, 1.1253F, 2.8251F, 1.9160F};
+
+  static VaeConfig read(const Config& config);
+
+  /// Pixels along a side of one latent.
+  int64_t spatial_scale() const { return int64_t{1} << halves_time.size(); }
+  /// Frames from each latent frame but the first, which gives one.
+  int64_t temporal_scale() const;
+};
+
+}  // namespace upslope::wan

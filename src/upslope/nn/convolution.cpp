@@ -1,0 +1,50 @@
+#include "upslope/nn/convolution.h"
+
+#include "upslope/core/copy.h"
+#include "upslope/ops/convolution.h"
+
+namespace upslope::nn {
+namespace {
+
+std::array<int64_t, 3> same_size_padding(const Tensor& weight) { return {0, weight.size(2) / 2, weight.size(3) / 2}; }
+
+}  // namespace
+
+Convolution2d::Convolution2d(const Parameters& parameters, int64_t in, int64_t out, int64_t size)
+    : weight_(parameters.prepare(parameters.weight("weight", {out, in, size, size}).with_row_shape({in, 1, size, size}),
+                                 WeightUse::convolution)),
+      bias_(parameters.prepare(parameters.weight("bias", {out}), WeightUse::bias)) {}
+
+Tensor Convolution2d::operator()(const Tensor& frame) const {
+  return convolution(frame, weight_, bias_, {.padding = same_size_padding(weight_)});
+}
+
+CausalConvolution::CausalConvolution(const Parameters& parameters, int64_t in, int64_t out, const Shape& kernel)
+    : weight_(parameters.prepare(parameters.weight("weight", {out, in, kernel[0], kernel[1], kernel[2]}),
+                                 WeightUse::convolution)),
+      bias_(parameters.prepare(parameters.weight("bias", {out}), WeightUse::bias)) {}
+
+Tensor CausalConvolution::next_input(const Tensor& frame, FrameHistory& history) const {
+  const int64_t taps = weight_.size(1);
+  FrameHistory::Ring& ring = history.rings_[this];
+  if (!ring.frames) ring.frames = zeros({frame.shape().with(1, taps), frame.dtype()}, frame.device());
+  return ring.frames.narrow(1, ring.seen % taps, 1);
+}
+
+Tensor CausalConvolution::advance(FrameHistory& history, const Tensor& residual) const {
+  const int64_t taps = weight_.size(1);
+  FrameHistory::Ring& ring = history.rings_.at(this);
+  const int64_t oldest = ++ring.seen % taps;
+  const Tensor turned =
+      oldest == 0
+          ? weight_
+          : concatenate(std::array{weight_.narrow(1, taps - oldest, oldest), weight_.narrow(1, 0, taps - oldest)}, 1);
+  return convolution(ring.frames, turned, bias_, {.padding = same_size_padding(weight_), .residual = residual});
+}
+
+Tensor CausalConvolution::operator()(const Tensor& frame, FrameHistory& history) const {
+  copy(frame, next_input(frame, history));
+  return advance(history);
+}
+
+}  // namespace upslope::nn

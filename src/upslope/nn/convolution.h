@@ -1,0 +1,59 @@
+#pragma once
+
+// Convolutions over one frame at a time. A frame is [batch, 1, height, width, channels].
+
+#include <map>
+
+#include "upslope/nn/parameters.h"
+
+namespace upslope::nn {
+
+/// A square kernel that keeps the frame's size.
+class Convolution2d {
+ public:
+  Convolution2d(const Parameters& parameters, int64_t in, int64_t out, int64_t size);
+
+  Tensor operator()(const Tensor& frame) const;
+
+ private:
+  Tensor weight_;
+  Tensor bias_;
+};
+
+class CausalConvolution;
+
+/// The frames that one clip's causal convolutions still look back on.
+class FrameHistory {
+ private:
+  friend class CausalConvolution;
+
+  struct Ring {
+    Tensor frames;
+    int64_t seen = 0;
+  };
+
+  std::map<const CausalConvolution*, Ring> rings_;
+};
+
+/// A convolution over the newest frame and those before it, with zeros before the first.
+///
+/// Its inputs stay where they were written, in a ring. The kernel's taps are turned to meet them, since weights are
+/// far smaller than frames.
+class CausalConvolution {
+ public:
+  /// `kernel` is [frames, height, width].
+  CausalConvolution(const Parameters& parameters, int64_t in, int64_t out, const Shape& kernel);
+
+  /// Where the next input, which is shaped like `frame`, must be written before advance().
+  Tensor next_input(const Tensor& frame, FrameHistory& history) const;
+  Tensor advance(FrameHistory& history, const Tensor& residual = {}) const;
+
+  /// Both in one, for a frame that lies elsewhere.
+  Tensor operator()(const Tensor& frame, FrameHistory& history) const;
+
+ private:
+  Tensor weight_;
+  Tensor bias_;
+};
+
+}  // namespace upslope::nn

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <array>
+#include <span>
+#include <vector>
+
+#include "upslope/nn/parameters.h"
+#include "upslope/ops/linear.h"
+
+namespace upslope::nn {
+
+struct LinearShape {
+  int64_t in;
+  int64_t out;
+  bool bias = true;
+  Shape kernel{};  // trailing axes of the stored weight, where it is a convolution that only mixes whole patches
+};
+
+class Linear {
+ public:
+  Linear(const Parameters& parameters, const LinearShape& shape) : Linear(std::span(&parameters, 1), shape) {}
+  /// The outputs of several layers of one shape, side by side.
+  Linear(std::span<const Parameters> layers, const LinearShape& shape);
+
+  Tensor operator()(const Tensor& x, const Epilogue& epilogue = {}) const {
+    return linear(x, weight_, bias_, epilogue);
+  }
+
+ private:
+  Tensor weight_;
+  Tensor bias_;
+};
+
+/// Several projections of one input: a single product, unless fusing the weights would copy them out of their file.
+template <size_t Count>
+class Projections {
+ public:
+  Projections(const std::array<Parameters, Count>& layers, const LinearShape& shape) {
+    if (layers[0].device().traits().maps_weights) {
+      for (const Parameters& layer : layers) products_.emplace_back(layer, shape);
+    } else {
+      products_.emplace_back(layers, shape);
+    }
+  }
+
+  std::array<Tensor, Count> operator()(const Tensor& x) const {
+    if (products_.size() == 1) return products_[0](x).template chunk<Count>(-1);
+    std::array<Tensor, Count> outputs;
+    for (size_t i = 0; i < Count; ++i) outputs[i] = products_[i](x);
+    return outputs;
+  }
+
+ private:
+  std::vector<Linear> products_;
+};
+
+/// Two linear layers with an activation between them.
+class Mlp {
+ public:
+  Mlp(Linear first, Activation activation, Linear second)
+      : first_(std::move(first)), activation_(activation), second_(std::move(second)) {}
+
+  Tensor operator()(const Tensor& x, const Epilogue& epilogue = {}) const {
+    return second_(first_(x, {.activation = activation_}), epilogue);
+  }
+
+ private:
+  Linear first_;
+  Activation activation_;
+  Linear second_;
+};
+
+}  // namespace upslope::nn

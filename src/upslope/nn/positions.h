@@ -1,0 +1,17 @@
+#pragma once
+
+// Position tables are made on the host in f64, so that every device gets the same ones.
+
+#include <span>
+
+#include "upslope/core/tensor.h"
+
+namespace upslope::nn {
+
+/// fp32 [values, width]: the cosines and then the sines of each value, at wavelengths from 2 pi to 10,000 times that.
+Tensor sinusoids(std::span<const float> values, int64_t width, Device& device);
+
+/// The rotary table [tokens, dim / 2, 2] of a grid's tokens in row-major order. Axis i turns widths[i] of the dim.
+Tensor grid_rotation(const Shape& grid, const Shape& widths, Device& device);
+
+}  // namespace upslope::nn

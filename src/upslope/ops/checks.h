@@ -1,0 +1,34 @@
+#pragma once
+
+// Argument checks that several ops share, so that each mistake has one wording.
+
+#include <string_view>
+
+#include "upslope/core/error.h"
+#include "upslope/core/tensor.h"
+
+namespace upslope::op {
+
+inline void require_floating(std::string_view name, const Tensor& x) {
+  require(static_cast<bool>(x), "{} is absent", name);
+  require(is_floating(x.dtype()), "{} is {}, but must be floating", name, x.dtype());
+}
+
+/// `axes` names what is wanted, as "batch, tokens, width".
+inline void require_rank(std::string_view name, const Tensor& x, int rank, std::string_view axes) {
+  require_floating(name, x);
+  require(x.rank() == rank, "{} is {}, but must be [{}]", name, x.shape(), axes);
+}
+
+/// `x` is the tensor that `wanted` follows from.
+inline void require_shape(std::string_view name, const Tensor& tensor, const Shape& wanted, const Tensor& x) {
+  require_floating(name, tensor);
+  require(tensor.shape() == wanted, "{} is {}, but x {} needs {}", name, tensor.shape(), x.shape(), wanted);
+}
+
+inline void require_spec(std::string_view name, const Tensor& tensor, const Spec& wanted, const Tensor& x) {
+  require_shape(name, tensor, wanted.shape, x);
+  require(tensor.dtype() == wanted.dtype, "{} is {}, but must be {}", name, tensor.dtype(), wanted.dtype);
+}
+
+}  // namespace upslope::op

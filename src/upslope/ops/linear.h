@@ -1,0 +1,21 @@
+#pragma once
+
+#include "upslope/core/functions.h"
+#include "upslope/core/tensor.h"
+
+namespace upslope {
+
+/// a [batch, m, k] times b [batch, k, n], as `output`: their own type or fp32.
+Tensor matmul(const Tensor& a, const Tensor& b, DType output);
+
+/// What follows a linear layer's product: residual + gate * activation(product + bias).
+struct Epilogue {
+  Activation activation = Activation::none;
+  Tensor gate{};  // fp32 [batch, 1, out]
+  Tensor residual{};
+};
+
+/// x [..., in], weight [out, in], and a bias [out] that may be absent.
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Epilogue& epilogue = {});
+
+}  // namespace upslope

@@ -1,0 +1,101 @@
+#include "upslope/ops/norm.h"
+
+#include "upslope/core/copy.h"
+#include "upslope/core/dispatch.h"
+#include "upslope/ops/checks.h"
+#include "upslope/ops/elementwise.h"
+#include "upslope/ops/reduce.h"
+
+namespace upslope {
+namespace {
+
+Tensor unit_rms(const Tensor& x, float epsilon) {
+  const Tensor wide = cast(x, DType::f32);
+  return wide * rsqrt(row_mean(wide * wide) + epsilon);
+}
+
+Tensor standardised(const Tensor& x, float epsilon) {
+  const Tensor wide = cast(x, DType::f32);
+  return unit_rms(wide - row_mean(wide), epsilon);
+}
+
+}  // namespace
+
+namespace op {
+
+static Spec infer(const LayerNorm& /*op*/, const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  require_floating("x", x);
+  require_spec("weight", weight, {{x.size(-1)}, DType::f32}, x);
+  require_spec("bias", bias, weight.spec(), x);
+  return x.spec();
+}
+
+static Tensor compose(const LayerNorm& op, const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  return cast(standardised(x, op.epsilon) * weight + bias, x.dtype());
+}
+
+static Spec infer(const NormModulate& /*op*/, const Tensor& x, const Tensor& scale, const Tensor& shift) {
+  require_rank("x", x, 3, "batch, tokens, width");
+  require_spec("scale", scale, {x.shape().with(1, 1), DType::f32}, x);
+  require_spec("shift", shift, scale.spec(), x);
+  return x.spec();
+}
+
+static Tensor compose(const NormModulate& op, const Tensor& x, const Tensor& scale, const Tensor& shift) {
+  return cast(standardised(x, op.epsilon) * (scale + 1) + shift, x.dtype());
+}
+
+static Spec infer(const RmsNorm& /*op*/, const Tensor& x, const Tensor& weight) {
+  require_floating("x", x);
+  require_spec("weight", weight, {{x.size(-1)}, DType::f32}, x);
+  return x.spec();
+}
+
+static Tensor compose(const RmsNorm& op, const Tensor& x, const Tensor& weight) {
+  return cast(activate(unit_rms(x, op.epsilon) * weight, op.activation), x.dtype());
+}
+
+static Specs<2> infer(const QkNormRotate& /*op*/, const Tensor& q, const Tensor& k, const Tensor& q_weight,
+                      const Tensor& k_weight, const Tensor& rotation) {
+  require_rank("q", q, 4, "batch, tokens, heads, dim");
+  require(q.size(3) % 2 == 0, "q is {}, but its last axis must be even", q.shape());
+  require_spec("k", k, q.spec(), q);
+  require_spec("q_weight", q_weight, {{q.size(2) * q.size(3)}, DType::f32}, q);
+  require_spec("k_weight", k_weight, q_weight.spec(), q);
+  require_spec("rotation", rotation, {{q.size(1), q.size(3) / 2, 2}, DType::f32}, q);
+  return {q.spec(), q.spec()};
+}
+
+static std::array<Tensor, 2> compose(const QkNormRotate& op, const Tensor& q, const Tensor& k, const Tensor& q_weight,
+                                     const Tensor& k_weight, const Tensor& rotation) {
+  const auto norm_rotate = [&](const Tensor& x, const Tensor& weight) {
+    const auto [cosine, sine] = rotation.unsqueeze(1).chunk<2>(-1);
+    const Tensor normed = unit_rms(x.flatten(2, 3), op.epsilon) * weight;
+    const auto [a, b] = normed.unflatten(2, {x.size(2), -1, 2}).chunk<2>(-1);
+    const Tensor turned = concatenate(std::array{a * cosine - b * sine, a * sine + b * cosine}, -1);
+    return cast(turned.flatten(3, 4), x.dtype());
+  };
+  return {norm_rotate(q, q_weight), norm_rotate(k, k_weight)};
+}
+
+}  // namespace op
+
+Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float epsilon) {
+  return dispatch(op::LayerNorm{epsilon}, x, weight, bias);
+}
+
+Tensor norm_modulate(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon) {
+  return dispatch(op::NormModulate{epsilon}, x, scale, shift);
+}
+
+Tensor rms_norm(const Tensor& x, const Tensor& weight, float epsilon, const RmsNormOptions& options) {
+  require(!options.into || options.into.is_contiguous(), "rms_norm: the place for the result must be contiguous");
+  return dispatch_into(options.into, op::RmsNorm{epsilon, options.activation}, x, weight);
+}
+
+std::array<Tensor, 2> qk_norm_rotate(const Tensor& q, const Tensor& k, const Tensor& q_weight, const Tensor& k_weight,
+                                     const Tensor& rotation, float epsilon) {
+  return dispatch(op::QkNormRotate{epsilon}, q, k, q_weight, k_weight, rotation);
+}
+
+}  // namespace upslope

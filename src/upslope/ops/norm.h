@@ -1,0 +1,29 @@
+#pragma once
+
+// Norms over the last axis. Their weights, scales and tables are fp32 whatever the type of x.
+
+#include <array>
+
+#include "upslope/core/functions.h"
+#include "upslope/core/tensor.h"
+
+namespace upslope {
+
+Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float epsilon);
+
+/// layer_norm(x) * (1 + scale) + shift, for x [batch, tokens, width] and a scale and shift [batch, 1, width].
+Tensor norm_modulate(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon);
+
+struct RmsNormOptions {
+  Activation activation = Activation::none;
+  Tensor into{};  // a contiguous place for the result
+};
+
+Tensor rms_norm(const Tensor& x, const Tensor& weight, float epsilon, const RmsNormOptions& options = {});
+
+/// An RMS norm across all heads of q and k [batch, tokens, heads, dim], then their rotary embedding.
+/// `rotation` is [tokens, dim / 2, 2]: the cosine and sine for each pair of neighbours.
+std::array<Tensor, 2> qk_norm_rotate(const Tensor& q, const Tensor& k, const Tensor& q_weight, const Tensor& k_weight,
+                                     const Tensor& rotation, float epsilon);
+
+}  // namespace upslope
