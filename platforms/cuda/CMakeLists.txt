@@ -1,0 +1,42 @@
+set(UPSLOPE_CUDA AUTO CACHE STRING "Build the cuda platform: ON, OFF, or AUTO for where its libraries are")
+set(UPSLOPE_CUDA_ARCHITECTURES 80 CACHE STRING "What the portable kernels are compiled for; 80 runs on every later card too")
+if(NOT UPSLOPE_CUDA)
+  return()
+endif()
+
+find_package(CUDAToolkit 12.8 QUIET)
+find_path(CUDNN_INCLUDE_DIR cudnn.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+find_library(CUDNN_LIBRARY cudnn HINTS ${CUDAToolkit_BIN_DIR}/.. PATH_SUFFIXES lib64 lib)
+find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h)
+foreach(need CUDAToolkit_FOUND CUDNN_INCLUDE_DIR CUDNN_LIBRARY CUDNN_FRONTEND_INCLUDE_DIR)
+  if(NOT ${need} AND UPSLOPE_CUDA STREQUAL AUTO)
+    message(STATUS "Leaving out the cuda platform: ${need} is not set")
+    return()
+  elseif(NOT ${need})
+    message(FATAL_ERROR "The cuda platform needs the CUDA toolkit, cuDNN and cudnn-frontend, but ${need} is not set")
+  endif()
+endforeach()
+
+set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+set(CMAKE_CUDA_ARCHITECTURES ${UPSLOPE_CUDA_ARCHITECTURES})
+enable_language(CUDA)
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--extended-lambda;-Xcompiler=-fvisibility=hidden>")
+
+# These exist for one architecture, whatever the rest are compiled for.
+file(GLOB hopper_sources CONFIGURE_DEPENDS hopper/*.cu)
+add_library(upslope_cuda_hopper OBJECT ${hopper_sources})
+set_target_properties(upslope_cuda_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+target_include_directories(upslope_cuda_hopper PRIVATE ${PROJECT_SOURCE_DIR}/platforms)
+target_link_libraries(upslope_cuda_hopper PRIVATE upslope_core)
+
+upslope_add_platform(cuda ORDER 10)
+target_include_directories(upslope_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})
+target_link_libraries(upslope_cuda PRIVATE upslope_cuda_hopper CUDA::cudart_static CUDA::cublasLt CUDA::nvrtc ${CUDNN_LIBRARY})
+set_source_files_properties(cudnn_graphs.cpp PROPERTIES COMPILE_DEFINITIONS CUDNN_FRONTEND_SKIP_JSON_LIB COMPILE_OPTIONS -O1)
+
+# cuDNN and NVRTC open these by name, so `make dist` cannot find them by following links.
+cmake_path(GET CUDNN_LIBRARY PARENT_PATH cudnn_folder)
+cmake_path(GET CUDA_nvrtc_LIBRARY PARENT_PATH nvrtc_folder)
+file(GLOB opened_by_name ${cudnn_folder}/libcudnn_*.so.9 ${nvrtc_folder}/libnvrtc-builtins.so.*.*)
+list(JOIN opened_by_name "\n" lines)
+file(WRITE ${PROJECT_BINARY_DIR}/opened-by-name/cuda.txt "${lines}\n")

@@ -1,0 +1,194 @@
+// Matrix products through cuBLASLt. It is column-major, so each product is asked for as its transpose.
+
+#include <cublasLt.h>
+
+#include <map>
+
+#include "cuda/epilogue.h"
+#include "cuda/kernels.h"
+#include "cuda/runtime.h"
+#include "upslope/core/copy.h"
+#include "upslope/core/error.h"
+
+namespace upslope::cuda {
+namespace {
+
+constexpr size_t most_workspace = size_t{32} << 20;
+
+void check_cublas(cublasStatus_t status) {
+  require<Error>(status == CUBLAS_STATUS_SUCCESS, "cuBLASLt failed: {}", cublasLtGetStatusString(status));
+}
+
+cudaDataType_t type_of(DType dtype) {
+  if (dtype == DType::f32) return CUDA_R_32F;
+  return dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_16F;
+}
+
+bool is_row_major(const Tensor& x) { return x.stride(2) == 1 && x.stride(1) >= x.size(2); }
+
+/// `x` [batch, rows, columns], in a layout that cuBLASLt can describe.
+Tensor as_matrices(const Tensor& x) {
+  return is_row_major(x) || is_row_major(x.transpose(1, 2)) ? x : packed(x, x.dtype());
+}
+
+/// All that a plan depends on, of one [batch, rows, columns] operand.
+struct Operand {
+  DType dtype;
+  bool transposed;
+  int64_t batch;
+  int64_t inner;  // the size along memory
+  int64_t outer;
+  int64_t outer_stride;
+  int64_t batch_stride;
+  uint32_t alignment;
+
+  static Operand of(const Tensor& x) {
+    const Tensor stored = is_row_major(x) ? x : x.transpose(1, 2);
+    const int64_t batch_stride = x.size(0) > 1 ? x.stride(0) : 0;
+    const uintptr_t bits = reinterpret_cast<uintptr_t>(x.data()) | vector_bytes |
+                           (static_cast<uintptr_t>(batch_stride | stored.stride(1)) * size_of(x.dtype()));
+    return {x.dtype(),      !is_row_major(x), x.size(0),    stored.size(2),
+            stored.size(1), stored.stride(1), batch_stride, static_cast<uint32_t>(bits & -bits)};
+  }
+  auto operator<=>(const Operand&) const = default;
+};
+
+struct Problem {
+  const Device* device;
+  Operand a;
+  Operand b;
+  Operand y;
+  cublasLtEpilogue_t epilogue;
+  auto operator<=>(const Problem&) const = default;
+};
+
+template <class Descriptor, class Attribute, class Value>
+void set(cublasStatus_t (*setter)(Descriptor, Attribute, const void*, size_t), Descriptor descriptor,
+         Attribute attribute, const Value& value) {
+  check_cublas(setter(descriptor, attribute, static_cast<const void*>(&value), sizeof(Value)));
+}
+
+cublasLtMatrixLayoutOpaque_t layout_of(const Operand& x) {
+  cublasLtMatrixLayoutOpaque_t layout{};
+  check_cublas(cublasLtMatrixLayoutInit(&layout, type_of(x.dtype), x.inner, x.outer, x.outer_stride));
+  set(cublasLtMatrixLayoutSetAttribute, &layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(x.batch));
+  set(cublasLtMatrixLayoutSetAttribute, &layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, x.batch_stride);
+  return layout;
+}
+
+cublasLtHandle_t handle_for(const Device* device) {
+  thread_local std::map<const Device*, cublasLtHandle_t> handles;
+  cublasLtHandle_t& handle = handles[device];
+  if (handle == nullptr) check_cublas(cublasLtCreate(&handle));
+  return handle;
+}
+
+/// The heuristic's first choice. Timing the candidates would make results differ from run to run.
+class Plan {
+ public:
+  explicit Plan(const Problem& problem)
+      : handle_(handle_for(problem.device)),
+        a_(layout_of(problem.a)),
+        b_(layout_of(problem.b)),
+        y_(layout_of(problem.y)) {
+    check_cublas(cublasLtMatmulDescInit(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    const auto turn = [](const Operand& x) { return x.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
+    set(cublasLtMatmulDescSetAttribute, &operation_, CUBLASLT_MATMUL_DESC_TRANSA, turn(problem.b));
+    set(cublasLtMatmulDescSetAttribute, &operation_, CUBLASLT_MATMUL_DESC_TRANSB, turn(problem.a));
+    set(cublasLtMatmulDescSetAttribute, &operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, problem.epilogue);
+
+    cublasLtMatmulPreferenceOpaque_t wishes{};
+    check_cublas(cublasLtMatmulPreferenceInit(&wishes));
+    const auto wish = [&](auto attribute, auto value) {
+      set(cublasLtMatmulPreferenceSetAttribute, &wishes, attribute, value);
+    };
+    wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, most_workspace);
+    wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.b.alignment);
+    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.a.alignment);
+    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.y.alignment);
+    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.y.alignment);
+    const cublasStatus_t status =
+        cublasLtMatmulAlgoGetHeuristic(handle_, &operation_, &b_, &a_, &y_, &y_, &wishes, 1, &choice_, &choices_);
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED) check_cublas(status);
+  }
+
+  bool run(const Tensor& a, const Tensor& b, const Tensor& bias, const Tensor& residual, const Tensor& y) {
+    if (choices_ == 0) return false;
+    if (bias) set(cublasLtMatmulDescSetAttribute, &operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data());
+    const float one = 1;
+    const float keep = residual ? 1 : 0;
+    const Tensor scratch = workspace(choice_.workspaceSize, y.device());
+    check_cublas(cublasLtMatmul(handle_, &operation_, &one, b.data(), &b_, a.data(), &a_, &keep,
+                                (residual ? residual : y).data(), &y_, y.data(), &y_, &choice_.algo, scratch.data(),
+                                choice_.workspaceSize, stream_of(y)));
+    return true;
+  }
+
+ private:
+  cublasLtHandle_t handle_;
+  cublasLtMatrixLayoutOpaque_t a_;
+  cublasLtMatrixLayoutOpaque_t b_;
+  cublasLtMatrixLayoutOpaque_t y_;
+  cublasLtMatmulDescOpaque_t operation_{};
+  cublasLtMatmulHeuristicResult_t choice_{};
+  int choices_ = 0;
+};
+
+/// y = gelu?(a b + residual + bias). The residual is laid out as y is. False where cuBLASLt has no kernel.
+bool multiply(const Tensor& a, const Tensor& b, const Tensor& bias, bool gelu, const Tensor& residual,
+              const Tensor& y) {
+  const cublasLtEpilogue_t plain = bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
+  const cublasLtEpilogue_t activated = bias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
+  const Problem problem{&y.device(), Operand::of(a), Operand::of(b), Operand::of(y), gelu ? activated : plain};
+  thread_local std::map<Problem, Plan> plans;
+  return plans.try_emplace(problem, problem).first->second.run(a, b, bias, residual, y);
+}
+
+bool matmul(const op::Matmul& /*op*/, const Tensor& a, const Tensor& b, const Tensor& y) {
+  return multiply(as_matrices(a), as_matrices(b), {}, false, {}, y);
+}
+
+/// x is [rows, in], and the rest are packed.
+bool linear_rows(Activation activation, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& gate,
+                 const Tensor& residual, const Tensor& y) {
+  const auto product = [&](const Tensor& matrix, const Tensor& offsets, bool gelu, const Tensor& added) {
+    return multiply(x.unsqueeze(0), matrix.unsqueeze(0).transpose(1, 2), offsets, gelu, added, y.unsqueeze(0));
+  };
+  if (activation == Activation::none && !gate) return product(weight, bias, false, residual);
+
+  // With many more tokens than inputs, gating the weights moves far fewer bytes than gating the result, and lets the
+  // residual join the product. In fp16 the gated weights could underflow.
+  if (activation == Activation::none && x.size(0) >= 2 * x.size(1) && x.dtype() != DType::f16) {
+    return product(scale_rows(weight, gate), bias ? scale_rows(bias.unsqueeze(1), gate) : bias, false, residual);
+  }
+
+  const bool fuses_gelu = activation == Activation::gelu_tanh && x.dtype() != DType::f32;  // its tanh is approximate
+  if (!product(weight, bias, fuses_gelu, {})) return false;
+  if (activation != Activation::none && !fuses_gelu) unary({function_of(activation)}, y, y);
+  finish_in_place(y, {}, gate, residual);
+  return true;
+}
+
+bool linear(const op::Linear& op, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& gate,
+            const Tensor& residual, const Tensor& y) {
+  const Tensor matrix = packed(weight, x.dtype());
+  const Tensor offsets = packed(bias, x.dtype());
+  for (int64_t group = 0; group < (gate ? x.size(0) : 1); ++group) {  // each sample has a gate of its own
+    const auto rows = [&](const Tensor& all) { return all ? as_rows(gate ? all.select(0, group) : all) : all; };
+    if (!linear_rows(op.activation, rows(x), matrix, offsets, packed(rows(gate), DType::f32),
+                     packed(rows(residual), x.dtype()), rows(y))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+void add_cublas_kernels(KernelTable& table) {
+  table.add(matmul);
+  table.add(linear);
+}
+
+}  // namespace upslope::cuda

@@ -1,0 +1,20 @@
+#pragma once
+
+// What a library's product leaves undone. Every tensor here is packed.
+
+#include "upslope/core/op_attributes.h"
+#include "upslope/core/tensor.h"
+
+namespace upslope::cuda {
+
+/// `y` may be `x`.
+void unary(const op::Unary& op, const Tensor& x, const Tensor& y);
+
+/// y = residual + gate * (y + bias), along the last axis. The gate is fp32, and the rest are of y's type. Any of the
+/// three may be absent.
+void finish_in_place(const Tensor& y, const Tensor& bias, const Tensor& gate, const Tensor& residual);
+
+/// Each row of x [rows, width] times its fp32 factor.
+Tensor scale_rows(const Tensor& x, const Tensor& factors);
+
+}  // namespace upslope::cuda

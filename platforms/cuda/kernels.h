@@ -1,0 +1,17 @@
+#pragma once
+
+#include "upslope/core/kernel_table.h"
+#include "upslope/core/op_attributes.h"
+
+namespace upslope::cuda {
+
+void add_elementwise_kernels(KernelTable& table);
+void add_reduction_kernels(KernelTable& table);
+void add_norm_kernels(KernelTable& table);
+void add_cublas_kernels(KernelTable& table);
+void add_cudnn_kernels(KernelTable& table);
+
+/// Kernels for sm_90a alone. What they decline goes to the portable ones.
+void add_hopper_kernels(KernelTable& table);
+
+}  // namespace upslope::cuda

@@ -1,0 +1,163 @@
+#include "upslope/core/platform.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "cuda/kernels.h"
+#include "cuda/runtime.h"
+#include "upslope/core/build_id.h"
+#include "upslope/core/environment.h"
+#include "upslope/core/error.h"
+
+namespace upslope::cuda {
+namespace {
+
+cudaDeviceProp properties_of(int index) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "describing the device");
+  return properties;
+}
+
+bool uses_hopper_kernels(const cudaDeviceProp& properties) {
+  return properties.major == 9 && !switched_on("UPSLOPE_CUDA_PORTABLE");
+}
+
+DeviceTraits describe(int index) {
+  const cudaDeviceProp properties = properties_of(index);
+  return {.name = fmt::format("cuda:{}", index),
+          .description = fmt::format("{}, sm_{}{}, {} kernels", &properties.name[0], properties.major, properties.minor,
+                                     uses_hopper_kernels(properties) ? "Hopper" : "portable"),
+          .default_dtype = DType::bf16,
+          .maps_weights = false};
+}
+
+/// Reads the whole card's memory, and remembers the most that it saw in use.
+class MemoryGauge {
+ public:
+  explicit MemoryGauge(int device) : device_(device) {}
+
+  size_t read_free() noexcept {
+    size_t free = 0;
+    size_t total = 0;
+    if (cudaSetDevice(device_) != cudaSuccess || cudaMemGetInfo(&free, &total) != cudaSuccess) return 0;
+    const std::scoped_lock lock(mutex_);
+    peak_ = std::max(peak_, total - free);
+    return free;
+  }
+
+  size_t read_peak() {
+    read_free();
+    const std::scoped_lock lock(mutex_);
+    return peak_;
+  }
+
+ private:
+  int device_;
+  std::mutex mutex_;
+  size_t peak_ = 0;
+};
+
+class CardMemory final : public MemorySource {
+ public:
+  CardMemory(int device, std::shared_ptr<MemoryGauge> gauge) : device_(device), gauge_(std::move(gauge)) {}
+
+  void* allocate(size_t bytes) override {
+    check(cudaSetDevice(device_), "choosing the device");
+    void* data = nullptr;
+    const cudaError_t status = cudaMalloc(&data, bytes);
+    cudaGetLastError();
+    if (status == cudaErrorMemoryAllocation) return nullptr;
+    check(status, "allocating memory");
+    return data;
+  }
+
+  void release(void* data) noexcept override {
+    gauge_->read_free();  // use only falls here, so every peak is seen
+    cudaDeviceSynchronize();
+    cudaFree(data);
+  }
+
+ private:
+  int device_;
+  std::shared_ptr<MemoryGauge> gauge_;
+};
+
+class CudaDevice final : public Device {
+ public:
+  CudaDevice(int index, const std::shared_ptr<MemoryGauge>& gauge)
+      : Device(describe(index), std::make_unique<CardMemory>(index, gauge)),
+        gauge_(gauge),
+        compute_(index),
+        copy_(index) {
+    add_elementwise_kernels(portable_);
+    add_reduction_kernels(portable_);
+    add_norm_kernels(portable_);
+    add_cublas_kernels(portable_);
+    add_cudnn_kernels(portable_);
+    if (uses_hopper_kernels(properties_of(index))) add_hopper_kernels(tuned_);
+  }
+
+  Stream& compute_stream() override { return compute_; }
+  Stream& copy_stream() override { return copy_; }
+
+  bool run(const Call& call) override {
+    compute_.handle();  // libraries make their handles on the current device
+    const bool ran = tuned_.run(call) || portable_.run(call);
+    if (const cudaError_t status = cudaGetLastError(); status != cudaSuccess) {
+      check(status, fmt::format("launching {}", call.name));
+    }
+    return ran;
+  }
+
+  size_t free_memory() override { return gauge_->read_free(); }
+  size_t peak_memory() override { return gauge_->read_peak(); }
+
+ private:
+  std::shared_ptr<MemoryGauge> gauge_;
+  CudaStream compute_;
+  CudaStream copy_;
+  KernelTable tuned_;
+  KernelTable portable_;
+};
+
+class CudaPlatform final : public Platform {
+ public:
+  int device_count() override {
+    int count = 0;
+    const cudaError_t status = cudaGetDeviceCount(&count);
+    require<Error>(status != cudaErrorInsufficientDriver && status != cudaErrorStubLibrary,
+                   "there is no NVIDIA driver, or it is too old for CUDA {}", CUDART_VERSION / 1000);
+    check(status, "looking for a device");
+    require_supported(0);
+    return count;
+  }
+
+  Device& device(int index, const DeviceOptions& /*options*/) override {
+    require_supported(index);
+    const std::scoped_lock lock(mutex_);
+    std::unique_ptr<CudaDevice>& device = devices_[index];
+    if (!device) device = std::make_unique<CudaDevice>(index, std::make_shared<MemoryGauge>(index));
+    return *device;
+  }
+
+ private:
+  static void require_supported(int index) {
+    const cudaDeviceProp properties = properties_of(index);
+    require_input(properties.major >= 8, "{} is sm_{}{}, but Upslope needs sm_80 (Ampere) or later",
+                  &properties.name[0], properties.major, properties.minor);
+  }
+
+  std::mutex mutex_;
+  std::map<int, std::unique_ptr<CudaDevice>> devices_;
+};
+
+Platform& platform() {
+  static auto* const platform = new CudaPlatform();  // never destroyed: the driver may be gone first
+  return *platform;
+}
+
+}  // namespace
+}  // namespace upslope::cuda
+
+const upslope::Plugin upslope_plugin{UPSLOPE_BUILD_ID, upslope::cuda::platform};

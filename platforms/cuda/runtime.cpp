@@ -1,0 +1,101 @@
+#include "cuda/runtime.h"
+
+#include "upslope/core/copy.h"
+#include "upslope/core/device.h"
+#include "upslope/core/error.h"
+
+namespace upslope::cuda {
+namespace {
+
+class CudaEvent final : public Event {
+ public:
+  CudaEvent() { check(cudaEventCreate(&event_), "making an event"); }
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+  ~CudaEvent() override { cudaEventDestroy(event_); }
+
+  static cudaEvent_t handle_of(const Event& event) { return dynamic_cast<const CudaEvent&>(event).event_; }
+
+  bool reached() const override {
+    const cudaError_t status = cudaEventQuery(event_);
+    if (status != cudaErrorNotReady) check(status, "running queued work");
+    return status == cudaSuccess;
+  }
+
+  double seconds_since(const Event& earlier) const override {
+    check(cudaEventSynchronize(event_), "running queued work");
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, handle_of(earlier), event_), "reading a clock");
+    return milliseconds / 1000.0;
+  }
+
+ private:
+  cudaEvent_t event_ = nullptr;
+};
+
+bool starts_aligned(const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data()) % vector_bytes == 0; }
+
+}  // namespace
+
+void check(cudaError_t status, std::string_view doing) {
+  require<Error>(status == cudaSuccess, "CUDA failed while {}: {}", doing, cudaGetErrorString(status));
+}
+
+CudaStream::CudaStream(int device) : device_(device) {
+  check(cudaSetDevice(device), "opening the device");
+  check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "making a stream");
+}
+
+cudaStream_t CudaStream::handle() const {
+  check(cudaSetDevice(device_), "choosing the device");
+  return stream_;
+}
+
+std::unique_ptr<Event> CudaStream::record() {
+  cudaStream_t stream = handle();
+  auto event = std::make_unique<CudaEvent>();
+  check(cudaEventRecord(CudaEvent::handle_of(*event), stream), "recording an event");
+  return event;
+}
+
+void CudaStream::wait_for(const Event& event) {
+  check(cudaStreamWaitEvent(handle(), CudaEvent::handle_of(event)), "joining two streams");
+}
+
+void CudaStream::synchronize() { check(cudaStreamSynchronize(handle()), "running queued work"); }
+
+// From pageable memory, the driver has staged the bytes by the time that the call returns.
+void CudaStream::upload(void* to, const void* from, size_t bytes) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, handle()), "copying to the device");
+}
+
+void CudaStream::download(void* to, const void* from, size_t bytes) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, handle()), "copying from the device");
+  synchronize();
+}
+
+cudaStream_t stream_of(const Tensor& tensor) { return dynamic_cast<CudaStream&>(tensor.device().stream()).handle(); }
+
+bool has_aligned_rows(const Tensor& tensor) {
+  if (!tensor) return true;
+  const int64_t elements = vector_bytes / static_cast<int64_t>(size_of(tensor.dtype()));
+  for (int axis = 0; axis < tensor.rank() - 1; ++axis) {
+    if (tensor.size(axis) > 1 && tensor.stride(axis) % elements != 0) return false;
+  }
+  return tensor.stride(-1) == 1 && starts_aligned(tensor);
+}
+
+Tensor packed(const Tensor& tensor, DType dtype) {
+  if (!tensor) return tensor;
+  if (tensor.dtype() == dtype && tensor.is_contiguous() && starts_aligned(tensor))
+    return tensor.reshape(tensor.shape());
+  Tensor fresh({tensor.shape(), dtype}, tensor.device());
+  copy(tensor, fresh);
+  return fresh;
+}
+
+Tensor workspace(size_t bytes, Device& device) {
+  return {{{divide_up(static_cast<int64_t>(bytes), sizeof(float))}, DType::f32}, device};
+}
+
+}  // namespace upslope::cuda

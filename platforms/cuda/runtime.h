@@ -1,0 +1,50 @@
+#pragma once
+
+// What every kernel needs of the CUDA runtime.
+
+#include <cuda_runtime_api.h>
+
+#include <string_view>
+
+#include "upslope/core/stream.h"
+#include "upslope/core/tensor.h"
+
+namespace upslope::cuda {
+
+/// Throws with CUDA's own words. `doing` ends the sentence "CUDA failed while ...".
+void check(cudaError_t status, std::string_view doing);
+
+class CudaStream final : public Stream {
+ public:
+  explicit CudaStream(int device);
+
+  /// Makes the stream's device the thread's current one too.
+  cudaStream_t handle() const;
+
+  std::unique_ptr<Event> record() override;
+  void wait_for(const Event& event) override;
+  void synchronize() override;
+  void upload(void* to, const void* from, size_t bytes) override;
+  void download(void* to, const void* from, size_t bytes) override;
+
+ private:
+  int device_;
+  cudaStream_t stream_ = nullptr;
+};
+
+/// Where this thread's work on the tensor's device goes.
+cudaStream_t stream_of(const Tensor& tensor);
+
+/// The widest access that kernels and libraries make, in bytes.
+constexpr int64_t vector_bytes = 16;
+
+/// Whether the last axis is in one piece, and every row starts on a vector's boundary. True of an absent tensor.
+bool has_aligned_rows(const Tensor& tensor);
+
+/// The tensor as `dtype`, contiguous and starting on a vector's boundary: itself, or else a copy.
+Tensor packed(const Tensor& tensor, DType dtype);
+
+/// Stream-ordered memory from the pool.
+Tensor workspace(size_t bytes, Device& device);
+
+}  // namespace upslope::cuda
