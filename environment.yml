@@ -1,4 +1,4 @@
-# What the program needs to build and run. `make` installs it into .deps/host.
+# What the program and its tests are built from. `make` installs it into .deps/host.
 channels:
   - conda-forge
 dependencies:
@@ -8,7 +8,7 @@ dependencies:
   - patchelf
   - onednn=3.13.*=omp*
   - libhwy=1.4
-  - libsentencepiece=0.2
+  - libsentencepiece=0.2.1
   - libutf8proc=2.11
   - pcre2=10
   - nlohmann_json=3.12

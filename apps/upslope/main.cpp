@@ -42,11 +42,15 @@ std::vector<std::string> prepare(std::span<char*> words, const std::vector<Comma
   std::vector<std::string> prepared;
   auto open = flags.end();  // the flag that the next word would be a value of
   bool needs_value = false;
+  const auto require_value_came = [&] {
+    if (needs_value) throw InputError("--{0} has no value. Give --{0} {1}", open->name, open->value);
+  };
   for (const std::string word : words) {
     const size_t equals = word.find('=');
     std::string name = word.starts_with("--") ? word.substr(2, equals - 2) : "";
     std::ranges::replace(name, '-', '_');
     if (const auto flag = std::ranges::find(flags, name, &Flag::name); flag != flags.end()) {
+      require_value_came();
       prepared.push_back("--" + name +
                          (equals == std::string::npos ? "" : std::string("=") + guard + word.substr(equals + 1)));
       needs_value = flag->takes != Flag::Takes::nothing && equals == std::string::npos;
@@ -58,6 +62,7 @@ std::vector<std::string> prepare(std::span<char*> words, const std::vector<Comma
       needs_value = false;
     }
   }
+  require_value_came();
   std::ranges::reverse(prepared);
   return prepared;
 }
@@ -79,8 +84,6 @@ Arguments arguments_of(const CLI::App& parser, const Command& command) {
   std::map<std::string, std::vector<std::string>> values;
   for (const Flag& flag : command.flags) {
     for (const std::string& value : parser.get_option("--" + flag.name)->results()) {
-      require_input(flag.takes == Flag::Takes::nothing || value.starts_with(guard),
-                    "--{0} has no value. Give --{0} {1}", flag.name, flag.value);
       values[flag.name].push_back(value.substr(1));
     }
   }

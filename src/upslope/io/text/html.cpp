@@ -14,7 +14,7 @@ using Entities = std::map<std::string, std::string, std::less<>>;
 
 const Entities& entities() {
   static constexpr std::pair<const char*, const char*> table[] = {
-      // NOLINT(modernize-avoid-c-arrays)
+  // NOLINT(modernize-avoid-c-arrays)
 #include "upslope/io/text/html_entities.inc"
   };
   static const Entities by_name(std::begin(table), std::end(table));

@@ -1,0 +1,106 @@
+# Each target installs what it needs into .deps/, with no root. docs/development.md describes them.
+
+# ON, OFF, or AUTO for wherever nvcc is on PATH.
+CUDA ?= AUTO
+CMAKE_FLAGS ?=
+DEMO_PROMPT ?= a red ball moving left in the snow
+
+DEPS := $(CURDIR)/.deps
+NVCC := $(shell command -v nvcc)
+ARCHIVE := upslope-linux-$(shell uname -m)
+JOBS := $(shell nproc)
+
+export PATH := $(DEPS)/bin:$(PATH)
+export CCACHE_BASEDIR := $(CURDIR)
+export UPSLOPE_TEST_FLAN_T5 ?= $(DEPS)/flan-t5-small
+export UPSLOPE_TEST_T5_TOKENIZER ?= $(UPSLOPE_TEST_FLAN_T5)
+
+BUILD_DEPS := .deps/host/installed .deps/bin/ffmpeg
+ifeq ($(CUDA)$(NVCC),ON)
+BUILD_DEPS += .deps/toolkit/installed
+CMAKE_FLAGS += -DCUDAToolkit_ROOT=$(DEPS)/toolkit
+endif
+ifneq ($(filter ON AUTO/%,$(CUDA) $(CUDA)$(NVCC)),)
+BUILD_DEPS += .deps/cuda/installed
+endif
+
+.PHONY: program all demo test test-sanitize test-full test-dist lint format fixtures dist bench-cpu downloads clean
+.DELETE_ON_ERROR:
+.NOTPARALLEL:
+
+program all: $(BUILD_DEPS)
+	@cmake --preset default --log-level=NOTICE -DUPSLOPE_CUDA=$(CUDA) $(CMAKE_FLAGS)
+	@cmake --build --preset default -j $(JOBS) $(if $(filter program,$@),--target upslope_program)
+
+demo: program
+	build/bin/upslope generate --prompt "$(DEMO_PROMPT)" --output demo.mp4
+
+test: all
+	ctest --preset default -j $(JOBS)
+
+test-sanitize: $(BUILD_DEPS)
+	@cmake --preset sanitize --log-level=NOTICE
+	@cmake --build --preset sanitize -j $(JOBS)
+	ctest --preset sanitize -j $(JOBS)
+
+# Everything, and then the suite's outside answers again as the reference gives them today.
+test-full: all downloads test-sanitize test-dist .deps/reference/installed
+	ctest --preset full -j $(JOBS)
+	$(MAKE) fixtures FIXTURES=build/fixtures
+	UPSLOPE_TEST_DATA=$(CURDIR)/build/fixtures ctest --preset default -j $(JOBS) \
+		-R 'ModelParts|WholeJob|Tokenizer|Prompt|Sampler|Noise'
+
+test-dist: all
+	VENDOR_LIBRARIES=0 scripts/dist build upslope-test
+	tests/check-archive dist/upslope-test.tar.xz
+
+FIXTURES ?= tests/data
+fixtures: downloads .deps/reference/installed
+	.deps/reference/bin/python tests/reference/make_fixtures.py --flan_t5 $(UPSLOPE_TEST_FLAN_T5) --output $(FIXTURES)
+
+lint: all .deps/tools/installed
+	PATH=$(DEPS)/tools/bin:$$PATH scripts/lint
+
+format: .deps/tools/installed
+	git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh' | xargs .deps/tools/bin/clang-format -i
+	.deps/tools/bin/ruff format --quiet .
+
+dist: $(BUILD_DEPS)
+	@cmake --preset release --log-level=NOTICE -DUPSLOPE_CUDA=$(CUDA) $(CMAKE_FLAGS)
+	@cmake --build --preset release -j $(JOBS)
+	scripts/dist build/release $(ARCHIVE)
+
+bench-cpu: program .deps/reference/installed
+	.deps/reference/bin/python bench/wan_cpu.py build/bin/upslope
+
+clean:
+	rm -rf build dist
+
+downloads: .deps/flan-t5-small/installed
+
+.deps/flan-t5-small/installed: | .deps/tools/installed
+	.deps/tools/bin/hf download google/flan-t5-small config.json model.safetensors spiece.model tokenizer.json \
+		tokenizer_config.json --local-dir $(@D) --quiet
+	@touch $@
+
+# Only these programs go on PATH: the prefix has others, such as curl, that would hide the system's.
+.deps/host/installed: environment.yml
+	@scripts/install-environment $< $(@D)
+	@mkdir -p .deps/bin && ln -sft .deps/bin $(addprefix ../host/bin/,cmake ctest ninja ccache patchelf)
+	@touch $@
+
+.deps/bin/ffmpeg: | .deps/host/installed
+	@rm -f $@; if ffmpeg -hide_banner -encoders 2>/dev/null | grep -q libx264; then ln -s "$$(command -v ffmpeg)" $@; \
+	else scripts/install-environment environments/media.yml .deps/media && ln -s ../media/bin/ffmpeg $@; fi
+
+# cudnn-frontend is headers only, and is published as a wheel.
+.deps/cuda/installed: | .deps/tools/installed
+	.deps/tools/bin/pip install --quiet --no-deps --upgrade --root-user-action=ignore --target $(@D) \
+		nvidia-cudnn-frontend==1.23.0
+	@touch $@
+
+.deps/toolkit/installed: environments/cuda.yml
+	@scripts/install-environment $< $(@D) && touch $@
+
+.deps/%/installed: environments/%.yml
+	@scripts/install-environment $< $(@D) && touch $@

@@ -1,0 +1,24 @@
+"""What the benchmarks share: the real 1.3B sizes, and running `upslope`."""
+
+import json
+import subprocess
+from typing import Any
+
+WAN_1_3B = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
+GIB = 2**30
+
+
+def upslope(program: str, command: str, **flags: object) -> Any:
+    """The JSON that one command prints."""
+    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+    return json.loads(subprocess.run([program, command, "--json", *words], check=True, stdout=subprocess.PIPE).stdout)
+
+
+def latent_shape(height: int, width: int, num_frames: int) -> tuple[int, ...]:
+    return (1, 16, (num_frames - 1) // 4 + 1, height // 8, width // 8)
+
+
+def print_ops(stage: Any) -> None:
+    for op in stage["ops"]:
+        rate = f"{op['tflops']:8.4g} TFLOP/s" if op["tflops"] else ""
+        print(f"    {op['op']:<16}{'composed' if op['composed'] else '':<9}{op['seconds'] * 1e3:10.1f} ms {rate}")

@@ -1,0 +1,54 @@
+"""One Wan-1.3B pass on the CPU, on random weights: Upslope and diffusers in turn, each in a process of its own."""
+
+import argparse
+import multiprocessing
+import re
+import statistics
+import time
+from pathlib import Path
+
+from common import GIB, WAN_1_3B, latent_shape, print_ops, upslope
+
+SIZE = {"height": 272, "width": 480, "num_frames": 17}
+
+
+def peer_pass() -> tuple[float, int]:
+    """Seconds, and the process's peak resident bytes."""
+    import torch
+    from diffusers import WanTransformer3DModel
+
+    model = WanTransformer3DModel(**WAN_1_3B).eval()
+    timestep, text = torch.tensor([500]), torch.randn(1, 512, 4096)
+    with torch.inference_mode():
+        model(torch.randn(1, 16, 1, 8, 8), timestep, text)  # starts the thread pool and the maths library
+        latents = torch.randn(latent_shape(**SIZE))
+        start = time.perf_counter()
+        model(latents, timestep, text)
+        seconds = time.perf_counter() - start
+    return seconds, 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("program")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    ours, theirs = [], []
+    for _ in range(args.rounds):
+        report = upslope(args.program, "bench", device="cpu", stages="denoise", warmups=0, repeats=1, **SIZE)
+        stage = report["stages"]["denoise"]
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            seconds, peak = pool.apply(peer_pass)
+        ours.append(stage["seconds"])
+        theirs.append(seconds)
+        print(f"upslope {ours[-1]:.1f} s, diffusers {seconds:.1f} s", flush=True)
+    print(report["hardware"])
+    print_ops(stage)
+    our_time, their_time = statistics.median(ours), statistics.median(theirs)
+    print(f"pass: {our_time:.1f} s against {their_time:.1f} s: {their_time / our_time:.2f}x")
+    our_peak = stage["peak_memory_bytes"]
+    print(f"peak memory: {our_peak / GIB:.2f} GiB against {peak / GIB:.2f} GiB: {our_peak / peak:.0%}")
+
+
+if __name__ == "__main__":
+    main()

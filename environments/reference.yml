@@ -1,0 +1,14 @@
+# The peer: it defines the right answer, and the speed to beat on a CPU.
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - pytorch=2.13.*=cpu*
+  - pip
+  - pip:
+      - diffusers==0.40.0
+      - transformers==5.17.0
+      - accelerate
+      - ftfy==6.3.1
+      - protobuf
+      - sentencepiece

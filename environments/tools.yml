@@ -1,0 +1,11 @@
+# Linters, and the clients that fetch cudnn-frontend's headers and the tests' model.
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - pip
+  - huggingface_hub
+  - clang-format=22
+  - clang-tools=22
+  - ruff
+  - mypy

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "support/files.h"
+#include "upslope/core/platform.h"
+#include "upslope/io/media/subprocess.h"
+
+namespace upslope::test {
+
+using Words = std::vector<std::string>;
+
+inline Words operator+(Words first, const Words& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+/// Runs the built program as a user does, in a folder of its own.
+class Program : public testing::Test {
+ protected:
+  /// `variables` are NAME=VALUE.
+  Words command(const Words& arguments, const Words& variables = {}) const {
+    return Words{"env", "--default-signal=INT", "-C", here_.path()} + variables +
+           Words{install_root() / "bin/upslope"} + arguments;
+  }
+
+  Subprocess::Outcome run(const Words& arguments, const Words& variables = {}) const {
+    return Subprocess(command(arguments, variables)).finish();
+  }
+
+  /// A job of a fraction of a second. Later flags override these.
+  static Words quick(const Words& flags) {
+    return Words{
+               "generate",     "--model", model_folder("wan-odd"), "--device", "cpu", "--height", "32", "--width", "48",
+               "--num_frames", "5",       "--num_inference_steps", "2"} +
+           flags;
+  }
+
+  Scratch here_;
+};
+
+}  // namespace upslope::test

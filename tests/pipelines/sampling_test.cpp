@@ -1,0 +1,43 @@
+#include "support/stored.h"
+#include "upslope/ops/elementwise.h"
+#include "upslope/pipelines/noise.h"
+#include "upslope/pipelines/sampler.h"
+
+namespace upslope::test {
+namespace {
+
+TEST(Noise, EqualsPyTorchs) {
+  const Stored stored("sampling");
+  for (const uint64_t seed : {uint64_t{0}, uint64_t{42}, uint64_t{INT64_MAX}}) {
+    for (const int64_t count : {16, 1003}) {
+      const std::vector<float> noise = normal_noise(seed, count);
+      EXPECT_TRUE(
+          stored.matches(fmt::format("noise {} {}", seed, count), {noise.begin(), noise.end()}, DType::f32, 1e-6));
+    }
+  }
+}
+
+TEST(Sampler, FollowsDiffusers) {
+  const Stored stored("sampling");
+  for (SamplerConfig config : {SamplerConfig{.order = 1}, {.order = 2}, {.solver = Solver::euler, .order = 1}}) {
+    for (const int64_t steps : {1, 2, 3, 8, 50}) {
+      for (const double shift : {1, 3, 5}) {
+        config.shift = shift;
+        const auto sampler = Sampler::make(config, steps);
+        const std::vector<float>& timesteps = sampler->timesteps();
+        Tensor x = Tensor::from_host(normal_noise(0, 16), {16}, open_device("cpu"));
+        for (size_t i = 0; i < timesteps.size(); ++i)
+          x = sampler->step(i, x, affine(x * x, 0.25, -timesteps[i] / 1000));
+
+        const std::string name = fmt::format("{} {} {} {}", config.solver, config.order, steps, shift);
+        const Exact expected = stored.values(name);  // the sample, and then the timesteps
+        EXPECT_LE(relative_error(values_of(x), std::span(expected).first(16)), 1e-5) << name;
+        EXPECT_LE(relative_error(Exact(timesteps.begin(), timesteps.end()), std::span(expected).subspan(16)), 1e-6)
+            << name;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace upslope::test

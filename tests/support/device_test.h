@@ -1,0 +1,72 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <optional>
+#include <random>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "upslope/core/device.h"
+#include "upslope/core/dispatch.h"
+
+namespace upslope::test {
+
+using Exact = std::vector<double>;
+
+Exact values_of(const Tensor& tensor);
+
+/// |values - exact| / |exact| over the whole of both; NaN where their lengths differ.
+double relative_error(std::span<const double> values, std::span<const double> exact);
+
+/// The nearest value that `dtype` holds, by plain arithmetic.
+double rounded_to(DType dtype, double value);
+
+struct Target {
+  std::string platform;
+  DType dtype;
+  bool composed;  // every op that has a composed form runs as that
+};
+
+void PrintTo(const Target& target, std::ostream* out);  // NOLINT(readability-identifier-naming): GoogleTest's name
+
+/// Every installed platform, in every floating type.
+std::vector<Target> targets(bool also_composed);
+
+/// A test that runs on each Target. It skips where the platform has no device, unless UPSLOPE_TEST_REQUIRE names it.
+class DeviceTest : public testing::TestWithParam<Target> {
+ protected:
+  void SetUp() override;
+
+  Device& device() const { return *device_; }
+  static DType dtype() { return GetParam().dtype; }
+  Placement placement() const { return {device_, dtype()}; }
+
+  /// Seeded normal values, in the test's type unless another is named.
+  Tensor random(const Shape& shape, double spread = 1, double centre = 0, std::optional<DType> type = {});
+  Tensor random_f32(const Shape& shape, double spread = 1, double centre = 0) {
+    return random(shape, spread, centre, DType::f32);
+  }
+
+  /// The same values among NaNs: each row has `gap` of them before it and after it.
+  static Tensor with_gaps(const Tensor& x, int64_t gap);
+
+  /// In fp32 an op is within 1e-5 of the exact result. In 16 bits it may make twice PyTorch's error, which is never
+  /// less than that of rounding the exact result once.
+  static testing::AssertionResult is_close(const Tensor& result, const Exact& exact);
+
+ private:
+  struct Composer final : Observer {
+    bool wants_composed(const Call& /*call*/) const override { return true; }
+  };
+
+  Device* device_ = nullptr;
+  std::optional<Composer> composer_;
+  std::mt19937 generator_{1};
+};
+
+}  // namespace upslope::test
+
+#define UPSLOPE_ON_EVERY_DEVICE(Suite, also_composed) \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(targets(also_composed)), testing::PrintToStringParamName())
