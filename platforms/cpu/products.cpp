@@ -5,6 +5,8 @@
 #include <unordered_map>
 
 #include "cpu/kernels.h"
+#include "cpu/runs.h"
+#include "cpu/vector_math.h"
 #include "upslope/core/copy.h"
 
 namespace upslope::cpu {
@@ -53,15 +55,10 @@ class Invocation {
     arguments_[argument] = memory(layout, engine(), tensor.data());
   }
 
-  void then_activate(Activation activation) {
-    if (activation == Activation::silu) post_ops_.append_eltwise(dnnl::algorithm::eltwise_swish, 1, 0);
-    if (activation == Activation::gelu_tanh) post_ops_.append_eltwise(dnnl::algorithm::eltwise_gelu_tanh, 0, 0);
-  }
-
-  void then_combine(dnnl::algorithm algorithm, const Tensor& other) {
+  void then_add(const Tensor& other) {
     if (!other) return;
-    bind(DNNL_ARG_ATTR_MULTIPLE_POST_OP(post_ops_.len()) | DNNL_ARG_SRC_1, other);
-    post_ops_.append_binary(algorithm, describe(other));
+    bind(DNNL_ARG_ATTR_MULTIPLE_POST_OP(0) | DNNL_ARG_SRC_1, other);
+    post_ops_.append_binary(dnnl::algorithm::binary_add, describe(other));
   }
 
   dnnl::primitive_attr attributes() const {
@@ -99,10 +96,10 @@ void into(const Tensor& y, DType arithmetic, const Compute& compute) {
 }
 
 /// `b` stays in the type that it is stored in, if oneDNN has a fast kernel that widens it on the way.
-void multiply(Invocation& call, const Tensor& a, Tensor b, const Tensor& bias, const Tensor& y) {
+void multiply(const Tensor& a, Tensor b, const Tensor& y) {
+  Invocation call(y.device());
   const auto plan_for = [&](bool may_fail) {
-    return dnnl::matmul::primitive_desc(engine(), describe(a), describe(b), describe(bias), describe(y),
-                                        call.attributes(), may_fail);
+    return dnnl::matmul::primitive_desc(engine(), describe(a), describe(b), describe(y), call.attributes(), may_fail);
   };
   auto plan = plan_for(b.dtype() != a.dtype());
   if (b.dtype() != a.dtype() && (!plan || std::string_view(plan.impl_info_str()).starts_with("ref"))) {
@@ -111,7 +108,6 @@ void multiply(Invocation& call, const Tensor& a, Tensor b, const Tensor& bias, c
   }
   call.bind(DNNL_ARG_SRC, a);
   call.bind(DNNL_ARG_WEIGHTS, b);
-  call.bind(DNNL_ARG_BIAS, bias);
   call.bind(DNNL_ARG_DST, y);
   call.run(plan);
 }
@@ -120,29 +116,46 @@ void matmul(const op::Matmul& /*op*/, const Tensor& a, const Tensor& b, const Te
   const DType arithmetic = arithmetic_for(a.dtype());
   const bool transposed = b.transpose(1, 2).is_contiguous();
   const Tensor right = transposed ? plain(b.transpose(1, 2), arithmetic).transpose(1, 2) : plain(b, arithmetic);
-  into(y, arithmetic, [&](const Tensor& result) {
-    Invocation call(y.device());
-    multiply(call, plain(a, arithmetic), right, {}, result);
-  });
+  into(y, arithmetic, [&](const Tensor& result) { multiply(plain(a, arithmetic), right, result); });
 }
 
+/// The fp32 sums = x weight^T, of contiguous matrices.
+void project(const Tensor& x, const Tensor& weight, const Tensor& sums) {
+  // From here on sgemm's lead over the matmul primitive repays widening this one weight for it.
+  constexpr int64_t many_tokens = 256;
+  if (x.dtype() != DType::f32 || x.size(0) < many_tokens) {
+    multiply(x, weight.transpose(0, 1), sums);
+    return;
+  }
+  const Tensor wide = cast(weight, DType::f32);
+  const int64_t in = weight.size(1);
+  const int64_t out = weight.size(0);
+  dnnl::error::wrap_c_api(dnnl_sgemm('N', 'T', x.size(0), out, in, 1, x.data<float>(), in, wide.data<float>(), in, 0,
+                                     sums.data<float>(), out),
+                          "could not multiply");
+}
+
+// The epilogue is a pass of our own: as oneDNN's post-ops it slowed the product by up to a third.
 void linear(const op::Linear& op, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& gate,
             const Tensor& residual, const Tensor& y) {
-  const DType arithmetic = arithmetic_for(x.dtype());
-  const Tensor columns = plain(weight, weight.dtype()).transpose(0, 1);
-  const Tensor offsets = bias ? plain(bias, DType::f32).unsqueeze(0) : bias;
-  const int64_t groups = gate ? x.size(0) : 1;  // each sample has a gate of its own
-  into(y, arithmetic, [&](const Tensor& result) {
-    for (int64_t group = 0; group < groups; ++group) {
-      const auto rows = [&](const Tensor& all, DType dtype) {
-        return all ? plain(as_rows(gate ? all.select(0, group) : all), dtype) : all;
-      };
-      Invocation call(y.device());
-      call.then_activate(op.activation);
-      call.then_combine(dnnl::algorithm::binary_mul, rows(gate, DType::f32));
-      call.then_combine(dnnl::algorithm::binary_add, rows(residual, arithmetic));
-      multiply(call, rows(x, arithmetic), columns, offsets, rows(result, result.dtype()));
-    }
+  const Tensor sums = as_rows(y.dtype() == DType::f32 ? y : Tensor({y.shape(), DType::f32}, y.device()));
+  project(plain(as_rows(x), arithmetic_for(x.dtype())), plain(weight, weight.dtype()), sums);
+
+  const Tensor offsets = plain(bias, DType::f32);
+  const Tensor gates = contiguous(gate);
+  const Tensor residuals = contiguous(residual);
+  const int64_t width = weight.size(0);
+  const int64_t tokens = gate ? x.size(1) : 0;
+  parallel_for(y.device(), sums.size(0), width, width, [&](int64_t row, float* buffer) {
+    float* values = sums.data<float>() + (row * width);
+    const auto combine = [&](BinaryFunction function, const Tensor& other, int64_t other_row) {
+      math::binary(function, values, Run(other, other_row * width, width).read(buffer), values, width);
+    };
+    if (bias) combine(BinaryFunction::add, offsets, 0);
+    if (op.activation != Activation::none) math::unary({function_of(op.activation)}, values, values, width);
+    if (tokens > 0) combine(BinaryFunction::multiply, gates, row / tokens);
+    if (residual) combine(BinaryFunction::add, residuals, row);
+    Run(y, row * width, width).write(values);
   });
 }
 
@@ -162,7 +175,7 @@ void convolution(const op::Convolution& op, const Tensor& x, const Tensor& weigh
   into(y, arithmetic, [&](const Tensor& result) {
     const Tensor output = named(result, result.dtype());
     Invocation call(y.device());
-    call.then_combine(dnnl::algorithm::binary_add, named(residual, arithmetic));
+    call.then_add(named(residual, arithmetic));
     const dnnl::convolution_forward::primitive_desc plan(
         engine(), dnnl::prop_kind::forward_inference, dnnl::algorithm::convolution_direct, describe(input),
         memory::desc(describe(filters).get_dims(), type_of(arithmetic), memory::format_tag::any), describe(offsets),

@@ -11,37 +11,30 @@
 HWY_BEFORE_NAMESPACE();
 namespace upslope::cpu::HWY_NAMESPACE {
 
+// As many sums as leave registers for one row of the panel and a factor: there are 16 below AVX-512, and else 32.
+constexpr int64_t tile_rows = 6;
+constexpr int64_t panel_vectors = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 2 : 4;
 /// A panel is a matrix of this width, in one piece.
-constexpr int64_t panel_vectors = 3;
 constexpr int64_t panel_width = panel_vectors * lanes;
-/// As many rows of sums as leave registers for one row of the panel and one factor.
-constexpr int64_t tile_rows = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 4 : 8;
 
 template <int64_t Rows, class Finish>
 HWY_INLINE void multiply_tile(const float* matrix, int64_t stride, int64_t first, const float* panel, int64_t depth,
                               const Finish& finish) {
-  Vector sums[Rows][panel_vectors];  // NOLINT(modernize-avoid-c-arrays): std::array drops the vector's attributes
-  HWY_UNROLL(8)
-  for (auto& row : sums) row[0] = row[1] = row[2] = splat(0);
+  Vector sums[Rows * panel_vectors];  // NOLINT(modernize-avoid-c-arrays): std::array drops the vector's attributes
+  HWY_UNROLL(24)
+  for (Vector& sum : sums) sum = splat(0);
   const float* rows = matrix + (first * stride);
   HWY_UNROLL(4)
   for (int64_t i = 0; i < depth; ++i, panel += panel_width) {
-    const Vector left = hn::LoadU(floats, panel);
-    const Vector middle = hn::LoadU(floats, panel + lanes);
-    const Vector right = hn::LoadU(floats, panel + (2 * lanes));
-    HWY_UNROLL(8)
-    for (int64_t row = 0; row < Rows; ++row) {
-      const Vector factor = splat(rows[(row * stride) + i]);
-      sums[row][0] = hn::MulAdd(factor, left, sums[row][0]);
-      sums[row][1] = hn::MulAdd(factor, middle, sums[row][1]);
-      sums[row][2] = hn::MulAdd(factor, right, sums[row][2]);
+    HWY_UNROLL(24)
+    for (int64_t at = 0; at < Rows * panel_vectors; ++at) {
+      const Vector factor = splat(rows[(at / panel_vectors * stride) + i]);
+      sums[at] = hn::MulAdd(factor, hn::LoadU(floats, panel + (at % panel_vectors * lanes)), sums[at]);
     }
   }
-  HWY_UNROLL(8)
-  for (int64_t row = 0; row < Rows; ++row) {
-    finish(first + row, 0, sums[row][0]);
-    finish(first + row, lanes, sums[row][1]);
-    finish(first + row, 2 * lanes, sums[row][2]);
+  HWY_UNROLL(24)
+  for (int64_t at = 0; at < Rows * panel_vectors; ++at) {
+    finish(first + (at / panel_vectors), at % panel_vectors * lanes, sums[at]);
   }
 }
 
@@ -51,7 +44,8 @@ HWY_INLINE void multiply_panel(const float* matrix, int64_t stride, int64_t rows
                                const Finish& finish) {
   int64_t row = 0;
   for (; row + tile_rows <= rows; row += tile_rows) multiply_tile<tile_rows>(matrix, stride, row, panel, depth, finish);
-  for (; row < rows; ++row) multiply_tile<1>(matrix, stride, row, panel, depth, finish);
+  for (; row + 2 <= rows; row += 2) multiply_tile<2>(matrix, stride, row, panel, depth, finish);
+  if (row < rows) multiply_tile<1>(matrix, stride, row, panel, depth, finish);
 }
 
 }  // namespace upslope::cpu::HWY_NAMESPACE
