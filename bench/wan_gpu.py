@@ -124,8 +124,13 @@ def memory(program: str, folder: Path) -> None:
     torch.cuda.empty_cache()
     pynvml.nvmlInit()
     card = pynvml.nvmlDeviceGetHandleByIndex(0)
-    for frames in (17, 81):
-        job = {"prompt": PROMPT, "num_inference_steps": 3, "output": folder / "out.safetensors", **SIZE}
+    (folder / "two.txt").write_text(f"{PROMPT}\n{PROMPT}\n")
+    for prompts, frames in [
+        ({"prompt": PROMPT}, 17),
+        ({"prompt": PROMPT}, 81),
+        ({"prompt_file": folder / "two.txt"}, 81),
+    ]:
+        job = {**prompts, "num_inference_steps": 3, "output": folder / "out.safetensors", **SIZE}
         flags = {**job, "model": folder, "device": "cuda", "num_frames": frames}
         samples = [pynvml.nvmlDeviceGetMemoryInfo(card).used]  # this script's own share comes first
         running = threading.Thread(target=upslope, args=(program, "generate"), kwargs=flags)
@@ -133,7 +138,10 @@ def memory(program: str, folder: Path) -> None:
         while running.is_alive():
             samples.append(pynvml.nvmlDeviceGetMemoryInfo(card).used)
             time.sleep(0.002)
-        print(f"peak of a job of {frames} frames: {(max(samples) - samples[0]) / GIB:.2f} GiB", flush=True)
+        print(
+            f"peak with {frames} frames, {'one prompt' if 'prompt' in prompts else 'two prompts'}: {(max(samples) - samples[0]) / GIB:.2f} GiB",
+            flush=True,
+        )
 
 
 def main() -> None:

@@ -49,8 +49,7 @@ class Bench {
   Json decode() {
     WanPipeline pipeline(model_, placement_, nobody_);
     const Tensor latents = noise(model_.latent_shape(settings_));
-    pipeline.decode(latents.narrow(2, 0, 1).narrow(3, 0, 1).narrow(4, 0, 1),
-                    [](auto /*frame*/) {});  // loads the weights
+    pipeline.decoder();
     return measure([&] { pipeline.decode(latents, [](auto /*frame*/) {}); });
   }
 

@@ -88,16 +88,10 @@ void reduce(const op::Reduce& op, const Tensor& x, const Tensor& y) {
 void gather(const op::Gather& /*op*/, const Tensor& table, const Tensor& indices, const Tensor& y) {
   const Tensor rows = contiguous(table);
   const Tensor chosen = contiguous(indices);
-  const int64_t known = rows.size(0);
   const size_t row_bytes = rows.size(1) * size_of(rows.dtype());
   parallel_for(y.device(), chosen.count(), rows.size(1), 0, [&](int64_t i, float* /*scratch*/) {
-    const int32_t row = chosen.data<int32_t>()[i];
-    std::byte* to = y.data<std::byte>() + (i * row_bytes);
-    if (row >= 0 && row < known) {
-      std::memcpy(to, rows.data<std::byte>() + (row * row_bytes), row_bytes);
-    } else {
-      std::memset(to, 0, row_bytes);
-    }
+    std::memcpy(y.data<std::byte>() + (i * row_bytes), rows.data<std::byte>() + (chosen.data<int32_t>()[i] * row_bytes),
+                row_bytes);
   });
 }
 

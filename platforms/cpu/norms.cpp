@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "cpu/kernels.h"
 #include "cpu/runs.h"
 #include "cpu/vector_math.h"
@@ -69,6 +71,19 @@ void qk_norm_rotate(const op::QkNormRotate& op, const Tensor& q, const Tensor& k
   norm_rotate(k, contiguous(k_weight), k_out);
 }
 
+void softmax(const op::Softmax& op, const Tensor& x, const Tensor& y, const Tensor& log_sum_exp) {
+  const int64_t width = x.size(-1);
+  map_rows(x, y, [&](int64_t row, const float* values, float* results) {
+    math::unary({UnaryFunction::affine, op.scale, 0}, values, results, width);
+    const float peak = math::reduce(Reduction::max, results, width);
+    math::unary({UnaryFunction::affine, 1, -peak}, results, results, width);
+    math::unary({UnaryFunction::exp}, results, results, width);
+    const float total = math::reduce(Reduction::sum, results, width);
+    math::unary({UnaryFunction::affine, 1 / total, 0}, results, results, width);
+    log_sum_exp.data<float>()[row] = peak + std::log(total);
+  });
+}
+
 }  // namespace
 
 void add_norm_kernels(KernelTable& table) {
@@ -76,6 +91,7 @@ void add_norm_kernels(KernelTable& table) {
   table.add(norm_modulate);
   table.add(rms_norm);
   table.add(qk_norm_rotate);
+  table.add(softmax);
 }
 
 }  // namespace upslope::cpu

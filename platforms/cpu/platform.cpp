@@ -35,11 +35,14 @@ class Heap final : public MemorySource {
     constexpr size_t huge_page = size_t{2} << 20;
     const bool huge = bytes >= huge_page;
     void* data = nullptr;
-    if (posix_memalign(&data, huge ? huge_page : MemoryPool::alignment, bytes) != 0) return nullptr;
+    if (posix_memalign(&data, huge ? huge_page : alignment, bytes) != 0) throw OutOfMemory("malloc failed");
     if (huge) madvise(data, bytes, MADV_HUGEPAGE);
     return data;
   }
   void release(void* data) noexcept override { std::free(data); }
+
+  size_t free_bytes() override { return proc_bytes("/proc/meminfo", "MemAvailable", SIZE_MAX); }
+  size_t peak_bytes() override { return proc_bytes("/proc/self/status", "VmHWM", 0); }
 };
 
 DeviceTraits describe_processor() {
@@ -86,9 +89,6 @@ class CpuDevice final : public Device {
     }
     return Device::prepare(weight, use, kept);
   }
-
-  size_t free_memory() override { return proc_bytes("/proc/meminfo", "MemAvailable", SIZE_MAX); }
-  size_t peak_memory() override { return proc_bytes("/proc/self/status", "VmHWM", pool().statistics().peak_in_use); }
 
  private:
   KernelTable kernels_;

@@ -129,19 +129,15 @@ void binary(const op::Binary& op, const Tensor& a, const Tensor& b, const Tensor
   });
 }
 
-__global__ void gather_kernel(Elements table, int64_t rows, int64_t width, const int32_t* indices, Elements y,
-                              int64_t count) {
-  for_each_item(count, [&](int64_t i) {
-    const int32_t row = indices[i / width];
-    y.store(i, row >= 0 && row < rows ? table.load((row * width) + (i % width)) : 0);
-  });
+__global__ void gather_kernel(Elements table, int64_t width, const int32_t* indices, Elements y, int64_t count) {
+  for_each_item(count, [&](int64_t i) { y.store(i, table.load((indices[i / width] * width) + (i % width))); });
 }
 
 void gather(const op::Gather& /*op*/, const Tensor& table, const Tensor& indices, const Tensor& y) {
   const Tensor rows = contiguous(table);
   const Tensor chosen = contiguous(indices);
   gather_kernel<<<blocks_for(y.count()), block_threads, 0, stream_of(y)>>>(
-      Elements(rows), rows.size(0), rows.size(1), chosen.data<int32_t>(), Elements(y), y.count());
+      Elements(rows), rows.size(1), chosen.data<int32_t>(), Elements(y), y.count());
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 #include "upslope/core/platform.h"
 
-#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -32,64 +31,40 @@ DeviceTraits describe(int index) {
           .maps_weights = false};
 }
 
-/// Reads the whole card's memory, and remembers the most that it saw in use.
-class MemoryGauge {
+class CardMemory final : public CardMemorySource {
  public:
-  explicit MemoryGauge(int device) : device_(device) {}
-
-  size_t read_free() noexcept {
-    size_t free = 0;
-    size_t total = 0;
-    if (cudaSetDevice(device_) != cudaSuccess || cudaMemGetInfo(&free, &total) != cudaSuccess) return 0;
-    const std::scoped_lock lock(mutex_);
-    peak_ = std::max(peak_, total - free);
-    return free;
-  }
-
-  size_t read_peak() {
-    read_free();
-    const std::scoped_lock lock(mutex_);
-    return peak_;
-  }
-
- private:
-  int device_;
-  std::mutex mutex_;
-  size_t peak_ = 0;
-};
-
-class CardMemory final : public MemorySource {
- public:
-  CardMemory(int device, std::shared_ptr<MemoryGauge> gauge) : device_(device), gauge_(std::move(gauge)) {}
+  explicit CardMemory(int device) : device_(device) {}
 
   void* allocate(size_t bytes) override {
     check(cudaSetDevice(device_), "choosing the device");
     void* data = nullptr;
     const cudaError_t status = cudaMalloc(&data, bytes);
-    cudaGetLastError();
-    if (status == cudaErrorMemoryAllocation) return nullptr;
+    cudaGetLastError();  // or the next launch would report it
+    require<OutOfMemory>(status != cudaErrorMemoryAllocation, "cudaMalloc: {}", cudaGetErrorString(status));
     check(status, "allocating memory");
     return data;
   }
 
-  void release(void* data) noexcept override {
-    gauge_->read_free();  // use only falls here, so every peak is seen
-    cudaDeviceSynchronize();
-    cudaFree(data);
+ private:
+  Usage usage() override {
+    check(cudaSetDevice(device_), "choosing the device");
+    Usage usage{};
+    check(cudaMemGetInfo(&usage.free, &usage.total), "measuring memory");
+    return usage;
   }
 
- private:
+  void free_when_idle(void* data) override {
+    check(cudaDeviceSynchronize(), "running queued work");
+    check(cudaFree(data), "freeing memory");
+  }
+
   int device_;
-  std::shared_ptr<MemoryGauge> gauge_;
 };
 
 class CudaDevice final : public Device {
  public:
-  CudaDevice(int index, const std::shared_ptr<MemoryGauge>& gauge)
-      : Device(describe(index), std::make_unique<CardMemory>(index, gauge)),
-        gauge_(gauge),
-        compute_(index),
-        copy_(index) {
+  explicit CudaDevice(int index)
+      : Device(describe(index), std::make_unique<CardMemory>(index)), compute_(index), copy_(index) {
     add_elementwise_kernels(portable_);
     add_reduction_kernels(portable_);
     add_norm_kernels(portable_);
@@ -110,11 +85,7 @@ class CudaDevice final : public Device {
     return ran;
   }
 
-  size_t free_memory() override { return gauge_->read_free(); }
-  size_t peak_memory() override { return gauge_->read_peak(); }
-
  private:
-  std::shared_ptr<MemoryGauge> gauge_;
   CudaStream compute_;
   CudaStream copy_;
   KernelTable tuned_;
@@ -137,7 +108,7 @@ class CudaPlatform final : public Platform {
     require_supported(index);
     const std::scoped_lock lock(mutex_);
     std::unique_ptr<CudaDevice>& device = devices_[index];
-    if (!device) device = std::make_unique<CudaDevice>(index, std::make_shared<MemoryGauge>(index));
+    if (!device) device = std::make_unique<CudaDevice>(index);
     return *device;
   }
 

@@ -33,8 +33,8 @@ class Generate : public Program {
 };
 
 TEST_F(Generate, WanShapesGivesTheSameClipInEveryForm) {
-  const auto made =
-      run({"generate", "--prompt", "a red ball moving left in the snow", "--output_type", "latent", "--json"});
+  const auto made = run({"generate", "--prompt", "a red ball moving left in the snow", "--device", "cpu",
+                         "--output_type", "latent", "--json"});
   ASSERT_EQ(made.status, 0) << made.errors;
   EXPECT_TRUE(contains_all(made.errors, {"demo model", "--model DIR", "192x128, 17 frames", "20/20 steps"}));
   const Json report = Json::parse(made.output);
@@ -46,7 +46,8 @@ TEST_F(Generate, WanShapesGivesTheSameClipInEveryForm) {
     EXPECT_LT(report["seconds"].at(stage), report["seconds"]["total"]);
 
   for (const char* file : {"clip.safetensors", "clip.mp4", "clip.GIF", "clip.png"}) {
-    const auto decoded = run({"generate", "--from_latents", "output.safetensors", "--output", file, "--fps", "25"});
+    const auto decoded =
+        run({"generate", "--from_latents", "output.safetensors", "--device", "cpu", "--output", file, "--fps", "25"});
     ASSERT_EQ(decoded.status, 0) << decoded.errors;
     EXPECT_TRUE(contains_all(read_file(here_ / file), {R"(a red ball moving left in the snow)", "num_inference_steps"}))
         << file;

@@ -13,10 +13,13 @@ namespace {
 
 TEST(Dispatch, TheProfileTellsKernelsFromComposedForms) {
   const Tensor x = zeros({{3, 8}, DType::f32}, open_device("cpu"));
+  struct SoftmaxComposer final : Observer {
+    bool wants_composed(const Call& call) const override { return call.name == op::Softmax::name; }
+  } const composer;
   const Profiler profiler;
   linear(x, x, {});
   linear(x, x, {});
-  softmax(x, 1, DType::f32);  // the CPU has no kernel for it
+  softmax(x, 1, DType::f32);
   std::map<std::string, Profiler::Row> rows;
   for (const Profiler::Row& row : profiler.rows()) rows[row.op] = row;
   ASSERT_EQ(rows.size(), 2);

@@ -16,14 +16,16 @@ class LimitedSource final : public MemorySource {
   explicit LimitedSource(size_t limit) : left_(limit) {}
 
   void* allocate(size_t bytes) override {
-    if (bytes > left_) return nullptr;
+    require<OutOfMemory>(bytes <= left_, "no room");
     left_ -= bytes;
-    return sizes_.emplace(std::aligned_alloc(MemoryPool::alignment, bytes), bytes).first->first;
+    return sizes_.emplace(std::aligned_alloc(alignment, bytes), bytes).first->first;
   }
   void release(void* data) noexcept override {
     left_ += sizes_.extract(data).mapped();
     std::free(data);
   }
+  size_t free_bytes() override { return left_; }
+  size_t peak_bytes() override { return 0; }
 
  private:
   size_t left_;
@@ -63,7 +65,7 @@ TEST_F(Pool, BlocksNeverOverlapAndAllComeBack) {
     const size_t bytes = 1 + (generator() % (size_t{1} << (generator() % 23)));
     const auto [block, fresh] = live.emplace(static_cast<std::byte*>(pool_.allocate(bytes, stream_)), bytes);
     ASSERT_TRUE(fresh);
-    ASSERT_EQ(reinterpret_cast<uintptr_t>(block->first) % MemoryPool::alignment, 0);
+    ASSERT_EQ(reinterpret_cast<uintptr_t>(block->first) % MemorySource::alignment, 0);
     ASSERT_TRUE(block == live.begin() || std::prev(block)->first + std::prev(block)->second <= block->first);
     ASSERT_TRUE(std::next(block) == live.end() || block->first + bytes <= std::next(block)->first);
   }
@@ -86,8 +88,8 @@ TEST_F(Pool, ABlockWaitsForEveryStreamThatUsedIt) {
 TEST_F(Pool, GivesUpItsCacheBeforeItFails) {
   pool_.release(pool_.allocate(150 * mebibyte, stream_));
   EXPECT_NE(pool_.allocate(200 * mebibyte, stream_), nullptr);
-  EXPECT_TRUE(
-      throws<OutOfMemory>([&] { pool_.allocate(100 * mebibyte, stream_); }, {"100 MiB more", "200 MiB in use"}));
+  EXPECT_TRUE(throws<OutOfMemory>([&] { pool_.allocate(100 * mebibyte, stream_); },
+                                  {"no room", "100 MiB more", "200 MiB in use"}));
 }
 
 }  // namespace

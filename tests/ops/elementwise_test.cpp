@@ -118,10 +118,9 @@ TEST_P(Elementwise, NonFiniteValuesAreNeverLost) {
 TEST_P(Elementwise, Gather) {
   const Tensor table = with_gaps(random({6, 5}), 1);
   const std::vector<Exact> rows = rows_of(values_of(table), 5);
-  const std::vector<int32_t> indices{5, 0, 5, -1, 2, 6};
-  const Exact none(5, 0);
+  const std::vector<int32_t> indices{5, 0, 5, 1, 2, 4};
   EXPECT_EQ(rows_of(values_of(gather(table, Tensor::from_host(indices, {2, 3}, device()))), 5),
-            (std::vector{rows[5], rows[0], rows[5], none, rows[2], none}));
+            (std::vector{rows[5], rows[0], rows[5], rows[1], rows[2], rows[4]}));
 }
 
 TEST_P(Elementwise, EmptyTensors) {

@@ -10,12 +10,17 @@ namespace {
 
 class WholeJob : public DeviceTest {
  protected:
-  Tensor result_of(const WanModel& model, const Settings& settings, bool latents) {
+  /// The job's latents or, from those if they are given, its video.
+  Weight result_of(const WanModel& model, const Settings& settings, bool latents,
+                   const std::optional<Weight>& saved = {}) {
     const Scratch scratch;
-    Job(model, placement(), {.settings = settings, .output = scratch / "out.safetensors", .outputs_latents = latents})
+    const fs::path file = scratch / "out.safetensors";
+    Job(model, placement(), {.settings = settings, .output = file, .outputs_latents = latents, .saved_latents = saved})
         .run(nobody_);
-    return Safetensors(scratch / "out.safetensors").weight(latents ? "latents" : "video").upload(device(), DType::f32);
+    return Safetensors(file).weight(latents ? "latents" : "video");
   }
+
+  static Exact values_in(const Weight& stored) { return values_of(stored.upload(open_device("cpu"), DType::f32)); }
 
   /// The stored video holds one value in every `step` along each of its axes.
   void expect_stored_results(const std::string& name, int64_t step) {
@@ -26,14 +31,15 @@ class WholeJob : public DeviceTest {
     for (const auto& [job, flags] : jobs.items()) {
       Settings settings = model.defaults();
       flags.get_to(settings);
-      const Exact pixels = values_of(result_of(model, settings, false));
+      const Weight latents = result_of(model, settings, true);
+      const Exact pixels = values_in(result_of(model, settings, false, latents));
       Exact sampled;
       for (int64_t i = 0; i < std::ssize(pixels); ++i) {
         const int64_t row = i / 3 / settings.width;
         if (i / 3 % step == 0 && row % step == 0 && row / settings.height % step == 0) sampled.push_back(pixels[i]);
       }
       EXPECT_TRUE(stored.matches(job + ".video", sampled, dtype(), 1e-3));
-      EXPECT_TRUE(stored.matches(job + ".latents", values_of(result_of(model, settings, true)), dtype(), 1e-3));
+      EXPECT_TRUE(stored.matches(job + ".latents", values_in(latents), dtype(), 1e-3));
     }
   }
 
@@ -43,7 +49,16 @@ UPSLOPE_ON_EVERY_DEVICE(WholeJob, false);
 
 TEST_P(WholeJob, EqualsDiffusersAtOddSizes) { expect_stored_results("wan-odd", 1); }
 
-TEST_P(WholeJob, EqualsDiffusersOnWanShapes) { expect_stored_results("wan-shapes", 4); }
+using SlowWholeJob = WholeJob;
+UPSLOPE_ON_EVERY_DEVICE(SlowWholeJob, false);
+
+TEST_P(SlowWholeJob, EqualsDiffusersOnWanShapes) { expect_stored_results("wan-shapes", 4); }
+
+using DemoJob = WholeJob;
+INSTANTIATE_TEST_SUITE_P(, DemoJob, testing::Values(Target{"cpu", DType::f32, false}),
+                         testing::PrintToStringParamName());
+
+TEST_P(DemoJob, EqualsDiffusersOnWanShapes) { expect_stored_results("wan-shapes", 4); }
 
 TEST_P(WholeJob, EachPromptGetsItsOwnSeedWhateverComesBefore) {
   const WanModel model = WanModel::open(model_folder("wan-odd"));
@@ -53,10 +68,10 @@ TEST_P(WholeJob, EachPromptGetsItsOwnSeedWhateverComesBefore) {
                     .width = 32,
                     .num_frames = 5,
                     .num_inference_steps = 2};
-  const Tensor both = result_of(model, settings, false);
+  const Weight both = result_of(model, settings, false);
   settings.prompt = {"second"};
   settings.seed = 6;
-  EXPECT_EQ(values_of(both.select(0, 1)), values_of(result_of(model, settings, false)));
+  EXPECT_EQ(values_in(both.rows(1, 1)), values_in(result_of(model, settings, false)));
 }
 
 TEST_P(WholeJob, NoStepAsksTheDriverForMemory) {
@@ -70,7 +85,7 @@ TEST_P(WholeJob, NoStepAsksTheDriverForMemory) {
   } counter;
   counter.device = &device();
   device().pool().trim();
-  const WanModel model = WanModel::open(model_folder("wan-shapes"));
+  const WanModel model = WanModel::open(model_folder("wan-odd"));
   const Settings settings{.prompt = {""}, .height = 192, .width = 256, .num_frames = 17, .num_inference_steps = 3};
   WanPipeline pipeline(model, placement(), counter);
   pipeline.rehearse(settings, true, false);

@@ -41,10 +41,8 @@ class Device {
   /// Gives a weight the form that this device's kernels like, for a model that computes in `dtype`.
   virtual Tensor prepare(const Weight& weight, WeightUse use, DType dtype);
 
-  /// Bytes that the pool could still get from the driver.
-  virtual size_t free_memory() = 0;
-  /// The most that was in use so far, by everything that can be measured: libraries and the driver too.
-  virtual size_t peak_memory() = 0;
+  size_t free_memory() { return pool_.source().free_bytes(); }
+  size_t peak_memory() { return pool_.source().peak_bytes(); }
 
  private:
   DeviceTraits traits_;

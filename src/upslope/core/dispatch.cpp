@@ -44,7 +44,15 @@ bool run_kernel(const Call& call, std::span<const std::optional<Spec>> specs, De
     if (!call.outputs[i]) call.outputs[i] = Tensor(*spec, device);
     empty = empty && spec->shape.count() == 0;
   }
-  return empty || device.run(call);
+  if (empty) return true;
+  if (!device.run(call)) return false;
+  static const bool waits = switched_on("UPSLOPE_SYNCHRONIZE");
+  try {
+    if (waits) device.stream().synchronize();
+  } catch (const Error& error) {
+    throw Error("{}: {}", call.name, error.what());
+  }
+  return true;
 }
 
 }  // namespace

@@ -42,7 +42,13 @@ template <class Op, size_t Outputs, class... Inputs>
 void dispatch(std::array<Tensor, Outputs>& outputs, const Op& op, const Inputs&... inputs) {
   static_assert(sizeof...(Inputs) == Op::Tensors::inputs && Outputs == Op::Tensors::outputs);
   const std::array<Tensor, sizeof...(Inputs)> arguments{inputs...};
-  Call call{.name = Op::name, .attributes = &op, .inputs = arguments, .outputs = outputs, .flops = 0};
+  constexpr bool composes = requires { compose(op, inputs...); };
+  Call call{.name = Op::name,
+            .attributes = &op,
+            .inputs = arguments,
+            .outputs = outputs,
+            .flops = 0,
+            .can_be_composed = composes};
 
   Specs<Outputs> specs;
   try {
@@ -56,7 +62,7 @@ void dispatch(std::array<Tensor, Outputs>& outputs, const Op& op, const Inputs&.
   }
   if constexpr (requires { flops(op, inputs...); }) call.flops = flops(op, inputs...);
 
-  if constexpr (requires { compose(op, inputs...); }) {
+  if constexpr (composes) {
     execute(call, specs, [&](std::span<Tensor> results) {
       const std::array<Tensor, Outputs> composed{compose(op, inputs...)};
       for (size_t i = 0; i < Outputs; ++i) results[i] = composed[i];

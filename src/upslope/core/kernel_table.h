@@ -18,6 +18,7 @@ struct Call {
   std::span<const Tensor> inputs;
   std::span<Tensor> outputs;
   double flops;  // of matrix products only
+  bool can_be_composed;
 };
 
 /// A platform's kernels, by op.

@@ -34,7 +34,7 @@ MemoryPool::~MemoryPool() {
 void* MemoryPool::allocate(size_t bytes, Stream& stream) {
   const std::scoped_lock lock(mutex_);
   collect_waiting();
-  const size_t size = rounded(std::max<size_t>(bytes, 1), caching_ ? alignment : 1);
+  const size_t size = rounded(source_->padded(std::max<size_t>(bytes, 1)), caching_ ? MemorySource::alignment : 1);
   const bool small = size <= largest_small_block;
 
   auto block = best_fit(size, address_of(&stream), small);
@@ -70,7 +70,9 @@ void MemoryPool::reserve(size_t bytes, Stream& stream) {
   const std::scoped_lock lock(mutex_);
   for (const bool small : {false, true}) {
     const size_t size = small ? small_segment : rounded(bytes, page);
-    if (best_fit(size, address_of(&stream), small) == blocks_.end()) add_segment(size, address_of(&stream), small);
+    if (best_fit(size, address_of(&stream), small) != blocks_.end()) continue;
+    if (!small) release_free_segments();
+    if (source_->free_bytes() > size + size / 8) add_segment(size, address_of(&stream), small);
   }
 }
 
@@ -101,16 +103,24 @@ MemoryPool::Blocks::iterator MemoryPool::best_fit(size_t size, uintptr_t stream,
   return found_stream == stream && found_small == small ? blocks_.find(address) : blocks_.end();
 }
 
-MemoryPool::Blocks::iterator MemoryPool::add_segment(size_t size, uintptr_t stream, bool small) {
-  void* data = source_->allocate(size);
-  if (data == nullptr) {
+void* MemoryPool::take_from_source(size_t size) {
+  try {
+    return source_->allocate(size);
+  } catch (const OutOfMemory&) {
     release_free_segments();
-    data = source_->allocate(size);
   }
-  require<OutOfMemory>(data != nullptr,
-                       "out of device memory: {} MiB more were wanted, with {} MiB in use. Ask for a smaller size or "
-                       "fewer frames, or stop other programs on the device",
-                       size / mebibyte, statistics_.in_use / mebibyte);
+  try {
+    return source_->allocate(size);
+  } catch (const OutOfMemory& error) {
+    throw OutOfMemory(
+        "out of device memory ({}): {} MiB more were wanted, with {} MiB in use. Ask for a smaller size or "
+        "fewer frames, or stop other programs on the device",
+        error.what(), size / mebibyte, statistics_.in_use / mebibyte);
+  }
+}
+
+MemoryPool::Blocks::iterator MemoryPool::add_segment(size_t size, uintptr_t stream, bool small) {
+  void* data = take_from_source(size);
   statistics_.reserved += size;
   ++statistics_.source_allocations;
   const auto block = blocks_.emplace(address_of(data), Block{size, address_of(data), stream, small, true}).first;

@@ -10,26 +10,15 @@
 #include <tuple>
 #include <vector>
 
+#include "upslope/core/memory_source.h"
 #include "upslope/core/stream.h"
 
 namespace upslope {
-
-/// A driver's allocator, which is slow and may wait for the device.
-class MemorySource {
- public:
-  virtual ~MemorySource() = default;
-  /// Aligned to MemoryPool::alignment; null when memory has run out.
-  virtual void* allocate(size_t bytes) = 0;
-  /// Lets queued work that uses the memory finish first.
-  virtual void release(void* data) noexcept = 0;
-};
 
 /// A stream-ordered caching allocator. A freed block serves its own stream again at once, since that stream's work
 /// runs in order. A block that other streams used waits for their events.
 class MemoryPool {
  public:
-  static constexpr size_t alignment = 256;
-
   struct Statistics {
     size_t in_use = 0;
     size_t peak_in_use = 0;
@@ -44,11 +33,12 @@ class MemoryPool {
   void* allocate(size_t bytes, Stream& stream);
   void release(void* data, std::span<Stream* const> other_users = {});
 
-  /// Takes memory from the source now, so that later blocks of this total need none.
+  /// Takes memory from the source now, if it has that much, so that later blocks of this total need none.
   void reserve(size_t bytes, Stream& stream);
   /// Gives every wholly free segment back to the source.
   void trim();
 
+  MemorySource& source() { return *source_; }
   Statistics statistics() const;
   void reset_peak();
 
@@ -72,6 +62,7 @@ class MemoryPool {
   static FreeKey key(Blocks::iterator block);
   Blocks::iterator best_fit(size_t size, uintptr_t stream, bool small);
   Blocks::iterator add_segment(size_t size, uintptr_t stream, bool small);
+  void* take_from_source(size_t size);
   void make_free(uintptr_t address);
   void collect_waiting();
   void release_free_segments();

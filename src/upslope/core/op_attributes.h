@@ -56,7 +56,7 @@ struct Reduce {
   Reduction reduction;
 };
 
-/// table [rows, width], int32 indices [...] -> y [..., width]. An index outside the table gives zeros.
+/// table [rows, width], int32 indices [...] -> y [..., width]. Every index must be inside the table.
 struct Gather {
   static constexpr std::string_view name = "gather";
   using Tensors = Arity<2>;

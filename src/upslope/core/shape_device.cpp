@@ -10,13 +10,15 @@ class Addresses final : public MemorySource {
  public:
   void* allocate(size_t bytes) override {
     const uintptr_t address = next_;
-    next_ += ((bytes / MemoryPool::alignment) + 1) * MemoryPool::alignment;
+    next_ += ((bytes / alignment) + 1) * alignment;
     return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
   }
   void release(void* /*data*/) noexcept override {}
+  size_t free_bytes() override { return SIZE_MAX; }
+  size_t peak_bytes() override { return 0; }
 
  private:
-  uintptr_t next_ = MemoryPool::alignment;
+  uintptr_t next_ = alignment;
 };
 
 }  // namespace

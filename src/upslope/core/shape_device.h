@@ -15,8 +15,6 @@ class ShapeDevice final : public Device {
   Stream& copy_stream() override { return stream_; }
   bool run(const Call& /*call*/) override { return true; }
   Tensor prepare(const Weight& weight, WeightUse use, DType dtype) override;
-  size_t free_memory() override { return SIZE_MAX; }
-  size_t peak_memory() override { return pool().statistics().peak_in_use; }
 
  private:
   class IdleStream final : public ImmediateStream {

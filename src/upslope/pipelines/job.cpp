@@ -78,6 +78,7 @@ Job::Report Job::run(Listener& listener) {
   Report report{.files = {}, .seconds = {checking.seconds()}};
 
   const std::vector<Tensor> texts = saved ? std::vector<Tensor>() : pipeline.encode(tokens);
+  if (output->wants_frames()) pipeline.decoder();  // now, or its weights would split the memory that steps reuse
   try {
     for (size_t i = 0; i < settings.prompt.size(); ++i) {
       const Tensor latents = saved ? saved->rows(static_cast<int64_t>(i), 1).upload(*placement_.device, DType::f32)

@@ -66,7 +66,7 @@ void WanPipeline::rehearse(const Settings& settings, bool denoises, bool decodes
     Settings few_steps = settings;
     few_steps.num_inference_steps = std::min<int64_t>(settings.num_inference_steps, 4);  // by then all state is there
     stand_in.sample(few_steps, noise, text, text);
-    needed = shapes.peak_memory();
+    needed = shapes.pool().statistics().peak_in_use;
     step_bytes_ = needed - weights;
     stand_in.unload_transformer();
   }
@@ -76,7 +76,7 @@ void WanPipeline::rehearse(const Settings& settings, bool denoises, bool decodes
     stand_in.decoder().decode(start, [](const Tensor& /*frame*/) {});
     model_.vae_weights->require_all_taken(wan::Decoder::unneeded_weights);
     model_.vae_weights->require_finite();  // it is small, and would else fail only after all the steps
-    needed = std::max(needed, shapes.peak_memory());
+    needed = std::max(needed, shapes.pool().statistics().peak_in_use);
   }
 
   constexpr double gibibyte = 1 << 30;
@@ -125,18 +125,19 @@ const wan::Decoder& WanPipeline::decoder() {
 }
 
 Tensor WanPipeline::denoise(const Settings& settings, const Tensor& text, const Tensor& negative) {
+  Device& device = *placement_.device;
+  transformer();
+  // With room for gaps between blocks and for kernels' workspace, no step has to ask the driver for memory.
+  constexpr size_t workspace = size_t{64} << 20;
+  device.pool().reserve(step_bytes_ + (step_bytes_ / 4) + workspace, device.stream());
   const Shape shape = model_.latent_shape(settings);
-  return sample(settings, Tensor::from_host(normal_noise(settings.seed, shape.count()), shape, *placement_.device),
-                text, negative);
+  return sample(settings, Tensor::from_host(normal_noise(settings.seed, shape.count()), shape, device), text, negative);
 }
 
 Tensor WanPipeline::sample(const Settings& settings, Tensor latents, const Tensor& text, const Tensor& negative) {
   const wan::Transformer& model = transformer();
   Device& device = *placement_.device;
   const StageScope stage(*this, Stage::denoise, settings.num_inference_steps);
-  // With room for gaps between blocks and for kernels' workspace, no step has to ask the driver for memory.
-  constexpr size_t workspace = size_t{64} << 20;
-  device.pool().reserve(step_bytes_ + (step_bytes_ / 4) + workspace, device.stream());
 
   SamplerConfig config = model_.sampler;
   config.solver = settings.sampler;

@@ -31,6 +31,7 @@ class WanPipeline {
   void decode(const Tensor& latents, const OnFrame& on_frame);
 
   const wan::Transformer& transformer();
+  const wan::Decoder& decoder();
   /// Gives the transformer's memory back to the driver.
   void unload_transformer();
 
@@ -40,7 +41,6 @@ class WanPipeline {
  private:
   class StageScope;
 
-  const wan::Decoder& decoder();
   Tensor sample(const Settings& settings, Tensor latents, const Tensor& text, const Tensor& negative);
   [[noreturn]] void fail_on_non_finite(std::string_view what, const WeightSource& suspect) const;
 

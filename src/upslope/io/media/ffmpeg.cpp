@@ -21,14 +21,13 @@ std::string ffmpeg_program() {
 
 /// Tags go in a file, where they can be of any length and are never read as options.
 std::string metadata_file(const ClipFormat& format) {
-  std::string file = ";FFMETADATA1\n";
-  for (const auto& [key, value] : {std::pair{"comment=", format.comment}, {"title=", format.title}}) {
+  std::string file = ";FFMETADATA1";  // and no line end after the title, which ffmpeg misreads after a backslash
+  for (const auto& [key, value] : {std::pair{"\ncomment=", format.comment}, {"\ntitle=", format.title}}) {
     file += key;
     for (const char c : value) {
       if (std::string_view("=;#\\\n\r").find(c) != std::string_view::npos) file += '\\';
       file += c;
     }
-    file += '\n';
   }
   return file;
 }
