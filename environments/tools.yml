@@ -7,5 +7,7 @@ dependencies:
   - huggingface_hub
   - clang-format=22
   - clang-tools=22
+  - clang-22  # the compiler's own headers, for clang-tidy
+  - llvm-openmp
   - ruff
   - mypy
