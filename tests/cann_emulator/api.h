@@ -1,0 +1,154 @@
+#pragma once
+
+// The part of CANN's C interface that is emulated. To compare it with a real toolkit, include that toolkit's headers,
+// define CANN_EMULATOR_VENDOR_TYPES and include this file: a parameter that differs is a conflicting declaration.
+
+#include <cstddef>
+#include <cstdint>
+
+#ifndef CANN_EMULATOR_VENDOR_TYPES
+using aclError = int;
+using aclnnStatus = int32_t;
+using aclrtStream = void*;
+using aclrtEvent = void*;
+using aclmdlRI = void*;
+struct aclTensor;
+struct aclScalar;
+struct aclIntArray;
+struct aclOpExecutor;
+
+enum aclDataType : int32_t {
+  ACL_FLOAT = 0,
+  ACL_FLOAT16 = 1,
+  ACL_INT32 = 3,
+  ACL_INT64 = 9,
+  ACL_DOUBLE = 11,
+  ACL_BF16 = 27,
+};
+enum aclFormat : int32_t {
+  ACL_FORMAT_NCHW = 0,
+  ACL_FORMAT_ND = 2,
+  ACL_FORMAT_FRACTAL_NZ = 29,
+  ACL_FORMAT_NCDHW = 30,
+  ACL_FORMAT_NCL = 47,
+};
+enum aclrtMemcpyKind : int32_t {
+  ACL_MEMCPY_HOST_TO_HOST,
+  ACL_MEMCPY_HOST_TO_DEVICE,
+  ACL_MEMCPY_DEVICE_TO_HOST,
+  ACL_MEMCPY_DEVICE_TO_DEVICE,
+};
+enum aclrtMemMallocPolicy : int32_t { ACL_MEM_MALLOC_HUGE_FIRST, ACL_MEM_MALLOC_HUGE_ONLY, ACL_MEM_MALLOC_NORMAL_ONLY };
+enum aclrtMemAttr : int32_t { ACL_DDR_MEM, ACL_HBM_MEM };
+enum aclrtFloatOverflowMode : int32_t { ACL_RT_OVERFLOW_MODE_SATURATION, ACL_RT_OVERFLOW_MODE_INFNAN };
+enum aclrtEventRecordedStatus : int32_t { ACL_EVENT_RECORDED_STATUS_NOT_READY, ACL_EVENT_RECORDED_STATUS_COMPLETE };
+enum aclmdlRICaptureMode : int32_t {
+  ACL_MODEL_RI_CAPTURE_MODE_GLOBAL,
+  ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL,
+  ACL_MODEL_RI_CAPTURE_MODE_RELAXED,
+};
+#endif
+
+extern "C" {
+
+aclError aclInit(const char* config);
+aclError aclFinalize();
+aclError aclrtGetDeviceCount(uint32_t* count);
+aclError aclrtSetDevice(int32_t device);
+aclError aclrtResetDevice(int32_t device);
+aclError aclrtGetDevice(int32_t* device);
+aclError aclrtSetDeviceSatMode(aclrtFloatOverflowMode mode);
+const char* aclrtGetSocName();
+const char* aclGetRecentErrMsg();
+
+aclError aclrtCreateStream(aclrtStream* stream);
+aclError aclrtDestroyStream(aclrtStream stream);
+aclError aclrtSynchronizeStream(aclrtStream stream);
+aclError aclrtSynchronizeDevice();
+
+aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t flags);
+aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream);
+aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event);
+aclError aclrtSynchronizeEvent(aclrtEvent event);
+aclError aclrtDestroyEvent(aclrtEvent event);
+aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* status);
+aclError aclrtEventElapsedTime(float* milliseconds, aclrtEvent start, aclrtEvent end);
+
+aclError aclrtMalloc(void** address, size_t size, aclrtMemMallocPolicy policy);
+aclError aclrtFree(void* address);
+aclError aclrtMallocHost(void** address, size_t size);
+aclError aclrtFreeHost(void* address);
+aclError aclrtGetMemInfo(aclrtMemAttr attribute, size_t* available, size_t* total);
+aclError aclrtMemcpy(void* to, size_t room, const void* from, size_t size, aclrtMemcpyKind kind);
+aclError aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t size, aclrtMemcpyKind kind,
+                          aclrtStream stream);
+aclError aclrtMemsetAsync(void* to, size_t room, int32_t value, size_t size, aclrtStream stream);
+
+aclError aclmdlRICaptureBegin(aclrtStream stream, aclmdlRICaptureMode mode);
+aclError aclmdlRICaptureEnd(aclrtStream stream, aclmdlRI* graph);
+aclError aclmdlRIExecuteAsync(aclmdlRI graph, aclrtStream stream);
+aclError aclmdlRIDestroy(aclmdlRI graph);
+
+aclTensor* aclCreateTensor(const int64_t* shape, uint64_t rank, aclDataType type, const int64_t* strides,
+                           int64_t offset, aclFormat format, const int64_t* storage_shape, uint64_t storage_rank,
+                           void* data);
+aclScalar* aclCreateScalar(void* value, aclDataType type);
+aclIntArray* aclCreateIntArray(const int64_t* values, uint64_t count);
+aclnnStatus aclDestroyTensor(const aclTensor* tensor);
+aclnnStatus aclDestroyScalar(const aclScalar* scalar);
+aclnnStatus aclDestroyIntArray(const aclIntArray* array);
+
+// Declares an operator's two phases, given the parameters that are its own.
+#define CANN_OPERATOR(name, ...)                                                             \
+  aclnnStatus name##GetWorkspaceSize(__VA_ARGS__, uint64_t* size, aclOpExecutor** executor); \
+  aclnnStatus name(void* workspace, uint64_t size, aclOpExecutor* executor, aclrtStream stream)
+
+CANN_OPERATOR(aclnnInplaceCopy, aclTensor* self, const aclTensor* source);
+CANN_OPERATOR(aclnnInplaceFillScalar, aclTensor* self, const aclScalar* value);
+CANN_OPERATOR(aclnnAdd, const aclTensor* self, const aclTensor* other, const aclScalar* alpha, aclTensor* out);
+CANN_OPERATOR(aclnnSub, const aclTensor* self, const aclTensor* other, const aclScalar* alpha, aclTensor* out);
+CANN_OPERATOR(aclnnMul, const aclTensor* self, const aclTensor* other, aclTensor* out);
+CANN_OPERATOR(aclnnDiv, const aclTensor* self, const aclTensor* other, aclTensor* out);
+CANN_OPERATOR(aclnnAdds, const aclTensor* self, const aclScalar* other, const aclScalar* alpha, aclTensor* out);
+CANN_OPERATOR(aclnnMuls, const aclTensor* self, const aclScalar* other, aclTensor* out);
+CANN_OPERATOR(aclnnAddcmul, const aclTensor* self, const aclTensor* tensor1, const aclTensor* tensor2,
+              const aclScalar* value, aclTensor* out);
+CANN_OPERATOR(aclnnClamp, const aclTensor* self, const aclScalar* low, const aclScalar* high, aclTensor* out);
+CANN_OPERATOR(aclnnExp, const aclTensor* self, aclTensor* out);
+CANN_OPERATOR(aclnnLog, const aclTensor* self, aclTensor* out);
+CANN_OPERATOR(aclnnRsqrt, const aclTensor* self, aclTensor* out);
+CANN_OPERATOR(aclnnReduceSum, const aclTensor* self, const aclIntArray* axes, bool keep, aclDataType type,
+              aclTensor* out);
+CANN_OPERATOR(aclnnAmax, const aclTensor* self, const aclIntArray* axes, bool keep, aclTensor* out);
+CANN_OPERATOR(aclnnLogSumExp, const aclTensor* self, const aclIntArray* axes, bool keep, aclTensor* out);
+
+CANN_OPERATOR(aclnnSilu, const aclTensor* self, aclTensor* out);
+CANN_OPERATOR(aclnnGeluV2, const aclTensor* self, int64_t approximate, aclTensor* out);
+CANN_OPERATOR(aclnnSoftmax, const aclTensor* self, int64_t axis, aclTensor* out);
+CANN_OPERATOR(aclnnEmbedding, const aclTensor* weight, const aclTensor* indices, const aclTensor* out);
+CANN_OPERATOR(aclnnMm, const aclTensor* self, const aclTensor* mat2, aclTensor* out, int8_t math);
+CANN_OPERATOR(aclnnAddmm, const aclTensor* self, const aclTensor* mat1, const aclTensor* mat2, const aclScalar* beta,
+              const aclScalar* alpha, aclTensor* out, int8_t math);
+CANN_OPERATOR(aclnnBatchMatMul, const aclTensor* self, const aclTensor* mat2, aclTensor* out, int8_t math);
+CANN_OPERATOR(aclnnConvolution, const aclTensor* input, const aclTensor* weight, const aclTensor* bias,
+              const aclIntArray* stride, const aclIntArray* padding, const aclIntArray* dilation, bool transposed,
+              const aclIntArray* output_padding, int64_t groups, aclTensor* out, int8_t math);
+CANN_OPERATOR(aclnnLayerNorm, const aclTensor* input, const aclIntArray* shape, const aclTensor* weight,
+              const aclTensor* bias, double epsilon, aclTensor* out, aclTensor* mean, aclTensor* rstd);
+CANN_OPERATOR(aclnnRmsNorm, const aclTensor* input, const aclTensor* gamma, double epsilon, const aclTensor* out,
+              const aclTensor* rstd);
+CANN_OPERATOR(aclnnFlashAttentionScore, const aclTensor* query, const aclTensor* key, const aclTensor* value,
+              const aclTensor* shift, const aclTensor* drop_mask, const aclTensor* padding_mask, const aclTensor* mask,
+              const aclIntArray* prefix, double scale, double keep_probability, int64_t tokens_before,
+              int64_t tokens_after, int64_t heads, char* layout, int64_t inner_precise, int64_t sparse_mode,
+              const aclTensor* softmax_max, const aclTensor* softmax_sum, const aclTensor* softmax_out,
+              const aclTensor* out);
+
+// Not in CANN 8.1.
+CANN_OPERATOR(aclnnAdaLayerNorm, const aclTensor* input, const aclTensor* scale, const aclTensor* shift,
+              const aclTensor* weight, const aclTensor* bias, double epsilon, aclTensor* out);
+CANN_OPERATOR(aclnnRotaryPositionEmbedding, const aclTensor* input, const aclTensor* cos, const aclTensor* sin,
+              int64_t mode, aclTensor* out);
+
+#undef CANN_OPERATOR
+}

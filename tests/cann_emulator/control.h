@@ -1,0 +1,7 @@
+#pragma once
+
+#include <cstdint>
+
+/// A count since aclInit, or -1 for an unknown name: "mallocs", "synchronous_copies", "waits", "launches" (operators),
+/// or "live_descriptors" (tensors, scalars, arrays and unused executors). The real libraries have no such function.
+extern "C" int64_t cann_emulator_count(const char* what);

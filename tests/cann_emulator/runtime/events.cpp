@@ -1,0 +1,126 @@
+// Events: the only thing that orders one stream after another.
+
+#include <chrono>
+
+#include "cann_emulator/runtime/stream.h"
+
+namespace cann_emulator {
+namespace {
+
+constexpr uint32_t for_streams = 0x1;
+constexpr uint32_t for_progress = 0x2;
+constexpr uint32_t for_timing = 0x8;
+
+/// One recording of an event. A wait keeps the recording it saw, whatever happens to the event afterwards.
+struct Mark {
+  std::shared_ptr<Stream> stream;
+  std::shared_ptr<Graph> capture;
+  bool reached = false;
+  std::chrono::steady_clock::time_point time;
+
+  void reach() const {
+    while (!reached && !stream->queue.empty()) stream->run_next();
+  }
+};
+
+struct Event {
+  static constexpr std::string_view kind = "event";
+  static constexpr int invalid = code::bad_parameter;
+
+  int device;
+  uint32_t flags;
+  std::shared_ptr<Mark> mark;  // Null until recorded, which counts as complete.
+};
+
+std::shared_ptr<Event> find_for_host(aclrtEvent handle) {
+  current_device();
+  auto event = find<Event>(handle);
+  require(!event->mark || !event->mark->capture, code::event_captured, "the event was recorded during a capture");
+  return event;
+}
+
+std::chrono::steady_clock::time_point time_of(aclrtEvent handle) {
+  const auto event = find_for_host(handle);
+  require((event->flags & for_timing) != 0, code::no_timestamp, "the event lacks the timing flag 0x8");
+  if (!event->mark) refuse(code::no_timestamp, "the event was never recorded");
+  require(event->mark->reached, code::event_pending, "the event is not complete: wait for it first");
+  return event->mark->time;
+}
+
+}  // namespace
+}  // namespace cann_emulator
+
+using namespace cann_emulator;
+
+aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t flags) {
+  return guarded("aclrtCreateEventExWithFlag", [&] {
+    require(flags != 0 && (flags & ~(for_streams | for_progress | for_timing)) == 0, code::bad_parameter, "flag is ",
+            flags, ", but must combine 0x1, 0x2 and 0x8");
+    aclrtEvent& slot = result(event);
+    slot = create(std::make_shared<Event>(Event{current_device(), flags, nullptr}));
+  });
+}
+
+aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
+  return guarded("aclrtRecordEvent", [&] {
+    const auto target = find_stream(stream);
+    const auto recorded = find<Event>(event);
+    require(recorded->device == target->device, code::foreign_stream, "the event belongs to another device");
+    const auto mark = std::make_shared<Mark>(Mark{target, target->capture, false, {}});
+    recorded->mark = mark;
+    if (target->capture) return;
+    const auto arrive = [mark] {
+      mark->reached = true;
+      mark->time = std::chrono::steady_clock::now();
+    };
+    target->submit({"aclrtRecordEvent", arrive});
+  });
+}
+
+aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
+  return guarded("aclrtStreamWaitEvent", [&] {
+    const auto target = find_stream(stream);
+    const auto awaited = find<Event>(event);
+    require((awaited->flags & for_streams) != 0, code::bad_parameter, "the event lacks the flag 0x1");
+    const auto mark = awaited->mark;
+    if (!mark) return;
+    require(!target->capture || target->capture == mark->capture, code::capture_dependency,
+            "a captured stream cannot wait for an event recorded outside its capture");
+    if (mark->capture) {
+      // The stream joins the capture. A graph replays in the order of submission, which satisfies every such wait.
+      require(mark->capture->origin != nullptr, code::event_captured, "the event belongs to a finished capture");
+      target->capture = mark->capture;
+    } else {
+      target->submit({"aclrtStreamWaitEvent", [mark] { mark->reach(); }});
+    }
+  });
+}
+
+aclError aclrtSynchronizeEvent(aclrtEvent event) {
+  return guarded("aclrtSynchronizeEvent", [&] {
+    const auto awaited = find_for_host(event);
+    ++state().counts.waits;
+    if (awaited->mark) awaited->mark->reach();
+    report_fault(awaited->device);
+  });
+}
+
+aclError aclrtDestroyEvent(aclrtEvent event) {
+  return guarded("aclrtDestroyEvent", [&] {
+    current_device();
+    destroy<Event>(event);
+  });
+}
+
+aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* status) {
+  return guarded("aclrtQueryEventStatus", [&] {
+    const auto mark = find_for_host(event)->mark;
+    result(status) = !mark || mark->reached ? ACL_EVENT_RECORDED_STATUS_COMPLETE : ACL_EVENT_RECORDED_STATUS_NOT_READY;
+  });
+}
+
+aclError aclrtEventElapsedTime(float* milliseconds, aclrtEvent start, aclrtEvent end) {
+  return guarded("aclrtEventElapsedTime", [&] {
+    result(milliseconds) = std::chrono::duration<float, std::milli>(time_of(end) - time_of(start)).count();
+  });
+}

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "cann_emulator/runtime/state.h"
+
+namespace cann_emulator {
+
+/// In place of a device's index, for pinned memory.
+constexpr int host = -1;
+/// A NaN in every floating-point type, and -1 in every integer type.
+constexpr int poison = 0xFF;
+
+/// The room a block needs, because kernels move 32 bytes at a time and may overrun by one such move.
+constexpr size_t padded(size_t size) { return (size + 31) / 32 * 32 + 32; }
+
+struct Allocation {
+  int device;
+  size_t size;
+  std::byte* backing;  // Null for device memory in a dry run.
+  bool freed = false;
+};
+
+/// An address, resolved when work is queued. The memory may be freed before the work runs.
+struct Place {
+  std::shared_ptr<Allocation> allocation;
+  size_t offset = 0;
+
+  /// Faults if the memory has been freed.
+  void touch() const;
+  std::byte* bytes() const;
+};
+
+/// Has no allocation if the address is neither live device memory nor pinned.
+Place locate(const void* address);
+
+/// Refuses with `status` unless all `size` bytes lie in one allocation on the thread's device.
+Place locate_on_device(const void* address, size_t size, int status, std::string_view name);
+
+void free_all(int device);
+
+}  // namespace cann_emulator

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "cann_emulator/api.h"
+#include "cann_emulator/runtime/refusal.h"
+
+namespace cann_emulator {
+
+struct Allocation;
+struct Stream;
+
+/// The CANN_EMULATOR_* environment variables, as they were at aclInit.
+struct Settings {
+  std::string soc;
+  size_t memory = 0;
+  bool dry_run = false;
+  bool no_kernels = false;
+  bool exact_convolution = false;
+  std::string faulting_operator;
+  std::string wrong_operator;
+};
+
+struct Counts {
+  int64_t mallocs = 0;
+  int64_t synchronous_copies = 0;
+  int64_t waits = 0;
+  int64_t launches = 0;
+};
+
+struct Device {
+  int users = 0;
+  size_t bytes_in_use = 0;
+  std::vector<std::shared_ptr<Stream>> streams;  // The first is the default stream.
+  std::optional<Refusal> fault;                  // The next wait reports it.
+};
+
+struct Handle {
+  std::string_view kind;
+  bool is_descriptor;
+  std::shared_ptr<void> object;
+};
+
+struct State {
+  bool initialised = false;
+  Settings settings;
+  Counts counts;
+  std::vector<Device> devices;
+  std::map<const void*, Handle> handles;
+  std::map<uintptr_t, std::shared_ptr<Allocation>> allocations;  // By first address.
+};
+
+/// Only for use inside guarded(), which holds the one lock.
+State& state();
+
+/// Runs the body of a C function, and turns a refusal into its status and message.
+int guarded(std::string_view function, const std::function<void()>& body);
+
+/// The calling thread's device. Refuses a thread that has none.
+int current_device();
+
+/// A handle is a serial number, not an address, so that a stale one never comes to mean a newer object.
+void* add_handle(Handle handle);
+
+template <class T>
+void* create(std::shared_ptr<T> object) {
+  return add_handle({T::kind, T::invalid == code::bad_argument, std::move(object)});
+}
+
+template <class T>
+std::shared_ptr<T> find(const void* handle, std::string_view name = "the argument") {
+  const auto found = state().handles.find(handle);
+  require(found != state().handles.end() && found->second.kind == T::kind, T::invalid, name, " is not a live ", T::kind,
+          ": it was destroyed, used up or never created");
+  return std::static_pointer_cast<T>(found->second.object);
+}
+
+template <class T>
+std::shared_ptr<T> destroy(const void* handle) {
+  auto object = find<T>(handle);
+  state().handles.erase(handle);
+  return object;
+}
+
+}  // namespace cann_emulator

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <deque>
+#include <thread>
+
+#include "cann_emulator/runtime/state.h"
+
+namespace cann_emulator {
+
+struct Task {
+  std::string_view name;
+  std::function<void()> work;
+};
+
+struct Graph {
+  static constexpr std::string_view kind = "graph";
+  static constexpr int invalid = code::bad_parameter;
+
+  const Stream* origin = nullptr;  // Null once the capture has ended.
+  int device = 0;
+  aclmdlRICaptureMode mode{};
+  std::thread::id thread;
+  std::vector<Task> tasks;
+};
+
+/// Work runs as late as the interface allows, so that a missing wait gives a wrong result every time.
+struct Stream {
+  static constexpr std::string_view kind = "stream";
+  static constexpr int invalid = code::bad_parameter;
+
+  int device = 0;
+  std::deque<Task> queue;
+  int64_t last_submission = 0;
+  std::shared_ptr<Graph> capture;
+
+  void submit(Task task);
+  void run_next();
+  void run_all();
+};
+
+std::shared_ptr<Stream> add_stream(int device);
+
+/// Null means the default stream. Refuses a stream of another device than the thread's.
+std::shared_ptr<Stream> find_stream(aclrtStream handle);
+
+/// Throws, once, the first fault since the last report.
+void report_fault(int device);
+
+/// Refuses while a capture's mode forbids this thread synchronous copies.
+void require_no_strict_capture();
+
+}  // namespace cann_emulator
