@@ -1,0 +1,188 @@
+// Copies, fills and arithmetic on single elements.
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "cann_emulator/operators/pointwise.h"
+
+using namespace cann_emulator;
+
+namespace {
+
+constexpr Rule any_number{.types = numbers};
+
+/// A floating-point result cannot be converted to an integer output.
+View result_of(Call& call, const aclTensor* out, const Shape& shape, aclDataType type) {
+  return call.output("out", out, shape, {.types = is_integer(type) ? numbers : floats});
+}
+
+aclDataType as_float(aclDataType type) { return is_integer(type) ? ACL_FLOAT : type; }
+
+/// A scalar changes the type only when it brings fractions to an integer tensor.
+aclDataType with_scalar(aclDataType type, const Scalar& scalar) {
+  return is_integer(scalar.type) ? type : as_float(type);
+}
+
+double factor(Call& call, std::string_view name, const aclScalar* handle, aclDataType type) {
+  const Scalar scalar = call.scalar(name, handle);
+  check(with_scalar(type, scalar) == type, name, " is ", scalar.type, ", which cannot be converted to ", type);
+  return scalar.value;
+}
+
+struct Operands {
+  Operands(Call& call, const aclTensor* self, const aclTensor* other)
+      : a(call.input("self", self, any_number)),
+        b(call.input("other", other, any_number)),
+        type(promote(a.type, b.type)) {}
+
+  template <class Function>
+  Work combine(Call& call, const aclTensor* out, Function function) const {
+    return pointwise(result_of(call, out, broadcast(a.shape, b.shape), type), type, function, a, b);
+  }
+
+  View a;
+  View b;
+  aclDataType type;
+};
+
+Work add(Call& call, const aclTensor* self, const aclTensor* other, const aclScalar* alpha, aclTensor* out,
+         double sign) {
+  const Operands operands(call, self, other);
+  const double scale = sign * factor(call, "alpha", alpha, operands.type);
+  return operands.combine(call, out, [scale](double a, double b) { return a + scale * b; });
+}
+
+template <class Function>
+Work unary(Call& call, const aclTensor* self, Types types, const aclTensor* out, const Rule& out_rule,
+           Function function) {
+  const View x = call.input("self", self, {.types = types});
+  return pointwise(call.output("out", out, x.shape, out_rule), as_float(x.type), function, x);
+}
+
+}  // namespace
+
+aclnnStatus aclnnInplaceCopyGetWorkspaceSize(aclTensor* self, const aclTensor* source, uint64_t* size,
+                                             aclOpExecutor** executor) {
+  return prepare("aclnnInplaceCopy", size, executor, [&](Call& call) {
+    const View from = call.input("src", source, any_number);
+    const View to = call.target("selfRef", self, any_number);
+    check(broadcast(to.shape, from.shape) == to.shape, "src ", from.shape, " does not broadcast to selfRef ", to.shape);
+    return pointwise(to, to.type, [](auto x) { return x; }, from);
+  });
+}
+CANN_SECOND_PHASE(aclnnInplaceCopy)
+
+aclnnStatus aclnnInplaceFillScalarGetWorkspaceSize(aclTensor* self, const aclScalar* value, uint64_t* size,
+                                                   aclOpExecutor** executor) {
+  return prepare("aclnnInplaceFillScalar", size, executor, [&](Call& call) {
+    const View to = call.target("selfRef", self, any_number);
+    return pointwise(to, to.type, [fill = factor(call, "value", value, to.type)] { return fill; });
+  });
+}
+CANN_SECOND_PHASE(aclnnInplaceFillScalar)
+
+aclnnStatus aclnnAddGetWorkspaceSize(const aclTensor* self, const aclTensor* other, const aclScalar* alpha,
+                                     aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
+  return prepare("aclnnAdd", size, executor, [&](Call& call) { return add(call, self, other, alpha, out, 1); });
+}
+CANN_SECOND_PHASE(aclnnAdd)
+
+aclnnStatus aclnnSubGetWorkspaceSize(const aclTensor* self, const aclTensor* other, const aclScalar* alpha,
+                                     aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
+  return prepare("aclnnSub", size, executor, [&](Call& call) { return add(call, self, other, alpha, out, -1); });
+}
+CANN_SECOND_PHASE(aclnnSub)
+
+aclnnStatus aclnnMulGetWorkspaceSize(const aclTensor* self, const aclTensor* other, aclTensor* out, uint64_t* size,
+                                     aclOpExecutor** executor) {
+  return prepare("aclnnMul", size, executor,
+                 [&](Call& call) { return Operands(call, self, other).combine(call, out, std::multiplies()); });
+}
+CANN_SECOND_PHASE(aclnnMul)
+
+aclnnStatus aclnnDivGetWorkspaceSize(const aclTensor* self, const aclTensor* other, aclTensor* out, uint64_t* size,
+                                     aclOpExecutor** executor) {
+  return prepare("aclnnDiv", size, executor, [&](Call& call) {
+    Operands operands(call, self, other);
+    operands.type = as_float(operands.type);
+    return operands.combine(call, out, std::divides());
+  });
+}
+CANN_SECOND_PHASE(aclnnDiv)
+
+// The scalar of Adds and the whole of Muls pass through float32, which large integers do not survive.
+aclnnStatus aclnnAddsGetWorkspaceSize(const aclTensor* self, const aclScalar* other, const aclScalar* alpha,
+                                      aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
+  return prepare("aclnnAdds", size, executor, [&](Call& call) {
+    const View x = call.input("self", self, any_number);
+    const Scalar scalar = call.scalar("other", other);
+    const aclDataType type = with_scalar(x.type, scalar);
+    const auto term = static_cast<float>(scalar.value * factor(call, "alpha", alpha, type));
+    return pointwise(result_of(call, out, x.shape, type), type, [term](auto a) { return a + term; }, x);
+  });
+}
+CANN_SECOND_PHASE(aclnnAdds)
+
+aclnnStatus aclnnMulsGetWorkspaceSize(const aclTensor* self, const aclScalar* other, aclTensor* out, uint64_t* size,
+                                      aclOpExecutor** executor) {
+  return prepare("aclnnMuls", size, executor, [&](Call& call) {
+    const View x = call.input("self", self, any_number);
+    const Scalar scalar = call.scalar("other", other);
+    const aclDataType type = with_scalar(x.type, scalar);
+    const auto scale = [by = static_cast<float>(scalar.value)](auto a) { return static_cast<float>(a) * by; };
+    return pointwise(result_of(call, out, x.shape, type), type, scale, x);
+  });
+}
+CANN_SECOND_PHASE(aclnnMuls)
+
+aclnnStatus aclnnAddcmulGetWorkspaceSize(const aclTensor* self, const aclTensor* tensor1, const aclTensor* tensor2,
+                                         const aclScalar* value, aclTensor* out, uint64_t* size,
+                                         aclOpExecutor** executor) {
+  return prepare("aclnnAddcmul", size, executor, [&](Call& call) {
+    const View x = call.input("self", self, any_number);
+    const View y = call.input("tensor1", tensor1, any_number);
+    const View z = call.input("tensor2", tensor2, any_number);
+    const aclDataType type = promote(x.type, promote(y.type, z.type));
+    const double scale = factor(call, "value", value, type);
+    const View sum = result_of(call, out, broadcast(x.shape, broadcast(y.shape, z.shape)), type);
+    return pointwise(sum, type, [scale](double a, double b, double c) { return a + scale * b * c; }, x, y, z);
+  });
+}
+CANN_SECOND_PHASE(aclnnAddcmul)
+
+aclnnStatus aclnnClampGetWorkspaceSize(const aclTensor* self, const aclScalar* low, const aclScalar* high,
+                                       aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
+  return prepare("aclnnClamp", size, executor, [&](Call& call) {
+    require(low || high, code::null_argument, "clipValueMin and clipValueMax are both null");
+    const View x = call.input("self", self, {.types = numbers, .min_rank = 1});
+    constexpr double infinity = std::numeric_limits<double>::infinity();
+    const double floor = low ? factor(call, "clipValueMin", low, x.type) : -infinity;
+    const double ceiling = high ? factor(call, "clipValueMax", high, x.type) : infinity;
+    const auto clamp = [=](double a) { return std::min(std::max(a, floor), ceiling); };
+    return pointwise(result_of(call, out, x.shape, x.type), x.type, clamp, x);
+  });
+}
+CANN_SECOND_PHASE(aclnnClamp)
+
+aclnnStatus aclnnExpGetWorkspaceSize(const aclTensor* self, aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
+  return prepare("aclnnExp", size, executor, [&](Call& call) {
+    return unary(call, self, floats | only(ACL_INT64), out, {}, [](auto x) { return std::exp(x); });
+  });
+}
+CANN_SECOND_PHASE(aclnnExp)
+
+aclnnStatus aclnnLogGetWorkspaceSize(const aclTensor* self, aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
+  return prepare("aclnnLog", size, executor, [&](Call& call) {
+    return unary(call, self, numbers, out, {.min_rank = 1, .strided = false}, [](auto x) { return std::log(x); });
+  });
+}
+CANN_SECOND_PHASE(aclnnLog)
+
+aclnnStatus aclnnRsqrtGetWorkspaceSize(const aclTensor* self, aclTensor* out, uint64_t* size,
+                                       aclOpExecutor** executor) {
+  return prepare("aclnnRsqrt", size, executor, [&](Call& call) {
+    return unary(call, self, numbers, out, {}, [](double x) { return 1 / std::sqrt(x); });
+  });
+}
+CANN_SECOND_PHASE(aclnnRsqrt)
