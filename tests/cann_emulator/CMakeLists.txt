@@ -1,0 +1,60 @@
+# The emulator's libraries, laid out twice: as CANN 9 and as CANN 8.1 install theirs. Each source is compiled once.
+
+find_package(Threads REQUIRED)
+
+function(cann_objects name)
+  add_library(cann_${name} OBJECT ${ARGN})
+  target_include_directories(cann_${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}/..)
+  target_compile_options(cann_${name} PRIVATE -O1)
+endfunction()
+
+cann_objects(runtime runtime/copies.cpp runtime/events.cpp runtime/memory.cpp runtime/refusal.cpp
+  runtime/state.cpp runtime/stream.cpp)
+cann_objects(base base/arithmetic.cpp base/call.cpp base/descriptors.cpp base/view.cpp)
+cann_objects(math operators/elementwise.cpp operators/reductions.cpp)
+cann_objects(nn operators/activations.cpp operators/convolution.cpp operators/embedding.cpp operators/matmul.cpp
+  operators/norms.cpp)
+cann_objects(transformer operators/attention.cpp)
+cann_objects(later_nn operators/ada_layer_norm.cpp)
+cann_objects(later_transformer operators/rotary.cpp)
+set_source_files_properties(base/arithmetic.cpp base/view.cpp operators/convolution.cpp PROPERTIES COMPILE_OPTIONS -O3)
+
+add_custom_target(cann_emulator ALL)
+
+# Makes the target ${root}_${name}, from object libraries and the libraries that it needs.
+function(cann_library root name)
+  set(target ${root}_${name})
+  set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+  add_library(${target} SHARED)
+  target_link_libraries(${target} PRIVATE ${ARGN})
+  # Never unloaded, since queued work points into the library that queued it.
+  target_link_options(${target} PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
+  set_target_properties(${target} PROPERTIES
+    OUTPUT_NAME ${name}
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${root}/lib64
+    INSTALL_RPATH "$ORIGIN;${CMAKE_INSTALL_RPATH}"
+    LINK_DEPENDS ${exports})
+  add_dependencies(cann_emulator ${target})
+  install(TARGETS ${target} LIBRARY DESTINATION ${root}/lib64 COMPONENT tests EXCLUDE_FROM_ALL)
+endfunction()
+
+foreach(root cann_emulator cann_emulator_8)
+  cann_library(${root} ascendcl cann_runtime Threads::Threads)
+  cann_library(${root} nnopbase cann_base ${root}_ascendcl)
+  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/${root}/opp)
+  install(DIRECTORY DESTINATION ${root}/opp COMPONENT tests EXCLUDE_FROM_ALL)
+endforeach()
+
+set(below cann_emulator_nnopbase cann_emulator_ascendcl)
+cann_library(cann_emulator opapi_math cann_math ${below})
+cann_library(cann_emulator opapi_nn cann_nn cann_later_nn ${below})
+cann_library(cann_emulator opapi_transformer cann_transformer cann_later_transformer ${below})
+cann_library(cann_emulator_8 opapi cann_math cann_nn cann_transformer cann_emulator_8_nnopbase cann_emulator_8_ascendcl)
+
+add_executable(cann_emulator_tests rules_test.cpp values_test.cpp)
+target_include_directories(cann_emulator_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}/..)
+target_compile_options(cann_emulator_tests PRIVATE -O0)
+target_link_libraries(cann_emulator_tests PRIVATE
+  cann_emulator_opapi_math cann_emulator_opapi_nn cann_emulator_opapi_transformer ${below} GTest::gtest_main)
+set_target_properties(cann_emulator_tests PROPERTIES INSTALL_RPATH "$ORIGIN/../cann_emulator/lib64;${CMAKE_INSTALL_RPATH}")
+gtest_discover_tests(cann_emulator_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)

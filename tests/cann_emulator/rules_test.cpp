@@ -1,0 +1,204 @@
+// Each class of rule, broken on purpose.
+
+#include <cmath>
+#include <thread>
+
+#include "cann_emulator/fixture.h"
+
+namespace {
+
+constexpr int invalid = 161002;
+
+void* after(void* data, size_t bytes) { return static_cast<char*>(data) + bytes; }
+
+TEST_F(CannEmulator, RefusesTypes) {
+  EXPECT_TRUE(refused(LAUNCH(aclnnSilu, blank({4}, ACL_INT32), blank({4})), invalid, "aclnnSilu: self is int32"));
+  EXPECT_TRUE(refused(LAUNCH(aclnnMul, blank({4}), blank({4}), blank({4}, ACL_INT32)), invalid, "out is int32"));
+  EXPECT_TRUE(refused(LAUNCH(aclnnMm, blank({2, 2}, ACL_BF16), blank({2, 2}, ACL_BF16), blank({2, 2}), 0), invalid,
+                      "must be bfloat16"));
+  EXPECT_TRUE(
+      refused(LAUNCH(aclnnRmsNorm, blank({2}), nullptr, 1e-6, blank({2}), blank({1})), 161001, "gamma is null"));
+  restart_with("CANN_EMULATOR_SOC", "Ascend310P3");
+  EXPECT_TRUE(refused(LAUNCH(aclnnSilu, blank({4}, ACL_BF16), blank({4}, ACL_BF16)), invalid, "self is bfloat16"));
+}
+
+TEST_F(CannEmulator, RefusesFormatsAndExactFloatConvolution) {
+  const auto attempt = [&](aclFormat format, int8_t math) {
+    const auto one = [&] { return blank({1, 1, 1, 1, 1}, ACL_FLOAT, format); };
+    return convolve(one(), one(), nullptr, {1, 1, 1}, {0, 0, 0}, one(), math);
+  };
+  EXPECT_TRUE(refused(LAUNCH(aclnnExp, blank({4}, ACL_FLOAT, ACL_FORMAT_FRACTAL_NZ), blank({4})), invalid, "format"));
+  EXPECT_TRUE(refused(attempt(ACL_FORMAT_ND, 1), invalid, "NCDHW"));
+  EXPECT_TRUE(refused(attempt(ACL_FORMAT_NCDHW, 0), invalid, "cubeMathType 0"));
+  restart_with("CANN_EMULATOR_EXACT_CONVOLUTION", "1");
+  EXPECT_EQ(attempt(ACL_FORMAT_NCDHW, 0), 0);
+}
+
+TEST_F(CannEmulator, RefusesShapesAndStrides) {
+  EXPECT_TRUE(refused(LAUNCH(aclnnMul, blank({2}), blank({3}), blank({3})), invalid, "do not broadcast"));
+  EXPECT_TRUE(refused(LAUNCH(aclnnExp, blank({4}), blank({2, 2})), invalid, "shape must be [4]"));
+  const Sizes columns{1, 2};
+  aclTensor* transposed = view(allocate(16), {2, 2}, {.strides = columns.data()});
+  EXPECT_TRUE(refused(LAUNCH(aclnnMm, blank({2, 2}), blank({2, 2}), transposed, 0), invalid, "must be contiguous"));
+  const int64_t zero = 0;
+  EXPECT_TRUE(refused(LAUNCH(aclnnExp, blank({4}), view(allocate(16), {4}, {.strides = &zero})), invalid, "overlap"));
+  aclTensor* square = blank({2, 2});
+  EXPECT_TRUE(refused(LAUNCH(aclnnMm, square, blank({2, 2}), square, 0), invalid, "out overlaps self"));
+}
+
+TEST_F(CannEmulator, RefusesBadPlaces) {
+  const auto exp_of = [&](aclTensor* x) { return LAUNCH(aclnnExp, x, blank({4})); };
+  Floats on_host(64);
+  EXPECT_TRUE(refused(exp_of(view(after(allocate(64), 16), {4})), invalid, "32-byte aligned"));
+  EXPECT_TRUE(refused(exp_of(view(allocate(64), {4}, {.offset = 1})), invalid, "exceeds its storage"));
+  EXPECT_TRUE(refused(exp_of(view(allocate(16), {4}, {.storage = 5})), invalid, "allocation ends"));
+  EXPECT_EQ(exp_of(view(on_host.data(), {4})), invalid);
+  void* pool = allocate(256);
+  EXPECT_TRUE(refused(LAUNCH(aclnnExp, view(pool, {16}), view(after(pool, 64), {16})), invalid, "padding of self"));
+  EXPECT_EQ(LAUNCH(aclnnExp, view(pool, {16}), view(after(pool, 128), {16})), 0);
+}
+
+TEST_F(CannEmulator, HostCannotReadDeviceMemory) {
+  const auto* data = static_cast<volatile char*>(allocate(4));
+  EXPECT_DEATH(std::exit(*data * 0), "");
+}
+
+TEST_F(CannEmulator, MemoryIsPoisonUntilTheStreamIsWaitedFor) {
+  void* data = allocate(4);
+  ASSERT_EQ(LAUNCH(aclnnInplaceFillScalar, view(data, {1}), scalar(3)), 0);
+  EXPECT_TRUE(std::isnan(peek(data, 1)[0]));
+  ASSERT_EQ(aclrtSynchronizeStream(stream), 0);
+  EXPECT_EQ(peek(data, 1), Floats{3});
+  EXPECT_EQ(cann_emulator_count("mallocs"), 1);
+  EXPECT_EQ(cann_emulator_count("launches"), 1);
+  EXPECT_EQ(cann_emulator_count("waits"), 1);
+  EXPECT_EQ(cann_emulator_count("synchronous_copies"), 2);
+}
+
+TEST_F(CannEmulator, CopiesFromPinnedMemoryAreDeferred) {
+  void* pinned = nullptr;
+  ASSERT_EQ(aclrtMallocHost(&pinned, 4), 0);
+  void* data = allocate(4);
+  *static_cast<float*>(pinned) = 1;
+  ASSERT_EQ(aclrtMemcpyAsync(data, 4, pinned, 4, ACL_MEMCPY_HOST_TO_DEVICE, stream), 0);
+  *static_cast<float*>(pinned) = 2;
+  ASSERT_EQ(aclrtSynchronizeStream(stream), 0);
+  EXPECT_EQ(peek(data, 1), Floats{2});
+}
+
+TEST_F(CannEmulator, OnlyAnEventOrdersStreams) {
+  aclrtStream other = nullptr;
+  aclrtEvent event = nullptr;
+  ASSERT_EQ(aclrtCreateStream(&other), 0);
+  ASSERT_EQ(aclrtCreateEventExWithFlag(&event, 0x1), 0);
+  void* data = upload({7});
+  ASSERT_EQ(aclrtMemsetAsync(data, 4, 0, 4, other), 0);
+  ASSERT_EQ(aclrtRecordEvent(event, other), 0);
+  EXPECT_EQ(values_of(view(data, {1}), {1}), Floats{7});
+  aclrtEventRecordedStatus status{};
+  ASSERT_EQ(aclrtQueryEventStatus(event, &status), 0);
+  EXPECT_EQ(status, ACL_EVENT_RECORDED_STATUS_NOT_READY);
+  ASSERT_EQ(aclrtStreamWaitEvent(stream, event), 0);
+  EXPECT_EQ(values_of(view(data, {1}), {1}), Floats{0});
+  ASSERT_EQ(aclrtQueryEventStatus(event, &status), 0);
+  EXPECT_EQ(status, ACL_EVENT_RECORDED_STATUS_COMPLETE);
+  float milliseconds = 0;
+  EXPECT_TRUE(refused(aclrtEventElapsedTime(&milliseconds, event, event), 107006, "timing flag"));
+}
+
+TEST_F(CannEmulator, UseAfterFreeFaultsAtTheWait) {
+  void* data = allocate(16);
+  ASSERT_EQ(LAUNCH(aclnnExp, view(data, {4}), blank({4})), 0);
+  ASSERT_EQ(aclrtFree(data), 0);
+  EXPECT_TRUE(refused(aclrtSynchronizeStream(stream), 507015, "aclnnExp: its memory was freed"));
+  EXPECT_TRUE(refused(aclrtFree(data), 107000, "live allocation"));
+}
+
+TEST_F(CannEmulator, AnExecutorServesOnceAndNeedsItsWorkspace) {
+  uint64_t size = 0;
+  aclOpExecutor* executor = nullptr;
+  const auto fresh = [&] {
+    EXPECT_EQ(aclnnMmGetWorkspaceSize(blank({2, 2}), blank({2, 2}), blank({2, 2}), 0, &size, &executor), 0);
+    return executor;
+  };
+  fresh();
+  void* workspace = upload(Floats(size / 4));
+  ASSERT_EQ(aclnnMm(workspace, size, executor, stream), 0);
+  EXPECT_TRUE(refused(aclnnMm(workspace, size, executor, stream), invalid, "not a live executor"));
+  EXPECT_TRUE(refused(aclnnMm(nullptr, size, fresh(), stream), 161001, "workspace is null"));
+  EXPECT_TRUE(refused(aclnnMm(workspace, 32, fresh(), stream), invalid, "workspace has 32 bytes"));
+  EXPECT_TRUE(refused(aclnnMm(allocate(32), size, fresh(), stream), invalid, "allocation ends"));
+  ASSERT_EQ(aclrtSynchronizeStream(stream), 0);
+  EXPECT_TRUE(std::isnan(peek(workspace, 1)[0]));
+}
+
+TEST_F(CannEmulator, DescriptorsAreDestroyedExactlyOnce) {
+  const int64_t one = 1;
+  aclIntArray* first = aclCreateIntArray(&one, 1);
+  ASSERT_EQ(aclDestroyIntArray(first), 0);
+  aclCreateIntArray(&one, 1);
+  EXPECT_TRUE(refused(aclDestroyIntArray(first), invalid, "not a live integer array"));
+  EXPECT_EQ(cann_emulator_count("live_descriptors"), 1);
+  EXPECT_TRUE(refused(aclFinalize(), 500000, "1 leaked"));
+  SetUp();
+}
+
+TEST_F(CannEmulator, EachThreadSetsItsDevice) {
+  std::thread([&] {
+    EXPECT_TRUE(refused(aclrtSynchronizeStream(stream), 107002, "aclrtSetDevice"));
+    EXPECT_TRUE(refused(aclrtSetDevice(16), 107001, "no device 16"));
+    ASSERT_EQ(aclrtSetDevice(1), 0);
+    EXPECT_TRUE(refused(aclrtSynchronizeStream(stream), 107003, "belongs to device 0"));
+  }).join();
+}
+
+TEST_F(CannEmulator, RunsOutOfMemory) {
+  restart_with("CANN_EMULATOR_MEMORY_MB", "1");
+  void* held = allocate(600'000);
+  void* data = nullptr;
+  EXPECT_TRUE(refused(aclrtMalloc(&data, 600'000, ACL_MEM_MALLOC_HUGE_FIRST), 207001, "out of memory"));
+  ASSERT_EQ(aclrtFree(held), 0);
+  allocate(600'000);
+}
+
+TEST_F(CannEmulator, InjectsFailures) {
+  restart_with("CANN_EMULATOR_FAULT", "aclnnExp");
+  ASSERT_EQ(LAUNCH(aclnnExp, blank({4}), blank({4})), 0);
+  EXPECT_TRUE(refused(aclrtSynchronizeStream(stream), 507015, "aclnnExp"));
+  restart_with("CANN_EMULATOR_NO_KERNELS", "1");
+  EXPECT_TRUE(refused(LAUNCH(aclnnExp, blank({4}), blank({4})), 561003, "no kernel"));
+  restart_with("CANN_EMULATOR_WRONG", "aclnnInplaceCopy");
+  EXPECT_NE(values_of(tensor({1}, {0}), {1}), Floats{0});
+  TearDown();
+  setenv("CANN_EMULATOR_NO_DRIVER", "1", 1);
+  EXPECT_TRUE(refused(aclInit(nullptr), 507899, "driver"));
+  unsetenv("CANN_EMULATOR_NO_DRIVER");
+  SetUp();
+}
+
+TEST_F(CannEmulator, ADryRunChecksButHoldsNothing) {
+  restart_with("CANN_EMULATOR_DRY_RUN", "1");
+  const Sizes huge{1 << 16, 1 << 16};
+  EXPECT_EQ(LAUNCH(aclnnMm, blank(huge), blank(huge), blank(huge), 0), 0);
+  EXPECT_EQ(LAUNCH(aclnnExp, blank({4}), blank({5})), invalid);
+  EXPECT_EQ(values_of(tensor({1}, {5}), {1}), Floats{0});
+}
+
+TEST_F(CannEmulator, ACaptureRefusesWaitsAndReplays) {
+  void* data = upload({1});
+  aclTensor* x = view(data, {1});
+  ASSERT_EQ(aclmdlRICaptureBegin(stream, ACL_MODEL_RI_CAPTURE_MODE_GLOBAL), 0);
+  ASSERT_EQ(LAUNCH(aclnnMuls, x, scalar(3), x), 0);
+  float value = 0;
+  EXPECT_TRUE(refused(aclrtMemcpy(&value, 4, data, 4, ACL_MEMCPY_DEVICE_TO_HOST), 107030, "during a capture"));
+  EXPECT_TRUE(refused(aclrtMemcpyAsync(data, 4, &value, 4, ACL_MEMCPY_HOST_TO_DEVICE, stream), 107030, "unpinned"));
+  EXPECT_TRUE(refused(aclrtSynchronizeStream(stream), 107027, "being captured"));
+  aclmdlRI graph = nullptr;
+  ASSERT_EQ(aclmdlRICaptureEnd(stream, &graph), 0);
+  EXPECT_EQ(values_of(x, {1}), Floats{1});
+  for (int replay = 0; replay < 2; ++replay) ASSERT_EQ(aclmdlRIExecuteAsync(graph, stream), 0);
+  EXPECT_EQ(values_of(x, {1}), Floats{9});
+  EXPECT_EQ(aclmdlRIDestroy(graph), 0);
+}
+
+}  // namespace
