@@ -24,13 +24,13 @@ ifneq ($(filter ON AUTO/%,$(CUDA) $(CUDA)$(NVCC)),)
 BUILD_DEPS += .deps/cuda/installed
 endif
 
-.PHONY: program all demo test test-sanitize test-full test-dist lint format fixtures dist bench-cpu downloads clean
+.PHONY: program all demo test test-sanitize test-full test-dist lint format fixtures dist check-cann bench-cpu downloads clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
 program all: $(BUILD_DEPS)
 	@cmake --preset default --log-level=NOTICE -DUPSLOPE_CUDA=$(CUDA) $(CMAKE_FLAGS)
-	@cmake --build --preset default -j $(JOBS) $(if $(filter program,$@),--target upslope_program)
+	@cmake --build --preset default -j $(JOBS) $(if $(filter program,$@),--target upslope_program cann_emulator)
 
 demo: program
 	build/bin/upslope generate --prompt "$(DEMO_PROMPT)" --output demo.mp4
@@ -69,6 +69,9 @@ dist: $(BUILD_DEPS)
 	@cmake --preset release --log-level=NOTICE -DUPSLOPE_CUDA=$(CUDA) $(CMAKE_FLAGS)
 	@cmake --build --preset release -j $(JOBS)
 	scripts/dist build/release $(ARCHIVE)
+
+check-cann:
+	platforms/ascend/check/run "$(CANN_INCLUDE)"
 
 bench-cpu: program .deps/reference/installed
 	.deps/reference/bin/python bench/wan_cpu.py build/bin/upslope

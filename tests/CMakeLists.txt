@@ -1,12 +1,15 @@
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
+add_subdirectory(cann_emulator)
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX /cann_emulator/)
 add_executable(upslope_tests ${sources})
 target_include_directories(upslope_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(upslope_tests PRIVATE upslope GTest::gtest_main)
 target_compile_options(upslope_tests PRIVATE -O1)
-add_dependencies(upslope_tests upslope_program)
+add_dependencies(upslope_tests upslope_program cann_emulator)
 gtest_discover_tests(upslope_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES PROPERTIES TIMEOUT 600)
 
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/data ${PROJECT_BINARY_DIR}/share/upslope/test-data SYMBOLIC)

@@ -127,10 +127,13 @@ void bench(const Arguments& arguments) {
   std::error_code unreadable;
   require_input(is_random || std::filesystem::is_directory(name, unreadable),
                 "--model {} is unknown. Give wan-1.3b, wan-14b or a model's folder", name);
+  require_input(is_random || !arguments.has("layers"), "--layers applies to wan-1.3b and wan-14b only. Leave it out");
   // Opened anew for each stage, so that one stage's weights do not count towards the next one's memory.
   const auto open_model = [&] {
     std::optional<WanModel> random = WanModel::random(name);
-    return random ? std::move(*random) : WanModel::open(name);
+    if (!random) return WanModel::open(name);
+    random->transformer.layers = arguments.whole("layers", random->transformer.layers, 1, 1000);
+    return std::move(*random);
   };
 
   const std::map<std::string, Json (Bench::*)()> known{
@@ -158,6 +161,7 @@ void bench(const Arguments& arguments) {
             {"hardware", traits.description},
             {"dtype", format_as(placement.dtype)},
             {"height", settings.height},
+            {"layers", model.transformer.layers},
             {"width", settings.width},
             {"num_frames", settings.num_frames}};
   for (const std::string& stage : stages) {
@@ -176,6 +180,7 @@ Command bench_command() {
           .flags = with_shared_flags({
               {"model", "NAME", "wan-1.3b (the default), wan-14b, or a model's folder"},
               {"stages", "STAGE", "Any of denoise, decode and encode; all by default", Flag::Takes::several},
+              {"layers", "N", "Cuts a random model's transformer to this many blocks"},
               {"warmups", "N", "Runs of each stage that are not timed; 1 by default"},
               {"repeats", "N", "Timed runs, of which the median is shown; 3 by default"},
           }),

@@ -48,6 +48,7 @@ struct Command {
 Command generate_command();
 Command devices_command();
 Command bench_command();
+Command selftest_command();
 
 /// `flags`, and then those that several commands share: the clip's size, and where it is computed.
 std::vector<Flag> with_shared_flags(std::vector<Flag> flags);

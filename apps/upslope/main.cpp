@@ -91,7 +91,7 @@ Arguments arguments_of(const CLI::App& parser, const Command& command) {
 }
 
 void run(std::span<char*> words) {
-  const std::vector<Command> commands{generate_command(), devices_command(), bench_command()};
+  const std::vector<Command> commands{generate_command(), devices_command(), bench_command(), selftest_command()};
   CLI::App app("Upslope generates video with diffusion transformers, on whatever device you have.", "upslope");
   app.set_version_flag("--version", "upslope " UPSLOPE_VERSION);
   app.require_subcommand(0, 1);

@@ -2,7 +2,6 @@
 #include <thread>
 
 #include "cli/program.h"
-#include "support/stored.h"
 #include "upslope/io/json.h"
 
 namespace upslope::test {
@@ -10,10 +9,6 @@ namespace {
 
 class Generate : public Program {
  protected:
-  Exact tensor_in(const std::string& file, const std::string& name) const {
-    return values_of(Safetensors(here_ / file).weight(name).upload(open_device("cpu"), DType::f32));
-  }
-
   /// ffmpeg is the outside reader of what was written.
   Subprocess::Outcome ffmpeg(const std::string& file, const Words& output) const {
     const fs::path own = install_root() / "libexec/upslope/ffmpeg";
@@ -131,8 +126,8 @@ TEST_F(Program, DevicesListsTheCpu) {
 }
 
 TEST_F(Program, BenchReportsEachStageByOp) {
-  const auto made = run(
-      {"bench", "--model", model_folder("wan-odd"), "--height", "32", "--width", "32", "--num_frames", "5", "--json"});
+  const auto made = run({"bench", "--device", "cpu", "--model", model_folder("wan-odd"), "--height", "32", "--width",
+                         "32", "--num_frames", "5", "--json"});
   ASSERT_EQ(made.status, 0) << made.errors;
   const Json stages = Json::parse(made.output)["stages"];
   for (const auto& [stage, op] :

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "support/files.h"
-#include "upslope/core/platform.h"
+#include "support/stored.h"
 #include "upslope/io/media/subprocess.h"
 
 namespace upslope::test {
@@ -32,6 +31,10 @@ class Program : public testing::Test {
                "generate",     "--model", model_folder("wan-odd"), "--device", "cpu", "--height", "32", "--width", "48",
                "--num_frames", "5",       "--num_inference_steps", "2"} +
            flags;
+  }
+
+  Exact tensor_in(const std::string& file, const std::string& name) const {
+    return values_of(Safetensors(here_ / file).weight(name).upload(open_device("cpu"), DType::f32));
   }
 
   Scratch here_;

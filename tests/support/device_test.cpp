@@ -50,6 +50,7 @@ std::vector<Target> targets(bool also_composed) {
 }
 
 void DeviceTest::SetUp() {
+  setenv("ASCEND_HOME_PATH", (install_root() / "cann_emulator").c_str(), 0);  // unless a real CANN is set up
   try {
     device_ = &open_device(GetParam().platform);
   } catch (const InputError& error) {

@@ -1,0 +1,140 @@
+#pragma once
+
+// What we call of CANN's C interface, in declarations of our own, so that the platform builds without the toolkit.
+// `make check-cann` compares every one with the vendor's headers.
+
+#include <cstddef>
+#include <cstdint>
+
+struct aclTensor;      // NOLINT(readability-identifier-naming)
+struct aclScalar;      // NOLINT(readability-identifier-naming)
+struct aclIntArray;    // NOLINT(readability-identifier-naming)
+struct aclOpExecutor;  // NOLINT(readability-identifier-naming)
+
+namespace upslope::ascend {
+
+using Status = int32_t;
+using Enum = int32_t;
+using Handle = void*;  // of a stream or an event
+
+/// A function that is looked up by its name.
+template <class Signature>
+struct Function {
+  const char* name;
+};
+
+/// An operator runs in two calls. NAMEGetWorkspaceSize takes these parameters, and NAME queues the work.
+template <class... Parameters>
+struct Operator {
+  using Plan = Status(Parameters..., uint64_t* workspace_bytes, aclOpExecutor**);
+  using Launch = Status(void* workspace, uint64_t bytes, aclOpExecutor*, Handle stream);
+  Function<Plan> plan;
+  Function<Launch> launch;
+};
+
+#ifndef UPSLOPE_CONSTANT
+#define UPSLOPE_CONSTANT(ours, theirs, value) inline constexpr int32_t ours = value
+#endif
+#define UPSLOPE_FUNCTION(name, ...) \
+  inline constexpr Function<__VA_ARGS__> name { #name }
+#define UPSLOPE_OPERATOR(name, ...)             \
+  inline constexpr Operator<__VA_ARGS__> name { \
+    {#name "GetWorkspaceSize"}, { #name }       \
+  }
+
+namespace cann {
+
+UPSLOPE_CONSTANT(success, ACL_SUCCESS, 0);
+UPSLOPE_CONSTANT(already_started, ACL_ERROR_REPEAT_INITIALIZE, 100002);
+UPSLOPE_CONSTANT(out_of_memory, ACL_ERROR_RT_MEMORY_ALLOCATION, 207001);
+UPSLOPE_CONSTANT(f32, ACL_FLOAT, 0);
+UPSLOPE_CONSTANT(f16, ACL_FLOAT16, 1);
+UPSLOPE_CONSTANT(i32, ACL_INT32, 3);
+UPSLOPE_CONSTANT(bf16, ACL_BF16, 27);
+UPSLOPE_CONSTANT(any_axes, ACL_FORMAT_ND, 2);
+UPSLOPE_CONSTANT(volume_axes, ACL_FORMAT_NCDHW, 30);
+UPSLOPE_CONSTANT(to_device, ACL_MEMCPY_HOST_TO_DEVICE, 1);
+UPSLOPE_CONSTANT(to_host, ACL_MEMCPY_DEVICE_TO_HOST, 2);
+UPSLOPE_CONSTANT(huge_pages_first, ACL_MEM_MALLOC_HUGE_FIRST, 0);
+UPSLOPE_CONSTANT(card_memory, ACL_HBM_MEM, 1);
+UPSLOPE_CONSTANT(event_joins_streams, ACL_EVENT_SYNC, 1);
+UPSLOPE_CONSTANT(event_tracks_progress, ACL_EVENT_CAPTURE_STREAM_PROGRESS, 2);
+UPSLOPE_CONSTANT(event_tells_time, ACL_EVENT_TIME_LINE, 8);
+UPSLOPE_CONSTANT(event_reached, ACL_EVENT_RECORDED_STATUS_COMPLETE, 1);
+UPSLOPE_CONSTANT(overflow_to_infinity, ACL_RT_OVERFLOW_MODE_INFNAN, 1);
+UPSLOPE_CONSTANT(invalid_argument, ACLNN_ERR_PARAM_INVALID, 161002);
+UPSLOPE_CONSTANT(kernel_not_found, ACLNN_ERR_INNER_FIND_KERNEL_ERROR, 561003);
+
+// NOLINTBEGIN(readability-identifier-naming)
+UPSLOPE_FUNCTION(aclInit, Status(const char* config));
+UPSLOPE_FUNCTION(aclGetRecentErrMsg, const char*());
+UPSLOPE_FUNCTION(aclrtGetDeviceCount, Status(uint32_t*));
+UPSLOPE_FUNCTION(aclrtSetDevice, Status(int32_t));
+UPSLOPE_FUNCTION(aclrtGetSocName, const char*());
+UPSLOPE_FUNCTION(aclrtSetDeviceSatMode, Status(Enum));
+UPSLOPE_FUNCTION(aclrtSynchronizeDevice, Status());
+
+UPSLOPE_FUNCTION(aclrtCreateStream, Status(Handle*));
+UPSLOPE_FUNCTION(aclrtSynchronizeStream, Status(Handle));
+UPSLOPE_FUNCTION(aclrtStreamWaitEvent, Status(Handle stream, Handle event));
+UPSLOPE_FUNCTION(aclrtCreateEventExWithFlag, Status(Handle*, uint32_t));
+UPSLOPE_FUNCTION(aclrtRecordEvent, Status(Handle event, Handle stream));
+UPSLOPE_FUNCTION(aclrtQueryEventStatus, Status(Handle, Enum*));
+UPSLOPE_FUNCTION(aclrtSynchronizeEvent, Status(Handle));
+UPSLOPE_FUNCTION(aclrtEventElapsedTime, Status(float* milliseconds, Handle start, Handle end));
+UPSLOPE_FUNCTION(aclrtDestroyEvent, Status(Handle));
+
+UPSLOPE_FUNCTION(aclrtMalloc, Status(void**, size_t, Enum policy));
+UPSLOPE_FUNCTION(aclrtFree, Status(void*));
+UPSLOPE_FUNCTION(aclrtMallocHost, Status(void**, size_t));
+UPSLOPE_FUNCTION(aclrtGetMemInfo, Status(Enum, size_t* free, size_t* total));
+UPSLOPE_FUNCTION(aclrtMemcpyAsync, Status(void* to, size_t room, const void* from, size_t bytes, Enum, Handle));
+
+UPSLOPE_FUNCTION(aclCreateTensor,
+                 aclTensor*(const int64_t* sizes, uint64_t rank, Enum type, const int64_t* strides, int64_t offset,
+                            Enum format, const int64_t* storage_sizes, uint64_t storage_rank, void* storage));
+UPSLOPE_FUNCTION(aclCreateScalar, aclScalar*(void*, Enum type));
+UPSLOPE_FUNCTION(aclCreateIntArray, aclIntArray*(const int64_t*, uint64_t));
+UPSLOPE_FUNCTION(aclDestroyTensor, Status(const aclTensor*));
+UPSLOPE_FUNCTION(aclDestroyScalar, Status(const aclScalar*));
+UPSLOPE_FUNCTION(aclDestroyIntArray, Status(const aclIntArray*));
+
+using In = const aclTensor*;
+using Out = aclTensor*;
+using Scalar = const aclScalar*;
+using Ints = const aclIntArray*;
+using CubeMath = int8_t;
+inline constexpr CubeMath keep_type = 0;
+inline constexpr CubeMath allow_hf32 = 1;
+
+UPSLOPE_OPERATOR(aclnnInplaceCopy, Out, In);
+UPSLOPE_OPERATOR(aclnnInplaceFillScalar, Out, Scalar);
+UPSLOPE_OPERATOR(aclnnAdd, In, In, Scalar, Out);
+UPSLOPE_OPERATOR(aclnnSub, In, In, Scalar, Out);
+UPSLOPE_OPERATOR(aclnnMul, In, In, Out);
+UPSLOPE_OPERATOR(aclnnDiv, In, In, Out);
+UPSLOPE_OPERATOR(aclnnAdds, In, Scalar, Scalar, Out);
+UPSLOPE_OPERATOR(aclnnMuls, In, Scalar, Out);
+UPSLOPE_OPERATOR(aclnnAddcmul, In, In, In, Scalar, Out);
+UPSLOPE_OPERATOR(aclnnClamp, In, Scalar, Scalar, Out);
+UPSLOPE_OPERATOR(aclnnExp, In, Out);
+UPSLOPE_OPERATOR(aclnnLog, In, Out);
+UPSLOPE_OPERATOR(aclnnRsqrt, In, Out);
+UPSLOPE_OPERATOR(aclnnSilu, In, Out);
+UPSLOPE_OPERATOR(aclnnGeluV2, In, int64_t, Out);
+UPSLOPE_OPERATOR(aclnnReduceSum, In, Ints, bool, Enum, Out);
+UPSLOPE_OPERATOR(aclnnAmax, In, Ints, bool, Out);
+UPSLOPE_OPERATOR(aclnnEmbedding, In, In, Out);
+UPSLOPE_OPERATOR(aclnnMm, In, In, Out, CubeMath);
+UPSLOPE_OPERATOR(aclnnAddmm, In, In, In, Scalar, Scalar, Out, CubeMath);
+UPSLOPE_OPERATOR(aclnnBatchMatMul, In, In, Out, CubeMath);
+UPSLOPE_OPERATOR(aclnnConvolution, In, In, In, Ints, Ints, Ints, bool, Ints, int64_t, Out, CubeMath);
+UPSLOPE_OPERATOR(aclnnLayerNorm, In, Ints, In, In, double, Out, Out, Out);
+UPSLOPE_OPERATOR(aclnnRmsNorm, In, In, double, Out, Out);
+UPSLOPE_OPERATOR(aclnnRotaryPositionEmbedding, In, In, In, int64_t, Out);
+UPSLOPE_OPERATOR(aclnnFlashAttentionScore, In, In, In, In, In, In, In, Ints, double, double, int64_t, int64_t, int64_t,
+                 const char*, int64_t, int64_t, Out, Out, Out, Out);
+// NOLINTEND(readability-identifier-naming)
+
+}  // namespace cann
+}  // namespace upslope::ascend

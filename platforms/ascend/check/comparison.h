@@ -1,0 +1,42 @@
+#pragma once
+
+// Included after the vendor's headers by check/run. It fails to compile wherever cann.h disagrees with them.
+
+#include <type_traits>
+
+#define UPSLOPE_CONSTANT(ours, theirs, value) static_assert((theirs) == (value), #theirs)
+#include "ascend/cann.h"
+
+namespace upslope::ascend {
+
+/// A type as a call passes it: without const, and with a 32-bit enum as our Enum.
+template <class T>
+struct Passed {
+  using type = T;
+};
+template <class T>
+  requires(std::is_enum_v<T> && sizeof(T) == sizeof(Enum))
+struct Passed<T> {
+  using type = Enum;
+};
+template <class T>
+struct Passed<T*> {
+  using type = typename Passed<std::remove_const_t<T>>::type*;
+};
+template <class Result, class... Parameters>
+struct Passed<Result(Parameters...)> {
+  using type = typename Passed<Result>::type(typename Passed<Parameters>::type...);
+};
+
+template <class Theirs, class Ours>
+constexpr bool agrees(Theirs* /*theirs*/, Function<Ours> /*ours*/) {
+  return std::is_same_v<typename Passed<Theirs>::type, typename Passed<Ours>::type>;
+}
+
+}  // namespace upslope::ascend
+
+#define CHECK_FUNCTION(name) static_assert(agrees(::name, upslope::ascend::cann::name), #name)
+#define CHECK_OPERATOR(name)                                                          \
+  static_assert(agrees(::name##GetWorkspaceSize, upslope::ascend::cann::name.plan) && \
+                    agrees(::name, upslope::ascend::cann::name.launch),               \
+                #name)

@@ -1,0 +1,83 @@
+#include "ascend/kernels.h"
+#include "ascend/operators.h"
+#include "upslope/core/copy.h"
+
+namespace upslope::ascend {
+namespace {
+
+/// `x` with size 1 on the axes that it only repeats, where `other` has their full size. aclnn broadcasts such an axis
+/// for nothing, but would write out one of stride 0.
+Tensor unexpanded(Tensor x, const Tensor& other) {
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (x.stride(axis) == 0 && other.stride(axis) != 0) x = x.narrow(axis, 0, 1);
+  }
+  return x;
+}
+
+void copy(const op::Copy& /*op*/, const Tensor& from, const Tensor& to) {
+  run(cann::aclnnInplaceCopy, to, unexpanded(from, to));
+}
+
+void fill(const op::Fill& op, const Tensor& to) { run(cann::aclnnInplaceFillScalar, to, op.value); }
+
+void affine(float scale, float shift, const Tensor& x, const Tensor& y) {
+  if (shift == 0) {
+    run(cann::aclnnMuls, x, scale, y);
+  } else if (scale == 1) {
+    run(cann::aclnnAdds, x, shift, 1, y);
+  } else {
+    const Tensor scaled({x.shape(), DType::f32}, x.device());  // so that there is one rounding
+    run(cann::aclnnMuls, cast(x, DType::f32), scale, scaled);
+    run(cann::aclnnAdds, scaled, shift, 1, y);
+  }
+}
+
+void binary(const op::Binary& op, const Tensor& a, const Tensor& b, const Tensor& y) {
+  const Tensor left = unexpanded(a, b);
+  const Tensor right = unexpanded(b, a);
+  switch (op.function) {
+    case BinaryFunction::add: run(cann::aclnnAdd, left, right, 1, y); break;
+    case BinaryFunction::subtract: run(cann::aclnnSub, left, right, 1, y); break;
+    case BinaryFunction::multiply: run(cann::aclnnMul, left, right, y); break;
+    case BinaryFunction::divide: run(cann::aclnnDiv, left, right, y); break;
+  }
+}
+
+void reduce(const op::Reduce& op, const Tensor& x, const Tensor& y) {
+  const Shape last_axis{x.rank() - 1};
+  if (op.reduction == Reduction::sum) {
+    run(cann::aclnnReduceSum, x, last_axis, true, type_of(y.dtype()), y);
+  } else {
+    run(cann::aclnnAmax, x, last_axis, true, y);
+  }
+}
+
+void gather(const op::Gather& /*op*/, const Tensor& table, const Tensor& indices, const Tensor& y) {
+  run(cann::aclnnEmbedding, table, indices, y);
+}
+
+}  // namespace
+
+void unary(const op::Unary& op, const Tensor& x, const Tensor& y) {
+  constexpr int64_t tanh_form = 1;
+  switch (op.function) {
+    case UnaryFunction::affine: affine(op.a, op.b, x, y); break;
+    case UnaryFunction::clamp: run(cann::aclnnClamp, x, op.a, op.b, y); break;
+    case UnaryFunction::exp: run(cann::aclnnExp, x, y); break;
+    case UnaryFunction::log: run(cann::aclnnLog, x, y); break;
+    case UnaryFunction::rsqrt: run(cann::aclnnRsqrt, x, y); break;
+    case UnaryFunction::silu: run(cann::aclnnSilu, x, y); break;
+    case UnaryFunction::gelu_tanh: run(cann::aclnnGeluV2, x, tanh_form, y); break;
+  }
+}
+
+void add_elementwise_kernels(KernelTable& table) {
+  table.add(copy);
+  table.add(fill);
+  table.add(unary);
+  table.add(binary);
+  table.add(reduce);
+  table.add(gather);
+}
+
+}  // namespace upslope::ascend

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "upslope/core/kernel_table.h"
+#include "upslope/core/op_attributes.h"
+
+namespace upslope::ascend {
+
+void add_elementwise_kernels(KernelTable& table);
+void add_product_kernels(KernelTable& table);
+
+/// Gives the names of the ops that are left to their composed forms, because this CANN lacks an operator.
+std::vector<std::string_view> add_fused_kernels(KernelTable& table);
+
+void unary(const op::Unary& op, const Tensor& x, const Tensor& y);
+
+}  // namespace upslope::ascend

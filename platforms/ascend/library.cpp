@@ -1,0 +1,73 @@
+#include "ascend/library.h"
+
+#include <dlfcn.h>
+
+#include <filesystem>
+#include <unordered_map>
+#include <vector>
+
+#include "upslope/core/environment.h"
+
+namespace upslope::ascend {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view source_remedy =
+    "Run `source /usr/local/Ascend/cann/set_env.sh` (before CANN 8.5, /usr/local/Ascend/ascend-toolkit/set_env.sh)";
+constexpr std::string_view kernel_remedy =
+    "Install CANN's kernel (ops) package for this chip, of the toolkit's version";
+
+std::vector<void*> open_libraries() {
+  const fs::path home = environment("ASCEND_HOME_PATH");
+  require<Error>(!home.empty(), "ASCEND_HOME_PATH is not set. If CANN is installed: {}", source_remedy);
+  std::vector<void*> libraries;
+  // Up to 8.3 the operators are in libopapi.so. Later they are split by subject.
+  for (const char* name : {"libascendcl.so", "libnnopbase.so", "libopapi.so", "libopapi_math.so", "libopapi_nn.so",
+                           "libopapi_transformer.so"}) {
+    const fs::path file = home / "lib64" / name;
+    if (!libraries.empty() && !fs::exists(file)) continue;
+    void* library = dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL);
+    if (library == nullptr) {
+      throw Error("CANN does not load: {}. {}, and check that the Ascend driver is installed", dlerror(),
+                  source_remedy);
+    }
+    libraries.push_back(library);
+  }
+  return libraries;
+}
+
+}  // namespace
+
+void* find_symbol(const char* name) {
+  static const std::vector<void*> libraries = open_libraries();
+  thread_local std::unordered_map<std::string_view, void*> known;
+  const auto [entry, is_new] = known.try_emplace(name);
+  for (size_t i = 0; is_new && entry->second == nullptr && i < libraries.size(); ++i) {
+    entry->second = dlsym(libraries[i], name);
+  }
+  return entry->second;
+}
+
+void* need_symbol(const char* name) {
+  void* symbol = find_symbol(name);
+  if (symbol == nullptr) {
+    throw Error("the CANN in {} has no {}. {}", environment("ASCEND_HOME_PATH"), name,
+                std::string_view(name).starts_with("aclnn") ? kernel_remedy : "Install CANN 8.1 or later");
+  }
+  return symbol;
+}
+
+std::string recent_error() {
+  const char* text = need(cann::aclGetRecentErrMsg)();
+  const std::string whole = text == nullptr ? "" : text;
+  return whole.substr(0, whole.find_last_not_of(" .\r\n") + 1);
+}
+
+void check(Status status, std::string_view function) {
+  if (status == cann::success) return;
+  throw Error("{} failed with {}: {}{}", function, status, recent_error(),
+              status == cann::kernel_not_found ? fmt::format(". {}", kernel_remedy) : "");
+}
+
+}  // namespace upslope::ascend

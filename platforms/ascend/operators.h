@@ -1,0 +1,109 @@
+#pragma once
+
+// Calls aclnn's operators on our tensors: run(cann::aclnnAdd, a, b, 1, y).
+
+#include <memory>
+#include <type_traits>
+
+#include "ascend/library.h"
+#include "upslope/core/tensor.h"
+
+namespace upslope::ascend {
+
+Enum type_of(DType dtype);
+
+/// A tensor that is to be seen as [batch, channels, t, h, w], though its channels are its last axis.
+struct Volume {
+  Tensor channels_last;
+};
+
+/// One argument as the C interface takes it. It lasts until the operator is queued.
+template <class Parameter>
+class Argument {
+ public:
+  Argument(Parameter value) : value_(value) {}
+  Parameter get() const { return value_; }
+  static Device* device() { return nullptr; }
+
+ private:
+  Parameter value_;
+};
+
+template <class Descriptor>
+class OwnedArgument {
+ public:
+  Descriptor* get() const { return descriptor_.get(); }
+  Device* device() const { return tensor_ ? &tensor_.device() : nullptr; }
+
+ protected:
+  void own(Descriptor* descriptor, Function<Status(const Descriptor*)> destroy) {
+    if (descriptor == nullptr) throw Error("CANN made no descriptor: {}", recent_error());
+    descriptor_ = {descriptor, need(destroy)};
+  }
+
+  Tensor tensor_;
+
+ private:
+  std::unique_ptr<Descriptor, Status (*)(const Descriptor*)> descriptor_{nullptr, nullptr};
+};
+
+/// An absent tensor is a null one.
+template <>
+class Argument<cann::Out> : public OwnedArgument<aclTensor> {
+ public:
+  Argument(const Tensor& tensor = {}) : Argument(tensor, cann::any_axes) {}
+  Argument(const Volume& volume) : Argument(volume.channels_last.permute({0, 4, 1, 2, 3}), cann::volume_axes) {}
+
+ private:
+  Argument(const Tensor& tensor, Enum format);
+};
+
+template <>
+class Argument<cann::In> : public Argument<cann::Out> {
+ public:
+  using Argument<cann::Out>::Argument;
+};
+
+template <>
+class Argument<cann::Scalar> : public OwnedArgument<aclScalar> {
+ public:
+  Argument(float value);
+};
+
+template <>
+class Argument<cann::Ints> : public OwnedArgument<aclIntArray> {
+ public:
+  Argument() = default;
+  Argument(const Shape& values);
+};
+
+/// Queues a planned operator on the device's current stream, with its workspace from the pool.
+void launch(Function<Operator<>::Launch> function, aclOpExecutor* executor, uint64_t workspace_bytes, Device& device);
+
+/// Gives the planning call's status, and queues the work if that is success.
+template <class... Parameters>
+[[nodiscard]] Status try_run(const Operator<Parameters...>& op,
+                             const std::type_identity_t<Argument<Parameters>>&... arguments) {
+  Device* device = nullptr;
+  ((device = device == nullptr ? arguments.device() : device), ...);
+  uint64_t workspace_bytes = 0;
+  aclOpExecutor* executor = nullptr;
+  const Status status = need(op.plan)(arguments.get()..., &workspace_bytes, &executor);
+  if (status == cann::success) launch(op.launch, executor, workspace_bytes, *device);
+  return status;
+}
+
+template <class... Parameters>
+void run(const Operator<Parameters...>& op, const std::type_identity_t<Argument<Parameters>>&... arguments) {
+  check(try_run(op, arguments...), op.plan.name);
+}
+
+template <class... Parameters>
+bool is_installed(const Operator<Parameters...>& op) {
+  return find_symbol(op.plan.name) != nullptr;
+}
+
+/// Fresh memory, for a result that another operator then reads.
+inline Tensor temporary_like(const Tensor& x) { return {x.spec(), x.device()}; }
+
+}  // namespace upslope::ascend
