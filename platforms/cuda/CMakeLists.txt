@@ -23,11 +23,11 @@ enable_language(CUDA)
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--extended-lambda;-Xcompiler=-fvisibility=hidden>")
 
 # These exist for one architecture, whatever the rest are compiled for.
-file(GLOB hopper_sources CONFIGURE_DEPENDS hopper/*.cu)
+file(GLOB hopper_sources CONFIGURE_DEPENDS hopper/*.cu hopper/*.cpp)
 add_library(upslope_cuda_hopper OBJECT ${hopper_sources})
 set_target_properties(upslope_cuda_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 target_include_directories(upslope_cuda_hopper PRIVATE ${PROJECT_SOURCE_DIR}/platforms)
-target_link_libraries(upslope_cuda_hopper PRIVATE upslope_core)
+target_link_libraries(upslope_cuda_hopper PRIVATE upslope_core CUDA::toolkit)
 
 upslope_add_platform(cuda ORDER 10)
 target_include_directories(upslope_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})

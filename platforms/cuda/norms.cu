@@ -135,9 +135,9 @@ __global__ void __launch_bounds__(most_threads)
 /// How the rows of x are spread over threads.
 class RowLaunch {
  public:
-  RowLaunch(const Tensor& x, const Tensor& y)
+  RowLaunch(const Tensor& x, Tensor y)
       : x_(as_rows(x)),
-        y_(y),
+        y_(std::move(y)),
         group_(static_cast<int64_t>(std::bit_ceil<uint64_t>(divide_up(x.size(-1), octets_per_thread * octet_size)))) {}
 
   bool is_possible() const {

@@ -7,36 +7,30 @@
 //  - a row's reference for the softmax moves only when a score is far above it, so most tiles need no row maximum and
 //    no rescaling.
 
-#include <cudaTypedefs.h>
 #include <cuda_bf16.h>
 
 #include <cmath>
 #include <limits>
 #include <numbers>
 
-#include "cuda/elements.cuh"
-#include "cuda/hopper/instructions.cuh"
-#include "cuda/kernels.h"
+#include "cuda/hopper/launch.h"
+#include "cuda/hopper/ring.cuh"
 #include "cuda/runtime.h"
+#include "upslope/core/op_attributes.h"
 
-namespace upslope::cuda {
-namespace hopper {
+namespace upslope::cuda::hopper {
 namespace {
 
 constexpr int dim = 128;
 constexpr int tile_keys = 128;
 constexpr int box_dim = 64;  // the widest that a swizzled row can be, so a tile is two boxes
-constexpr uint32_t box_bytes = tile_keys * box_dim * sizeof(__nv_bfloat16);
+constexpr uint32_t row_bytes = box_dim * sizeof(__nv_bfloat16);
+constexpr uint32_t box_bytes = tile_keys * row_bytes;
 constexpr uint32_t tile_bytes = 2 * box_bytes;
-constexpr int stages = 3;
 constexpr int warp_queries = 16;
-constexpr int computing_warps = 8;
 constexpr int cluster_blocks = 2;
 constexpr int cluster_queries = cluster_blocks * computing_warps * warp_queries;
-constexpr int threads = 3 * warpgroup_threads;
-constexpr uint32_t swizzle_period = 1024;
-constexpr uint32_t ring_bytes = (stages * tile_bytes) + swizzle_period;  // the tiles, and then their barriers
-constexpr uint32_t shared_bytes = (2 * ring_bytes) + swizzle_period;
+using Tiles = Ring<3, tile_bytes, cluster_blocks>;
 
 struct Problem {
   CUtensorMap k;
@@ -69,62 +63,6 @@ struct Job {
         sample(index / problem.bands / problem.heads) {}
 };
 
-/// Tiles on their way through shared memory. The loader and each computing thread keep a place of their own in it.
-class Ring {
- public:
-  __device__ explicit Ring(uint32_t address) : address_(address) {}
-
-  __device__ void initialise() const {
-    for (int stage = 0; stage < stages; ++stage) {
-      filled(stage).initialise(1);
-      drained(stage).initialise(cluster_blocks * computing_warps);
-    }
-  }
-
-  /// Each block fetches one box of the tile, for both.
-  __device__ void load(const CUtensorMap& map, const Job& job, int key) {
-    const int box = static_cast<int>(blockIdx.x % cluster_blocks);
-    drained(stage_).wait(parity_ ^ 1);
-    filled(stage_).arrive_expecting(tile_bytes);
-    broadcast_box(tile() + (box * box_bytes), map, {box * box_dim, key, job.head, job.sample}, filled(stage_),
-                  (1 << cluster_blocks) - 1);
-    advance();
-  }
-
-  __device__ uint64_t await_tile() const {
-    filled(stage_).wait(parity_);
-    return matrix_descriptor(tile(), box_bytes);
-  }
-
-  __device__ void release_tile() {
-    if (const uint32_t lane = threadIdx.x % warp_threads; lane < cluster_blocks) drained(stage_).arrive_in(lane);
-    advance();
-  }
-
- private:
-  __device__ uint32_t tile() const { return address_ + (stage_ * tile_bytes); }
-  __device__ Barrier filled(int stage) const { return {address_ + (stages * tile_bytes) + (16 * stage)}; }
-  __device__ Barrier drained(int stage) const { return {filled(stage).address + 8}; }
-
-  __device__ void advance() {
-    if (++stage_ < stages) return;
-    stage_ = 0;
-    parity_ ^= 1;
-  }
-
-  uint32_t address_;
-  int stage_ = 0;
-  uint32_t parity_ = 0;
-};
-
-__device__ int row_of(int value) { return (value / 2) % 2; }
-__device__ int column_of(int value) { return (value / 4 * 8) + (static_cast<int>(threadIdx.x % 4) * 2) + (value % 2); }
-
-__device__ uint32_t to_pair(float low, float high) {
-  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-  return *reinterpret_cast<const uint32_t*>(&pair);
-}
-
 /// The running softmax of a thread's two rows.
 struct Softmax {
   float reference[2] = {};
@@ -147,8 +85,8 @@ struct Softmax {
     for (int i = 0; i < 64; i += 2) {
       highest[row_of(i)] = __vimax3_s32(highest[row_of(i)], __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
     }
-    const bool moves =
-        first_key == 0 || __any_sync(whole_warp, max(highest[0], highest[1]) > __float_as_int(headroom)) != 0;
+    const bool is_high = max(highest[0], highest[1]) > __float_as_int(headroom);
+    const bool moves = first_key == 0 || __any_sync(whole_warp, is_high ? 1 : 0) != 0;
     if (moves) move_references(scores, first_key == 0);
 #pragma unroll
     for (int i = 0; i < 64; ++i) {
@@ -174,28 +112,31 @@ struct Softmax {
   }
 };
 
-__device__ void queue_scores(Sums& scores, Pairs& q, uint64_t keys) {
+__device__ void queue_scores(Sums& scores, Pairs& q, uint32_t tile) {
+  const uint64_t keys = matrix_descriptor<row_bytes>(tile);
   pin(q);
   begin_products();
 #pragma unroll
   for (int step = 0; step < dim / 16; ++step) {
-    queue_product<false>(scores, &q[4 * step], keys + (((step / 4 * box_bytes) + (step % 4 * 32)) >> 4), step > 0);
+    queue_product<false>(scores, &q[4 * step], advanced(keys, (step / 4 * box_bytes) + (step % 4 * row_bytes / 4)),
+                         step > 0);
   }
   commit_products();
 }
 
-__device__ void queue_results(Sums& results, Pairs& weights, uint64_t values) {
+__device__ void queue_results(Sums& results, Pairs& weights, uint32_t tile) {
+  const uint64_t values = matrix_descriptor<row_bytes>(tile, 8 * row_bytes, box_bytes);
   pin(weights);
   pin(results);
   begin_products();
 #pragma unroll
   for (int step = 0; step < tile_keys / 16; ++step) {
-    queue_product<true>(results, &weights[4 * step], values + ((step * 16 * 128) >> 4), true);
+    queue_product<true>(results, &weights[4 * step], advanced(values, step * 16 * row_bytes), true);
   }
   commit_products();
 }
 
-__device__ void compute(const Problem& problem, const Job& job, Ring& keys, Ring& values, int own_turn,
+__device__ void compute(const Problem& problem, const Job& job, Tiles& keys, Tiles& values, int own_turn,
                         int other_turn) {
   const int warp = static_cast<int>((blockIdx.x % cluster_blocks * computing_warps) + (threadIdx.x / warp_threads));
   const int first_query =
@@ -229,7 +170,7 @@ __device__ void compute(const Problem& problem, const Job& job, Ring& keys, Ring
 
   // One tile's softmax runs under the last tile's product with the values, and under the other warpgroup's products.
   for (int key = tile_keys; key < problem.keys; key += tile_keys) {
-    const uint64_t key_tile = keys.await_tile();
+    const uint32_t key_tile = keys.await_tile();
     await_signal(own_turn);
     queue_scores(scores, q, key_tile);
     queue_results(results, weights, values.await_tile());
@@ -279,67 +220,35 @@ __device__ void compute(const Problem& problem, const Job& job, Ring& keys, Ring
 }
 
 __global__ void __launch_bounds__(threads, 1) attention_kernel(const __grid_constant__ Problem problem) {
-  extern __shared__ std::byte shared[];
-  const uint32_t start = (shared_address(shared) + swizzle_period - 1) & -swizzle_period;
-  Ring keys(start);
-  Ring values(start + ring_bytes);
-  if (threadIdx.x == 0) {
-    keys.initialise();
-    values.initialise();
-  }
-  sync_cluster();
-
-  const int first_job = static_cast<int>(blockIdx.x / cluster_blocks);
-  const int clusters = static_cast<int>(gridDim.x / cluster_blocks);
-  const int warpgroup = __shfl_sync(whole_warp, static_cast<int>(threadIdx.x / warpgroup_threads), 0);
-  if (warpgroup == 2) {
-    give_up_registers<24>();
-    if (threadIdx.x % warpgroup_threads == 0) {
-      for (int index = first_job; index < problem.jobs; index += clusters) {
-        const Job job(problem, index);
-        for (int key = 0; key < problem.keys; key += tile_keys) {
-          keys.load(problem.k, job, key);
-          values.load(problem.v, job, key);
-        }
-      }
+  Tiles keys(0);
+  Tiles values(1);
+  const auto for_each_job = [&](auto body) {
+    const int clusters = static_cast<int>(gridDim.x / cluster_blocks);
+    for (int index = static_cast<int>(blockIdx.x / cluster_blocks); index < problem.jobs; index += clusters)
+      body(Job(problem, index));
+  };
+  // Each block fetches one box of a tile, for both.
+  const auto load = [&](const Job& job) {
+    const int box = static_cast<int>(blockIdx.x % cluster_blocks);
+    for (int key = 0; key < problem.keys; key += tile_keys) {
+      const auto from = [&](const CUtensorMap& map) {
+        return [&](uint32_t tile, Barrier arrived) {
+          broadcast_box(tile + (box * box_bytes), map, {box * box_dim, key, job.head, job.sample}, arrived,
+                        (1 << cluster_blocks) - 1);
+        };
+      };
+      keys.load(tile_bytes, from(problem.k));
+      values.load(tile_bytes, from(problem.v));
     }
-    sync_cluster();  // neither block may end while the other still signals to it
-  } else {
-    take_registers<240>();
+  };
+  const auto take_turns = [&](int warpgroup) {
     const int own_turn = 1 + warpgroup;
     const int other_turn = 2 - warpgroup;
     if (warpgroup == 1) signal(other_turn);
-    for (int index = first_job; index < problem.jobs; index += clusters) {
-      compute(problem, Job(problem, index), keys, values, own_turn, other_turn);
-    }
+    for_each_job([&](const Job& job) { compute(problem, job, keys, values, own_turn, other_turn); });
     if (warpgroup == 0) await_signal(own_turn);
-    sync_cluster();
-  }
-}
-
-/// Boxes of [tile_keys, box_dim] from x [batch, tokens, heads, dim]. Past the last token they hold zeros.
-CUtensorMap tiles_of(const Tensor& x) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-          "asking the driver for TMA");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  const auto size = [&](int axis) { return static_cast<cuuint64_t>(x.size(axis)); };
-  const auto step = [&](int axis) -> cuuint64_t {
-    return (x.size(axis) > 1 ? x.stride(axis) : dim) * sizeof(__nv_bfloat16);
   };
-  const std::array<cuuint64_t, 4> sizes{dim, size(1), size(2), size(0)};
-  const std::array<cuuint64_t, 3> strides{step(1), step(2), step(0)};
-  const std::array<cuuint32_t, 4> box{box_dim, tile_keys, 1, 1};
-  const std::array<cuuint32_t, 4> every_element{1, 1, 1, 1};
-  CUtensorMap map{};
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 4, x.data(), sizes.data(), strides.data(), box.data(),
-             every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  check(status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "describing keys to the copy engine");
-  return map;
+  specialise([&] { for_each_job(load); }, take_turns);
 }
 
 bool attention(const op::Attention& op, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bias,
@@ -350,6 +259,7 @@ bool attention(const op::Attention& op, const Tensor& q, const Tensor& k, const 
   if (q.dtype() != DType::bf16 || q.size(3) != dim || bias || !fits) return false;
   if (!has_aligned_rows(q) || !has_aligned_rows(k) || !has_aligned_rows(v)) return false;
 
+  const auto tiles_of = [](const Tensor& x) { return boxes_of(x.transpose(1, 2), {1, 1, tile_keys, box_dim}); };
   const Problem problem{.k = tiles_of(k),
                         .v = tiles_of(v),
                         .q = q.data<__nv_bfloat16>(),
@@ -363,23 +273,13 @@ bool attention(const op::Attention& op, const Tensor& q, const Tensor& k, const 
                         .jobs = static_cast<int>(jobs),
                         .scale = op.scale * std::numbers::log2e_v<float>,
                         .last_key_bias = std::log2(static_cast<float>(op.last_key_copies))};
-
-  cudaLaunchAttribute cluster{};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {cluster_blocks, 1, 1};
-  cudaLaunchConfig_t launch{dim3(cluster_blocks), dim3(threads), shared_bytes, stream_of(y), &cluster, 1};
-  int resident = 0;
-  check(cudaFuncSetAttribute(attention_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
-        "sizing attention");
-  check(cudaOccupancyMaxActiveClusters(&resident, attention_kernel, &launch), "sizing attention");
-  launch.gridDim.x *= std::min(resident, problem.jobs);
-  check(cudaLaunchKernelEx(&launch, attention_kernel, problem), "launching attention");
+  launch_resident(reinterpret_cast<const void*>(attention_kernel),
+                  {threads, cluster_blocks, Tiles::room_for(2), problem.jobs}, &problem, y);
   return true;
 }
 
 }  // namespace
-}  // namespace hopper
 
-void add_hopper_kernels(KernelTable& table) { table.add(hopper::attention); }
+void add_attention(KernelTable& table) { table.add(attention); }
 
-}  // namespace upslope::cuda
+}  // namespace upslope::cuda::hopper

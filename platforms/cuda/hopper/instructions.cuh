@@ -3,6 +3,7 @@
 // Hopper's asynchronous instructions, as the PTX manual gives them. Shared memory is named by 32-bit addresses.
 
 #include <cuda.h>
+#include <cuda_bf16.h>
 
 #include <cstdint>
 
@@ -68,7 +69,16 @@ struct Barrier {
   }
 };
 
-/// Copies a box of a 4-D tensor to the same place in each block of the mask, and counts its bytes at their barriers.
+/// Copies a box of a 4-D tensor, and counts its bytes at the barrier. The corner starts with the innermost axis.
+__device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int4 corner, Barrier barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
+      "[%6];" ::"r"(to),
+      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier.address)
+      : "memory");
+}
+
+/// The same, to the same place in each block of the mask.
 __device__ inline void broadcast_box(uint32_t to, const CUtensorMap& map, int4 corner, Barrier barrier,
                                      uint16_t blocks) {
   asm volatile(
@@ -78,16 +88,31 @@ __device__ inline void broadcast_box(uint32_t to, const CUtensorMap& map, int4 c
       : "memory");
 }
 
-/// Names a matrix of 128-byte swizzled rows. Where it is transposed, its next 64 columns lie `column_step` bytes on.
-__device__ inline uint64_t matrix_descriptor(uint32_t address, uint32_t column_step) {
-  constexpr uint64_t eight_rows = 8 * 128;
-  constexpr uint64_t swizzle_128 = 1;
-  return ((address & 0x3ffffU) >> 4) | (uint64_t{column_step >> 4} << 16) | ((eight_rows >> 4) << 32) |
-         (swizzle_128 << 62);
+/// Names a matrix of swizzled rows, whose every eight lie `eight_rows` bytes apart. Where it is transposed, its next 64
+/// columns lie `column_step` bytes on. The swizzle goes by the address alone, so a matrix may start on any row.
+template <uint32_t RowBytes>
+__device__ uint64_t matrix_descriptor(uint32_t address, uint32_t eight_rows = 8 * RowBytes, uint32_t column_step = 0) {
+  static_assert(RowBytes == 128 || RowBytes == 64);
+  constexpr uint64_t swizzle = RowBytes == 128 ? 1 : 2;
+  return ((address & 0x3ffffU) >> 4) | (uint64_t{column_step >> 4} << 16) | (uint64_t{eight_rows >> 4} << 32) |
+         (swizzle << 62);
 }
 
-/// A warpgroup's 64 x 128 fp32 sums. Thread t of a warp holds rows t / 4 and t / 4 + 8 of the warp's 16: value i is in
-/// the second if i & 2, at column i / 4 * 8 + t % 4 * 2 + i % 2.
+__device__ inline uint64_t advanced(uint64_t descriptor, uint32_t bytes) { return descriptor + (bytes >> 4); }
+
+// Of a warpgroup's 64 rows of sums, thread t of a warp holds rows t / 4 and t / 4 + 8 of the warp's 16. These say in
+// which of the two, and in which column, each of its values lies.
+__device__ inline int row_of(int value) { return (value / 2) % 2; }
+__device__ inline int column_of(int value) {
+  return (value / 4 * 8) + (static_cast<int>(threadIdx.x % 4) * 2) + (value % 2);
+}
+
+__device__ inline uint32_t to_pair(float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return *reinterpret_cast<const uint32_t*>(&pair);
+}
+
+/// 64 x 128 fp32 sums.
 using Sums = float[64];
 /// A warpgroup's 64 x 128 bf16 left operand. Pair i holds what would be values 2i and 2i + 1 of Sums.
 using Pairs = uint32_t[32];
@@ -113,10 +138,31 @@ __device__ void queue_product(Sums& sums, const uint32_t* a, uint64_t b, bool ac
         "n"(TransposedB ? 1 : 0));
 }
 
+/// Queues sums += a b for 64 x 96 sums, with both factors in shared memory.
+__device__ inline void queue_product(float (&sums)[48], uint64_t a, uint64_t b) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n96k16.f32.bf16.bf16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, "
+      "%24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, "
+      "%46, %47"
+      "}, %48, %49, 1, 1, 1, 0, 0;"
+      : UPSLOPE_EIGHT(sums, 0), UPSLOPE_EIGHT(sums, 8), UPSLOPE_EIGHT(sums, 16), UPSLOPE_EIGHT(sums, 24),
+        UPSLOPE_EIGHT(sums, 32), UPSLOPE_EIGHT(sums, 40)
+      : "l"(a), "l"(b));
+}
+
+/// The same for 64 x 8.
+__device__ inline void queue_product(float (&sums)[4], uint64_t a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {%0, %1, %2, %3}, %4, %5, 1, 1, 1, 0, 0;"
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+               : "l"(a), "l"(b));
+}
+
 #undef UPSLOPE_EIGHT
 
 /// Keeps the compiler from moving a use of these registers across this point.
-__device__ inline void pin(Sums& sums) {
+template <int Count>
+__device__ void pin(float (&sums)[Count]) {
 #pragma unroll
   for (float& value : sums) asm volatile("" : "+f"(value)::"memory");
 }
@@ -133,6 +179,8 @@ template <int Pending>
 __device__ void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
+
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 __device__ inline float power_of_two(float x) {
   float y = 0;

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+
+#include "upslope/core/kernel_table.h"
+
+namespace upslope::cuda::hopper {
+
+/// Describes the boxes of a 4-D bf16 tensor to the copy engine. A box's last axis is one swizzled row, of 64 or 128
+/// bytes, and what lies outside the tensor is zero.
+CUtensorMap boxes_of(const Tensor& x, const std::array<uint32_t, 4>& box);
+
+struct Grid {
+  int threads;
+  int cluster_blocks;
+  uint32_t shared_bytes;
+  int jobs;
+};
+
+/// Starts as many clusters as fit the card at once, and no more than the jobs. The kernel takes `problem` by value.
+void launch_resident(const void* kernel, const Grid& grid, const void* problem, const Tensor& y);
+
+void add_attention(KernelTable& table);
+void add_convolution(KernelTable& table);
+
+}  // namespace upslope::cuda::hopper

@@ -1,0 +1,83 @@
+#pragma once
+
+#include "cuda/elements.cuh"
+#include "cuda/hopper/instructions.cuh"
+
+namespace upslope::cuda::hopper {
+
+// A block has two warpgroups that compute, and a third of which one thread loads.
+constexpr int computing_warps = 8;
+constexpr int threads = 3 * warpgroup_threads;
+constexpr uint32_t swizzle_period = 1024;
+
+/// Runs load() in one thread and compute(warpgroup) in the first two warpgroups, which get the third's registers.
+template <class Load, class Compute>
+__device__ void specialise(Load load, Compute compute) {
+  sync_cluster();  // the barriers are initialised
+  const int warpgroup = __shfl_sync(whole_warp, static_cast<int>(threadIdx.x / warpgroup_threads), 0);
+  if (warpgroup == 2) {
+    give_up_registers<24>();
+    if (threadIdx.x % warpgroup_threads == 0) load();
+    sync_cluster();  // no block may end while another still signals to it
+  } else {
+    take_registers<240>();
+    compute(warpgroup);
+    sync_cluster();
+  }
+}
+
+/// Tiles on their way through shared memory, to each of a cluster's `Blocks`. The loader and every computing thread
+/// keep a place of their own in it.
+template <int Stages, uint32_t TileBytes, int Blocks>
+class Ring {
+ public:
+  static_assert(TileBytes % swizzle_period == 0);
+  static constexpr uint32_t bytes = (Stages * TileBytes) + swizzle_period;  // the tiles, and then their barriers
+  /// The dynamic shared memory for `count` rings, with room to align the first.
+  static constexpr uint32_t room_for(int count) { return (count * bytes) + swizzle_period; }
+
+  __device__ explicit Ring(int index) {
+    extern __shared__ std::byte shared[];  // NOLINT(readability-redundant-declaration)
+    address_ = ((shared_address(shared) + swizzle_period - 1) & -swizzle_period) + (index * bytes);
+    for (int stage = 0; threadIdx.x == 0 && stage < Stages; ++stage) {
+      filled(stage).initialise(1);
+      drained(stage).initialise(Blocks * computing_warps);
+    }
+  }
+
+  /// Once there is room, calls start(tile, barrier) for copies that bring `coming` bytes in all.
+  template <class Start>
+  __device__ void load(uint32_t coming, Start start) {
+    drained(stage_).wait(parity_ ^ 1);
+    filled(stage_).arrive_expecting(coming);
+    start(tile(), filled(stage_));
+    advance();
+  }
+
+  __device__ uint32_t await_tile() const {
+    filled(stage_).wait(parity_);
+    return tile();
+  }
+
+  __device__ void release_tile() {
+    if (const int lane = static_cast<int>(threadIdx.x % warp_threads); lane < Blocks) drained(stage_).arrive_in(lane);
+    advance();
+  }
+
+ private:
+  __device__ uint32_t tile() const { return address_ + (stage_ * TileBytes); }
+  __device__ Barrier filled(int stage) const { return {address_ + (Stages * TileBytes) + (16 * stage)}; }
+  __device__ Barrier drained(int stage) const { return {filled(stage).address + 8}; }
+
+  __device__ void advance() {
+    if (++stage_ < Stages) return;
+    stage_ = 0;
+    parity_ ^= 1;
+  }
+
+  uint32_t address_;
+  int stage_ = 0;
+  uint32_t parity_ = 0;
+};
+
+}  // namespace upslope::cuda::hopper
