@@ -16,21 +16,20 @@ export UPSLOPE_TEST_FLAN_T5 ?= $(DEPS)/flan-t5-small
 export UPSLOPE_TEST_T5_TOKENIZER ?= $(UPSLOPE_TEST_FLAN_T5)
 
 BUILD_DEPS := .deps/host/installed .deps/bin/ffmpeg
-ifeq ($(CUDA)$(NVCC),ON)
-BUILD_DEPS += .deps/toolkit/installed
-CMAKE_FLAGS += -DCUDAToolkit_ROOT=$(DEPS)/toolkit
-endif
 ifneq ($(filter ON AUTO/%,$(CUDA) $(CUDA)$(NVCC)),)
 BUILD_DEPS += .deps/cuda/installed
 endif
 
-.PHONY: program all demo test test-sanitize test-full test-dist lint format fixtures dist check-cann bench-cpu downloads clean
+.PHONY: default program all demo test test-sanitize test-full test-dist lint format fixtures dist check-cann bench-cpu \
+	downloads clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
-program all: $(BUILD_DEPS)
+default: TARGETS := --target upslope_program cann_emulator
+program: TARGETS := --target upslope_program
+default program all: $(BUILD_DEPS)
 	@cmake --preset default --log-level=NOTICE -DUPSLOPE_CUDA=$(CUDA) $(CMAKE_FLAGS)
-	@cmake --build --preset default -j $(JOBS) $(if $(filter program,$@),--target upslope_program cann_emulator)
+	@cmake --build --preset default -j $(JOBS) $(TARGETS)
 
 demo: program
 	build/bin/upslope generate --prompt "$(DEMO_PROMPT)" --output demo.mp4
@@ -101,9 +100,6 @@ downloads: .deps/flan-t5-small/installed
 	.deps/tools/bin/pip install --quiet --no-deps --upgrade --root-user-action=ignore --target $(@D) \
 		nvidia-cudnn-frontend==1.23.0
 	@touch $@
-
-.deps/toolkit/installed: environments/cuda.yml
-	@scripts/install-environment $< $(@D) && touch $@
 
 .deps/%/installed: environments/%.yml
 	@scripts/install-environment $< $(@D) && touch $@

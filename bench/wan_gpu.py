@@ -124,24 +124,17 @@ def memory(program: str, folder: Path) -> None:
     torch.cuda.empty_cache()
     pynvml.nvmlInit()
     card = pynvml.nvmlDeviceGetHandleByIndex(0)
-    (folder / "two.txt").write_text(f"{PROMPT}\n{PROMPT}\n")
-    for prompts, frames in [
-        ({"prompt": PROMPT}, 17),
-        ({"prompt": PROMPT}, 81),
-        ({"prompt_file": folder / "two.txt"}, 81),
-    ]:
-        job = {**prompts, "num_inference_steps": 3, "output": folder / "out.safetensors", **SIZE}
-        flags = {**job, "model": folder, "device": "cuda", "num_frames": frames}
+    for prompts, frames in [(1, 17), (1, 81), (2, 81)]:
+        (folder / "prompts.txt").write_text(f"{PROMPT}\n" * prompts)
+        files = {"model": folder, "prompt_file": folder / "prompts.txt", "output": folder / "out.safetensors"}
+        flags = {**files, **SIZE, "num_frames": frames, "num_inference_steps": 3, "device": "cuda"}
         samples = [pynvml.nvmlDeviceGetMemoryInfo(card).used]  # this script's own share comes first
         running = threading.Thread(target=upslope, args=(program, "generate"), kwargs=flags)
         running.start()
         while running.is_alive():
             samples.append(pynvml.nvmlDeviceGetMemoryInfo(card).used)
             time.sleep(0.002)
-        print(
-            f"peak with {frames} frames, {'one prompt' if 'prompt' in prompts else 'two prompts'}: {(max(samples) - samples[0]) / GIB:.2f} GiB",
-            flush=True,
-        )
+        print(f"peak of {prompts} x {frames} frames: {(max(samples) - samples[0]) / GIB:.2f} GiB", flush=True)
 
 
 def main() -> None:

@@ -19,8 +19,8 @@ double teraflops(double flops, double seconds) { return flops / seconds / 1e12; 
 
 class Bench {
  public:
-  Bench(const Arguments& arguments, const WanModel& model, Settings settings, Placement placement)
-      : model_(model),
+  Bench(const Arguments& arguments, WanModel model, Settings settings, Placement placement)
+      : model_(std::move(model)),
         settings_(std::move(settings)),
         placement_(placement),
         warmups_(arguments.whole("warmups", 1, 0, 1000)),

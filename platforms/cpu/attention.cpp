@@ -149,6 +149,10 @@ void add_bias(const Tensor& bias, int64_t head, int64_t query, int64_t queries, 
   }
 }
 
+void add_to_row(float* scores, float bias) {
+  for (int64_t column = 0; column < panel_width; ++column) scores[column] += bias;
+}
+
 void attend(const op::Attention& op, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bias,
             const Tensor& y, const Tensor& log_sum_exp) {
   const int64_t queries = q.size(1);
@@ -180,11 +184,7 @@ void attend(const op::Attention& op, const Tensor& q, const Tensor& k, const Ten
         QueryPanel panel = panel_of(i);
         panel.score(packed.keys(head, key), block, scores);
         if (bias) add_bias(bias, head, start + i, std::min(panel_width, count - i), key, block, scores);
-        if (key + block == keys) {
-          for (int64_t column = 0; column < panel_width; ++column) {
-            scores[((block - 1) * panel_width) + column] += last_key_bias;
-          }
-        }
+        if (key + block == keys) add_to_row(scores + ((block - 1) * panel_width), last_key_bias);
         panel.weigh(scores, block);
         panel.accumulate(packed.values(head, key), block, scores);
       }

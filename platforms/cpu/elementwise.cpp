@@ -22,6 +22,7 @@ void for_each_run(const Body& body, const Tensors&... tensors) {
   const int64_t pieces = divide_up(width, longest_run);
   const int outer_axes = layout.shape.rank() - 1;
 
+  // NOLINTNEXTLINE(readability-non-const-parameter): the body writes to the scratch memory
   const auto visit = [&]<size_t... I>(int64_t index, float* scratch, std::index_sequence<I...> /*tensors*/) {
     const int64_t first = index % pieces * longest_run;
     const std::array<int64_t, count> steps{layout.strides[I].begin()[outer_axes]...};

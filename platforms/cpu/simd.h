@@ -28,7 +28,8 @@ HWY_INLINE Vector power_of_two(Vector x, float floor = -125) {
   const Vector whole = hn::Round(x);
   const Vector fraction = hn::Sub(x, whole);
   Vector series = splat(1.5403530e-4F);  // ln(2)^k / k!
-  for (const float term : {1.3333558e-3F, 9.6181291e-3F, 5.5504109e-2F, 0.24022651F, 0.69314718F, 1.0F}) {
+  for (const float term :
+       {1.3333558e-3F, 9.6181291e-3F, 5.5504109e-2F, 0.24022651F, std::numbers::ln2_v<float>, 1.0F}) {
     series = hn::MulAdd(series, fraction, splat(term));
   }
   const hn::RebindToSigned<Floats> ints;

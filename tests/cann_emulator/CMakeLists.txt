@@ -4,7 +4,7 @@ find_package(Threads REQUIRED)
 
 function(cann_objects name)
   add_library(cann_${name} OBJECT ${ARGN})
-  target_include_directories(cann_${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}/..)
+  target_include_directories(cann_${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_compile_options(cann_${name} PRIVATE -O1)
 endfunction()
 
@@ -52,7 +52,7 @@ cann_library(cann_emulator opapi_transformer cann_transformer cann_later_transfo
 cann_library(cann_emulator_8 opapi cann_math cann_nn cann_transformer cann_emulator_8_nnopbase cann_emulator_8_ascendcl)
 
 add_executable(cann_emulator_tests rules_test.cpp values_test.cpp)
-target_include_directories(cann_emulator_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}/..)
+target_include_directories(cann_emulator_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(cann_emulator_tests PRIVATE -O0)
 target_link_libraries(cann_emulator_tests PRIVATE
   cann_emulator_opapi_math cann_emulator_opapi_nn cann_emulator_opapi_transformer ${below} GTest::gtest_main)

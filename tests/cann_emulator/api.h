@@ -103,6 +103,7 @@ aclnnStatus aclDestroyIntArray(const aclIntArray* array);
   aclnnStatus name##GetWorkspaceSize(__VA_ARGS__, uint64_t* size, aclOpExecutor** executor); \
   aclnnStatus name(void* workspace, uint64_t size, aclOpExecutor* executor, aclrtStream stream)
 
+// NOLINTBEGIN(readability-identifier-naming): this folder's settings do not reach names that a macro pastes
 CANN_OPERATOR(aclnnInplaceCopy, aclTensor* self, const aclTensor* source);
 CANN_OPERATOR(aclnnInplaceFillScalar, aclTensor* self, const aclScalar* value);
 CANN_OPERATOR(aclnnAdd, const aclTensor* self, const aclTensor* other, const aclScalar* alpha, aclTensor* out);
@@ -149,6 +150,7 @@ CANN_OPERATOR(aclnnAdaLayerNorm, const aclTensor* input, const aclTensor* scale,
               const aclTensor* weight, const aclTensor* bias, double epsilon, aclTensor* out);
 CANN_OPERATOR(aclnnRotaryPositionEmbedding, const aclTensor* input, const aclTensor* cos, const aclTensor* sin,
               int64_t mode, aclTensor* out);
+// NOLINTEND(readability-identifier-naming)
 
 #undef CANN_OPERATOR
 }

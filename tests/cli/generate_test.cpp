@@ -17,8 +17,7 @@ class Generate : public Program {
 
   /// The root mean square difference, in levels of 255.
   double distance(const std::string& file, const Exact& video) const {
-    const std::string bytes =
-        ffmpeg(file, {"-fps_mode", "passthrough", "-f", "rawvideo", "-pix_fmt", "rgb24", "-"}).output;
+    const std::string bytes = ffmpeg(file, {"-f", "rawvideo", "-pix_fmt", "rgb24", "-"}).output;
     if (bytes.size() != video.size()) return NAN;
     double sum = 0;
     for (size_t i = 0; i < bytes.size(); ++i)

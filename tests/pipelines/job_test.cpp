@@ -86,7 +86,7 @@ TEST_P(WholeJob, NoStepAsksTheDriverForMemory) {
   counter.device = &device();
   device().pool().trim();
   const WanModel model = WanModel::open(model_folder("wan-odd"));
-  const Settings settings{.prompt = {""}, .height = 192, .width = 256, .num_frames = 17, .num_inference_steps = 3};
+  const Settings settings{.prompt = {""}, .height = 128, .width = 192, .num_frames = 17, .num_inference_steps = 3};
   WanPipeline pipeline(model, placement(), counter);
   pipeline.rehearse(settings, true, false);
   const Tensor text = pipeline.encode(std::array{Tokens{1}})[0];

@@ -43,7 +43,7 @@ Shape Shape::without(int axis) const {
   return rest;
 }
 
-bool Shape::operator==(const Shape& other) const { return std::equal(begin(), end(), other.begin(), other.end()); }
+bool Shape::operator==(const Shape& other) const { return std::ranges::equal(*this, other); }
 
 Shape contiguous_strides(const Shape& shape) {
   Shape strides = shape;
@@ -75,6 +75,7 @@ Shape broadcast(const Shape& a, const Shape& b) {
 
 }  // namespace upslope
 
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): fmt calls it on an object
 fmt::format_context::iterator fmt::formatter<upslope::Shape>::format(const upslope::Shape& shape,
                                                                      format_context& context) const {
   return fmt::format_to(context.out(), "[{}]", fmt::join(shape.begin(), shape.end(), ", "));

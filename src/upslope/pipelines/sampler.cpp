@@ -46,7 +46,7 @@ class UniPc final : public Sampler {
   }
 
   Tensor step(size_t index, const Tensor& latents, const Tensor& velocity) override {
-    const Tensor clean = latents - sigmas_[index] * velocity;
+    Tensor clean = latents - sigmas_[index] * velocity;
     if (index + 1 == timesteps_.size()) return clean;  // where a first-order step to sigma 0 lands
 
     const Tensor x = index > 0 ? corrected(index - 1, clean) : latents;

@@ -112,12 +112,12 @@ void require_ffmpeg(const std::string& encoder) {
 
 std::unique_ptr<ClipWriter> write_mp4(const fs::path& path, const ClipFormat& format) {
   // Untagged, players guess the colour matrix from the frame's size.
-  // clang-format off
-  return std::make_unique<FfmpegWriter>(path, format, Arguments{
-      "-vf", "scale=out_color_matrix=bt709:out_range=tv:flags=accurate_rnd,format=yuv420p,"
-             "setparams=colorspace=bt709:color_primaries=bt709:color_trc=iec61966-2-1",
-      "-c:v", "libx264", "-crf", "17", "-preset", "fast", "-movflags", "+faststart", "-f", "mp4"});
-  // clang-format on
+  const std::string colours =
+      "scale=out_color_matrix=bt709:out_range=tv:flags=accurate_rnd,format=yuv420p,"
+      "setparams=colorspace=bt709:color_primaries=bt709:color_trc=iec61966-2-1";
+  const Arguments encoding{"-vf",     colours, "-c:v",      "libx264",    "-crf", "17",
+                           "-preset", "fast",  "-movflags", "+faststart", "-f",   "mp4"};
+  return std::make_unique<FfmpegWriter>(path, format, encoding);
 }
 
 std::unique_ptr<ClipWriter> write_gif(const fs::path& path, const ClipFormat& format) {

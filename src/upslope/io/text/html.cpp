@@ -13,8 +13,8 @@ namespace {
 using Entities = std::map<std::string, std::string, std::less<>>;
 
 const Entities& entities() {
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays): the file decides its length
   static constexpr std::pair<const char*, const char*> table[] = {
-  // NOLINT(modernize-avoid-c-arrays)
 #include "upslope/io/text/html_entities.inc"
   };
   static const Entities by_name(std::begin(table), std::end(table));
@@ -61,7 +61,7 @@ std::string unescape_whole_references(std::string_view text) {
   static const Regex reference("&#?[0-9A-Za-z]{1,24};");
   return reference.replace(text, [](std::string_view whole) {
     std::string name(whole.substr(1));
-    const std::string plain = unescape_html(whole);
+    std::string plain = unescape_html(whole);
     if (entities().contains(name) || (name[0] == '#' && plain.find(';') == std::string::npos)) return plain;
     const bool capitals = to_upper(name) == name && plain == whole;
     std::ranges::transform(name, name.begin(), [](char c) { return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c; });
