@@ -65,7 +65,7 @@ void Config::require_one_of(std::string_view key, std::initializer_list<std::str
   if (found == json_->end()) return;
   require_input(std::ranges::any_of(supported, [&](std::string_view value) { return Json::parse(value) == *found; }),
                 "{}: {} is {}, but Upslope supports only {}. Use a Wan2.1 text-to-video model in diffusers' layout",
-                path_.string(), key, excerpt(*found), fmt::join(supported, " or "));
+                path_.string(), key, excerpt(*found), fmt::join(supported.begin(), supported.end(), " or "));
 }
 
 void Config::require(bool holds, std::string_view key, std::string_view wanted) const {
