@@ -145,12 +145,17 @@ void bench(const Arguments& arguments) {
   }
   Console console;
   const WanModel model = open_model();
-  Settings settings = model.defaults();
-  settings.prompt = {""};
-  read_size(arguments, settings);
-  settings = model.fit(settings, console);
   const Placement placement = read_placement(arguments);
   const DeviceTraits& traits = placement.device->traits();
+  Settings settings = model.defaults();
+  settings.prompt = {""};
+  if (traits.maps_weights && settings.num_frames > 17) {  // in host memory, the full size would take hours
+    settings.width = 480;
+    settings.height = 272;
+    settings.num_frames = 17;
+  }
+  read_size(arguments, settings);
+  settings = model.fit(settings, console);
   console.say(fmt::format("{}{} on {} ({}) in {}: {}x{}, {} frames, {} prompt tokens; denoise is one pass", model.name,
                           is_random ? " with random weights" : "", traits.name, traits.description, placement.dtype,
                           settings.width, settings.height, settings.num_frames, prompt_tokens));
