@@ -53,7 +53,7 @@ class CardMemory final : public CardMemorySource {
   }
 
   void free_when_idle(void* data) override {
-    call(cann::aclrtSynchronizeDevice);  // aclrtFree waits for nothing
+    drain_device();  // aclrtFree waits for nothing
     call(cann::aclrtFree, data);
   }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <exception>
+#include <utility>
 
 #include "ascend/library.h"
 #include "upslope/core/shape.h"
@@ -11,6 +13,8 @@ namespace {
 
 constexpr size_t staging_bytes = size_t{32} << 20;
 constexpr int64_t staging_alignment = 64;
+
+thread_local std::exception_ptr unreported_fault;
 
 class AscendEvent final : public Event {
  public:
@@ -50,6 +54,14 @@ void use_device(int index) {
   current = index;
 }
 
+void drain_device() noexcept {
+  try {
+    call(cann::aclrtSynchronizeDevice);
+  } catch (...) {
+    unreported_fault = std::current_exception();
+  }
+}
+
 AscendStream::AscendStream(int device) : device_(device) {
   use_device(device);
   call(cann::aclrtCreateStream, &stream_);
@@ -72,6 +84,7 @@ void AscendStream::wait_for(const Event& event) {
 }
 
 void AscendStream::synchronize() {
+  if (unreported_fault) std::rethrow_exception(std::exchange(unreported_fault, nullptr));
   call(cann::aclrtSynchronizeStream, handle());
   staged_ = 0;
 }

@@ -10,6 +10,10 @@ namespace upslope::ascend {
 /// Gives this thread the device's context, which every other call needs.
 void use_device(int index);
 
+/// Waits for the thread's device, where nothing may be thrown. CANN may tell of a fault only once, so one that shows
+/// here is kept for the thread's next wait on a stream.
+void drain_device() noexcept;
+
 class AscendStream final : public Stream {
  public:
   explicit AscendStream(int device);

@@ -45,8 +45,8 @@ TEST_F(EmulatedAscend, OnlyThe910BAnd910CAreServed) {
 }
 
 TEST_F(EmulatedAscend, AFullCardSaysSoInCannsWords) {
-  const auto outcome =
-      run(quick({"--prompt", "x", "--device", "npu", "--output", "a.png"}), {home(), "CANN_EMULATOR_MEMORY_MB=2"});
+  const auto outcome = run(quick({"--prompt", "x", "--device", "npu", "--output", "a.png"}),
+                           {home(), "CANN_EMULATOR_MEMORY_MB=2", "UPSLOPE_NO_MEMORY_CACHE=0"});
   EXPECT_EQ(outcome.status, 1);
   EXPECT_TRUE(contains_all(outcome.errors, {"out of device memory (aclrtMalloc: ", "stop other programs"}));
 }
