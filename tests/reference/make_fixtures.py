@@ -20,7 +20,7 @@ from diffusers import (
 from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 from diffusers.utils import is_ftfy_available
 from safetensors.torch import save_file
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer, T5EncoderModel, UMT5Config, UMT5EncoderModel
 
 SHAPES = Path(__file__).parents[2] / "models/wan-shapes"
@@ -196,7 +196,7 @@ def make_byte_tokenizer(folder):
     words = ["▁", "▁the", "▁a", "ing", "色调", "，", *"abcdefghijklmnopqrstuvwxyz色调"]
     pieces = [(text, 0.0) for text in special + [f"<0x{byte:02X}>" for byte in range(256)]]
     tokenizer = Tokenizer(models.Unigram(pieces + [(w, -2 - i / 7) for i, w in enumerate(words)], 3, True))
-    tokenizer.add_special_tokens(special)
+    tokenizer.add_special_tokens([AddedToken(text, lstrip=True, normalized=False) for text in special])
     tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(Regex(" {2,}"), " ")])
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
     tokenizer.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])

@@ -98,7 +98,7 @@ Tokenizer::Vocabulary read_vocabulary(const Json& json) {
   for (const Json& token : json.at("added_tokens")) {
     added.push_back({.text = token.at("content").get<std::string>(),
                      .id = token.at("id").get<int32_t>(),
-                     .takes_space_before = token.value("lstrip", false),
+                     .takes_space_before = true,  // as in transformers' T5Tokenizer, whatever the file says
                      .takes_space_after = token.value("rstrip", false)});
   }
   const auto end = std::ranges::find(added, "</s>", &Tokenizer::AddedToken::text);
