@@ -15,5 +15,10 @@ dependencies:
   - cli11=2
   - fmt=12
   - libpng=1.6
+  - libjpeg-turbo=3
+  - libwebp-base=1
   - zlib=1
+  - miniz=3
+  - libcurl=8
+  - openssl=3
   - gtest>=1.17

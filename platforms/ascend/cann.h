@@ -15,7 +15,7 @@ namespace upslope::ascend {
 
 using Status = int32_t;
 using Enum = int32_t;
-using Handle = void*;  // of a stream or an event
+using Handle = void*;  // of a stream, an event or a graph
 
 /// A function that is looked up by its name.
 template <class Signature>
@@ -50,6 +50,8 @@ UPSLOPE_CONSTANT(out_of_memory, ACL_ERROR_RT_MEMORY_ALLOCATION, 207001);
 UPSLOPE_CONSTANT(f32, ACL_FLOAT, 0);
 UPSLOPE_CONSTANT(f16, ACL_FLOAT16, 1);
 UPSLOPE_CONSTANT(i32, ACL_INT32, 3);
+UPSLOPE_CONSTANT(i8, ACL_INT8, 2);
+UPSLOPE_CONSTANT(u8, ACL_UINT8, 4);
 UPSLOPE_CONSTANT(bf16, ACL_BF16, 27);
 UPSLOPE_CONSTANT(any_axes, ACL_FORMAT_ND, 2);
 UPSLOPE_CONSTANT(volume_axes, ACL_FORMAT_NCDHW, 30);
@@ -62,6 +64,7 @@ UPSLOPE_CONSTANT(event_tracks_progress, ACL_EVENT_CAPTURE_STREAM_PROGRESS, 2);
 UPSLOPE_CONSTANT(event_tells_time, ACL_EVENT_TIME_LINE, 8);
 UPSLOPE_CONSTANT(event_reached, ACL_EVENT_RECORDED_STATUS_COMPLETE, 1);
 UPSLOPE_CONSTANT(overflow_to_infinity, ACL_RT_OVERFLOW_MODE_INFNAN, 1);
+UPSLOPE_CONSTANT(relaxed_capture, ACL_MODEL_RI_CAPTURE_MODE_RELAXED, 2);
 UPSLOPE_CONSTANT(invalid_argument, ACLNN_ERR_PARAM_INVALID, 161002);
 UPSLOPE_CONSTANT(kernel_not_found, ACLNN_ERR_INNER_FIND_KERNEL_ERROR, 561003);
 
@@ -83,6 +86,11 @@ UPSLOPE_FUNCTION(aclrtQueryEventStatus, Status(Handle, Enum*));
 UPSLOPE_FUNCTION(aclrtSynchronizeEvent, Status(Handle));
 UPSLOPE_FUNCTION(aclrtEventElapsedTime, Status(float* milliseconds, Handle start, Handle end));
 UPSLOPE_FUNCTION(aclrtDestroyEvent, Status(Handle));
+
+UPSLOPE_FUNCTION(aclmdlRICaptureBegin, Status(Handle stream, Enum mode));
+UPSLOPE_FUNCTION(aclmdlRICaptureEnd, Status(Handle stream, Handle* graph));
+UPSLOPE_FUNCTION(aclmdlRIExecuteAsync, Status(Handle graph, Handle stream));
+UPSLOPE_FUNCTION(aclmdlRIDestroy, Status(Handle));
 
 UPSLOPE_FUNCTION(aclrtMalloc, Status(void**, size_t, Enum policy));
 UPSLOPE_FUNCTION(aclrtFree, Status(void*));

@@ -59,6 +59,7 @@ void gather(const op::Gather& /*op*/, const Tensor& table, const Tensor& indices
 }  // namespace
 
 void unary(const op::Unary& op, const Tensor& x, const Tensor& y) {
+  constexpr int64_t exact_form = 0;
   constexpr int64_t tanh_form = 1;
   switch (op.function) {
     case UnaryFunction::affine: affine(op.a, op.b, x, y); break;
@@ -68,12 +69,13 @@ void unary(const op::Unary& op, const Tensor& x, const Tensor& y) {
     case UnaryFunction::rsqrt: run(cann::aclnnRsqrt, x, y); break;
     case UnaryFunction::silu: run(cann::aclnnSilu, x, y); break;
     case UnaryFunction::gelu_tanh: run(cann::aclnnGeluV2, x, tanh_form, y); break;
+    case UnaryFunction::gelu: run(cann::aclnnGeluV2, x, exact_form, y); break;
   }
 }
 
 void add_elementwise_kernels(KernelTable& table) {
-  table.add(copy);
-  table.add(fill);
+  table.add(copy, KernelTable::Outputs::any_strides);
+  table.add(fill, KernelTable::Outputs::any_strides);
   table.add(unary);
   table.add(binary);
   table.add(reduce);

@@ -35,6 +35,15 @@ void rms_norm(const op::RmsNorm& op, const Tensor& x, const Tensor& weight, cons
 bool qk_norm_rotate(const op::QkNormRotate& op, const Tensor& q, const Tensor& k, const Tensor& q_weight,
                     const Tensor& k_weight, const Tensor& rotation, const Tensor& q_out, const Tensor& k_out) {
   constexpr int64_t neighbours_mode = 1;
+  const auto norm = [&](const Tensor& x, const Tensor& weight, const Tensor& y) {
+    const auto spans = [&](const Tensor& all) { return weight.size(0) == all.size(3) ? all : all.flatten(2, 3); };
+    rms_norm({op.epsilon, Activation::none}, spans(x), weight, spans(y));
+  };
+  if (!rotation) {
+    norm(q, q_weight, q_out);
+    norm(k, k_weight, k_out);
+    return true;
+  }
   if (q.size(3) >= 896 || q.size(0) * q.size(2) >= 1000) return false;
 
   // The operator wants the cosine and the sine once for each of a pair, as [1, tokens, 1, dim].
@@ -43,7 +52,7 @@ bool qk_norm_rotate(const op::QkNormRotate& op, const Tensor& q, const Tensor& k
   const auto [cosines, sines] = tables.reshape({2, q.size(1), 1, q.size(3)}).chunk<2>(0);
   for (const auto& [x, weight, y] : {std::array{q, q_weight, q_out}, {k, k_weight, k_out}}) {
     const Tensor normed = temporary_like(y);
-    rms_norm({op.epsilon, Activation::none}, x.flatten(2, 3), weight, normed.flatten(2, 3));
+    norm(x, weight, normed);
     run(cann::aclnnRotaryPositionEmbedding, normed, cosines, sines, neighbours_mode, y);
   }
   return true;

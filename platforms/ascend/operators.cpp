@@ -11,6 +11,9 @@ Enum type_of(DType dtype) {
     case DType::bf16: return cann::bf16;
     case DType::f16: return cann::f16;
     case DType::i32: return cann::i32;
+    case DType::u8: return cann::u8;
+    case DType::i8: return cann::i8;
+    case DType::fp8: break;
   }
   throw Error("CANN has no type for {}", dtype);
 }

@@ -1,18 +1,12 @@
 #include "ascend/stream.h"
 
-#include <algorithm>
-#include <cstring>
 #include <exception>
 #include <utility>
 
 #include "ascend/library.h"
-#include "upslope/core/shape.h"
 
 namespace upslope::ascend {
 namespace {
-
-constexpr size_t staging_bytes = size_t{32} << 20;
-constexpr int64_t staging_alignment = 64;
 
 thread_local std::exception_ptr unreported_fault;
 
@@ -34,8 +28,10 @@ class AscendEvent final : public Event {
     return state == cann::event_reached;
   }
 
+  void wait() const override { call(cann::aclrtSynchronizeEvent, event_); }
+
   double seconds_since(const Event& earlier) const override {
-    call(cann::aclrtSynchronizeEvent, event_);
+    wait();
     float milliseconds = 0;
     call(cann::aclrtEventElapsedTime, &milliseconds, handle_of(earlier), event_);
     return milliseconds / 1000.0;
@@ -44,6 +40,26 @@ class AscendEvent final : public Event {
  private:
   Status (*destroy_)(Handle) = need(cann::aclrtDestroyEvent);
   Handle event_ = nullptr;
+};
+
+class AscendGraph final : public Graph {
+ public:
+  explicit AscendGraph(const AscendStream& stream) : stream_(&stream) {
+    call(cann::aclmdlRICaptureEnd, stream.handle(), &graph_);
+  }
+  AscendGraph(const AscendGraph&) = delete;
+  AscendGraph& operator=(const AscendGraph&) = delete;
+  ~AscendGraph() override {
+    drain_device();  // a replay may still be queued
+    destroy_(graph_);
+  }
+
+  void replay() override { call(cann::aclmdlRIExecuteAsync, graph_, stream_->handle()); }
+
+ private:
+  Status (*destroy_)(Handle) = need(cann::aclmdlRIDestroy);
+  const AscendStream* stream_;
+  Handle graph_ = nullptr;
 };
 
 }  // namespace
@@ -86,36 +102,27 @@ void AscendStream::wait_for(const Event& event) {
 void AscendStream::synchronize() {
   if (unreported_fault) std::rethrow_exception(std::exchange(unreported_fault, nullptr));
   call(cann::aclrtSynchronizeStream, handle());
-  staged_ = 0;
 }
 
-std::byte* AscendStream::stage(size_t bytes) {
+// The relaxed mode lets the pool ask for memory meanwhile.
+bool AscendStream::begin_capture() {
+  if (find_symbol(cann::aclmdlRICaptureBegin.name) == nullptr) return false;
+  call(cann::aclmdlRICaptureBegin, handle(), cann::relaxed_capture);
+  return true;
+}
+
+std::unique_ptr<Graph> AscendStream::end_capture() { return std::make_unique<AscendGraph>(*this); }
+
+void* AscendStream::pin(size_t bytes) {
   use_device(device_);
-  if (staging_ == nullptr) call(cann::aclrtMallocHost, &staging_, staging_bytes);
-  if (staged_ + bytes > staging_bytes) synchronize();
-  std::byte* place = static_cast<std::byte*>(staging_) + staged_;
-  staged_ += round_up(static_cast<int64_t>(bytes), staging_alignment);
-  return place;
+  void* memory = nullptr;
+  call(cann::aclrtMallocHost, &memory, bytes);
+  return memory;
 }
 
-void AscendStream::upload(void* to, const void* from, size_t bytes) {
-  for (size_t done = 0; done < bytes; done += staging_bytes) {
-    const size_t part = std::min(staging_bytes, bytes - done);
-    std::byte* pinned = stage(part);
-    std::memcpy(pinned, static_cast<const std::byte*>(from) + done, part);
-    call(cann::aclrtMemcpyAsync, static_cast<std::byte*>(to) + done, part, pinned, part, cann::to_device, stream_);
-  }
-}
-
-void AscendStream::download(void* to, const void* from, size_t bytes) {
-  for (size_t done = 0; done < bytes; done += staging_bytes) {
-    const size_t part = std::min(staging_bytes, bytes - done);
-    std::byte* pinned = stage(part);
-    call(cann::aclrtMemcpyAsync, pinned, part, static_cast<const std::byte*>(from) + done, part, cann::to_host,
-         stream_);
-    synchronize();
-    std::memcpy(static_cast<std::byte*>(to) + done, pinned, part);
-  }
+void AscendStream::queue_copy(void* to, const void* from, size_t bytes, Direction direction) {
+  call(cann::aclrtMemcpyAsync, to, bytes, from, bytes,
+       direction == Direction::to_device ? cann::to_device : cann::to_host, handle());
 }
 
 }  // namespace upslope::ascend

@@ -3,7 +3,7 @@
 #include <cstddef>
 
 #include "ascend/cann.h"
-#include "upslope/core/stream.h"
+#include "upslope/core/staged_stream.h"
 
 namespace upslope::ascend {
 
@@ -14,7 +14,7 @@ void use_device(int index);
 /// here is kept for the thread's next wait on a stream.
 void drain_device() noexcept;
 
-class AscendStream final : public Stream {
+class AscendStream final : public StagedStream {
  public:
   explicit AscendStream(int device);
 
@@ -24,17 +24,15 @@ class AscendStream final : public Stream {
   std::unique_ptr<Event> record() override;
   void wait_for(const Event& event) override;
   void synchronize() override;
-  void upload(void* to, const void* from, size_t bytes) override;
-  void download(void* to, const void* from, size_t bytes) override;
+  bool begin_capture() override;
+  std::unique_ptr<Graph> end_capture() override;
 
  private:
-  /// Pinned memory that no queued copy still uses. CANN queues a copy only to or from such memory.
-  std::byte* stage(size_t bytes);
+  void* pin(size_t bytes) override;
+  void queue_copy(void* to, const void* from, size_t bytes, Direction direction) override;
 
   int device_;
   Handle stream_ = nullptr;
-  void* staging_ = nullptr;
-  size_t staged_ = 0;
 };
 
 }  // namespace upslope::ascend

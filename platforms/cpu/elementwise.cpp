@@ -5,6 +5,7 @@
 #include "cpu/runs.h"
 #include "cpu/vector_math.h"
 #include "upslope/core/copy.h"
+#include "upslope/core/decode.h"
 #include "upslope/core/strided_layout.h"
 
 namespace upslope::cpu {
@@ -42,7 +43,7 @@ void for_each_run(const Body& body, const Tensors&... tensors) {
 }
 
 void copy(const op::Copy& /*op*/, const Tensor& from, const Tensor& to) {
-  const bool converts = from.dtype() != to.dtype();
+  const bool converts = from.dtype() != to.dtype() && is_floating(to.dtype());
   const auto move = [&](auto buffers, const Run& in, const Run& out) {
     converts ? out.write(in.read(out.target(buffers[0]))) : out.copy_from(in);
   };
@@ -96,15 +97,30 @@ void gather(const op::Gather& /*op*/, const Tensor& table, const Tensor& indices
   });
 }
 
+void unpack(const op::Unpack& op, const Tensor& packed, const Tensor& scales, const Tensor& y) {
+  const Tensor rows = contiguous(packed);
+  const Tensor factors = contiguous(scales);
+  const int64_t width = y.size(1);
+  const int64_t row_bytes = rows.size(1);
+  parallel_for(y.device(), y.size(0), width, width, [&](int64_t row, float* buffer) {
+    const Run out(y, row * width, width);
+    float* values = out.target(buffer);
+    decode::run(op.encoding, rows.data<uint8_t>() + (row * row_bytes), width, values);
+    if (factors) math::unary({UnaryFunction::affine, factors.data<float>()[row], 0}, values, values, width);
+    out.write(values);
+  });
+}
+
 }  // namespace
 
 void add_elementwise_kernels(KernelTable& table) {
-  table.add(copy);
-  table.add(fill);
+  table.add(copy, KernelTable::Outputs::any_strides);
+  table.add(fill, KernelTable::Outputs::any_strides);
   table.add(unary);
   table.add(binary);
   table.add(reduce);
   table.add(gather);
+  table.add(unpack);
 }
 
 }  // namespace upslope::cpu

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numeric>
 
 #include "cpu/kernels.h"
 #include "cpu/runs.h"
@@ -54,15 +55,70 @@ void rms_norm(const op::RmsNorm& op, const Tensor& x, const Tensor& weight, cons
   });
 }
 
+/// The sums of each channel's values and of their squares, after `origin` is taken off: f64 [2, channels].
+std::vector<double> channel_sums(const Tensor& pixels, const std::vector<float>& origin) {
+  constexpr int64_t bands = 64;  // whatever the threads, so that the result does not depend on them
+  const int64_t count = pixels.size(0);
+  const int64_t width = pixels.size(1);
+  std::vector<double> sums(bands * 2 * width);
+  parallel_for(pixels.device(), bands, pixels.count() / bands, width, [&](int64_t band, float* buffer) {
+    double* own = &sums[band * 2 * width];
+    for (int64_t row = band * count / bands; row < (band + 1) * count / bands; ++row) {
+      const float* values = Run(pixels, row * width, width).read(buffer);
+      for (int64_t i = 0; i < width; ++i) {
+        const double value = values[i] - origin[i];
+        own[i] += value;
+        own[width + i] += value * value;
+      }
+    }
+  });
+  for (size_t i = 2 * width; i < sums.size(); ++i) sums[i % (2 * width)] += sums[i];
+  return sums;
+}
+
+void group_norm(const op::GroupNorm& op, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& y) {
+  const int64_t width = x.size(2);
+  const int64_t span = width / op.groups;
+  const std::vector<float> offsets = bias.to_host();
+  for (int64_t sample = 0; sample < x.size(0); ++sample) {
+    const Tensor pixels = contiguous(x.select(0, sample));
+    std::vector<float> means = pixels.select(0, 0).to_host();
+    for (int64_t i = 0; i < width; ++i) means[i] = means[i / span * span];
+    const std::vector<double> sums = channel_sums(pixels, means);
+    std::vector<float> factors = weight.to_host();
+    for (int64_t start = 0; start < width; start += span) {
+      const auto mean_from = [&](int64_t at) {
+        return std::accumulate(&sums[at], &sums[at + span], 0.0) / static_cast<double>(span * x.size(1));
+      };
+      const double mean = mean_from(start);
+      const double deviation = std::sqrt(std::max(mean_from(width + start) - (mean * mean), 0.0) + op.epsilon);
+      for (int64_t i = start; i < start + span; ++i) {
+        means[i] += static_cast<float>(mean);
+        factors[i] /= static_cast<float>(deviation);
+      }
+    }
+    map_rows(pixels, y.select(0, sample), [&](int64_t /*row*/, const float* values, float* results) {
+      math::binary(BinaryFunction::subtract, values, means.data(), results, width);
+      math::binary(BinaryFunction::multiply, results, factors.data(), results, width);
+      math::binary(BinaryFunction::add, results, offsets.data(), results, width);
+      if (op.activation != Activation::none) math::unary({function_of(op.activation)}, results, results, width);
+    });
+  }
+}
+
 void qk_norm_rotate(const op::QkNormRotate& op, const Tensor& q, const Tensor& k, const Tensor& q_weight,
                     const Tensor& k_weight, const Tensor& rotation, const Tensor& q_out, const Tensor& k_out) {
   const Tensor turns = contiguous(rotation);
   const int64_t tokens = q.size(1);
   const int64_t dim = q.size(3);
   const int64_t width = q.size(2) * dim;
+  const int64_t span = q_weight.size(0);
   const auto norm_rotate = [&](const Tensor& x, const Tensor& weight, const Tensor& y) {
     map_rows(x.flatten(2, 3), y, [&](int64_t row, const float* values, float* results) {
-      math::rms_norm(values, weight.data<float>(), op.epsilon, results, width);
+      for (int64_t at = 0; at < width; at += span) {
+        math::rms_norm(values + at, weight.data<float>(), op.epsilon, results + at, span);
+      }
+      if (!turns) return;
       const float* turn = turns.data<float>() + (row % tokens * dim);
       for (int64_t head = 0; head < width; head += dim) math::rotate(results + head, turn, dim);
     });
@@ -90,6 +146,7 @@ void add_norm_kernels(KernelTable& table) {
   table.add(layer_norm);
   table.add(norm_modulate);
   table.add(rms_norm);
+  table.add(group_norm);
   table.add(qk_norm_rotate);
   table.add(softmax);
 }

@@ -10,8 +10,8 @@ namespace {
 
 constexpr int64_t staged = 256;
 
-template <class T>
-void move_elements(const T* from, int64_t from_stride, T* to, int64_t to_stride, int64_t n) {
+template <class From, class To>
+void move_elements(const From* from, int64_t from_stride, To* to, int64_t to_stride, int64_t n) {
   if (from_stride == 1 && to_stride == 1) {
     std::copy_n(from, n, to);
   } else {
@@ -62,12 +62,15 @@ void Run::write(const float* values) const {
 }
 
 void Run::copy_from(const Run& from) const {
-  if (size_of(dtype_) == sizeof(uint16_t)) {
-    move_elements(static_cast<const uint16_t*>(from.data_), from.stride_, static_cast<uint16_t*>(data_), stride_,
-                  length_);
+  const auto move = [&]<class From, class To>(From /*from*/, To /*to*/) {
+    move_elements(static_cast<const From*>(from.data_), from.stride_, static_cast<To*>(data_), stride_, length_);
+  };
+  if (size_of(dtype_) == sizeof(uint8_t)) {
+    move(uint8_t{}, uint8_t{});
+  } else if (size_of(dtype_) == sizeof(uint16_t)) {
+    move(uint16_t{}, uint16_t{});
   } else {
-    move_elements(static_cast<const uint32_t*>(from.data_), from.stride_, static_cast<uint32_t*>(data_), stride_,
-                  length_);
+    from.dtype_ == DType::u8 ? move(uint8_t{}, uint32_t{}) : move(uint32_t{}, uint32_t{});
   }
 }
 

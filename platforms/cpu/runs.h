@@ -23,7 +23,7 @@ class Run {
   /// Where to compute values that are then passed to write().
   float* target(float* buffer) const { return is_plain() ? static_cast<float*>(data_) : buffer; }
   void write(const float* values) const;
-  /// Moves the bits of a run of the same type.
+  /// Moves the bits of a run of the same type, or widens u8 to int32.
   void copy_from(const Run& from) const;
 
  private:

@@ -20,7 +20,7 @@ endforeach()
 set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
 set(CMAKE_CUDA_ARCHITECTURES ${UPSLOPE_CUDA_ARCHITECTURES})
 enable_language(CUDA)
-add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--extended-lambda;-Xcompiler=-fvisibility=hidden>")
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--extended-lambda;--expt-relaxed-constexpr;-Xcompiler=-fvisibility=hidden>")
 
 # These exist for one architecture, whatever the rest are compiled for.
 file(GLOB hopper_sources CONFIGURE_DEPENDS hopper/*.cu hopper/*.cpp)

@@ -64,16 +64,18 @@ bool widen_to_vectors(StridedLayout<2>& layout, const Tensor& from, const Tensor
   return true;
 }
 
-template <class Unit>
+template <class From, class To = From>
 void move_bits(const StridedLayout<2>& layout, const Tensor& from, const Tensor& to) {
-  const auto* in = from.data<Unit>();
-  auto* out = to.data<Unit>();
+  const auto* in = from.data<From>();
+  auto* out = to.data<To>();
   for_each_element(layout, stream_of(to), [=] __device__(const int64_t* at) { out[at[1]] = in[at[0]]; });
 }
 
 void copy(const op::Copy& /*op*/, const Tensor& from, const Tensor& to) {
   StridedLayout<2> layout({from, to});
-  if (from.dtype() != to.dtype()) {
+  if (from.dtype() == DType::u8 && to.dtype() == DType::i32) {
+    move_bits<uint8_t, int32_t>(layout, from, to);
+  } else if (from.dtype() != to.dtype()) {
     const Elements in(from);
     const Elements out(to);
     for_each_element(layout, stream_of(to), [=] __device__(const int64_t* at) { out.store(at[1], in.load(at[0])); });
@@ -81,8 +83,10 @@ void copy(const op::Copy& /*op*/, const Tensor& from, const Tensor& to) {
     move_bits<uint4>(layout, from, to);
   } else if (size_of(to.dtype()) == sizeof(uint32_t)) {
     move_bits<uint32_t>(layout, from, to);
-  } else {
+  } else if (size_of(to.dtype()) == sizeof(uint16_t)) {
     move_bits<uint16_t>(layout, from, to);
+  } else {
+    move_bits<uint8_t>(layout, from, to);
   }
 }
 
@@ -106,6 +110,7 @@ __device__ float apply(const op::Unary& op, float x) {
     case UnaryFunction::rsqrt: return rsqrtf(x);
     case UnaryFunction::silu: return silu(x);
     case UnaryFunction::gelu_tanh: return gelu_tanh(x);
+    case UnaryFunction::gelu: return x * normcdff(x);
   }
   return x;
 }
@@ -150,8 +155,8 @@ void unary(const op::Unary& op, const Tensor& x, const Tensor& y) {
 }
 
 void add_elementwise_kernels(KernelTable& table) {
-  table.add(copy);
-  table.add(fill);
+  table.add(copy, KernelTable::Outputs::any_strides);
+  table.add(fill, KernelTable::Outputs::any_strides);
   table.add(unary);
   table.add(binary);
   table.add(gather);

@@ -185,7 +185,7 @@ bool norm_modulate(const op::NormModulate& op, const Tensor& x, const Tensor& sc
 
 bool rms_norm(const op::RmsNorm& op, const Tensor& x, const Tensor& weight, const Tensor& y) {
   const RowLaunch launch(x, y);
-  if (!launch.is_possible() || op.activation == Activation::gelu_tanh) return false;
+  if (!launch.is_possible() || op.activation > Activation::silu) return false;
   const Tensor weights = packed(weight, DType::f32);
   with_type(x.dtype(), [&]<class T>(T /*type*/) {
     rms_norm_kernel<<<launch.blocks(), launch.threads(), 0, stream_of(y)>>>(launch.rows<T>(), weights.data<float>(),
@@ -196,6 +196,7 @@ bool rms_norm(const op::RmsNorm& op, const Tensor& x, const Tensor& weight, cons
 
 bool qk_norm_rotate(const op::QkNormRotate& op, const Tensor& q, const Tensor& k, const Tensor& q_weight,
                     const Tensor& k_weight, const Tensor& rotation, const Tensor& q_out, const Tensor& k_out) {
+  if (!rotation || q_weight.size(0) != q.size(2) * q.size(3)) return false;
   const RowLaunch queries(q.flatten(2, 3), q_out);
   const RowLaunch keys(k.flatten(2, 3), k_out);
   if (!queries.is_possible() || !keys.is_possible() || q.size(3) % octet_size != 0) return false;

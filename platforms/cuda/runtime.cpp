@@ -22,8 +22,10 @@ class CudaEvent final : public Event {
     return status == cudaSuccess;
   }
 
+  void wait() const override { check(cudaEventSynchronize(event_), "running queued work"); }
+
   double seconds_since(const Event& earlier) const override {
-    check(cudaEventSynchronize(event_), "running queued work");
+    wait();
     float milliseconds = 0;
     check(cudaEventElapsedTime(&milliseconds, handle_of(earlier), event_), "reading a clock");
     return milliseconds / 1000.0;
@@ -31,6 +33,26 @@ class CudaEvent final : public Event {
 
  private:
   cudaEvent_t event_ = nullptr;
+};
+
+class CudaGraph final : public Graph {
+ public:
+  explicit CudaGraph(const CudaStream& stream) : stream_(&stream) {
+    cudaGraph_t captured = nullptr;
+    check(cudaStreamEndCapture(stream.handle(), &captured), "capturing a graph");
+    const cudaError_t status = cudaGraphInstantiate(&graph_, captured, 0);
+    cudaGraphDestroy(captured);
+    check(status, "preparing a graph");
+  }
+  CudaGraph(const CudaGraph&) = delete;
+  CudaGraph& operator=(const CudaGraph&) = delete;
+  ~CudaGraph() override { cudaGraphExecDestroy(graph_); }
+
+  void replay() override { check(cudaGraphLaunch(graph_, stream_->handle()), "replaying a graph"); }
+
+ private:
+  const CudaStream* stream_;
+  cudaGraphExec_t graph_ = nullptr;
 };
 
 bool starts_aligned(const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data()) % vector_bytes == 0; }
@@ -64,14 +86,24 @@ void CudaStream::wait_for(const Event& event) {
 
 void CudaStream::synchronize() { check(cudaStreamSynchronize(handle()), "running queued work"); }
 
-// From pageable memory, the driver has staged the bytes by the time that the call returns.
-void CudaStream::upload(void* to, const void* from, size_t bytes) {
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, handle()), "copying to the device");
+// The relaxed mode lets the pool ask for memory meanwhile.
+bool CudaStream::begin_capture() {
+  check(cudaStreamBeginCapture(handle(), cudaStreamCaptureModeRelaxed), "starting a graph");
+  return true;
 }
 
-void CudaStream::download(void* to, const void* from, size_t bytes) {
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, handle()), "copying from the device");
-  synchronize();
+std::unique_ptr<Graph> CudaStream::end_capture() { return std::make_unique<CudaGraph>(*this); }
+
+void* CudaStream::pin(size_t bytes) {
+  handle();
+  void* memory = nullptr;
+  check(cudaMallocHost(&memory, bytes), "pinning memory");
+  return memory;
+}
+
+void CudaStream::queue_copy(void* to, const void* from, size_t bytes, Direction direction) {
+  const cudaMemcpyKind kind = direction == Direction::to_device ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost;
+  check(cudaMemcpyAsync(to, from, bytes, kind, handle()), "copying between the host and the device");
 }
 
 cudaStream_t stream_of(const Tensor& tensor) { return dynamic_cast<CudaStream&>(tensor.device().stream()).handle(); }

@@ -6,7 +6,7 @@
 
 #include <string_view>
 
-#include "upslope/core/stream.h"
+#include "upslope/core/staged_stream.h"
 #include "upslope/core/tensor.h"
 
 namespace upslope::cuda {
@@ -14,7 +14,7 @@ namespace upslope::cuda {
 /// Throws with CUDA's own words. `doing` ends the sentence "CUDA failed while ...".
 void check(cudaError_t status, std::string_view doing);
 
-class CudaStream final : public Stream {
+class CudaStream final : public StagedStream {
  public:
   explicit CudaStream(int device);
 
@@ -24,10 +24,13 @@ class CudaStream final : public Stream {
   std::unique_ptr<Event> record() override;
   void wait_for(const Event& event) override;
   void synchronize() override;
-  void upload(void* to, const void* from, size_t bytes) override;
-  void download(void* to, const void* from, size_t bytes) override;
+  bool begin_capture() override;
+  std::unique_ptr<Graph> end_capture() override;
 
  private:
+  void* pin(size_t bytes) override;
+  void queue_copy(void* to, const void* from, size_t bytes, Direction direction) override;
+
   int device_;
   cudaStream_t stream_ = nullptr;
 };

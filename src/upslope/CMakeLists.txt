@@ -26,8 +26,8 @@ file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/upslope/core/build_id.h CO
 file(GLOB core_sources CONFIGURE_DEPENDS core/*.cpp)
 add_library(upslope_core SHARED ${core_sources})
 target_include_directories(upslope_core PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_BINARY_DIR}/generated)
-target_link_libraries(upslope_core PUBLIC fmt::fmt Threads::Threads PRIVATE ${CMAKE_DL_LIBS})
-target_compile_options(upslope_core PRIVATE -fno-semantic-interposition)
+target_link_libraries(upslope_core PUBLIC fmt::fmt Threads::Threads PRIVATE ${CMAKE_DL_LIBS} -fopenmp)
+target_compile_options(upslope_core PRIVATE -fno-semantic-interposition -fopenmp)
 install(TARGETS upslope_core LIBRARY DESTINATION lib)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ops/*.cpp io/*.cpp nn/*.cpp models/*.cpp pipelines/*.cpp)

@@ -20,7 +20,9 @@ struct aclOpExecutor;
 enum aclDataType : int32_t {
   ACL_FLOAT = 0,
   ACL_FLOAT16 = 1,
+  ACL_INT8 = 2,
   ACL_INT32 = 3,
+  ACL_UINT8 = 4,
   ACL_INT64 = 9,
   ACL_DOUBLE = 11,
   ACL_BF16 = 27,

@@ -6,7 +6,9 @@ namespace upslope {
 namespace op {
 
 static Spec infer_into(const Copy& /*op*/, const Tensor& from, const Tensor& to) {
-  require(is_floating(from.dtype()) == is_floating(to.dtype()), "{} does not convert to {}", from.dtype(), to.dtype());
+  const bool converts = from.dtype() == to.dtype() || (is_floating(from.dtype()) && is_floating(to.dtype())) ||
+                        (from.dtype() == DType::u8 && to.dtype() == DType::i32);
+  require(converts, "{} does not convert to {}", from.dtype(), to.dtype());
   return to.spec();
 }
 

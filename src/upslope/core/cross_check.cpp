@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "upslope/core/copy.h"
 #include "upslope/core/interrupt.h"
@@ -98,8 +99,9 @@ void CrossCheck::compare(const Call& call, Device& device, Row& row) const {
   std::vector<Tensor> inputs;
   std::vector<Tensor> outputs;
   for (const Tensor& input : call.inputs) inputs.push_back(moved_to(*trusted_, input));
-  for (const Tensor& output : call.outputs)
-    outputs.push_back(output ? Tensor({output.shape(), DType::f32}, *trusted_) : output);
+  for (const Tensor& y : call.outputs) {
+    outputs.push_back(y ? Tensor({y.shape(), is_floating(y.dtype()) ? DType::f32 : y.dtype()}, *trusted_) : y);
+  }
   Call again = call;
   again.inputs = inputs;
   again.outputs = outputs;
@@ -109,6 +111,10 @@ void CrossCheck::compare(const Call& call, Device& device, Row& row) const {
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (!outputs[i]) continue;
     const Tensor result = moved_to(*trusted_, call.outputs[i]);
+    if (!is_floating(result.dtype())) {
+      if (std::memcmp(result.data(), outputs[i].data(), result.bytes()) != 0) row.error = HUGE_VAL;
+      continue;
+    }
     const auto count = static_cast<size_t>(result.count());
     const double error = relative_error({result.data<float>(), count}, {outputs[i].data<float>(), count});
     row.error = std::isnan(error) ? HUGE_VAL : std::max(row.error, error);

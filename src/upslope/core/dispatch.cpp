@@ -61,15 +61,19 @@ Observer::Observer() { observers.push_back(this); }
 
 Observer::~Observer() { std::erase(observers, this); }
 
+bool Observer::any() { return !observers.empty(); }
+
 void detail::execute(const Call& call, std::span<const std::optional<Spec>> specs,
                      const std::function<void(std::span<Tensor>)>& compose) {
   throw_if_interrupted();
   Device& device = device_of(call);
-  const Tensor destination = call.outputs[0];
-  if (const std::optional<Spec>& wanted = specs[0]; destination && wanted) {
-    require(destination.shape() == wanted->shape && destination.dtype() == wanted->dtype,
+  const std::vector<Tensor> places(call.outputs.begin(), call.outputs.end());
+  for (size_t i = 0; i < places.size(); ++i) {
+    const std::optional<Spec>& wanted = specs[i];
+    if (!places[i] || !wanted) continue;
+    require(places[i].shape() == wanted->shape && places[i].dtype() == wanted->dtype,
             "{}: the result is {} {}, but its place is {} {}", call.name, wanted->dtype, wanted->shape,
-            destination.dtype(), destination.shape());
+            places[i].dtype(), places[i].shape());
   }
 
   for (Observer* observer : observers) observer->begin(call, device);
@@ -78,9 +82,8 @@ void detail::execute(const Call& call, std::span<const std::optional<Spec>> spec
     require<Error>(compose != nullptr, "{}: {} has no kernel for these arguments", call.name, device.name());
     std::ranges::fill(call.outputs, Tensor());
     compose(call.outputs);
-    if (destination) {
-      copy(call.outputs[0], destination);
-      call.outputs[0] = destination;
+    for (size_t i = 0; i < places.size(); ++i) {
+      if (places[i]) copy(std::exchange(call.outputs[i], places[i]), places[i]);
     }
   }
   for (Observer* observer : observers) observer->end(call, device, composed);

@@ -23,6 +23,9 @@ class Observer {
   Observer& operator=(const Observer&) = delete;
   virtual ~Observer();
 
+  /// Whether any is watching this thread.
+  static bool any();
+
   /// Asks for the composed form, where the op has one, even if there is a kernel.
   virtual bool wants_composed(const Call& /*call*/) const { return false; }
   virtual void begin(const Call& /*call*/, Device& /*device*/) {}
@@ -93,6 +96,13 @@ Tensor dispatch_into(const Tensor& output, const Op& op, const Inputs&... inputs
   std::array<Tensor, 1> outputs{output};
   detail::dispatch(outputs, op, inputs...);
   return outputs[0];
+}
+
+/// The same for an op with several outputs.
+template <size_t Outputs, class Op, class... Inputs>
+std::array<Tensor, Outputs> dispatch_into(std::array<Tensor, Outputs> outputs, const Op& op, const Inputs&... inputs) {
+  detail::dispatch(outputs, op, inputs...);
+  return outputs;
 }
 
 }  // namespace upslope

@@ -6,19 +6,27 @@
 
 namespace upslope {
 
-enum class DType : uint8_t { f32, bf16, f16, i32 };
+/// u8 is bytes whose meaning an Encoding gives. i8 and fp8 (e4m3) are the operands of 8-bit products.
+enum class DType : uint8_t { f32, bf16, f16, i32, u8, i8, fp8 };
 
-constexpr size_t size_of(DType dtype) { return dtype == DType::bf16 || dtype == DType::f16 ? 2 : 4; }
+/// Whether arithmetic ops take it.
+constexpr bool is_floating(DType dtype) { return dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16; }
 
-constexpr bool is_floating(DType dtype) { return dtype != DType::i32; }
+constexpr size_t size_of(DType dtype) {
+  if (dtype == DType::f32 || dtype == DType::i32) return 4;
+  return is_floating(dtype) ? 2 : 1;
+}
 
-/// The name that `--dtype` takes.
+/// The name that flags take.
 constexpr std::string_view format_as(DType dtype) {
   switch (dtype) {
     case DType::f32: return "fp32";
     case DType::bf16: return "bf16";
     case DType::f16: return "fp16";
     case DType::i32: return "int32";
+    case DType::u8: return "uint8";
+    case DType::i8: return "int8";
+    case DType::fp8: return "fp8";
   }
   return {};
 }

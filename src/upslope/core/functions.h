@@ -12,16 +12,18 @@ enum class UnaryFunction : uint8_t {
   rsqrt,
   silu,
   gelu_tanh,
+  gelu,
 };
 
 enum class BinaryFunction : uint8_t { add, subtract, multiply, divide };
 
 enum class Reduction : uint8_t { sum, max };
 
-enum class Activation : uint8_t { none, silu, gelu_tanh };
+enum class Activation : uint8_t { none, silu, gelu_tanh, gelu };
 
 constexpr UnaryFunction function_of(Activation activation) {
-  return activation == Activation::silu ? UnaryFunction::silu : UnaryFunction::gelu_tanh;
+  if (activation == Activation::silu) return UnaryFunction::silu;
+  return activation == Activation::gelu ? UnaryFunction::gelu : UnaryFunction::gelu_tanh;
 }
 
 }  // namespace upslope

@@ -24,23 +24,29 @@ struct Call {
 /// A platform's kernels, by op.
 class KernelTable {
  public:
+  /// What a kernel can write to. Where a call names a place of another kind, the result is copied there.
+  enum class Outputs : uint8_t { contiguous, any_strides };
+
   /// A kernel takes the op, its inputs and then its outputs. One that returns bool declines a call with false.
   template <class Result, class Op, class... Arguments>
-  void add(Result (*kernel)(const Op&, Arguments...)) {
+  void add(Result (*kernel)(const Op&, Arguments...), Outputs outputs = Outputs::contiguous) {
     static_assert(sizeof...(Arguments) == Op::Tensors::inputs + Op::Tensors::outputs);
-    kernels_[Op::name] = [kernel](const Call& call) {
+    const auto run = [kernel](const Call& call) {
       return invoke<Op>(kernel, call, std::make_index_sequence<Op::Tensors::inputs>(),
                         std::make_index_sequence<Op::Tensors::outputs>());
     };
+    kernels_[Op::name] = {run, outputs};
   }
 
   /// False where there is no kernel or it declines.
-  bool run(const Call& call) const {
-    const auto found = kernels_.find(call.name);
-    return found != kernels_.end() && found->second(call);
-  }
+  bool run(const Call& call) const;
 
  private:
+  struct Entry {
+    std::function<bool(const Call&)> run;
+    Outputs outputs;
+  };
+
   template <class Op, class Kernel, size_t... In, size_t... Out>
   static bool invoke(Kernel kernel, const Call& call, std::index_sequence<In...> /*inputs*/,
                      std::index_sequence<Out...> /*outputs*/) {
@@ -55,7 +61,7 @@ class KernelTable {
     }
   }
 
-  std::map<std::string_view, std::function<bool(const Call&)>> kernels_;
+  std::map<std::string_view, Entry> kernels_;
 };
 
 }  // namespace upslope

@@ -42,6 +42,11 @@ void* MemoryPool::allocate(size_t bytes, Stream& stream) {
     const size_t segment = small ? small_segment : std::max(rounded(size, page), least_large_segment);
     block = add_segment(caching_ ? segment : size, address_of(&stream), small);
   }
+  if (reach_ != nullptr) (*reach_)[block->first] = std::max((*reach_)[block->first], block->first + size);
+  return take(block, size);
+}
+
+void* MemoryPool::take(Blocks::iterator block, size_t size) {
   free_.erase(key(block));
   if (block->second.size > size) {
     Block rest = block->second;
@@ -74,6 +79,35 @@ void MemoryPool::reserve(size_t bytes, Stream& stream) {
     if (!small) release_free_segments();
     if (source_->free_bytes() > size + size / 8) add_segment(size, address_of(&stream), small);
   }
+}
+
+std::vector<void*> MemoryPool::hold_memory_of(const std::function<void()>& work) {
+  std::map<uintptr_t, uintptr_t> reach;
+  const auto watch = [&](decltype(reach_) notes) {
+    const std::scoped_lock lock(mutex_);
+    reach_ = notes;
+  };
+  watch(&reach);
+  try {
+    work();
+  } catch (...) {
+    watch(nullptr);
+    throw;
+  }
+  watch(nullptr);
+
+  const std::scoped_lock lock(mutex_);
+  std::vector<void*> held;
+  auto use = reach.begin();
+  uintptr_t used_until = 0;
+  for (auto block = blocks_.begin(); block != blocks_.end(); ++block) {
+    const uintptr_t end = block->first + block->second.size;
+    for (; use != reach.end() && use->first < end; ++use) used_until = std::max(used_until, use->second);
+    if (block->second.free && used_until > block->first) {
+      held.push_back(take(block, std::min(used_until, end) - block->first));
+    }
+  }
+  return held;
 }
 
 void MemoryPool::trim() {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -38,6 +39,11 @@ class MemoryPool {
   /// Gives every wholly free segment back to the source.
   void trim();
 
+  /// Runs `work`, and then takes for the caller all the memory that it used and freed again, to be released block by
+  /// block. A graph of that work can then be replayed while other tensors come and go. Needs caching.
+  std::vector<void*> hold_memory_of(const std::function<void()>& work);
+  bool is_caching() const { return caching_; }
+
   MemorySource& source() { return *source_; }
   Statistics statistics() const;
   void reset_peak();
@@ -62,6 +68,7 @@ class MemoryPool {
   static FreeKey key(Blocks::iterator block);
   Blocks::iterator best_fit(size_t size, uintptr_t stream, bool small);
   Blocks::iterator add_segment(size_t size, uintptr_t stream, bool small);
+  void* take(Blocks::iterator block, size_t size);
   void* take_from_source(size_t size);
   void make_free(uintptr_t address);
   void collect_waiting();
@@ -73,6 +80,7 @@ class MemoryPool {
   Blocks blocks_;
   std::set<FreeKey> free_;
   std::vector<Waiting> waiting_;
+  std::map<uintptr_t, uintptr_t>* reach_ = nullptr;  // where blocks that are handed out start, and their furthest ends
   Statistics statistics_;
 };
 

@@ -1,13 +1,15 @@
 #pragma once
 
 // What ops and kernels agree on: each op's attributes, and its tensors in order. A `?` marks one that may be absent.
-// Inputs may have any strides. Outputs are contiguous, but for Copy's and Fill's. Arithmetic is in fp32 or better.
+// Inputs may have any strides. Outputs are contiguous unless the kernel asks for others. Arithmetic is in fp32 or
+// better.
 
 #include <array>
 #include <cstdint>
 #include <string_view>
 
 #include "upslope/core/dtype.h"
+#include "upslope/core/encoding.h"
 #include "upslope/core/functions.h"
 
 namespace upslope::op {
@@ -20,7 +22,7 @@ struct Arity {
 
 // Every platform has a kernel for these.
 
-/// from -> to, of one shape and any two types.
+/// from -> to, of one shape: of one type, of any two floating types, or u8 to int32.
 struct Copy {
   static constexpr std::string_view name = "copy";
   using Tensors = Arity<1>;
@@ -111,8 +113,27 @@ struct RmsNorm {
   Activation activation;
 };
 
-/// q and k [batch, tokens, heads, dim], their fp32 weights [heads * dim], fp32 rotation [tokens, dim / 2, 2] -> q', k'.
-/// An RMS norm across all heads, then each pair of neighbours turns by its (cosine, sine).
+/// x [batch, pixels, channels], fp32 weight and bias [channels] -> y = activation(standardised * weight + bias), where
+/// a group of neighbouring channels is standardised over all pixels.
+struct GroupNorm {
+  static constexpr std::string_view name = "group_norm";
+  using Tensors = Arity<3>;
+  int64_t groups;
+  float epsilon;
+  Activation activation;
+};
+
+/// u8 packed [rows, bytes], fp32 scales? [rows] -> y [rows, values], in the type `output`.
+struct Unpack {
+  static constexpr std::string_view name = "unpack";
+  using Tensors = Arity<2>;
+  Encoding encoding;
+  DType output;
+};
+
+/// q and k [batch, tokens, heads, dim], their fp32 weights, fp32 rotation? [tokens, dim / 2, 2] -> q', k'.
+/// An RMS norm across all heads if the weights are [heads * dim], or of each head if they are [dim]. Then each pair of
+/// neighbours turns by its (cosine, sine).
 struct QkNormRotate {
   static constexpr std::string_view name = "qk_norm_rotate";
   using Tensors = Arity<5, 2>;

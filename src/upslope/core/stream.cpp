@@ -10,6 +10,7 @@ namespace {
 class ImmediateEvent final : public Event {
  public:
   bool reached() const override { return true; }
+  void wait() const override {}
   double seconds_since(const Event& earlier) const override {
     return time_.seconds_since(dynamic_cast<const ImmediateEvent&>(earlier).time_);
   }

@@ -10,8 +10,18 @@ class Event {
  public:
   virtual ~Event() = default;
   virtual bool reached() const = 0;
+  /// Holds back the host.
+  virtual void wait() const = 0;
   /// The device's time from `earlier` to here. Waits for this event.
   virtual double seconds_since(const Event& earlier) const = 0;
+};
+
+/// Work that a stream took down instead of running it.
+class Graph {
+ public:
+  virtual ~Graph() = default;
+  /// Queues it all on that stream, on the memory that it named then.
+  virtual void replay() = 0;
 };
 
 /// A queue of device work that runs in order.
@@ -26,6 +36,10 @@ class Stream {
   virtual void upload(void* to, const void* from, size_t bytes) = 0;
   /// `to` is filled on return.
   virtual void download(void* to, const void* from, size_t bytes) = 0;
+
+  /// False where the device has no graphs. Until end_capture(), there may be kernels but no transfer or event.
+  virtual bool begin_capture() { return false; }
+  virtual std::unique_ptr<Graph> end_capture() { return nullptr; }
 };
 
 /// The stream of a device that does each piece of work before the call returns.

@@ -154,6 +154,21 @@ Tensor Tensor::unflatten(int axis, Shape sizes) const {
   return view(shape, strides);
 }
 
+Tensor Tensor::reinterpret(DType dtype) const {
+  const auto recounted = [&](int64_t elements) {
+    const size_t bytes = elements * size_of(dtype_);
+    require(stride(-1) == 1 && bytes % size_of(dtype) == 0, "reinterpret: {} {} does not divide into {}", dtype_,
+            shape_, dtype);
+    return static_cast<int64_t>(bytes / size_of(dtype));
+  };
+  Tensor other = *this;
+  other.dtype_ = dtype;
+  other.offset_ = recounted(offset_);
+  other.shape_[-1] = recounted(size(-1));
+  for (int axis = 0; axis < rank() - 1; ++axis) other.strides_[axis] = recounted(stride(axis));
+  return other;
+}
+
 // Walks both shapes from the back. A new axis must fit inside a run of old axes that are evenly spaced in memory.
 std::optional<Shape> Tensor::strides_for(const Shape& shape) const {
   if (is_contiguous()) return contiguous_strides(shape);

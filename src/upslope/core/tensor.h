@@ -67,6 +67,8 @@ class Tensor {
   Tensor expand(const Shape& shape) const;
   /// Splits one axis. One of the sizes may be -1, for what is left.
   Tensor unflatten(int axis, Shape sizes) const;
+  /// The same bytes as another type. The last axis must be in one piece, and changes its size.
+  Tensor reinterpret(DType dtype) const;
 
   /// These two give a view where the strides allow it, and else a copy.
   Tensor reshape(const Shape& shape) const;

@@ -1,9 +1,11 @@
 #include "upslope/core/weight.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "upslope/core/copy.h"
+#include "upslope/core/decode.h"
 #include "upslope/core/device.h"
 #include "upslope/core/error.h"
 #include "upslope/core/interrupt.h"
@@ -22,11 +24,51 @@ bool any_exponent_is_full(std::span<const std::byte> bytes, Bits exponent) {
   return found;
 }
 
+bool is_finite(const Weight::Slice& slice, int64_t row_values) {
+  if (slice.dtype == DType::f32) return !any_exponent_is_full<uint32_t>(slice.bytes, 0x7f800000);
+  if (slice.encoding == Encoding::plain) {
+    return !any_exponent_is_full<uint16_t>(slice.bytes, slice.dtype == DType::bf16 ? 0x7f80 : 0x7c00);
+  }
+  const auto finite = [](float value) { return std::isfinite(value); };
+  std::vector<float> row(static_cast<size_t>(row_values));
+  for (size_t at = 0; at < slice.bytes.size(); at += slice.bytes.size() / slice.rows) {
+    decode::run(slice.encoding, reinterpret_cast<const uint8_t*>(&slice.bytes[at]), row_values, row.data());
+    if (!std::ranges::all_of(row, finite)) return false;
+  }
+  return std::ranges::all_of(slice.scales, finite);
+}
+
+/// Keeps its value alive, and evicts nothing.
+template <class T>
+struct Holder final : HostMemory {
+  explicit Holder(T value) : held(std::move(value)) {}
+  T held;
+};
+
 }  // namespace
 
 Weight::Weight(const Spec& spec, const std::byte* data, std::shared_ptr<const HostMemory> memory) : shape_(spec.shape) {
   const size_t bytes = static_cast<size_t>(shape_.count()) * size_of(spec.dtype);
   slices_.push_back({{data, bytes}, spec.dtype, shape_[0], std::move(memory)});
+}
+
+Weight::Weight(const Shape& shape, Encoding encoding, const std::byte* data, std::shared_ptr<const HostMemory> memory,
+               std::vector<float> scales)
+    : shape_(shape) {
+  const BlockSize block = block_size(encoding);
+  require(encoding != Encoding::plain && shape.without(0).count() % block.values == 0,
+          "the rows of {} are not whole blocks of {}", shape, block.values);
+  if (scales.size() == 1) scales.assign(static_cast<size_t>(shape[0]), float{scales[0]});
+  require(scales.empty() || std::ssize(scales) == shape[0], "{} scales do not fit the rows of {}", scales.size(),
+          shape);
+  const auto bytes = static_cast<size_t>(shape.count() / block.values * block.bytes);
+  slices_.push_back({{data, bytes}, DType::u8, shape[0], std::move(memory), encoding, std::move(scales)});
+}
+
+Weight::Weight(const Shape& shape, std::vector<float> values) : shape_(shape) {
+  require(std::ssize(values) == shape.count(), "{} values do not fill the weight {}", values.size(), shape);
+  const auto memory = std::make_shared<Holder<std::vector<float>>>(std::move(values));
+  slices_.push_back({std::as_bytes(std::span(memory->held)), DType::f32, shape[0], memory});
 }
 
 Weight Weight::stack(std::span<const Weight> parts) {
@@ -35,6 +77,10 @@ Weight Weight::stack(std::span<const Weight> parts) {
   for (const Weight& part : parts.subspan(1)) {
     require(part.shape_.without(0) == stacked.shape_.without(0), "stack: the rows of {} and {} differ", stacked.shape_,
             part.shape_);
+    for (Update update : part.updates_) {
+      update.first_row += stacked.shape_[0];
+      stacked.updates_.push_back(std::move(update));
+    }
     stacked.shape_[0] += part.shape_[0];
     stacked.slices_.insert(stacked.slices_.end(), part.slices_.begin(), part.slices_.end());
   }
@@ -44,16 +90,23 @@ Weight Weight::stack(std::span<const Weight> parts) {
 Weight Weight::rows(int64_t start, int64_t count) const {
   require(start >= 0 && count >= 0 && start + count <= shape_[0], "rows {} to {} are outside the weight {}", start,
           start + count, shape_);
-  Weight part = *this;
-  part.shape_[0] = count;
-  part.slices_.clear();
+  Weight part;
+  part.shape_ = shape_.with(0, count);
+  for (const Update& update : updates_) {
+    const int64_t first = std::max(start, update.first_row);
+    const int64_t taken = std::min(start + count, update.first_row + update.up->shape_[0]) - first;
+    if (taken <= 0) continue;
+    const auto up = std::make_shared<Weight>(update.up->rows(first - update.first_row, taken));
+    part.updates_.push_back({first - start, update.factor, up, update.down});
+  }
   for (const Slice& slice : slices_) {
     const int64_t first = std::max<int64_t>(start, 0);
     const int64_t taken = std::min(start + count, slice.rows) - first;
     if (taken > 0) {
       const size_t row_bytes = slice.bytes.size() / slice.rows;
-      part.slices_.push_back(
-          {slice.bytes.subspan(first * row_bytes, taken * row_bytes), slice.dtype, taken, slice.memory});
+      part.slices_.push_back({slice.bytes.subspan(first * row_bytes, taken * row_bytes), slice.dtype, taken,
+                              slice.memory, slice.encoding});
+      if (!slice.scales.empty()) part.slices_.back().scales.assign(&slice.scales[first], &slice.scales[first] + taken);
     }
     start -= slice.rows;
   }
@@ -68,15 +121,38 @@ Weight Weight::with_row_shape(Shape row_shape) const {
   return reshaped;
 }
 
+Weight Weight::with_update(Update update) const {
+  const Shape& up = update.up->shape_;
+  const Shape& last = update.down ? update.down->shape_ : up;
+  const bool fits = update.first_row >= 0 && update.first_row + up[0] <= shape_[0] &&
+                    last.without(0).count() == shape_.without(0).count() &&
+                    (!update.down || up.without(0).count() == last[0]);
+  require(fits, "an update of {} and {} at row {} does not fit the weight {}", up, last, update.first_row, shape_);
+  Weight updated = *this;
+  updated.updates_.push_back(std::move(update));
+  return updated;
+}
+
+Weight Weight::staying_resident() const {
+  Weight same = *this;
+  for (Slice& slice : same.slices_) slice.memory = std::make_shared<Holder<decltype(slice.memory)>>(slice.memory);
+  return same;
+}
+
+bool Weight::is_plain() const {
+  return updates_.empty() && std::ranges::all_of(slices_, [](const Slice& s) { return s.encoding == Encoding::plain; });
+}
+
 bool Weight::is_finite() const {
-  return std::ranges::none_of(slices_, [](const Slice& slice) {
-    if (slice.dtype == DType::f32) return any_exponent_is_full<uint32_t>(slice.bytes, 0x7f800000);
-    return any_exponent_is_full<uint16_t>(slice.bytes, slice.dtype == DType::bf16 ? 0x7f80 : 0x7c00);
-  });
+  const int64_t row_values = shape_.without(0).count();
+  return std::ranges::all_of(slices_, [&](const Slice& slice) { return upslope::is_finite(slice, row_values); }) &&
+         std::ranges::all_of(updates_,
+                             [](const Update& u) { return u.up->is_finite() && (!u.down || u.down->is_finite()); });
 }
 
 Tensor Weight::upload(Device& device, DType dtype) const {
   throw_if_interrupted();
+  require(is_plain(), "upload: the weight {} is packed or has updates", shape_);
   Tensor whole({shape_, dtype}, device);
   int64_t start = 0;
   for (const Slice& slice : slices_) {

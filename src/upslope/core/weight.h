@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "upslope/core/encoding.h"
 #include "upslope/core/tensor.h"
 
 namespace upslope {
@@ -24,17 +25,33 @@ enum class WeightUse : uint8_t {
   precise,  // norm weights and tables: always fp32
 };
 
-/// A parameter as it is stored: runs of whole rows in host memory. Nothing is read until a device prepares it.
+/// A parameter as it is stored: runs of whole rows in host memory, and the updates that LoRAs make to it. Nothing is
+/// read until a device prepares it.
 class Weight {
  public:
   struct Slice {
     std::span<const std::byte> bytes;
-    DType dtype;
+    DType dtype;  // u8 where it is packed
     int64_t rows;
     std::shared_ptr<const HostMemory> memory;
+    Encoding encoding = Encoding::plain;
+    std::vector<float> scales{};  // of packed values: one for each row, or none
+  };
+
+  /// Adds factor * up * down to the rows from `first_row` on, or factor * up where there is no down.
+  struct Update {
+    int64_t first_row;
+    float factor;
+    std::shared_ptr<const Weight> up;    // [rows, rank], or shaped as the rows themselves
+    std::shared_ptr<const Weight> down;  // [rank, all of a row]
   };
 
   Weight(const Spec& spec, const std::byte* data, std::shared_ptr<const HostMemory> memory);
+  /// Packed values, times `scales`: none, one, or one for each row.
+  Weight(const Shape& shape, Encoding encoding, const std::byte* data, std::shared_ptr<const HostMemory> memory,
+         std::vector<float> scales = {});
+  /// Values that no file holds.
+  Weight(const Shape& shape, std::vector<float> values);
 
   /// The rows of each part in turn: fused projections, or chosen rows of an embedding.
   static Weight stack(std::span<const Weight> parts);
@@ -42,19 +59,28 @@ class Weight {
   Weight rows(int64_t start, int64_t count) const;
   /// The same rows, each seen as `row_shape`.
   Weight with_row_shape(Shape row_shape) const;
+  Weight with_update(Update update) const;
+  /// The same, for a weight that is uploaded again and again, so that its pages are not evicted.
+  Weight staying_resident() const;
 
   const Shape& shape() const { return shape_; }
   const std::vector<Slice>& slices() const { return slices_; }
+  const std::vector<Update>& updates() const { return updates_; }
+  /// Whether it is neither packed nor updated. nn::Matrix loads the others.
+  bool is_plain() const;
 
   /// Reads all of it, in search of a NaN or an infinity.
   bool is_finite() const;
 
-  /// A contiguous copy on `device`.
+  /// A contiguous copy of a plain weight on `device`.
   Tensor upload(Device& device, DType dtype) const;
 
  private:
+  Weight() = default;
+
   Shape shape_;
   std::vector<Slice> slices_;
+  std::vector<Update> updates_;
 };
 
 }  // namespace upslope

@@ -10,16 +10,6 @@ namespace upslope {
 
 namespace fs = std::filesystem;
 
-namespace {
-
-/// True of a broken link too, which is what a hub's cache holds after a cut download.
-bool is_named(const fs::path& path) {
-  std::error_code unreadable;
-  return fs::exists(fs::symlink_status(path, unreadable));
-}
-
-}  // namespace
-
 Checkpoint::Checkpoint(fs::path folder, const std::string& stem) : folder_(std::move(folder)) {
   for (const std::string_view variant : {"", ".bf16", ".fp16"}) {
     const fs::path index = folder_ / fmt::format("{}.safetensors.index{}.json", stem, variant);

@@ -21,15 +21,18 @@ auto list_of(Check check) {
 
 }  // namespace
 
-Config::Config(const std::filesystem::path& path)
-    : path_(path), json_(std::make_shared<Json>(read_json_object(path))) {}
+Config::Config(const std::filesystem::path& path) : Config(read_json_object(path), path) {}
+
+Config::Config(const Json& json, std::string origin)
+    : origin_(std::move(origin)), json_(std::make_shared<Json>(json)) {}
+
+bool Config::has(std::string_view key) const { return json_->contains(key) && !json_->at(key).is_null(); }
 
 template <class T, class Check>
 T Config::get(std::string_view key, T otherwise, const Check& check, std::string_view wanted) const {
-  const auto found = json_->find(key);
-  if (found == json_->end() || found->is_null()) return otherwise;
-  require(check(*found), key, wanted);
-  return found->get<T>();
+  if (!has(key)) return otherwise;
+  require(check(json_->at(key)), key, wanted);
+  return json_->at(key).get<T>();
 }
 
 int64_t Config::size(std::string_view key, int64_t otherwise) const {
@@ -42,6 +45,15 @@ std::vector<int64_t> Config::sizes(std::string_view key, std::vector<int64_t> ot
 
 double Config::positive(std::string_view key, double otherwise) const {
   return get(key, otherwise, [](const Json& value) { return value.is_number() && value > 0; }, "a number above 0");
+}
+
+double Config::number(std::string_view key, double otherwise) const {
+  return get(key, otherwise, std::mem_fn(&Json::is_number), "a number");
+}
+
+std::vector<int64_t> Config::indices(std::string_view key) const {
+  const auto is_index = [](const Json& value) { return is_size(value) || (value.is_number_integer() && value == 0); };
+  return get(key, std::vector<int64_t>(), list_of(is_index), "a list of whole numbers from 0 up");
 }
 
 std::vector<float> Config::numbers(std::string_view key, std::vector<float> otherwise) const {
@@ -64,14 +76,14 @@ void Config::require_one_of(std::string_view key, std::initializer_list<std::str
   const auto found = json_->find(key);
   if (found == json_->end()) return;
   require_input(std::ranges::any_of(supported, [&](std::string_view value) { return Json::parse(value) == *found; }),
-                "{}: {} is {}, but Upslope supports only {}. Use a Wan2.1 text-to-video model in diffusers' layout",
-                path_.string(), key, excerpt(*found), fmt::join(supported.begin(), supported.end(), " or "));
+                "{}: {} is {}, but Upslope supports only {}. Use a model that docs/models.md lists", origin_, key,
+                excerpt(*found), fmt::join(supported.begin(), supported.end(), " or "));
 }
 
 void Config::require(bool holds, std::string_view key, std::string_view wanted) const {
   if (holds) return;
   const auto found = json_->find(key);
-  throw InputError("{}: {} is {}, but must be {}. Mend the file or download it again", path_.string(), key,
+  throw InputError("{}: {} is {}, but must be {}. Mend the file or download it again", origin_, key,
                    found == json_->end() ? "absent" : excerpt(*found), wanted);
 }
 

@@ -15,11 +15,21 @@ namespace upslope {
 class Config {
  public:
   explicit Config(const std::filesystem::path& path);
+  /// One that no file holds. Messages call it `origin`.
+  Config(const nlohmann::json& json, std::string origin);
+
+  const std::string& origin() const { return origin_; }
+  const nlohmann::json& json() const { return *json_; }
+  /// Whether the key is there and not null.
+  bool has(std::string_view key) const;
 
   /// From 1 to 2^20.
   int64_t size(std::string_view key, int64_t otherwise) const;
   std::vector<int64_t> sizes(std::string_view key, std::vector<int64_t> otherwise) const;
   double positive(std::string_view key, double otherwise) const;
+  double number(std::string_view key, double otherwise) const;
+  /// Each from 0 to 2^20.
+  std::vector<int64_t> indices(std::string_view key) const;
   std::vector<float> numbers(std::string_view key, std::vector<float> otherwise) const;
   bool flag(std::string_view key, bool otherwise) const;
   std::vector<bool> flags(std::string_view key, std::vector<bool> otherwise) const;
@@ -35,7 +45,7 @@ class Config {
   template <class T, class Check>
   T get(std::string_view key, T otherwise, const Check& check, std::string_view wanted) const;
 
-  std::filesystem::path path_;
+  std::string origin_;
   std::shared_ptr<const nlohmann::json> json_;
 };
 

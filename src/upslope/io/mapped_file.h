@@ -8,6 +8,12 @@
 
 namespace upslope {
 
+/// Whether there is such a name. True of a broken link too, which is what a hub's cache holds after a cut download.
+inline bool is_named(const std::filesystem::path& path) {
+  std::error_code unreadable;
+  return std::filesystem::exists(std::filesystem::symlink_status(path, unreadable));
+}
+
 /// One of a model's files, mapped read-only. A missing or empty file, or a Git LFS pointer, is an InputError.
 class MappedFile final : public HostMemory {
  public:

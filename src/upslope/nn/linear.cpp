@@ -12,7 +12,7 @@ Linear::Linear(std::span<const Parameters> layers, const LinearShape& shape) {
     weights.push_back(layer.weight("weight", stored).with_row_shape({shape.in * shape.kernel.count()}));
     if (shape.bias) biases.push_back(layer.weight("bias", {shape.out}));
   }
-  weight_ = layers[0].prepare(Weight::stack(weights), WeightUse::matrix);
+  weight_ = Matrix(Weight::stack(weights), layers[0].placement());
   if (shape.bias) bias_ = layers[0].prepare(Weight::stack(biases), WeightUse::bias);
 }
 

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "upslope/nn/matrix.h"
 #include "upslope/nn/parameters.h"
 #include "upslope/ops/linear.h"
 
@@ -23,11 +24,11 @@ class Linear {
   Linear(std::span<const Parameters> layers, const LinearShape& shape);
 
   Tensor operator()(const Tensor& x, const Epilogue& epilogue = {}) const {
-    return linear(x, weight_, bias_, epilogue);
+    return linear(x, weight_.values(), bias_, epilogue);
   }
 
  private:
-  Tensor weight_;
+  Matrix weight_;
   Tensor bias_;
 };
 

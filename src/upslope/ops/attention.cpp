@@ -77,7 +77,8 @@ std::array<Tensor, 2> attend(const Tensor& q, const Tensor& k, const Tensor& v, 
                              bool wants_log_sum_exp) {
   const float scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(q.size(-1))));
   const Tensor bias = options.bias ? options.bias.expand({q.size(0), q.size(2), q.size(1), k.size(1)}) : Tensor();
-  return dispatch(op::Attention{scale, options.last_key_copies, wants_log_sum_exp}, q, k, v, bias);
+  return dispatch_into(std::array{options.into, Tensor()},
+                       op::Attention{scale, options.last_key_copies, wants_log_sum_exp}, q, k, v, bias);
 }
 
 }  // namespace

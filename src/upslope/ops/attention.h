@@ -14,6 +14,7 @@ struct AttentionOptions {
   std::optional<float> scale{};  // 1 / sqrt(dim) unless given
   Tensor bias{};                 // fp32; broadcasts to [batch, heads, queries, keys]
   int64_t last_key_copies = 1;   // the last key and value stand for this many equal ones
+  Tensor into{};                 // a place for the result
 };
 
 /// q [batch, queries, heads, dim] over k and v [batch, keys, heads, dim]. Memory is linear in the tokens.

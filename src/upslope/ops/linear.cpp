@@ -59,7 +59,8 @@ static Tensor compose(const Linear& op, const Tensor& x, const Tensor& weight, c
 Tensor matmul(const Tensor& a, const Tensor& b, DType output) { return dispatch(op::Matmul{output}, a, b); }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Epilogue& epilogue) {
-  return dispatch(op::Linear{epilogue.activation}, x, weight, bias, epilogue.gate, epilogue.residual);
+  return dispatch_into(epilogue.into, op::Linear{epilogue.activation}, x, weight, bias, epilogue.gate,
+                       epilogue.residual);
 }
 
 }  // namespace upslope

@@ -13,6 +13,7 @@ struct Epilogue {
   Activation activation = Activation::none;
   Tensor gate{};  // fp32 [batch, 1, out]
   Tensor residual{};
+  Tensor into{};  // a place for the result, which overlaps no input
 };
 
 /// x [..., in], weight [out, in], and a bias [out] that may be absent.

@@ -55,23 +55,41 @@ static Tensor compose(const RmsNorm& op, const Tensor& x, const Tensor& weight) 
   return cast(activate(unit_rms(x, op.epsilon) * weight, op.activation), x.dtype());
 }
 
+static Spec infer(const GroupNorm& op, const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  require_rank("x", x, 3, "batch, pixels, channels");
+  require(op.groups > 0 && x.size(2) % op.groups == 0, "the channels of x {} are not {} groups", x.shape(), op.groups);
+  require_spec("weight", weight, {{x.size(2)}, DType::f32}, x);
+  require_spec("bias", bias, weight.spec(), x);
+  return x.spec();
+}
+
+static Tensor compose(const GroupNorm& op, const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  const Tensor by_group = x.unflatten(2, {op.groups, -1}).transpose(1, 2);
+  const Tensor normed = standardised(cast(by_group, DType::f32).flatten(2, 3), op.epsilon);
+  const Tensor by_pixel = normed.reshape(by_group.shape()).transpose(1, 2).flatten(2, 3);
+  return cast(activate(by_pixel * weight + bias, op.activation), x.dtype());
+}
+
 static Specs<2> infer(const QkNormRotate& /*op*/, const Tensor& q, const Tensor& k, const Tensor& q_weight,
                       const Tensor& k_weight, const Tensor& rotation) {
   require_rank("q", q, 4, "batch, tokens, heads, dim");
   require(q.size(3) % 2 == 0, "q is {}, but its last axis must be even", q.shape());
   require_spec("k", k, q.spec(), q);
-  require_spec("q_weight", q_weight, {{q.size(2) * q.size(3)}, DType::f32}, q);
+  const bool is_by_head = q_weight.shape() == Shape{q.size(3)};
+  require_spec("q_weight", q_weight, {{(is_by_head ? 1 : q.size(2)) * q.size(3)}, DType::f32}, q);
   require_spec("k_weight", k_weight, q_weight.spec(), q);
-  require_spec("rotation", rotation, {{q.size(1), q.size(3) / 2, 2}, DType::f32}, q);
+  if (rotation) require_spec("rotation", rotation, {{q.size(1), q.size(3) / 2, 2}, DType::f32}, q);
   return {q.spec(), q.spec()};
 }
 
 static std::array<Tensor, 2> compose(const QkNormRotate& op, const Tensor& q, const Tensor& k, const Tensor& q_weight,
                                      const Tensor& k_weight, const Tensor& rotation) {
   const auto norm_rotate = [&](const Tensor& x, const Tensor& weight) {
+    const Tensor spans = weight.size(0) == x.size(3) ? x : x.flatten(2, 3);
+    const Tensor normed = (unit_rms(spans, op.epsilon) * weight).reshape(x.shape());
+    if (!rotation) return cast(normed, x.dtype());
     const auto [cosine, sine] = rotation.unsqueeze(1).chunk<2>(-1);
-    const Tensor normed = unit_rms(x.flatten(2, 3), op.epsilon) * weight;
-    const auto [a, b] = normed.unflatten(2, {x.size(2), -1, 2}).chunk<2>(-1);
+    const auto [a, b] = normed.unflatten(3, {-1, 2}).chunk<2>(-1);
     const Tensor turned = concatenate(std::array{a * cosine - b * sine, a * sine + b * cosine}, -1);
     return cast(turned.flatten(3, 4), x.dtype());
   };
@@ -89,13 +107,18 @@ Tensor norm_modulate(const Tensor& x, const Tensor& scale, const Tensor& shift, 
 }
 
 Tensor rms_norm(const Tensor& x, const Tensor& weight, float epsilon, const RmsNormOptions& options) {
-  require(!options.into || options.into.is_contiguous(), "rms_norm: the place for the result must be contiguous");
   return dispatch_into(options.into, op::RmsNorm{epsilon, options.activation}, x, weight);
 }
 
+Tensor group_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t groups, float epsilon,
+                  Activation activation) {
+  const Tensor pixels = x.unsqueeze(1).flatten(1, -2);
+  return dispatch(op::GroupNorm{groups, epsilon, activation}, pixels, weight, bias).reshape(x.shape());
+}
+
 std::array<Tensor, 2> qk_norm_rotate(const Tensor& q, const Tensor& k, const Tensor& q_weight, const Tensor& k_weight,
-                                     const Tensor& rotation, float epsilon) {
-  return dispatch(op::QkNormRotate{epsilon}, q, k, q_weight, k_weight, rotation);
+                                     const Tensor& rotation, float epsilon, const std::array<Tensor, 2>& into) {
+  return dispatch_into(into, op::QkNormRotate{epsilon}, q, k, q_weight, k_weight, rotation);
 }
 
 }  // namespace upslope

@@ -16,14 +16,19 @@ Tensor norm_modulate(const Tensor& x, const Tensor& scale, const Tensor& shift, 
 
 struct RmsNormOptions {
   Activation activation = Activation::none;
-  Tensor into{};  // a contiguous place for the result
+  Tensor into{};  // a place for the result
 };
 
 Tensor rms_norm(const Tensor& x, const Tensor& weight, float epsilon, const RmsNormOptions& options = {});
 
-/// An RMS norm across all heads of q and k [batch, tokens, heads, dim], then their rotary embedding.
-/// `rotation` is [tokens, dim / 2, 2]: the cosine and sine for each pair of neighbours.
+/// x is [batch, ..., channels]. Each of `groups` runs of channels is standardised over all the axes between.
+Tensor group_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t groups, float epsilon,
+                  Activation activation);
+
+/// An RMS norm of q and k [batch, tokens, heads, dim], then their rotary embedding. The norm spans all heads if the
+/// weights are [heads * dim], and each head if they are [dim]. `rotation`, which may be absent, is
+/// [tokens, dim / 2, 2]: the cosine and sine for each pair of neighbours.
 std::array<Tensor, 2> qk_norm_rotate(const Tensor& q, const Tensor& k, const Tensor& q_weight, const Tensor& k_weight,
-                                     const Tensor& rotation, float epsilon);
+                                     const Tensor& rotation, float epsilon, const std::array<Tensor, 2>& into = {});
 
 }  // namespace upslope

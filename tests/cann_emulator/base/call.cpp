@@ -47,7 +47,7 @@ bool chip_has_bfloat16() {
 
 void check_type(const View& view, Types types) {
   std::string allowed;
-  for (const aclDataType type : {ACL_FLOAT, ACL_FLOAT16, ACL_BF16, ACL_INT32, ACL_INT64}) {
+  for (const aclDataType type : {ACL_FLOAT, ACL_FLOAT16, ACL_BF16, ACL_INT8, ACL_UINT8, ACL_INT32, ACL_INT64}) {
     if ((types & only(type)) == 0 || (type == ACL_BF16 && !chip_has_bfloat16())) continue;
     if (type == view.type) return;
     allowed.append(allowed.empty() ? "" : " or ").append(text(type));

@@ -26,6 +26,7 @@ using Types = uint32_t;
 constexpr Types only(aclDataType type) { return 1U << static_cast<uint32_t>(type); }
 constexpr Types floats = only(ACL_FLOAT) | only(ACL_FLOAT16) | only(ACL_BF16);
 constexpr Types integers = only(ACL_INT32) | only(ACL_INT64);
+constexpr Types bytes = only(ACL_INT8) | only(ACL_UINT8);
 constexpr Types numbers = floats | integers;
 
 /// One row of the table of parameters on an operator's page.

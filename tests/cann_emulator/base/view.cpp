@@ -57,8 +57,9 @@ Stored encode(T value) {
   if constexpr (std::is_class_v<Stored>) {
     return Stored::from(static_cast<float>(value));
   } else if constexpr (std::is_integral_v<Stored>) {
-    constexpr Stored lowest = std::numeric_limits<Stored>::min();
-    return std::abs(value) < -static_cast<T>(lowest) ? static_cast<Stored>(value) : lowest;
+    using Limits = std::numeric_limits<Stored>;
+    const bool fits = value >= static_cast<T>(Limits::min()) && value < static_cast<T>(Limits::max()) + 1;
+    return fits ? static_cast<Stored>(value) : Limits::min();
   } else {
     return static_cast<Stored>(value);
   }
@@ -69,6 +70,8 @@ void with_type(aclDataType type, const Visitor& visit) {
   switch (type) {
     case ACL_FLOAT16: return visit(Float16{});
     case ACL_BF16: return visit(BFloat16{});
+    case ACL_INT8: return visit(int8_t{});
+    case ACL_UINT8: return visit(uint8_t{});
     case ACL_INT32: return visit(int32_t{});
     case ACL_INT64: return visit(int64_t{});
     case ACL_DOUBLE: return visit(double{});
@@ -148,6 +151,7 @@ View View::expanded(const Shape& target) const {
 }
 
 size_t size_of(aclDataType type) {
+  if (type == ACL_INT8 || type == ACL_UINT8) return 1;
   if (type == ACL_FLOAT16 || type == ACL_BF16) return 2;
   if (type == ACL_FLOAT || type == ACL_INT32) return 4;
   return type == ACL_INT64 || type == ACL_DOUBLE ? 8 : 0;

@@ -34,7 +34,9 @@ Shape contiguous_strides(const Shape& shape);
 
 /// 0 for a type that is not emulated.
 size_t size_of(aclDataType type);
-inline bool is_integer(aclDataType type) { return type == ACL_INT32 || type == ACL_INT64; }
+inline bool is_integer(aclDataType type) {
+  return type == ACL_INT8 || type == ACL_UINT8 || type == ACL_INT32 || type == ACL_INT64;
+}
 /// The type that an operator computes in, given operands of these types.
 aclDataType promote(aclDataType a, aclDataType b);
 

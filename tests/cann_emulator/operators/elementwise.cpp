@@ -65,8 +65,8 @@ Work unary(Call& call, const aclTensor* self, Types types, const aclTensor* out,
 aclnnStatus aclnnInplaceCopyGetWorkspaceSize(aclTensor* self, const aclTensor* source, uint64_t* size,
                                              aclOpExecutor** executor) {
   return prepare("aclnnInplaceCopy", size, executor, [&](Call& call) {
-    const View from = call.input("src", source, any_number);
-    const View to = call.target("selfRef", self, any_number);
+    const View from = call.input("src", source, {numbers | bytes});
+    const View to = call.target("selfRef", self, {numbers | bytes});
     check(broadcast(to.shape, from.shape) == to.shape, "src ", from.shape, " does not broadcast to selfRef ", to.shape);
     return pointwise(to, to.type, [](auto x) { return x; }, from);
   });

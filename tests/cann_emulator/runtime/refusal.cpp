@@ -15,6 +15,8 @@ std::string text(aclDataType type) {
     case ACL_FLOAT: return "float32";
     case ACL_FLOAT16: return "float16";
     case ACL_BF16: return "bfloat16";
+    case ACL_INT8: return "int8";
+    case ACL_UINT8: return "uint8";
     case ACL_INT32: return "int32";
     case ACL_INT64: return "int64";
     case ACL_DOUBLE: return "float64";

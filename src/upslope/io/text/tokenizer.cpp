@@ -3,19 +3,16 @@
 #include <algorithm>
 
 #include "upslope/core/error.h"
+#include "upslope/io/mapped_file.h"
 #include "upslope/io/text/regex.h"
 
 namespace upslope {
 
 Tokenizer::Tokenizer(const std::filesystem::path& folder) {
-  const auto is_named = [&](const char* name) {
-    file_ = folder / name;
-    std::error_code unreadable;
-    return std::filesystem::exists(std::filesystem::symlink_status(file_, unreadable));
-  };
-  if (is_named("tokenizer.json")) {
+  const auto has = [&](const char* name) { return is_named(file_ = folder / name); };
+  if (has("tokenizer.json")) {
     vocabulary_ = read_tokenizer_json(file_);
-  } else if (is_named("spiece.model")) {
+  } else if (has("spiece.model")) {
     vocabulary_ = read_sentencepiece_model(file_);
   } else {
     throw InputError("{} has neither tokenizer.json nor spiece.model. Download the model's tokenizer", folder.string());
@@ -28,6 +25,7 @@ Tokens Tokenizer::encode(std::string_view text, int64_t most) const {
   static const Regex leading_space(R"(^\s+)");
   static const Regex trailing_space(R"((?<!\s)\s+$)");
   Tokens tokens;
+  if (vocabulary_.start_of_text) tokens.push_back(*vocabulary_.start_of_text);
   size_t start = 0;
   bool strip_start = false;
   const auto append_until = [&](size_t end, bool strip_end) {

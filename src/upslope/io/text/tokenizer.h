@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -11,7 +12,7 @@ namespace upslope {
 
 using Tokens = std::vector<int32_t>;
 
-/// A T5 or umT5 tokenizer, as Hugging Face runs it.
+/// A T5, umT5 or CLIP tokenizer, as Hugging Face runs it.
 class Tokenizer {
  public:
   /// Text such as "</s>" that is one token wherever it stands.
@@ -27,13 +28,19 @@ class Tokenizer {
     std::function<void(std::string_view text, Tokens& tokens)> append;  // for text between added tokens
     std::vector<AddedToken> added;
     int32_t end_of_text;
+    std::optional<int32_t> start_of_text{};
+    int32_t padding = 0;
   };
 
   /// Reads tokenizer.json from the folder, or else spiece.model.
   explicit Tokenizer(const std::filesystem::path& folder);
+  explicit Tokenizer(Vocabulary vocabulary) : vocabulary_(std::move(vocabulary)) {}
 
-  /// The tokens of UTF-8 text, and the end token. Past `most`, the text's last ones are left out.
+  /// The tokens of UTF-8 text, between the start token, if there is one, and the end token. Past `most`, the text's
+  /// last ones are left out.
   Tokens encode(std::string_view text, int64_t most = INT64_MAX) const;
+  /// What a text is filled up with.
+  int32_t padding() const { return vocabulary_.padding; }
 
   const std::filesystem::path& file() const { return file_; }
 

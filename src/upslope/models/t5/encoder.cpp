@@ -40,7 +40,7 @@ Tensor position_buckets(int64_t tokens, const EncoderConfig& config, Device& dev
 Tensor embed(const Weight& table, const Tokens& text, const nn::Parameters& parameters) {
   std::vector<Weight> rows;
   for (const int32_t token : text) rows.push_back(table.rows(token, 1));
-  return Weight::stack(rows).upload(parameters.device(), parameters.dtype()).unsqueeze(0);
+  return nn::load(Weight::stack(rows), parameters.device(), parameters.dtype()).unsqueeze(0);
 }
 
 class Layer {

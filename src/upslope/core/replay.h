@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "upslope/core/stream.h"
+#include "upslope/core/tensor.h"
+
+namespace upslope {
+
+/// Work that is done again and again on new inputs of the same shapes. The first call runs it op by op. The second
+/// captures it as a graph, and from then on a call is one launch. The graph keeps the memory of its temporaries.
+///
+/// Where the device has no graphs, or each op is to be watched, every call is like the first.
+class Replay {
+ public:
+  /// It must queue the same kernels at each call, and make no transfer.
+  using Work = std::function<Tensor(std::span<const Tensor> inputs)>;
+
+  explicit Replay(Work work) : work_(std::move(work)) {}
+  Replay(const Replay&) = delete;
+  Replay& operator=(const Replay&) = delete;
+  ~Replay();
+
+  Tensor operator()(std::span<const Tensor> inputs);
+
+ private:
+  void capture(std::span<const Tensor> inputs);
+
+  Work work_;
+  int64_t calls_ = 0;
+  std::vector<Tensor> inputs_;
+  Tensor output_;
+  std::vector<void*> held_;
+  std::unique_ptr<Graph> graph_;
+};
+
+}  // namespace upslope

@@ -1,0 +1,57 @@
+#include "upslope/core/staged_stream.h"
+
+#include <algorithm>
+#include <cstring>
+#include <thread>
+
+#include "upslope/core/shape.h"
+
+namespace upslope {
+namespace {
+
+/// One thread moves a fraction of what the link can, above all where it meets each page of a file for the first time.
+void copy_on_host(std::byte* to, const std::byte* from, size_t bytes) {
+  constexpr size_t piece = size_t{512} << 10;
+  static const unsigned threads = std::clamp(std::thread::hardware_concurrency() * 3 / 4, 1U, 12U);
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (bytes > 2 * piece)
+  for (size_t at = 0; at < bytes; at += piece) std::memcpy(to + at, from + at, std::min(piece, bytes - at));
+}
+
+}  // namespace
+
+std::byte* StagedStream::stage(size_t bytes) {
+  constexpr int64_t alignment = 64;
+  if (used_ + bytes > slot_bytes) {
+    slots_[slot_].drained = record();
+    slot_ = (slot_ + 1) % slots_.size();
+    used_ = 0;
+    if (slots_[slot_].drained) slots_[slot_].drained->wait();
+  }
+  Slot& slot = slots_[slot_];
+  if (slot.memory == nullptr) slot.memory = static_cast<std::byte*>(pin(slot_bytes));
+  std::byte* place = slot.memory + used_;
+  used_ += round_up(static_cast<int64_t>(bytes), alignment);
+  return place;
+}
+
+void StagedStream::upload(void* to, const void* from, size_t bytes) {
+  for (size_t done = 0; done < bytes; done += slot_bytes) {
+    const size_t part = std::min(slot_bytes, bytes - done);
+    std::byte* pinned = stage(part);
+    copy_on_host(pinned, static_cast<const std::byte*>(from) + done, part);
+    queue_copy(static_cast<std::byte*>(to) + done, pinned, part, Direction::to_device);
+  }
+}
+
+void StagedStream::download(void* to, const void* from, size_t bytes) {
+  for (size_t done = 0; done < bytes; done += slot_bytes) {
+    const size_t part = std::min(slot_bytes, bytes - done);
+    std::byte* pinned = stage(part);
+    queue_copy(pinned, static_cast<const std::byte*>(from) + done, part, Direction::to_host);
+    synchronize();
+    std::memcpy(static_cast<std::byte*>(to) + done, pinned, part);
+    used_ = 0;
+  }
+}
+
+}  // namespace upslope

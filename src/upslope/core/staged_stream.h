@@ -1,0 +1,40 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "upslope/core/stream.h"
+
+namespace upslope {
+
+/// A card's stream. Its transfers go through a ring of pinned memory, which several threads fill while the link
+/// drains it, so that a mapped file reaches the card at the link's speed.
+class StagedStream : public Stream {
+ public:
+  void upload(void* to, const void* from, size_t bytes) final;
+  void download(void* to, const void* from, size_t bytes) final;
+
+ protected:
+  enum class Direction : uint8_t { to_device, to_host };
+
+ private:
+  static constexpr size_t slot_bytes = size_t{32} << 20;
+
+  /// Pinned memory that is never given back.
+  virtual void* pin(size_t bytes) = 0;
+  virtual void queue_copy(void* to, const void* from, size_t bytes, Direction direction) = 0;
+
+  /// Pinned memory that no queued copy still uses.
+  std::byte* stage(size_t bytes);
+
+  struct Slot {
+    std::byte* memory = nullptr;
+    std::unique_ptr<Event> drained;
+  };
+
+  std::array<Slot, 3> slots_;
+  size_t slot_ = 0;
+  size_t used_ = 0;  // of that slot
+};
+
+}  // namespace upslope

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "upslope/io/config.h"
+#include "upslope/io/text/tokenizer.h"
+#include "upslope/io/weight_source.h"
+
+namespace upslope {
+
+/// A model's parts as diffusers would hold them, whatever layout they are stored in. Parts are named as in
+/// model_index.json.
+class ModelFiles {
+ public:
+  virtual ~ModelFiles() = default;
+
+  virtual std::string name() const = 0;
+  /// model_index.json
+  virtual Config index() const = 0;
+  virtual bool has(const std::string& part) const = 0;
+  /// Of a part with weights, the scheduler or the image processor.
+  virtual Config config(const std::string& part) const = 0;
+  virtual std::shared_ptr<WeightSource> weights(const std::string& part) const = 0;
+  virtual Tokenizer tokenizer(const std::string& part) const = 0;
+  /// What the user should hear of, such as a LoRA's keys that fit nothing.
+  virtual std::vector<std::string> warnings() const { return {}; }
+};
+
+/// The parts whose weights a flag of the same name replaces.
+inline const std::vector<std::string> replaceable_parts{
+    "transformer", "transformer_2", "vae", "text_encoder", "text_encoder_2", "text_encoder_3", "image_encoder"};
+
+struct ModelRequest {
+  struct Lora {
+    std::filesystem::path file;
+    float strength = 1;
+    std::string transformer{};  // the one of two that it is for; both if this is empty
+  };
+
+  std::filesystem::path folder;
+  std::map<std::string, std::filesystem::path> parts{};  // an empty path leaves the part out
+  std::vector<Lora> loras{};
+};
+
+/// Checks every file's header, and reads no weight.
+std::shared_ptr<const ModelFiles> open_model_files(const ModelRequest& request);
+
+}  // namespace upslope

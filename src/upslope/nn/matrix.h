@@ -1,0 +1,38 @@
+#pragma once
+
+#include <vector>
+
+#include "upslope/core/device.h"
+
+namespace upslope::nn {
+
+/// A weight on a device, seen as [rows, all of a row]. Packed rows stay packed, and are unpacked for each use. LoRAs
+/// are merged once where that takes no more memory, and else at each use too.
+class Matrix {
+ public:
+  Matrix() = default;
+  Matrix(const Weight& weight, Placement placement);
+
+  /// Floating, though on a device that maps weights perhaps not in the placement's type.
+  Tensor values() const;
+
+ private:
+  struct Rows {
+    Tensor stored;
+    Encoding encoding;
+    Tensor scales;
+  };
+
+  void add_updates(const Weight& weight, Device& device);
+
+  Spec spec_{};
+  std::vector<Rows> runs_;
+  Tensor up_;     // [rows, the ranks of all updates]
+  Tensor down_;   // [columns, those ranks]
+  Tensor delta_;  // the updates that are not of low rank
+};
+
+/// The values of any weight, packed and updated ones too.
+Tensor load(const Weight& weight, Device& device, DType dtype);
+
+}  // namespace upslope::nn
