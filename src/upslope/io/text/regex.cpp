@@ -57,4 +57,10 @@ std::string Regex::replace(std::string_view text, std::string_view replacement) 
   return replace(text, [&](std::string_view /*match*/) { return std::string(replacement); });
 }
 
+std::vector<std::string> Regex::matches(std::string_view text) const {
+  std::vector<std::string> found;
+  replace(text, [&](std::string_view match) { return found.emplace_back(match); });
+  return found;
+}
+
 }  // namespace upslope

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace upslope {
 
@@ -16,6 +17,7 @@ class Regex {
   /// Each match that is not empty gives way to replacement(match).
   std::string replace(std::string_view text, const std::function<std::string(std::string_view)>& replacement) const;
   std::string replace(std::string_view text, std::string_view replacement) const;
+  std::vector<std::string> matches(std::string_view text) const;
 
  private:
   Regex(std::string_view pattern, uint32_t options);

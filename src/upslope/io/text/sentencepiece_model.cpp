@@ -3,7 +3,9 @@
 #include "upslope/core/error.h"
 #include "upslope/io/json.h"
 #include "upslope/io/mapped_file.h"
+#include "upslope/io/text/regex.h"
 #include "upslope/io/text/tokenizer.h"
+#include "upslope/io/text/unigram.h"
 
 namespace upslope {
 namespace {
@@ -25,6 +27,21 @@ void add_sentinels(const std::filesystem::path& config, const sentencepiece::Sen
   }
 }
 
+/// The library only normalises: where two splits of a word score the same, it picks another than transformers does.
+auto splitter(const std::shared_ptr<sentencepiece::SentencePieceProcessor>& model) {
+  std::vector<std::pair<std::string, double>> pieces;
+  bool has_bytes = false;
+  for (int id = 0; id < model->GetPieceSize(); ++id) {
+    pieces.emplace_back(model->IdToPiece(id), model->GetScore(id));
+    has_bytes = has_bytes || model->IsByte(id);
+  }
+  const auto unigram = std::make_shared<Unigram>(pieces, model->unk_id(), has_bytes);
+  return [model, unigram](std::string_view text, Tokens& tokens) {
+    static const Regex word(R"([^▁\p{White_Space}]+)");
+    for (const std::string& each : word.matches(model->Normalize(text))) unigram->append("▁" + each, tokens);
+  };
+}
+
 }  // namespace
 
 Tokenizer::Vocabulary read_sentencepiece_model(const std::filesystem::path& path) {
@@ -38,10 +55,7 @@ Tokenizer::Vocabulary read_sentencepiece_model(const std::filesystem::path& path
     if (model->IsControl(id) || model->IsUnknown(id)) added.push_back({.text = model->IdToPiece(id), .id = id});
   }
   add_sentinels(path.parent_path() / "tokenizer_config.json", *model, added);
-  const auto append = [model](std::string_view text, Tokens& tokens) {
-    for (const int id : model->EncodeAsIds(text)) tokens.push_back(id);
-  };
-  return {.append = append, .added = std::move(added), .end_of_text = model->eos_id()};
+  return {.append = splitter(model), .added = std::move(added), .end_of_text = model->eos_id()};
 }
 
 }  // namespace upslope

@@ -19,8 +19,6 @@ class Tokenizer {
   struct AddedToken {
     std::string text;
     int32_t id;
-    bool takes_space_before = false;
-    bool takes_space_after = false;
   };
 
   /// What each file format supplies.
@@ -32,7 +30,7 @@ class Tokenizer {
     int32_t padding = 0;
   };
 
-  /// Reads tokenizer.json from the folder, or else spiece.model.
+  /// Reads tokenizer.json from the folder, or else spiece.model, or else vocab.json and merges.txt.
   explicit Tokenizer(const std::filesystem::path& folder);
   explicit Tokenizer(Vocabulary vocabulary) : vocabulary_(std::move(vocabulary)) {}
 
@@ -48,6 +46,9 @@ class Tokenizer {
   std::filesystem::path file_;
   Vocabulary vocabulary_;
 };
+
+/// Appends the added tokens in `text`, the longest where several fit, and the tokens of what lies between them.
+void append_tokens(const Tokenizer::Vocabulary& vocabulary, std::string_view text, Tokens& tokens);
 
 Tokenizer::Vocabulary read_tokenizer_json(const std::filesystem::path& path);
 Tokenizer::Vocabulary read_sentencepiece_model(const std::filesystem::path& path);

@@ -3,6 +3,7 @@
 #include "upslope/core/error.h"
 #include "upslope/io/json.h"
 #include "upslope/io/text/character_map.h"
+#include "upslope/io/text/clip_tokenizer.h"
 #include "upslope/io/text/regex.h"
 #include "upslope/io/text/tokenizer.h"
 #include "upslope/io/text/unicode.h"
@@ -23,12 +24,12 @@ Step replacing(Regex pattern, std::string replacement) {
 }
 
 Step matching(Regex word) {
-  return [word = std::move(word)](const std::string& text) {
-    Words words;
-    word.replace(text, [&](std::string_view match) { return words.emplace_back(match); });
-    return words;
-  };
+  return [word = std::move(word)](const std::string& text) { return word.matches(text); };
 }
+
+Step splitting_at_space() { return matching(Regex(R"(\P{White_Space}+)")); }
+
+Step stripping_the_end() { return replacing(Regex(R"((?<!\p{White_Space})\p{White_Space}+$)"), ""); }
 
 void add_metaspace(const Json& json, std::vector<Step>& steps) {
   const auto mark = json.at("replacement").get<std::string>();
@@ -51,18 +52,19 @@ void add_steps(const Json& json, std::vector<Step>& steps) {
   } else if (type == "Precompiled") {
     const CharacterMap map(json.at("precompiled_charsmap").get_ref<const std::string&>());
     steps.emplace_back([map](const std::string& text) { return Words{map.apply(text)}; });
+    steps.push_back(splitting_at_space());  // as in transformers' T5Tokenizer, whatever the file says
   } else if (type == "NFKC") {
     steps.emplace_back([](const std::string& text) { return Words{nfkc(text)}; });
   } else if (type == "Strip") {
     if (json.at("strip_left").get<bool>()) steps.push_back(replacing(Regex(R"(^\s+)"), ""));
-    if (json.at("strip_right").get<bool>()) steps.push_back(replacing(Regex(R"((?<!\s)\s+$)"), ""));
+    if (json.at("strip_right").get<bool>()) steps.push_back(stripping_the_end());
   } else if (type == "Replace") {
     const Json& pattern = json.at("pattern");
     steps.push_back(replacing(pattern.contains("Regex") ? Regex(pattern["Regex"].get<std::string>())
                                                         : Regex::literal(pattern.at("String").get<std::string>()),
                               json.at("content").get<std::string>()));
   } else if (type == "WhitespaceSplit") {
-    steps.push_back(matching(Regex(R"(\S+)")));
+    steps.push_back(splitting_at_space());
   } else if (type == "Metaspace") {
     add_metaspace(json, steps);
   } else {
@@ -90,16 +92,13 @@ Tokenizer::Vocabulary read_vocabulary(const Json& json) {
   const auto unigram =
       std::make_shared<Unigram>(model.at("vocab").get<std::vector<std::pair<std::string, double>>>(),
                                 model.at("unk_id").get<int32_t>(), model.value("byte_fallback", false));
-  std::vector<Step> steps;
+  std::vector<Step> steps{stripping_the_end()};  // transformers makes no token of a space before an added one
   add_steps(json.at("normalizer"), steps);
   add_steps(json.at("pre_tokenizer"), steps);
 
   std::vector<Tokenizer::AddedToken> added;
   for (const Json& token : json.at("added_tokens")) {
-    added.push_back({.text = token.at("content").get<std::string>(),
-                     .id = token.at("id").get<int32_t>(),
-                     .takes_space_before = true,  // as in transformers' T5Tokenizer, whatever the file says
-                     .takes_space_after = token.value("rstrip", false)});
+    added.push_back({.text = token.at("content").get<std::string>(), .id = token.at("id").get<int32_t>()});
   }
   const auto end = std::ranges::find(added, "</s>", &Tokenizer::AddedToken::text);
   require<Error>(end != added.end(), "it has no </s> token");
@@ -113,6 +112,9 @@ Tokenizer::Vocabulary read_vocabulary(const Json& json) {
 
 Tokenizer::Vocabulary read_tokenizer_json(const std::filesystem::path& path) {
   const Json json = read_json_object(path);
+  if (const Json::json_pointer type("/model/type"); json.contains(type) && json[type] == "BPE") {
+    return read_clip_vocabulary(path.parent_path(), json);
+  }
   try {
     return read_vocabulary(json);
   } catch (const std::exception& error) {

@@ -2,9 +2,8 @@
 
 #include <utf8proc.h>
 
+#include <algorithm>
 #include <array>
-#include <cstdlib>
-#include <memory>
 
 #include "upslope/core/error.h"
 
@@ -20,13 +19,26 @@ utf8proc_ssize_t decode(std::string_view text, utf8proc_int32_t& code_point) {
   return utf8proc_iterate(bytes_of(text), std::ssize(text), &code_point);
 }
 
-std::string composed(std::string_view text, int options) {
-  utf8proc_uint8_t* result = nullptr;
-  const utf8proc_ssize_t length = utf8proc_map(bytes_of(text), std::ssize(text), &result,
-                                               static_cast<utf8proc_option_t>(options | UTF8PROC_COMPOSE));
+// Not utf8proc_map, which takes quadratic time to put a long run of accents in order.
+std::string composed(std::string_view text, int form) {
+  const auto options = static_cast<utf8proc_option_t>(form | UTF8PROC_COMPOSE);
+  std::vector<utf8proc_int32_t> codes;
+  std::array<utf8proc_int32_t, 32> parts{};  // no character has more than 18
+  for (const std::string_view character : characters(text)) {
+    const auto code = static_cast<utf8proc_int32_t>(first_code_point(character));
+    const utf8proc_ssize_t count = utf8proc_decompose_char(code, parts.data(), parts.size(), options, nullptr);
+    codes.insert(codes.end(), parts.begin(), parts.begin() + count);
+  }
+  const auto order = [](utf8proc_int32_t code) { return utf8proc_get_property(code)->combining_class; };
+  for (auto start = codes.begin(); start != codes.end();) {
+    const auto end = std::ranges::find(start, codes.end(), 0, order);
+    std::stable_sort(start, end, [&](auto a, auto b) { return order(a) < order(b); });
+    start = end == codes.end() ? end : end + 1;
+  }
+  codes.push_back(0);  // room for the NUL, since the UTF-8 is written in place
+  const utf8proc_ssize_t length = utf8proc_reencode(codes.data(), std::ssize(codes) - 1, options);
   if (length < 0) throw Error("text cannot be normalised: {}", utf8proc_errmsg(length));
-  const std::unique_ptr<utf8proc_uint8_t, decltype(&std::free)> owned(result, std::free);
-  return {reinterpret_cast<const char*>(result), static_cast<size_t>(length)};
+  return {reinterpret_cast<const char*>(codes.data()), static_cast<size_t>(length)};
 }
 
 }  // namespace
@@ -87,6 +99,16 @@ std::string to_upper(std::string_view text) {
     upper += character == "ß" ? "SS" : to_utf8(static_cast<char32_t>(utf8proc_toupper(code_point)));
   }
   return upper;
+}
+
+std::string to_lower(std::string_view text) {
+  std::string lower;
+  for (const std::string_view character : characters(text)) {
+    // Unicode's full mapping keeps the dot of the capital I, which utf8proc drops.
+    const auto code_point = static_cast<utf8proc_int32_t>(first_code_point(character));
+    lower += character == "İ" ? "i\u0307" : to_utf8(static_cast<char32_t>(utf8proc_tolower(code_point)));
+  }
+  return lower;
 }
 
 std::string nfc(std::string_view text) { return composed(text, UTF8PROC_STABLE); }

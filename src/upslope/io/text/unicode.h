@@ -16,6 +16,7 @@ std::string to_utf8(char32_t code_point);
 std::vector<std::string_view> characters(std::string_view text);
 std::vector<std::string_view> graphemes(std::string_view text);
 std::string to_upper(std::string_view text);
+std::string to_lower(std::string_view text);
 
 std::string nfc(std::string_view text);
 std::string nfkc(std::string_view text);

@@ -1,0 +1,76 @@
+#include "upslope/io/text/byte_pairs.h"
+
+#include <queue>
+
+#include "upslope/core/error.h"
+#include "upslope/io/text/unicode.h"
+
+namespace upslope {
+
+BytePairs::BytePairs(const Ids& ids, const Merges& merges, int32_t unknown) {
+  const auto id_or = [&](const std::string& piece, int32_t otherwise) {
+    const auto found = ids.find(piece);
+    return found == ids.end() ? otherwise : found->second;
+  };
+  char32_t stand_in = 0x100;
+  for (char32_t byte = 0; byte < 0x100; ++byte) {
+    const bool printable = (byte > ' ' && byte < 0x7f) || (byte > 0xa0 && byte != 0xad);
+    const std::string piece = to_utf8(printable ? byte : stand_in++);
+    inner_bytes_.push_back(id_or(piece, unknown));
+    last_bytes_.push_back(id_or(piece + "</w>", unknown));
+  }
+  for (size_t rank = 0; rank < merges.size(); ++rank) {
+    const auto id = [&](const std::string& piece) {
+      const int32_t found = id_or(piece, -1);
+      require<Error>(found >= 0, "merge {} needs {:.80?}, which is not in the vocabulary", rank + 1, piece);
+      return found;
+    };
+    const auto& [left, right] = merges[rank];
+    merges_[{id(left), id(right)}] = {.rank = rank, .id = id(left + right)};
+  }
+}
+
+// A heap over a linked list, so that a long word takes n log n steps.
+void BytePairs::append(std::string_view word, Tokens& tokens) const {
+  constexpr int32_t merged_away = -1;
+  struct Symbol {
+    int32_t id;
+    size_t previous;  // past the end where there is none
+    size_t next;
+  };
+  std::vector<Symbol> symbols;
+  for (size_t at = 0; at < word.size(); ++at) {
+    const Tokens& bytes = at + 1 == word.size() ? last_bytes_ : inner_bytes_;
+    symbols.push_back({.id = bytes[static_cast<unsigned char>(word[at])], .previous = at - 1, .next = at + 1});
+  }
+
+  const auto merge_at = [&](size_t at) -> const Merge* {
+    if (at >= symbols.size() || symbols[at].next >= symbols.size()) return nullptr;
+    const auto found = merges_.find({symbols[at].id, symbols[symbols[at].next].id});
+    return found == merges_.end() ? nullptr : &found->second;
+  };
+  using RankAndPlace = std::pair<size_t, size_t>;
+  std::priority_queue<RankAndPlace, std::vector<RankAndPlace>, std::greater<>> offers;
+  const auto offer = [&](size_t at) {
+    if (const Merge* merge = merge_at(at)) offers.emplace(merge->rank, at);
+  };
+  for (size_t at = 0; at < symbols.size(); ++at) offer(at);
+
+  while (!offers.empty()) {
+    const auto [rank, at] = offers.top();
+    offers.pop();
+    const Merge* merge = merge_at(at);
+    if (merge == nullptr || merge->rank != rank) continue;  // one of the two has been merged since
+    Symbol& left = symbols[at];
+    Symbol& right = symbols[left.next];
+    left.id = merge->id;
+    left.next = right.next;
+    right.id = merged_away;
+    if (left.next < symbols.size()) symbols[left.next].previous = at;
+    offer(left.previous);
+    offer(at);
+  }
+  for (size_t at = 0; at < symbols.size(); at = symbols[at].next) tokens.push_back(symbols[at].id);
+}
+
+}  // namespace upslope

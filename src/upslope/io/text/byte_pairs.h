@@ -1,0 +1,36 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "upslope/io/text/tokenizer.h"
+
+namespace upslope {
+
+/// Spells a word in bytes, and joins neighbours by a list of merges, the earliest merge first.
+class BytePairs {
+ public:
+  using Ids = std::unordered_map<std::string, int32_t>;
+  using Merges = std::vector<std::pair<std::string, std::string>>;
+
+  /// A piece writes each byte as a printable character, and "</w>" after the last one of a word.
+  BytePairs(const Ids& ids, const Merges& merges, int32_t unknown);
+
+  void append(std::string_view word, Tokens& tokens) const;
+
+ private:
+  struct Merge {
+    size_t rank;
+    int32_t id;
+  };
+
+  Tokens inner_bytes_;
+  Tokens last_bytes_;
+  std::map<std::pair<int32_t, int32_t>, Merge> merges_;
+};
+
+}  // namespace upslope

@@ -1,0 +1,134 @@
+// As in transformers' CLIPTokenizer, the files give the pieces and the special tokens, and the steps are fixed.
+
+#include "upslope/io/text/clip_tokenizer.h"
+
+#include "upslope/core/error.h"
+#include "upslope/io/mapped_file.h"
+#include "upslope/io/text/byte_pairs.h"
+#include "upslope/io/text/regex.h"
+#include "upslope/io/text/unicode.h"
+
+namespace upslope {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string normalise(std::string_view text) {
+  static const Regex space(R"(\p{White_Space}+)");
+  return to_lower(space.replace(nfc(text), " "));
+}
+
+std::vector<std::string> words_of(std::string_view normalised) {
+  // A special token's text that gets this far, such as one in capitals, is three words.
+  static const Regex word(R"(<\|(?:start|end)oftext\|>|'(?:[stmd]|re|ve|ll)|\p{L}+|\p{N}|[^ \p{L}\p{N}]+)");
+  std::vector<std::string> words;
+  for (std::string& each : word.matches(normalised)) {
+    if (each.ends_with("oftext|>")) {
+      words.insert(words.end(), {"<|", each.substr(2, each.size() - 4), "|>"});
+    } else {
+      words.push_back(std::move(each));
+    }
+  }
+  return words;
+}
+
+std::pair<std::string, std::string> split_merge(std::string_view line) {
+  const size_t space = line.find(' ');
+  require<Error>(space != std::string_view::npos, "the merge {:.80?} is not two pieces", line);
+  return {std::string(line.substr(0, space)), std::string(line.substr(space + 1))};
+}
+
+int32_t to_id(const Json& value) {
+  require<Error>(value.is_number_unsigned() && value <= INT32_MAX, "{} is not a token's number", excerpt(value));
+  return value.get<int32_t>();
+}
+
+Json read_if_there(const fs::path& path) { return is_named(path) ? read_json_object(path) : Json::object(); }
+
+/// `added` is tokenizer.json's list of added tokens.
+Tokenizer::Vocabulary assemble(const fs::path& folder, const Json& pieces, const BytePairs::Merges& merges,
+                               Json added) {
+  Json config = read_if_there(folder / "tokenizer_config.json");
+  if (config.contains("added_tokens_decoder")) {
+    added = Json::array();
+    for (const auto& [id, token] : config["added_tokens_decoder"].items()) {
+      added.emplace_back(token)["id"] = Json::parse(id);
+    }
+  } else {
+    config.update(read_if_there(folder / "special_tokens_map.json"));
+  }
+
+  BytePairs::Ids ids;
+  for (const auto& [piece, id] : pieces.items()) ids[piece] = to_id(id);
+  std::map<std::string, bool> is_normalised;  // of each added token: whether it is sought in the normalised text
+  for (const Json& token : added) {
+    const auto text = token.at("content").get<std::string>();
+    ids.emplace(text, to_id(token.at("id")));
+    is_normalised[text] = token.value("normalized", false);
+  }
+  // A special token is an added one too. So where "!" pads, each "!" of a prompt is the padding token.
+  const auto special = [&](const char* role, const char* usual) {
+    const Json token = config.value(role, Json()).is_null() ? Json(usual) : config[role];
+    const auto text = (token.is_object() ? token.at("content") : token).get<std::string>();
+    require<Error>(ids.contains(text), "its {} {} is not in the vocabulary", role, excerpt(text));
+    is_normalised.emplace(text, token.is_object() && token.value("normalized", false));
+    return ids[text];
+  };
+  Tokenizer::Vocabulary vocabulary{.append = {},
+                                   .added = {},
+                                   .end_of_text = special("eos_token", "<|endoftext|>"),
+                                   .start_of_text = special("bos_token", "<|startoftext|>"),
+                                   .padding = special("pad_token", "<|endoftext|>")};
+  const auto pairs = std::make_shared<BytePairs>(ids, merges, special("unk_token", "<|endoftext|>"));
+
+  Tokenizer::Vocabulary inner = vocabulary;
+  for (const auto& [text, normalised] : is_normalised) {
+    (normalised ? inner : vocabulary).added.push_back({.text = normalised ? normalise(text) : text, .id = ids[text]});
+  }
+  inner.append = [pairs](std::string_view text, Tokens& tokens) {
+    for (const std::string& word : words_of(text)) pairs->append(word, tokens);
+  };
+  vocabulary.append = [inner](std::string_view text, Tokens& tokens) { append_tokens(inner, normalise(text), tokens); };
+  return vocabulary;
+}
+
+Tokenizer::Vocabulary or_refuse(const fs::path& folder, const std::function<Tokenizer::Vocabulary()>& read) {
+  try {
+    return read();
+  } catch (const InputError&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw InputError("{} is not a CLIP tokenizer: {:.200}. Download it again", folder.string(), error.what());
+  }
+}
+
+}  // namespace
+
+Tokenizer::Vocabulary read_clip_vocabulary(const fs::path& folder) {
+  return or_refuse(folder, [&] {
+    static const Regex line(R"([^\r\n]+)");
+    constexpr size_t most_bytes = 16'000'000;
+    const MappedFile file(folder / "merges.txt");
+    require<Error>(file.text().size() <= most_bytes, "merges.txt is over the limit of {} bytes", most_bytes);
+    BytePairs::Merges merges;
+    for (const std::string& each : line.matches(file.text())) {
+      if (!each.starts_with("#version")) merges.push_back(split_merge(each));
+    }
+    return assemble(folder, read_json_object(folder / "vocab.json"), merges, Json::array());
+  });
+}
+
+Tokenizer::Vocabulary read_clip_vocabulary(const fs::path& folder, const Json& tokenizer) {
+  return or_refuse(folder, [&] {
+    const Json& model = tokenizer.at("model");
+    require<Error>(model.value("end_of_word_suffix", Json()) == "</w>", "its words do not end in </w>");
+    BytePairs::Merges merges;
+    for (const Json& each : model.at("merges")) {
+      merges.push_back(each.is_string() ? split_merge(each.get<std::string>())
+                                        : each.get<BytePairs::Merges::value_type>());
+    }
+    return assemble(folder, model.at("vocab"), merges, tokenizer.at("added_tokens"));
+  });
+}
+
+}  // namespace upslope
