@@ -1,0 +1,109 @@
+#include <png.h>
+
+#include <array>
+#include <charconv>
+#include <cstring>
+#include <memory>
+#include <span>
+
+#include "upslope/core/error.h"
+#include "upslope/io/media/decoders.h"
+
+namespace upslope {
+namespace {
+
+/// ImageMagick's form of EXIF: three lines of heading, and then lines of hexadecimal digits.
+std::string from_raw_profile(std::string_view text) {
+  for (int line = 0; line < 3; ++line) text.remove_prefix(text.find('\n') + 1);
+  std::string digits(text);
+  std::erase(digits, '\n');
+  std::string bytes;
+  for (size_t at = 0; at + 2 <= digits.size(); at += 2) {
+    uint8_t byte = 0;
+    std::from_chars(&digits[at], &digits[at + 2], byte, 16);
+    bytes += static_cast<char>(byte);
+  }
+  return bytes;
+}
+
+class PngReader {
+ public:
+  explicit PngReader(std::string_view bytes)
+      : rest_(bytes),
+        png_(png_create_read_struct(PNG_LIBPNG_VER_STRING, this, fail, [](png_structp, png_const_charp) {})),
+        info_(png_create_info_struct(png_)) {}
+  PngReader(const PngReader&) = delete;
+  PngReader& operator=(const PngReader&) = delete;
+  ~PngReader() { png_destroy_read_struct(&png_, &info_, nullptr); }
+
+  StoredPicture read() {
+    if (info_ == nullptr) throw std::bad_alloc();
+    attempt([&] {
+      constexpr png_uint_32 most_notes = 64;  // each may unpack to 8 MB
+      png_set_chunk_cache_max(png_, most_notes);
+      png_set_read_fn(png_, this, supply);
+      png_read_info(png_, info_);
+    });
+    const int64_t height = png_get_image_height(png_, info_);
+    const int64_t width = png_get_image_width(png_, info_);
+    require_size_within_limit(height, width);
+
+    // Not zeroed, so that a cut file costs only what it holds.
+    const auto rgba = std::make_unique_for_overwrite<uint8_t[]>(height * width * 4);  // NOLINT(*-avoid-c-arrays)
+    attempt([&] {
+      png_set_expand(png_);
+      png_set_scale_16(png_);
+      png_set_gray_to_rgb(png_);
+      png_set_add_alpha(png_, 0xffff, PNG_FILLER_AFTER);
+      const int passes = png_set_interlace_handling(png_);
+      png_read_update_info(png_, info_);
+      for (int64_t row = 0; row < passes * height; ++row) png_read_row(png_, &rgba[row % height * width * 4], nullptr);
+      png_read_end(png_, info_);
+    });
+    StoredPicture stored{.picture = over_white(height, width, rgba.get())};
+    add_notes(stored);
+    return stored;
+  }
+
+ private:
+  static void fail(png_structp png, png_const_charp message) {
+    auto& reader = *static_cast<PngReader*>(png_get_error_ptr(png));
+    std::strncpy(reader.failure_.data(), message, reader.failure_.size() - 1);
+    std::longjmp(reader.escape_, 1);  // NOLINT(modernize-avoid-setjmp-longjmp)
+  }
+
+  static void supply(png_structp png, png_bytep into, size_t count) {
+    std::string_view& rest = static_cast<PngReader*>(png_get_io_ptr(png))->rest_;
+    if (count > rest.size()) png_error(png, "it is cut short");
+    std::memcpy(into, rest.data(), count);
+    rest.remove_prefix(count);
+  }
+
+  void attempt(const auto& work) {
+    if (!completes(escape_, work)) throw Error("{}", failure_.data());
+  }
+
+  void add_notes(StoredPicture& stored) const {
+    png_textp notes = nullptr;
+    const int count = png_get_text(png_, info_, &notes, nullptr);
+    for (const png_text& note : std::span(notes, count)) {
+      if (std::string_view(note.key) == "XML:com.adobe.xmp") stored.xmp = note.text;
+      if (std::string_view(note.key) == "Raw profile type exif") stored.exif = from_raw_profile(note.text);
+    }
+    png_uint_32 size = 0;
+    png_bytep exif = nullptr;
+    if (png_get_eXIf_1(png_, info_, &size, &exif) != 0) stored.exif.assign(exif, exif + size);
+  }
+
+  std::string_view rest_;
+  std::jmp_buf escape_{};
+  std::array<char, 200> failure_{};
+  png_structp png_;
+  png_infop info_;
+};
+
+}  // namespace
+
+StoredPicture decode_png(std::string_view bytes) { return PngReader(bytes).read(); }
+
+}  // namespace upslope

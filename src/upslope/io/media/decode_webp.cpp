@@ -1,0 +1,39 @@
+#include <webp/demux.h>
+
+#include <memory>
+
+#include "upslope/core/error.h"
+#include "upslope/io/media/decoders.h"
+
+namespace upslope {
+namespace {
+
+std::string chunk(const WebPDemuxer* file, const char* name) {
+  WebPChunkIterator found{};
+  if (WebPDemuxGetChunk(file, name, 1, &found) == 0) return "";
+  std::string bytes(found.chunk.bytes, found.chunk.bytes + found.chunk.size);
+  WebPDemuxReleaseChunkIterator(&found);
+  return bytes;
+}
+
+}  // namespace
+
+// The decoder of animations reads still pictures too, and gives the first frame of either.
+StoredPicture decode_webp(std::string_view bytes) {
+  const WebPData data{.bytes = reinterpret_cast<const uint8_t*>(bytes.data()), .size = bytes.size()};
+  const std::unique_ptr<WebPDemuxer, decltype(&WebPDemuxDelete)> file(WebPDemux(&data), WebPDemuxDelete);
+  require<Error>(file != nullptr, "it is cut short or damaged");
+  const int64_t height = WebPDemuxGetI(file.get(), WEBP_FF_CANVAS_HEIGHT);
+  const int64_t width = WebPDemuxGetI(file.get(), WEBP_FF_CANVAS_WIDTH);
+  require_size_within_limit(height, width);
+
+  const std::unique_ptr<WebPAnimDecoder, decltype(&WebPAnimDecoderDelete)> decoder(WebPAnimDecoderNew(&data, nullptr),
+                                                                                   WebPAnimDecoderDelete);
+  uint8_t* rgba = nullptr;
+  int milliseconds = 0;
+  require<Error>(decoder && WebPAnimDecoderGetNext(decoder.get(), &rgba, &milliseconds) != 0, "it is damaged");
+  return {
+      .picture = over_white(height, width, rgba), .exif = chunk(file.get(), "EXIF"), .xmp = chunk(file.get(), "XMP ")};
+}
+
+}  // namespace upslope

@@ -1,0 +1,103 @@
+#include "upslope/io/media/picture.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <array>
+
+#include "upslope/core/error.h"
+#include "upslope/core/interrupt.h"
+#include "upslope/io/descriptor.h"
+#include "upslope/io/media/decoders.h"
+#include "upslope/io/media/orientation.h"
+
+namespace upslope {
+namespace {
+
+using namespace std::string_view_literals;
+
+constexpr size_t most_bytes = size_t{256} << 20;
+constexpr int64_t most_pixels = 200'000'000;
+
+// Not mapped, since it may be a pipe.
+std::string read_bytes(const std::filesystem::path& path) {
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  std::string bytes;
+  std::array<char, 1 << 16> block{};
+  const off_t size = file ? lseek(file.number(), 0, SEEK_END) : 0;
+  if (size > 0) lseek(file.number(), 0, SEEK_SET);
+  while (file) {
+    throw_if_interrupted();
+    const ssize_t count = read(file.number(), block.data(), block.size());
+    if (count == 0) return bytes;
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) break;
+    bytes.append(block.data(), static_cast<size_t>(count));
+    require_input(std::max<int64_t>(size, std::ssize(bytes)) <= static_cast<int64_t>(most_bytes),
+                  "--image {} is over the limit of {} MiB. Save it smaller", path.string(), most_bytes >> 20);
+  }
+  throw InputError("--image {} cannot be read: {}. Check the path", path.string(), system_reason());
+}
+
+struct Format {
+  size_t offset;
+  std::string_view signature;
+  std::string_view name;
+  StoredPicture (*decode)(std::string_view) = nullptr;
+};
+
+constexpr auto formats = std::to_array<Format>({{0, "\x89PNG", "PNG", decode_png},
+                                                {0, "\xff\xd8\xff", "JPEG", decode_jpeg},
+                                                {8, "WEBP", "WebP", decode_webp},
+                                                {4, "ftypavi", "AVIF"},
+                                                {4, "ftyphe", "HEIC"},
+                                                {4, "ftypmif1", "HEIF"},
+                                                {4, "ftyp", "video"},
+                                                {0, "GIF8", "GIF"},
+                                                {0, "BM", "BMP"},
+                                                {0, "II*\0"sv, "TIFF or camera raw"},
+                                                {0, "MM\0*"sv, "TIFF or camera raw"},
+                                                {0, "\xff\x0a", "JPEG XL"},
+                                                {4, "JXL ", "JPEG XL"},
+                                                {4, "jP  ", "JPEG 2000"},
+                                                {0, "8BPS", "Photoshop"},
+                                                {0, "%PDF", "PDF"},
+                                                {0, "<", "SVG or HTML"}});
+
+}  // namespace
+
+void require_size_within_limit(int64_t height, int64_t width) {
+  if (height * width <= most_pixels) return;
+  throw PictureTooLarge(fmt::format("{}x{} pixels; the limit is {} million", width, height, most_pixels / 1'000'000));
+}
+
+Picture over_white(int64_t height, int64_t width, const uint8_t* rgba) {
+  Picture picture{.height = height, .width = width, .pixels = std::vector<uint8_t>(height * width * 3)};
+  for (auto out = picture.pixels.begin(); out != picture.pixels.end(); rgba += 4) {
+    for (int c = 0; c < 3; ++c) *out++ = static_cast<uint8_t>(255 - (((255 - rgba[c]) * rgba[3] + 127) / 255));
+  }
+  return picture;
+}
+
+Picture read_picture(const std::filesystem::path& path) {
+  const std::string bytes = read_bytes(path);
+  require_input(!bytes.empty(), "--image {} is empty. Copy or save it again", path.string());
+  const auto* format = std::ranges::find_if(formats, [&](const Format& each) {
+    return bytes.size() > each.offset && std::string_view(bytes).substr(each.offset).starts_with(each.signature);
+  });
+  require_input(format != formats.end(), "--image {} is not a PNG, JPEG or WebP picture. Save it as one of those",
+                path.string());
+  require_input(format->decode != nullptr, "--image {} is {}, which is not supported. Save it as PNG, JPEG or WebP",
+                path.string(), format->name);
+  try {
+    StoredPicture stored = format->decode(bytes);
+    return turn_upright(std::move(stored.picture), orientation(stored.exif, stored.xmp));
+  } catch (const PictureTooLarge& error) {
+    throw InputError("--image {} has {}. Scale it down", path.string(), error.what());
+  } catch (const Error& error) {
+    throw InputError("--image {} cannot be decoded as {}: {}. Copy or save it again", path.string(), format->name,
+                     error.what());
+  }
+}
+
+}  // namespace upslope

@@ -1,0 +1,99 @@
+// A convolution along each side in turn. To equal Pillow, it weighs in fixed point and rounds to bytes after each.
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <numeric>
+
+#include "upslope/core/error.h"
+#include "upslope/io/media/picture.h"
+
+namespace upslope {
+namespace {
+
+constexpr int fraction_bits = 22;
+
+/// Keys' cubic, with a = -1/2.
+double cubic(double offset) {
+  const double x = std::abs(offset);
+  if (x < 1) return ((1.5 * x - 2.5) * x * x) + 1;
+  return x < 2 ? -0.5 * (((x - 5) * x + 8) * x - 4) : 0;
+}
+
+double sinc(double x) { return x == 0 ? 1 : std::sin(x * std::numbers::pi) / (x * std::numbers::pi); }
+
+double lanczos(double offset) { return std::abs(offset) < 3 ? sinc(offset) * sinc(offset / 3) : 0; }
+
+/// The run of old pixels that make one new pixel.
+struct Taps {
+  int64_t first;
+  std::vector<int32_t> weights;
+};
+
+Taps taps_for(int64_t index, int64_t from, int64_t to, Resampling resampling) {
+  const bool is_cubic = resampling == Resampling::bicubic;
+  const double scale = static_cast<double>(from) / static_cast<double>(to);
+  const double spread = std::max(scale, 1.0);  // shrinking widens the kernel, so that nothing aliases
+  const double reach = (is_cubic ? 2 : 3) * spread;
+  const double centre = (static_cast<double>(index) + 0.5) * scale;
+  const auto pixel_at = [&](double x) { return std::clamp(static_cast<int64_t>(std::floor(x + 0.5)), {}, from); };
+
+  Taps taps{.first = pixel_at(centre - reach), .weights = {}};
+  std::vector<double> exact;
+  for (int64_t i = taps.first; i < pixel_at(centre + reach); ++i) {
+    const double offset = (static_cast<double>(i) - centre + 0.5) * (1 / spread);
+    exact.push_back(is_cubic ? cubic(offset) : lanczos(offset));
+  }
+  const double sum = std::accumulate(exact.begin(), exact.end(), 0.0);
+  for (const double weight : exact) {
+    taps.weights.push_back(static_cast<int32_t>(std::lround(weight / sum * (1 << fraction_bits))));
+  }
+  return taps;
+}
+
+/// [outer, from, inner] to [outer, to, inner].
+std::vector<uint8_t> resample(const std::vector<uint8_t>& values, int64_t from, int64_t to, int64_t inner,
+                              Resampling resampling) {
+  const int64_t outer = std::ssize(values) / (from * inner);
+  std::vector<Taps> all_taps;
+  all_taps.reserve(to);
+  for (int64_t i = 0; i < to; ++i) all_taps.push_back(taps_for(i, from, to, resampling));
+
+  std::vector<uint8_t> result(outer * to * inner);
+  std::vector<int32_t> sums(inner);
+  auto out = result.begin();
+  for (int64_t line = 0; line < outer; ++line) {
+    for (const Taps& taps : all_taps) {
+      std::ranges::fill(sums, 1 << (fraction_bits - 1));
+      const uint8_t* in = &values[((line * from) + taps.first) * inner];
+      for (const int32_t weight : taps.weights) {
+        for (int32_t& sum : sums) sum += weight * *in++;
+      }
+      for (const int32_t sum : sums) *out++ = static_cast<uint8_t>(std::clamp(sum >> fraction_bits, 0, 255));
+    }
+  }
+  return result;
+}
+
+Picture with_width(const Picture& picture, int64_t width, Resampling resampling) {
+  return {picture.height, width, resample(picture.pixels, picture.width, width, 3, resampling)};
+}
+
+Picture with_height(const Picture& picture, int64_t height, Resampling resampling) {
+  return {height, picture.width, resample(picture.pixels, picture.height, height, picture.width * 3, resampling)};
+}
+
+}  // namespace
+
+Picture resize(const Picture& picture, int64_t height, int64_t width, Resampling resampling) {
+  require(std::min({picture.height, picture.width, height, width}) > 0 &&
+              std::ssize(picture.pixels) == picture.height * picture.width * 3,
+          "resize: {} bytes of {}x{} pixels cannot become {}x{}", picture.pixels.size(), picture.width, picture.height,
+          width, height);
+  // The order shows in the rounding. This is Pillow 13's; older ones mostly take the width first.
+  const bool height_first = picture.height - height > std::max<int64_t>(2 * (picture.width - width), 0);
+  if (height_first) return with_width(with_height(picture, height, resampling), width, resampling);
+  return with_height(with_width(picture, width, resampling), height, resampling);
+}
+
+}  // namespace upslope
