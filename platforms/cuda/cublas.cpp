@@ -149,38 +149,38 @@ bool matmul(const op::Matmul& /*op*/, const Tensor& a, const Tensor& b, const Te
   return multiply(as_matrices(a), as_matrices(b), {}, false, {}, y);
 }
 
-/// x is [rows, in], and the rest are packed.
-bool linear_rows(Activation activation, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& gate,
-                 const Tensor& residual, const Tensor& y) {
-  const auto product = [&](const Tensor& matrix, const Tensor& offsets, bool gelu, const Tensor& added) {
-    return multiply(x.unsqueeze(0), matrix.unsqueeze(0).transpose(1, 2), offsets, gelu, added, y.unsqueeze(0));
+bool linear(const op::Linear& op, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& gate,
+            const Tensor& residual, const Tensor& y) {
+  const bool fuses_gelu = op.activation == Activation::gelu_tanh && x.dtype() != DType::f32;  // its tanh is approximate
+  const bool is_one_product = (op.activation == Activation::none || fuses_gelu) && !residual;
+  const Tensor out = as_rows(y);
+  // Our own passes need packed rows; cuBLASLt writes to any.
+  if (out.data() != y.data() || !(is_one_product || (out.is_contiguous() && has_aligned_rows(out.flatten(0, 1))))) {
+    const Tensor result(y.spec(), y.device());
+    if (!linear(op, x, weight, bias, gate, residual, result)) return false;
+    copy(result, y);
+    return true;
+  }
+
+  const Tensor rows = as_rows(x);
+  const Tensor matrix = packed(weight, x.dtype());
+  const Tensor offsets = packed(bias, x.dtype());
+  const Tensor gates = packed(gate, DType::f32);
+  const Tensor added = packed(residual, x.dtype());
+  const auto product = [&](const Tensor& factor, const Tensor& shift, const Tensor& kept) {
+    return multiply(rows.unsqueeze(0), factor.unsqueeze(0).transpose(1, 2), shift, fuses_gelu, kept, out.unsqueeze(0));
   };
-  if (activation == Activation::none && !gate) return product(weight, bias, false, residual);
+  if (op.activation == Activation::none && !gate) return product(matrix, offsets, added);
 
   // With many more tokens than inputs, gating the weights moves far fewer bytes than gating the result, and lets the
   // residual join the product. In fp16 the gated weights could underflow.
-  if (activation == Activation::none && x.size(0) >= 2 * x.size(1) && x.dtype() != DType::f16) {
-    return product(scale_rows(weight, gate), bias ? scale_rows(bias.unsqueeze(1), gate) : bias, false, residual);
+  if (op.activation == Activation::none && x.size(0) == 1 && x.size(1) >= 2 * x.size(2) && x.dtype() != DType::f16) {
+    return product(scale_rows(matrix, gates), bias ? scale_rows(offsets.unsqueeze(1), gates) : bias, added);
   }
 
-  const bool fuses_gelu = activation == Activation::gelu_tanh && x.dtype() != DType::f32;  // its tanh is approximate
-  if (!product(weight, bias, fuses_gelu, {})) return false;
-  if (activation != Activation::none && !fuses_gelu) unary({function_of(activation)}, y, y);
-  finish_in_place(y, {}, gate, residual);
-  return true;
-}
-
-bool linear(const op::Linear& op, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& gate,
-            const Tensor& residual, const Tensor& y) {
-  const Tensor matrix = packed(weight, x.dtype());
-  const Tensor offsets = packed(bias, x.dtype());
-  for (int64_t group = 0; group < (gate ? x.size(0) : 1); ++group) {  // each sample has a gate of its own
-    const auto rows = [&](const Tensor& all) { return all ? as_rows(gate ? all.select(0, group) : all) : all; };
-    if (!linear_rows(op.activation, rows(x), matrix, offsets, packed(rows(gate), DType::f32),
-                     packed(rows(residual), x.dtype()), rows(y))) {
-      return false;
-    }
-  }
+  if (!product(matrix, offsets, {})) return false;
+  if (op.activation != Activation::none && !fuses_gelu) unary({function_of(op.activation)}, y, y);
+  finish_in_place(y, {}, gates, added);
   return true;
 }
 
@@ -188,7 +188,7 @@ bool linear(const op::Linear& op, const Tensor& x, const Tensor& weight, const T
 
 void add_cublas_kernels(KernelTable& table) {
   table.add(matmul);
-  table.add(linear);
+  table.add(linear, KernelTable::Outputs::any_strides);
 }
 
 }  // namespace upslope::cuda

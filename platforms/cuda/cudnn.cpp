@@ -14,6 +14,7 @@ bool attention(const op::Attention& op, const Tensor& q, const Tensor& k, const 
                const Tensor& y, const Tensor& log_sum_exp) {
   constexpr int64_t widest_head = 128;  // on every supported card
   if (q.dtype() == DType::f32 || bias || q.size(3) % 8 != 0 || q.size(3) > widest_head) return false;
+  if (!has_aligned_rows(y)) return false;
   const auto by_head = [](const Tensor& x) { return (has_aligned_rows(x) ? x : packed(x, x.dtype())).transpose(1, 2); };
   return cudnn_attention(op.scale, by_head(q), by_head(repeat_last(k, 1, op.last_key_copies)),
                          by_head(repeat_last(v, 1, op.last_key_copies)), by_head(y), log_sum_exp);
@@ -30,7 +31,7 @@ bool convolution(const op::Convolution& op, const Tensor& x, const Tensor& weigh
 }  // namespace
 
 void add_cudnn_kernels(KernelTable& table) {
-  table.add(attention);
+  table.add(attention, KernelTable::Outputs::any_strides);
   table.add(convolution);
 }
 

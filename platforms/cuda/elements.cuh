@@ -28,30 +28,6 @@ __device__ void for_each_item(Index count, Body body) {
   for (Index i = (static_cast<Index>(blockIdx.x) * blockDim.x) + threadIdx.x; i < count; i += step) body(i);
 }
 
-/// Elements whose type is known only at run time. The branch costs nothing beside the memory access.
-struct Elements {
-  void* data;
-  DType dtype;
-
-  explicit Elements(const Tensor& tensor) : data(tensor.data()), dtype(tensor.dtype()) {}
-
-  __device__ float load(int64_t i) const {
-    if (dtype == DType::f32) return static_cast<const float*>(data)[i];
-    if (dtype == DType::bf16) return static_cast<const __nv_bfloat16*>(data)[i];
-    return static_cast<const __half*>(data)[i];
-  }
-
-  __device__ void store(int64_t i, float value) const {
-    if (dtype == DType::f32) {
-      static_cast<float*>(data)[i] = value;
-    } else if (dtype == DType::bf16) {
-      static_cast<__nv_bfloat16*>(data)[i] = value;
-    } else {
-      static_cast<__half*>(data)[i] = value;
-    }
-  }
-};
-
 /// Calls body(T{}), for the C++ type of a floating `dtype`.
 template <class Body>
 void with_type(DType dtype, const Body& body) {
@@ -89,6 +65,47 @@ __device__ void store_octet(T* to, const Octet& values) {
   for (int i = 0; i < octet_size; ++i) stored.at[i] = static_cast<T>(values.at[i]);
   *reinterpret_cast<OctetOf<T>*>(to) = stored;
 }
+
+/// Elements whose type is known only at run time. The branch costs nothing beside the memory access.
+struct Elements {
+  void* data;
+  DType dtype;
+
+  explicit Elements(const Tensor& tensor) : data(tensor.data()), dtype(tensor.dtype()) {}
+
+  __device__ float load(int64_t i) const {
+    if (dtype == DType::f32) return static_cast<const float*>(data)[i];
+    if (dtype == DType::bf16) return static_cast<const __nv_bfloat16*>(data)[i];
+    return static_cast<const __half*>(data)[i];
+  }
+
+  __device__ void store(int64_t i, float value) const {
+    if (dtype == DType::f32) {
+      static_cast<float*>(data)[i] = value;
+    } else if (dtype == DType::bf16) {
+      static_cast<__nv_bfloat16*>(data)[i] = value;
+    } else {
+      static_cast<__half*>(data)[i] = value;
+    }
+  }
+
+  // These two need `i` on a vector's boundary.
+  __device__ Octet load_octet(int64_t i) const {
+    if (dtype == DType::f32) return cuda::load_octet(static_cast<const float*>(data) + i);
+    if (dtype == DType::bf16) return cuda::load_octet(static_cast<const __nv_bfloat16*>(data) + i);
+    return cuda::load_octet(static_cast<const __half*>(data) + i);
+  }
+
+  __device__ void store(int64_t i, const Octet& values) const {
+    if (dtype == DType::f32) {
+      store_octet(static_cast<float*>(data) + i, values);
+    } else if (dtype == DType::bf16) {
+      store_octet(static_cast<__nv_bfloat16*>(data) + i, values);
+    } else {
+      store_octet(static_cast<__half*>(data) + i, values);
+    }
+  }
+};
 
 /// x * sigmoid(gate)
 __device__ inline float gated(float x, float gate) { return __fdividef(x, 1 + __expf(-gate)); }

@@ -13,12 +13,14 @@ struct alignas(Size == 1 ? sizeof(T) : vector_bytes) Group {
 
 template <class T, int Size>
 __global__ void finish_kernel(Group<T, Size>* y, const Group<T, Size>* bias, const Group<float, Size>* gate,
-                              const Group<T, Size>* residual, int64_t count, int64_t row_groups) {
+                              const Group<T, Size>* residual, int64_t count, int64_t row_groups,
+                              int64_t sample_groups) {
   for_each_item(count, [&](int64_t item) {
     const int64_t column = item % row_groups;
     Group<T, Size> values = y[item];
     const auto offsets = bias != nullptr ? bias[column] : Group<T, Size>{};
-    const auto factors = gate != nullptr ? gate[column] : Group<float, Size>{};
+    const auto factors = gate != nullptr ? gate[(item < sample_groups ? 0 : item / sample_groups * row_groups) + column]
+                                         : Group<float, Size>{};
     const auto others = residual != nullptr ? residual[item] : Group<T, Size>{};
 #pragma unroll
     for (int i = 0; i < Size; ++i) {
@@ -59,7 +61,7 @@ void finish_in_place(const Tensor& y, const Tensor& bias, const Tensor& gate, co
     const int64_t count = y.count() / Size;
     finish_kernel<<<blocks_for(count), block_threads, 0, stream_of(y)>>>(
         y.data<Values>(), bias.data<const Values>(), gate.data<const Group<float, Size>>(),
-        residual.data<const Values>(), count, y.size(-1) / Size);
+        residual.data<const Values>(), count, y.size(-1) / Size, count / y.size(0));
   });
 }
 

@@ -10,8 +10,8 @@ namespace upslope::cuda {
 /// `y` may be `x`.
 void unary(const op::Unary& op, const Tensor& x, const Tensor& y);
 
-/// y = residual + gate * (y + bias), along the last axis. The gate is fp32, and the rest are of y's type. Any of the
-/// three may be absent.
+/// y = residual + gate * (y + bias), along the last axis. The gate is fp32 with a row for each sample, and the rest are
+/// of y's type. Any of the three may be absent.
 void finish_in_place(const Tensor& y, const Tensor& bias, const Tensor& gate, const Tensor& residual);
 
 /// Each row of x [rows, width] times its fp32 factor.

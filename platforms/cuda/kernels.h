@@ -8,6 +8,8 @@ namespace upslope::cuda {
 void add_elementwise_kernels(KernelTable& table);
 void add_reduction_kernels(KernelTable& table);
 void add_norm_kernels(KernelTable& table);
+void add_group_norm_kernels(KernelTable& table);
+void add_unpack_kernels(KernelTable& table);
 void add_cublas_kernels(KernelTable& table);
 void add_cudnn_kernels(KernelTable& table);
 

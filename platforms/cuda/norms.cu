@@ -1,86 +1,8 @@
-// Each row is read once, into the registers of a group of threads, and written once.
-
-#include <bit>
-
-#include "cuda/elements.cuh"
 #include "cuda/kernels.h"
-#include "cuda/runtime.h"
-#include "upslope/core/copy.h"
+#include "cuda/rows.cuh"
 
 namespace upslope::cuda {
 namespace {
-
-constexpr int octets_per_thread = 3;  // the models' widths are mostly 3 times a power of two
-constexpr int most_threads = 1024;
-
-/// Rows to read, and where their results go.
-template <class T>
-struct Rows {
-  const T* x;
-  int64_t stride;
-  T* y;
-  int64_t count;
-  int width;
-  int group;  // the threads that share a row
-};
-
-/// This thread's part of its row.
-template <class T>
-class Row {
- public:
-  __device__ explicit Row(const Rows<T>& rows)
-      : rows_(rows), index_((int64_t{blockIdx.x} * (blockDim.x / rows.group)) + (threadIdx.x / rows.group)) {
-    for_each([&](int column, Octet& values) { values = load_octet(rows_.x + (index_ * rows_.stride) + column); });
-  }
-
-  __device__ int64_t index() const { return index_; }
-
-  /// The mean of term(x) over the whole row.
-  template <class Term>
-  __device__ float mean_of(Term term) {
-    float sum = 0;
-    for_each([&](int /*column*/, const Octet& values) {
-      for (const float value : values.at) sum += term(value);
-    });
-    return sum_across(sum, rows_.group) / static_cast<float>(rows_.width);
-  }
-
-  __device__ float inverse_deviation(float mean, float epsilon) {
-    return rsqrtf(mean_of([&](float x) { return (x - mean) * (x - mean); }) + epsilon);
-  }
-
-  /// Writes each octet once change(column, values) has changed it.
-  template <class Change>
-  __device__ void write(Change change) {
-    for_each([&](int column, Octet& values) {
-      change(column, values);
-      store_octet(rows_.y + (index_ * rows_.width) + column, values);
-    });
-  }
-
- private:
-  template <class Body>
-  __device__ void for_each(Body body) {
-#pragma unroll
-    for (int i = 0; i < octets_per_thread; ++i) {
-      const int column = ((i * rows_.group) + static_cast<int>(threadIdx.x & (rows_.group - 1))) * octet_size;
-      if (index_ < rows_.count && column < rows_.width) body(column, values_[i]);
-    }
-  }
-
-  Rows<T> rows_;
-  int64_t index_;
-  Octet values_[octets_per_thread];
-};
-
-/// Vectors that each serve `rows` rows in turn.
-struct Vectors {
-  const float* data;
-  int64_t stride;
-  int64_t rows;
-
-  __device__ const float* of(int64_t row) const { return data + (row < rows ? 0 : row / rows * stride); }
-};
 
 template <class T>
 __global__ void __launch_bounds__(most_threads)
@@ -111,52 +33,59 @@ __global__ void __launch_bounds__(most_threads) rms_norm_kernel(Rows<T> rows, co
   });
 }
 
-/// The grid's second axis is 0 for q and 1 for k.
-template <class T>
-__global__ void __launch_bounds__(most_threads)
-    qk_norm_rotate_kernel(Rows<T> q, Rows<T> k, const float* q_weights, const float* k_weights, const float* rotation,
-                          int64_t tokens, int dim, float epsilon) {
-  Row<T> row(blockIdx.y == 0 ? q : k);
-  const float* weights = blockIdx.y == 0 ? q_weights : k_weights;
-  const float* turns = rotation + ((row.index() < tokens ? row.index() : row.index() % tokens) * dim);
-  const float inverse = row.inverse_deviation(0, epsilon);
-  row.write([&](int column, Octet& x) {
-    const Octet weight = load_octet(weights + column);
-    const Octet turn = load_octet(turns + (column % dim));
-    for (int i = 0; i < octet_size; i += 2) {
-      const float a = x.at[i] * inverse * weight.at[i];
-      const float b = x.at[i + 1] * inverse * weight.at[i + 1];
-      x.at[i] = (a * turn.at[i]) - (b * turn.at[i + 1]);
-      x.at[i + 1] = (a * turn.at[i + 1]) + (b * turn.at[i]);
-    }
-  });
+__device__ void weigh_and_turn(Octet& x, float inverse, const float* weights, const float* turns) {
+  const Octet weight = load_octet(weights);
+  for (int i = 0; i < octet_size; ++i) x.at[i] *= inverse * weight.at[i];
+  if (turns == nullptr) return;
+  const Octet turn = load_octet(turns);
+  for (int i = 0; i < octet_size; i += 2) {
+    const float a = x.at[i];
+    const float b = x.at[i + 1];
+    x.at[i] = (a * turn.at[i]) - (b * turn.at[i + 1]);
+    x.at[i + 1] = (a * turn.at[i + 1]) + (b * turn.at[i]);
+  }
 }
 
-/// How the rows of x are spread over threads.
-class RowLaunch {
- public:
-  RowLaunch(const Tensor& x, Tensor y)
-      : x_(as_rows(x)),
-        y_(std::move(y)),
-        group_(static_cast<int64_t>(std::bit_ceil<uint64_t>(divide_up(x.size(-1), octets_per_thread * octet_size)))) {}
+struct Rotation {
+  const float* table;  // may be null
+  int64_t tokens;
+  int dim;
 
-  bool is_possible() const {
-    return x_.size(1) % octet_size == 0 && group_ <= most_threads && has_aligned_rows(x_) && has_aligned_rows(y_);
+  __device__ const float* at(int64_t row, int column) const {
+    return table == nullptr ? nullptr : table + ((row < tokens ? row : row % tokens) * dim) + (column % dim);
   }
-  unsigned threads() const { return static_cast<unsigned>(std::max<int64_t>(group_, block_threads)); }
-  unsigned blocks() const { return static_cast<unsigned>(divide_up(x_.size(0), threads() / group_)); }
-
-  template <class T>
-  Rows<T> rows() const {
-    return {
-        x_.data<T>(), x_.stride(0), y_.data<T>(), x_.size(0), static_cast<int>(x_.size(1)), static_cast<int>(group_)};
-  }
-
- private:
-  Tensor x_;
-  Tensor y_;
-  int64_t group_;
 };
+
+// In these two, the grid's second axis is 0 for q and 1 for k.
+
+template <class T>
+__global__ void __launch_bounds__(most_threads)
+    qk_norm_rotate_kernel(Rows<T> q, Rows<T> k, const float* q_weights, const float* k_weights, Rotation rotation,
+                          float epsilon) {
+  Row<T> row(blockIdx.y == 0 ? q : k);
+  const float* weights = blockIdx.y == 0 ? q_weights : k_weights;
+  const float inverse = row.inverse_deviation(0, epsilon);
+  row.write(
+      [&](int column, Octet& x) { weigh_and_turn(x, inverse, weights + column, rotation.at(row.index(), column)); });
+}
+
+/// A head's octets lie in neighbouring threads.
+template <class T>
+__global__ void __launch_bounds__(most_threads)
+    head_norm_rotate_kernel(Rows<T> q, Rows<T> k, const float* q_weights, const float* k_weights, Rotation rotation,
+                            float epsilon) {
+  Row<T> row(blockIdx.y == 0 ? q : k);
+  const float* weights = blockIdx.y == 0 ? q_weights : k_weights;
+  const int sharing = rotation.dim / octet_size;
+  const unsigned head = (whole_warp >> (warp_threads - sharing)) << (threadIdx.x % warp_threads & -sharing);
+  row.write([&](int column, Octet& x) {
+    float squares = 0;
+    for (const float value : x.at) squares += value * value;
+    for (int distance = sharing / 2; distance > 0; distance /= 2) squares += __shfl_xor_sync(head, squares, distance);
+    weigh_and_turn(x, rsqrtf((squares / static_cast<float>(rotation.dim)) + epsilon), weights + (column % rotation.dim),
+                   rotation.at(row.index(), column));
+  });
+}
 
 bool scaled_layer_norm(const Tensor& x, const Tensor& scale, float scale_offset, const Tensor& shift, float epsilon,
                        const Tensor& y) {
@@ -196,17 +125,20 @@ bool rms_norm(const op::RmsNorm& op, const Tensor& x, const Tensor& weight, cons
 
 bool qk_norm_rotate(const op::QkNormRotate& op, const Tensor& q, const Tensor& k, const Tensor& q_weight,
                     const Tensor& k_weight, const Tensor& rotation, const Tensor& q_out, const Tensor& k_out) {
-  if (!rotation || q_weight.size(0) != q.size(2) * q.size(3)) return false;
   const RowLaunch queries(q.flatten(2, 3), q_out);
   const RowLaunch keys(k.flatten(2, 3), k_out);
   if (!queries.is_possible() || !keys.is_possible() || q.size(3) % octet_size != 0) return false;
+  const bool spans_heads = q_weight.size(0) == q.size(2) * q.size(3);
+  const int64_t sharing = q.size(3) / octet_size;
+  if (!spans_heads && std::min<int64_t>(queries.group(), warp_threads) % sharing != 0) return false;
   const Tensor q_weights = packed(q_weight, DType::f32);
   const Tensor k_weights = packed(k_weight, DType::f32);
   const Tensor turns = packed(rotation, DType::f32);
   with_type(q.dtype(), [&]<class T>(T /*type*/) {
-    qk_norm_rotate_kernel<<<dim3(queries.blocks(), 2), queries.threads(), 0, stream_of(q)>>>(
-        queries.rows<T>(), keys.rows<T>(), q_weights.data<float>(), k_weights.data<float>(), turns.data<float>(),
-        q.size(1), static_cast<int>(q.size(3)), op.epsilon);
+    const auto kernel = spans_heads ? qk_norm_rotate_kernel<T> : head_norm_rotate_kernel<T>;
+    kernel<<<dim3(queries.blocks(), 2), queries.threads(), 0, stream_of(q)>>>(
+        queries.rows<T>(), keys.rows<T>(), q_weights.data<float>(), k_weights.data<float>(),
+        {turns.data<float>(), q.size(1), static_cast<int>(q.size(3))}, op.epsilon);
   });
   return true;
 }

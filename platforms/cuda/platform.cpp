@@ -68,6 +68,8 @@ class CudaDevice final : public Device {
     add_elementwise_kernels(portable_);
     add_reduction_kernels(portable_);
     add_norm_kernels(portable_);
+    add_group_norm_kernels(portable_);
+    add_unpack_kernels(portable_);
     add_cublas_kernels(portable_);
     add_cudnn_kernels(portable_);
     if (uses_hopper_kernels(properties_of(index))) add_hopper_kernels(tuned_);

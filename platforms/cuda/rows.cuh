@@ -1,0 +1,112 @@
+#pragma once
+
+// For kernels that read each row once, into the registers of a group of threads, and write it once.
+
+#include <bit>
+
+#include "cuda/elements.cuh"
+#include "cuda/runtime.h"
+#include "upslope/core/copy.h"
+
+namespace upslope::cuda {
+
+constexpr int octets_per_thread = 3;  // the models' widths are mostly 3 times a power of two
+constexpr int most_threads = 1024;
+
+/// Rows to read, and where their results go.
+template <class T>
+struct Rows {
+  const T* x;
+  int64_t stride;
+  T* y;
+  int64_t count;
+  int width;
+  int group;  // the threads that share a row
+};
+
+/// This thread's part of its row.
+template <class T>
+class Row {
+ public:
+  __device__ explicit Row(const Rows<T>& rows)
+      : rows_(rows), index_((int64_t{blockIdx.x} * (blockDim.x / rows.group)) + (threadIdx.x / rows.group)) {
+    for_each([&](int column, Octet& values) { values = load_octet(rows_.x + (index_ * rows_.stride) + column); });
+  }
+
+  __device__ int64_t index() const { return index_; }
+
+  /// The mean of term(x) over the whole row.
+  template <class Term>
+  __device__ float mean_of(Term term) {
+    float sum = 0;
+    for_each([&](int /*column*/, const Octet& values) {
+      for (const float value : values.at) sum += term(value);
+    });
+    return sum_across(sum, rows_.group) / static_cast<float>(rows_.width);
+  }
+
+  __device__ float inverse_deviation(float mean, float epsilon) {
+    return rsqrtf(mean_of([&](float x) { return (x - mean) * (x - mean); }) + epsilon);
+  }
+
+  /// Writes each octet once change(column, values) has changed it.
+  template <class Change>
+  __device__ void write(Change change) {
+    for_each([&](int column, Octet& values) {
+      change(column, values);
+      store_octet(rows_.y + (index_ * rows_.width) + column, values);
+    });
+  }
+
+ private:
+  template <class Body>
+  __device__ void for_each(Body body) {
+#pragma unroll
+    for (int i = 0; i < octets_per_thread; ++i) {
+      const int column = ((i * rows_.group) + static_cast<int>(threadIdx.x & (rows_.group - 1))) * octet_size;
+      if (index_ < rows_.count && column < rows_.width) body(column, values_[i]);
+    }
+  }
+
+  Rows<T> rows_;
+  int64_t index_;
+  Octet values_[octets_per_thread];
+};
+
+/// Vectors that each serve `rows` rows in turn.
+struct Vectors {
+  const float* data;
+  int64_t stride;
+  int64_t rows;
+
+  __device__ const float* of(int64_t row) const { return data + (row < rows ? 0 : row / rows * stride); }
+};
+
+/// How the rows of x are spread over threads.
+class RowLaunch {
+ public:
+  RowLaunch(const Tensor& x, Tensor y)
+      : x_(as_rows(x)),
+        y_(std::move(y)),
+        group_(static_cast<int64_t>(std::bit_ceil<uint64_t>(divide_up(x.size(-1), octets_per_thread * octet_size)))) {}
+
+  bool is_possible() const {
+    return x_.size(1) % octet_size == 0 && group_ <= most_threads && has_aligned_rows(x_) && has_aligned_rows(y_);
+  }
+  int64_t group() const { return group_; }
+  unsigned threads() const { return static_cast<unsigned>(std::max<int64_t>(group_, block_threads)); }
+  unsigned blocks() const { return static_cast<unsigned>(divide_up(x_.size(0), threads() / group_)); }
+
+  template <class T>
+  Rows<T> rows() const {
+    return {
+        x_.data<T>(), x_.stride(0), y_.data<T>(), x_.size(0), static_cast<int>(x_.size(1)), static_cast<int>(group_)};
+  }
+
+ private:
+  Tensor x_;
+  Tensor y_;
+  int64_t group_;
+};
+
+}  // namespace upslope::cuda
