@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(upslope VERSION 0.1.0 LANGUAGES CXX)
 
 option(UPSLOPE_TESTS "Build the tests" ON)
+option(UPSLOPE_DOWNLOADS "Build the module that downloads models, with libcurl and OpenSSL" ON)
 option(UPSLOPE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(UPSLOPE_WERROR "Treat warnings as errors" OFF)
 
@@ -9,6 +10,9 @@ include(cmake/Settings.cmake)
 include(cmake/Platforms.cmake)
 
 add_subdirectory(src/upslope)
+if(UPSLOPE_DOWNLOADS)
+  add_subdirectory(src/downloads)
+endif()
 file(GLOB platforms CONFIGURE_DEPENDS platforms/*/CMakeLists.txt)
 foreach(platform IN LISTS platforms)
   cmake_path(GET platform PARENT_PATH folder)

@@ -1,0 +1,93 @@
+#include "upslope/io/hub/hub.h"
+
+#include <array>
+
+#include "upslope/core/environment.h"
+#include "upslope/core/error.h"
+#include "upslope/io/hub/download.h"
+#include "upslope/io/hub/needed_files.h"
+#include "upslope/io/text/unicode.h"
+
+namespace upslope {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_model_name(std::string_view name) {
+  const size_t slash = name.find('/');
+  return slash != std::string_view::npos && is_plain_name(name.substr(0, slash)) &&
+         is_plain_name(name.substr(slash + 1)) && name.find("--") == std::string_view::npos;
+}
+
+bool is_offline() {
+  const std::string_view value = environment("HF_HUB_OFFLINE");
+  const std::string word = to_lower(value.substr(0, valid_utf8_prefix(value)));
+  return word == "1" || word == "on" || word == "yes" || word == "true";
+}
+
+/// Why a cached copy will not do; empty if it will.
+std::string flaw_of(const fs::path& folder, const HubOptions& options) {
+  const auto has = [&](const std::string& file) {
+    std::error_code unreadable;
+    return fs::is_regular_file(folder / file, unreadable);
+  };
+  const ModelContents contents{.name = folder, .folder = folder, .has = has, .bring = [](const std::string&) {}};
+  try {
+    for (const std::string& file : needed_files(contents, options.parts_without_weights)) {
+      if (!has(file)) return fmt::format("{} lacks {}", folder.string(), file);
+    }
+    return "";
+  } catch (const InputError& error) {
+    return error.what();
+  }
+}
+
+fs::path download_model(const Repository& repository, const HubOptions& options) {
+  constexpr uint64_t largest_index = 16'000'000;
+  const Revision revision = repository.latest();
+  const HubClient& client = repository.client();
+  const auto has = [&](const std::string& file) { return revision.files.contains(file); };
+  const auto bring = [&](const std::string& file) {
+    require_input(revision.files.at(file).size <= largest_index,
+                  "{} of {} is over the limit of {} bytes. Check --model", file, client.model, largest_index);
+    download(client, revision, {file}, options.progress);
+    if (file == "model_index.json" && options.check_index) options.check_index(Config(revision.folder / file));
+  };
+  const ModelContents contents{.name = client.model, .folder = revision.folder, .has = has, .bring = bring};
+  download(client, revision, needed_files(contents, options.parts_without_weights), options.progress);
+  repository.record(revision);
+  return revision.folder;
+}
+
+}  // namespace
+
+fs::path find_model(const std::string& name, const HubOptions& options) {
+  require_input(options.hub == "huggingface" || options.hub == "modelscope",
+                "--hub is {:?}, but must be huggingface or modelscope", options.hub);
+  if (std::error_code unreadable; fs::exists(name, unreadable)) return name;
+  require_input(is_model_name(name),
+                "--model {} is not a folder, nor a hub's name of the form ORG/NAME. Check the path", name);
+
+  std::array repositories{huggingface_repository(name), modelscope_repository(name)};
+  if (options.hub == "modelscope") std::swap(repositories[0], repositories[1]);
+  std::string flaws;
+  for (const auto& repository : repositories) {
+    for (const fs::path& folder : repository->cached_folders()) {
+      const std::string flaw = flaw_of(folder, options);
+      if (flaw.empty()) return folder;
+      flaws += fmt::format(" ({})", flaw);
+    }
+  }
+  require_input(!is_offline(),
+                "--model {} is not a folder, no hub's cache holds all of it{}, and HF_HUB_OFFLINE forbids a download. "
+                "Unset that, or name the model's folder",
+                name, flaws);
+  try {
+    return download_model(*repositories[0], options);
+  } catch (const fs::filesystem_error& error) {
+    throw InputError("{} cannot be written: {}. Make room there, or set {} to another folder", error.path1().string(),
+                     error.code().message(), repositories[0]->client().cache_variable);
+  }
+}
+
+}  // namespace upslope

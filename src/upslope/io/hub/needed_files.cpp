@@ -1,0 +1,129 @@
+#include "upslope/io/hub/needed_files.h"
+
+#include <algorithm>
+
+#include "upslope/core/error.h"
+#include "upslope/io/json.h"
+#include "upslope/io/mapped_file.h"
+
+namespace upslope {
+namespace {
+
+// A `folder` here is empty or ends in a slash.
+class Selection {
+ public:
+  Selection(const ModelContents& model, const std::set<std::string>& parts_without_weights)
+      : model_(model), parts_without_weights_(parts_without_weights) {}
+
+  std::set<std::string> files() && {
+    model_.has("model_index.json") ? add_diffusers_model() : add_original_wan();
+    return std::move(files_);
+  }
+
+ private:
+  void add_diffusers_model() {
+    const Json index = read("model_index.json");
+    for (const auto& [part, entry] : index.items()) {
+      if (part.starts_with('_') || !entry.is_array() || entry.size() != 2 || !entry[1].is_string()) continue;
+      const std::string folder = plain_name(part, "model_index.json") + '/';
+      const auto is = [kind = entry[1].get<std::string>()](const char* word) { return kind.find(word) < kind.size(); };
+      if (is("Tokenizer")) {
+        add_tokenizer(folder);
+      } else if (is("Scheduler")) {
+        files_.insert(folder + "scheduler_config.json");
+      } else if (is("Processor") || is("FeatureExtractor")) {
+        files_.insert(folder + "preprocessor_config.json");
+      } else {
+        add_network(part, folder, entry[0] == "transformers" ? "model" : "diffusion_pytorch_model");
+      }
+    }
+  }
+
+  void add_original_wan() {
+    const bool has_two = model_.has("high_noise_model/config.json");
+    const std::string folder = has_two ? "high_noise_model/" : "";
+    const Json config = model_.has(folder + "config.json") ? read(folder + "config.json") : Json::object();
+    require_input(config.value("_class_name", Json()) == "WanModel",
+                  "{} has neither a model_index.json nor Wan's config.json. Name the model's diffusers edition",
+                  model_.name);
+    add_network("transformer", folder, "diffusion_pytorch_model");
+    if (has_two) add_network("transformer_2", "low_noise_model/", "diffusion_pytorch_model");
+    add_tokenizer("google/umt5-xxl/");
+    add_weights("text_encoder", "models_t5_umt5-xxl-enc-bf16.pth");
+    const bool has_new_vae = model_.has("Wan2.2_VAE.pth");
+    add_weights("vae", has_new_vae ? "Wan2.2_VAE.pth" : "Wan2.1_VAE.pth");
+    if (!has_two && config.value("model_type", Json()) == "i2v") {  // Wan2.2's has no image encoder
+      add_weights("image_encoder", "models_clip_open-clip-xlm-roberta-large-vit-huge-14.pth");
+    }
+  }
+
+  void add_tokenizer(const std::string& folder) {
+    files_.insert(folder + "tokenizer_config.json");
+    if (model_.has(folder + "special_tokens_map.json")) files_.insert(folder + "special_tokens_map.json");
+    if (model_.has(folder + "tokenizer.json") || is_named(model_.folder / folder / "tokenizer.json")) {
+      files_.insert(folder + "tokenizer.json");
+    } else if (model_.has(folder + "vocab.json")) {
+      files_.insert({folder + "vocab.json", folder + "merges.txt"});
+    } else {
+      files_.insert(folder + "spiece.model");
+    }
+  }
+
+  void add_weights(const std::string& part, const std::string& file) {
+    if (!parts_without_weights_.contains(part)) files_.insert(file);
+  }
+
+  void add_network(const std::string& part, const std::string& folder, const std::string& stem) {
+    files_.insert(folder + "config.json");
+    if (parts_without_weights_.contains(part)) return;
+    const std::string file = checkpoint_file(folder + stem);
+    files_.insert(file);
+    if (!file.ends_with(".json") || !model_.has(file)) return;
+    for (const Json& shard : read(file).value("weight_map", Json::object())) {
+      files_.insert(folder + plain_name(shard, file));
+    }
+  }
+
+  /// The one that Checkpoint will open. A variant that is already in the folder is kept to.
+  std::string checkpoint_file(const std::string& stem) const {
+    std::vector<std::string> choices;
+    for (const std::string_view variant : {"", ".bf16", ".fp16"}) {
+      choices.push_back(fmt::format("{}.safetensors.index{}.json", stem, variant));
+      choices.push_back(fmt::format("{}{}.safetensors", stem, variant));
+    }
+    auto found = std::ranges::find_if(choices, [&](const std::string& file) { return is_named(model_.folder / file); });
+    if (found == choices.end()) found = std::ranges::find_if(choices, model_.has);
+    return found == choices.end() ? stem + ".safetensors" : *found;
+  }
+
+  Json read(const std::string& file) {
+    files_.insert(file);
+    model_.bring(file);
+    return read_json_object(model_.folder / file);
+  }
+
+  std::string plain_name(const Json& name, const std::string& file) const {
+    require_input(name.is_string() && is_plain_name(name.get<std::string>()),
+                  "{} of {} names {}, which is not a plain name in its folder. Use another copy of the model", file,
+                  model_.name, excerpt(name));
+    return name.get<std::string>();
+  }
+
+  const ModelContents& model_;
+  const std::set<std::string>& parts_without_weights_;
+  std::set<std::string> files_;
+};
+
+}  // namespace
+
+std::set<std::string> needed_files(const ModelContents& model, const std::set<std::string>& parts_without_weights) {
+  return Selection(model, parts_without_weights).files();
+}
+
+bool is_plain_name(std::string_view name) {
+  constexpr std::string_view allowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-";
+  return !name.empty() && name.size() <= 128 && name[0] != '.' &&
+         name.find_first_not_of(allowed) == std::string_view::npos;
+}
+
+}  // namespace upslope

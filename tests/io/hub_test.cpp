@@ -1,0 +1,417 @@
+#include "upslope/io/hub/hub.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <future>
+
+#include "support/files.h"
+#include "support/mock_hub.h"
+#include "upslope/core/environment.h"
+#include "upslope/core/interrupt.h"
+#include "upslope/core/platform.h"
+#include "upslope/io/hub/download.h"
+
+namespace upslope::test {
+namespace {
+
+using Names = std::vector<std::string>;
+using Request = MockHub::Request;
+using Reply = MockHub::Reply;
+
+constexpr const char* model = "org/v1.0";
+constexpr const char* big = "vae/diffusion_pytorch_model.safetensors";
+
+MockHub::Files small_model() {
+  static std::string weights;
+  for (int i = 0; weights.size() < 2'000'000; ++i) weights += std::to_string(i);
+  return {
+      {"model_index.json", R"({"vae": ["diffusers", "AutoencoderKL"]})"}, {"vae/config.json", "{}"}, {big, weights}};
+}
+
+/// Each holds its own name, unless it is in `files` already.
+MockHub::Files with(MockHub::Files files, const Names& names) {
+  for (const std::string& name : names) files.emplace(name, name);
+  return files;
+}
+
+/// Changes the first `from` in every reply but a file.
+MockHub::Tamper replacing(const std::string& from, const std::string& to) {
+  return [=](const Request& request, Reply& reply) {
+    const size_t at = request.file.empty() ? reply.body.find(from) : std::string::npos;
+    if (at != std::string::npos) reply.body.replace(at, from.size(), to);
+  };
+}
+
+/// With a home of its own, and none of the user's settings for the hubs.
+class HubTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!fs::exists(install_root() / "lib/libupslope_downloads.so")) GTEST_SKIP() << "this build cannot download";
+    for (const char* name :
+         {"XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN",
+          "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "MODELSCOPE_CACHE", "MODELSCOPE_API_TOKEN"}) {
+      set(name, "");
+    }
+    set("HOME", home.path());
+  }
+
+  void TearDown() override {
+    for (const auto& [name, value] : saved_)
+      value.empty() ? unsetenv(name.c_str()) : setenv(name.c_str(), value.c_str(), 1);
+  }
+
+  void set(const char* name, const std::string& value) {
+    saved_.emplace(name, environment(name));
+    setenv(name, value.c_str(), 1);
+  }
+
+  Scratch home;
+
+ private:
+  std::map<std::string, std::string> saved_;
+};
+
+class Hubs : public HubTest {
+ protected:
+  void SetUp() override {
+    HubTest::SetUp();
+    set("no_proxy", "127.0.0.1");
+    if (!IsSkipped()) serve(small_model());
+  }
+
+  void serve(const MockHub::Files& files, const MockHub::Tamper& tamper = {}) {
+    hub = std::make_unique<MockHub>(files, tamper);
+    set("HF_ENDPOINT", hub->url() + "/");
+    set("MODELSCOPE_ENDPOINT", hub->url());
+  }
+
+  /// With empty caches.
+  void start_afresh(const MockHub::Files& files, const MockHub::Tamper& tamper = {}) {
+    fs::remove_all(home / ".cache");
+    serve(files, tamper);
+  }
+
+  fs::path find() const { return find_model(model, options); }
+  void expect_whole() const { EXPECT_TRUE(read_file(find() / big) == small_model()[big]); }
+
+  template <class Failure = InputError>
+  testing::AssertionResult refused(const Names& words) const {
+    return throws<Failure>([&] { find(); }, words);
+  }
+
+  /// Stops a download at its first bytes of the weights, and gives how many came.
+  uint64_t interrupt() {
+    serve(small_model(), [](const Request& request, Reply& reply) {
+      if (request.file == big) reply = {.body = reply.body, .sent = 1000, .falls_silent = true};
+    });
+    uint64_t came = 0;
+    options.progress = [&](std::string_view file, uint64_t done, uint64_t /*total*/) {
+      if (file == big && std::exchange(came, done) == 0) request_interrupt();
+    };
+    EXPECT_TRUE(refused<Interrupted>({}));
+    options.progress = {};
+    return came;
+  }
+
+  std::unique_ptr<MockHub> hub;
+  HubOptions options;
+};
+
+class EachHub : public Hubs, public testing::WithParamInterface<std::string> {
+ protected:
+  EachHub() { options.hub = GetParam(); }
+};
+
+INSTANTIATE_TEST_SUITE_P(Hubs, EachHub, testing::Values("huggingface", "modelscope"),
+                         [](const auto& each) { return each.param; });
+
+TEST_P(EachHub, FetchesOnlyWhatAJobReads) {
+  const Names needed{"image_processor/preprocessor_config.json",
+                     "model_index.json",
+                     "scheduler/scheduler_config.json",
+                     "text_encoder/config.json",
+                     "text_encoder/model.fp16-1.safetensors",
+                     "text_encoder/model.fp16-2.safetensors",
+                     "text_encoder/model.safetensors.index.fp16.json",
+                     "text_encoder_2/config.json",
+                     "tokenizer/merges.txt",
+                     "tokenizer/special_tokens_map.json",
+                     "tokenizer/tokenizer_config.json",
+                     "tokenizer/vocab.json",
+                     "vae/config.json",
+                     big};
+  const MockHub::Files files =
+      with({{"model_index.json", R"({"_class_name": "X", "image_encoder": [null, null], "vae": ["diffusers", "VAE"],
+         "image_processor": ["transformers", "CLIPImageProcessor"], "scheduler": ["diffusers", "EulerScheduler"],
+         "text_encoder": ["transformers", "CLIP"], "text_encoder_2": ["transformers", "T5"],
+         "tokenizer": ["transformers", "CLIPTokenizer"]})"},
+            {needed[6], R"({"weight_map": {"a": "model.fp16-1.safetensors", "b": "model.fp16-2.safetensors"}})"}},
+           needed);
+  serve(with(files, {"README.md", "single.safetensors", "text_encoder/pytorch_model.bin", "image_encoder/config.json",
+                     "text_encoder_2/model.safetensors", "vae/diffusion_pytorch_model.fp16.safetensors"}));
+  options.parts_without_weights = {"text_encoder_2"};
+  const fs::path folder = find();
+  EXPECT_EQ(hub->fetched(), needed);
+  for (const auto& [name, bytes] : files) EXPECT_EQ(read_file(folder / name), bytes);
+
+  const size_t requests = hub->requests().size();
+  options.hub = GetParam() == "modelscope" ? "huggingface" : "modelscope";
+  EXPECT_EQ(find(), folder);
+  EXPECT_EQ(hub->requests().size(), requests);
+
+  options = {.hub = GetParam()};
+  EXPECT_TRUE(fs::exists(find() / "text_encoder_2/model.safetensors"));
+  EXPECT_EQ(hub->fetched().size(), needed.size() + 1);
+}
+
+TEST_P(EachHub, ResumesAfterAnInterrupt) {
+  const uint64_t came = interrupt();
+  serve(small_model());
+  std::vector<uint64_t> counts;
+  options.progress = [&](std::string_view file, uint64_t done, uint64_t total) {
+    EXPECT_EQ(file, big);
+    counts.push_back(total - done);
+  };
+  expect_whole();
+  EXPECT_EQ(hub->fetched(), Names{big});
+  EXPECT_TRUE(contains_all(hub->requests().back().head, {fmt::format("Range: bytes={}-", came)}));
+  EXPECT_TRUE(std::ranges::is_sorted(counts, std::greater<>()));
+  EXPECT_EQ(std::ranges::count(counts, 0), 1);
+}
+
+TEST_P(EachHub, OutlastsCutsSilenceAndABusyServer) {
+  set("HF_HUB_DOWNLOAD_TIMEOUT", "1");
+  set("MODELSCOPE_DOWNLOAD_TIMEOUT", "1");
+  serve(small_model(), [tries = 0](const Request& request, Reply& reply) mutable {
+    if (request.file != big) return;
+    ++tries;
+    reply.sent = 200'000;
+    reply.falls_silent = tries == 3;
+    if (tries == 5) reply = {.status = 429, .headers = "Retry-After: 0\r\n"};
+    if (tries == 7) reply = {.body = small_model()[big], .sent = 1'100'000};  // takes no notice of the range
+  });
+  expect_whole();
+}
+
+TEST_P(EachHub, KeepsNothingWithAWrongChecksum) {
+  for (const std::string file : {"vae/config.json", big}) {
+    start_afresh(small_model(), [=](const Request& request, Reply& reply) {
+      if (request.file == file) reply.body[1] ^= 1;
+    });
+    EXPECT_TRUE(refused<Error>({file, "wrong checksum"}));
+    serve(small_model());
+    EXPECT_TRUE(read_file(find() / file) == small_model()[file]);
+  }
+}
+
+TEST_P(EachHub, StartsAgainWhereWhatWasKeptIsBad) {
+  interrupt();
+  for (const auto& entry : fs::recursive_directory_iterator(home.path())) {
+    if (entry.path().extension() == ".incomplete") write_file(entry.path(), "rubbish");
+  }
+  serve(small_model());
+  expect_whole();
+  EXPECT_EQ(hub->fetched(), (Names{big, big}));
+}
+
+TEST_P(EachHub, TwoAtOnceFetchEachFileOnce) {
+  serve(small_model(), [](const Request& /*request*/, Reply& /*reply*/) { pause_for(0.02); });
+  auto other = std::async(std::launch::async, [&] { expect_whole(); });
+  expect_whole();
+  other.get();
+  EXPECT_EQ(hub->fetched(), (Names{"model_index.json", "vae/config.json", big}));
+}
+
+TEST_P(EachHub, SendsTheTokenToTheHubAlone) {
+  set("HF_TOKEN", "secret\n");
+  set("MODELSCOPE_API_TOKEN", "secret");
+  const MockHub store(small_model());
+  serve(small_model(), [&](const Request& request, Reply& reply) {
+    if (request.file == big) reply = {.status = 302, .headers = "Location: " + store.url() + request.target + "\r\n"};
+  });
+  expect_whole();
+  for (const Request& each : hub->requests())
+    EXPECT_TRUE(contains_all(each.head, {"Authorization: Bearer secret\r\n"}));
+  ASSERT_EQ(store.requests().size(), 1U);
+  EXPECT_EQ(store.requests()[0].head.find("secret"), std::string::npos);
+}
+
+TEST_P(EachHub, NoNameReachesOutsideTheFolder) {
+  for (const std::string& name : Names{"../../../../../../out", home / "out", "..", "a/b", ""}) {
+    start_afresh(with({{"model_index.json", fmt::format(R"({{"{}": ["diffusers", "X"]}})", name)}},
+                      {name + "/config.json", name + "/diffusion_pytorch_model.safetensors"}));
+    EXPECT_TRUE(refused({"model_index.json", "not a plain name"})) << name;
+
+    MockHub::Files files = with(small_model(), {"vae/" + name});
+    files[std::string(big) + ".index.json"] = fmt::format(R"({{"weight_map": {{"a": "{}"}}}})", name);
+    start_afresh(files);
+    EXPECT_TRUE(refused({".index.json", "not a plain name"})) << name;
+  }
+  const std::string key = GetParam() == "modelscope" ? R"("Sha256": ")" : R"({"oid": ")";
+  start_afresh(small_model(), replacing(key, key + "../../../../../"));
+  EXPECT_TRUE(refused<Error>({"the checksum \"../"}));
+  EXPECT_FALSE(fs::exists(home / "out"));
+}
+
+TEST_P(EachHub, SaysWhatIsMissing) {
+  EXPECT_TRUE(throws<InputError>([&] { find_model("org/other", options); }, {"org/other", hub->url(), "404", "--hub"}));
+  MockHub::Files files = small_model();
+  files.erase(big);
+  serve(files);
+  EXPECT_TRUE(refused({"lacks", big}));
+  start_afresh(with({{"config.json", "{}"}}, {"model.safetensors"}));
+  EXPECT_TRUE(refused({"neither a model_index.json nor Wan's"}));
+}
+
+TEST_F(Hubs, FetchesAnOriginalWanModel) {
+  const Names shared{"google/umt5-xxl/tokenizer.json", "google/umt5-xxl/tokenizer_config.json"};
+  const std::string config = R"({"_class_name": "WanModel", "model_type": "i2v"})";
+  const auto expect_fetched = [&](const MockHub::Files& files) {
+    start_afresh(
+        with(files, {"models_t5_umt5-xxl-enc-bf16.pth", "assets/logo.png", "xlm-roberta-large/tokenizer.json"}));
+    find();
+    EXPECT_TRUE(std::ranges::equal(hub->fetched(), files, {}, {}, &MockHub::Files::value_type::first));
+  };
+  options.parts_without_weights = {"text_encoder"};
+  expect_fetched(
+      with(with({{"config.json", config}}, shared), {"diffusion_pytorch_model.safetensors", "Wan2.1_VAE.pth",
+                                                     "models_clip_open-clip-xlm-roberta-large-vit-huge-14.pth"}));
+  expect_fetched(with(with({{"high_noise_model/config.json", config}}, shared),
+                      {"high_noise_model/diffusion_pytorch_model.safetensors", "low_noise_model/config.json",
+                       "low_noise_model/diffusion_pytorch_model.safetensors", "Wan2.1_VAE.pth"}));
+}
+
+TEST_F(Hubs, WritesHuggingFacesLayout) {
+  set("HF_HOME", "~/hf");
+  const fs::path root = home / "hf/hub/models--org--v1.0";
+  EXPECT_EQ(find(), root / "snapshots" / MockHub::commit);
+  EXPECT_EQ(read_file(root / "refs/main"), MockHub::commit);
+  // What `git hash-object` gives for "{}".
+  EXPECT_EQ(fs::read_symlink(find() / "vae/config.json"), "../../../blobs/9e26dfeeb6e641a33dae4961196235bdb965b21b");
+
+  fs::remove(fs::canonical(find() / big));
+  set("HF_HUB_OFFLINE", "True");
+  EXPECT_TRUE(refused({"HF_HUB_OFFLINE", "lacks", big}));
+  set("HF_HUB_OFFLINE", "0");
+  expect_whole();
+  set("HF_HUB_CACHE", home / "elsewhere");
+  EXPECT_EQ(find(), home / "elsewhere/models--org--v1.0/snapshots" / MockHub::commit);
+}
+
+TEST_F(Hubs, KeepsToTheVariantThatIsCached) {
+  const std::string half = "vae/diffusion_pytorch_model.fp16.safetensors";
+  MockHub::Files files = with(small_model(), {half});
+  files.erase(big);
+  serve(files);
+  fs::remove(find() / "vae/config.json");
+  serve(with(small_model(), {half}));
+  EXPECT_TRUE(fs::exists(find() / "vae/config.json"));
+  EXPECT_EQ(hub->fetched(), Names{});
+}
+
+TEST_F(Hubs, FindsEachOfModelScopesLayouts) {
+  options.hub = "modelscope";
+  const fs::path cache = home / ".cache/modelscope";
+  fs::path folder = find();
+  EXPECT_EQ(folder, cache / "models/org--v1.0/snapshots/master");
+  for (const char* older : {"hub/org/v1.0", "models/org/v1___0", "hub/models/org/v1___0"}) {
+    fs::create_directories((cache / older).parent_path());
+    fs::rename(std::exchange(folder, cache / older), cache / older);
+    EXPECT_EQ(find(), folder);
+  }
+  fs::remove(folder / big);
+  write_file(folder / "vae/config.json", "[]");  // as of an older revision
+  EXPECT_EQ(find(), folder);
+  EXPECT_EQ(read_file(folder / "vae/config.json"), "{}");
+}
+
+TEST_F(Hubs, SaysHowToOpenAGatedModel) {
+  serve(small_model(), [](const Request& request, Reply& reply) {
+    if (request.file.empty() || request.head.find("Bearer saved\r\n") != std::string::npos) return;
+    reply = {.status = 401, .headers = "X-Error-Code: GatedRepo\r\n", .body = "no"};
+  });
+  EXPECT_TRUE(refused({"is gated, and no token", "https://huggingface.co/org/v1.0", "HF_TOKEN"}));
+  write_file(home / ".cache/huggingface/token", "saved\n");
+  set("HF_TOKEN", "wrong");
+  EXPECT_TRUE(refused({"is gated, and your token"}));
+  set("HF_TOKEN", "");
+  expect_whole();
+  start_afresh(small_model(), replacing(R"({"oid": ")", R"({"oid": "****", "x": ")"));
+  EXPECT_TRUE(refused({"is gated"}));
+}
+
+TEST_F(Hubs, ChecksTheIndexAndTheRoomBeforeAnyWeights) {
+  options.check_index = [](const Config& index) { require_input(!index.has("vae"), "of no use"); };
+  EXPECT_TRUE(refused({"of no use"}));
+  EXPECT_EQ(hub->fetched(), Names{"model_index.json"});
+
+  options.check_index = {};
+  MockHub::Files files = small_model();
+  std::vector<std::string> map;
+  for (int i = 0; i < 500; ++i) {
+    files[fmt::format("vae/{}", i)] = "7 bytes";
+    map.push_back(fmt::format(R"("{0}": "{0}")", i));
+  }
+  files[std::string(big) + ".index.json"] = fmt::format(R"({{"weight_map": {{{}}}}})", fmt::join(map, ","));
+  serve(files, [](const Request& request, Reply& reply) {
+    for (int i = 0; i < 500; ++i) replacing(R"("size": 7,)", R"("size": 1000000000000,)")(request, reply);
+  });
+  EXPECT_TRUE(refused({"needs 500000.0 GB more", "HF_HUB_CACHE"}));
+  EXPECT_EQ(hub->fetched(), Names{std::string(big) + ".index.json"});
+}
+
+TEST_F(Hubs, RefusesRepliesThatMakeNoSense) {
+  const auto refuses = [&](const MockHub::Tamper& tamper, const std::string& words) {
+    start_afresh(small_model(), tamper);
+    return refused<Error>({hub->url(), words, "HF_ENDPOINT"});
+  };
+  EXPECT_TRUE(refuses(replacing("012", "../"), "the commit"));
+  EXPECT_TRUE(refuses(replacing("sha", "other"), "sha"));
+  EXPECT_TRUE(refuses(replacing("{", "<html>"), "<html>"));
+  EXPECT_TRUE(refuses(replacing("{", std::string(16'000'000, ' ')), "over 16000000 bytes"));
+  EXPECT_TRUE(refuses(replacing(R"("size": 2,)", R"("size": -2,)"), "over the limit"));
+  EXPECT_TRUE(refuses(replacing(R"("size": 2,)", R"("size": 1,)"), "more than the 1 bytes"));
+  const auto adding = [](int status, const std::string& header) {
+    return [=](const Request& /*request*/, Reply& reply) { reply = {status, header + "\r\n", reply.body}; };
+  };
+  EXPECT_TRUE(refuses(adding(200, R"(Link: </?recursive=true>; rel="next")"), "over 20 pages"));
+  EXPECT_TRUE(refuses(adding(503, "Retry-After: 0"), "HTTP 503"));
+  EXPECT_EQ(hub->requests().size(), 6U);
+}
+
+TEST_F(Hubs, TakesAFolderAndRefusesOtherNames) {
+  EXPECT_EQ(find_model(home.path(), options), home.path());
+  for (const char* name : {"", "name", "./a", "../a", "a/..", "/a/b", "a/b/c", "a/b?c", "a--b/c"}) {
+    EXPECT_TRUE(throws<InputError>([&] { find_model(name, options); }, {"--model", "ORG/NAME"})) << name;
+  }
+  options.hub = "other";
+  EXPECT_TRUE(refused({"--hub", "\"other\"", "modelscope"}));
+  EXPECT_TRUE(hub->requests().empty());
+
+  options.hub = "huggingface";
+  write_file(home / ".cache", "");
+  EXPECT_TRUE(refused({"cannot be written", "HF_HUB_CACHE"}));
+}
+
+using SlowHub = HubTest;
+
+TEST_F(SlowHub, DownloadsFromHuggingFace) {
+  const std::string name = "google/flan-t5-small";
+  EXPECT_TRUE(throws<InputError>([&] { find_model(name, {}); }, {"neither a model_index.json nor Wan's"}));
+
+  const auto repository = huggingface_repository(name);
+  const Revision revision = repository->latest();
+  const auto fetch = [&](const DownloadProgress& progress) {
+    download(repository->client(), revision, {"config.json", "spiece.model", "model.safetensors"}, progress);
+  };
+  const auto stop = [](std::string_view /*file*/, uint64_t done, uint64_t /*total*/) {
+    if (done > 50'000'000) throw Interrupted();
+  };
+  EXPECT_TRUE(throws<Interrupted>([&] { fetch(stop); }, {}));
+  fetch({});
+  EXPECT_EQ(fs::file_size(revision.folder / "model.safetensors"), 307'867'048U);
+}
+
+}  // namespace
+}  // namespace upslope::test
