@@ -1,7 +1,4 @@
-"""Remakes the stored results in tests/data from diffusers, transformers and PyTorch: `make fixtures`.
-
-Beside each fp32 result NAME stand NAME.bf16 and NAME.fp16: the relative error that PyTorch itself makes in that type.
-"""
+"""Remakes the stored results in tests/data from diffusers, transformers and PyTorch: `make fixtures`."""
 
 import argparse
 import json
@@ -10,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import torch
+from common import disturb_norms, save_results, seeded
 from diffusers import (
     AutoencoderKLWan,
     FlowMatchEulerDiscreteScheduler,
@@ -24,7 +22,6 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers import AutoTokenizer, T5EncoderModel, UMT5Config, UMT5EncoderModel
 
 SHAPES = Path(__file__).parents[2] / "models/wan-shapes"
-HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 PROMPT = "a red ball moving left in the snow"
 SMALL = {"height": 32, "width": 48, "num_frames": 9, "num_inference_steps": 5, "guidance_scale": 3.0}
 JOBS = {
@@ -78,10 +75,6 @@ SCRAPS = [
 ]
 
 
-def seeded(*shape, seed):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-
-
 def make_odd_model(folder):
     """Sizes that divide by nothing, in fp32 shards, with only spiece.model for a tokenizer."""
     torch.manual_seed(0)
@@ -97,9 +90,7 @@ def make_odd_model(folder):
         scheduler=UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=5.0),
     )
     for part in (pipeline.text_encoder, pipeline.transformer, pipeline.vae):
-        for name, parameter in part.named_parameters():
-            if "norm" in name:  # they start as ones and zeros, which would hide a mix-up
-                parameter.add_(0.2 * torch.randn_like(parameter))
+        disturb_norms(part)
     pipeline.save_pretrained(folder, max_shard_size="150KB")
     pipeline.text_encoder.save_pretrained(folder / "sharded", max_shard_size="30KB")
     shutil.rmtree(folder / "text_encoder")
@@ -138,15 +129,6 @@ def model_results(folder, jobs, inputs, dtype):
     for name, job in jobs.items():
         results[f"{name}.latents"], results[f"{name}.video"] = run_job(pipeline, job)
     return results
-
-
-def save_results(path, inputs, results_in, metadata=None):
-    exact = results_in(torch.float32)
-    stored = {**inputs, **exact}
-    for suffix, dtype in HALVES.items():
-        for name, result in results_in(dtype).items():
-            stored[f"{name}.{suffix}"] = ((result.float() - exact[name]).norm() / exact[name].norm()).view(1)
-    save_file({name: tensor.float().contiguous() for name, tensor in stored.items()}, path, metadata)
 
 
 def store_model(folder, out):
