@@ -56,6 +56,8 @@ test-dist: all
 FIXTURES ?= tests/data
 fixtures: downloads .deps/reference/installed
 	.deps/reference/bin/python tests/reference/make_fixtures.py --flan_t5 $(UPSLOPE_TEST_FLAN_T5) --output $(FIXTURES)
+	.deps/reference/bin/python tests/reference/make_tokens.py --t5_tokenizer $(UPSLOPE_TEST_FLAN_T5) --output $(FIXTURES)
+	.deps/reference/bin/python tests/reference/make_pictures.py --output $(FIXTURES)
 
 lint: all .deps/tools/installed
 	PATH=$(DEPS)/tools/bin:$$PATH scripts/lint

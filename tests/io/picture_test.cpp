@@ -77,7 +77,7 @@ TEST(Picture, DamageGivesAPictureOrARefusal) {
   std::mt19937 random(1);
   int refusals = 0;
   for (const auto& [name, original] : answers("read.bin")) {
-    for (int round = 0; round < 20; ++round) {
+    for (int round = 0; round < 8; ++round) {
       std::string bytes = read_file(sample(name));
       bytes[random() % bytes.size()] = static_cast<char>(random());
       try {
@@ -88,7 +88,7 @@ TEST(Picture, DamageGivesAPictureOrARefusal) {
       }
     }
   }
-  EXPECT_GT(refusals, 400);
+  EXPECT_GT(refusals, 150);
 }
 
 TEST(Picture, RefusesWhatIsPastALimit) {

@@ -13,6 +13,7 @@ from pathlib import Path
 from tokenizers import pre_tokenizers, trainers
 from transformers import CLIPTokenizer, T5Tokenizer
 
+DATA = Path(__file__).parents[1] / "data"
 START, END = "<|startoftext|>", "<|endoftext|>"
 TEXTS = [
     "",
@@ -92,12 +93,11 @@ def clip_answers(vocabulary, texts, names):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--t5_tokenizer", type=Path, required=True, help="a folder with T5's tokenizer.json")
-    parser.add_argument("--clip_tokenizer", type=Path, help="a folder with CLIP's vocab.json and merges.txt")
-    parser.add_argument("--random_texts", type=int, default=60)
-    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "data")
+    parser.add_argument("--clip_tokenizer", type=Path, help="CLIP's vocab.json and merges.txt; else its answers stay")
+    parser.add_argument("--output", type=Path, default=DATA)
     args = parser.parse_args()
     rng = random.Random(0)
-    texts = TEXTS + ["".join(rng.choices(SCRAPS, k=rng.randint(1, 12))) for _ in range(args.random_texts)]
+    texts = TEXTS + ["".join(rng.choices(SCRAPS, k=rng.randint(1, 12))) for _ in range(60)]
     save_clip_vocabulary(args.output / "clip-tokenizer")
     stored = {
         "texts": texts,
@@ -106,5 +106,7 @@ if __name__ == "__main__":
     }
     if args.clip_tokenizer:
         stored["clip"] = clip_answers(args.clip_tokenizer, texts, ["bare", "config"])
+    else:
+        stored["clip"] = json.loads((DATA / "raw-text.json").read_text())["clip"]
     lines = [f'"{key}":{json.dumps(value, separators=(",", ":"))}' for key, value in stored.items()]
     (args.output / "raw-text.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

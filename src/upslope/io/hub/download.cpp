@@ -38,7 +38,8 @@ uint64_t size_or_zero(const fs::path& path) {
   return absent ? 0 : size;
 }
 
-fs::path partial_path(const HubFile& file) { return file.content.native() + ".incomplete"; }
+/// Not the one of the hubs' clients, since some of their versions take other locks.
+fs::path partial_path(const HubFile& file) { return file.content.native() + ".upslope.incomplete"; }
 
 bool has_its_size(const HubFile& file) { return fs::exists(file.content) && size_or_zero(file.content) == file.size; }
 

@@ -60,6 +60,12 @@ class ModelScope final : public Repository {
     return snapshot();
   }
 
+  fs::path lock_for(const std::string& file) const {
+    const auto digest = network().digest("SHA256");
+    digest->add(fmt::format("modelscope-hub-download-lock-v2{0}file{0}model{0}{1}{0}{2}", '\0', client().model, file));
+    return cache_ / ".lock" / fmt::format("file_{}.lock", digest->finish());
+  }
+
   Revision list() const override {
     const std::string api = fmt::format("/api/v1/models/{}/repo", client().model);
     const Json reply = client().get_json(api + "/files?Revision=master&Recursive=True").first;
@@ -68,13 +74,11 @@ class ModelScope final : public Repository {
     for (const Json& entry : reply.at("Data").at("Files")) {
       if (entry.at("Type") == "tree") continue;
       const auto path = entry.at("Path").get<std::string>();
-      const std::string lock = fmt::format("model_{}_{}.lock", replaced(client().model, '/', "___"),
-                                           replaced(replaced(path, '/', "___"), '.', "_"));
       revision.files[path] = {.size = entry.at("Size").get<uint64_t>(),
                               .checksum = entry.value("Sha256", ""),
                               .source = api + "?Revision=master&FilePath=" + replaced(path, '/', "%2F"),
                               .content = revision.folder / path,
-                              .lock = cache_ / ".lock" / lock};
+                              .lock = lock_for(path)};
     }
     return revision;
   }
