@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <sstream>
 
 #include "upslope/core/error.h"
 #include "upslope/core/platform.h"
@@ -51,12 +52,38 @@ double Arguments::number(const std::string& flag, double otherwise) const {
   return has(flag) ? parse<double>(flag, text(flag, ""), "a number such as 4.5") : otherwise;
 }
 
+std::vector<float> Arguments::numbers(const std::string& flag) const {
+  std::vector<float> numbers;
+  for (const std::string& word : list(flag)) {
+    std::istringstream parts(word);
+    for (std::string part; std::getline(parts, part, ',');)
+      numbers.push_back(parse<float>(flag, part, "numbers such as 1000 757 522"));
+  }
+  return numbers;
+}
+
+std::optional<size_t> Arguments::bytes(const std::string& flag) const {
+  if (!has(flag)) return std::nullopt;
+  static const std::map<std::string, double> units{{"", 0x1p30},  {"g", 0x1p30},   {"gib", 0x1p30}, {"gb", 1e9},
+                                                   {"m", 0x1p20}, {"mib", 0x1p20}, {"mb", 1e6}};
+  const std::string whole = text(flag, "");
+  double count = 0;
+  std::string unit = std::from_chars(whole.data(), whole.data() + whole.size(), count).ptr;
+  std::erase(unit, ' ');
+  std::ranges::transform(unit, unit.begin(), [](unsigned char c) { return std::tolower(c); });
+  require_input(units.contains(unit) && count > 0 && count * units.at(unit) <= 0x1p44,
+                "--{} '{}' cannot be used. Give a size such as 16GiB or 900MiB", flag, whole);
+  return static_cast<size_t>(count * units.at(unit));
+}
+
 std::vector<Flag> with_shared_flags(std::vector<Flag> flags) {
   flags.insert(flags.end(), {{"height", "N", "In pixels: a multiple of 16"},
                              {"width", "N", "In pixels: a multiple of 16"},
                              {"num_frames", "N", "1 more than a multiple of 4; 1 makes a picture"},
                              {"device", "NAME", "auto (the default), or one that `upslope devices` lists"},
                              {"dtype", "TYPE", "bf16 (the default on a card), fp16, or fp32 (the default on a CPU)"},
+                             {"max_device_memory", "SIZE",
+                              "Such as 16GiB: the most to take on the device; all that is free by default"},
                              {"threads", "N", "CPU threads that compute; one for each core by default"},
                              {"json", "", "Print the result as one JSON object", Flag::Takes::nothing}});
   return flags;

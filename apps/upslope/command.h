@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "upslope/core/device.h"
-#include "upslope/pipelines/settings.h"
+#include "upslope/models/settings.h"
 
 namespace upslope::cli {
 
@@ -32,6 +32,9 @@ class Arguments {
   std::string choice(const std::string& flag, const std::vector<std::string>& choices) const;
   int64_t whole(const std::string& flag, int64_t otherwise) const;
   int64_t whole(const std::string& flag, int64_t otherwise, int64_t least, int64_t most) const;
+  std::vector<float> numbers(const std::string& flag) const;
+  /// Such as 16GiB, 7.5G or 900MiB. A bare number is GiB.
+  std::optional<size_t> bytes(const std::string& flag) const;
   double number(const std::string& flag, double otherwise) const;
 
  private:

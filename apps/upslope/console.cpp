@@ -23,30 +23,39 @@ std::string duration_text(double seconds) {
 
 std::string bytes_text(size_t bytes) {
   const double mebibytes = static_cast<double>(bytes) / (1 << 20);
+  if (mebibytes < 1) return fmt::format("{:.0f} KiB", std::ceil(mebibytes * 1024));
   return mebibytes < 1024 ? fmt::format("{:.0f} MiB", mebibytes) : fmt::format("{:.2f} GiB", mebibytes / 1024);
 }
 
 void Console::progress(Stage stage, double done, int64_t total) {
   constexpr std::array<std::string_view, stage_names.size()> units{"blocks", "layers", "steps", "frames"};
-  constexpr int bar_width = 20;
   const auto index = static_cast<size_t>(stage);
-  const double share = done / static_cast<double>(total);
   if (done == 0) {
     stage_clock_ = {};
     ++rounds_[index];
-  } else if (share < 1 && since_drawn_.seconds() < (is_terminal_ ? 0.1 : 2 + (stage_clock_.seconds() / 20))) {
-    return;
   }
+  const bool is_per_prompt = prompts_ > 1 && stage >= Stage::denoise;
+  draw(fmt::format("{:<7}{}", stage_names[index], is_per_prompt ? fmt::format(" {}/{}", rounds_[index], prompts_) : ""),
+       done / static_cast<double>(total), fmt::format("{}/{} {}", static_cast<int64_t>(done), total, units[index]));
+}
+
+void Console::download(std::string_view file, uint64_t done, uint64_t total) {
+  if (file != downloading_) stage_clock_ = {};
+  downloading_ = file;
+  if (done == 0 && total > 0) return;
+  draw(file, done == total ? 1 : static_cast<double>(done) / static_cast<double>(total), bytes_text(total));
+}
+
+void Console::draw(std::string_view label, double share, std::string_view counts) {
+  constexpr int bar_width = 20;
+  const double spent = stage_clock_.seconds();
+  if (share > 0 && share < 1 && since_drawn_.seconds() < (is_terminal_ ? 0.1 : 2 + (spent / 20))) return;
   since_drawn_ = {};
 
-  const double spent = stage_clock_.seconds();
-  const bool is_per_prompt = prompts_ > 1 && stage >= Stage::denoise;
-  std::string line = fmt::format("{:<7}{} [{:<{}}] {}/{} {}", stage_names[index],
-                                 is_per_prompt ? fmt::format(" {}/{}", rounds_[index], prompts_) : "",
-                                 std::string(static_cast<size_t>(share * bar_width), '#'), bar_width,
-                                 static_cast<int64_t>(done), total, units[index]);
-  if (done > 0) line += ", " + duration_text(spent);
-  if (done > 0 && share < 1) line += fmt::format(", {} left", duration_text((spent / share) - spent));
+  std::string line =
+      fmt::format("{} [{:<{}}] {}", label, std::string(static_cast<size_t>(share * bar_width), '#'), bar_width, counts);
+  if (share > 0) line += ", " + duration_text(spent);
+  if (share > 0 && share < 1) line += fmt::format(", {} left", duration_text((spent / share) - spent));
   write_error_stream(is_terminal_ ? "\r" + line + "\x1b[K" : line);
   line_is_open_ = true;
   if (!is_terminal_ || share == 1) end_line();

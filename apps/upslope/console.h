@@ -5,7 +5,7 @@
 #include <string>
 
 #include "upslope/core/stopwatch.h"
-#include "upslope/pipelines/listener.h"
+#include "upslope/models/listener.h"
 
 namespace upslope::cli {
 
@@ -18,19 +18,23 @@ class Console final : public Listener {
   ~Console() override { end_line(); }
 
   void progress(Stage stage, double done, int64_t total) override;
+  void note(std::string_view message) override { say(message); }
   void warn(std::string_view message) override { say("upslope: warning: " + std::string(message)); }
   void say(std::string_view line);
+  void download(std::string_view file, uint64_t done, uint64_t total);
 
   /// With several prompts, the bars say which one is in hand.
   void set_prompts(size_t count) { prompts_ = count; }
 
  private:
+  void draw(std::string_view label, double share, std::string_view counts);
   void end_line();
 
   bool is_terminal_ = isatty(STDERR_FILENO) != 0;
   bool line_is_open_ = false;
   Stopwatch stage_clock_;
   Stopwatch since_drawn_;
+  std::string downloading_;
   size_t prompts_ = 1;
   std::array<size_t, stage_names.size()> rounds_{};
 };

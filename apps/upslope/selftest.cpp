@@ -1,63 +1,63 @@
+#include <fmt/ranges.h>
+
 #include <algorithm>
-#include <numeric>
 
 #include "command.h"
 #include "console.h"
+#include "sample_inputs.h"
 #include "upslope/core/build_id.h"
 #include "upslope/core/cross_check.h"
 #include "upslope/core/platform.h"
 #include "upslope/io/json.h"
+#include "upslope/models/registry.h"
+#include "upslope/nn/matrix.h"
 #include "upslope/pipelines/noise.h"
-#include "upslope/pipelines/wan_pipeline.h"
 
 namespace upslope::cli {
 namespace {
 
-/// A model with random weights, and the size to run it at.
-struct Workload {
-  WanModel model;
-  Settings settings;
-  bool is_small;
-};
+bool is_small(const Model& model) { return model.name().starts_with("small"); }
 
-/// One layer has every shape that a stack of them has.
-Workload real_workload(std::string_view name) {
-  WanModel model = WanModel::random(name).value();  // NOLINT(bugprone-unchecked-optional-access): our own names
-  model.text_encoder.vocabulary = 128;
-  model.text_encoder.layers = 1;
-  model.transformer.layers = 1;
-  return {.model = model, .settings = {.num_inference_steps = 1, .guidance_scale = 1}, .is_small = false};
-}
-
-Workload small_workload(int64_t head_dim, int64_t channels) {
-  WanModel model = real_workload("wan-1.3b").model;
-  model.name = fmt::format("small, heads of {}", head_dim);
-  model.text_encoder = {
-      .vocabulary = 128, .width = 4 * channels, .layers = 1, .heads = 2, .head_dim = channels, .ffn_dim = 5 * channels};
-  model.transformer = {
-      .heads = 2, .head_dim = head_dim, .layers = 1, .ffn_dim = 9 * channels, .text_dim = 4 * channels};
-  model.vae.base_dim = channels;
-  model.vae.residual_blocks = 1;
-  return {.model = model,
-          .settings = {.height = 32, .width = 48, .num_frames = 5, .num_inference_steps = 3},
-          .is_small = true};
-}
-
-void run_stages(const Workload& workload, Placement placement, bool composed, CrossCheck& check) {
+void run_stages(const std::shared_ptr<const Model>& model, Placement placement, bool composed, CrossCheck& check) {
   Listener nobody;
-  WanPipeline pipeline(workload.model, placement, nobody);
-  const auto noise = [&](const Shape& shape) {
-    return Tensor::from_host(normal_noise(0, shape.count()), shape, *placement.device);
-  };
-  Tokens tokens(workload.is_small ? 11 : 128);
-  std::iota(tokens.begin(), tokens.end(), 0);
-  const Shape text{1, std::ssize(tokens), workload.model.transformer.text_dim};
-  const Shape two_frames = workload.model.latent_shape(workload.settings).with(2, 2);
-
-  check.watch([&] { pipeline.encode(std::array{tokens}); }, composed);
-  check.watch([&] { pipeline.denoise(workload.settings, noise(text), noise(text)); }, composed);
+  Settings settings = model->defaults();
+  settings.prompt = {sample_prompt(128)};
+  settings.num_inference_steps = 1;
+  settings.guidance_scale = 1;
+  const bool is_video = settings.num_frames > 1;
+  if (is_small(*model)) {
+    settings = {.prompt = {sample_prompt(11)},
+                .height = 32,
+                .width = 48,
+                .num_frames = is_video ? 5 : 1,
+                .num_inference_steps = is_video ? 3 : 1,
+                .sampler = settings.sampler,
+                .max_sequence_length = 20};
+  }
+  Pipeline pipeline(model, placement, nobody);
+  check.watch([&] { pipeline.denoise(settings, sample_inputs(pipeline, *model, settings)); }, composed);
   pipeline.unload_transformer();
-  check.watch([&] { pipeline.decode(noise(two_frames), [](auto /*frame*/) {}); }, composed);
+
+  settings.num_frames = is_video ? 5 : 1;
+  const Shape shape = model->latent_shape(settings);
+  check.watch(
+      [&] {
+        pipeline.decoder().decode(Tensor::from_host(Noise(0).draw(shape.count()), shape, *placement.device),
+                                  [](const Tensor& /*frame*/) {});
+      },
+      composed);
+}
+
+/// Any bytes will do whose scales and 8-bit floats are finite.
+void unpack_every_encoding(Placement placement) {
+  for (const Encoding encoding : {Encoding::fp8_e4m3, Encoding::fp8_e5m2, Encoding::q8_0, Encoding::q4_0,
+                                  Encoding::q4_k, Encoding::q5_k, Encoding::q6_k}) {
+    const BlockSize block = block_size(encoding);
+    const Shape shape{2 + static_cast<int64_t>(encoding), 512};
+    std::vector<std::byte> bytes(shape.count() / block.values * block.bytes);
+    for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<std::byte>((i * 37 % 251) & 0xafU);
+    nn::Matrix(Weight(shape, encoding, bytes.data(), std::make_shared<HostMemory>(), {0.5F}), placement).values();
+  }
 }
 
 std::string verdict(const CrossCheck::Row& row) {
@@ -87,15 +87,26 @@ void selftest(const Arguments& arguments) {
   Device& device = open_device(arguments.text("device", "auto"));
   Console console;
   console.say(fmt::format("Checking {} ({}) against the CPU", device.name(), device.traits().description));
-  std::vector<Workload> workloads{small_workload(128, 8), small_workload(14, 3)};
-  if (!arguments.has("quick")) workloads.insert(workloads.end(), {real_workload("wan-1.3b"), real_workload("wan-14b")});
+  std::vector<std::string> names = arguments.has("model") ? arguments.list("model") : random_model_names();
+  for (const std::string& name : names) {
+    require_input(std::ranges::count(random_model_names(), name) > 0, "--model {} is unknown. Give any of {}", name,
+                  fmt::join(random_model_names(), ", "));
+  }
+  std::ranges::stable_partition(names, [](const std::string& name) { return name.starts_with("small"); });
 
   CrossCheck check(open_device("cpu"));
-  for (const Workload& workload : workloads) {
-    for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
-      console.say(fmt::format("  {} in {}", workload.model.name, dtype));
-      run_stages(workload, {&device, dtype}, false, check);
-      if (workload.is_small) run_stages(workload, {&device, dtype}, true, check);  // reaches the plain ops too
+  const std::array types{DType::f32, DType::bf16, DType::f16};
+  for (const DType dtype : types) check.watch([&] { unpack_every_encoding({&device, dtype}); }, false);
+  for (const std::string& name : names) {
+    const auto model = open_random_model(name, 2);  // the first and the last layer have every shape of a stack
+    if (!is_small(*model) && arguments.has("quick")) continue;
+    for (const DType dtype : types) {
+      if (!is_small(*model) && arguments.has("dtype") &&
+          arguments.choice("dtype", {"bf16", "fp16", "fp32"}) != format_as(dtype))
+        continue;
+      console.say(fmt::format("  {} in {}", name, dtype));
+      run_stages(model, {&device, dtype}, false, check);
+      if (is_small(*model)) run_stages(model, {&device, dtype}, true, check);  // reaches the plain ops too
     }
   }
 
@@ -134,6 +145,8 @@ Command selftest_command() {
       .name = "selftest",
       .help = "Check every kernel of a device against the CPU, in every type and at the real models' shapes",
       .flags = {{"device", "NAME", "auto (the default), or one that `upslope devices` lists"},
+                {"model", "NAME", "Only the shapes of these, named as for `bench`", Flag::Takes::several},
+                {"dtype", "TYPE", "Only this type at the real models' shapes"},
                 {"quick", "", "Small shapes only: seconds, not minutes", Flag::Takes::nothing},
                 {"json", "", "Print every check as one JSON object, to send with a bug report", Flag::Takes::nothing}},
       .run = selftest};

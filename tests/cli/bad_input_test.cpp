@@ -70,6 +70,11 @@ TEST_F(BadInput, Flags) {
                                               {"--output_type", "jpeg"},
                                               {"--device", "cpu:3"},
                                               {"--device", "tpu"},
+                                              {"--hub", "nowhere"},
+                                              {"--image", "photo.png"},
+                                              {"--max_device_memory", "lots"},
+                                              {"--timesteps", "1001"},
+                                              {"--lora", "none.safetensors:strong"},
                                               {"--model", "nowhere"},
                                               {"--prompt_file", "none.txt"},
                                               {"--output", "a.avi"},
@@ -129,7 +134,7 @@ TEST_F(BadInput, ConfigsThatDisagreeWithTheWeights) {
            {"vae/config.json", R"("num_res_blocks": 2)", R"("num_res_blocks": 1)", "resnets.2."},
            {"vae/config.json", R"("base_dim": 3)", R"("base_dim": 4)", "decoder.conv_in.weight"},
            {"scheduler/scheduler_config.json", R"("solver_order": 2)", R"("solver_order": 3)", "solver_order"},
-           {"model_index.json", "WanPipeline", "FluxPipeline", "FluxPipeline"}}) {
+           {"model_index.json", "WanPipeline", "KolorsPipeline", "KolorsPipeline"}}) {
     const fs::path model = copy_of("wan-odd");
     edit_file(model / edit[0], edit[1], edit[2]);
     expect_refusal({"--model", model}, {edit[0], edit[3]});

@@ -42,6 +42,7 @@ class BusyStream final : public ImmediateStream {
   struct Pending final : Event {
     explicit Pending(const bool& flag) : idle(&flag) {}
     bool reached() const override { return *idle; }
+    void wait() const override {}
     double seconds_since(const Event& /*earlier*/) const override { return 0; }
     const bool* idle;
   };
@@ -83,6 +84,30 @@ TEST_F(Pool, ABlockWaitsForEveryStreamThatUsedIt) {
   other.synchronize();
   EXPECT_NE(pool_.allocate(16 * mebibyte, other), shared);
   EXPECT_EQ(pool_.allocate(16 * mebibyte, stream_), shared);
+}
+
+TEST_F(Pool, EachStreamKeepsItsReservation) {
+  ImmediateStream other;
+  pool_.reserve(64 * mebibyte, stream_);
+  pool_.reserve(32 * mebibyte, other);
+  const int64_t before = pool_.statistics().source_allocations;
+  pool_.allocate(64 * mebibyte, stream_);
+  pool_.allocate(32 * mebibyte, other);
+  EXPECT_EQ(pool_.statistics().source_allocations, before);
+}
+
+TEST_F(Pool, HeldMemoryServesNobodyElse) {
+  pool_.reserve(64 * mebibyte, stream_);
+  std::byte* temporary = nullptr;
+  const std::vector<void*> held = pool_.hold_memory_of([&] {
+    temporary = static_cast<std::byte*>(pool_.allocate(8 * mebibyte, stream_));
+    pool_.release(temporary);
+  });
+  void* later = pool_.allocate(8 * mebibyte, stream_);
+  EXPECT_GE(later, temporary + (8 * mebibyte));
+  pool_.release(later);
+  for (void* block : held) pool_.release(block);
+  EXPECT_EQ(pool_.statistics().in_use, 0);
 }
 
 TEST_F(Pool, GivesUpItsCacheBeforeItFails) {

@@ -36,6 +36,7 @@ TEST_P(Linear, WithEveryEpilogue) {
     for (const Tensor& bias : {Tensor(), random({size[3]})}) {
       for (const Epilogue& then : {Epilogue{},
                                    {.activation = Activation::gelu_tanh},
+                                   {.activation = Activation::gelu},
                                    {.activation = Activation::silu, .residual = residual},
                                    {.residual = residual},
                                    {.gate = gate, .residual = residual},
@@ -53,6 +54,23 @@ TEST_P(Linear, TakesViews) {
     const Tensor bias = with_gaps(random({24}), gap);
     const Epilogue then{.residual = with_gaps(random({2, 21, 24}), gap)};
     EXPECT_TRUE(is_close(linear(x, weight, bias, then), exact_linear(x, weight, bias, then)));
+  }
+}
+
+TEST_P(Linear, WritesIntoItsPlaceAlone) {
+  for (const int64_t gap : {1, 8}) {
+    const Tensor x = random({1, 21, 40});
+    const Tensor weight = random({24, 40}, 0.2);
+    const Tensor bias = random({24});
+    for (Epilogue then : {Epilogue{},
+                          {.activation = Activation::gelu_tanh},
+                          {.gate = random_f32({1, 1, 24}), .residual = random({1, 21, 24})}}) {
+      const Tensor whole = zeros({{1, 21, 24 + gap}, dtype()}, device());
+      then.into = whole.narrow(2, gap, 24);
+      linear(x, weight, bias, then);
+      EXPECT_TRUE(is_close(then.into, exact_linear(x, weight, bias, then)));
+      EXPECT_EQ(values_of(whole.narrow(2, 0, gap)), Exact(21 * gap));
+    }
   }
 }
 

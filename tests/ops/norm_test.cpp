@@ -64,6 +64,26 @@ TEST_P(Norm, RmsNorm) {
   }
 }
 
+TEST_P(Norm, GroupNorm) {
+  // [batch, pixels, channels, groups]
+  for (const Shape& size : {Shape{2, 35, 6, 3}, {1, 3001, 128, 32}, {1, 77, 512, 32}}) {
+    const auto [pixels, channels, run] = std::array{size[1], size[2], size[2] / size[3]};
+    const Tensor x = random(size.without(3), 0.3, 5);
+    const auto [weight, bias] = random_f32({2 * channels}).chunk<2>(0);
+    const Exact weights = values_of(weight);
+    const Exact biases = values_of(bias);
+    const Exact by_group = normalised(x.unflatten(2, {size[3], run}).transpose(1, 2), pixels * run, true);
+    for (const Activation activation : {Activation::none, Activation::silu}) {
+      Exact y;
+      for_each_index(x.shape(), [&](const Shape& i) {
+        const double value = by_group[offset_of({i[0], i[2] / run, i[1], i[2] % run}, {size[0], size[3], pixels, run})];
+        y.push_back(activated((value * weights[i[2]]) + biases[i[2]], activation));
+      });
+      EXPECT_TRUE(is_close(group_norm(x, weight, bias, size[3], epsilon, activation), y));
+    }
+  }
+}
+
 TEST_P(Norm, RowOfZerosStaysZero) {
   EXPECT_EQ(values_of(rms_norm(zeros({{2, 96}, dtype()}, device()), random_f32({96}), 1e-26F)), Exact(192));
 }
@@ -72,24 +92,31 @@ TEST_P(Norm, QkNormRotate) {
   for (const Shape& size : {Shape{2, 9, 3, 14}, {2, 5, 4, 64}, {1, 7, 12, 128}}) {
     const int64_t width = size[2] * size[3];
     const auto [q, k, v] = random(size.with(2, 3 * size[2])).chunk<3>(2);
-    const auto [q_weight, k_weight] = random_f32({2 * width}).chunk<2>(0);
-    const Tensor rotation = random_f32({size[1], size[3] / 2, 2});
-    const Exact turns = values_of(rotation);
-    const auto exact = [&](const Tensor& x, const Tensor& weight) {
-      const Exact weights = values_of(weight);
-      Exact y = normalised(x, width, false);
-      for (size_t i = 0; i < y.size(); i += 2) {
-        const double* turn = &turns[(i / width % size[1] * size[3]) + (i % size[3])];
-        const double a = y[i] * weights[i % width];
-        const double b = y[i + 1] * weights[(i + 1) % width];
-        y[i] = (a * turn[0]) - (b * turn[1]);
-        y[i + 1] = (a * turn[1]) + (b * turn[0]);
-      }
-      return y;
-    };
-    const auto [queries, keys] = qk_norm_rotate(q, k, q_weight, k_weight, rotation, epsilon);
-    EXPECT_TRUE(is_close(queries, exact(q, q_weight)));
-    EXPECT_TRUE(is_close(keys, exact(k, k_weight)));
+    const Tensor turning = random_f32({size[1], size[3] / 2, 2});
+    for (const auto& [span, rotation] : {std::pair{width, turning}, {size[3], turning}, {size[3], Tensor()}}) {
+      const auto [q_weight, k_weight] = random_f32({2 * span}).chunk<2>(0);
+      const Exact turns = values_of(rotation);
+      const auto exact = [&](const Tensor& x, const Tensor& weight) {
+        const Exact weights = values_of(weight);
+        Exact y = normalised(x, std::ssize(weights), false);
+        for (size_t i = 0; i < y.size(); ++i) y[i] *= weights[i % weights.size()];
+        for (size_t i = 0; i < y.size() && !turns.empty(); i += 2) {
+          const double* turn = &turns[(i / width % size[1] * size[3]) + (i % size[3])];
+          const auto [a, b] = std::pair{y[i], y[i + 1]};
+          y[i] = (a * turn[0]) - (b * turn[1]);
+          y[i + 1] = (a * turn[1]) + (b * turn[0]);
+        }
+        return y;
+      };
+      const auto [queries, keys] = qk_norm_rotate(q, k, q_weight, k_weight, rotation, epsilon);
+      EXPECT_TRUE(is_close(queries, exact(q, q_weight)));
+      EXPECT_TRUE(is_close(keys, exact(k, k_weight)));
+
+      const auto places = zeros({size.with(1, 2 * size[1]), dtype()}, device()).chunk<2>(1);
+      qk_norm_rotate(q, k, q_weight, k_weight, rotation, epsilon, places);
+      EXPECT_TRUE(is_close(places[0], exact(q, q_weight)));
+      EXPECT_TRUE(is_close(places[1], exact(k, k_weight)));
+    }
   }
 }
 

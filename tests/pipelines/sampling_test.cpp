@@ -10,7 +10,7 @@ TEST(Noise, EqualsPyTorchs) {
   const Stored stored("sampling");
   for (const uint64_t seed : {uint64_t{0}, uint64_t{42}, uint64_t{INT64_MAX}}) {
     for (const int64_t count : {16, 1003}) {
-      const std::vector<float> noise = normal_noise(seed, count);
+      const std::vector<float> noise = Noise(seed).draw(count);
       EXPECT_TRUE(
           stored.matches(fmt::format("noise {} {}", seed, count), {noise.begin(), noise.end()}, DType::f32, 1e-6));
     }
@@ -23,9 +23,10 @@ TEST(Sampler, FollowsDiffusers) {
     for (const int64_t steps : {1, 2, 3, 8, 50}) {
       for (const double shift : {1, 3, 5}) {
         config.shift = shift;
-        const auto sampler = Sampler::make(config, steps);
-        const std::vector<float>& timesteps = sampler->timesteps();
-        Tensor x = Tensor::from_host(normal_noise(0, 16), {16}, open_device("cpu"));
+        const Schedule schedule = Schedule::of(config, steps);
+        const auto sampler = Sampler::make(config, schedule);
+        const std::vector<float>& timesteps = schedule.timesteps;
+        Tensor x = Tensor::from_host(Noise(0).draw(16), {16}, open_device("cpu"));
         for (size_t i = 0; i < timesteps.size(); ++i)
           x = sampler->step(i, x, affine(x * x, 0.25, -timesteps[i] / 1000));
 

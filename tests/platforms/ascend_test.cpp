@@ -5,10 +5,9 @@
 #include <set>
 
 #include "cli/program.h"
-#include "support/device_test.h"
+#include "support/models.h"
 #include "upslope/core/environment.h"
 #include "upslope/io/json.h"
-#include "upslope/pipelines/wan_pipeline.h"
 
 namespace upslope::test {
 namespace {
@@ -76,9 +75,9 @@ TEST_F(EmulatedAscend, SelftestChecksEveryOp) {
   const Json report = Json::parse(outcome.output);
   std::set<std::string> ops;
   for (const Json& call : report["calls"]) ops.insert(call["op"].get<std::string>());
-  EXPECT_EQ(ops, (std::set<std::string>{"attention", "binary", "convolution", "copy", "fill", "gather", "layer_norm",
-                                        "linear", "matmul", "norm_modulate", "qk_norm_rotate", "reduce", "rms_norm",
-                                        "unary"}));
+  EXPECT_EQ(ops, (std::set<std::string>{"attention", "binary", "convolution", "copy", "fill", "gather", "group_norm",
+                                        "layer_norm", "linear", "matmul", "norm_modulate", "qk_norm_rotate", "reduce",
+                                        "rms_norm", "unary", "unpack"}));
 }
 
 TEST_F(EmulatedAscend, SelftestNamesABadKernelAndItsSwitch) {
@@ -93,7 +92,7 @@ TEST_F(EmulatedAscend, SelftestNamesABadKernelAndItsSwitch) {
 
 // One layer has every shape of a model, and random weights for all 40 would take 28 GB.
 TEST_F(EmulatedAscend, RealShapesPassTheArgumentRules) {
-  for (const char* model : {"wan-1.3b", "wan-14b"}) {
+  for (const char* model : {"wan-1.3b", "wan-14b", "wan-ti2v-5b", "flux-dev", "sd3-medium"}) {
     const auto outcome =
         run({"bench", "--device", "npu", "--model", model, "--layers", "1", "--warmups", "0", "--repeats", "1",
              "--width", "1280", "--height", "720", "--stages", "denoise", "decode", "--json"},
@@ -126,12 +125,12 @@ TEST_P(AscendSteps, NeitherAllocateNorWaitNorLeak) {
 
   Listener nobody;
   const Settings settings{.prompt = {""}, .height = 32, .width = 48, .num_frames = 5, .num_inference_steps = 3};
-  WanPipeline pipeline(WanModel::open(model_folder("wan-shapes")), placement(), nobody);
-  pipeline.rehearse(settings, true, false);
-  const Tensor text = pipeline.encode(std::array{Tokens{1}})[0];
+  const auto model = stored_model("wan-shapes");
+  Pipeline pipeline(model, placement(), nobody, MemoryPlan::make(model, placement(), {&settings, 1}));
+  const Parked text = pipeline.encode(settings.prompt, settings)[0];
   Watcher watcher;
   watcher.count = count;
-  pipeline.denoise(settings, text, text);
+  pipeline.denoise(settings, {text, text});
 
   constexpr size_t blocks_in_a_step = 8;
   const std::vector<int64_t>& waits = watcher.readings["waits"];

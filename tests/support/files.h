@@ -14,7 +14,7 @@ namespace fs = std::filesystem;
 /// tests/data, or the folder in UPSLOPE_TEST_DATA.
 fs::path data(const std::string& name);
 
-/// "wan-shapes" or "wan-odd".
+/// "wan-shapes", or a model in tests/data.
 fs::path model_folder(const std::string& name);
 
 /// The folder that an environment variable names; empty where it names none that exists.

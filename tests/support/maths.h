@@ -44,6 +44,7 @@ inline double dot(const Exact& a, const Exact& b) {
 inline double activated(double x, Activation activation) {
   if (activation == Activation::silu) return x / (1 + std::exp(-x));
   if (activation == Activation::none) return x;
+  if (activation == Activation::gelu) return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
   return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + (0.044715 * x * x * x))));
 }
 

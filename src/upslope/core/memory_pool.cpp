@@ -76,7 +76,13 @@ void MemoryPool::reserve(size_t bytes, Stream& stream) {
   for (const bool small : {false, true}) {
     const size_t size = small ? small_segment : rounded(bytes, page);
     if (best_fit(size, address_of(&stream), small) != blocks_.end()) continue;
-    if (!small) release_free_segments();
+    if (!small) {
+      std::set<FreeKey> of_others = free_;  // which may be their reservations
+      std::erase_if(of_others, [&](const FreeKey& entry) { return std::get<0>(entry) == address_of(&stream); });
+      std::erase_if(free_, [&](const FreeKey& entry) { return of_others.contains(entry); });
+      release_free_segments();
+      free_.merge(of_others);
+    }
     if (source_->free_bytes() > size + size / 8) add_segment(size, address_of(&stream), small);
   }
 }

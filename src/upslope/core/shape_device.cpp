@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "upslope/core/op_attributes.h"
+
 namespace upslope {
 namespace {
 
@@ -27,6 +29,13 @@ ShapeDevice::ShapeDevice(bool maps_weights)
     : Device(
           {.name = "shapes", .description = "shapes only", .default_dtype = DType::f32, .maps_weights = maps_weights},
           std::make_unique<Addresses>()) {}
+
+// Cards run such attention composed, and its scores take memory that counts.
+bool ShapeDevice::run(const Call& call) {
+  if (call.name != op::Attention::name || traits().maps_weights) return true;
+  const Tensor& q = call.inputs[0];
+  return q.dtype() != DType::f32 && q.size(3) <= 128 && !call.inputs[3];
+}
 
 Tensor ShapeDevice::prepare(const Weight& weight, WeightUse use, DType dtype) {
   const Spec spec{weight.shape(), use == WeightUse::precise ? DType::f32 : dtype};

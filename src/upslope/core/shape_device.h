@@ -13,7 +13,7 @@ class ShapeDevice final : public Device {
 
   Stream& compute_stream() override { return stream_; }
   Stream& copy_stream() override { return stream_; }
-  bool run(const Call& /*call*/) override { return true; }
+  bool run(const Call& call) override;
   Tensor prepare(const Weight& weight, WeightUse use, DType dtype) override;
 
  private:

@@ -80,6 +80,10 @@ void Config::require_one_of(std::string_view key, std::initializer_list<std::str
                 excerpt(*found), fmt::join(supported.begin(), supported.end(), " or "));
 }
 
+void Config::require_equal(std::string_view key, int64_t value, int64_t wanted, std::string_view source) const {
+  require(value == wanted, key, fmt::format("{}, {}", wanted, source));
+}
+
 void Config::require(bool holds, std::string_view key, std::string_view wanted) const {
   if (holds) return;
   const auto found = json_->find(key);

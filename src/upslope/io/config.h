@@ -40,6 +40,8 @@ class Config {
 
   /// Refuses the value of `key` unless `holds`. `wanted` ends the sentence "... but must be".
   void require(bool holds, std::string_view key, std::string_view wanted) const;
+  /// Refuses the `value` of `key` unless it is `wanted`, which follows from `source`.
+  void require_equal(std::string_view key, int64_t value, int64_t wanted, std::string_view source) const;
 
  private:
   template <class T, class Check>

@@ -10,13 +10,25 @@ std::array<int64_t, 3> same_size_padding(const Tensor& weight) { return {0, weig
 
 }  // namespace
 
+Tensor doubled(const Tensor& frame) {
+  const Tensor blocks = frame.unsqueeze(4).unsqueeze(3);
+  return contiguous(blocks.expand(blocks.shape().with(3, 2).with(5, 2))).flatten(4, 5).flatten(2, 3);
+}
+
 Convolution2d::Convolution2d(const Parameters& parameters, int64_t in, int64_t out, int64_t size)
     : weight_(parameters.prepare(parameters.weight("weight", {out, in, size, size}).with_row_shape({in, 1, size, size}),
                                  WeightUse::convolution)),
       bias_(parameters.prepare(parameters.weight("bias", {out}), WeightUse::bias)) {}
 
-Tensor Convolution2d::operator()(const Tensor& frame) const {
-  return convolution(frame, weight_, bias_, {.padding = same_size_padding(weight_)});
+Tensor Convolution2d::operator()(const Tensor& frame, const Tensor& residual) const {
+  return convolution(frame, weight_, bias_, {.padding = same_size_padding(weight_), .residual = residual});
+}
+
+Tensor Convolution2d::halving(const Tensor& frame) const {
+  const Tensor padded =
+      zeros({frame.shape().with(2, frame.size(2) + 1).with(3, frame.size(3) + 1), frame.dtype()}, frame.device());
+  copy(frame, padded.narrow(2, 0, frame.size(2)).narrow(3, 0, frame.size(3)));
+  return convolution(padded, weight_, bias_, {.stride = {1, 2, 2}});
 }
 
 CausalConvolution::CausalConvolution(const Parameters& parameters, int64_t in, int64_t out, const Shape& kernel)
@@ -45,6 +57,11 @@ Tensor CausalConvolution::advance(FrameHistory& history, const Tensor& residual)
 Tensor CausalConvolution::operator()(const Tensor& frame, FrameHistory& history) const {
   copy(frame, next_input(frame, history));
   return advance(history);
+}
+
+void CausalConvolution::remember(const Tensor& frame, FrameHistory& history) const {
+  copy(frame, next_input(frame, history));
+  ++history.rings_.at(this).seen;
 }
 
 }  // namespace upslope::nn

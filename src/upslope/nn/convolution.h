@@ -8,12 +8,17 @@
 
 namespace upslope::nn {
 
+/// Each pixel becomes 2x2.
+Tensor doubled(const Tensor& frame);
+
 /// A square kernel that keeps the frame's size.
 class Convolution2d {
  public:
   Convolution2d(const Parameters& parameters, int64_t in, int64_t out, int64_t size);
 
-  Tensor operator()(const Tensor& frame) const;
+  Tensor operator()(const Tensor& frame, const Tensor& residual = {}) const;
+  /// At every second pixel, with a line of zeros below and to the right.
+  Tensor halving(const Tensor& frame) const;
 
  private:
   Tensor weight_;
@@ -50,6 +55,8 @@ class CausalConvolution {
 
   /// Both in one, for a frame that lies elsewhere.
   Tensor operator()(const Tensor& frame, FrameHistory& history) const;
+  /// Takes a frame in and computes nothing, for a stride in time.
+  void remember(const Tensor& frame, FrameHistory& history) const;
 
  private:
   Tensor weight_;

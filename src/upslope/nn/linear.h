@@ -51,6 +51,12 @@ class Projections {
     return outputs;
   }
 
+  /// The same, written side by side to `place`.
+  void operator()(const Tensor& x, const Tensor& place) const {
+    const int64_t width = place.size(-1) / std::ssize(products_);
+    for (int64_t i = 0; i < std::ssize(products_); ++i) products_[i](x, {.into = place.narrow(-1, i * width, width)});
+  }
+
  private:
   std::vector<Linear> products_;
 };
@@ -60,6 +66,19 @@ class Mlp {
  public:
   Mlp(Linear first, Activation activation, Linear second)
       : first_(std::move(first)), activation_(activation), second_(std::move(second)) {}
+  /// diffusers' embedders, whose layers are linear_1 and linear_2.
+  static Mlp embedder(const Parameters& parameters, int64_t in, Activation activation, int64_t out) {
+    return {{parameters / "linear_1", {.in = in, .out = out}},
+            activation,
+            {parameters / "linear_2", {.in = out, .out = out}}};
+  }
+  /// diffusers' FeedForward.
+  static Mlp feed_forward(const Parameters& parameters, int64_t in, int64_t hidden, Activation activation,
+                          int64_t out) {
+    return {{parameters / "net.0.proj", {.in = in, .out = hidden}},
+            activation,
+            {parameters / "net.2", {.in = hidden, .out = out}}};
+  }
 
   Tensor operator()(const Tensor& x, const Epilogue& epilogue = {}) const {
     return second_(first_(x, {.activation = activation_}), epilogue);

@@ -77,4 +77,11 @@ Tensor load(const Weight& weight, Device& device, DType dtype) {
   return cast(Matrix(weight, {&device, DType::f32}).values(), dtype).reshape(weight.shape());
 }
 
+Tensor load_rows(const Weight& table, std::span<const int32_t> rows, Placement placement) {
+  std::vector<Weight> chosen;
+  chosen.reserve(rows.size());
+  for (const int32_t row : rows) chosen.push_back(table.rows(row, 1));
+  return load(Weight::stack(chosen), *placement.device, placement.dtype).unsqueeze(0);
+}
+
 }  // namespace upslope::nn

@@ -35,4 +35,7 @@ class Matrix {
 /// The values of any weight, packed and updated ones too.
 Tensor load(const Weight& weight, Device& device, DType dtype);
 
+/// [1, rows, width]. Only the rows of `table` that are named leave its file.
+Tensor load_rows(const Weight& table, std::span<const int32_t> rows, Placement placement);
+
 }  // namespace upslope::nn

@@ -18,6 +18,25 @@ class LayerNorm {
   float epsilon_;
 };
 
+class GroupNorm {
+ public:
+  GroupNorm(const Parameters& parameters, int64_t channels, int64_t groups, float epsilon)
+      : weight_(parameters.precise("weight", {channels})),
+        bias_(parameters.precise("bias", {channels})),
+        groups_(groups),
+        epsilon_(epsilon) {}
+
+  Tensor operator()(const Tensor& x, Activation activation = Activation::none) const {
+    return group_norm(x, weight_, bias_, groups_, epsilon_, activation);
+  }
+
+ private:
+  Tensor weight_;
+  Tensor bias_;
+  int64_t groups_;
+  float epsilon_;
+};
+
 class RmsNorm {
  public:
   RmsNorm(Tensor weight, float epsilon) : weight_(std::move(weight)), epsilon_(epsilon) {}

@@ -56,8 +56,8 @@ static std::array<Tensor, 2> compose(const Attention& op, const Tensor& q, const
   const Tensor log_sum_exp({{q.size(0), q.size(2), queries}, DType::f32}, q.device());
   for (int64_t sample = 0; sample < q.size(0); ++sample) {
     for (int64_t start = 0; start < queries; start += band) {
-      const auto band_of = [&](const Tensor& by_head) {
-        return by_head.select(0, sample).narrow(1, start, std::min(band, queries - start));
+      const auto band_of = [&](const Tensor& heads_first) {
+        return heads_first.select(0, sample).narrow(1, start, std::min(band, queries - start));
       };
       Tensor scores = matmul(band_of(q.transpose(1, 2)), keys.select(0, sample), DType::f32);
       if (bias) scores = op.scale * scores + repeat_last(band_of(bias), -1, op.last_key_copies);

@@ -10,6 +10,9 @@ namespace upslope {
 /// softmax(scale * x) over the last axis of an fp32 x, as `output`, and its log-sum-exp [..., 1].
 std::array<Tensor, 2> softmax(const Tensor& x, float scale, DType output);
 
+/// [..., heads * dim] as [..., heads, dim].
+inline Tensor by_head(const Tensor& x, int64_t heads) { return x.unflatten(-1, {heads, -1}); }
+
 struct AttentionOptions {
   std::optional<float> scale{};  // 1 / sqrt(dim) unless given
   Tensor bias{};                 // fp32; broadcasts to [batch, heads, queries, keys]

@@ -4,97 +4,141 @@
 
 #include "upslope/core/build_id.h"
 #include "upslope/core/error.h"
+#include "upslope/core/shape_device.h"
 #include "upslope/core/stopwatch.h"
 #include "upslope/io/json.h"
 #include "upslope/io/safetensors.h"
 #include "upslope/pipelines/output.h"
-#include "upslope/pipelines/wan_pipeline.h"
+#include "upslope/pipelines/pipeline.h"
 
 namespace upslope {
 namespace {
 
 namespace fs = std::filesystem;
 
-Json made_by(const WanModel& model, Placement placement) {
-  return {{"upslope", UPSLOPE_VERSION}, {"model", model.name}, {"dtype", format_as(placement.dtype)}};
+/// Prompts are encoded this many at a time, so that their encodings take bounded memory.
+constexpr size_t prompts_in_a_round = 32;
+
+Json made_by(const Model& model, Placement placement) {
+  return {{"upslope", UPSLOPE_VERSION}, {"model", model.name()}, {"dtype", format_as(placement.dtype)}};
 }
 
-/// Each prompt's tokens, and then the negative prompt's if guidance needs them.
-std::vector<Tokens> tokenize(const WanModel& model, const Settings& settings, Listener& listener) {
-  std::vector<std::string_view> texts(settings.prompt.begin(), settings.prompt.end());
-  if (settings.is_guided()) {
-    texts.emplace_back(settings.negative_prompt);
-  } else if (!settings.negative_prompt.empty()) {
-    listener.warn("--negative_prompt has no effect unless --guidance_scale is above 1");
+/// Of one prompt's latents, as diffusers returns them.
+Shape stored_shape(const Model& model, const Settings& settings) {
+  ShapeDevice shapes(false);
+  return model.to_stored(Tensor({model.latent_shape(settings), DType::f32}, shapes)).shape();
+}
+
+bool is_guided(const Model& model, const Settings& settings) { return model.cfg_scale(settings, 0) != 1; }
+
+std::span<const float> values_of(const Weight& latents) {
+  const std::span<const std::byte> bytes = latents.slices()[0].bytes;
+  return {reinterpret_cast<const float*>(bytes.data()), bytes.size() / sizeof(float)};
+}
+
+void tell_of(const MemoryPlan& plan, int64_t cell, Listener& listener) {
+  if (plan.resident_share < 1) {
+    listener.note(
+        fmt::format("To fit the device, {:.0f}% of the blocks stream from the host", 100 * (1 - plan.resident_share)));
   }
-  std::vector<Tokens> tokens;
-  tokens.reserve(texts.size());
-  for (const std::string_view text : texts)
-    tokens.push_back(model.tokenize(text, settings.max_sequence_length, listener));
-  return tokens;
+  if (const int64_t tile = std::min(plan.encoder_tile, plan.decoder_tile); tile < INT64_MAX) {
+    listener.note(fmt::format(
+        "To fit the device, the VAE works in tiles of {} pixels, which changes the result a little", tile * cell));
+  }
 }
 
 }  // namespace
 
-SavedLatents SavedLatents::read(const fs::path& path, const WanModel& model) {
+SavedLatents SavedLatents::read(const fs::path& path, const Model& model, Settings otherwise) {
   const Safetensors file(path);
-  SavedLatents saved{.latents = file.weight("latents"), .settings = model.defaults()};
+  SavedLatents saved{.latents = file.weight("latents"), .settings = std::move(otherwise)};
+  Settings& settings = saved.settings;
   if (const auto stored = file.metadata().find(settings_key); stored != file.metadata().end()) {
     try {
-      parse_json_object(stored->second, "the metadata of " + path.string()).get_to(saved.settings);
+      parse_json_object(stored->second, "the metadata of " + path.string()).get_to(settings);
     } catch (const Json::exception& error) {
       throw InputError("the metadata of {} is damaged ({}). Generate the latents again", path.string(), error.what());
     }
   }
 
   const Shape& shape = saved.latents.shape();
-  const Shape& patch = model.transformer.patch;
-  const bool fits = shape.rank() == 5 && shape.count() > 0 && shape[1] == model.vae.latent_channels &&
-                    shape[3] % patch[1] == 0 && shape[4] % patch[2] == 0;
-  require_input(fits, "--from_latents {} holds {}, which are not this model's latents. Name the --model that made them",
-                path.string(), shape);
+  const Geometry geometry = model.geometry();
+  if (shape.rank() >= 4) {
+    settings.num_frames = ((shape[-3] - 1) * geometry.temporal_scale) + 1;
+    settings.height = shape[-2] * geometry.spatial_scale;
+    settings.width = shape[-1] * geometry.spatial_scale;
+  }
+  const auto is_whole = [&](int64_t side) {
+    return side > 0 && side <= 8192 && side % (geometry.spatial_scale * geometry.patch) == 0;
+  };
+  const bool fits = shape.count() > 0 && is_whole(settings.height) && is_whole(settings.width) &&
+                    settings.num_frames > 0 && settings.num_frames <= 8192 &&
+                    shape.with(0, 1) == stored_shape(model, settings);
+  require_input(fits,
+                "--from_latents {} holds {}, which are not this model's latents{}. Name the --model that made them",
+                path.string(), shape,
+                shape.rank() == 3 ? fmt::format(" at --width {} --height {}", settings.width, settings.height) : "");
   require_input(saved.latents.is_finite(), "--from_latents {} holds a NaN or an infinity. Generate the latents again",
                 path.string());
-  saved.settings.prompt.resize(static_cast<size_t>(shape[0]));
-  saved.settings.num_frames = ((shape[2] - 1) * model.vae.temporal_scale()) + 1;
-  saved.settings.height = shape[3] * model.vae.spatial_scale();
-  saved.settings.width = shape[4] * model.vae.spatial_scale();
+  settings.prompt.resize(static_cast<size_t>(shape[0]));
   return saved;
 }
 
-Job::Job(WanModel model, Placement placement, Plan plan)
+Job::Job(std::shared_ptr<const Model> model, Placement placement, Plan plan)
     : model_(std::move(model)), placement_(placement), plan_(std::move(plan)) {}
+
+void Job::generate(Pipeline& pipeline, const std::function<void(size_t, const Weight&)>& on_latents) const {
+  const Settings& settings = plan_.settings;
+  const Parked image = plan_.image ? pipeline.encode(*plan_.image, settings) : Parked();
+  for (size_t first = 0; first < settings.prompt.size(); first += prompts_in_a_round) {
+    const size_t count = std::min(prompts_in_a_round, settings.prompt.size() - first);
+    std::vector<std::string> texts = settings.part(first, count).prompt;
+    if (is_guided(*model_, settings)) texts.push_back(settings.negative_prompt);
+    const std::vector<Parked> encoded = pipeline.encode(texts, settings);
+    for (size_t i = 0; i < count; ++i) {
+      const Weight latents = pipeline.denoise(settings.part(first + i, 1), {encoded[i], encoded.back(), image});
+      if (i + 1 == count) pipeline.unload_transformer();
+      on_latents(first + i, latents);
+    }
+  }
+}
 
 Job::Report Job::run(Listener& listener) {
   const Settings& settings = plan_.settings;
   const std::optional<Weight>& saved = plan_.saved_latents;
   const Stopwatch checking;
   auto output =
-      std::make_unique<Output>(plan_.output, settings, made_by(model_, placement_),
-                               plan_.outputs_latents ? std::optional(model_.latent_shape(settings)) : std::nullopt);
-  WanPipeline pipeline(model_, placement_, listener);
-  pipeline.rehearse(settings, !saved, output->wants_frames());
-  const std::vector<Tokens> tokens = saved ? std::vector<Tokens>() : tokenize(model_, settings, listener);
+      std::make_unique<Output>(plan_.output, settings, made_by(*model_, placement_),
+                               plan_.outputs_latents ? std::optional(stored_shape(*model_, settings)) : std::nullopt);
+  const auto texts = static_cast<int64_t>(std::min(prompts_in_a_round, settings.prompt.size()) + 1);
+  const MemoryPlan memory = MemoryPlan::make(
+      model_, placement_,
+      {&settings, saved ? 0 : texts, plan_.image.has_value(), output->wants_frames(), plan_.max_device_memory});
+  tell_of(memory, model_->geometry().spatial_scale, listener);
+  Pipeline pipeline(model_, placement_, listener, memory);
   Report report{.files = {}, .seconds = {checking.seconds()}};
 
-  const std::vector<Tensor> texts = saved ? std::vector<Tensor>() : pipeline.encode(tokens);
-  if (output->wants_frames()) pipeline.decoder();  // now, or its weights would split the memory that steps reuse
+  const auto write = [&](size_t index, const Weight& latents) {
+    if (output->wants_frames()) {
+      pipeline.decode(latents, settings, [&](std::span<const float> frame) { output->add(frame); });
+    } else {
+      output->add(latents.upload(*placement_.device, DType::f32).to_host());
+    }
+    output->finish_prompt();
+    if (output->committed() <= index) return;
+    unwritten_.clear();
+    report.files.push_back(output->path_of(index));
+  };
   try {
-    for (size_t i = 0; i < settings.prompt.size(); ++i) {
-      const Tensor latents = saved ? saved->rows(static_cast<int64_t>(i), 1).upload(*placement_.device, DType::f32)
-                                   : pipeline.denoise(settings.part(i, 1), texts[i], texts.back());
-      if (!saved) unwritten_.push_back(latents.to_host());
-      if (i + 1 == settings.prompt.size()) pipeline.unload_transformer();
-      if (output->wants_frames()) {
-        pipeline.decode(latents, [&](std::span<const float> frame) { output->add(frame); });
-      } else {
-        output->add(latents.to_host());
-      }
-      output->finish_prompt();
-      if (output->committed() > i) {
-        unwritten_.clear();
-        report.files.push_back(output->path_of(i));
-      }
+    if (saved) {
+      for (size_t i = 0; i < settings.prompt.size(); ++i) write(i, saved->rows(static_cast<int64_t>(i), 1));
+    } else {
+      // Now, or its weights would split the memory that steps reuse.
+      if (output->wants_frames() && memory.keeps_transformer && settings.prompt.size() > 1) pipeline.decoder();
+      generate(pipeline, [&](size_t index, const Weight& latents) {
+        unwritten_.push_back(latents);
+        write(index, latents);
+      });
     }
   } catch (const std::exception&) {
     const size_t first = output->committed();
@@ -114,9 +158,9 @@ void Job::save_unwritten(size_t first, const fs::path& meant_for, Listener& list
   std::string reason;
   for (const fs::path& folder : {meant_for.parent_path(), fs::path(), fs::temp_directory_path(no_temporary_folder)}) {
     try {
-      Output file(folder / name, settings, made_by(model_, placement_), model_.latent_shape(settings));
-      for (const std::vector<float>& latents : unwritten_) {
-        file.add(latents);
+      Output file(folder / name, settings, made_by(*model_, placement_), unwritten_[0].shape());
+      for (const Weight& latents : unwritten_) {
+        file.add(values_of(latents));
         file.finish_prompt();
       }
       rescue_ = {.latents = folder / name, .output = meant_for};

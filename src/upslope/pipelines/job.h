@@ -5,27 +5,32 @@
 #include <vector>
 
 #include "upslope/core/device.h"
-#include "upslope/pipelines/wan_model.h"
+#include "upslope/models/model.h"
 
 namespace upslope {
 
+class Pipeline;
+
 /// Latents that a job left behind, with the settings that made them.
 struct SavedLatents {
-  Weight latents;  // [prompts, channels, frames, height, width]
+  Weight latents;  // a row for each prompt, as diffusers returns them
   Settings settings;
 
-  /// The sizes come from the tensor, so latents from diffusers serve too.
-  static SavedLatents read(const std::filesystem::path& path, const WanModel& model);
+  /// The sizes come from the tensor, so latents from diffusers serve too. Where it is a list of patches, they come from
+  /// the file's settings, or else from `otherwise`.
+  static SavedLatents read(const std::filesystem::path& path, const Model& model, Settings otherwise);
 };
 
 /// From prompts, or saved latents, to files.
 class Job {
  public:
   struct Plan {
-    Settings settings;  // as WanModel::fit gives them
-    std::filesystem::path output;
+    Settings settings;  // as Model::fit gives them
+    std::filesystem::path output{};
     bool outputs_latents = false;
     std::optional<Weight> saved_latents{};
+    std::optional<Picture> image{};
+    std::optional<size_t> max_device_memory{};
   };
 
   struct Report {
@@ -39,7 +44,7 @@ class Job {
     std::filesystem::path output;
   };
 
-  Job(WanModel model, Placement placement, Plan plan);
+  Job(std::shared_ptr<const Model> model, Placement placement, Plan plan);
 
   /// Checks all that can be checked, and then works. If it throws after denoising, see rescue().
   Report run(Listener& listener);
@@ -47,12 +52,13 @@ class Job {
   const std::optional<Rescue>& rescue() const { return rescue_; }
 
  private:
+  void generate(Pipeline& pipeline, const std::function<void(size_t, const Weight&)>& on_latents) const;
   void save_unwritten(size_t first, const std::filesystem::path& meant_for, Listener& listener);
 
-  WanModel model_;
+  std::shared_ptr<const Model> model_;
   Placement placement_;
   Plan plan_;
-  std::vector<std::vector<float>> unwritten_;  // denoised, and in no committed file yet
+  std::vector<Weight> unwritten_;  // denoised, and in no committed file yet
   std::optional<Rescue> rescue_;
 };
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
-#include <random>
 #include <span>
 
 #include "upslope/core/error.h"
@@ -25,10 +24,9 @@ void to_normal(std::span<float> uniform) {
 
 }  // namespace
 
-std::vector<float> normal_noise(uint64_t seed, int64_t count) {
+std::vector<float> Noise::draw(int64_t count) {
   require(count >= int64_t{block}, "noise: {} values were wanted, but the least is {}", count, block);
-  std::mt19937 generator(static_cast<uint32_t>(seed));
-  const auto uniform = [&] { return static_cast<float>(generator() & 0xffffffU) * 0x1p-24F; };
+  const auto uniform = [&] { return static_cast<float>(generator_() & 0xffffffU) * 0x1p-24F; };
   std::vector<float> values(static_cast<size_t>(count));
   std::ranges::generate(values, uniform);
   for (size_t start = 0; start + block <= values.size(); start += block) to_normal(std::span(values).subspan(start));

@@ -8,9 +8,10 @@
 #include <span>
 #include <vector>
 
+#include "upslope/core/shape.h"
 #include "upslope/io/media/clip_writer.h"
 #include "upslope/io/pending_file.h"
-#include "upslope/pipelines/settings.h"
+#include "upslope/models/settings.h"
 
 namespace upslope {
 

@@ -1,5 +1,6 @@
 #include "upslope/pipelines/sampler.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "upslope/ops/elementwise.h"
@@ -7,47 +8,45 @@
 namespace upslope {
 namespace {
 
+constexpr double margin = 1e-6;  // keeps UniPC's first log signal-to-noise ratio finite
+
 double shifted(double sigma, double shift) { return shift * sigma / (1 + ((shift - 1) * sigma)); }
 
 Tensor times(double factor, const Tensor& x) { return static_cast<float>(factor) * x; }
 
 class Euler final : public Sampler {
  public:
-  Euler(const SamplerConfig& config, int64_t steps) {
-    const auto range = static_cast<double>(config.train_timesteps);
-    const double last = shifted(1 / range, config.shift);  // diffusers shifts this end twice
-    for (int64_t i = 0; i < steps; ++i) {
-      const double share = steps == 1 ? 0 : static_cast<double>(i) / static_cast<double>(steps - 1);
-      sigmas_.push_back(static_cast<float>(shifted(1 + (share * (last - 1)), config.shift)));
-      timesteps_.push_back(sigmas_.back() * static_cast<float>(range));
-    }
-    sigmas_.push_back(0);
-  }
+  using Sampler::Sampler;
 
   Tensor step(size_t index, const Tensor& latents, const Tensor& velocity) override {
     return latents + (sigmas_[index + 1] - sigmas_[index]) * velocity;
   }
 };
 
-/// UniPC (Zhao et al. 2023) on predictions of the clean sample, with B(h) = e^h - 1.
-class UniPc final : public Sampler {
+/// As distilled models are trained: each step predicts the clean sample, and adds new noise to that.
+class Lcm final : public Sampler {
  public:
-  UniPc(const SamplerConfig& config, int64_t steps) : second_order_(config.order == 2) {
-    constexpr double margin = 1e-6;  // keeps the first log signal-to-noise ratio finite
-    const auto range = static_cast<double>(config.train_timesteps);
-    const double spacing = ((1 / range) - 1) / static_cast<double>(steps);
-    for (int64_t i = 0; i < steps; ++i) {
-      double sigma = shifted((static_cast<double>(i) * spacing) + 1, config.shift);
-      if (i == 0) sigma -= margin;
-      sigmas_.push_back(static_cast<float>(sigma));
-      timesteps_.push_back(static_cast<float>(std::trunc(sigma * range)));
-    }
-    sigmas_.push_back(0);
-  }
+  Lcm(const Schedule& schedule, std::function<Tensor()> fresh_noise)
+      : Sampler(schedule), fresh_noise_(std::move(fresh_noise)) {}
 
   Tensor step(size_t index, const Tensor& latents, const Tensor& velocity) override {
     Tensor clean = latents - sigmas_[index] * velocity;
-    if (index + 1 == timesteps_.size()) return clean;  // where a first-order step to sigma 0 lands
+    const float next = sigmas_[index + 1];
+    return next == 0 ? clean : (1 - next) * clean + next * fresh_noise_();
+  }
+
+ private:
+  std::function<Tensor()> fresh_noise_;
+};
+
+/// UniPC (Zhao et al. 2023) on predictions of the clean sample, with B(h) = e^h - 1.
+class UniPc final : public Sampler {
+ public:
+  UniPc(const Schedule& schedule, int64_t order) : Sampler(schedule), second_order_(order == 2) {}
+
+  Tensor step(size_t index, const Tensor& latents, const Tensor& velocity) override {
+    Tensor clean = latents - sigmas_[index] * velocity;
+    if (index + 2 == sigmas_.size()) return clean;  // where a first-order step to sigma 0 lands
 
     const Tensor x = index > 0 ? corrected(index - 1, clean) : latents;
     const double phi = std::expm1(-span(index));
@@ -88,37 +87,42 @@ class UniPc final : public Sampler {
 
 }  // namespace
 
-SamplerConfig SamplerConfig::read(const Config& config) {
-  config.require_one_of("_class_name", {R"("UniPCMultistepScheduler")", R"("FlowMatchEulerDiscreteScheduler")"});
-  for (const char* key : {"use_dynamic_shifting", "use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas",
-                          "thresholding", "invert_sigmas", "stochastic_sampling"}) {
-    config.require_one_of(key, {"false"});
+Schedule Schedule::of(const SamplerConfig& config, int64_t steps) {
+  const auto range = static_cast<double>(config.train_timesteps);
+  const auto count = static_cast<double>(steps);
+  const bool is_unipc = config.solver == Solver::unipc;
+  double spacing = 1 / count;
+  if (is_unipc) {
+    spacing = (1 - (1 / range)) / count;
+  } else if (!config.has_even_steps) {
+    spacing = (1 - shifted(1 / range, config.shift)) / std::max(count - 1, 1.0);  // diffusers shifts this end twice
   }
-  config.require_one_of("shift_terminal", {"null"});
-  const int64_t train_timesteps = config.size("num_train_timesteps", 1000);
-  config.require(train_timesteps > 1, "num_train_timesteps", "above 1");
-  if (config.text("_class_name", "") == "FlowMatchEulerDiscreteScheduler") {
-    return {.solver = Solver::euler, .shift = config.positive("shift", 1), .train_timesteps = train_timesteps};
+  Schedule schedule;
+  for (int64_t i = 0; i < steps; ++i) {
+    const double sigma =
+        shifted(1 - (static_cast<double>(i) * spacing), config.shift) - (is_unipc && i == 0 ? margin : 0);
+    schedule.sigmas.push_back(static_cast<float>(sigma));
+    schedule.timesteps.push_back(is_unipc ? static_cast<float>(std::trunc(sigma * range))
+                                          : schedule.sigmas.back() * static_cast<float>(range));
   }
-
-  config.require(config.text("prediction_type", "") == "flow_prediction", "prediction_type", "flow_prediction");
-  config.require(config.flag("use_flow_sigmas", false), "use_flow_sigmas", "true");
-  config.require_one_of("solver_order", {"1", "2"});
-  config.require_one_of("solver_type", {R"("bh2")"});
-  config.require_one_of("solver_p", {"null"});
-  config.require_one_of("predict_x0", {"true"});
-  config.require_one_of("lower_order_final", {"true"});
-  config.require_one_of("disable_corrector", {"[]"});
-  config.require_one_of("final_sigmas_type", {R"("zero")"});
-  return {.solver = Solver::unipc,
-          .shift = config.positive("flow_shift", 1),
-          .train_timesteps = train_timesteps,
-          .order = config.size("solver_order", 2)};
+  schedule.sigmas.push_back(0);
+  return schedule;
 }
 
-std::unique_ptr<Sampler> Sampler::make(const SamplerConfig& config, int64_t steps) {
-  if (config.solver == Solver::euler) return std::make_unique<Euler>(config, steps);
-  return std::make_unique<UniPc>(config, steps);
+Schedule Schedule::through(const SamplerConfig& config, std::vector<float> timesteps) {
+  const double highest = config.solver == Solver::unipc ? 1 - margin : 1;
+  std::vector<float> sigmas(timesteps.size() + 1);
+  std::ranges::transform(timesteps, sigmas.begin(), [&](double timestep) {
+    return static_cast<float>(std::min(timestep / static_cast<double>(config.train_timesteps), highest));
+  });
+  return {std::move(timesteps), sigmas};
+}
+
+std::unique_ptr<Sampler> Sampler::make(const SamplerConfig& config, const Schedule& schedule,
+                                       std::function<Tensor()> fresh_noise) {
+  if (config.solver == Solver::euler) return std::make_unique<Euler>(schedule);
+  if (config.solver == Solver::lcm) return std::make_unique<Lcm>(schedule, std::move(fresh_noise));
+  return std::make_unique<UniPc>(schedule, config.order);
 }
 
 }  // namespace upslope

@@ -57,7 +57,7 @@ class Call {
   Scalar scalar(std::string_view name, const aclScalar* handle);
   Shape array(std::string_view name, const aclIntArray* handle);
   /// Asks for more workspace.
-  void reserve(int64_t bytes) { workspace_ += static_cast<uint64_t>(bytes); }
+  void reserve(int64_t size) { workspace_ += static_cast<uint64_t>(size); }
 
   uint64_t workspace() const { return workspace_; }
   const std::vector<View>& tensors() const { return tensors_; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "upslope/models/prompt_tokens.h"
 #include "upslope/nn/linear.h"
 #include "upslope/nn/norm.h"
 #include "upslope/ops/attention.h"
@@ -36,13 +37,6 @@ Tensor position_buckets(int64_t tokens, const EncoderConfig& config, Device& dev
   return Tensor::from_host(buckets, {tokens, tokens}, device);
 }
 
-/// Only the rows that the text names leave the file.
-Tensor embed(const Weight& table, const Tokens& text, const nn::Parameters& parameters) {
-  std::vector<Weight> rows;
-  for (const int32_t token : text) rows.push_back(table.rows(token, 1));
-  return nn::load(Weight::stack(rows), parameters.device(), parameters.dtype()).unsqueeze(0);
-}
-
 class Layer {
  public:
   Layer(const EncoderConfig& config, const nn::Parameters& parameters)
@@ -51,7 +45,8 @@ class Layer {
   // x: [1, tokens, width]
   Tensor operator()(Tensor x, const Tensor& position_bias) const {
     const auto [q, k, v] = qkv_(attention_norm_(x));
-    const Tensor mixed = attention(by_head(q), by_head(k), by_head(v), {.scale = 1, .bias = position_bias});
+    const Tensor mixed =
+        attention(by_head(q, heads_), by_head(k, heads_), by_head(v, heads_), {.scale = 1, .bias = position_bias});
     x = out_(mixed.flatten(2, 3), {.residual = x});
     const Tensor normed = ffn_norm_(x);
     return down_(gate_(normed, {.activation = Activation::gelu_tanh}) * up_(normed), {.residual = x});
@@ -68,8 +63,6 @@ class Layer {
         gate_(ffn / "wi_0", {.in = c.width, .out = c.ffn_dim, .bias = false}),
         up_(ffn / "wi_1", {.in = c.width, .out = c.ffn_dim, .bias = false}),
         down_(ffn / "wo", {.in = c.ffn_dim, .out = c.width, .bias = false}) {}
-
-  Tensor by_head(const Tensor& x) const { return x.unflatten(-1, {heads_, -1}); }
 
   int64_t heads_;
   nn::RmsNorm attention_norm_;
@@ -105,8 +98,10 @@ EncoderConfig EncoderConfig::read(const Config& config) {
   return read;
 }
 
-std::vector<Tensor> encode(const EncoderConfig& config, const nn::Parameters& parameters, std::span<const Tokens> texts,
-                           const std::function<void(int64_t)>& on_layer) {
+std::vector<Tensor> encode(const EncoderConfig& config, WeightSource& weights, std::span<const Tokens> texts,
+                           const Workshop& workshop) {
+  const auto [device, dtype] = workshop.placement;
+  const nn::Parameters parameters(weights, {device, dtype == DType::f16 ? DType::f32 : dtype});  // T5 overflows fp16
   const nn::Parameters encoder = parameters / "encoder";
   const bool only_tied_name = !parameters.has("shared.weight") && encoder.has("embed_tokens.weight");
   const Weight table = (only_tied_name ? encoder / "embed_tokens" : parameters / "shared")
@@ -114,7 +109,7 @@ std::vector<Tensor> encode(const EncoderConfig& config, const nn::Parameters& pa
   std::vector<Tensor> states;
   int64_t longest = 0;
   for (const Tokens& text : texts) {
-    states.push_back(embed(table, text, parameters));
+    states.push_back(nn::load_rows(table, text, parameters.placement()));
     longest = std::max(longest, std::ssize(text));
   }
   const Tensor buckets = position_buckets(longest, config, parameters.device());
@@ -128,12 +123,24 @@ std::vector<Tensor> encode(const EncoderConfig& config, const nn::Parameters& pa
     }
     const Layer layer(config, block);
     for (Tensor& x : states) x = layer(x, position_bias.narrow(1, 0, x.size(1)).narrow(2, 0, x.size(1)));
-    if (on_layer) on_layer(i + 1);
+    workshop.on_layer();
   }
 
   const nn::RmsNorm final_norm(encoder / "final_layer_norm", config.width, config.epsilon);
   for (Tensor& x : states) x = final_norm(x);
+  weights.require_all_taken(std::array<std::string_view, 3>{"decoder.", "lm_head.", "encoder.embed_tokens."});
   return states;
+}
+
+std::vector<Tensor> TextEncoder::operator()(std::span<const std::string> texts, int64_t rows, Padding padding,
+                                            const Workshop& workshop) const {
+  std::vector<Tokens> tokens;
+  for (const std::string& text : texts) {
+    tokens.push_back(prompt_tokens(tokenizer, text, rows, fmt::format("--max_sequence_length {}", rows),
+                                   config.vocabulary, *workshop.listener));
+    if (padding == Padding::attended) tokens.back().resize(static_cast<size_t>(rows), tokenizer.padding());
+  }
+  return encode(config, *weights, tokens, workshop);
 }
 
 }  // namespace upslope::t5

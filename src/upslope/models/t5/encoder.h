@@ -1,39 +1,49 @@
 #pragma once
 
-#include <functional>
 #include <span>
 #include <vector>
 
-#include "upslope/io/config.h"
-#include "upslope/io/text/tokenizer.h"
-#include "upslope/nn/parameters.h"
+#include "upslope/models/model.h"
 
 namespace upslope::t5 {
 
-/// The defaults are umT5-XXL's.
 struct EncoderConfig {
-  int64_t vocabulary = 256384;
-  int64_t width = 4096;
-  int64_t layers = 24;
-  int64_t heads = 64;
-  int64_t head_dim = 64;
-  int64_t ffn_dim = 10240;
-  int64_t buckets = 32;
-  int64_t max_distance = 128;
-  float epsilon = 1e-6F;
-  bool positions_in_every_layer = true;  // umT5; T5 shares the first layer's
+  int64_t vocabulary;
+  int64_t width;
+  int64_t layers;
+  int64_t heads;
+  int64_t head_dim;
+  int64_t ffn_dim;
+  int64_t buckets;
+  int64_t max_distance;
+  float epsilon;
+  bool positions_in_every_layer;  // umT5; T5 shares the first layer's
 
   static EncoderConfig read(const Config& config);
 };
 
-/// The starts of the names in a T5 checkpoint that encoding has no need of.
-inline constexpr std::array<std::string_view, 3> unneeded_weights{"decoder.", "lm_head.", "encoder.embed_tokens."};
+/// For random_model().
+inline constexpr std::string_view xxl_config = R"({"model_type": "t5", "vocab_size": 32128, "d_model": 4096,
+  "d_ff": 10240, "num_heads": 64, "num_layers": 24})";
 
-/// The last hidden state [1, tokens, width] of each text. No text is padded, so none needs a mask.
+/// The last hidden state [1, tokens, width] of each text, with no mask.
 ///
 /// The encoder outweighs the rest of a small model and runs once, so each layer is on the device only while the texts
-/// pass through it. `on_layer` is told how many are done.
-std::vector<Tensor> encode(const EncoderConfig& config, const nn::Parameters& parameters, std::span<const Tokens> texts,
-                           const std::function<void(int64_t)>& on_layer = nullptr);
+/// pass through it.
+std::vector<Tensor> encode(const EncoderConfig& config, WeightSource& weights, std::span<const Tokens> texts,
+                           const Workshop& workshop);
+
+/// T5 or umT5, with its tokenizer.
+struct TextEncoder {
+  enum class Padding : uint8_t { none, attended };
+
+  Tokenizer tokenizer;
+  EncoderConfig config;
+  WeightSource* weights;
+
+  /// Each text is cut, and perhaps padded, to `rows` tokens.
+  std::vector<Tensor> operator()(std::span<const std::string> texts, int64_t rows, Padding padding,
+                                 const Workshop& workshop) const;
+};
 
 }  // namespace upslope::t5

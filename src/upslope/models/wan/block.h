@@ -9,11 +9,18 @@
 
 namespace upslope::wan {
 
-/// One block's view of a prompt. It is the same at every step.
-struct TextKeys {
-  Tensor k;  // [batch, rows, heads, dim]
-  Tensor v;
+/// What cross-attention looks at: [1, rows, width].
+struct Context {
+  Tensor text;
   int64_t last_row_copies;
+  Tensor image;  // may be absent
+};
+
+/// One block's view of the context, as keys and values [1, rows, heads, dim]. It is the same at every step.
+struct ContextKeys {
+  std::array<Tensor, 2> text;
+  int64_t last_row_copies;
+  std::array<Tensor, 2> image;
 };
 
 class SelfAttention {
@@ -35,16 +42,21 @@ class CrossAttention {
  public:
   CrossAttention(const TransformerConfig& config, const nn::Parameters& parameters);
 
-  TextKeys keys_of(const Tensor& text, int64_t last_row_copies) const;
-  Tensor operator()(const Tensor& x, const TextKeys& text, const Epilogue& then) const;
+  ContextKeys keys_of(const Context& context) const;
+  Tensor operator()(const Tensor& x, const ContextKeys& keys, const Epilogue& then) const;
 
  private:
+  struct Source {
+    nn::Linear k;
+    nn::RmsNorm k_norm;
+    nn::Linear v;
+  };
+
   int64_t heads_;
   nn::Linear q_;
-  nn::Linear k_;
-  nn::Linear v_;
   nn::RmsNorm q_norm_;
-  nn::RmsNorm k_norm_;
+  Source text_;
+  std::optional<Source> image_;
   nn::Linear out_;
 };
 
@@ -52,12 +64,11 @@ class Block {
  public:
   Block(const TransformerConfig& config, const nn::Parameters& parameters);
 
-  TextKeys keys_of(const Tensor& text, int64_t last_row_copies) const {
-    return cross_attention_.keys_of(text, last_row_copies);
-  }
+  ContextKeys keys_of(const Context& context) const { return cross_attention_.keys_of(context); }
 
-  /// x: [batch, tokens, width]; time: fp32 [batch, 6, width]
-  Tensor operator()(Tensor x, const Tensor& time, const TextKeys& text, const Tensor& rotation,
+  /// x: [groups, tokens, width] and time: fp32 [groups, 6, width]. The groups are one clip: all of it, or its frames
+  /// where those have timesteps of their own.
+  Tensor operator()(Tensor x, const Tensor& time, const ContextKeys& keys, const Tensor& rotation,
                     AttentionStrategy& strategy) const;
 
  private:

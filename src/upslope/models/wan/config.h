@@ -2,7 +2,6 @@
 
 #include <vector>
 
-#include "upslope/core/shape.h"
 #include "upslope/io/config.h"
 
 namespace upslope::wan {
@@ -15,8 +14,10 @@ struct TransformerConfig {
   int64_t ffn_dim = 13824;
   int64_t text_dim = 4096;
   int64_t time_dim = 256;
+  int64_t in_channels = 16;  // the latents, and in some models what is known of the clip
   int64_t channels = 16;
-  Shape patch{1, 2, 2};
+  int64_t patch = 2;
+  int64_t image_dim = 0;         // of the image's tokens, where it attends to any
   int64_t max_positions = 1024;  // along each axis
   bool cross_attention_norm = true;
   float epsilon = 1e-6F;
@@ -28,7 +29,10 @@ struct TransformerConfig {
 };
 
 struct VaeConfig {
-  int64_t base_dim = 96;
+  int64_t encoder_dim = 96;
+  int64_t decoder_dim = 96;
+  int64_t patch = 1;         // pixels along a side are folded into the channels first
+  bool is_residual = false;  // Wan2.2's: each level has a shortcut around it
   int64_t latent_channels = 16;
   std::vector<int64_t> dim_mult{1, 2, 4, 4};
   int64_t residual_blocks = 2;
@@ -41,7 +45,7 @@ struct VaeConfig {
   static VaeConfig read(const Config& config);
 
   /// Pixels along a side of one latent.
-  int64_t spatial_scale() const { return int64_t{1} << halves_time.size(); }
+  int64_t spatial_scale() const { return patch << halves_time.size(); }
   /// Frames from each latent frame but the first, which gives one.
   int64_t temporal_scale() const;
 };

@@ -16,6 +16,7 @@ class Listener {
   virtual ~Listener() = default;
   /// `done` of the stage's `total` steps, frames or layers are finished. A stage opens with 0 and closes with `total`.
   virtual void progress(Stage /*stage*/, double /*done*/, int64_t /*total*/) {}
+  virtual void note(std::string_view /*message*/) {}
   virtual void warn(std::string_view /*message*/) {}
 };
 

@@ -1,4 +1,6 @@
-#include "upslope/pipelines/settings.h"
+#include "upslope/models/settings.h"
+
+#include <algorithm>
 
 #include "upslope/core/error.h"
 #include "upslope/io/json.h"
@@ -24,8 +26,14 @@ void for_each_plain_setting(SettingsType& settings, const Visit& visit) {
   visit("fps", settings.fps);
   visit("num_inference_steps", settings.num_inference_steps);
   visit("guidance_scale", settings.guidance_scale);
-  visit("flow_shift", settings.flow_shift);
   visit("max_sequence_length", settings.max_sequence_length);
+}
+
+template <class SettingsType, class Visit>
+void for_each_optional_setting(SettingsType& settings, const Visit& visit) {
+  visit("guidance_scale_2", settings.guidance_scale_2);
+  visit("true_cfg_scale", settings.true_cfg_scale);
+  visit("flow_shift", settings.flow_shift);
 }
 
 }  // namespace
@@ -51,7 +59,15 @@ void Settings::require_within_limits() const {
   require_between<int64_t>("fps", fps, 1, 240);
   require_between<int64_t>("num_inference_steps", num_inference_steps, 1, 1000);
   require_between<double>("guidance_scale", guidance_scale, 0, 1000);
-  require_between<double>("flow_shift", flow_shift, 0.01, 100);
+  require_between<double>("guidance_scale_2", guidance_scale_2.value_or(0), 0, 1000);
+  require_between<double>("true_cfg_scale", true_cfg_scale.value_or(0), 0, 1000);
+  require_between<double>("flow_shift", flow_shift.value_or(1), 0.01, 100);
+  for (const float timestep : timesteps) require_between<float>("timesteps", timestep, 0.001F, 1000);
+  require_input(std::ranges::adjacent_find(timesteps, std::less_equal<>()) == timesteps.end(),
+                "--timesteps must fall from each to the next. Give them as in 1000 757 522");
+  require_input(timesteps.empty() || std::ssize(timesteps) == num_inference_steps,
+                "--timesteps gives {} steps, but --num_inference_steps is {}. Leave that flag out", timesteps.size(),
+                num_inference_steps);
   require_between<int64_t>("max_sequence_length", max_sequence_length, 1, 2048);
 }
 
@@ -59,6 +75,10 @@ void to_json(Json& json, const Settings& settings) {
   json["prompt"] = settings.prompt.size() == 1 ? Json(settings.prompt[0]) : Json(settings.prompt);
   json["sampler"] = format_as(settings.sampler);
   for_each_plain_setting(settings, [&](const char* name, const auto& value) { json[name] = value; });
+  for_each_optional_setting(settings, [&](const char* name, const auto& value) {
+    if (value) json[name] = *value;
+  });
+  if (!settings.timesteps.empty()) json["timesteps"] = settings.timesteps;
 }
 
 void from_json(const Json& json, Settings& settings) {
@@ -66,11 +86,14 @@ void from_json(const Json& json, Settings& settings) {
     settings.prompt = (prompt->is_array() ? *prompt : Json::array({*prompt})).get<std::vector<std::string>>();
   }
   if (const auto sampler = json.find("sampler"); sampler != json.end()) {
-    require_input(*sampler == "unipc" || *sampler == "euler", "--sampler {} is unknown. Give unipc or euler",
-                  excerpt(*sampler));
-    settings.sampler = *sampler == "unipc" ? Solver::unipc : Solver::euler;
+    settings.sampler = solver_named(sampler->get<std::string>());
   }
   for_each_plain_setting(settings, [&](const char* name, auto& value) { value = json.value(name, value); });
+  for_each_optional_setting(settings, [&](const char* name, auto& value) {
+    if (json.contains(name)) value = json[name].get<double>();
+  });
+  settings.timesteps = json.value("timesteps", settings.timesteps);
+  if (!settings.timesteps.empty()) settings.num_inference_steps = std::ssize(settings.timesteps);
 }
 
 }  // namespace upslope

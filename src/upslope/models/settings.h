@@ -2,10 +2,11 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "upslope/pipelines/sampler.h"
+#include "upslope/models/sampler_config.h"
 
 namespace upslope {
 
@@ -20,11 +21,12 @@ struct Settings {
   int64_t fps = 16;
   int64_t num_inference_steps = 50;
   double guidance_scale = 5;
-  double flow_shift = 5;
+  std::optional<double> guidance_scale_2{};  // of a second transformer
+  std::optional<double> true_cfg_scale{};    // where guidance_scale is an input of the model
+  std::optional<double> flow_shift{};        // Model::fit fills it in
   Solver sampler = Solver::unipc;
+  std::vector<float> timesteps{};  // in place of the sampler's own
   int64_t max_sequence_length = 512;
-
-  bool is_guided() const { return guidance_scale > 1; }
 
   /// The job of prompts `first` to `first + count` alone.
   Settings part(size_t first, size_t count) const;
@@ -33,7 +35,7 @@ struct Settings {
   void require_within_limits() const;
 };
 
-/// One prompt is written as text, and several as a list.
+/// One prompt is written as text, and several as a list. What is not set is left out.
 void to_json(nlohmann::json& json, const Settings& settings);
 /// Keys that are absent leave their settings as they are.
 void from_json(const nlohmann::json& json, Settings& settings);

@@ -1,0 +1,49 @@
+#include "upslope/io/random_model.h"
+
+#include "upslope/io/json.h"
+#include "upslope/io/random_weights.h"
+
+namespace upslope {
+namespace {
+
+class RandomModel final : public ModelFiles {
+ public:
+  RandomModel(std::string name, Json configs) : name_(std::move(name)), configs_(std::move(configs)) {}
+
+  std::string name() const override { return name_; }
+  Config index() const override { return config("index"); }
+  bool has(const std::string& part) const override { return configs_.contains(part); }
+  Config config(const std::string& part) const override {
+    return {configs_.value(part, Json::object()), name_ + "'s " + part};
+  }
+
+  std::shared_ptr<WeightSource> weights(const std::string& /*part*/) const override {
+    return std::make_shared<RandomWeights>();
+  }
+
+  Tokenizer tokenizer(const std::string& /*part*/) const override {
+    const auto append = [](std::string_view text, Tokens& tokens) {
+      for (const unsigned char byte : text) tokens.push_back(2 + (byte % 100));
+    };
+    return Tokenizer({.append = append, .added = {}, .end_of_text = 1});
+  }
+
+ private:
+  std::string name_;
+  Json configs_;
+};
+
+}  // namespace
+
+std::shared_ptr<const ModelFiles> random_model(std::string name, std::string_view configs,
+                                               std::optional<int64_t> layers) {
+  Json json = parse_json_object(configs, name);
+  for (Json& part : json) {
+    for (const char* key : {"num_layers", "num_single_layers", "num_hidden_layers"}) {
+      if (layers && part.contains(key)) part[key] = std::min(*layers, part[key].get<int64_t>());
+    }
+  }
+  return std::make_shared<RandomModel>(std::move(name), std::move(json));
+}
+
+}  // namespace upslope

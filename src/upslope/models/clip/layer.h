@@ -1,0 +1,39 @@
+#pragma once
+
+#include "upslope/io/config.h"
+#include "upslope/nn/linear.h"
+#include "upslope/nn/norm.h"
+
+namespace upslope::clip {
+
+/// What the text and the vision tower share.
+struct TowerConfig {
+  int64_t width;
+  int64_t ffn_dim;
+  int64_t heads;
+  int64_t layers;
+  bool has_quick_gelu;
+  float epsilon;
+
+  /// The other arguments are transformers' defaults for the tower.
+  static TowerConfig read(const Config& config, int64_t width, int64_t heads);
+};
+
+class Layer {
+ public:
+  Layer(const TowerConfig& config, const nn::Parameters& parameters);
+
+  /// x: [1, tokens, width]. The mask, which may be absent, is added to the scores.
+  Tensor operator()(Tensor x, const Tensor& mask) const;
+
+ private:
+  TowerConfig config_;
+  nn::LayerNorm attention_norm_;
+  nn::Projections<3> qkv_;
+  nn::Linear out_;
+  nn::LayerNorm ffn_norm_;
+  nn::Linear up_;
+  nn::Linear down_;
+};
+
+}  // namespace upslope::clip

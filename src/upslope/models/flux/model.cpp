@@ -1,0 +1,126 @@
+#include "upslope/models/flux/model.h"
+
+#include <fmt/format.h>
+
+#include "upslope/models/clip/text_encoder.h"
+#include "upslope/models/flux/transformer.h"
+#include "upslope/models/t5/encoder.h"
+#include "upslope/models/vae/decoder.h"
+#include "upslope/nn/patches.h"
+
+namespace upslope::flux {
+namespace {
+
+class Flux final : public Model {
+ public:
+  explicit Flux(const ModelFiles& files)
+      : Model(files),
+        clip_(files.tokenizer("tokenizer"), files.config("text_encoder"), open(files, "text_encoder"),
+              clip::TextEncoder::Pooling::plain),
+        t5_{files.tokenizer("tokenizer_2"), t5::EncoderConfig::read(files.config("text_encoder_2")),
+            &open(files, "text_encoder_2")},
+        transformer_(TransformerConfig::read(files.config("transformer"))),
+        vae_(vae::DecoderConfig::read(files.config("vae"))) {
+    open(files, "transformer");
+    open(files, "vae");
+    const Config config = files.config("transformer");
+    config.require_equal("joint_attention_dim", transformer_.text_dim, t5_.config.width,
+                         "the d_model of text_encoder_2");
+    config.require_equal("pooled_projection_dim", transformer_.pooled_dim, clip_.width(),
+                         "the hidden_size of text_encoder");
+    config.require_equal("in_channels", transformer_.patch_dim, patch * patch * vae_.latent_channels,
+                         "four times the latent_channels of the vae");
+  }
+
+  Geometry geometry() const override { return {vae_.latent_channels, vae_.spatial_scale(), 0, patch, 1024}; }
+
+  SamplerConfig sampler() const override {
+    SamplerConfig config = Model::sampler();
+    config.has_even_steps = true;
+    return config;
+  }
+
+  Tensor to_stored(const Tensor& latents) const override { return nn::to_patches(latents, patch); }
+  Tensor from_stored(const Tensor& stored, const Shape& shape) const override {
+    return nn::from_patches(stored, shape, patch, nn::PatchOrder::channels_first);
+  }
+
+  int64_t text_layers() const override { return clip_.layers() + t5_.config.layers; }
+
+  std::vector<Encoded> encode(std::span<const std::string> texts, const Settings& settings,
+                              const Workshop& workshop) const override {
+    std::vector<Encoded> encoded = clip_(texts, workshop);
+    const auto tokens = t5_(texts, settings.max_sequence_length, t5::TextEncoder::Padding::attended, workshop);
+    for (size_t i = 0; i < texts.size(); ++i) encoded[i].tokens = tokens[i];
+    return encoded;
+  }
+
+  double cfg_scale(const Settings& settings, size_t /*expert*/) const override {
+    return std::max(settings.true_cfg_scale.value_or(1), 1.0);
+  }
+
+  int64_t depth(size_t /*expert*/) const override { return transformer_.joint_layers + transformer_.single_layers; }
+
+  std::unique_ptr<Network> load(size_t /*expert*/, const nn::Parameters& parameters,
+                                nn::Residency& residency) const override {
+    return load_transformer(transformer_, parameters, residency);
+  }
+
+  std::unique_ptr<Decoder> load_decoder(Placement placement) const override {
+    return vae::load_decoder(vae_, weights("vae"), placement);
+  }
+
+ private:
+  Settings usual_settings() const override {
+    const bool is_dev = transformer_.takes_guidance;
+    return {.height = 1024,
+            .width = 1024,
+            .num_frames = 1,
+            .num_inference_steps = is_dev ? 28 : 4,
+            .guidance_scale = is_dev ? 3.5 : 0,
+            .max_sequence_length = is_dev ? 512 : 256};
+  }
+
+  void review(Settings& settings, Listener& listener) const override {
+    if (!transformer_.takes_guidance && settings.guidance_scale > 1) {
+      listener.warn("--guidance_scale has no effect on FLUX.1-schnell");
+    }
+    if (cfg_scale(settings, 0) == 1 && !settings.negative_prompt.empty()) {
+      listener.warn("--negative_prompt has no effect on FLUX unless --true_cfg_scale is above 1");
+    }
+  }
+
+  clip::TextEncoder clip_;
+  t5::TextEncoder t5_;
+  TransformerConfig transformer_;
+  vae::DecoderConfig vae_;
+};
+
+std::string real_configs(bool is_dev) {
+  return fmt::format(R"({{
+    "scheduler": {{"_class_name": "FlowMatchEulerDiscreteScheduler", "use_dynamic_shifting": {0}}},
+    "text_encoder": {{"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 12}},
+    "text_encoder_2": {1},
+    "transformer": {{"num_layers": 19, "num_single_layers": 38, "guidance_embeds": {0}}},
+    "vae": {2}}})",
+                     is_dev, t5::xxl_config, vae::real_config);
+}
+
+constexpr const char* small_configs = R"({
+  "scheduler": {"_class_name": "FlowMatchEulerDiscreteScheduler"},
+  "text_encoder": {"vocab_size": 128, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_hidden_layers": 1},
+  "text_encoder_2": {"vocab_size": 128, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_heads": 2, "num_layers": 1},
+  "transformer": {"num_attention_heads": 1, "num_layers": 1, "num_single_layers": 1, "joint_attention_dim": 16,
+                  "pooled_projection_dim": 16},
+  "vae": {"latent_channels": 16, "block_out_channels": [8, 8, 16, 16], "norm_num_groups": 4, "force_upcast": false}})";
+
+}  // namespace
+
+Family family() {
+  return {.pipelines = {"FluxPipeline"},
+          .open = [](const ModelFiles& files) { return std::make_unique<Flux>(files); },
+          .random = {
+              {"flux-dev", real_configs(true)}, {"flux-schnell", real_configs(false)}, {"small-flux", small_configs}}};
+}
+
+}  // namespace upslope::flux

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "upslope/models/model.h"
+
+namespace upslope::flux {
+
+/// FLUX.1 dev and schnell.
+Family family();
+
+}  // namespace upslope::flux

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "upslope/io/config.h"
+#include "upslope/models/mmdit/joint_block.h"
+#include "upslope/models/network.h"
+#include "upslope/nn/blocks.h"
+
+namespace upslope::flux {
+
+/// The latents are packed into tokens before the transformer sees them.
+inline constexpr int64_t patch = 2;
+
+struct TransformerConfig {
+  mmdit::Sizes sizes;
+  int64_t joint_layers;
+  int64_t single_layers;
+  int64_t patch_dim;
+  int64_t text_dim;
+  int64_t pooled_dim;
+  bool takes_guidance;
+  Shape rotary_widths;
+
+  static TransformerConfig read(const Config& config);
+};
+
+std::unique_ptr<Network> load_transformer(const TransformerConfig& config, const nn::Parameters& parameters,
+                                          nn::Residency& residency);
+
+}  // namespace upslope::flux

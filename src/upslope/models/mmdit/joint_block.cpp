@@ -1,0 +1,105 @@
+#include "upslope/models/mmdit/joint_block.h"
+
+#include "upslope/core/copy.h"
+#include "upslope/ops/norm.h"
+
+namespace upslope::mmdit {
+namespace {
+
+std::array<nn::Parameters, 3> projections_of(const nn::Parameters& attention, Heads::Of whose) {
+  if (whose == Heads::Of::image) return {attention / "to_q", attention / "to_k", attention / "to_v"};
+  return {attention / "add_q_proj", attention / "add_k_proj", attention / "add_v_proj"};
+}
+
+}  // namespace
+
+std::array<Tensor, 2> Sequence::split(const Tensor& x, int axis) const {
+  if (!x) return {};
+  return {x.narrow(axis, 0, text_tokens), x.narrow(axis, text_tokens, x.size(axis) - text_tokens)};
+}
+
+Heads::Heads(const Sizes& sizes, const nn::Parameters& attention, Of whose)
+    : heads_(sizes.heads), qkv_(projections_of(attention, whose), {.in = sizes.width(), .out = sizes.width()}) {
+  if (!sizes.has_qk_norm) return;
+  q_norm_ = attention.precise(whose == Of::image ? "norm_q.weight" : "norm_added_q.weight", {sizes.head_dim});
+  k_norm_ = attention.precise(whose == Of::image ? "norm_k.weight" : "norm_added_k.weight", {sizes.head_dim});
+}
+
+Heads::Room Heads::room_for(const Tensor& x) const {
+  const Tensor projected({x.shape().with(2, 3 * x.size(2)), x.dtype()}, x.device());
+  const auto [q, k, v] = by_head(projected, 3 * heads_).chunk<3>(2);
+  if (!q_norm_) return {projected, {q, k, v}};
+  return {projected, {Tensor(q.spec(), x.device()), Tensor(k.spec(), x.device()), v}};
+}
+
+void Heads::operator()(const Tensor& x, const Tensor& rotation, const Room& room, int64_t first) const {
+  const auto own = [&](const Tensor& all) { return all.narrow(1, first, x.size(1)); };
+  qkv_(x, own(room.projected));
+  if (!q_norm_) return;
+  const auto [q, k, v] = by_head(own(room.projected), 3 * heads_).chunk<3>(2);
+  qk_norm_rotate(q, k, q_norm_, k_norm_, rotation, epsilon, {own(room.qkv[0]), own(room.qkv[1])});
+}
+
+Tensor Heads::attend(const Tensor& x, const Tensor& rotation, AttentionStrategy& strategy, const Tensor& into) const {
+  const Room room = room_for(x);
+  (*this)(x, rotation, room, 0);
+  const auto& [q, k, v] = room.qkv;
+  return strategy.attend(q, k, v, into ? by_head(into, heads_) : into).flatten(2, 3);
+}
+
+JointBlock::Tail::Tail(int64_t width, const nn::Parameters& out, const nn::Parameters& ffn)
+    : project(out, {.in = width, .out = width}),
+      feed_forward(nn::Mlp::feed_forward(ffn, width, 4 * width, Activation::gelu_tanh, width)) {}
+
+JointBlock::JointBlock(const Sizes& sizes, const nn::Parameters& parameters, const Options& options)
+    : options_(options),
+      text_heads_(sizes, parameters / "attn", Heads::Of::text),
+      image_heads_(sizes, parameters / "attn", Heads::Of::image),
+      image_tail_(sizes.width(), parameters / "attn.to_out.0", parameters / "ff") {
+  if (!options.ends_text) text_tail_.emplace(sizes.width(), parameters / "attn.to_add_out", parameters / "ff_context");
+  if (options.has_image_attention) {
+    image_attention_.emplace(Heads(sizes, parameters / "attn2", Heads::Of::image),
+                             nn::Linear(parameters / "attn2.to_out.0", {.in = sizes.width(), .out = sizes.width()}));
+  }
+}
+
+std::array<int64_t, 2> JointBlock::modulation_rows(const Options& options) {
+  return {options.ends_text ? 2 : 6, options.has_image_attention ? 9 : 6};
+}
+
+Tensor JointBlock::operator()(const Tensor& x, const Tensor& modulation, const Sequence& sequence) const {
+  // A shift, a scale and a gate for each part of a stream: attention, the feed-forward, and the second attention.
+  const int64_t of_text = 0;
+  const int64_t of_image = modulation_rows(options_)[0];
+  const auto row = [&](int64_t index) { return modulation.narrow(1, index, 1); };
+  const auto modulated = [&](const Tensor& rows, int64_t at) {
+    return norm_modulate(rows, row(at + 1), row(at), epsilon);
+  };
+  const auto [text, image] = sequence.split(x);
+  const auto [text_rotation, image_rotation] = sequence.split(sequence.rotation, 0);
+
+  const Heads::Room room = image_heads_.room_for(x);
+  text_heads_(text_tail_ ? modulated(text, of_text) : norm_modulate(text, row(0), row(1), epsilon), text_rotation, room,
+              0);
+  image_heads_(modulated(image, of_image), image_rotation, room, sequence.text_tokens);
+  const auto& [q, k, v] = room.qkv;
+  const auto [text_mixed, image_mixed] = sequence.split(sequence.attention->attend(q, k, v, {}).flatten(2, 3));
+
+  Tensor y(x.spec(), x.device());
+  const auto [text_out, image_out] = sequence.split(y);
+  const auto finish = [&](const Tail& tail, const Tensor& mixed, const Tensor& before, int64_t at, const Tensor& out) {
+    const Tensor rows = tail.project(mixed, {.gate = row(at + 2), .residual = before});
+    tail.feed_forward(modulated(rows, at + 3), {.gate = row(at + 5), .residual = rows, .into = out});
+  };
+  text_tail_ ? finish(*text_tail_, text_mixed, text, of_text, text_out) : copy(text, text_out);
+  Tensor attended = image;
+  if (image_attention_) {
+    const auto& [heads, project] = *image_attention_;
+    attended = project(heads.attend(modulated(image, of_image + 6), image_rotation, *sequence.attention),
+                       {.gate = row(of_image + 8), .residual = image});
+  }
+  finish(image_tail_, image_mixed, attended, of_image, image_out);
+  return y;
+}
+
+}  // namespace upslope::mmdit

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "upslope/models/network.h"
+#include "upslope/nn/blocks.h"
+#include "upslope/nn/linear.h"
+
+namespace upslope::mmdit {
+
+/// From the timestep, the pooled prompt and perhaps the guidance to every block's shifts, scales and gates. They do not
+/// depend on the latents, so each layer makes those of all steps in one product.
+class Modulation {
+ public:
+  struct Layer {
+    std::string name;
+    int64_t rows;  // of the model's width
+  };
+  /// Each block's layers, whose rows follow each other.
+  using Layers = std::vector<std::vector<Layer>>;
+
+  Modulation(const nn::Parameters& parameters, const Layers& layers, int64_t width, int64_t pooled_width,
+             bool takes_guidance, nn::Residency& residency);
+
+  /// fp32 [steps, all rows, width]
+  Tensor operator()(const Network::Task& task) const;
+  /// One block's rows of that.
+  Tensor of_block(const Tensor& all, int64_t index) const {
+    return all.narrow(1, starts_[index], starts_[index + 1] - starts_[index]);
+  }
+
+ private:
+  Placement placement_;
+  int64_t width_;
+  nn::Mlp of_time_;
+  std::optional<nn::Mlp> of_guidance_;
+  nn::Mlp of_text_;
+  nn::Blocks<std::vector<nn::Linear>> layers_;
+  std::vector<int64_t> starts_{0};
+};
+
+}  // namespace upslope::mmdit

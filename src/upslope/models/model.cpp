@@ -1,0 +1,114 @@
+#include "upslope/models/model.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "upslope/core/error.h"
+
+namespace upslope {
+namespace {
+
+constexpr int64_t most_tokens = int64_t{1} << 20;
+
+int64_t round_side(std::string_view flag, int64_t side, int64_t multiple, int64_t most_patches, Listener& listener) {
+  const int64_t patches = side / multiple;
+  require_input(patches >= 1 && patches <= most_patches,
+                "--{} {} is out of this model's range. Give a number from {} to {}", flag, side, multiple,
+                most_patches * multiple);
+  if (side % multiple != 0) {
+    listener.warn(fmt::format("--{} {} is not a multiple of {}; using {}", flag, side, multiple, patches * multiple));
+  }
+  return patches * multiple;
+}
+
+int64_t round_frames(int64_t frames, const Geometry& geometry, Listener& listener) {
+  const int64_t group = geometry.temporal_scale;
+  if (group == 0) {
+    require_input(frames == 1, "--num_frames {} cannot be used: this model makes pictures. Leave the flag out", frames);
+    return 1;
+  }
+  const int64_t rounded = (frames - 1) % group == 0 ? frames : (frames / group * group) + 1;
+  if (rounded != frames) {
+    listener.warn(fmt::format("--num_frames {} is not 1 more than a multiple of {}; using {}", frames, group, rounded));
+  }
+  const int64_t most = ((geometry.most_patches - 1) * group) + 1;
+  require_input(rounded <= most, "--num_frames {} is past this model's limit. Give at most {}", rounded, most);
+  return rounded;
+}
+
+}  // namespace
+
+Model::Model(const ModelFiles& files) : name_(files.name()), sampler_(SamplerConfig::read(files.config("scheduler"))) {}
+
+WeightSource& Model::open(const ModelFiles& files, const std::string& part) {
+  require_input(files.has(part), "{} needs its {}, which is missing. Give --{} FILE, or a --model that has one", name_,
+                part, part);
+  return *(weights_[part] = files.weights(part));
+}
+
+Settings Model::defaults(const Picture* image) const {
+  Settings settings = usual_settings();
+  if (settings.timesteps.empty()) settings.sampler = sampler_.solver;
+  if (image == nullptr) return settings;
+  const int64_t multiple = geometry().spatial_scale * geometry().patch;
+  const auto area = static_cast<double>(settings.height * settings.width);
+  const auto side = [&](int64_t own, int64_t other) {
+    const int64_t exact = std::llround(std::sqrt(area * static_cast<double>(own) / static_cast<double>(other)));
+    return std::clamp<int64_t>(exact / multiple * multiple, multiple, 4096);
+  };
+  settings.height = side(image->height, image->width);
+  settings.width = side(image->width, image->height);
+  return settings;
+}
+
+Settings Model::fit(Settings settings, Listener& listener) const {
+  settings.require_within_limits();
+  const Geometry sizes = geometry();
+  const int64_t multiple = sizes.spatial_scale * sizes.patch;
+  settings.height = round_side("height", settings.height, multiple, sizes.most_patches, listener);
+  settings.width = round_side("width", settings.width, multiple, sizes.most_patches, listener);
+  settings.num_frames = round_frames(settings.num_frames, sizes, listener);
+  const int64_t tokens = latent_shape(settings).without(1).count() / (sizes.patch * sizes.patch);
+  require_input(
+      tokens <= most_tokens,
+      "--width {} --height {} --num_frames {} make {} tokens; the limit is {}. Ask for a smaller or shorter clip",
+      settings.width, settings.height, settings.num_frames, tokens, most_tokens);
+  if (!settings.flow_shift) settings.flow_shift = sampler_.shift_for(tokens);
+  if (settings.guidance_scale_2 && experts().size() == 1) {
+    listener.warn("--guidance_scale_2 has no effect: this model has one transformer");
+    settings.guidance_scale_2.reset();
+  }
+  review(settings, listener);
+  return settings;
+}
+
+void Model::review(Settings& settings, Listener& listener) const {
+  if (settings.true_cfg_scale) listener.warn("--true_cfg_scale has no effect: this model's is --guidance_scale");
+  settings.true_cfg_scale.reset();
+  if (settings.guidance_scale <= 1 && !settings.negative_prompt.empty()) {
+    listener.warn("--negative_prompt has no effect unless --guidance_scale is above 1");
+  }
+}
+
+double Model::cfg_scale(const Settings& settings, size_t expert) const {
+  if (settings.guidance_scale <= 1) return 1;
+  return expert == 0 ? settings.guidance_scale : settings.guidance_scale_2.value_or(settings.guidance_scale);
+}
+
+Shape Model::latent_shape(const Settings& settings) const {
+  const Geometry sizes = geometry();
+  return {1, sizes.channels, ((settings.num_frames - 1) / std::max<int64_t>(sizes.temporal_scale, 1)) + 1,
+          settings.height / sizes.spatial_scale, settings.width / sizes.spatial_scale};
+}
+
+Tensor Model::to_stored(const Tensor& latents) const {
+  return geometry().temporal_scale == 0 ? latents.select(2, 0) : latents;
+}
+
+void Model::require_finite(std::string_view parts) const {
+  for (const auto& [part, source] : weights_) {
+    if (part.starts_with(parts)) source->require_finite();
+  }
+}
+
+}  // namespace upslope

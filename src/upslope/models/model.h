@@ -1,0 +1,104 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "upslope/io/media/picture.h"
+#include "upslope/io/model_files.h"
+#include "upslope/models/listener.h"
+#include "upslope/models/network.h"
+#include "upslope/models/settings.h"
+#include "upslope/nn/blocks.h"
+
+namespace upslope {
+
+/// Where an encoder runs, and whom it tells.
+struct Workshop {
+  Placement placement;
+  Listener* listener;
+  std::function<void()> on_layer;
+  int64_t tile = INT64_MAX;  // the largest side, in latent cells, that a VAE may take at once
+};
+
+/// How a model's pixels, latents and tokens relate.
+struct Geometry {
+  int64_t channels;
+  int64_t spatial_scale;   // pixels along a side of one latent
+  int64_t temporal_scale;  // frames from each latent frame but the first; 0 for a model of pictures
+  int64_t patch;           // latents along a side of one token
+  int64_t most_patches;    // along any axis
+};
+
+enum class ImageUse : uint8_t { none, optional, needed };
+
+/// A model as it is stored: its configs, and weights that are on no device yet. Each family is one subclass.
+class Model {
+ public:
+  explicit Model(const ModelFiles& files);
+  virtual ~Model() = default;
+
+  const std::string& name() const { return name_; }
+  virtual Geometry geometry() const = 0;
+  virtual SamplerConfig sampler() const { return sampler_; }
+  virtual ImageUse image_use() const { return ImageUse::none; }
+
+  /// With an image, the size has its shape and the usual area.
+  Settings defaults(const Picture* image = nullptr) const;
+  /// Rounds sizes as diffusers does, with a warning, and refuses what this model cannot make.
+  Settings fit(Settings settings, Listener& listener) const;
+  Shape latent_shape(const Settings& settings) const;
+
+  /// The latents as diffusers returns them, and back.
+  virtual Tensor to_stored(const Tensor& latents) const;
+  virtual Tensor from_stored(const Tensor& stored, const Shape& shape) const { return stored.reshape(shape); }
+
+  /// Encoders are on the device a layer at a time. This many call on_layer() for the texts, and for an image.
+  virtual int64_t text_layers() const = 0;
+  virtual int64_t image_layers() const { return 0; }
+  virtual std::vector<Encoded> encode(std::span<const std::string> texts, const Settings& settings,
+                                      const Workshop& workshop) const = 0;
+  virtual Encoded encode_image(const Picture& /*image*/, const Settings& /*settings*/,
+                               const Workshop& /*workshop*/) const {
+    return {};
+  }
+
+  /// A model may have several transformers, called experts, each for a run of timesteps.
+  virtual std::vector<std::string> experts() const { return {"transformer"}; }
+  virtual size_t expert_at(float /*timestep*/) const { return 0; }
+  /// The weight of the prompt against the negative prompt. At 1 a step is one pass.
+  virtual double cfg_scale(const Settings& settings, size_t expert) const;
+  virtual int64_t depth(size_t expert) const = 0;
+  virtual std::unique_ptr<Network> load(size_t expert, const nn::Parameters& parameters,
+                                        nn::Residency& residency) const = 0;
+
+  virtual std::unique_ptr<Decoder> load_decoder(Placement placement) const = 0;
+
+  bool has(const std::string& part) const { return weights_.contains(part); }
+  WeightSource& weights(const std::string& part) const { return *weights_.at(part); }
+  /// An InputError names a weight with a NaN or an infinity, in the parts whose names start so.
+  void require_finite(std::string_view parts) const;
+
+ protected:
+  /// Opens a part's weights, which this keeps.
+  WeightSource& open(const ModelFiles& files, const std::string& part);
+
+ private:
+  virtual Settings usual_settings() const = 0;
+  /// Warns of what has no effect on this model.
+  virtual void review(Settings& settings, Listener& listener) const;
+
+  std::string name_;
+  SamplerConfig sampler_;
+  std::map<std::string, std::shared_ptr<WeightSource>> weights_;
+};
+
+/// What a folder of models/ registers.
+struct Family {
+  std::vector<std::string> pipelines;  // the values of `_class_name` in model_index.json
+  std::function<std::unique_ptr<Model>(const ModelFiles&)> open;
+  /// Configs for random_model(), by name. Those whose names start with "small" have odd sizes, and run in no time.
+  std::vector<std::pair<std::string, std::string>> random;
+};
+
+}  // namespace upslope

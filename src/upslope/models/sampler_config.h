@@ -1,0 +1,40 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string_view>
+
+#include "upslope/io/config.h"
+
+namespace upslope {
+
+enum class Solver : uint8_t { unipc, euler, lcm };
+
+inline constexpr std::array<std::string_view, 3> solver_names{"unipc", "euler", "lcm"};
+
+constexpr std::string_view format_as(Solver solver) { return solver_names[static_cast<size_t>(solver)]; }
+
+/// An InputError where there is none.
+Solver solver_named(std::string_view name);
+
+/// A scheduler's config.
+struct SamplerConfig {
+  /// The logarithm of the shift is a line through two points, by the number of tokens.
+  struct ShiftByTokens {
+    std::array<double, 2> tokens;
+    std::array<double, 2> log_shifts;
+  };
+
+  Solver solver = Solver::unipc;
+  double shift = 5;
+  int64_t train_timesteps = 1000;
+  int64_t order = 2;  // of UniPC: 1 or 2
+  std::optional<ShiftByTokens> dynamic{};
+  bool has_even_steps = false;  // Euler's last step is as long as the others, as in FLUX
+
+  static SamplerConfig read(const Config& config);
+
+  double shift_for(int64_t tokens) const;
+};
+
+}  // namespace upslope

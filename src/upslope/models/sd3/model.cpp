@@ -1,0 +1,136 @@
+#include "upslope/models/sd3/model.h"
+
+#include <fmt/format.h>
+
+#include "upslope/core/copy.h"
+#include "upslope/models/clip/text_encoder.h"
+#include "upslope/models/sd3/transformer.h"
+#include "upslope/models/t5/encoder.h"
+#include "upslope/models/vae/decoder.h"
+
+namespace upslope::sd3 {
+namespace {
+
+class StableDiffusion3 final : public Model {
+ public:
+  explicit StableDiffusion3(const ModelFiles& files)
+      : Model(files),
+        clip_l_(open_clip(files, "")),
+        clip_g_(open_clip(files, "_2")),
+        transformer_(TransformerConfig::read(files.config("transformer"))),
+        vae_(vae::DecoderConfig::read(files.config("vae"))) {
+    open(files, "transformer");
+    open(files, "vae");
+    const Config config = files.config("transformer");
+    if (files.has("text_encoder_3")) {
+      t5_ = {files.tokenizer("tokenizer_3"), t5::EncoderConfig::read(files.config("text_encoder_3")),
+             &open(files, "text_encoder_3")};
+      config.require_equal("joint_attention_dim", transformer_.text_dim, t5_->config.width,
+                           "the d_model of text_encoder_3");
+    }
+    config.require(transformer_.text_dim >= clip_l_.width() + clip_g_.width(), "joint_attention_dim",
+                   "at least the hidden_size of both CLIP encoders together");
+    config.require_equal("pooled_projection_dim", transformer_.pooled_dim,
+                         clip_l_.pooled_width() + clip_g_.pooled_width(),
+                         "the projection_dim of both CLIP encoders together");
+    config.require_equal("in_channels", transformer_.channels, vae_.latent_channels, "the latent_channels of the vae");
+  }
+
+  Geometry geometry() const override {
+    return {vae_.latent_channels, vae_.spatial_scale(), 0, transformer_.patch, transformer_.positions};
+  }
+
+  int64_t text_layers() const override { return clip_l_.layers() + clip_g_.layers() + (t5_ ? t5_->config.layers : 0); }
+
+  // Both CLIPs side by side, and T5 below them. Zeros fill the rest, and stand in for a T5 that is left out.
+  std::vector<Encoded> encode(std::span<const std::string> texts, const Settings& settings,
+                              const Workshop& workshop) const override {
+    const int64_t rows = settings.max_sequence_length;
+    const std::vector<Encoded> l = clip_l_(texts, workshop);
+    const std::vector<Encoded> g = clip_g_(texts, workshop);
+    const auto t5 = t5_ ? (*t5_)(texts, rows, t5::TextEncoder::Padding::attended, workshop) : std::vector<Tensor>();
+    std::vector<Encoded> encoded;
+    for (size_t i = 0; i < texts.size(); ++i) {
+      const Tensor clips = concatenate(std::array{l[i].tokens, g[i].tokens}, 2);
+      const Tensor tokens = zeros({{1, clips.size(1) + rows, transformer_.text_dim}, DType::f32}, clips.device());
+      copy(clips, tokens.narrow(1, 0, clips.size(1)).narrow(2, 0, clips.size(2)));
+      if (t5_) copy(t5[i], tokens.narrow(1, clips.size(1), rows));
+      encoded.push_back({.tokens = tokens, .pooled = concatenate(std::array{l[i].pooled, g[i].pooled}, 1)});
+    }
+    return encoded;
+  }
+
+  int64_t depth(size_t /*expert*/) const override { return transformer_.layers; }
+
+  std::unique_ptr<Network> load(size_t /*expert*/, const nn::Parameters& parameters,
+                                nn::Residency& residency) const override {
+    return load_transformer(transformer_, parameters, residency);
+  }
+
+  std::unique_ptr<Decoder> load_decoder(Placement placement) const override {
+    return vae::load_decoder(vae_, weights("vae"), placement);
+  }
+
+ private:
+  clip::TextEncoder open_clip(const ModelFiles& files, const std::string& suffix) {
+    return {files.tokenizer("tokenizer" + suffix), files.config("text_encoder" + suffix),
+            open(files, "text_encoder" + suffix), clip::TextEncoder::Pooling::projected};
+  }
+
+  // Those of each model's card.
+  Settings usual_settings() const override {
+    Settings settings{.height = 1024,
+                      .width = 1024,
+                      .num_frames = 1,
+                      .num_inference_steps = 28,
+                      .guidance_scale = 7,
+                      .max_sequence_length = 256};
+    if (transformer_.sizes.has_qk_norm) settings.guidance_scale = 3.5;
+    if (!transformer_.dual_attention_layers.empty()) {
+      settings.num_inference_steps = 40;
+      settings.guidance_scale = 4.5;
+    }
+    return settings;
+  }
+
+  clip::TextEncoder clip_l_;
+  clip::TextEncoder clip_g_;
+  std::optional<t5::TextEncoder> t5_;
+  TransformerConfig transformer_;
+  vae::DecoderConfig vae_;
+};
+
+std::string real_configs(std::string_view transformer) {
+  return fmt::format(R"({{
+    "scheduler": {{"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 3}},
+    "text_encoder": {{"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 12,
+                     "projection_dim": 768}},
+    "text_encoder_2": {{"hidden_size": 1280, "intermediate_size": 5120, "num_attention_heads": 20,
+                       "num_hidden_layers": 32, "projection_dim": 1280, "hidden_act": "gelu"}},
+    "text_encoder_3": {},
+    "transformer": {{"pos_embed_max_size": 192, {}}},
+    "vae": {}}})",
+                     t5::xxl_config, transformer, vae::real_config);
+}
+
+constexpr const char* small_configs = R"({
+  "scheduler": {"_class_name": "FlowMatchEulerDiscreteScheduler"},
+  "text_encoder": {"vocab_size": 128, "hidden_size": 8, "intermediate_size": 9, "num_hidden_layers": 1, "projection_dim": 5},
+  "text_encoder_2": {"vocab_size": 128, "hidden_size": 8, "intermediate_size": 9, "num_hidden_layers": 1,
+                     "projection_dim": 6, "hidden_act": "gelu"},
+  "transformer": {"num_attention_heads": 1, "num_layers": 2, "joint_attention_dim": 19, "pooled_projection_dim": 11,
+                  "pos_embed_max_size": 7, "qk_norm": "rms_norm", "dual_attention_layers": [0]},
+  "vae": {"latent_channels": 16, "block_out_channels": [3, 3, 6, 6], "norm_num_groups": 3}})";
+
+}  // namespace
+
+Family family() {
+  return {
+      .pipelines = {"StableDiffusion3Pipeline"},
+      .open = [](const ModelFiles& files) { return std::make_unique<StableDiffusion3>(files); },
+      .random = {{"sd3-medium", real_configs(R"("num_attention_heads": 24, "num_layers": 24)")},
+                 {"sd3.5-large", real_configs(R"("num_attention_heads": 38, "num_layers": 38, "qk_norm": "rms_norm")")},
+                 {"small-sd3", small_configs}}};
+}
+
+}  // namespace upslope::sd3

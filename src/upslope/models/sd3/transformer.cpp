@@ -1,0 +1,134 @@
+#include "upslope/models/sd3/transformer.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "upslope/models/mmdit/modulation.h"
+#include "upslope/nn/patches.h"
+#include "upslope/ops/norm.h"
+
+namespace upslope::sd3 {
+namespace {
+
+using mmdit::JointBlock;
+
+JointBlock::Options options_of(const TransformerConfig& config, int64_t index) {
+  return {.ends_text = index + 1 == config.layers,
+          .has_image_attention = std::ranges::count(config.dual_attention_layers, index) > 0};
+}
+
+mmdit::Modulation::Layers modulation_layers(const TransformerConfig& config) {
+  mmdit::Modulation::Layers layers;
+  for (int64_t i = 0; i < config.layers; ++i) {
+    const auto [text, image] = JointBlock::modulation_rows(options_of(config, i));
+    layers.push_back({{fmt::format("transformer_blocks.{}.norm1_context.linear", i), text},
+                      {fmt::format("transformer_blocks.{}.norm1.linear", i), image}});
+  }
+  layers.push_back({{"norm_out.linear", 2}});
+  return layers;
+}
+
+class Transformer final : public Network {
+ public:
+  Transformer(const TransformerConfig& c, const nn::Parameters& parameters, nn::Residency& residency)
+      : config_(c),
+        placement_(parameters.placement()),
+        image_embedding_(parameters / "pos_embed.proj",
+                         {.in = c.channels, .out = c.sizes.width(), .kernel = {c.patch, c.patch}}),
+        positions_(parameters.weight("pos_embed.pos_embed", {1, c.positions * c.positions, c.sizes.width()})),
+        text_embedding_(parameters / "context_embedder", {.in = c.text_dim, .out = c.sizes.width()}),
+        modulation_(parameters, modulation_layers(c), c.sizes.width(), c.pooled_dim, false, residency),
+        blocks_(
+            parameters / "transformer_blocks", c.layers,
+            [c](const nn::Parameters& all, int64_t i) { return JointBlock(c.sizes, all / i, options_of(c, i)); },
+            residency),
+        head_(parameters / "proj_out", {.in = c.sizes.width(), .out = c.patch * c.patch * c.channels}) {}
+
+  std::unique_ptr<Denoiser> bind(const Task& task) const override { return std::make_unique<Bound>(*this, task); }
+
+ private:
+  /// The middle of the stored table: [1, tokens, width].
+  Tensor positions_for(const Shape& latents) const {
+    const int64_t side = config_.positions;
+    Tensor table = nn::load(positions_, *placement_.device, placement_.dtype).unflatten(1, {side, side});
+    for (const int axis : {1, 2}) {
+      const int64_t length = latents[axis + 2] / config_.patch;
+      table = table.narrow(axis, (side - length) / 2, length);
+    }
+    return contiguous(table).flatten(1, 2);
+  }
+
+  class Bound final : public Denoiser {
+   public:
+    Bound(const Transformer& network, const Task& task)
+        : network_(&network),
+          shape_(task.latents),
+          positions_(network.positions_for(task.latents)),
+          text_(network.text_embedding_(cast(task.prompt.tokens, network.placement_.dtype))),
+          times_(network.modulation_(task)),
+          sequence_{text_.size(1), {}, task.attention} {}
+
+    int64_t depth() const override { return network_->blocks_.size(); }
+    Tensor time(int64_t step) const override { return times_.narrow(0, step, 1); }
+
+    Tensor embed(const Tensor& latents) const override {
+      const Tensor patches = cast(nn::to_patches(latents, network_->config_.patch), text_.dtype());
+      return concatenate(std::array{text_, network_->image_embedding_(patches, {.residual = positions_})}, 1);
+    }
+
+    Tensor block(int64_t index, const Tensor& x, const Tensor& time) const override {
+      return network_->blocks_[index](x, network_->modulation_.of_block(time, index), sequence_);
+    }
+
+    Tensor head(const Tensor& x, const Tensor& time) const override {
+      const auto [scale, shift] = network_->modulation_.of_block(time, depth()).chunk<2>(1);
+      const Tensor patches = network_->head_(norm_modulate(sequence_.split(x)[1], scale, shift, mmdit::epsilon));
+      return nn::from_patches(patches, shape_, network_->config_.patch, nn::PatchOrder::channels_last);
+    }
+
+   private:
+    const Transformer* network_;
+    Shape shape_;
+    Tensor positions_;
+    Tensor text_;
+    Tensor times_;
+    mmdit::Sequence sequence_;
+  };
+
+  TransformerConfig config_;
+  Placement placement_;
+  nn::Linear image_embedding_;
+  Weight positions_;
+  nn::Linear text_embedding_;
+  mmdit::Modulation modulation_;
+  nn::Blocks<JointBlock> blocks_;
+  nn::Linear head_;
+};
+
+}  // namespace
+
+TransformerConfig TransformerConfig::read(const Config& config) {
+  config.require_one_of("_class_name", {R"("SD3Transformer2DModel")"});
+  config.require_one_of("qk_norm", {"null", R"("rms_norm")"});
+  TransformerConfig read{
+      .sizes = {config.size("num_attention_heads", 18), config.size("attention_head_dim", 64), config.has("qk_norm")},
+      .layers = config.size("num_layers", 18),
+      .channels = config.size("in_channels", 16),
+      .patch = config.size("patch_size", 2),
+      .text_dim = config.size("joint_attention_dim", 4096),
+      .pooled_dim = config.size("pooled_projection_dim", 2048),
+      .positions = config.size("pos_embed_max_size", 96),
+      .dual_attention_layers = config.indices("dual_attention_layers")};
+  config.require(!read.sizes.has_qk_norm || read.sizes.head_dim % 2 == 0, "attention_head_dim", "even");
+  config.require(config.size("out_channels", read.channels) == read.channels, "out_channels",
+                 "the same as in_channels");
+  return read;
+}
+
+std::unique_ptr<Network> load_transformer(const TransformerConfig& config, const nn::Parameters& parameters,
+                                          nn::Residency& residency) {
+  return std::make_unique<Transformer>(config, parameters, residency);
+}
+
+}  // namespace upslope::sd3

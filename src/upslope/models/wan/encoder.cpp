@@ -1,0 +1,146 @@
+#include "upslope/models/wan/encoder.h"
+
+#include <algorithm>
+
+#include "upslope/core/copy.h"
+#include "upslope/models/wan/vae_layers.h"
+#include "upslope/nn/tiles.h"
+#include "upslope/ops/elementwise.h"
+#include "upslope/ops/reduce.h"
+
+namespace upslope::wan {
+namespace {
+
+/// Where one clip has got to.
+struct Progress {
+  nn::FrameHistory history;
+  std::vector<int64_t> frames_seen;  // by each level
+  std::vector<Tensor> last_input;
+};
+
+/// The mean over runs of channels, once frames and pixels are folded into them. An absent frame is zeros.
+Tensor folded_mean(std::span<const Tensor> frames, int64_t side, int64_t out) {
+  const Shape& shape = frames.back().shape();
+  const Tensor folded =
+      zeros({{shape[2] / side, shape[3] / side, shape[4], std::ssize(frames), side, side}, DType::f32},
+            frames.back().device());
+  for (int64_t i = 0; i < std::ssize(frames); ++i) {
+    if (!frames[i]) continue;
+    const Tensor cut = frames[i].flatten(0, 2).unflatten(1, {-1, side}).unflatten(0, {-1, side});
+    copy(cut.permute({0, 2, 4, 1, 3}), folded.select(3, i));
+  }
+  return cast(row_mean(folded.flatten(2, 5).unflatten(2, {out, -1})), frames.back().dtype())
+      .reshape({1, 1, folded.size(0), folded.size(1), out});
+}
+
+/// The layers at one resolution.
+struct Level {
+  std::vector<ResidualBlock> blocks;
+  std::optional<nn::Convolution2d> in_space;
+  std::optional<nn::CausalConvolution> in_time;
+};
+
+// Wan2.1 numbers all layers in one list; Wan2.2 has an entry for each level.
+std::vector<Level> make_levels(const VaeConfig& config, const nn::Parameters& parameters) {
+  std::vector<Level> levels(config.dim_mult.size());
+  int64_t channels = config.encoder_dim;
+  int64_t listed = 0;
+  for (int64_t i = 0; i < std::ssize(levels); ++i) {
+    const auto place = [&](const std::string& name) {
+      return config.is_residual ? parameters / i / name : parameters / listed++;
+    };
+    const int64_t out = config.encoder_dim * config.dim_mult[i];
+    for (int64_t block = 0; block < config.residual_blocks; ++block) {
+      levels[i].blocks.emplace_back(place("resnets." + std::to_string(block)), std::exchange(channels, out), out);
+    }
+    if (i + 1 == std::ssize(levels)) break;
+    const nn::Parameters downsampler = place("downsampler");
+    levels[i].in_space.emplace(downsampler / "resample" / 1, out, out, 3);
+    if (config.halves_time[i]) levels[i].in_time.emplace(downsampler / "time_conv", out, out, Shape{3, 1, 1});
+  }
+  return levels;
+}
+
+class Encoder {
+ public:
+  Encoder(const VaeConfig& c, const nn::Parameters& vae, const nn::Parameters& encoder, int64_t widest)
+      : config_(c),
+        mean_(Tensor::from_host(c.latents_mean, {c.latent_channels}, vae.device())),
+        deviation_(Tensor::from_host(c.latents_std, {c.latent_channels}, vae.device())),
+        input_(encoder / "conv_in", 3 * c.patch * c.patch, c.encoder_dim, {3, 3, 3}),
+        levels_(make_levels(c, encoder / "down_blocks")),
+        middle_(encoder / "mid_block", widest),
+        output_(encoder / "norm_out", encoder / "conv_out", widest, 2 * c.latent_channels),
+        mix_(vae / "quant_conv", {.in = 2 * c.latent_channels, .out = 2 * c.latent_channels, .kernel = {1, 1, 1}}) {}
+
+  Progress start() const { return {{}, std::vector<int64_t>(levels_.size()), std::vector<Tensor>(levels_.size())}; }
+
+  /// Takes the next frame [height, width, 3]. Gives the fp32 latent frame that it completes, if it does.
+  Tensor operator()(const Tensor& pixels, Progress& progress) const {
+    const int64_t side = config_.patch;
+    const Tensor patches = pixels.unflatten(1, {-1, side}).unflatten(0, {-1, side}).permute({0, 2, 4, 3, 1});
+    Tensor x = input_(patches.flatten(2, 4).unsqueeze(0).unsqueeze(0), progress.history);
+    for (size_t i = 0; x && i < levels_.size(); ++i) x = descend(i, std::move(x), progress);
+    if (!x) return x;
+    const Tensor moments = mix_(output_(middle_(x, progress.history), progress.history));
+    return (cast(moments.chunk<2>(-1)[0], DType::f32) - mean_) / deviation_;
+  }
+
+ private:
+  /// A level that halves time passes the first frame on as it is, and then one for each two.
+  Tensor descend(size_t index, Tensor x, Progress& progress) const {
+    const auto& [blocks, in_space, in_time] = levels_[index];
+    const Tensor input = config_.is_residual ? x : Tensor();
+    const std::array inputs{std::exchange(progress.last_input[index], in_time ? input : Tensor()), input};
+    const int64_t frame = progress.frames_seen[index]++;
+    for (const ResidualBlock& block : blocks) x = block(x, progress.history);
+    if (in_space) x = in_space->halving(x);
+    if (in_time && (frame == 0 || frame % 2 == 1)) {
+      in_time->remember(x, progress.history);
+      if (frame > 0) return {};
+    } else if (in_time) {
+      x = (*in_time)(x, progress.history);
+    }
+    return input ? x + folded_mean(std::span(inputs).last(in_time ? 2 : 1), in_space ? 2 : 1, x.size(-1)) : x;
+  }
+
+  VaeConfig config_;
+  Tensor mean_;
+  Tensor deviation_;
+  nn::CausalConvolution input_;
+  std::vector<Level> levels_;
+  MiddleBlock middle_;
+  NormedConvolution output_;
+  nn::Linear mix_;
+};
+
+}  // namespace
+
+Tensor encode_clip(const VaeConfig& config, WeightSource& weights, const Picture& first, int64_t frames,
+                   const Workshop& workshop) {
+  const nn::Parameters vae(weights, workshop.placement);
+  const Encoder encoder(config, vae, vae / "encoder", config.encoder_dim * config.dim_mult.back());
+  weights.require_all_taken(std::array<std::string_view, 2>{"decoder.", "post_quant_conv."});
+
+  std::vector<float> values(first.pixels.size());
+  std::ranges::transform(first.pixels, values.begin(), [](float value) { return (value / 127.5F) - 1; });
+  const Tensor pixels = cast(Tensor::from_host(values, {first.height, first.width, 3}, vae.device()), vae.dtype());
+
+  const int64_t scale = config.spatial_scale();
+  const Shape shape{((frames - 1) / config.temporal_scale()) + 1, first.height / scale, first.width / scale,
+                    config.latent_channels};
+  nn::Mosaic mosaic(shape, 1);
+  for (const nn::Tile& tile : nn::cover(shape[1], shape[2], workshop.tile)) {
+    const Tensor part =
+        pixels.narrow(0, tile.top * scale, tile.height * scale).narrow(1, tile.left * scale, tile.width * scale);
+    const Tensor grey = zeros(part.spec(), vae.device());
+    Progress progress = encoder.start();
+    for (int64_t frame = 0; frame < frames; ++frame) {
+      const Tensor latent = encoder(frame == 0 ? part : grey, progress);
+      if (latent) mosaic.add(tile, frame / config.temporal_scale(), latent.to_host());
+    }
+  }
+  return Tensor::from_host(mosaic.finish(), shape, vae.device()).permute({3, 0, 1, 2}).unsqueeze(0);
+}
+
+}  // namespace upslope::wan

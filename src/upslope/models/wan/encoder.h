@@ -1,0 +1,12 @@
+#pragma once
+
+#include "upslope/models/model.h"
+#include "upslope/models/wan/config.h"
+
+namespace upslope::wan {
+
+/// The likeliest latents of a clip that starts with `first` and goes on in mid-grey, through the encoder of Wan's VAE.
+Tensor encode_clip(const VaeConfig& config, WeightSource& weights, const Picture& first, int64_t frames,
+                   const Workshop& workshop);
+
+}  // namespace upslope::wan

@@ -1,0 +1,189 @@
+#include "upslope/models/wan/model.h"
+
+#include <fmt/ranges.h>
+
+#include "upslope/core/copy.h"
+#include "upslope/io/text/prompt.h"
+#include "upslope/models/clip/image_encoder.h"
+#include "upslope/models/t5/encoder.h"
+#include "upslope/models/wan/decoder.h"
+#include "upslope/models/wan/encoder.h"
+#include "upslope/models/wan/transformer.h"
+
+namespace upslope::wan {
+namespace {
+
+class Wan final : public Model {
+ public:
+  explicit Wan(const ModelFiles& files)
+      : Model(files),
+        t5_{files.tokenizer("tokenizer"), t5::EncoderConfig::read(files.config("text_encoder")),
+            &open(files, "text_encoder")},
+        vae_(VaeConfig::read(files.config("vae"))) {
+    const Config index = files.index();
+    takes_first_frame_ = index.flag("expand_timesteps", false);
+    is_distilled_ = index.text("_class_name", "") == "WanDMDPipeline";
+    if (index.has("boundary_ratio")) {
+      boundary_ = index.positive("boundary_ratio", 1) * static_cast<double>(Model::sampler().train_timesteps);
+    }
+    for (const std::string& part : Wan::experts()) {
+      open(files, part);
+      add_transformer(files.config(part));
+    }
+    open(files, "vae");
+    if (const int64_t width = transformers_[0].image_dim; width > 0) {
+      WeightSource& weights = open(files, "image_encoder");
+      clip_.emplace(files.config("image_processor"), files.config("image_encoder"), weights);
+      files.config("transformer")
+          .require_equal("image_dim", width, clip_->width(), "the hidden_size of the image_encoder");
+    }
+  }
+
+  Geometry geometry() const override {
+    const TransformerConfig& transformer = transformers_[0];
+    return {vae_.latent_channels, vae_.spatial_scale(), vae_.temporal_scale(), transformer.patch,
+            transformer.max_positions};
+  }
+
+  ImageUse image_use() const override {
+    if (transformers_[0].in_channels > vae_.latent_channels) return ImageUse::needed;
+    return takes_first_frame_ ? ImageUse::optional : ImageUse::none;
+  }
+
+  int64_t text_layers() const override { return t5_.config.layers; }
+  int64_t image_layers() const override { return (clip_ ? clip_->layers() : 0) + 1; }
+
+  std::vector<Encoded> encode(std::span<const std::string> texts, const Settings& settings,
+                              const Workshop& workshop) const override {
+    std::vector<std::string> cleaned;
+    for (const std::string& text : texts) cleaned.push_back(clean_prompt(text));
+    std::vector<Encoded> encoded;
+    for (const Tensor& tokens : t5_(cleaned, settings.max_sequence_length, t5::TextEncoder::Padding::none, workshop)) {
+      encoded.push_back({.tokens = tokens});
+    }
+    return encoded;
+  }
+
+  Encoded encode_image(const Picture& image, const Settings& settings, const Workshop& workshop) const override {
+    const Tensor tokens = clip_ ? (*clip_)(image, workshop) : Tensor();
+    const Picture first = resize(image, settings.height, settings.width, Resampling::lanczos);
+    const bool is_whole_clip = image_use() == ImageUse::needed;
+    const Tensor latents = encode_clip(vae_, weights("vae"), first, is_whole_clip ? settings.num_frames : 1, workshop);
+    if (!is_whole_clip) return {.latents = latents};
+    // A channel for each frame of a latent frame says whether that frame is given.
+    const Tensor known = zeros({latents.shape().with(1, vae_.temporal_scale()), DType::f32}, latents.device());
+    fill(known.narrow(2, 0, 1), 1);
+    return {.tokens = tokens, .latents = concatenate(std::array{known, latents}, 1)};
+  }
+
+  std::vector<std::string> experts() const override {
+    return boundary_ ? std::vector<std::string>{"transformer", "transformer_2"} : Model::experts();
+  }
+  size_t expert_at(float timestep) const override { return boundary_ && timestep < *boundary_ ? 1 : 0; }
+  int64_t depth(size_t expert) const override { return transformers_[expert].layers; }
+
+  std::unique_ptr<Network> load(size_t expert, const nn::Parameters& parameters,
+                                nn::Residency& residency) const override {
+    return load_transformer(transformers_[expert], parameters, residency);
+  }
+
+  std::unique_ptr<Decoder> load_decoder(Placement placement) const override {
+    return wan::load_decoder(vae_, weights("vae"), placement);
+  }
+
+ private:
+  void add_transformer(const Config& config) {
+    const TransformerConfig& added = transformers_.emplace_back(TransformerConfig::read(config));
+    const TransformerConfig& first = transformers_[0];
+    const int64_t latent = vae_.latent_channels;
+    const int64_t with_clip = (2 * latent) + vae_.temporal_scale();
+    config.require_equal("text_dim", added.text_dim, t5_.config.width, "the d_model of the text_encoder");
+    config.require_equal("out_channels", added.channels, latent, "the z_dim of the vae");
+    config.require(added.in_channels == with_clip || (added.in_channels == latent && added.image_dim == 0),
+                   "in_channels", fmt::format("{} with an image, or {} without, as the vae gives", with_clip, latent));
+    config.require(
+        added.in_channels == first.in_channels && added.image_dim == first.image_dim && added.patch == first.patch,
+        "in_channels", "the first transformer's, as must image_dim and patch_size");
+  }
+
+  // Those of Wan's own scripts.
+  Settings usual_settings() const override {
+    // wan-shapes is known by its sizes, so that a copy or a fine-tuning of it has the same defaults.
+    if (transformers_[0] ==
+        TransformerConfig{.heads = 4, .head_dim = 64, .layers = 4, .ffn_dim = 640, .text_dim = 64}) {
+      return {.height = 128, .width = 192, .num_frames = 17, .num_inference_steps = 20, .guidance_scale = 2};
+    }
+    Settings settings;
+    const bool from_image = image_use() == ImageUse::needed;
+    if (takes_first_frame_) settings = {.height = 704, .width = 1280, .num_frames = 121, .fps = 24};
+    if (from_image || boundary_) settings.num_inference_steps = 40;
+    if (boundary_) {
+      settings.guidance_scale = from_image ? 3.5 : 4;
+      settings.guidance_scale_2 = from_image ? 3.5 : 3;
+    }
+    if (is_distilled_) {
+      settings.timesteps = {1000, 757, 522};
+      settings.num_inference_steps = std::ssize(settings.timesteps);
+      settings.sampler = Solver::lcm;
+      settings.guidance_scale = 1;
+    }
+    return settings;
+  }
+
+  t5::TextEncoder t5_;
+  VaeConfig vae_;
+  std::vector<TransformerConfig> transformers_;
+  std::optional<clip::ImageEncoder> clip_;
+  std::optional<double> boundary_;  // the timestep below which the second transformer takes over
+  bool takes_first_frame_ = false;
+  bool is_distilled_ = false;
+};
+
+constexpr std::string_view umt5_xxl =
+    R"("vocab_size": 256384, "d_model": 4096, "d_ff": 10240, "num_heads": 64, "num_layers": 24)";
+
+std::string configs(std::string_view transformer, std::string_view vae = "", std::string_view text = umt5_xxl,
+                    std::string_view more = "") {
+  return fmt::format(
+      R"({{"scheduler": {{"prediction_type": "flow_prediction", "use_flow_sigmas": true, "flow_shift": 5}},
+                         "transformer": {{{}}}, "vae": {{{}}}, "text_encoder": {{{}}} {}}})",
+      transformer, vae, text, more);
+}
+
+std::string ti2v_configs() {
+  const std::string vae = fmt::format(R"("base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual": true,
+      "patch_size": 2, "out_channels": 12, "latents_mean": {}, "latents_std": {})",
+                                      std::vector(48, 0), std::vector(48, 1));
+  return configs(R"("num_attention_heads": 24, "num_layers": 30, "ffn_dim": 14336, "in_channels": 48)", vae, umt5_xxl,
+                 R"(, "index": {"expand_timesteps": true})");
+}
+
+}  // namespace
+
+Family family() {
+  const std::string i2v = configs(
+      R"("num_layers": 40, "in_channels": 36, "out_channels": 16, "image_dim": 1280, "added_kv_proj_dim": 5120)", "",
+      umt5_xxl,
+      R"(, "image_encoder": {"hidden_size": 1280, "num_attention_heads": 16, "num_hidden_layers": 32, "patch_size": 14,
+                             "hidden_act": "gelu"})");
+  const std::string small =
+      configs(R"("num_attention_heads": 2, "num_layers": 1, "ffn_dim": 72, "text_dim": 32)",
+              R"("base_dim": 8, "num_res_blocks": 1)",
+              R"("vocab_size": 128, "d_model": 32, "d_kv": 8, "d_ff": 40, "num_heads": 2, "num_layers": 1)");
+  const std::string small_i2v = configs(
+      R"("num_attention_heads": 2, "attention_head_dim": 14, "num_layers": 1, "ffn_dim": 27, "text_dim": 12,
+         "in_channels": 36, "out_channels": 16, "image_dim": 6, "added_kv_proj_dim": 28)",
+      R"("base_dim": 3, "num_res_blocks": 1)",
+      R"("vocab_size": 128, "d_model": 12, "d_kv": 3, "d_ff": 15, "num_heads": 2, "num_layers": 1)",
+      R"(, "image_encoder": {"hidden_size": 6, "num_attention_heads": 2, "num_hidden_layers": 2, "patch_size": 56})");
+  return {.pipelines = {"WanPipeline", "WanImageToVideoPipeline", "WanDMDPipeline"},
+          .open = [](const ModelFiles& files) { return std::make_unique<Wan>(files); },
+          .random = {{"wan-1.3b", configs(R"("num_attention_heads": 12, "num_layers": 30, "ffn_dim": 8960)")},
+                     {"wan-14b", configs(R"("num_layers": 40)")},
+                     {"wan-i2v-14b", i2v},
+                     {"wan-ti2v-5b", ti2v_configs()},
+                     {"small-wan", small},
+                     {"small-wan-i2v", small_i2v}}};
+}
+
+}  // namespace upslope::wan

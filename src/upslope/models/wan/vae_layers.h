@@ -1,0 +1,90 @@
+#pragma once
+
+// What the encoder and the decoder of Wan's VAE share. Throughout, x is one frame: [1, 1, height, width, channels].
+
+#include <optional>
+
+#include "upslope/nn/convolution.h"
+#include "upslope/nn/linear.h"
+#include "upslope/nn/norm.h"
+#include "upslope/ops/attention.h"
+
+namespace upslope::wan {
+
+/// Wan divides by the larger of the length and 1e-12, and multiplies by sqrt(channels): an RMS norm.
+inline nn::RmsNorm channel_norm(const nn::Parameters& parameters, const Shape& stored) {
+  return {parameters.precise("gamma", stored).flatten(0, -1), 1e-24F / static_cast<float>(stored[0])};
+}
+
+/// Norm, SiLU, and a causal 3x3x3 convolution.
+class NormedConvolution {
+ public:
+  NormedConvolution(const nn::Parameters& norm, const nn::Parameters& convolution, int64_t in, int64_t out)
+      : norm_(channel_norm(norm, {in, 1, 1, 1})), convolution_(convolution, in, out, {3, 3, 3}) {}
+
+  Tensor operator()(const Tensor& x, nn::FrameHistory& history, const Tensor& residual = {}) const {
+    norm_(x, {.activation = Activation::silu, .into = convolution_.next_input(x, history)});
+    return convolution_.advance(history, residual);
+  }
+
+ private:
+  nn::RmsNorm norm_;
+  nn::CausalConvolution convolution_;
+};
+
+class ResidualBlock {
+ public:
+  ResidualBlock(const nn::Parameters& parameters, int64_t in, int64_t out)
+      : first_(parameters / "norm1", parameters / "conv1", in, out),
+        second_(parameters / "norm2", parameters / "conv2", out, out) {
+    if (in != out)
+      shortcut_.emplace(parameters / "conv_shortcut", nn::LinearShape{.in = in, .out = out, .kernel = {1, 1, 1}});
+  }
+
+  Tensor operator()(const Tensor& x, nn::FrameHistory& history) const {
+    return second_(first_(x, history), history, shortcut_ ? (*shortcut_)(x) : x);
+  }
+
+ private:
+  NormedConvolution first_;
+  NormedConvolution second_;
+  std::optional<nn::Linear> shortcut_;
+};
+
+/// One head, over the pixels of a frame.
+class FrameAttention {
+ public:
+  FrameAttention(const nn::Parameters& parameters, int64_t channels)
+      : norm_(channel_norm(parameters / "norm", {channels, 1, 1})),
+        qkv_(parameters / "to_qkv", {.in = channels, .out = 3 * channels, .kernel = {1, 1}}),
+        out_(parameters / "proj", {.in = channels, .out = channels, .kernel = {1, 1}}) {}
+
+  Tensor operator()(const Tensor& x) const {
+    const auto [q, k, v] = qkv_(norm_(x)).flatten(1, 3).unsqueeze(2).chunk<3>(-1);
+    return out_(attention(q, k, v).reshape(x.shape()), {.residual = x});
+  }
+
+ private:
+  nn::RmsNorm norm_;
+  nn::Linear qkv_;
+  nn::Linear out_;
+};
+
+class MiddleBlock {
+ public:
+  MiddleBlock(const nn::Parameters& parameters, int64_t channels)
+      : before_(parameters / "resnets.0", channels, channels),
+        attention_(parameters / "attentions.0", channels),
+        after_(parameters / "resnets.1", channels, channels) {}
+
+  Tensor operator()(const Tensor& x, nn::FrameHistory& history) const {
+    return after_(attention_(before_(x, history)), history);
+  }
+
+ private:
+  ResidualBlock before_;
+  FrameAttention attention_;
+  ResidualBlock after_;
+};
+
+}  // namespace upslope::wan

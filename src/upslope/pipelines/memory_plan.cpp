@@ -1,0 +1,207 @@
+#include "upslope/pipelines/memory_plan.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "upslope/core/error.h"
+#include "upslope/core/shape_device.h"
+#include "upslope/pipelines/pipeline.h"
+
+namespace upslope {
+namespace {
+
+constexpr size_t mebibyte = size_t{1} << 20;
+constexpr int64_t smallest_tile = 8;
+
+/// With room for gaps between blocks, and for kernels' own workspace.
+size_t with_slack(size_t bytes) { return bytes + (bytes / 4) + (64 * mebibyte); }
+
+/// Runs parts of a job on a device that has only shapes, and tells their peaks.
+class Rehearsal {
+ public:
+  struct Steps {
+    size_t weights;
+    size_t rest;
+  };
+
+  Rehearsal(std::shared_ptr<const Model> model, Placement placement, const MemoryPlan::Work& work)
+      : model_(std::move(model)),
+        dtype_(placement.dtype),
+        settings_(*work.settings),
+        shapes_(placement.device->traits().maps_weights) {}
+
+  size_t texts(int64_t count) {
+    std::string longest;
+    for (int64_t i = 0; i < settings_.max_sequence_length; ++i) longest += "a ";
+    return peak_of(1, [&](Pipeline& pipeline) {
+      prompt_ = pipeline.encode(std::vector(static_cast<size_t>(count), longest), settings_)[0];
+    });
+  }
+
+  size_t image(int64_t tile) {
+    const Picture grey{1, 1, {0, 0, 0}};
+    const Settings part = few_frames_of(tile);
+    const size_t peak = peak_of(1, [&](Pipeline& pipeline) { image_ = pipeline.encode(grey, part); });
+    const Shape whole = model_->latent_shape(settings_);
+    const Shape& found =
+        image_.latents.value().shape();  // NOLINT(bugprone-unchecked-optional-access): every image has them
+    const Shape shape = whole.with(1, found[1]).with(2, found[2] == 1 ? 1 : whole[2]);
+    image_.latents = Weight(shape, std::vector<float>(shape.count()));
+    return peak + (3 * shape.count() * sizeof(float));
+  }
+
+  Steps steps(double share) {
+    size_t weights = 0;
+    const size_t peak = peak_of(share, [&](Pipeline& pipeline) {
+      for (size_t expert = 0; expert < model_->experts().size(); ++expert) {
+        pipeline.network(expert);
+        weights = std::max(weights, shapes_.pool().statistics().in_use);
+      }
+      pipeline.denoise(settings_, {prompt_, prompt_, image_});
+    });
+    for (const std::string& part : model_->experts()) {
+      if (share == 1) model_->weights(part).require_all_taken({});
+    }
+    return {weights, peak - weights};
+  }
+
+  size_t decoding(int64_t tile) {
+    const Tensor latents({model_->latent_shape(few_frames_of(tile)), DType::f32}, shapes_);
+    return peak_of(1, [&](Pipeline& pipeline) { pipeline.decoder().decode(latents, [](const Tensor& /*frame*/) {}); }) +
+           (model_->latent_shape(settings_).count() * sizeof(float));
+  }
+
+ private:
+  /// By the third latent frame a VAE holds all that it ever will.
+  Settings few_frames_of(int64_t tile) const {
+    const Geometry geometry = model_->geometry();
+    const auto side = [&](int64_t pixels) {
+      return std::min(pixels / geometry.spatial_scale, tile) * geometry.spatial_scale;
+    };
+    return {.height = side(settings_.height),
+            .width = side(settings_.width),
+            .num_frames = std::min(settings_.num_frames, (2 * geometry.temporal_scale) + 1)};
+  }
+
+  size_t peak_of(double share, const std::function<void(Pipeline&)>& work) {
+    Listener nobody;
+    Pipeline pipeline(model_, {&shapes_, dtype_}, nobody, {.resident_share = share, .bytes = {}, .is_rehearsal = true});
+    shapes_.pool().reset_peak();
+    work(pipeline);
+    return shapes_.pool().statistics().peak_in_use;
+  }
+
+  std::shared_ptr<const Model> model_;
+  DType dtype_;
+  Settings settings_;
+  ShapeDevice shapes_;
+  Parked prompt_;
+  Parked image_;
+};
+
+/// Fits each part of the job into `room`, and notes the least room that would serve them all.
+class Planner {
+ public:
+  Planner(Rehearsal& rehearsal, size_t room) : rehearsal_(&rehearsal), room_(room) {}
+
+  size_t least() const { return least_; }
+
+  size_t need(size_t bytes) {
+    least_ = std::max(least_, bytes);
+    return bytes;
+  }
+
+  /// Shrinks `tile` from the whole picture, whose longer side is `side`, until it fits or can shrink no more.
+  size_t fit_tile(size_t (Rehearsal::*part)(int64_t), int64_t side, int64_t& tile) {
+    size_t bytes = with_slack((rehearsal_->*part)(tile));
+    while (bytes > room_ && side > smallest_tile) {
+      tile = side = std::max(side * 3 / 4, smallest_tile);
+      bytes = with_slack((rehearsal_->*part)(tile));
+    }
+    return need(bytes);
+  }
+
+  void fit_steps(MemoryPlan& plan) {
+    const Rehearsal::Steps resident = rehearsal_->steps(1);
+    const auto total_at = [&](double share) {
+      const Rehearsal::Steps steps = share == 1 ? resident : rehearsal_->steps(share);
+      plan.resident_share = share;
+      plan.bytes.weights = steps.weights + (steps.weights / 256);
+      plan.bytes.steps = with_slack(std::min(resident.rest, steps.rest));
+      plan.bytes.streaming = (steps.rest - std::min(resident.rest, steps.rest)) * 3 / 2;
+      return plan.bytes.weights + plan.bytes.steps + plan.bytes.streaming;
+    };
+    const size_t whole = total_at(1);
+    if (whole <= room_) {
+      need(whole);
+      return;
+    }
+    if (need(std::min(total_at(0), whole)) > room_) return;
+    double fits = 0;
+    for (int halvings = 1; halvings <= 6; ++halvings) {
+      if (const double more = fits + std::ldexp(1, -halvings); total_at(more) <= room_) fits = more;
+    }
+    total_at(fits);
+  }
+
+ private:
+  Rehearsal* rehearsal_;
+  size_t room_;
+  size_t least_ = 0;
+};
+
+std::string in_gibibytes(size_t bytes) {
+  return fmt::format("{:.2f}GiB", std::ceil(static_cast<double>(bytes) / 0x1p30 * 100) / 100);
+}
+
+}  // namespace
+
+MemoryPlan MemoryPlan::make(const std::shared_ptr<const Model>& model, Placement placement, const Work& work) {
+  // A card's driver and libraries take about as much again as they do at the start, once they have loaded their
+  // kernels.
+  Device& device = *placement.device;
+  const size_t reserved = device.pool().statistics().reserved;
+  const size_t at_start = device.traits().maps_weights ? 0 : std::min(device.peak_memory() - reserved, 640 * mebibyte);
+  const size_t free = device.free_memory() + reserved + at_start;
+  const size_t allowed = std::min(work.budget.value_or(SIZE_MAX), free);
+  const size_t room = allowed - std::min(allowed, 2 * at_start);
+
+  const Settings& settings = *work.settings;
+  const Shape latents = model->latent_shape(settings);
+  const int64_t side = std::max(latents[3], latents[4]);
+  Rehearsal rehearsal(model, placement, work);
+  Planner planner(rehearsal, room);
+  MemoryPlan plan;
+  if (work.texts > 0) {
+    plan.bytes.encoding = planner.need(with_slack(rehearsal.texts(work.texts)));
+    if (work.has_image) {
+      plan.bytes.encoding = std::max(plan.bytes.encoding, planner.fit_tile(&Rehearsal::image, side, plan.encoder_tile));
+    }
+    planner.fit_steps(plan);
+  }
+  if (work.decodes) plan.bytes.decoding = planner.fit_tile(&Rehearsal::decoding, side, plan.decoder_tile);
+  model->require_finite("vae");  // it is small, and would else fail only after all the steps
+
+  const bool is_budget = allowed < free;
+  require_input(planner.least() <= room,
+                "--width {} --height {} --num_frames {} needs {} with this model in {}, even with the weights streamed "
+                "and the VAE in tiles, but {}. {}sk for a smaller or shorter clip",
+                settings.width, settings.height, settings.num_frames, in_gibibytes(planner.least() + (2 * at_start)),
+                placement.dtype,
+                is_budget ? "--max_device_memory is " + in_gibibytes(allowed)
+                          : fmt::format("{} has {} free", device.name(), in_gibibytes(free)),
+                is_budget ? "Allow that much, or a" : "Use another --device, or a");
+
+  // A graph holds the memory of a pass for itself, and only saves time where the kernels are short.
+  size_t used = plan.bytes.weights + plan.bytes.steps + plan.bytes.streaming;
+  plan.replays = !device.traits().maps_weights && plan.resident_share == 1 && plan.bytes.steps < 1024 * mebibyte &&
+                 used + (2 * plan.bytes.steps) <= room;
+  if (plan.replays) {
+    used += 2 * plan.bytes.steps;
+    plan.bytes.steps *= 3;
+  }
+  plan.keeps_transformer = used + plan.bytes.decoding <= room;
+  return plan;
+}
+
+}  // namespace upslope

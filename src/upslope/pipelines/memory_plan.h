@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+
+#include "upslope/models/model.h"
+
+namespace upslope {
+
+/// How a job fits its device. It is found before any weight is loaded, by rehearsing the job with shapes alone.
+struct MemoryPlan {
+  /// What the job has to do.
+  struct Work {
+    const Settings* settings;
+    int64_t texts;  // that are encoded together; 0 for a job that only decodes
+    bool has_image = false;
+    bool decodes = true;
+    std::optional<size_t> budget{};  // for all that this program takes on the device
+  };
+
+  /// An InputError tells of weights that disagree with their config, or of a job that cannot fit.
+  static MemoryPlan make(const std::shared_ptr<const Model>& model, Placement placement, const Work& work);
+
+  double resident_share = 1;  // of the transformer's blocks; the others stream from the host
+  int64_t encoder_tile = INT64_MAX;
+  int64_t decoder_tile = INT64_MAX;
+  bool keeps_transformer = true;  // while the VAE decodes
+  bool replays = false;
+
+  /// What to take from the driver ahead of each part of the work, so that the work itself takes nothing.
+  struct Bytes {
+    size_t weights = 0;
+    size_t steps = 0;
+    size_t streaming = 0;
+    size_t encoding = 0;
+    size_t decoding = 0;
+  };
+  Bytes bytes{};
+
+  bool is_rehearsal = false;  // values do not matter, and a few steps stand for all
+};
+
+}  // namespace upslope
