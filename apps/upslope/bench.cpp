@@ -151,7 +151,7 @@ void bench(const Arguments& arguments) {
   // Opened anew for each stage, so that one stage's weights do not count towards the next one's memory.
   const Bench::Open open = [&](std::optional<int64_t> layers) {
     if (!layers && arguments.has("layers")) layers = arguments.whole("layers", 1, 1, 1000);
-    return is_random ? open_random_model(name, layers) : read_model(arguments, console);
+    return is_random ? open_random_model(name, {.layers = layers}) : read_model(arguments, console);
   };
 
   const std::map<std::string, Json (Bench::*)()> known{

@@ -98,7 +98,8 @@ void selftest(const Arguments& arguments) {
   const std::array types{DType::f32, DType::bf16, DType::f16};
   for (const DType dtype : types) check.watch([&] { unpack_every_encoding({&device, dtype}); }, false);
   for (const std::string& name : names) {
-    const auto model = open_random_model(name, 2);  // the first and the last layer have every shape of a stack
+    const auto model =
+        open_random_model(name, {.layers = 2});  // the first and the last layer have every shape of a stack
     if (!is_small(*model) && arguments.has("quick")) continue;
     for (const DType dtype : types) {
       if (!is_small(*model) && arguments.has("dtype") &&

@@ -138,6 +138,7 @@ UPSLOPE_OPERATOR(aclnnAddmm, In, In, In, Scalar, Scalar, Out, CubeMath);
 UPSLOPE_OPERATOR(aclnnBatchMatMul, In, In, Out, CubeMath);
 UPSLOPE_OPERATOR(aclnnConvolution, In, In, In, Ints, Ints, Ints, bool, Ints, int64_t, Out, CubeMath);
 UPSLOPE_OPERATOR(aclnnLayerNorm, In, Ints, In, In, double, Out, Out, Out);
+UPSLOPE_OPERATOR(aclnnGroupNorm, In, In, In, int64_t, int64_t, int64_t, int64_t, double, Out, Out, Out);
 UPSLOPE_OPERATOR(aclnnRmsNorm, In, In, double, Out, Out);
 UPSLOPE_OPERATOR(aclnnRotaryPositionEmbedding, In, In, In, int64_t, Out);
 UPSLOPE_OPERATOR(aclnnFlashAttentionScore, In, In, In, In, In, In, In, Ints, double, double, int64_t, int64_t, int64_t,

@@ -32,6 +32,18 @@ void rms_norm(const op::RmsNorm& op, const Tensor& x, const Tensor& weight, cons
   if (op.activation != Activation::none) unary({function_of(op.activation)}, normed, y);
 }
 
+// The operator wants the channels first, and the weights in x's type: so all of it is fp32.
+void group_norm(const op::GroupNorm& op, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& y) {
+  const Tensor planes = f32_temporary(x.transpose(1, 2).shape(), x);
+  const Tensor normed = temporary_like(planes);
+  copy(x.transpose(1, 2), planes);
+  const Shape groups{x.size(0), op.groups};
+  run(cann::aclnnGroupNorm, planes, contiguous(weight), contiguous(bias), x.size(0), x.size(2), x.size(1), op.groups,
+      op.epsilon, normed, f32_temporary(groups, x), f32_temporary(groups, x));
+  if (op.activation != Activation::none) unary({function_of(op.activation)}, normed, planes);
+  copy((op.activation == Activation::none ? normed : planes).transpose(1, 2), y);
+}
+
 bool qk_norm_rotate(const op::QkNormRotate& op, const Tensor& q, const Tensor& k, const Tensor& q_weight,
                     const Tensor& k_weight, const Tensor& rotation, const Tensor& q_out, const Tensor& k_out) {
   constexpr int64_t neighbours_mode = 1;
@@ -92,6 +104,7 @@ std::vector<std::string_view> add_fused_kernels(KernelTable& table) {
   };
   add(layer_norm, cann::aclnnLayerNorm);
   add(norm_modulate, cann::aclnnLayerNorm);
+  add(group_norm, cann::aclnnGroupNorm);
   add(rms_norm, cann::aclnnRmsNorm);
   add(qk_norm_rotate, cann::aclnnRmsNorm, cann::aclnnRotaryPositionEmbedding);
   add(attention, cann::aclnnFlashAttentionScore);

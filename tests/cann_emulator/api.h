@@ -138,6 +138,9 @@ CANN_OPERATOR(aclnnConvolution, const aclTensor* input, const aclTensor* weight,
               const aclIntArray* output_padding, int64_t groups, aclTensor* out, int8_t math);
 CANN_OPERATOR(aclnnLayerNorm, const aclTensor* input, const aclIntArray* shape, const aclTensor* weight,
               const aclTensor* bias, double epsilon, aclTensor* out, aclTensor* mean, aclTensor* rstd);
+CANN_OPERATOR(aclnnGroupNorm, const aclTensor* self, const aclTensor* gamma, const aclTensor* beta, int64_t batch,
+              int64_t channels, int64_t pixels, int64_t groups, double epsilon, aclTensor* out, aclTensor* mean,
+              aclTensor* rstd);
 CANN_OPERATOR(aclnnRmsNorm, const aclTensor* input, const aclTensor* gamma, double epsilon, const aclTensor* out,
               const aclTensor* rstd);
 CANN_OPERATOR(aclnnFlashAttentionScore, const aclTensor* query, const aclTensor* key, const aclTensor* value,

@@ -100,6 +100,9 @@ TEST_F(CannValues, NormsAndRotary) {
   aclTensor* w = tensor({2}, {5, 10});
   expect(LAUNCH(aclnnLayerNorm, x, array({2}), w, tensor({2}, {1, 2}), 0.0, out({2, 1, 2}), nullptr, nullptr),
          {-4, 12, 6, -8});
+  expect(LAUNCH(aclnnGroupNorm, tensor({1, 2, 2}, {1, 1, 7, 7}), w, tensor({2}, {1, 2}), 1, 2, 2, 1, 1e-12,
+                out({1, 2, 2}), blank({1, 1}), blank({1, 1})),
+         {-4, -4, 12, 12});
   expect(LAUNCH(aclnnRmsNorm, x, w, 0.0, out({2, 1, 2}), blank({2, 1, 1})), {1, 14, 7, 2});
   aclTensor* table = tensor({2, 2}, {1, 2, 3, 4});
   expect(LAUNCH(aclnnAdaLayerNorm, x, table, table, nullptr, nullptr, 0.0, out({2, 1, 2})), {-1, 5, 7, -1});

@@ -30,7 +30,7 @@ TEST_F(Generate, WanShapesGivesTheSameClipInEveryForm) {
   const auto made = run({"generate", "--prompt", "a red ball moving left in the snow", "--device", "cpu",
                          "--output_type", "latent", "--json"});
   ASSERT_EQ(made.status, 0) << made.errors;
-  EXPECT_TRUE(contains_all(made.errors, {"demo model", "--model DIR", "192x128, 17 frames", "20/20 steps"}));
+  EXPECT_TRUE(contains_all(made.errors, {"demo model", "pass --model", "192x128, 17 frames", "20/20 steps"}));
   const Json report = Json::parse(made.output);
   EXPECT_EQ(report["seed"], 42);
   EXPECT_EQ(report["guidance_scale"], 2);

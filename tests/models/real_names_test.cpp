@@ -25,7 +25,7 @@ struct Recorder final : WeightSource {
 
   Names listed;
   Names taken;
-  RandomWeights random;
+  RandomWeights random{/*is_blank=*/true};
 };
 
 class RealNames : public testing::Test {

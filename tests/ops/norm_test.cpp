@@ -89,7 +89,7 @@ TEST_P(Norm, RowOfZerosStaysZero) {
 }
 
 TEST_P(Norm, QkNormRotate) {
-  for (const Shape& size : {Shape{2, 9, 3, 14}, {2, 5, 4, 64}, {1, 7, 12, 128}}) {
+  for (const Shape& size : {Shape{2, 69, 3, 14}, {2, 5, 4, 64}, {1, 7, 12, 128}}) {
     const int64_t width = size[2] * size[3];
     const auto [q, k, v] = random(size.with(2, 3 * size[2])).chunk<3>(2);
     const Tensor turning = random_f32({size[1], size[3] / 2, 2});

@@ -72,7 +72,7 @@ TEST_P(Fitting, EveryCellOfATiledDecodeComesFromItsTiles) {
 class RealSizePlan : public testing::Test {
  protected:
   MemoryPlan plan_for(const std::string& name, double gibibytes) {
-    const auto model = open_random_model(name);
+    const auto model = open_random_model(name, {.is_blank = true});
     Settings settings = model->defaults();
     settings.prompt = {""};
     const bool has_image = model->image_use() == ImageUse::needed;

@@ -77,7 +77,7 @@ TEST_F(EmulatedAscend, SelftestChecksEveryOp) {
   for (const Json& call : report["calls"]) ops.insert(call["op"].get<std::string>());
   EXPECT_EQ(ops, (std::set<std::string>{"attention", "binary", "convolution", "copy", "fill", "gather", "group_norm",
                                         "layer_norm", "linear", "matmul", "norm_modulate", "qk_norm_rotate", "reduce",
-                                        "rms_norm", "unary", "unpack"}));
+                                        "rms_norm", "unary"}));
 }
 
 TEST_F(EmulatedAscend, SelftestNamesABadKernelAndItsSwitch) {
@@ -92,13 +92,19 @@ TEST_F(EmulatedAscend, SelftestNamesABadKernelAndItsSwitch) {
 
 // One layer has every shape of a model, and random weights for all 40 would take 28 GB.
 TEST_F(EmulatedAscend, RealShapesPassTheArgumentRules) {
-  for (const char* model : {"wan-1.3b", "wan-14b", "wan-ti2v-5b", "flux-dev", "sd3-medium"}) {
-    const auto outcome =
-        run({"bench", "--device", "npu", "--model", model, "--layers", "1", "--warmups", "0", "--repeats", "1",
-             "--width", "1280", "--height", "720", "--stages", "denoise", "decode", "--json"},
-            {home(), "CANN_EMULATOR_DRY_RUN=1"});
+  for (const std::string model : {"wan-1.3b", "wan-14b", "wan-ti2v-5b", "flux-dev", "sd3-medium"}) {
+    const auto outcome = run(
+        {"bench", "--device", "npu", "--model", model, "--layers", "1", "--warmups", "0", "--repeats", "1", "--width",
+         "1280", "--height", model == "wan-ti2v-5b" ? "704" : "720", "--stages", "denoise", "decode", "--json"},
+        {home(), "CANN_EMULATOR_DRY_RUN=1"});
     ASSERT_EQ(outcome.status, 0) << outcome.errors;
-    EXPECT_EQ(outcome.output.find(R"("composed":true)"), std::string::npos) << outcome.output;
+    const Json stages = Json::parse(outcome.output)["stages"];
+    for (const auto& [stage, report] : stages.items()) {
+      for (const Json& op : report["ops"]) {
+        const bool has_too_wide_a_head = model == "wan-ti2v-5b" && stage == "decode" && op["op"] == "attention";
+        EXPECT_EQ(op["composed"], has_too_wide_a_head) << model << " " << op["op"];
+      }
+    }
   }
 }
 

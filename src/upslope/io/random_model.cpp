@@ -8,7 +8,8 @@ namespace {
 
 class RandomModel final : public ModelFiles {
  public:
-  RandomModel(std::string name, Json configs) : name_(std::move(name)), configs_(std::move(configs)) {}
+  RandomModel(std::string name, Json configs, bool is_blank)
+      : name_(std::move(name)), configs_(std::move(configs)), is_blank_(is_blank) {}
 
   std::string name() const override { return name_; }
   Config index() const override { return config("index"); }
@@ -18,7 +19,7 @@ class RandomModel final : public ModelFiles {
   }
 
   std::shared_ptr<WeightSource> weights(const std::string& /*part*/) const override {
-    return std::make_shared<RandomWeights>();
+    return std::make_shared<RandomWeights>(is_blank_);
   }
 
   Tokenizer tokenizer(const std::string& /*part*/) const override {
@@ -31,19 +32,20 @@ class RandomModel final : public ModelFiles {
  private:
   std::string name_;
   Json configs_;
+  bool is_blank_;
 };
 
 }  // namespace
 
 std::shared_ptr<const ModelFiles> random_model(std::string name, std::string_view configs,
-                                               std::optional<int64_t> layers) {
+                                               const RandomModelOptions& options) {
   Json json = parse_json_object(configs, name);
   for (Json& part : json) {
     for (const char* key : {"num_layers", "num_single_layers", "num_hidden_layers"}) {
-      if (layers && part.contains(key)) part[key] = std::min(*layers, part[key].get<int64_t>());
+      if (options.layers && part.contains(key)) part[key] = std::min(*options.layers, part[key].get<int64_t>());
     }
   }
-  return std::make_shared<RandomModel>(std::move(name), std::move(json));
+  return std::make_shared<RandomModel>(std::move(name), std::move(json), options.is_blank);
 }
 
 }  // namespace upslope

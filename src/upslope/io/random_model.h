@@ -6,9 +6,14 @@
 
 namespace upslope {
 
+struct RandomModelOptions {
+  std::optional<int64_t> layers{};  // cuts every stack of blocks
+  bool is_blank = false;            // for plans, which read no weight
+};
+
 /// A model with random weights, whose tokenizers make a token of each byte. `configs` is a JSON object that holds
-/// each part's config under its name, and perhaps model_index.json under "index". `layers` cuts every stack of blocks.
+/// each part's config under its name, and perhaps model_index.json under "index".
 std::shared_ptr<const ModelFiles> random_model(std::string name, std::string_view configs,
-                                               std::optional<int64_t> layers = {});
+                                               const RandomModelOptions& options);
 
 }  // namespace upslope

@@ -1,8 +1,11 @@
 #include "upslope/io/random_weights.h"
 
+#include <sys/mman.h>
+
 #include <bit>
 #include <cmath>
 
+#include "upslope/core/error.h"
 #include "upslope/core/interrupt.h"
 
 namespace upslope {
@@ -12,9 +15,17 @@ struct Values final : HostMemory {
   std::vector<uint16_t> bits;
 };
 
+Weight blank(const Shape& shape) {
+  constexpr int64_t most_bytes = int64_t{4} << 30;
+  static const void* const zeros = mmap(nullptr, most_bytes, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  require<Error>(zeros != MAP_FAILED && 2 * shape.count() <= most_bytes, "there is no room for a weight of {}", shape);
+  return {{shape, DType::bf16}, static_cast<const std::byte*>(zeros), std::make_shared<HostMemory>()};
+}
+
 }  // namespace
 
 Weight RandomWeights::take(const std::string& name, const Shape& shape) {
+  if (is_blank_) return blank(shape);
   if (const auto found = drawn_.find(name); found != drawn_.end()) return found->second;
   throw_if_interrupted();
   const bool is_norm = name.ends_with("gamma") || (shape.rank() == 1 && name.ends_with("weight"));

@@ -6,7 +6,6 @@
 
 #include "upslope/core/error.h"
 #include "upslope/core/platform.h"
-#include "upslope/io/random_model.h"
 #include "upslope/models/flux/model.h"
 #include "upslope/models/sd3/model.h"
 #include "upslope/models/wan/model.h"
@@ -41,10 +40,10 @@ std::vector<std::string> random_model_names() {
   return names;
 }
 
-std::shared_ptr<const Model> open_random_model(const std::string& name, std::optional<int64_t> layers) {
+std::shared_ptr<const Model> open_random_model(const std::string& name, const RandomModelOptions& options) {
   for (const Family& family : families()) {
     for (const auto& [known, configs] : family.random) {
-      if (known == name) return family.open(*random_model(name, configs, layers));
+      if (known == name) return family.open(*random_model(name, configs, options));
     }
   }
   throw ArgumentError("there is no random model called {}", name);

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "upslope/io/random_model.h"
 #include "upslope/models/model.h"
 
 namespace upslope {
@@ -13,8 +14,8 @@ void require_known_model(const Config& index);
 std::shared_ptr<const Model> open_model(const ModelFiles& files);
 
 std::vector<std::string> random_model_names();
-/// One of those, with random weights. `layers` cuts each stack of blocks.
-std::shared_ptr<const Model> open_random_model(const std::string& name, std::optional<int64_t> layers = {});
+/// One of those, with random weights.
+std::shared_ptr<const Model> open_random_model(const std::string& name, const RandomModelOptions& options = {});
 
 /// Where the bundled wan-shapes is.
 std::filesystem::path demo_folder();

@@ -49,6 +49,40 @@ aclnnStatus aclnnLayerNormGetWorkspaceSize(const aclTensor* input, const aclIntA
 }
 CANN_SECOND_PHASE(aclnnLayerNorm)
 
+aclnnStatus aclnnGroupNormGetWorkspaceSize(const aclTensor* self, const aclTensor* gamma, const aclTensor* beta,
+                                           int64_t batch, int64_t channels, int64_t pixels, int64_t groups,
+                                           double epsilon, aclTensor* out, aclTensor* mean, aclTensor* rstd,
+                                           uint64_t* size, aclOpExecutor** executor) {
+  return prepare("aclnnGroupNorm", size, executor, [&](Call& call) -> Work {
+    const View x = call.input("self", self, {.min_rank = 2});
+    check(x.shape[0] == batch && x.shape[1] == channels && x.count() == batch * channels * pixels, "self is ", x.shape,
+          ", which N, C and HxW do not describe");
+    check(groups > 0 && channels % groups == 0, "group must divide C");
+    check(epsilon > 0, "eps must be positive");
+    const Rule same{.types = only(x.type)};
+    const View w = call.input("gamma", gamma, same);
+    const View b = call.input("beta", beta, same);
+    check_shape(w, {channels});
+    check_shape(b, {channels});
+    const View y = call.output("out", out, x.shape, same);
+    const View means = call.output("meanOut", mean, {batch, groups}, same);
+    const View rstds = call.output("rstdOut", rstd, {batch, groups}, same);
+    return [=] {
+      auto values = read(x);
+      const RowStatistics statistics = normalise(values, channels / groups * pixels, true, epsilon, {}, {});
+      const auto weights = read(w);
+      const auto biases = read(b);
+      for (int64_t i = 0; i < x.count(); ++i) {
+        values[i] = (values[i] * weights[i / pixels % channels]) + biases[i / pixels % channels];
+      }
+      write(y, values);
+      write(means, statistics.mean);
+      write(rstds, statistics.rstd);
+    };
+  });
+}
+CANN_SECOND_PHASE(aclnnGroupNorm)
+
 aclnnStatus aclnnRmsNormGetWorkspaceSize(const aclTensor* input, const aclTensor* gamma, double epsilon,
                                          const aclTensor* out, const aclTensor* rstd, uint64_t* size,
                                          aclOpExecutor** executor) {
