@@ -8,7 +8,15 @@
 namespace upslope {
 namespace {
 
-std::string from_base64(std::string_view text) {
+// The fields of one unit of the double array.
+uint32_t label(uint32_t unit) { return unit & 0x800000ffU; }
+uint32_t offset(uint32_t unit) { return (unit >> 10) << ((unit & 0x200U) >> 6); }
+bool ends_a_rule(uint32_t unit) { return (unit & 0x100U) != 0; }
+uint32_t value(uint32_t unit) { return unit & 0x7fffffffU; }
+
+}  // namespace
+
+CharacterMap CharacterMap::from_base64(std::string_view text) {
   constexpr std::string_view alphabet = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
   std::string bytes;
   size_t bits = 0;
@@ -20,19 +28,10 @@ std::string from_base64(std::string_view text) {
     pending += 6;
     if (pending >= 8) bytes += static_cast<char>(bits >> (pending -= 8));
   }
-  return bytes;
+  return CharacterMap(bytes);
 }
 
-// The fields of one unit of the double array.
-uint32_t label(uint32_t unit) { return unit & 0x800000ffU; }
-uint32_t offset(uint32_t unit) { return (unit >> 10) << ((unit & 0x200U) >> 6); }
-bool ends_a_rule(uint32_t unit) { return (unit & 0x100U) != 0; }
-uint32_t value(uint32_t unit) { return unit & 0x7fffffffU; }
-
-}  // namespace
-
-CharacterMap::CharacterMap(std::string_view base64) {
-  const std::string bytes = from_base64(base64);
+CharacterMap::CharacterMap(std::string_view bytes) {
   uint32_t trie_bytes = 0;
   if (bytes.size() > sizeof(trie_bytes)) std::memcpy(&trie_bytes, bytes.data(), sizeof(trie_bytes));
   require<Error>(trie_bytes >= sizeof(uint32_t) && trie_bytes <= bytes.size() - sizeof(trie_bytes),

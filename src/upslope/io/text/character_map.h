@@ -11,7 +11,8 @@ namespace upslope {
 /// SentencePiece's compiled normalisation rules, applied as Hugging Face's "Precompiled" normaliser applies them.
 class CharacterMap {
  public:
-  explicit CharacterMap(std::string_view base64);
+  explicit CharacterMap(std::string_view bytes);
+  static CharacterMap from_base64(std::string_view text);
 
   std::string apply(std::string_view text) const;
 

@@ -1,8 +1,10 @@
 #include <sentencepiece_processor.h>
 
 #include "upslope/core/error.h"
+#include "upslope/io/formats/byte_reader.h"
 #include "upslope/io/json.h"
 #include "upslope/io/mapped_file.h"
+#include "upslope/io/text/character_map.h"
 #include "upslope/io/text/regex.h"
 #include "upslope/io/text/tokenizer.h"
 #include "upslope/io/text/unigram.h"
@@ -27,35 +29,94 @@ void add_sentinels(const std::filesystem::path& config, const sentencepiece::Sen
   }
 }
 
-/// The library only normalises: where two splits of a word score the same, it picks another than transformers does.
-auto splitter(const std::shared_ptr<sentencepiece::SentencePieceProcessor>& model) {
+uint64_t read_varint(ByteReader& in) {
+  uint64_t value = 0;
+  for (int shift = 0; shift < 64; shift += 7) {
+    const uint64_t byte = in.number<uint8_t>();
+    value |= (byte & 0x7f) << shift;
+    if (byte < 0x80) return value;
+  }
+  throw Error("a number has over ten bytes");
+}
+
+/// One field of a protocol buffer.
+struct Field {
+  uint64_t number;
+  std::string_view value;  // of text or a message
+  std::string_view whole;
+};
+
+Field read_field(ByteReader& in) {
+  const std::string_view start = in.rest();
+  const uint64_t tag = read_varint(in);
+  std::string_view value;
+  switch (tag % 8) {
+    case 0: read_varint(in); break;
+    case 1: in.bytes(8); break;
+    case 2: value = in.bytes(read_varint(in)); break;
+    case 5: in.bytes(4); break;
+    default: throw Error("a field has the wire type {}", tag % 8);
+  }
+  return {tag / 8, value, start.substr(0, start.size() - in.rest().size())};
+}
+
+/// The library trusts the offsets in a normaliser's rules, and crashes on damaged ones. So it gets only the vocabulary.
+std::optional<CharacterMap> load_without_rules(std::string_view bytes, sentencepiece::SentencePieceProcessor& model) {
+  constexpr uint64_t pieces = 1;
+  constexpr uint64_t trainer_spec = 2;
+  constexpr uint64_t normalizer_spec = 3;
+  constexpr uint64_t precompiled_charsmap = 2;
+  std::string vocabulary;
+  std::optional<CharacterMap> rules;
+  for (ByteReader in(bytes); !in.rest().empty();) {
+    const Field field = read_field(in);
+    if (field.number == pieces || field.number == trainer_spec) vocabulary += field.whole;
+    for (ByteReader spec(field.value); field.number == normalizer_spec && !spec.rest().empty();) {
+      const Field inner = read_field(spec);
+      if (inner.number == precompiled_charsmap && !inner.value.empty()) rules.emplace(inner.value);
+    }
+  }
+  require<Error>(model.LoadFromSerializedProto(vocabulary).ok() && model.eos_id() >= 0, "its pieces are not valid");
+  return rules;
+}
+
+/// Not the library's: where two splits of a word score the same, it picks another than transformers does.
+auto splitter(const sentencepiece::SentencePieceProcessor& model, const std::optional<CharacterMap>& rules) {
   std::vector<std::pair<std::string, double>> pieces;
   bool has_bytes = false;
-  for (int id = 0; id < model->GetPieceSize(); ++id) {
-    pieces.emplace_back(model->IdToPiece(id), model->GetScore(id));
-    has_bytes = has_bytes || model->IsByte(id);
+  for (int id = 0; id < model.GetPieceSize(); ++id) {
+    pieces.emplace_back(model.IdToPiece(id), model.GetScore(id));
+    has_bytes = has_bytes || model.IsByte(id);
   }
-  const auto unigram = std::make_shared<Unigram>(pieces, model->unk_id(), has_bytes);
-  return [model, unigram](std::string_view text, Tokens& tokens) {
+  const auto unigram = std::make_shared<Unigram>(pieces, model.unk_id(), has_bytes);
+  return [rules, unigram](std::string_view text, Tokens& tokens) {
     static const Regex word(R"([^▁\p{White_Space}]+)");
-    for (const std::string& each : word.matches(model->Normalize(text))) unigram->append("▁" + each, tokens);
+    for (const std::string& each : word.matches(rules ? rules->apply(text) : text)) unigram->append("▁" + each, tokens);
   };
 }
 
 }  // namespace
 
 Tokenizer::Vocabulary read_sentencepiece_model(const std::filesystem::path& path) {
-  const auto model = std::make_shared<sentencepiece::SentencePieceProcessor>();
-  const auto status = model->LoadFromSerializedProto(MappedFile(path).text());
-  require_input(status.ok() && model->eos_id() >= 0,
-                "{} is cut short or is not a T5 SentencePiece model. Download it again", path.string());
-
-  std::vector<Tokenizer::AddedToken> added;
-  for (int id = 0; id < model->GetPieceSize(); ++id) {
-    if (model->IsControl(id) || model->IsUnknown(id)) added.push_back({.text = model->IdToPiece(id), .id = id});
+  constexpr size_t most_bytes = 16'000'000;
+  const MappedFile file(path);
+  require_input(file.text().size() <= most_bytes, "{} has {} bytes; the limit is {}. Check that it is the right file",
+                path.string(), file.text().size(), most_bytes);
+  sentencepiece::SentencePieceProcessor model;
+  Tokenizer::Vocabulary vocabulary{};
+  try {
+    const std::optional<CharacterMap> rules = load_without_rules(file.text(), model);
+    vocabulary.append = splitter(model, rules);
+  } catch (const Error& error) {
+    throw InputError("{} is cut short or is not a T5 SentencePiece model: {}. Download it again", path.string(),
+                     error.what());
   }
-  add_sentinels(path.parent_path() / "tokenizer_config.json", *model, added);
-  return {.append = splitter(model), .added = std::move(added), .end_of_text = model->eos_id()};
+  for (int id = 0; id < model.GetPieceSize(); ++id) {
+    if (model.IsControl(id) || model.IsUnknown(id)) vocabulary.added.push_back({.text = model.IdToPiece(id), .id = id});
+  }
+  add_sentinels(path.parent_path() / "tokenizer_config.json", model, vocabulary.added);
+  vocabulary.end_of_text = model.eos_id();
+  return vocabulary;
 }
 
 }  // namespace upslope

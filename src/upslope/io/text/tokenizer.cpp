@@ -26,7 +26,11 @@ Tokenizer::Tokenizer(const std::filesystem::path& folder) {
 Tokens Tokenizer::encode(std::string_view text, int64_t most) const {
   Tokens tokens;
   if (vocabulary_.start_of_text) tokens.push_back(*vocabulary_.start_of_text);
-  append_tokens(vocabulary_, text, tokens);
+  try {
+    append_tokens(vocabulary_, text, tokens);
+  } catch (const Error& error) {  // a damaged rule shows only when some text meets it
+    throw InputError("{} cannot split the prompt: {}. Download it again", file_.string(), error.what());
+  }
   tokens.resize(static_cast<size_t>(std::min<int64_t>(std::ssize(tokens), most - 1)));
   tokens.push_back(vocabulary_.end_of_text);
   return tokens;

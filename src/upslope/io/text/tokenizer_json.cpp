@@ -50,7 +50,7 @@ void add_steps(const Json& json, std::vector<Step>& steps) {
     for (const Json& step : json.at(json.contains("normalizers") ? "normalizers" : "pretokenizers"))
       add_steps(step, steps);
   } else if (type == "Precompiled") {
-    const CharacterMap map(json.at("precompiled_charsmap").get_ref<const std::string&>());
+    const auto map = CharacterMap::from_base64(json.at("precompiled_charsmap").get_ref<const std::string&>());
     steps.emplace_back([map](const std::string& text) { return Words{map.apply(text)}; });
     steps.push_back(splitting_at_space());  // as in transformers' T5Tokenizer, whatever the file says
   } else if (type == "NFKC") {
