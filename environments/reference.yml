@@ -10,5 +10,7 @@ dependencies:
       - transformers==5.17.0
       - accelerate
       - ftfy==6.3.1
+      - gguf==0.19.0
+      - peft==0.22.0
       - protobuf
       - sentencepiece

@@ -4,7 +4,7 @@ include(GoogleTest)
 add_subdirectory(cann_emulator)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX /cann_emulator/)
+list(FILTER sources EXCLUDE REGEX "/tests/(cann_emulator|fuzz)/")
 add_executable(upslope_tests ${sources})
 target_include_directories(upslope_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(upslope_tests PRIVATE upslope GTest::gtest_main)

@@ -6,6 +6,7 @@
 #include "support/device_test.h"
 #include "support/files.h"
 #include "upslope/core/platform.h"
+#include "upslope/io/safetensors.h"
 
 namespace upslope::test {
 namespace {

@@ -4,84 +4,55 @@
 
 #include "upslope/core/error.h"
 #include "upslope/core/interrupt.h"
-#include "upslope/io/json.h"
+#include "upslope/io/layouts/part_files.h"
 
 namespace upslope {
+namespace {
 
-namespace fs = std::filesystem;
-
-Checkpoint::Checkpoint(fs::path folder, const std::string& stem) : folder_(std::move(folder)) {
-  for (const std::string_view variant : {"", ".bf16", ".fp16"}) {
-    const fs::path index = folder_ / fmt::format("{}.safetensors.index{}.json", stem, variant);
-    const fs::path single = folder_ / fmt::format("{}{}.safetensors", stem, variant);
-    if (is_named(index)) {
-      add_shards(index);
-    } else if (is_named(single)) {
-      add_file(single);
-    }
-    if (!files_.empty()) return;
-  }
-  throw InputError(
-      "{0}.safetensors is missing, and so is {0}.safetensors.index.json, which would name its shards. "
-      "Download this part of the model as safetensors",
-      (folder_ / stem).string());
+void require_finite_values(const Piece& piece) {
+  require_input(piece.weight(piece.shape.rank() == 0 ? Shape{1} : piece.shape).is_finite(),
+                "{} in {} holds a NaN or an infinity. Download or convert it again", piece.tensor.name,
+                piece.tensor.file);
 }
 
-void Checkpoint::add_file(const fs::path& path) {
-  for (const auto& [name, entry] : files_.emplace_back(path).entries()) {
-    const auto [known, added] = file_of_.emplace(name, files_.size() - 1);
-    require_input(added, "{} and {} both hold {}, so they are shards of different checkpoints. Download them again",
-                  files_[known->second].path().string(), path.string(), excerpt(name));
-  }
-}
+}  // namespace
 
-void Checkpoint::add_shards(const fs::path& index) {
-  const Json weight_map = read_json_object(index).value("weight_map", Json());
-  require_input(weight_map.is_object() && !weight_map.empty(), "{} has no weight_map. Download it again",
-                index.string());
-  std::set<std::string> shards;
-  for (const auto& [name, value] : weight_map.items()) {
-    const std::string shard = value.is_string() ? value.get<std::string>() : "";
-    require_input(!shard.empty() && fs::path(shard).filename() == shard,
-                  "{} names the shard {}, which is not a file name in its folder. Download it again", index.string(),
-                  excerpt(value));
-    if (shards.insert(shard).second) add_file(folder_ / shard);
-    require_input(has(name), "{} lacks {}, which {} puts there. Download both again", (folder_ / shard).string(),
-                  excerpt(name), index.string());
-  }
-}
+Checkpoint::Checkpoint(const std::filesystem::path& folder, const std::string& stem)
+    : Checkpoint(in_diffusers_names(read_part_folder(folder, stem)), folder / "config.json") {}
 
 Weight Checkpoint::take(const std::string& name, const Shape& shape) {
-  const auto found = file_of_.find(name);
-  require_input(found != file_of_.end(),
-                "{} asks for {} {}, which the weights beside it lack. Use the config and the weights of one model",
-                config_path(), name, shape);
-  const Safetensors& file = files_[found->second];
-  Weight weight = file.weight(name);
-  require_input(weight.shape() == shape,
-                "{} in {} is {}, but {} asks for {}. Use the config and the weights of one model", name,
-                file.path().string(), weight.shape(), config_path(), shape);
+  const auto found = weights_.find(name);
+  require_input(found != weights_.end(),
+                "{} asks for {} {}, which the weights lack. Use the config and the weights of one model", config_, name,
+                shape);
+  const Piece& stored = found->second.base;
+  require_input(stored.fits(shape), "{} in {} is {}, but {} asks for {}. Use the config and the weights of one model",
+                name, stored.tensor.file, stored.shape, config_, shape);
   taken_.insert(name);
-  return weight;
+  return found->second.weight(shape);
 }
 
 void Checkpoint::require_all_taken(std::span<const std::string_view> unneeded) const {
-  for (const auto& entry : file_of_) {
+  for (const auto& entry : weights_) {
     const std::string& name = entry.first;
     if (taken_.contains(name) || std::ranges::any_of(unneeded, [&](auto start) { return name.starts_with(start); })) {
       continue;
     }
-    throw InputError("{} holds {}, for which {} has no place. Use the config and the weights of one model",
-                     files_[entry.second].path().string(), excerpt(name), config_path());
+    const StoredTensor& stored = entry.second.base.tensor;
+    throw InputError("{} holds {}, for which {} has no place. Use the config and the weights of one model", stored.file,
+                     quote(stored.name), config_);
   }
 }
 
 void Checkpoint::require_finite() const {
   for (const std::string& name : taken_) {
     throw_if_interrupted();
-    const Safetensors& file = files_[file_of_.at(name)];
-    require_input(file.weight(name).is_finite(), "{} in {} holds a NaN or an infinity. Download or convert it again",
-                  name, file.path().string());
+    const PartWeight& weight = weights_.at(name);
+    require_finite_values(weight.base);
+    for (const PartWeight::Update& update : weight.updates) {
+      require_finite_values(update.up);
+      if (update.down) require_finite_values(Piece(*update.down));
+    }
   }
 }
 

@@ -3,6 +3,8 @@
 #include "upslope/core/error.h"
 #include "upslope/io/checkpoint.h"
 #include "upslope/io/json.h"
+#include "upslope/io/layouts/wan_folder.h"
+#include "upslope/io/lora/apply.h"
 #include "upslope/io/mapped_file.h"
 
 namespace upslope {
@@ -10,47 +12,95 @@ namespace {
 
 namespace fs = std::filesystem;
 
-class DiffusersFolder final : public ModelFiles {
+class ModelFolder final : public ModelFiles {
  public:
-  explicit DiffusersFolder(ModelRequest request)
-      : request_(std::move(request)), index_(request_.folder / "model_index.json") {}
+  ModelFolder(const ModelRequest& request, bool is_wans_own)
+      : folder_(request.folder),
+        is_wans_own_(is_wans_own),
+        index_(is_wans_own ? wan_folder::bare_index(folder_) : Config(folder_ / "model_index.json")),
+        paths_(request.parts) {
+    if (is_wans_own) paths_.merge(wan_folder::parts(folder_));
+    for (const auto& [part, path] : paths_) {
+      if (!path.empty()) opened_.emplace(part, open_other_part(folder_, index_, part, path));
+    }
+    const bool has_new_transformer = paths_.contains("transformer") || paths_.contains("transformer_2");
+    if (index_.text("_class_name", "").starts_with("Wan") && has_new_transformer) {
+      index_ = wan_folder::fitted_index(*this, opened_.contains("vae"));
+      if (!is_listed("image_encoder")) paths_["image_encoder"].clear();
+    }
+    if (!request.loras.empty()) add_loras(request.loras);
+  }
 
-  std::string name() const override { return fs::canonical(request_.folder).filename(); }
+  std::string name() const override { return fs::canonical(folder_).filename(); }
   Config index() const override { return index_; }
 
   bool has(const std::string& part) const override {
-    if (const auto named = request_.parts.find(part); named != request_.parts.end()) return !named->second.empty();
-    return index_.has(part) && index_.json()[part] != Json::array({nullptr, nullptr});
+    const auto named = paths_.find(part);
+    return named != paths_.end() ? !named->second.empty() : is_listed(part);
   }
 
   Config config(const std::string& part) const override {
-    if (part == "scheduler") return Config(request_.folder / part / "scheduler_config.json");
-    return Config(request_.folder / part / (part == "image_processor" ? "preprocessor_config.json" : "config.json"));
+    if (opened_.contains(part)) return opened_.at(part).config;
+    if (part == "scheduler") {
+      const fs::path file = folder_ / part / "scheduler_config.json";
+      return is_wans_own_ && !is_named(file) ? wan_folder::scheduler(index_) : Config(file);
+    }
+    if (part == "image_processor") {
+      const fs::path file = folder_ / part / "preprocessor_config.json";
+      const auto encoder = opened_.find("image_encoder");
+      return encoder != opened_.end() && !is_named(file) ? wan_folder::image_processor(encoder->second.config)
+                                                         : Config(file);
+    }
+    return Config(folder_ / part / "config.json");
   }
 
   std::shared_ptr<WeightSource> weights(const std::string& part) const override {
-    const bool is_encoder = part.find("encoder") != std::string::npos;
-    return std::make_shared<Checkpoint>(request_.folder / part, is_encoder ? "model" : "diffusion_pytorch_model");
+    Part opened = opened_.contains(part) ? opened_.at(part) : open_own_part(folder_, part);
+    return std::make_shared<Checkpoint>(std::move(opened.weights), opened.config.origin());
   }
 
-  Tokenizer tokenizer(const std::string& part) const override { return Tokenizer(request_.folder / part); }
+  Tokenizer tokenizer(const std::string& part) const override {
+    return Tokenizer(is_wans_own_ ? wan_folder::tokenizer(folder_) : folder_ / part);
+  }
+
+  std::vector<std::string> warnings() const override { return warnings_; }
 
  private:
-  ModelRequest request_;
+  bool is_listed(const std::string& part) const {
+    return index_.has(part) && index_.json()[part] != Json::array({nullptr, nullptr});
+  }
+
+  void add_loras(const std::vector<ModelRequest::Lora>& loras) {
+    for (const std::string& part : replaceable_parts) {
+      if (has(part) && !opened_.contains(part)) opened_.emplace(part, open_own_part(folder_, part));
+    }
+    for (const ModelRequest::Lora& lora : loras) {
+      if (const auto warning = apply_lora(lora, opened_)) warnings_.push_back(*warning);
+    }
+  }
+
+  fs::path folder_;
+  bool is_wans_own_;
   Config index_;
+  std::map<std::string, fs::path> paths_;  // of the parts that are not where diffusers keeps them
+  Parts opened_;
+  std::vector<std::string> warnings_;
 };
 
 }  // namespace
 
 std::shared_ptr<const ModelFiles> open_model_files(const ModelRequest& request) {
   std::error_code unreadable;
-  require_input(fs::is_directory(request.folder, unreadable), "--model {} is not a folder. Name a model's top folder",
+  require_input(fs::is_directory(request.folder, unreadable),
+                "--model {} is not a folder. Name a model's top folder, and a single file with a flag such as "
+                "--transformer",
                 request.folder.string());
-  require_input(is_named(request.folder / "model_index.json"),
-                "--model {} has no model_index.json, so it is not in diffusers' layout. Download the model's "
-                "\"-Diffusers\" edition, and name its top folder",
+  const bool has_index = is_named(request.folder / "model_index.json");
+  require_input(has_index || wan_folder::is_one(request.folder),
+                "--model {} has no model_index.json, and is not one of Wan's own folders. Name the top folder of a "
+                "model in either layout",
                 request.folder.string());
-  return std::make_shared<DiffusersFolder>(request);
+  return std::make_shared<ModelFolder>(request, !has_index);
 }
 
 }  // namespace upslope

@@ -46,7 +46,7 @@ struct ModelRequest {
   std::vector<Lora> loras{};
 };
 
-/// Checks every file's header, and reads no weight.
+/// Checks the header of every file that the request names, and reads no weight. docs/checkpoints.md has the layouts.
 std::shared_ptr<const ModelFiles> open_model_files(const ModelRequest& request);
 
 }  // namespace upslope

@@ -1,0 +1,116 @@
+#include "upslope/io/layouts/part.h"
+
+#include <algorithm>
+
+#include "upslope/core/error.h"
+#include "upslope/io/json.h"
+#include "upslope/io/layouts/part_files.h"
+#include "upslope/io/layouts/sizes.h"
+#include "upslope/io/layouts/wan_folder.h"
+#include "upslope/io/mapped_file.h"
+
+namespace upslope {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Slot {
+  std::string_view family;  // how the pipeline's class starts
+  std::string_view part;
+  PartKind kind;
+  const char* config = "{}";  // what shapes cannot tell, for a folder with no config of this part
+};
+
+const std::vector<Slot> slots{
+    {"Wan", "transformer", PartKind::wan_transformer},
+    {"Wan", "transformer_2", PartKind::wan_transformer},
+    {"Wan", "vae", PartKind::wan_vae},
+    {"Wan", "text_encoder", PartKind::t5, R"({"model_type": "umt5"})"},
+    {"Wan", "image_encoder", PartKind::clip_vision},
+    {"Flux", "transformer", PartKind::flux_transformer},
+    {"Flux", "vae", PartKind::image_vae, R"({"scaling_factor": 0.3611, "shift_factor": 0.1159})"},
+    {"Flux", "text_encoder", PartKind::clip_text, R"({"eos_token_id": 2})"},
+    {"Flux", "text_encoder_2", PartKind::t5, R"({"model_type": "t5"})"},
+    {"StableDiffusion3", "transformer", PartKind::sd3_transformer},
+    {"StableDiffusion3", "vae", PartKind::image_vae, R"({"scaling_factor": 1.5305, "shift_factor": 0.0609})"},
+    {"StableDiffusion3", "text_encoder", PartKind::clip_text, R"({"eos_token_id": 2})"},
+    {"StableDiffusion3", "text_encoder_2", PartKind::clip_text, R"({"eos_token_id": 2})"},
+    {"StableDiffusion3", "text_encoder_3", PartKind::t5, R"({"model_type": "t5"})"},
+};
+
+Slot slot_for(const Config& index, const std::string& part) {
+  const std::string pipeline = index.text("_class_name", "");
+  const auto slot =
+      std::ranges::find_if(slots, [&](const Slot& s) { return pipeline.starts_with(s.family) && s.part == part; });
+  require_input(slot != slots.end(), "{} is a {}, for which Upslope knows no {}. Leave out --{}", index.origin(),
+                quote(pipeline), part, part);
+  return *slot;
+}
+
+/// The first that is there. Wan's own folders keep the transformer's at the top, or in one folder for each.
+Config first_config(const fs::path& folder, const Slot& slot, const fs::path& beside) {
+  std::vector<fs::path> places{beside, folder / slot.part};
+  if (slot.kind == PartKind::wan_transformer) {
+    places.insert(places.end(), {folder / "transformer", folder / "high_noise_model", folder});
+  }
+  for (const fs::path& place : places) {
+    if (!place.empty() && is_named(place / "config.json")) {
+      return wan_folder::in_diffusers_keys(Config(place / "config.json"));
+    }
+  }
+  return {Json::parse(slot.config), folder};
+}
+
+/// Encoders whose names are alike, but which give a model nonsense in each other's place.
+void require_same_encoder(const Config& own, const Config& fitted, const Slot& slot, const fs::path& path) {
+  if (slot.kind == PartKind::t5) {
+    const bool is_umt5 = fitted.text("model_type", "") == "umt5";
+    require_input(is_umt5 == (own.text("model_type", "") == "umt5"),
+                  "{} seems to hold {}, but this model's {} is {}. Name another file with --{}", path.string(),
+                  is_umt5 ? "umT5" : "T5", slot.part, is_umt5 ? "T5" : "umT5", slot.part);
+  } else if (slot.kind == PartKind::clip_text) {
+    const int64_t width = fitted.size("hidden_size", 0);
+    require_input(
+        width == own.size("hidden_size", width),
+        "{} seems to hold a CLIP that is {} wide, but this model's {} is {} wide. Name another file with --{}",
+        path.string(), width, slot.part, own.size("hidden_size", width), slot.part);
+  }
+}
+
+PartWeight identity(int64_t size) {
+  std::vector<float> values(static_cast<size_t>(size * size));
+  for (int64_t i = 0; i < size; ++i) values[i * (size + 1)] = 1;
+  const Weight::Slice held = Weight({size, size}, std::move(values)).slices()[0];
+  return {Piece({.dtype = "F32", .shape = {size, size}, .data = held.bytes.data(), .memory = held.memory})};
+}
+
+/// FLUX.1 has no use for CLIP's projection. Stability's files leave out CLIP-L's, which is the identity.
+void settle_projection(PartWeights& weights, const Slot& slot) {
+  constexpr int64_t widest = 4096;
+  const std::string name = "text_projection.weight";
+  const auto norm = weights.find("text_model.final_layer_norm.weight");
+  if (slot.family == "Flux") {
+    weights.erase(name);
+  } else if (slot.part == "text_encoder" && !weights.contains(name) && norm != weights.end()) {
+    weights.emplace(name, identity(std::min(norm->second.base.shape.count(), widest)));
+  }
+}
+
+}  // namespace
+
+Part open_own_part(const fs::path& folder, const std::string& name) {
+  PartWeights weights = in_diffusers_names(read_part_folder(folder / name, stem_of(name)));
+  const PartKind kind = kind_of(names_in(weights));
+  return {kind, std::move(weights), Config(folder / name / "config.json")};
+}
+
+Part open_other_part(const fs::path& folder, const Config& index, const std::string& name, const fs::path& path) {
+  const Slot slot = slot_for(index, name);
+  PartWeights weights = read_part(path, name, slot.kind);
+  if (slot.kind == PartKind::clip_text) settle_projection(weights, slot);
+  Config config = fitted_to_shapes(first_config(folder, slot, own_folder_of(path)), slot.kind, weights, path);
+  require_same_encoder(first_config(folder, slot, {}), config, slot, path);
+  return {slot.kind, std::move(weights), std::move(config)};
+}
+
+}  // namespace upslope

@@ -1,0 +1,146 @@
+#include "upslope/io/layouts/part_files.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "upslope/core/error.h"
+#include "upslope/io/formats/scales.h"
+#include "upslope/io/formats/tensor_file.h"
+#include "upslope/io/json.h"
+#include "upslope/io/mapped_file.h"
+
+namespace upslope {
+namespace {
+
+namespace fs = std::filesystem;
+
+StoredTensors read_shards(const fs::path& index) {
+  const Json weight_map = read_json_object(index).value("weight_map", Json());
+  require_input(weight_map.is_object() && !weight_map.empty(), "{} has no weight_map. Download it again",
+                index.string());
+  StoredTensors tensors;
+  Names shards;
+  for (const auto& [name, value] : weight_map.items()) {
+    const std::string shard = value.is_string() ? value.get<std::string>() : "";
+    require_input(
+        !shard.empty() && shard != ".." && shard.find_first_of(std::string_view("/\0", 2)) == std::string::npos,
+        "{} names the shard {}, which is not a file name in its folder. Download it again", index.string(),
+        excerpt(value));
+    const fs::path path = index.parent_path() / shard;
+    if (shards.insert(shard).second) {
+      StoredTensors more = read_tensor_file(path).tensors;
+      tensors.merge(more);
+      if (!more.empty()) {
+        const std::string& twice = more.begin()->first;
+        throw InputError("{} and {} both hold {}, so they are shards of different checkpoints. Download them again",
+                         tensors.at(twice).file, path.string(), quote(twice));
+      }
+    }
+    require_input(tensors.contains(name), "{} lacks {}, which {} puts there. Download both again", path.string(),
+                  quote(name), index.string());
+  }
+  return tensors;
+}
+
+bool is_index(const fs::path& path) { return path.extension() == ".json"; }
+
+StoredTensors read_file_or_index(const fs::path& path) {
+  StoredTensors tensors = is_index(path) ? read_shards(path) : read_tensor_file(path).tensors;
+  join_scales(tensors);
+  return tensors;
+}
+
+/// Where a file of several parts keeps one.
+struct Prefix {
+  std::string text;
+  std::vector<std::string> parts;
+};
+
+const std::vector<Prefix> prefixes{
+    {"model.diffusion_model.", {"transformer", "transformer_2"}},
+    {"diffusion_model.", {"transformer", "transformer_2"}},
+    {"first_stage_model.", {"vae"}},
+    {"vae.", {"vae"}},
+    {"text_encoders.clip_l.transformer.", {"text_encoder"}},
+    {"text_encoders.clip_g.transformer.", {"text_encoder_2"}},
+    {"text_encoders.t5xxl.transformer.", {"text_encoder_2", "text_encoder_3"}},
+    {"text_encoders.umt5xxl.transformer.", {"text_encoder"}},
+    {"text_encoders.", {}},
+};
+
+/// By prefix, and without it. The rest are under "".
+std::map<std::string, StoredTensors> grouped(const StoredTensors& tensors) {
+  std::map<std::string, StoredTensors> groups;
+  for (const auto& entry : tensors) {
+    const auto prefix =
+        std::ranges::find_if(prefixes, [&](const Prefix& p) { return entry.first.starts_with(p.text); });
+    const std::string start = prefix == prefixes.end() ? "" : prefix->text;
+    groups[start].emplace(entry.first.substr(start.size()), entry.second);
+  }
+  return groups;
+}
+
+[[noreturn]] void refuse_kind(const fs::path& path, const std::string& part, PartKind wanted,
+                              const StoredTensors& tensors) {
+  std::vector<std::string> held;
+  for (const auto& [prefix, group] : grouped(tensors)) {
+    const PartKind kind = kind_of(names_in(group));
+    if (kind != PartKind::unknown)
+      held.push_back(fmt::format("{}{}", kind, prefix.empty() ? "" : " at " + prefix + "*"));
+  }
+  const bool is_lora =
+      std::ranges::any_of(tensors, [](const auto& entry) { return entry.first.find("lora") != std::string::npos; });
+  require_input(!held.empty() || !is_lora, "{} seems to be a LoRA, but this model's {} is {}. Name it with --lora",
+                path.string(), part, wanted);
+  if (held.empty()) {
+    held.push_back(fmt::format("{} (its first tensor is {})", PartKind::unknown,
+                               tensors.empty() ? "missing" : quote(tensors.begin()->first)));
+  }
+  throw InputError("{} seems to hold {}, but this model's {} is {}. Name another file with --{}", path.string(),
+                   fmt::join(held, " and "), part, wanted, part);
+}
+
+}  // namespace
+
+StoredTensors read_part_folder(const fs::path& folder, const std::string& stem) {
+  for (const std::string_view variant : {"", ".bf16", ".fp16"}) {
+    for (const std::string& name :
+         {fmt::format("{}.safetensors.index{}.json", stem, variant), fmt::format("{}{}.safetensors", stem, variant)}) {
+      if (is_named(folder / name)) return read_file_or_index(folder / name);
+    }
+  }
+  throw InputError(
+      "{0}.safetensors is missing, and so is {0}.safetensors.index.json, which would name its shards. "
+      "Download this part of the model as safetensors",
+      (folder / stem).string());
+}
+
+std::string stem_of(const std::string& part) {
+  return part.find("encoder") != std::string::npos ? "model" : "diffusion_pytorch_model";
+}
+
+fs::path own_folder_of(const fs::path& path) {
+  std::error_code unreadable;
+  if (fs::is_directory(path, unreadable)) return path;
+  return is_index(path) ? fs::absolute(path).parent_path() : fs::path();
+}
+
+PartWeights read_part(const fs::path& path, const std::string& part, PartKind wanted) {
+  std::error_code unreadable;
+  const StoredTensors tensors =
+      fs::is_directory(path, unreadable) ? read_part_folder(path, stem_of(part)) : read_file_or_index(path);
+  std::map<std::string, StoredTensors> groups = grouped(tensors);
+  StoredTensors& rest = groups[""];
+  if (kind_of(names_in(rest), wanted) == wanted) return in_diffusers_names(rest, wanted);
+  for (const Prefix& prefix : prefixes) {
+    StoredTensors& group = groups[prefix.text];
+    if (std::ranges::count(prefix.parts, part) == 0 || kind_of(names_in(group), wanted) != wanted) continue;
+    // What belongs to no part is reported with this one.
+    if (kind_of(names_in(rest)) == PartKind::unknown) group.merge(rest);
+    return in_diffusers_names(group, wanted);
+  }
+  refuse_kind(path, part, wanted, tensors);
+}
+
+}  // namespace upslope

@@ -1,0 +1,143 @@
+#include "cli/program.h"
+#include "support/layouts.h"
+
+namespace upslope::test {
+namespace {
+
+/// Each job is compared with the same weights in diffusers' layout, which WholeJob compares with diffusers.
+class OtherCheckpoints : public Program {
+ protected:
+  Exact result(const fs::path& model, const Words& flags, const std::string& name, const Words& variables) {
+    const auto made = run(Words{"generate", "--model", model, "--device", "cpu", "--dtype", "fp32", "--prompt",
+                                "the red ball", "--height", "32", "--width", "32", "--num_inference_steps", "2",
+                                "--max_sequence_length", "16", "--output", "video.safetensors"} +
+                              flags,
+                          variables);
+    EXPECT_EQ(made.status, 0) << made.errors;
+    messages_ = made.errors;
+    return tensor_in("video.safetensors", name);
+  }
+
+  Exact video(const fs::path& model, const Words& flags) { return result(model, flags, "video", {}); }
+
+  std::string file(const Arrays& arrays, Packing packing = Packing::none) {
+    return write_safetensors(here_ / std::to_string(++files_), arrays, packing);
+  }
+
+  /// Flags that name fp32 files of the `parts` as `request` leaves them: unpacked, and with its LoRAs merged.
+  Words as_plain_files(const std::string& model, const ModelRequest& request, const Words& parts) {
+    const auto files = open_model_files(request);
+    Words flags;
+    for (const std::string& part : parts) {
+      flags = flags + Words{"--" + part, file(taken_like(*files, part, arrays_of(model, part)))};
+    }
+    return flags;
+  }
+
+  const Words clip_{"--num_frames", "5"};
+  std::string messages_;
+  int files_ = 0;
+};
+
+TEST_F(OtherCheckpoints, WansOwnFolders) {
+  const Words image{"--image", data("photo.png")};
+  for (const auto& [model, more] :
+       std::map<std::string, Words>{{"wan-i2v-odd", image}, {"wan-a14b-odd", {}}, {"wan-ti2v-odd", image}}) {
+    write_wan_folder(here_ / model, model);
+    const Words flags = clip_ + more + Words{"--flow_shift", "4"};
+    EXPECT_LE(relative_error(video(here_ / model, flags), video(model_folder(model), flags)), 1e-5) << model;
+  }
+}
+
+TEST_F(OtherCheckpoints, BflsFiles) {
+  const std::string model = "flux-odd";
+  const Words flags{"--transformer",
+                    file(in_layout("flux", arrays_of(model, "transformer"))),
+                    "--vae",
+                    file(in_layout("image_vae", arrays_of(model, "vae"))),
+                    "--text_encoder",
+                    file(arrays_of(model, "text_encoder")),
+                    "--text_encoder_2",
+                    write_gguf(here_ / "t5", in_layout("gguf_t5", arrays_of(model, "text_encoder_2")))};
+  EXPECT_LE(relative_error(video(model_folder(model), flags), video(model_folder(model), {})), 1e-5);
+}
+
+TEST_F(OtherCheckpoints, StabilitysFileOfEveryPart) {
+  const std::string model = "sd3-odd";
+  const std::string all = file(as_stability_file(model));
+  Words flags;
+  for (const char* flag : {"--transformer", "--vae", "--text_encoder", "--text_encoder_2", "--text_encoder_3"}) {
+    flags = flags + Words{flag, all};
+  }
+  EXPECT_LE(relative_error(video(model_folder(model), flags), video(model_folder(model), {})), 1e-5);
+}
+
+TEST_F(OtherCheckpoints, Gguf) {
+  const std::string model = "wan-shapes";
+  const fs::path folder = model_folder(model);
+  const std::string transformer =
+      write_gguf(here_ / "wan", in_layout("wan_transformer", arrays_of(model, "transformer")), Packing::q8_0);
+  const std::string t5 =
+      write_gguf(here_ / "t5", in_layout("gguf_t5", arrays_of(model, "text_encoder")), Packing::q8_0);
+  const Words plain = as_plain_files(model, {folder, {{"transformer", transformer}, {"text_encoder", t5}}},
+                                     {"transformer", "text_encoder"});
+  const Exact exact = video(folder, clip_ + plain);
+  EXPECT_LE(relative_error(video(folder, clip_ + Words{"--transformer", transformer, "--text_encoder", t5}), exact),
+            1e-5);
+  EXPECT_GT(relative_error(video(folder, clip_), exact), 1e-4);
+}
+
+TEST_F(OtherCheckpoints, LorasOnScaledFp8) {
+  const std::string model = "flux-odd";
+  const fs::path folder = model_folder(model);
+  const std::string transformer = file(in_layout("flux", arrays_of(model, "transformer")), Packing::fp8);
+  const std::string t5 = file(arrays_of(model, "text_encoder_2"), Packing::fp8);
+  const std::string kohya = data("loras/kohya.safetensors");
+  const std::string peft = data("loras/peft.safetensors");
+  const ModelRequest request{folder, {{"transformer", transformer}, {"text_encoder_2", t5}}, {{kohya, 0.5}, {peft}}};
+  const Words plain = as_plain_files(model, request, {"transformer", "text_encoder", "text_encoder_2"});
+  const Exact exact = video(folder, plain);
+
+  const Words packed{"--transformer", transformer, "--text_encoder_2", t5};
+  const Words adapted = packed + Words{"--lora", kohya + ":0.5", "--lora", peft};
+  EXPECT_LE(relative_error(video(folder, adapted), exact), 1e-5);
+  EXPECT_GT(relative_error(video(folder, packed), exact), 1e-3);
+
+  // A card copies weights, and merges what it can as it does.
+  const Words emulator{"ASCEND_HOME_PATH=" + (install_root() / "cann_emulator").string()};
+  const Words npu{"--device", "npu", "--output_type", "latent"};
+  EXPECT_LE(relative_error(result(folder, adapted + npu, "latents", emulator),
+                           result(folder, plain + npu, "latents", emulator)),
+            1e-5);
+}
+
+TEST_F(OtherCheckpoints, ALoraForOneOfTwoTransformers) {
+  const std::string model = "wan-a14b-odd";
+  const fs::path folder = model_folder(model);
+  const std::string comfyui = data("loras/comfyui.safetensors");
+  const Words merged = as_plain_files(model, {folder, {}, {{comfyui, -2}}}, {"transformer_2"});
+  const Exact exact = video(folder, clip_ + merged);
+  EXPECT_LE(relative_error(video(folder, clip_ + Words{"--lora_low_noise", comfyui + ":-2"}), exact), 1e-5);
+  EXPECT_GT(relative_error(video(folder, clip_ + Words{"--lora", comfyui + ":-2"}), exact), 1e-3);
+}
+
+TEST_F(OtherCheckpoints, WhatFitsNothingIsTold) {
+  const Array bias{{42}, std::vector<float>(42, 1)};
+  const std::string lora = file({{"blocks.0.self_attn.q.diff_b", bias}, {"blocks.7.self_attn.q.diff_b", bias}});
+  video(model_folder("wan-odd"), clip_ + Words{"--lora", lora});
+  EXPECT_TRUE(contains_all(messages_, {"1 of the 2 keys", "blocks.7.self_attn.q.diff_b"}));
+
+  Arrays vace = in_layout("wan_transformer", arrays_of("wan-odd", "transformer"));
+  vace["vace_patch_embedding.bias"] = bias;
+  for (const auto& [flags, message] :
+       std::map<Words, std::string>{{{"--lora", data("loras/xlabs.safetensors")}, "none of the"},
+                                    {{"--transformer", file(vace)}, "vace_patch_embedding.bias"},
+                                    {{"--vae", data("formats/call.pth")}, "asks to run"}}) {
+    const auto refused = run(quick(flags + Words{"--prompt", "a"}));
+    EXPECT_EQ(refused.status, 2);
+    EXPECT_TRUE(contains_all(refused.errors, {flags[1], message}));
+  }
+}
+
+}  // namespace
+}  // namespace upslope::test

@@ -1,0 +1,184 @@
+#include <algorithm>
+
+#include "support/layouts.h"
+#include "support/stored.h"
+#include "upslope/core/error.h"
+
+namespace upslope::test {
+namespace {
+
+using Lora = ModelRequest::Lora;
+
+fs::path dialect(const std::string& name) { return data("loras/" + name + ".safetensors"); }
+
+/// Each row's change times cos(0, 1, 2...), as tests/reference/make_loras.py stores it.
+Exact probed_change(const Array& after, const Array& before) {
+  Exact rows(before.shape[0]);
+  const size_t width = before.values.size() / rows.size();
+  for (size_t i = 0; i < before.values.size(); ++i) {
+    rows[i / width] += (double{after.values[i]} - before.values[i]) * std::cos(i % width);
+  }
+  return rows;
+}
+
+/// Each dialect comes with its strength, as a multiple of the one that diffusers fused.
+void expect_changes(const std::string& model, const std::map<std::string, float>& dialects) {
+  const Stored exact("loras");
+  ModelRequest request{model_folder(model)};
+  for (const auto& [name, times] : dialects) request.loras.push_back({dialect(name), 0.75F * times});
+  const auto files = open_model_files(request);
+  EXPECT_EQ(files->warnings(), std::vector<std::string>());
+  for (const std::string part : {"transformer", "text_encoder"}) {
+    const Arrays before = arrays_of(model, part);
+    for (const auto& [name, after] : taken_like(*files, part, before)) {
+      Exact change(after.shape[0]);
+      for (const auto& [file, times] : dialects) {
+        const std::string key = fmt::format("{}/{}/{}", file, part, name);
+        const Exact more = exact.entries().contains(key) ? exact.values(key) : Exact();
+        for (size_t i = 0; i < more.size(); ++i) change[i] += times * more[i];
+      }
+      EXPECT_LE(relative_error(probed_change(after, before.at(name)), change), 1e-5)
+          << dialects.begin()->first << ' ' << name;
+    }
+  }
+}
+
+TEST(LoraDialects, EachChangesWhatDiffusersChanges) {
+  for (const char* name : {"peft", "kohya", "onetrainer", "xlabs"}) expect_changes("flux-odd", {{name, 1}});
+  for (const char* name : {"comfyui", "musubi"}) expect_changes("wan-odd", {{name, 1}});
+}
+
+TEST(LoraDialects, SeveralAddUpWithTheirStrengths) {
+  expect_changes("flux-odd", {{"kohya", 2}, {"peft", -1}, {"xlabs", 0.5}, {"onetrainer", 0}});
+}
+
+class Loras : public testing::Test {
+ protected:
+  Array random(const Shape& shape) {
+    Array array{shape, std::vector<float>(shape.count())};
+    for (float& value : array.values) value = std::normal_distribution<float>(0, 0.25)(generator_);
+    return array;
+  }
+
+  /// Adds an update of `tensor` to `lora`, of low rank where it is a matrix or a convolution, and merges it.
+  void update(const std::string& key, const std::string& leaf, Array& tensor, Arrays& lora) {
+    if (leaf != ".weight" || tensor.shape.rank() == 1) {
+      const Array& diff = lora[key + (leaf == ".bias" ? ".diff_b" : ".diff")] = random(tensor.shape);
+      std::ranges::transform(tensor.values, diff.values, tensor.values.begin(), std::plus());
+      return;
+    }
+    Shape up_shape{tensor.shape[0], 2};
+    while (up_shape.rank() < tensor.shape.rank()) up_shape.push_back(1);
+    const std::vector<float> up = (lora[key + ".lora_up.weight"] = random(up_shape)).values;
+    const std::vector<float> down = (lora[key + ".lora_down.weight"] = random(tensor.shape.with(0, 2))).values;
+    lora[key + ".alpha"] = {{}, {3}};
+    const size_t width = down.size() / 2;
+    for (size_t i = 0; i < tensor.values.size(); ++i) {
+      tensor.values[i] +=
+          1.5F * ((up[i / width * 2] * down[i % width]) + (up[(i / width * 2) + 1] * down[width + (i % width)]));
+    }
+  }
+
+  /// Updates every tensor, and gives the LoRA.
+  Arrays update_all(Arrays& arrays, const std::string& prefix) {
+    Arrays lora;
+    for (auto& [name, tensor] : arrays) {
+      const std::string leaf = name.ends_with(".weight") || name.ends_with(".bias") ? name.substr(name.rfind('.')) : "";
+      std::string key = name.substr(0, name.size() - leaf.size());
+      if (prefix.ends_with('_')) std::ranges::replace(key, '.', '_');
+      update(prefix + key, leaf, tensor, lora);
+    }
+    return lora;
+  }
+
+  fs::path file(const Arrays& arrays) { return write_safetensors(scratch_ / std::to_string(++files_), arrays); }
+
+  static testing::AssertionResult refuses(const std::string& model, const Lora& lora,
+                                          const std::vector<std::string>& message) {
+    return throws<InputError>([&] { open_model_files({model_folder(model), {}, {lora}}); }, message);
+  }
+
+  Scratch scratch_;
+  int files_ = 0;
+  std::mt19937 generator_{1};
+};
+
+TEST_F(Loras, OnEveryTensorEqualsTheMergedFile) {
+  for (const auto& [layout, model, part, prefix] :
+       std::vector<std::array<std::string, 4>>{{"flux", "flux-odd", "transformer", "diffusion_model."},
+                                               {"flux", "flux-odd", "transformer", "lora_unet_"},
+                                               {"sd3", "sd35-odd", "transformer", "lora_unet_"},
+                                               {"", "sd35-odd", "transformer", "lora_transformer_"},
+                                               {"wan_transformer", "wan-i2v-odd", "transformer", "lora_unet_"},
+                                               {"wan_transformer", "wan-i2v-odd", "transformer", ""},
+                                               {"", "wan-odd", "transformer", "base_model.model."},
+                                               {"", "sd3-odd", "text_encoder_2", "lora_te2_"},
+                                               {"", "flux-odd", "text_encoder_2", "lora_te3_"},
+                                               {"", "sd3-odd", "text_encoder_3", "text_encoders.t5xxl.transformer."},
+                                               {"", "flux-odd", "vae", "vae."}}) {
+    SCOPED_TRACE(testing::Message() << model << ' ' << prefix);
+    const Arrays own = arrays_of(model, part);
+    Arrays arrays = layout.empty() ? own : in_layout(layout, own);
+    const fs::path unmerged = file(arrays);
+    const Lora lora{file(update_all(arrays, prefix))};
+    const Arrays merged = taken_like(*open_model_files({model_folder(model), {{part, file(arrays)}}}), part, own);
+    for (const fs::path& base : {unmerged, model_folder(model) / part}) {
+      const auto files = open_model_files({model_folder(model), {{part, base}}, {lora}});
+      EXPECT_EQ(files->warnings(), std::vector<std::string>());
+      EXPECT_TRUE(are_alike(taken_like(*files, part, own), merged, 1e-6));
+    }
+  }
+}
+
+TEST_F(Loras, PeftsOwnFolderTellsAlpha) {
+  const Array up = random({42, 2});
+  const Array down = random({2, 42});
+  const std::string layer = "base_model.model.blocks.0.attn1.to_q";
+  const fs::path path = write_safetensors(scratch_ / "adapter_model.safetensors",
+                                          {{layer + ".lora_A.weight", down}, {layer + ".lora_B.weight", up}});
+  write_file(scratch_ / "adapter_config.json", R"({"r": 2, "lora_alpha": 6})");
+  const auto files = open_model_files({model_folder("wan-odd"), {}, {{path, 0.5}}});
+  EXPECT_EQ(files->weights("transformer")->take("blocks.0.attn1.to_q.weight", {42, 42}).updates().at(0).factor, 1.5);
+}
+
+TEST_F(Loras, MayBeForOneOfTwoTransformers) {
+  for (const std::string chosen : {"", "transformer", "transformer_2"}) {
+    const auto files = open_model_files({model_folder("wan-a14b-odd"), {}, {{dialect("musubi"), 1, chosen}}});
+    for (const std::string part : {"transformer", "transformer_2"}) {
+      EXPECT_EQ(files->weights(part)->take("blocks.1.attn2.to_v.weight", {42, 42}).updates().size(),
+                chosen.empty() || chosen == part ? 1 : 0);
+    }
+  }
+  EXPECT_TRUE(refuses("wan-odd", {dialect("musubi"), 1, "transformer_2"}, {"transformer_2", "lacks"}));
+}
+
+TEST_F(Loras, KeysThatFitNothingAreReported) {
+  Arrays lora{{"blocks.0.self_attn.q.diff_b", random({42})},
+              {"blocks.0.diff_m", random({1, 6, 42})},
+              {"blocks.0.self_attn.k.diff_b", random({43})},
+              {"blocks.0.cross_attn.k_img.diff_b", random({42})},
+              {"blocks.0.self_attn.v.lora_up.weight", random({42, 2})},
+              {"blocks.0.self_attn.o.lora_up.weight", random({42, 2})},
+              {"blocks.0.self_attn.o.lora_down.weight", random({2, 42})},
+              {"blocks.0.self_attn.o.dora_scale", random({42, 1})},
+              {"blocks.0.ffn.0.lokr_w1", random({2, 2})}};
+  const fs::path path = file(lora);
+  const auto files = open_model_files({model_folder("wan-odd"), {}, {{path}}});
+  ASSERT_EQ(files->warnings().size(), 1);
+  EXPECT_TRUE(contains_all(files->warnings()[0], {path, "7 of the 9 keys", "k_img.diff_b", "lokr_w1", "..."}));
+  EXPECT_TRUE(files->weights("transformer")->take("blocks.0.attn1.to_out.0.weight", {42, 42}).is_plain());
+}
+
+TEST_F(Loras, BadOnesAreRefused) {
+  EXPECT_TRUE(refuses("wan-odd", {dialect("kohya")}, {"none of the", "kohya.safetensors", "lora_te1_"}));
+  EXPECT_TRUE(refuses("wan-shapes", {dialect("musubi")}, {"none of the", "model and size"}));
+  EXPECT_TRUE(refuses("wan-odd", {dialect("musubi"), NAN}, {"strength", "nan"}));
+
+  const fs::path path = file({{"blocks.0.self_attn.q.diff_b", {{42}, std::vector<float>(42, NAN)}}});
+  const auto weights = open_model_files({model_folder("wan-odd"), {}, {{path}}})->weights("transformer");
+  weights->take("blocks.0.attn1.to_q.bias", {42});
+  EXPECT_TRUE(throws<InputError>([&] { weights->require_finite(); }, {path, "q.diff_b", "NaN"}));
+}
+
+}  // namespace
+}  // namespace upslope::test
