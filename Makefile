@@ -21,7 +21,7 @@ BUILD_DEPS += .deps/cuda/installed
 endif
 
 .PHONY: default program all demo test test-sanitize test-full test-dist lint format fixtures dist check-cann bench-cpu \
-	downloads clean
+	downloads fuzz clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -47,7 +47,7 @@ test-full: all downloads test-sanitize test-dist .deps/reference/installed
 	ctest --preset full -j $(JOBS)
 	$(MAKE) fixtures FIXTURES=build/fixtures
 	UPSLOPE_TEST_DATA=$(CURDIR)/build/fixtures ctest --preset default -j $(JOBS) \
-		-R 'ModelParts|WholeJob|Tokenizer|Prompt|Sampler|Noise'
+		-R 'ModelParts|WholeJob|Tokenizer|Prompt|Sampler|Noise|Formats|Unpack|Layouts|Lora'
 
 test-dist: all
 	VENDOR_LIBRARIES=0 scripts/dist build upslope-test
@@ -58,6 +58,14 @@ fixtures: downloads .deps/reference/installed
 	.deps/reference/bin/python tests/reference/make_fixtures.py --flan_t5 $(UPSLOPE_TEST_FLAN_T5) --output $(FIXTURES)
 	.deps/reference/bin/python tests/reference/make_tokens.py --t5_tokenizer $(UPSLOPE_TEST_FLAN_T5) --output $(FIXTURES)
 	.deps/reference/bin/python tests/reference/make_pictures.py --output $(FIXTURES)
+	.deps/reference/bin/python tests/reference/make_models.py --output $(FIXTURES)
+	.deps/reference/bin/python tests/reference/make_formats.py --output $(FIXTURES)
+	.deps/reference/bin/python tests/reference/make_layouts.py --output $(FIXTURES)
+	.deps/reference/bin/python tests/reference/make_loras.py --output $(FIXTURES)
+
+FUZZ_SECONDS ?= 600
+fuzz: program .deps/tools/installed
+	tests/fuzz/run $(FUZZ_SECONDS) $(FUZZ_READERS)
 
 lint: all .deps/tools/installed
 	PATH=$(DEPS)/tools/bin:$$PATH scripts/lint
