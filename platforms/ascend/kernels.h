@@ -10,10 +10,15 @@ namespace upslope::ascend {
 
 void add_elementwise_kernels(KernelTable& table);
 void add_product_kernels(KernelTable& table);
+void add_lossy_kernels(KernelTable& table);
 
 /// Gives the names of the ops that are left to their composed forms, because this CANN lacks an operator.
 std::vector<std::string_view> add_fused_kernels(KernelTable& table);
 
 void unary(const op::Unary& op, const Tensor& x, const Tensor& y);
+
+/// y = residual + gate * activation(product), where multiply(product) writes that as [rows, out].
+void with_epilogue(Activation activation, const Tensor& gate, const Tensor& residual, const Tensor& y,
+                   const std::function<void(const Tensor&)>& multiply);
 
 }  // namespace upslope::ascend

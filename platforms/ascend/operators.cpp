@@ -30,6 +30,15 @@ Argument<cann::Out>::Argument(const Tensor& tensor, Enum format) {
       cann::aclDestroyTensor);
 }
 
+Argument<cann::Out>::Argument(const Longs& longs) {
+  tensor_ = longs.halves;
+  const Shape shape = tensor_.shape().with(-1, tensor_.size(-1) / 2);
+  const int64_t reach = shape.count();
+  own(need(cann::aclCreateTensor)(shape.begin(), shape.rank(), cann::i64, contiguous_strides(shape).begin(), 0,
+                                  cann::any_axes, &reach, 1, tensor_.data()),
+      cann::aclDestroyTensor);
+}
+
 Argument<cann::Scalar>::Argument(float value) {
   own(need(cann::aclCreateScalar)(&value, cann::f32), cann::aclDestroyScalar);
 }

@@ -17,6 +17,11 @@ struct Volume {
   Tensor channels_last;
 };
 
+/// A fresh int32 tensor that is to be seen as int64, with half as long a last axis.
+struct Longs {
+  Tensor halves;
+};
+
 /// One argument as the C interface takes it. It lasts until the operator is queued.
 template <class Parameter>
 class Argument {
@@ -53,6 +58,7 @@ class Argument<cann::Out> : public OwnedArgument<aclTensor> {
  public:
   Argument(const Tensor& tensor = {}) : Argument(tensor, cann::any_axes) {}
   Argument(const Volume& volume) : Argument(volume.channels_last.permute({0, 4, 1, 2, 3}), cann::volume_axes) {}
+  Argument(const Longs& longs);
 
  private:
   Argument(const Tensor& tensor, Enum format);

@@ -64,6 +64,7 @@ struct Kernels {
   Kernels() : composed(add_fused_kernels(table)) {
     add_elementwise_kernels(table);
     add_product_kernels(table);
+    add_lossy_kernels(table);
   }
 
   KernelTable table;

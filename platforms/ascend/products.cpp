@@ -12,21 +12,14 @@ void matmul(const op::Matmul& /*op*/, const Tensor& a, const Tensor& b, const Te
 
 void linear(const op::Linear& op, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& gate,
             const Tensor& residual, const Tensor& y) {
-  const bool activates = op.activation != Activation::none;
-  const Tensor activated = residual ? temporary_like(y) : y;
-  const Tensor product = activates ? temporary_like(y) : activated;
   const Tensor columns = cast(weight, x.dtype()).transpose(0, 1);
-  if (bias) {
-    run(cann::aclnnAddmm, cast(bias, x.dtype()), as_rows(x), columns, 1, 1, as_rows(product), cann::keep_type);
-  } else {
-    run(cann::aclnnMm, as_rows(x), columns, as_rows(product), cann::keep_type);
-  }
-  if (activates) unary({function_of(op.activation)}, product, activated);
-  if (gate) {
-    run(cann::aclnnAddcmul, residual, activated, cast(gate, y.dtype()), 1, y);  // mixed types would all be widened
-  } else if (residual) {
-    run(cann::aclnnAdd, residual, activated, 1, y);
-  }
+  with_epilogue(op.activation, gate, residual, y, [&](const Tensor& product) {
+    if (bias) {
+      run(cann::aclnnAddmm, cast(bias, x.dtype()), as_rows(x), columns, 1, 1, product, cann::keep_type);
+    } else {
+      run(cann::aclnnMm, as_rows(x), columns, product, cann::keep_type);
+    }
+  });
 }
 
 Status try_convolve(const op::Convolution& op, const Tensor& x, const Tensor& weight, const Tensor& bias,
@@ -75,6 +68,20 @@ void convolution(const op::Convolution& op, const Tensor& x, const Tensor& weigh
 }
 
 }  // namespace
+
+void with_epilogue(Activation activation, const Tensor& gate, const Tensor& residual, const Tensor& y,
+                   const std::function<void(const Tensor&)>& multiply) {
+  const bool activates = activation != Activation::none;
+  const Tensor activated = residual ? temporary_like(y) : y;
+  const Tensor product = activates ? temporary_like(y) : activated;
+  multiply(as_rows(product));
+  if (activates) unary({function_of(activation)}, product, activated);
+  if (gate) {
+    run(cann::aclnnAddcmul, residual, activated, cast(gate, y.dtype()), 1, y);  // mixed types would all be widened
+  } else if (residual) {
+    run(cann::aclnnAdd, residual, activated, 1, y);
+  }
+}
 
 void add_product_kernels(KernelTable& table) {
   table.add(matmul);

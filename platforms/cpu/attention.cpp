@@ -7,6 +7,8 @@
 
 #include "cpu/kernels.h"
 #include "cpu/runs.h"
+#include "upslope/core/copy.h"
+#include "upslope/core/lossy_attributes.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/attention.cpp"
@@ -21,14 +23,6 @@ namespace {
 constexpr int64_t block_keys = 128;
 constexpr int64_t band_queries = 192;     // they share each block of keys while it is in the cache
 constexpr float negligible_power = -100;  // smaller weights would make slow denormal products
-
-/// One head's vector for one token of a [batch, tokens, heads, dim] tensor. `head` counts across the batch.
-Run head_vector(const Tensor& x, int64_t head, int64_t token) {
-  const int64_t* sizes = x.shape().begin();
-  const int64_t* strides = x.strides().begin();
-  const int64_t start = (head / sizes[2] * strides[0]) + (token * strides[1]) + (head % sizes[2] * strides[2]);
-  return {x, start, sizes[3], strides[3]};
-}
 
 /// Keys and values in fp32 blocks: for each head and block, keys [key, dim] and then values [dim, key].
 class PackedKeys {
@@ -50,12 +44,16 @@ class PackedKeys {
     });
   }
 
-  float* keys(int64_t head, int64_t first) const {
-    return packed_.data<float>() + (((head * blocks_ * block_keys) + first) * 2 * dim_);
+  float* keys(int64_t head, int64_t first) const { return block_of(head, first) + (first % block_keys * dim_); }
+  float* values(int64_t head, int64_t first) const {
+    return block_of(head, first) + (block_keys * dim_) + (first % block_keys);
   }
-  float* values(int64_t head, int64_t first) const { return keys(head, first) + (block_keys * dim_); }
 
  private:
+  float* block_of(int64_t head, int64_t key) const {
+    return packed_.data<float>() + (((head * blocks_) + (key / block_keys)) * 2 * block_keys * dim_);
+  }
+
   int64_t count_;
   int64_t dim_;
   int64_t blocks_;
@@ -153,21 +151,23 @@ void add_to_row(float* scores, float bias) {
   for (int64_t column = 0; column < panel_width; ++column) scores[column] += bias;
 }
 
-void attend(const op::Attention& op, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bias,
-            const Tensor& y, const Tensor& log_sum_exp) {
+/// A band is one of `blocks`, and sees the blocks of keys that the contiguous `kept` lists, or else all.
+void attend_blocks(const op::Attention& op, op::Blocks blocks, const Tensor& kept, const Tensor& q, const Tensor& k,
+                   const Tensor& v, const Tensor& bias, const Tensor& y, const Tensor& log_sum_exp) {
   const int64_t queries = q.size(1);
   const int64_t keys = k.size(1);
   const int64_t dim = q.size(3);
-  const int64_t bands = divide_up(queries, band_queries);
+  const int64_t bands = divide_up(queries, blocks.queries);
+  const int64_t seen = kept ? kept.size(3) : divide_up(keys, blocks.keys);
   const int64_t panel_floats = QueryPanel::floats_for(dim);
-  const int64_t band_floats = band_queries / panel_width * panel_floats;
+  const int64_t band_floats = divide_up(blocks.queries, panel_width) * panel_floats;
   const float last_key_bias = std::log2(static_cast<float>(op.last_key_copies));
   const PackedKeys packed(k, v);
 
   const auto attend_band = [&](int64_t index, float* scratch) HWY_ATTR {
     const int64_t head = index / bands;
-    const int64_t start = index % bands * band_queries;
-    const int64_t count = std::min(band_queries, queries - start);
+    const int64_t start = index % bands * blocks.queries;
+    const int64_t count = std::min(blocks.queries, queries - start);
     float* scores = scratch + band_floats;
     float* buffer = scores + (block_keys * panel_width);
     const auto panel_of = [&](int64_t query) {
@@ -178,8 +178,9 @@ void attend(const op::Attention& op, const Tensor& q, const Tensor& k, const Ten
       if (i % panel_width == 0) panel_of(i).clear();
       panel_of(i).set_query(i % panel_width, head_vector(q, head, start + i).read(buffer), op.scale);
     }
-    for (int64_t key = 0; key < keys; key += block_keys) {
-      const int64_t block = std::min(block_keys, keys - key);
+    for (int64_t turn = 0; turn < seen; ++turn) {
+      const int64_t key = (kept ? kept.data<int32_t>()[(index * seen) + turn] : turn) * blocks.keys;
+      const int64_t block = std::min(blocks.keys, keys - key);
       for (int64_t i = 0; i < count; i += panel_width) {
         QueryPanel panel = panel_of(i);
         panel.score(packed.keys(head, key), block, scores);
@@ -195,8 +196,21 @@ void attend(const op::Attention& op, const Tensor& q, const Tensor& k, const Ten
       if (log_sum_exp) log_sum_exp.data<float>()[(head * queries) + start + i] = total;
     }
   };
-  parallel_for(q.device(), q.size(0) * q.size(2) * bands, band_queries * keys * dim,
+  parallel_for(q.device(), q.size(0) * q.size(2) * bands, blocks.queries * keys * dim,
                band_floats + (block_keys * panel_width) + dim, attend_band);
+}
+
+void attend(const op::Attention& op, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bias,
+            const Tensor& y, const Tensor& log_sum_exp) {
+  attend_blocks(op, {band_queries, block_keys}, {}, q, k, v, bias, y, log_sum_exp);
+}
+
+// Always in fp32.
+bool attend_sparsely(const op::LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
+                     const Tensor& kept, const Tensor& y) {
+  if (block_keys % op.blocks.keys != 0) return false;
+  attend_blocks({op.scale, 1, false}, op.blocks, contiguous(kept), q, k, v, {}, y, {});
+  return true;
 }
 
 }  // namespace
@@ -207,8 +221,13 @@ HWY_AFTER_NAMESPACE();
 namespace upslope::cpu {
 
 HWY_EXPORT(attend);
+HWY_EXPORT(attend_sparsely);
 
-void add_attention_kernels(KernelTable& table) { table.add(HWY_DYNAMIC_POINTER(attend)); }
+void add_attention_kernels(KernelTable& table) {
+  table.add(HWY_DYNAMIC_POINTER(attend));
+  table.add(HWY_DYNAMIC_POINTER(attend_sparsely));
+  table.add(+[](const op::OffersLossyAttention& question) { return !question.eight_bit; });
+}
 
 }  // namespace upslope::cpu
 #endif

@@ -9,5 +9,7 @@ void add_elementwise_kernels(KernelTable& table);
 void add_norm_kernels(KernelTable& table);
 void add_product_kernels(KernelTable& table);
 void add_attention_kernels(KernelTable& table);
+void add_block_choice_kernels(KernelTable& table);
+void add_quantized_kernels(KernelTable& table);
 
 }  // namespace upslope::cpu

@@ -61,6 +61,8 @@ class CpuDevice final : public Device {
     add_norm_kernels(kernels_);
     add_product_kernels(kernels_);
     add_attention_kernels(kernels_);
+    add_block_choice_kernels(kernels_);
+    add_quantized_kernels(kernels_);
   }
 
   void use_threads(int threads) { threads_ = threads > 0 ? threads : all_threads_; }

@@ -4,9 +4,9 @@
 
 #include <unordered_map>
 
+#include "cpu/epilogue.h"
 #include "cpu/kernels.h"
 #include "cpu/runs.h"
-#include "cpu/vector_math.h"
 #include "upslope/core/copy.h"
 
 namespace upslope::cpu {
@@ -141,21 +141,10 @@ void linear(const op::Linear& op, const Tensor& x, const Tensor& weight, const T
   const Tensor sums = as_rows(y.dtype() == DType::f32 ? y : Tensor({y.shape(), DType::f32}, y.device()));
   project(plain(as_rows(x), arithmetic_for(x.dtype())), plain(weight, weight.dtype()), sums);
 
-  const Tensor offsets = plain(bias, DType::f32);
-  const Tensor gates = contiguous(gate);
-  const Tensor residuals = contiguous(residual);
+  const Epilogue epilogue(op.activation, bias, gate, residual, y);
   const int64_t width = weight.size(0);
-  const int64_t tokens = gate ? x.size(1) : 0;
   parallel_for(y.device(), sums.size(0), width, width, [&](int64_t row, float* buffer) {
-    float* values = sums.data<float>() + (row * width);
-    const auto combine = [&](BinaryFunction function, const Tensor& other, int64_t other_row) {
-      math::binary(function, values, Run(other, other_row * width, width).read(buffer), values, width);
-    };
-    if (bias) combine(BinaryFunction::add, offsets, 0);
-    if (op.activation != Activation::none) math::unary({function_of(op.activation)}, values, values, width);
-    if (tokens > 0) combine(BinaryFunction::multiply, gates, row / tokens);
-    if (residual) combine(BinaryFunction::add, residuals, row);
-    Run(y, row * width, width).write(values);
+    epilogue.write(row, 0, width, sums.data<float>() + (row * width), buffer);
   });
 }
 

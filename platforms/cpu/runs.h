@@ -35,6 +35,14 @@ class Run {
   int64_t stride_;
 };
 
+/// One head's vector for one token of a [batch, tokens, heads, dim] tensor. `head` counts across the batch.
+inline Run head_vector(const Tensor& x, int64_t head, int64_t token) {
+  const int64_t* sizes = x.shape().begin();
+  const int64_t* strides = x.strides().begin();
+  const int64_t start = (head / sizes[2] * strides[0]) + (token * strides[1]) + (head % sizes[2] * strides[2]);
+  return {x, start, sizes[3], strides[3]};
+}
+
 /// Calls body(index, scratch) for each index below `count`, on all threads if `cost`, the elements that one call
 /// touches, makes that worth while. Each thread has `scratch_floats` of its own. The body must not throw.
 template <class Body>

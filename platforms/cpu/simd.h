@@ -18,6 +18,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::ScalableTag<float>;
 using Vector = hn::Vec<Floats>;
 constexpr Floats floats;
+constexpr hn::RebindToSigned<Floats> ints;
 constexpr int64_t lanes = hn::MaxLanes(floats);
 constexpr float log2_e = std::numbers::log2e_v<float>;
 
@@ -32,7 +33,6 @@ HWY_INLINE Vector power_of_two(Vector x, float floor = -125) {
        {1.3333558e-3F, 9.6181291e-3F, 5.5504109e-2F, 0.24022651F, std::numbers::ln2_v<float>, 1.0F}) {
     series = hn::MulAdd(series, fraction, splat(term));
   }
-  const hn::RebindToSigned<Floats> ints;
   const auto exponent = hn::ShiftLeft<23>(hn::Add(hn::ConvertInRangeTo(ints, whole), hn::Set(ints, 127)));
   return hn::IfThenZeroElse(hn::Lt(x, splat(floor)), hn::Mul(series, hn::BitCast(floats, exponent)));
 }

@@ -124,6 +124,8 @@ CANN_OPERATOR(aclnnReduceSum, const aclTensor* self, const aclIntArray* axes, bo
               aclTensor* out);
 CANN_OPERATOR(aclnnAmax, const aclTensor* self, const aclIntArray* axes, bool keep, aclTensor* out);
 CANN_OPERATOR(aclnnLogSumExp, const aclTensor* self, const aclIntArray* axes, bool keep, aclTensor* out);
+CANN_OPERATOR(aclnnSort, const aclTensor* self, bool stable, int64_t axis, bool descending, aclTensor* values,
+              aclTensor* indices);
 
 CANN_OPERATOR(aclnnSilu, const aclTensor* self, aclTensor* out);
 CANN_OPERATOR(aclnnGeluV2, const aclTensor* self, int64_t approximate, aclTensor* out);
@@ -133,6 +135,11 @@ CANN_OPERATOR(aclnnMm, const aclTensor* self, const aclTensor* mat2, aclTensor* 
 CANN_OPERATOR(aclnnAddmm, const aclTensor* self, const aclTensor* mat1, const aclTensor* mat2, const aclScalar* beta,
               const aclScalar* alpha, aclTensor* out, int8_t math);
 CANN_OPERATOR(aclnnBatchMatMul, const aclTensor* self, const aclTensor* mat2, aclTensor* out, int8_t math);
+CANN_OPERATOR(aclnnDynamicQuant, const aclTensor* input, const aclTensor* smoothing, const aclTensor* out,
+              const aclTensor* scale);
+CANN_OPERATOR(aclnnQuantMatmulV4, const aclTensor* x1, const aclTensor* x2, const aclTensor* scale,
+              const aclTensor* offset, const aclTensor* token_scale, const aclTensor* bias, bool transpose_x1,
+              bool transpose_x2, const aclTensor* out);
 CANN_OPERATOR(aclnnConvolution, const aclTensor* input, const aclTensor* weight, const aclTensor* bias,
               const aclIntArray* stride, const aclIntArray* padding, const aclIntArray* dilation, bool transposed,
               const aclIntArray* output_padding, int64_t groups, aclTensor* out, int8_t math);

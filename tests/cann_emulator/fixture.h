@@ -93,7 +93,7 @@ class CannEmulator : public testing::Test {
   }
 
   aclTensor* blank(const Sizes& shape, aclDataType type = ACL_FLOAT, aclFormat format = ACL_FORMAT_ND) {
-    return view(allocate(count_of(shape) * 4), shape, {.type = type, .format = format});
+    return view(allocate(count_of(shape) * (type == ACL_INT64 ? 8 : 4)), shape, {.type = type, .format = format});
   }
 
   aclScalar* scalar(float value) {

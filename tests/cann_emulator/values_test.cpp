@@ -40,6 +40,27 @@ TEST_F(CannValues, CopiesRoundToNearestEven) {
   expect(LAUNCH(aclnnInplaceCopy, out({2, 2, 2}), strided), {1, 3, 1, 3, 2, 4, 2, 4});
 }
 
+TEST_F(CannValues, Sort) {
+  aclTensor* x = tensor({4}, {2, 7, 2, -1});
+  expect(LAUNCH(aclnnSort, x, true, 0, false, out({4}), blank({4}, ACL_INT64)), {-1, 2, 2, 7});
+  expect(LAUNCH(aclnnSort, x, true, -1, true, blank({4}), out({4}, ACL_INT64)), {1, 0, 2, 3});
+}
+
+TEST_F(CannValues, Int8Products) {
+  aclTensor* x = blank({2, 2}, ACL_BF16);
+  ASSERT_EQ(LAUNCH(aclnnInplaceCopy, x, tensor({2, 2}, {254, 4.5, 0, -127})), 0);
+  aclTensor* scales = blank({2});
+  aclTensor* values = out({2, 2}, ACL_INT8);
+  expect(LAUNCH(aclnnDynamicQuant, x, nullptr, values, scales), {127, 2, 0, -127});
+  const auto multiply = [&](aclDataType type) {
+    return LAUNCH(aclnnQuantMatmulV4, values, values, tensor({2}, {0, 0.5}), nullptr, scales, tensor({2}, {3, -0.5}),
+                  false, true, out({2, 2}, type));
+  };
+  expect(multiply(ACL_FLOAT16), {3, -254.5, 3, 8064});
+  EXPECT_TRUE(refused(multiply(ACL_FLOAT), 161002, "out"));
+  EXPECT_TRUE(refused(LAUNCH(aclnnDynamicQuant, blank({2, 2}), nullptr, values, scales), 161002, "x"));
+}
+
 TEST_F(CannValues, Elementwise) {
   aclTensor* a = tensor({2}, {1, 4});
   aclTensor* b = tensor({2, 1}, {2, -1});

@@ -10,15 +10,6 @@
 namespace upslope::test {
 namespace {
 
-/// Turns scores into their softmax, and gives their log-sum-exp.
-double softmax_in_place(Exact& scores) {
-  const double peak = std::ranges::max(scores);
-  double total = 0;
-  for (double& score : scores) total += score = std::exp(score - peak);
-  for (double& score : scores) score /= total;
-  return peak + std::log(total);
-}
-
 class Attention : public DeviceTest {
  protected:
   /// Checks one query in every `step`.

@@ -10,20 +10,7 @@ using Linear = DeviceTest;
 UPSLOPE_ON_EVERY_DEVICE(Linear, true);
 
 Exact exact_linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Epilogue& then) {
-  const std::vector<Exact> filters = rows_of(values_of(weight), x.size(-1));
-  const Exact offsets = values_of(bias);
-  const Exact gates = values_of(then.gate);
-  const Exact residuals = values_of(then.residual);
-  Exact y;
-  for (const Exact& row : rows_of(values_of(x), x.size(-1))) {
-    const size_t sample = y.size() / filters.size() / x.size(-2);
-    for (size_t out = 0; out < filters.size(); ++out) {
-      const double value = activated(dot(row, filters[out]) + (bias ? offsets[out] : 0), then.activation);
-      y.push_back((then.residual ? residuals[y.size()] : 0) +
-                  (then.gate ? gates[(sample * filters.size()) + out] * value : value));
-    }
-  }
-  return y;
+  return test::exact_linear(values_of(x), x.shape(), values_of(weight), bias, then);
 }
 
 TEST_P(Linear, WithEveryEpilogue) {

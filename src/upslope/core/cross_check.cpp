@@ -5,7 +5,9 @@
 #include <cstring>
 
 #include "upslope/core/copy.h"
+#include "upslope/core/decode.h"
 #include "upslope/core/interrupt.h"
+#include "upslope/core/lossy_attributes.h"
 
 namespace upslope {
 namespace {
@@ -44,6 +46,58 @@ double relative_error(std::span<const float> values, std::span<const float> righ
     size += double{right[i]} * right[i];
   }
   return off == 0 ? 0 : std::sqrt(off / size);
+}
+
+/// Values times scales, in fp32, on the device that both are on: the host.
+Tensor dequantized(const Tensor& values, const Tensor& scales) {
+  Tensor y({values.shape(), DType::f32}, values.device());
+  const int64_t width = values.size(-1);
+  for (int64_t i = 0; i < values.count(); ++i) {
+    const uint8_t* byte = values.data<uint8_t>() + i;
+    const float value =
+        values.dtype() == DType::i8 ? static_cast<float>(decode::signed_at(byte)) : decode::from_e4m3(*byte);
+    y.data<float>()[i] = value * scales.data<float>()[i / width];
+  }
+  return y;
+}
+
+template <class Op>
+const Op* attributes_if(const Call& call) {
+  return call.name == Op::name ? static_cast<const Op*>(call.attributes) : nullptr;
+}
+
+template <class Op>
+bool run_plain(const Op& op, const std::vector<Tensor>& inputs, Tensor y) {
+  return y.device().run({Op::name, &op, inputs, std::span(&y, 1), 0, false});
+}
+
+/// The trusted device may have no 8-bit type, so the plain ops stand in, on what the 8-bit values mean.
+bool run_trusted(const Call& call, Device& trusted) {
+  const std::span<const Tensor> in = call.inputs;
+  const Tensor& y = call.outputs[0];
+  if (attributes_if<op::Quantize>(call) != nullptr) return run_plain(op::Copy{}, {in[0]}, y);
+  if (const auto* norm = attributes_if<op::NormQuantize>(call)) {
+    const Tensor scale(in[1].spec(), trusted);
+    return run_plain(op::Unary{UnaryFunction::affine, 1, norm->scale_offset - 1}, {in[1]}, scale) &&
+           run_plain(op::NormModulate{norm->epsilon}, {in[0], scale, in[2]}, y);
+  }
+  if (const auto* linear = attributes_if<op::QuantizedLinear>(call)) {
+    return run_plain(op::Linear{linear->activation},
+                     {dequantized(in[0], in[1]), dequantized(in[2], in[3]), in[4], in[5], in[6]}, y);
+  }
+  return trusted.run(call);
+}
+
+bool is_quantized(const Tensor& x) { return x && (x.dtype() == DType::i8 || x.dtype() == DType::fp8); }
+
+/// What 8 bits add to a call's bound.
+double allowance_for(const Call& call) {
+  if (is_quantized(call.outputs[0])) return 0x1p-4;  // the most that e4m3 rounds by
+  if (attributes_if<op::QuantizedLinear>(call) != nullptr && call.inputs[0].dtype() == DType::fp8) {
+    return static_cast<double>(divide_up(call.inputs[0].size(-1), 32)) * 0x1p-14;  // tensor cores cut the sums short
+  }
+  const auto* attention = attributes_if<op::LossyAttention>(call);
+  return attention != nullptr && attention->eight_bit ? 0x1p-3 : 0;
 }
 
 }  // namespace
@@ -99,18 +153,19 @@ void CrossCheck::compare(const Call& call, Device& device, Row& row) const {
   std::vector<Tensor> inputs;
   std::vector<Tensor> outputs;
   for (const Tensor& input : call.inputs) inputs.push_back(moved_to(*trusted_, input));
-  for (const Tensor& y : call.outputs) {
-    outputs.push_back(y ? Tensor({y.shape(), is_floating(y.dtype()) ? DType::f32 : y.dtype()}, *trusted_) : y);
-  }
+  std::vector<Tensor> results;
+  for (const Tensor& y : call.outputs) results.push_back(moved_to(*trusted_, y));
+  if (is_quantized(results[0])) results = {dequantized(results[0], results[1])};
+  for (const Tensor& y : results) outputs.push_back(y ? Tensor(y.spec(), *trusted_) : y);
   Call again = call;
   again.inputs = inputs;
   again.outputs = outputs;
-  require<Error>(trusted_->run(again), "{} has no kernel to compare with", trusted_->name());
+  require<Error>(run_trusted(again, *trusted_), "{} has no kernel to compare with", trusted_->name());
 
-  row.bound = bound_for(call.outputs[0].dtype());
+  row.bound = bound_for(call.outputs[0].dtype()) + allowance_for(call);
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (!outputs[i]) continue;
-    const Tensor result = moved_to(*trusted_, call.outputs[i]);
+    const Tensor& result = results[i];
     if (!is_floating(result.dtype())) {
       if (std::memcmp(result.data(), outputs[i].data(), result.bytes()) != 0) row.error = HUGE_VAL;
       continue;

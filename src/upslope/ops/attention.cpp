@@ -28,11 +28,7 @@ static std::array<Tensor, 2> compose(const Softmax& op, const Tensor& x) {
 }
 
 static Specs<2> infer(const Attention& op, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bias) {
-  require_rank("q", q, 4, "batch, queries, heads, dim");
-  require_rank("k", k, 4, "batch, keys, heads, dim");
-  require_spec("k", k, {q.shape().with(1, k.size(1)), q.dtype()}, q);
-  require_spec("v", v, k.spec(), q);
-  require(k.size(1) > 0 && k.size(3) > 0, "k {} has no keys", k.shape());
+  require_attention(q, k, v);
   require(op.last_key_copies > 0, "last_key_copies is {}, but must be positive", op.last_key_copies);
   if (bias) require_spec("bias", bias, {{q.size(0), q.size(2), q.size(1), k.size(1)}, DType::f32}, q);
   if (!op.wants_log_sum_exp) return {q.spec(), std::nullopt};

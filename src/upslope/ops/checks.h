@@ -31,4 +31,12 @@ inline void require_spec(std::string_view name, const Tensor& tensor, const Spec
   require(tensor.dtype() == wanted.dtype, "{} is {}, but must be {}", name, tensor.dtype(), wanted.dtype);
 }
 
+inline void require_attention(const Tensor& q, const Tensor& k, const Tensor& v) {
+  require_rank("q", q, 4, "batch, queries, heads, dim");
+  require_rank("k", k, 4, "batch, keys, heads, dim");
+  require_spec("k", k, {q.shape().with(1, k.size(1)), q.dtype()}, q);
+  require_spec("v", v, k.spec(), q);
+  require(k.size(1) > 0 && k.size(3) > 0, "k {} has no keys", k.shape());
+}
+
 }  // namespace upslope::op

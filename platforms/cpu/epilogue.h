@@ -1,0 +1,44 @@
+#pragma once
+
+#include "cpu/runs.h"
+#include "cpu/vector_math.h"
+#include "upslope/core/copy.h"
+
+namespace upslope::cpu {
+
+/// What follows a linear layer's product, on a run of its fp32 sums.
+class Epilogue {
+ public:
+  /// `y` is contiguous.
+  Epilogue(Activation activation, const Tensor& bias, const Tensor& gate, const Tensor& residual, const Tensor& y)
+      : activation_(activation),
+        bias_(contiguous(cast(bias, DType::f32))),
+        gates_(contiguous(gate)),
+        residuals_(contiguous(residual)),
+        y_(y),
+        width_(y.size(-1)),
+        tokens_(gate ? y.size(1) : 0) {}
+
+  /// Finishes `count` values from `column` on, and writes them to y. `buffer` has room for as many.
+  void write(int64_t row, int64_t column, int64_t count, float* values, float* buffer) const {
+    const auto combine = [&](BinaryFunction function, const Tensor& other, int64_t other_row) {
+      math::binary(function, values, Run(other, (other_row * width_) + column, count).read(buffer), values, count);
+    };
+    if (bias_) combine(BinaryFunction::add, bias_, 0);
+    if (activation_ != Activation::none) math::unary({function_of(activation_)}, values, values, count);
+    if (tokens_ > 0) combine(BinaryFunction::multiply, gates_, row / tokens_);
+    if (residuals_) combine(BinaryFunction::add, residuals_, row);
+    Run(y_, (row * width_) + column, count).write(values);
+  }
+
+ private:
+  Activation activation_;
+  Tensor bias_;
+  Tensor gates_;
+  Tensor residuals_;
+  Tensor y_;
+  int64_t width_;
+  int64_t tokens_;
+};
+
+}  // namespace upslope::cpu

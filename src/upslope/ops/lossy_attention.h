@@ -1,0 +1,30 @@
+#pragma once
+
+// Attention with 8-bit products, or over a share of the keys, or both.
+
+#include "upslope/core/device.h"
+#include "upslope/core/lossy_attributes.h"
+
+namespace upslope {
+
+struct AttentionLoss {
+  bool eight_bit = false;
+  float kept_share = 1;  // of the blocks of keys, for each block of queries
+};
+
+/// What lossy_attention does of `wanted`, for self-attention over `tokens` with heads of `dim`. It leaves out a loss
+/// that would gain no time on this device, and rounds the share up to whole blocks.
+AttentionLoss loss_taken(const AttentionLoss& wanted, Placement placement, int64_t tokens, int64_t dim);
+
+/// As `attention`. Only self-attention, with as many keys as queries, is ever sparse.
+Tensor lossy_attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionLoss& wanted,
+                       const Tensor& into = {});
+
+/// The same on every device.
+op::Blocks blocks_for_tokens(int64_t tokens);
+
+/// For each block of queries, the diagonal and then the blocks whose mean key scores highest with its mean query:
+/// int32 [batch, heads, query blocks, kept], in rising order.
+Tensor choose_blocks(const Tensor& q, const Tensor& k, float kept_share);
+
+}  // namespace upslope

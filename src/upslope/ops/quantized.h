@@ -1,0 +1,33 @@
+#pragma once
+
+// Products of 8-bit factors, with a scale for each token and for each row of a weight.
+
+#include "upslope/core/device.h"
+#include "upslope/ops/linear.h"
+
+namespace upslope {
+
+/// Stands for values * scales.
+struct Quantized {
+  Tensor values;  // i8 or fp8 [..., n]
+  Tensor scales;  // fp32 [..., 1]
+};
+
+/// Whether the device has fast products of `type`, i8 or fp8, for a model of the placement's type. The functions below
+/// have no slow form, and throw where it has not.
+bool can_quantize(Placement placement, DType type);
+
+/// Whether a layer of these widths can be quantised: both must be multiples of 16.
+bool fits_quantized(int64_t in, int64_t out);
+
+/// Scales each row, of activations or of a weight [out, in], so that its largest magnitude is the type's.
+Quantized quantize(const Tensor& x, DType type);
+
+/// These quantise what the norms of the same names give, in the same pass.
+Quantized layer_norm_quantized(const Tensor& x, const Tensor& weight, const Tensor& bias, float epsilon, DType type);
+Quantized norm_modulate_quantized(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon, DType type);
+
+/// x [..., in], weight [out, in], and a floating bias [out] that may be absent.
+Tensor linear(const Quantized& x, const Quantized& weight, const Tensor& bias, const Epilogue& epilogue, DType output);
+
+}  // namespace upslope

@@ -1,0 +1,41 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "cann_emulator/base/call.h"
+
+using namespace cann_emulator;
+
+// Equals keep their order, whether or not that is asked for.
+aclnnStatus aclnnSortGetWorkspaceSize(const aclTensor* self, bool /*stable*/, int64_t axis, bool descending,
+                                      aclTensor* values, aclTensor* indices, uint64_t* size, aclOpExecutor** executor) {
+  return prepare("aclnnSort", size, executor, [&](Call& call) -> Work {
+    const View x = call.input("self", self, {.types = numbers, .min_rank = 1, .in_place = false});
+    const auto by_row = [along = check_axis(x, axis)](const View& view) {
+      return view.transposed(along, view.rank() - 1);
+    };
+    const View rows = by_row(x);
+    const View sorted = by_row(call.output("valuesOut", values, x.shape, {.types = numbers}));
+    const View origins = by_row(call.output("indicesOut", indices, x.shape, {.types = only(ACL_INT64)}));
+    call.reserve(1024);
+    return [=] {
+      const auto given = read<double>(rows);
+      std::vector<double> results;
+      std::vector<double> places;
+      std::vector<size_t> order(rows.shape.back());
+      for (size_t start = 0; start < given.size(); start += order.size()) {
+        const auto rank = [&](size_t i) { return std::pair(std::isnan(given[start + i]), given[start + i]); };
+        std::iota(order.begin(), order.end(), 0);
+        std::ranges::stable_sort(
+            order, [&](size_t a, size_t b) { return descending ? rank(b) < rank(a) : rank(a) < rank(b); });
+        for (const size_t i : order) {
+          results.push_back(given[start + i]);
+          places.push_back(static_cast<double>(i));
+        }
+      }
+      write(sorted, results);
+      write(origins, places);
+    };
+  });
+}
+CANN_SECOND_PHASE(aclnnSort)

@@ -1,0 +1,212 @@
+#include "upslope/ops/lossy_attention.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "support/maths.h"
+#include "upslope/core/copy.h"
+#include "upslope/core/cross_check.h"
+#include "upslope/core/platform.h"
+#include "upslope/core/shape_device.h"
+#include "upslope/ops/attention.h"
+#include "upslope/ops/elementwise.h"
+#include "upslope/ops/reduce.h"
+
+namespace upslope::test {
+namespace {
+
+/// One row for each head and token.
+std::vector<Exact> head_rows(const Tensor& x) { return rows_of(values_of(x.transpose(1, 2)), x.size(3)); }
+
+/// The mean of each block of a head's rows.
+std::vector<Exact> pooled(std::span<const Exact> rows, int64_t block) {
+  std::vector<Exact> means(divide_up(std::ssize(rows), block), Exact(rows[0].size()));
+  for (int64_t i = 0; i < std::ssize(rows); ++i) {
+    const auto count = static_cast<double>(std::min(block, std::ssize(rows) - (i / block * block)));
+    for (size_t d = 0; d < rows[i].size(); ++d) means[i / block][d] += rows[i][d] / count;
+  }
+  return means;
+}
+
+class LossyAttention : public DeviceTest {
+ protected:
+  /// The result for one query in every `step`, and the exact one over the keys that were chosen for it.
+  std::pair<Tensor, Exact> attend(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionLoss& loss,
+                                  int64_t step) {
+    const int64_t dim = q.size(3);
+    const op::Blocks blocks = blocks_for_tokens(q.size(1));
+    const bool is_sparse = loss_taken(loss, placement(), q.size(1), dim).kept_share < 1;
+    const Tensor choice = is_sparse ? choose_blocks(q, k, loss.kept_share) : Tensor();
+    const std::vector<int32_t> kept = is_sparse ? elements_of<int32_t>(choice) : std::vector<int32_t>();
+    const auto sees = [&](int64_t row, int64_t key) {
+      if (!is_sparse) return true;
+      const int64_t band = (row / q.size(1) * choice.size(2)) + (row % q.size(1) / blocks.queries);
+      return std::ranges::binary_search(std::span(kept).subspan(band * choice.size(3), choice.size(3)),
+                                        key / blocks.keys);
+    };
+
+    const std::vector<Exact> queries = head_rows(q);
+    const std::vector<Exact> keys = head_rows(k);
+    const std::vector<Exact> values = head_rows(v);
+    Exact y;
+    for (int64_t row = step - 1; row < std::ssize(queries); row += step) {
+      const int64_t first = row / q.size(1) * k.size(1);
+      Exact scores(k.size(1), -HUGE_VAL);
+      for (int64_t i = 0; i < k.size(1); ++i) {
+        if (sees(row, i)) scores[i] = dot(queries[row], keys[first + i]) / std::sqrt(dim);
+      }
+      softmax_in_place(scores);
+      y.resize(y.size() + dim);
+      for (int64_t i = 0; i < k.size(1); ++i) {
+        for (int64_t d = 0; d < dim; ++d) y[y.size() - dim + d] += scores[i] * values[first + i][d];
+      }
+    }
+    const Tensor place = with_gaps(zeros(q.spec(), device()), 8);
+    lossy_attention(q, k, v, loss, place);
+    return {place.transpose(1, 2).flatten(0, 2).unflatten(0, {-1, step}).select(1, step - 1), y};
+  }
+
+  /// Scores are normal, with a deviation of `spread`. The errors are independent, so their squares add.
+  void check_eight_bit(const Tensor& q, const Tensor& k, const Tensor& v, float share, int64_t step,
+                       double spread = 1) {
+    const auto [result, exact] = attend(q, k, v, {true, share}, step);
+    const double values = 0x1p-4 / std::sqrt(3);  // e4m3, at the foot of a binade
+    const double weights =
+        std::hypot(std::numbers::ln2 / 8 / std::sqrt(12), 0.02);  // eighths of a binade, taken as even
+    const double scores =
+        spread * std::sqrt(2) * (5.0 / 127) / std::sqrt(12);  // int8 steps under a peak of 5 deviations
+    EXPECT_LE(relative_error(values_of(result), exact), std::hypot(values, weights, scores))
+        << fmt::format("q {}, k {}", q.shape(), k.shape());
+  }
+
+  /// The heads that a card's own kernels take, which would be slow elsewhere.
+  static int64_t wide() { return GetParam().platform == "cuda" ? 128 : 16; }
+
+  bool has_eight_bit() const { return loss_taken({.eight_bit = true}, placement(), 4096, 128).eight_bit; }
+};
+UPSLOPE_ON_EVERY_DEVICE(LossyAttention, true);
+
+TEST_P(LossyAttention, KeepsTheDiagonalAndTheBestBlocks) {
+  // [tokens, blocks kept]
+  for (const auto [tokens, count] : {std::array<int64_t, 2>{480, 9}, {203, 4}, {70, 3}, {2700, 7}}) {
+    const auto [q, k] = random({2, tokens, 4, 16}).chunk<2>(2);
+    const op::Blocks blocks = blocks_for_tokens(tokens);
+    const std::vector<Exact> queries = head_rows(q);
+    const std::vector<Exact> keys = head_rows(k);
+    std::vector<int32_t> best;
+    for (int64_t first = 0; first < std::ssize(queries); first += tokens) {
+      const std::vector<Exact> query_means = pooled(std::span(queries).subspan(first, tokens), blocks.queries);
+      const std::vector<Exact> key_means = pooled(std::span(keys).subspan(first, tokens), blocks.keys);
+      for (int64_t band = 0; band < std::ssize(query_means); ++band) {
+        std::vector<int32_t> order(key_means.size());
+        std::iota(order.begin(), order.end(), 0);
+        std::ranges::sort(order, std::greater(), [&](int32_t block) {
+          const bool is_forced = block * blocks.keys / blocks.queries == band || (block + 1) * blocks.keys > tokens;
+          return is_forced ? HUGE_VAL : dot(query_means[band], key_means[block]);
+        });
+        std::sort(order.begin(), order.begin() + count);
+        best.insert(best.end(), order.begin(), order.begin() + count);
+      }
+    }
+    EXPECT_EQ(elements_of<int32_t>(choose_blocks(q, k, 0.3F)), best) << tokens << " tokens";
+  }
+}
+
+TEST_P(LossyAttention, OfEqualBlocksKeepsTheEarlier) {
+  const Tensor x = zeros({{1, 96, 1, 8}, dtype()}, device());
+  EXPECT_EQ(elements_of<int32_t>(choose_blocks(x, x, 0.5F)), (std::vector{0, 1, 2, 0, 2, 3, 0, 4, 5}));
+}
+
+TEST_P(LossyAttention, IsExactOverTheKeptBlocks) {
+  // [batch, tokens, heads, dim, step]
+  for (const Shape& s : {Shape{1, 480, 2, 64, 5},
+                         {2, 203, 2, 24, 7},
+                         {1, 2560, 1, wide(), 40},
+                         {2, 2457, 2, wide(), 91},
+                         {1, 2100, 1, wide() / 2, 30}}) {
+    const auto [q, k, v] = random({s[0], s[1], 3 * s[2], s[3]}).chunk<3>(2);
+    const auto [result, exact] = attend(q, k, v, {.kept_share = 0.3F}, s[4]);
+    EXPECT_TRUE(is_close(result, exact)) << s[1] << " tokens";
+  }
+}
+
+TEST_P(LossyAttention, SaysWhatItTakes) {
+  const AttentionLoss taken = loss_taken({true, 0.3F}, placement(), 32760, 128);
+  if (GetParam().platform == "cuda") {
+    EXPECT_EQ(taken.eight_bit, taken.kept_share < 1);  // both on Hopper, and else neither
+  } else {
+    EXPECT_FALSE(taken.eight_bit);
+    EXPECT_EQ(taken.kept_share, 77.0F / 256);
+  }
+  EXPECT_EQ(loss_taken({.kept_share = 0.3F}, placement(), 40, 128).kept_share, 1);
+  EXPECT_THROW(loss_taken({.kept_share = 0}, placement(), 480, 128), ArgumentError);
+}
+
+TEST_P(LossyAttention, IsExactWhereItTakesNoLoss) {
+  const Tensor q = random({1, 200, 2, 24});
+  const auto [k, v] = random({2, 300, 2, 24}).chunk<2>(0);
+  EXPECT_EQ(values_of(lossy_attention(q, k, v, {true, 0.3F})), values_of(attention(q, k, v)));
+}
+
+TEST_P(LossyAttention, InEightBitsOnAndOffTheTiles) {
+  if (!has_eight_bit()) GTEST_SKIP() << "no 8-bit attention";
+  // [batch, queries, keys, heads, step]
+  for (const Shape& s : {Shape{1, 256, 128, 1, 1},
+                         {2, 200, 1, 2, 1},
+                         {2, 261, 515, 2, 1},
+                         {1, 9000, 270, 5, 90},
+                         {1, 64, 32760, 1, 1}}) {
+    const auto [k, v] = random({s[0], s[2], 2 * s[3], 128}).chunk<2>(2);
+    check_eight_bit(random({s[0], s[1], s[3], 128}), k, v, 1, s[4]);
+  }
+  const auto [q, k, v] = random({2, 2457, 6, 128}).chunk<3>(2);
+  check_eight_bit(q, k, v, 0.3F, 13);
+}
+
+TEST_P(LossyAttention, InEightBitsWithALargeKeyOffset) {
+  if (!has_eight_bit()) GTEST_SKIP() << "no 8-bit attention";
+  const auto [q, k, v] = random({2, 2457, 6, 128}).chunk<3>(2);
+  for (const float share : {1.0F, 0.3F}) check_eight_bit(q, k + random({2, 1, 2, 128}, 40), v, share, 13);
+}
+
+TEST_P(LossyAttention, InEightBitsWithSharpScores) {
+  if (!has_eight_bit()) GTEST_SKIP() << "no 8-bit attention";
+  const auto [q, k, v] = random({1, 700, 3, 128}).chunk<3>(2);
+  for (const float spread : {0.0F, 8.0F, 60.0F}) check_eight_bit(spread * q, k, v, 1, 1, spread);
+}
+
+// Each of the many weighs 2^-16 of the one, which e4m3 cannot hold beside it, and together they have a third of all.
+TEST_P(LossyAttention, InEightBitsKeepsAFaintBackground) {
+  if (!has_eight_bit()) GTEST_SKIP() << "no 8-bit attention";
+  const Tensor k = zeros({{1, 32760, 1, 128}, dtype()}, device());
+  const Tensor v = random(k.shape(), 0.5, 1);
+  fill(k.narrow(1, 0, 1), 1);
+  fill(v.narrow(1, 0, 1), 0);
+  check_eight_bit(random({1, 16, 1, 128}, 0.01, 1), k, v, 1, 1);
+}
+
+TEST_P(LossyAttention, NanIsNotLost) {
+  for (const int which : {0, 1, 2}) {
+    const auto x = random({1, 300, 3, 128}).chunk<3>(2);
+    fill(x[which].narrow(1, 201, 1).narrow(3, 5, 1), NAN);
+    EXPECT_FALSE(all_finite(lossy_attention(x[0], x[1], x[2], {true, 0.3F})));
+  }
+}
+
+TEST_P(LossyAttention, PassesTheCrossCheck) {
+  const auto x = random({1, 2500, 3, wide()}).chunk<3>(2);
+  CrossCheck cross_check(open_device("cpu"));
+  cross_check.watch([&] { lossy_attention(x[0], x[1], x[2], {true, 0.3F}); }, false);
+  EXPECT_FALSE(cross_check.rows().empty());
+  for (const CrossCheck::Row& row : cross_check.rows()) EXPECT_TRUE(row.passed()) << row.op << row.failure;
+}
+
+TEST(LossyAttentionShapes, NeedNoMemory) {
+  ShapeDevice device(false);
+  const Tensor x({{1, 32760, 12, 128}, DType::bf16}, device);
+  EXPECT_EQ(choose_blocks(x, x, 0.3F).shape(), (Shape{1, 12, 128, 77}));
+  EXPECT_EQ(lossy_attention(x, x, x, {true, 0.3F}).shape(), x.shape());
+}
+
+}  // namespace
+}  // namespace upslope::test
