@@ -1,7 +1,10 @@
 // Matrix products through cuBLASLt. It is column-major, so each product is asked for as its transpose.
 
+#include "cuda/cublas.h"
+
 #include <cublasLt.h>
 
+#include <bit>
 #include <map>
 
 #include "cuda/epilogue.h"
@@ -21,6 +24,9 @@ void check_cublas(cublasStatus_t status) {
 
 cudaDataType_t type_of(DType dtype) {
   if (dtype == DType::f32) return CUDA_R_32F;
+  if (dtype == DType::i32) return CUDA_R_32I;
+  if (dtype == DType::i8) return CUDA_R_8I;
+  if (dtype == DType::fp8) return CUDA_R_8F_E4M3;
   return dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_16F;
 }
 
@@ -91,7 +97,8 @@ class Plan {
         a_(layout_of(problem.a)),
         b_(layout_of(problem.b)),
         y_(layout_of(problem.y)) {
-    check_cublas(cublasLtMatmulDescInit(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    check_cublas(problem.y.dtype == DType::i32 ? cublasLtMatmulDescInit(&operation_, CUBLAS_COMPUTE_32I, CUDA_R_32I)
+                                               : cublasLtMatmulDescInit(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     const auto turn = [](const Operand& x) { return x.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
     set(cublasLtMatmulDescSetAttribute, &operation_, CUBLASLT_MATMUL_DESC_TRANSA, turn(problem.b));
     set(cublasLtMatmulDescSetAttribute, &operation_, CUBLASLT_MATMUL_DESC_TRANSB, turn(problem.a));
@@ -116,7 +123,7 @@ class Plan {
   bool run(const Tensor& a, const Tensor& b, const Tensor& bias, const Tensor& residual, const Tensor& y) {
     if (choices_ == 0) return false;
     if (bias) set(cublasLtMatmulDescSetAttribute, &operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data());
-    const float one = 1;
+    const auto one = y.dtype() == DType::i32 ? 1 : std::bit_cast<int32_t>(1.0F);  // in the type of the sums
     const float keep = residual ? 1 : 0;
     const Tensor scratch = workspace(choice_.workspaceSize, y.device());
     check_cublas(cublasLtMatmul(handle_, &operation_, &one, b.data(), &b_, a.data(), &a_, &keep,
@@ -146,7 +153,7 @@ bool multiply(const Tensor& a, const Tensor& b, const Tensor& bias, bool gelu, c
 }
 
 bool matmul(const op::Matmul& /*op*/, const Tensor& a, const Tensor& b, const Tensor& y) {
-  return multiply(as_matrices(a), as_matrices(b), {}, false, {}, y);
+  return matrix_product(a, b, y);
 }
 
 bool linear(const op::Linear& op, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& gate,
@@ -185,6 +192,10 @@ bool linear(const op::Linear& op, const Tensor& x, const Tensor& weight, const T
 }
 
 }  // namespace
+
+bool matrix_product(const Tensor& a, const Tensor& b, const Tensor& y) {
+  return multiply(as_matrices(a), as_matrices(b), {}, false, {}, y);
+}
 
 void add_cublas_kernels(KernelTable& table) {
   table.add(matmul);

@@ -12,6 +12,8 @@ void add_group_norm_kernels(KernelTable& table);
 void add_unpack_kernels(KernelTable& table);
 void add_cublas_kernels(KernelTable& table);
 void add_cudnn_kernels(KernelTable& table);
+void add_block_choice_kernels(KernelTable& table);
+void add_quantized_kernels(KernelTable& table, bool has_fp8);
 
 /// Kernels for sm_90a alone. What they decline goes to the portable ones.
 void add_hopper_kernels(KernelTable& table);

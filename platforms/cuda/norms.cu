@@ -8,16 +8,8 @@ template <class T>
 __global__ void __launch_bounds__(most_threads)
     layer_norm_kernel(Rows<T> rows, Vectors scales, float scale_offset, Vectors shifts, float epsilon) {
   Row<T> row(rows);
-  const float mean = row.mean_of([](float x) { return x; });
-  const float inverse = row.inverse_deviation(mean, epsilon);
-  const float* row_scale = scales.of(row.index());
-  const float* row_shift = shifts.of(row.index());
-  row.write([&](int column, Octet& x) {
-    const Octet scale = load_octet(row_scale + column);
-    const Octet shift = load_octet(row_shift + column);
-    for (int i = 0; i < octet_size; ++i)
-      x.at[i] = ((x.at[i] - mean) * inverse * (scale_offset + scale.at[i])) + shift.at[i];
-  });
+  row.layer_norm(scales, scale_offset, shifts, epsilon);
+  row.write([](int /*column*/, Octet& /*x*/) {});
 }
 
 template <class T>

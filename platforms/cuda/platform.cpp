@@ -72,7 +72,10 @@ class CudaDevice final : public Device {
     add_unpack_kernels(portable_);
     add_cublas_kernels(portable_);
     add_cudnn_kernels(portable_);
-    if (uses_hopper_kernels(properties_of(index))) add_hopper_kernels(tuned_);
+    add_block_choice_kernels(portable_);
+    const cudaDeviceProp properties = properties_of(index);
+    add_quantized_kernels(portable_, std::pair(properties.major, properties.minor) >= std::pair(8, 9));
+    if (uses_hopper_kernels(properties)) add_hopper_kernels(tuned_);
   }
 
   Stream& compute_stream() override { return compute_; }

@@ -24,6 +24,15 @@ struct Rows {
   int group;  // the threads that share a row
 };
 
+/// Vectors that each serve `rows` rows in turn.
+struct Vectors {
+  const float* data;
+  int64_t stride;
+  int64_t rows;
+
+  __device__ const float* of(int64_t row) const { return data + (row < rows ? 0 : row / rows * stride); }
+};
+
 /// This thread's part of its row.
 template <class T>
 class Row {
@@ -49,6 +58,20 @@ class Row {
     return rsqrtf(mean_of([&](float x) { return (x - mean) * (x - mean); }) + epsilon);
   }
 
+  /// Makes the row (x - mean) / deviation * (scale_offset + scale) + shift.
+  __device__ void layer_norm(const Vectors& scales, float scale_offset, const Vectors& shifts, float epsilon) {
+    const float mean = mean_of([](float x) { return x; });
+    const float inverse = inverse_deviation(mean, epsilon);
+    const float* row_scale = scales.of(index_);
+    const float* row_shift = shifts.of(index_);
+    for_each([&](int column, Octet& x) {
+      const Octet scale = load_octet(row_scale + column);
+      const Octet shift = load_octet(row_shift + column);
+      for (int i = 0; i < octet_size; ++i)
+        x.at[i] = ((x.at[i] - mean) * inverse * (scale_offset + scale.at[i])) + shift.at[i];
+    });
+  }
+
   /// Writes each octet once change(column, values) has changed it.
   template <class Change>
   __device__ void write(Change change) {
@@ -58,7 +81,7 @@ class Row {
     });
   }
 
- private:
+  /// Calls body(column, values) for each octet.
   template <class Body>
   __device__ void for_each(Body body) {
 #pragma unroll
@@ -68,18 +91,10 @@ class Row {
     }
   }
 
+ private:
   Rows<T> rows_;
   int64_t index_;
   Octet values_[octets_per_thread];
-};
-
-/// Vectors that each serve `rows` rows in turn.
-struct Vectors {
-  const float* data;
-  int64_t stride;
-  int64_t rows;
-
-  __device__ const float* of(int64_t row) const { return data + (row < rows ? 0 : row / rows * stride); }
 };
 
 /// How the rows of x are spread over threads.

@@ -1,4 +1,4 @@
-// Attention in bf16 with heads of 128.
+// Attention in bf16 with heads of 128 or 64, over all keys or over chosen tiles of them.
 //
 // A block has one warpgroup that loads tiles of keys and values, and two that take turns on the tensor cores with 64
 // queries each. At these sizes the card runs at its power limit, so the design saves energy before anything else:
@@ -13,55 +13,34 @@
 #include <limits>
 #include <numbers>
 
+#include "cuda/hopper/attention.cuh"
 #include "cuda/hopper/launch.h"
-#include "cuda/hopper/ring.cuh"
 #include "cuda/runtime.h"
-#include "upslope/core/op_attributes.h"
+#include "upslope/core/copy.h"
 
 namespace upslope::cuda::hopper {
 namespace {
 
-constexpr int dim = 128;
-constexpr int tile_keys = 128;
-constexpr int box_dim = 64;  // the widest that a swizzled row can be, so a tile is two boxes
+constexpr int box_dim = 64;  // the widest that a swizzled row can be
 constexpr uint32_t row_bytes = box_dim * sizeof(__nv_bfloat16);
 constexpr uint32_t box_bytes = tile_keys * row_bytes;
-constexpr uint32_t tile_bytes = 2 * box_bytes;
-constexpr int warp_queries = 16;
-constexpr int cluster_blocks = 2;
-constexpr int cluster_queries = cluster_blocks * computing_warps * warp_queries;
-using Tiles = Ring<3, tile_bytes, cluster_blocks>;
+template <int Dim>
+constexpr uint32_t tile_bytes = Dim / box_dim * box_bytes;
+template <int Dim>
+using Tiles = Ring<3, tile_bytes<Dim>, cluster_blocks>;
 
 struct Problem {
   CUtensorMap k;
   CUtensorMap v;
-  const __nv_bfloat16* q;
-  int64_t q_strides[3];  // batch, token, head
-  __nv_bfloat16* y;
+  Schedule schedule;
   float* log_sum_exp;
-  int queries;
-  int keys;
-  int heads;
-  int bands;  // of cluster_queries, in each head
-  int jobs;
+  int keys;             // that a query sees
   float scale;          // to base 2
   float last_key_bias;  // likewise
 };
 
 constexpr float minus_infinity = -std::numeric_limits<float>::infinity();
 constexpr float headroom = 16;  // weights reach 2 to this power before the reference moves
-
-/// One cluster's piece of work. Clusters take jobs in turn, so those that run together read the same head.
-struct Job {
-  int band;
-  int head;
-  int sample;
-
-  __device__ Job(const Problem& problem, int index)
-      : band(index % problem.bands),
-        head(index / problem.bands % problem.heads),
-        sample(index / problem.bands / problem.heads) {}
-};
 
 /// The running softmax of a thread's two rows.
 struct Softmax {
@@ -112,19 +91,21 @@ struct Softmax {
   }
 };
 
-__device__ void queue_scores(Sums& scores, Pairs& q, uint32_t tile) {
+template <int Words>
+__device__ void queue_scores(Sums& scores, uint32_t (&q)[Words], uint32_t tile) {
   const uint64_t keys = matrix_descriptor<row_bytes>(tile);
   pin(q);
   begin_products();
 #pragma unroll
-  for (int step = 0; step < dim / 16; ++step) {
+  for (int step = 0; step < Words / 4; ++step) {
     queue_product<false>(scores, &q[4 * step], advanced(keys, (step / 4 * box_bytes) + (step % 4 * row_bytes / 4)),
                          step > 0);
   }
   commit_products();
 }
 
-__device__ void queue_results(Sums& results, Pairs& weights, uint32_t tile) {
+template <int Count>
+__device__ void queue_results(float (&results)[Count], Pairs& weights, uint32_t tile) {
   const uint64_t values = matrix_descriptor<row_bytes>(tile, 8 * row_bytes, box_bytes);
   pin(weights);
   pin(results);
@@ -136,24 +117,17 @@ __device__ void queue_results(Sums& results, Pairs& weights, uint32_t tile) {
   commit_products();
 }
 
-__device__ void compute(const Problem& problem, const Job& job, Tiles& keys, Tiles& values, int own_turn,
+template <int Dim>
+__device__ void compute(const Problem& problem, const Job& job, Tiles<Dim>& keys, Tiles<Dim>& values, int own_turn,
                         int other_turn) {
-  const int warp = static_cast<int>((blockIdx.x % cluster_blocks * computing_warps) + (threadIdx.x / warp_threads));
-  const int first_query =
-      (job.band * cluster_queries) + (warp * warp_queries) + static_cast<int>(threadIdx.x % warp_threads / 4);
-  const auto query_of = [&](int row) { return first_query + (8 * row); };
-
-  Pairs q;
+  const Schedule& schedule = problem.schedule;
+  uint32_t q[Dim / 4];
 #pragma unroll
-  for (int i = 0; i < 32; ++i) {
-    const int64_t query = min(query_of(row_of(2 * i)), problem.queries - 1);
-    const int64_t start =
-        (job.sample * problem.q_strides[0]) + (query * problem.q_strides[1]) + (job.head * problem.q_strides[2]);
-    q[i] = *reinterpret_cast<const uint32_t*>(problem.q + start + column_of(2 * i));
-  }
+  for (int i = 0; i < Dim / 4; ++i)
+    q[i] = *reinterpret_cast<const uint32_t*>(job.query(schedule, row_of(2 * i)) + column_of(2 * i));
 
   Sums scores = {};
-  Sums results = {};
+  float results[Dim / 2] = {};
   Pairs weights;
   Softmax softmax;
   const auto keep_weights = [&] {
@@ -187,7 +161,7 @@ __device__ void compute(const Problem& problem, const Job& job, Tiles& keys, Til
       await_products<0>();
       pin(results);
 #pragma unroll
-      for (int i = 0; i < 64; ++i) results[i] *= softmax.decay[row_of(i)];
+      for (int i = 0; i < Dim / 2; ++i) results[i] *= softmax.decay[row_of(i)];
     }
     await_products<0>();
     pin(results);
@@ -203,83 +177,106 @@ __device__ void compute(const Problem& problem, const Job& job, Tiles& keys, Til
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const float total = sum_across(softmax.total[row], 4);
-    const float inverse = 1 / total;
-    const int64_t query = query_of(row);
-    if (query >= problem.queries) continue;
-    __nv_bfloat16* y =
-        problem.y + (((((int64_t{job.sample} * problem.queries) + query) * problem.heads) + job.head) * dim);
-#pragma unroll
-    for (int i = 2 * row; i < 64; i += 4) {
-      *reinterpret_cast<uint32_t*>(y + column_of(i)) = to_pair(results[i] * inverse, results[i + 1] * inverse);
-    }
-    if (problem.log_sum_exp != nullptr && threadIdx.x % 4 == 0) {
-      problem.log_sum_exp[(((int64_t{job.sample} * problem.heads) + job.head) * problem.queries) + query] =
+    job.write(schedule, row, results, total);
+    const int query = job.query_of(row);
+    if (problem.log_sum_exp != nullptr && query < schedule.queries && threadIdx.x % 4 == 0) {
+      problem.log_sum_exp[(((int64_t{job.sample} * schedule.heads) + job.head) * schedule.queries) + query] =
           (softmax.reference[row] + log2f(total)) * std::numbers::ln2_v<float>;
     }
   }
 }
 
+template <int Dim>
 __global__ void __launch_bounds__(threads, 1) attention_kernel(const __grid_constant__ Problem problem) {
-  Tiles keys(0);
-  Tiles values(1);
-  const auto for_each_job = [&](auto body) {
-    const int clusters = static_cast<int>(gridDim.x / cluster_blocks);
-    for (int index = static_cast<int>(blockIdx.x / cluster_blocks); index < problem.jobs; index += clusters)
-      body(Job(problem, index));
-  };
-  // Each block fetches one box of a tile, for both.
-  const auto load = [&](const Job& job) {
-    const int box = static_cast<int>(blockIdx.x % cluster_blocks);
-    for (int key = 0; key < problem.keys; key += tile_keys) {
+  const Schedule& schedule = problem.schedule;
+  Tiles<Dim> keys(0);
+  Tiles<Dim> values(1);
+  // Each block fetches half of a tile, for both: of the channels, or in a narrow head of the keys.
+  const auto load = [&](int index) {
+    const Job job(schedule, index);
+    const int half = static_cast<int>(blockIdx.x % cluster_blocks);
+    const int2 corner = Dim == box_dim ? int2{0, half * tile_keys / 2} : int2{half * box_dim, 0};
+    for (int turn = 0; turn < schedule.tiles; ++turn) {
+      const int key = (schedule.tile_of(index, turn) * tile_keys) + corner.y;
       const auto from = [&](const CUtensorMap& map) {
         return [&](uint32_t tile, Barrier arrived) {
-          broadcast_box(tile + (box * box_bytes), map, {box * box_dim, key, job.head, job.sample}, arrived,
-                        (1 << cluster_blocks) - 1);
+          broadcast_box(tile + (half * tile_bytes<Dim> / 2), map, {corner.x, key, job.head, job.sample}, arrived,
+                        whole_cluster);
         };
       };
-      keys.load(tile_bytes, from(problem.k));
-      values.load(tile_bytes, from(problem.v));
+      keys.load(tile_bytes<Dim>, from(problem.k));
+      values.load(tile_bytes<Dim>, from(problem.v));
     }
   };
   const auto take_turns = [&](int warpgroup) {
     const int own_turn = 1 + warpgroup;
     const int other_turn = 2 - warpgroup;
     if (warpgroup == 1) signal(other_turn);
-    for_each_job([&](const Job& job) { compute(problem, job, keys, values, own_turn, other_turn); });
+    for_each_job<cluster_blocks>(schedule.jobs, [&](int index) {
+      compute<Dim>(problem, Job(schedule, index), keys, values, own_turn, other_turn);
+    });
     if (warpgroup == 0) await_signal(own_turn);
   };
-  specialise([&] { for_each_job(load); }, take_turns);
+  specialise([&] { for_each_job<cluster_blocks>(schedule.jobs, load); }, take_turns);
+}
+
+bool takes_heads(DType dtype, int64_t dim) { return dtype == DType::bf16 && (dim == 128 || dim == 64); }
+
+bool takes(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& y) {
+  const int64_t jobs = divide_up(q.size(1), cluster_queries) * q.size(2) * q.size(0);
+  return takes_heads(q.dtype(), q.size(3)) && std::max({q.size(1), k.size(1), jobs}) < INT32_MAX / 2 &&
+         has_aligned_rows(q) && has_aligned_rows(k) && has_aligned_rows(v) && has_aligned_rows(y);
+}
+
+void launch(const op::Attention& op, const Schedule& schedule, const Tensor& k, const Tensor& v, int64_t keys_seen,
+            const Tensor& log_sum_exp) {
+  const bool is_narrow = k.size(3) == box_dim;
+  const auto halves_of = [&](const Tensor& x) {
+    return boxes_of(x.transpose(1, 2), {1, 1, is_narrow ? tile_keys / 2 : tile_keys, box_dim});
+  };
+  const Problem problem{.k = halves_of(k),
+                        .v = halves_of(v),
+                        .schedule = schedule,
+                        .log_sum_exp = log_sum_exp.data<float>(),
+                        .keys = static_cast<int>(keys_seen),
+                        .scale = op.scale * std::numbers::log2e_v<float>,
+                        .last_key_bias = std::log2(static_cast<float>(op.last_key_copies))};
+  const auto kernel = is_narrow ? attention_kernel<64> : attention_kernel<128>;
+  const uint32_t room = is_narrow ? Tiles<64>::room_for(2) : Tiles<128>::room_for(2);
+  launch_resident(reinterpret_cast<const void*>(kernel), {threads, cluster_blocks, room, schedule.jobs}, &problem, k);
 }
 
 bool attention(const op::Attention& op, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bias,
                const Tensor& y, const Tensor& log_sum_exp) {
-  const int64_t bands = divide_up(q.size(1), cluster_queries);
-  const int64_t jobs = bands * q.size(2) * q.size(0);
-  const bool fits = std::max({q.size(1), k.size(1), jobs}) < INT32_MAX / 2;
-  if (q.dtype() != DType::bf16 || q.size(3) != dim || bias || !fits) return false;
-  if (!has_aligned_rows(q) || !has_aligned_rows(k) || !has_aligned_rows(v)) return false;
+  if (bias || q.size(3) != 128 || !takes(q, k, v, y) || (log_sum_exp && !log_sum_exp.is_contiguous())) return false;
+  launch(op, Schedule(q, k.size(1), {}, y), k, v, k.size(1), log_sum_exp);
+  return true;
+}
 
-  const auto tiles_of = [](const Tensor& x) { return boxes_of(x.transpose(1, 2), {1, 1, tile_keys, box_dim}); };
-  const Problem problem{.k = tiles_of(k),
-                        .v = tiles_of(v),
-                        .q = q.data<__nv_bfloat16>(),
-                        .q_strides = {q.stride(0), q.stride(1), q.stride(2)},
-                        .y = y.data<__nv_bfloat16>(),
-                        .log_sum_exp = log_sum_exp.data<float>(),
-                        .queries = static_cast<int>(q.size(1)),
-                        .keys = static_cast<int>(k.size(1)),
-                        .heads = static_cast<int>(q.size(2)),
-                        .bands = static_cast<int>(bands),
-                        .jobs = static_cast<int>(jobs),
-                        .scale = op.scale * std::numbers::log2e_v<float>,
-                        .last_key_bias = std::log2(static_cast<float>(op.last_key_copies))};
-  launch_resident(reinterpret_cast<const void*>(attention_kernel),
-                  {threads, cluster_blocks, Tiles::room_for(2), problem.jobs}, &problem, y);
+bool offers(const op::OffersLossyAttention& question) {
+  return takes_heads(question.dtype, question.dim) && (!question.eight_bit || question.dim == 128) &&
+         (question.kept_share == 1 || question.blocks == op::Blocks{cluster_queries, tile_keys});
+}
+
+bool lossy_attention(const op::LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
+                     const Tensor& kept, const Tensor& y) {
+  if (!takes(q, k, v, y) || (kept && op.blocks != op::Blocks{cluster_queries, tile_keys})) return false;
+  const Tensor tiles = contiguous(kept);
+  const Schedule schedule(q, k.size(1), tiles, y);
+  if (op.eight_bit && q.size(3) == 128) {
+    eight_bit_attention(op.scale, schedule, k, v);
+  } else {
+    launch({op.scale, 1, false}, schedule, k, v, kept ? op.keys_seen(k.size(1), kept.size(3)) : k.size(1), {});
+  }
   return true;
 }
 
 }  // namespace
 
-void add_attention(KernelTable& table) { table.add(attention); }
+void add_attention(KernelTable& table) {
+  table.add(attention, KernelTable::Outputs::any_strides);
+  table.add(offers);
+  table.add(lossy_attention, KernelTable::Outputs::any_strides);
+}
 
 }  // namespace upslope::cuda::hopper

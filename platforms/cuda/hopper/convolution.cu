@@ -156,11 +156,8 @@ __device__ void compute(const Problem& problem, const Job& job, Tiles<Outputs>& 
 template <int Outputs>
 __global__ void __launch_bounds__(threads, 1) convolution_kernel(const __grid_constant__ Problem problem) {
   Tiles<Outputs> tiles(0);
-  const auto for_each_job = [&](auto body) {
-    for (int index = static_cast<int>(blockIdx.x); index < problem.jobs; index += static_cast<int>(gridDim.x))
-      body(Job(problem, index));
-  };
-  const auto load = [&](const Job& job) {
+  const auto load = [&](int index) {
+    const Job job(problem, index);
     for (int frame = 0; frame < problem.frames; ++frame) {
       for (int input = 0; input < problem.inputs; input += tile_channels) {
         tiles.load(patch_bytes + weights_bytes<Outputs>, [&](uint32_t tile, Barrier arrived) {
@@ -170,9 +167,11 @@ __global__ void __launch_bounds__(threads, 1) convolution_kernel(const __grid_co
       }
     }
   };
-  specialise(
-      [&] { for_each_job(load); },
-      [&](int warpgroup) { for_each_job([&](const Job& job) { compute<Outputs>(problem, job, tiles, warpgroup); }); });
+  specialise([&] { for_each_job<1>(problem.jobs, load); },
+             [&](int warpgroup) {
+               for_each_job<1>(problem.jobs,
+                               [&](int index) { compute<Outputs>(problem, Job(problem, index), tiles, warpgroup); });
+             });
 }
 
 template <int Outputs>

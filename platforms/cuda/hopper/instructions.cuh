@@ -35,6 +35,10 @@ __device__ inline void signal(int barrier) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(2 * warpgroup_threads) : "memory");
 }
 
+__device__ inline void sync_warpgroup(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(warpgroup_threads) : "memory");
+}
+
 /// An mbarrier. A phase ends when all its arrivals, and all the bytes that it expects, have come.
 struct Barrier {
   uint32_t address;
@@ -88,6 +92,41 @@ __device__ inline void broadcast_box(uint32_t to, const CUtensorMap& map, int4 c
       : "memory");
 }
 
+/// The same for a 5-D tensor, whose box takes all of the three middle axes.
+__device__ inline void broadcast_slab(uint32_t to, const CUtensorMap& map, int inner, int outer, Barrier barrier,
+                                      uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %3, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(inner), "r"(0), "r"(outer), "r"(barrier.address), "h"(blocks)
+      : "memory");
+}
+
+/// The same for bytes in one piece.
+__device__ inline void broadcast_bytes(uint32_t to, const void* from, uint32_t bytes, Barrier barrier,
+                                       uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
+      "%4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier.address), "h"(blocks)
+      : "memory");
+}
+
+__device__ inline float2 load_shared_pair(uint32_t address) {
+  float2 pair{};
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address));
+  return pair;
+}
+
+/// With no branch, which would keep the work before it from overlapping the work after it.
+__device__ inline void store_if(bool wanted, void* to, uint4 words) {
+  asm volatile(
+      "{ .reg .pred wanted;\n"
+      "setp.ne.b32 wanted, %0, 0;\n"
+      "@wanted st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(static_cast<int>(wanted)),
+      "l"(to), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
+}
+
 /// Names a matrix of swizzled rows, whose every eight lie `eight_rows` bytes apart. Where it is transposed, its next 64
 /// columns lie `column_step` bytes on. The swizzle goes by the address alone, so a matrix may start on any row.
 template <uint32_t RowBytes>
@@ -138,6 +177,21 @@ __device__ void queue_product(Sums& sums, const uint32_t* a, uint64_t b, bool ac
         "n"(TransposedB ? 1 : 0));
 }
 
+/// The same for 64 x 64 sums.
+template <bool TransposedB>
+__device__ void queue_product(float (&sums)[32], const uint32_t* a, uint64_t b, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred keep;\n"
+      "setp.ne.b32 keep, %37, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, "
+      "%24, %25, %26, %27, %28, %29, %30, %31"
+      "}, {%32, %33, %34, %35}, %36, keep, 1, 1, %38; }"
+      : UPSLOPE_EIGHT(sums, 0), UPSLOPE_EIGHT(sums, 8), UPSLOPE_EIGHT(sums, 16), UPSLOPE_EIGHT(sums, 24)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(accumulate)),
+        "n"(TransposedB ? 1 : 0));
+}
+
 /// Queues sums += a b for 64 x 96 sums, with both factors in shared memory.
 __device__ inline void queue_product(float (&sums)[48], uint64_t a, uint64_t b) {
   asm volatile(
@@ -166,9 +220,10 @@ __device__ void pin(float (&sums)[Count]) {
 #pragma unroll
   for (float& value : sums) asm volatile("" : "+f"(value)::"memory");
 }
-__device__ inline void pin(Pairs& pairs) {
+template <int Count>
+__device__ void pin(uint32_t (&words)[Count]) {
 #pragma unroll
-  for (uint32_t& pair : pairs) asm volatile("" : "+r"(pair)::"memory");
+  for (uint32_t& word : words) asm volatile("" : "+r"(word)::"memory");
 }
 
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

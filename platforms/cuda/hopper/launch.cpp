@@ -3,13 +3,14 @@
 #include <cudaTypedefs.h>
 
 #include <algorithm>
+#include <array>
 
 #include "cuda/kernels.h"
 #include "cuda/runtime.h"
 
 namespace upslope::cuda {
 
-CUtensorMap hopper::boxes_of(const Tensor& x, const std::array<uint32_t, 4>& box) {
+CUtensorMap hopper::boxes_of(const Tensor& x, const Shape& box) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
@@ -17,19 +18,23 @@ CUtensorMap hopper::boxes_of(const Tensor& x, const std::array<uint32_t, 4>& box
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
   // The driver lists axes from the innermost, whose stride it leaves out.
-  const auto size = [&](int axis) { return static_cast<cuuint64_t>(x.size(axis)); };
-  const auto step = [&](int axis) -> cuuint64_t {
-    return x.size(axis) > 1 ? x.stride(axis) * size_of(x.dtype()) : vector_bytes;
-  };
-  const std::array sizes{size(3), size(2), size(1), size(0)};
-  const std::array strides{step(2), step(1), step(0)};
-  const std::array box_sizes{box[3], box[2], box[1], box[0]};
-  const std::array<cuuint32_t, 4> every_element{1, 1, 1, 1};
+  constexpr size_t most_axes = 5;
+  std::array<cuuint64_t, most_axes> sizes{};
+  std::array<cuuint64_t, most_axes> strides{};
+  std::array<cuuint32_t, most_axes> box_sizes{};
+  for (int i = 0; i < x.rank(); ++i) {
+    sizes.at(i) = x.size(-1 - i);
+    strides.at(i) = sizes.at(i) > 1 ? x.stride(-1 - i) * size_of(x.dtype()) : vector_bytes;
+    box_sizes.at(i) = box[-1 - i];
+  }
+  const std::array<cuuint32_t, most_axes> every_element{1, 1, 1, 1, 1};
+  const CUtensorMapDataType type =
+      size_of(x.dtype()) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
   const CUtensorMapSwizzle swizzle =
-      box[3] * size_of(x.dtype()) == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+      box[-1] * size_of(x.dtype()) == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   CUtensorMap map{};
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 4, x.data(), sizes.data(), strides.data(),
-                                 box_sizes.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+  const CUresult status = encode(&map, type, x.rank(), x.data(), sizes.data(), &strides[1], box_sizes.data(),
+                                 every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   check(status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "describing a tensor to the copy engine");
   return map;
@@ -53,6 +58,7 @@ void hopper::launch_resident(const void* kernel, const Grid& grid, const void* p
 void add_hopper_kernels(KernelTable& table) {
   hopper::add_attention(table);
   hopper::add_convolution(table);
+  hopper::add_quantized_linear(table);
 }
 
 }  // namespace upslope::cuda

@@ -2,15 +2,13 @@
 
 #include <cuda.h>
 
-#include <array>
-
 #include "upslope/core/kernel_table.h"
 
 namespace upslope::cuda::hopper {
 
-/// Describes the boxes of a 4-D bf16 tensor to the copy engine. A box's last axis is one swizzled row, of 64 or 128
-/// bytes, and what lies outside the tensor is zero.
-CUtensorMap boxes_of(const Tensor& x, const std::array<uint32_t, 4>& box);
+/// Describes the boxes of a 16-bit or 8-bit tensor to the copy engine. A box's last axis is one swizzled row, of 64 or
+/// 128 bytes, and what lies outside the tensor is zero.
+CUtensorMap boxes_of(const Tensor& x, const Shape& box);
 
 struct Grid {
   int threads;
@@ -24,5 +22,6 @@ void launch_resident(const void* kernel, const Grid& grid, const void* problem, 
 
 void add_attention(KernelTable& table);
 void add_convolution(KernelTable& table);
+void add_quantized_linear(KernelTable& table);
 
 }  // namespace upslope::cuda::hopper

@@ -26,6 +26,13 @@ __device__ void specialise(Load load, Compute compute) {
   }
 }
 
+/// Calls body(index) for the jobs of this cluster of `Blocks`. Clusters take jobs in turn.
+template <int Blocks, class Body>
+__device__ void for_each_job(int jobs, Body body) {
+  const int clusters = static_cast<int>(gridDim.x / Blocks);
+  for (int index = static_cast<int>(blockIdx.x / Blocks); index < jobs; index += clusters) body(index);
+}
+
 /// Tiles on their way through shared memory, to each of a cluster's `Blocks`. The loader and every computing thread
 /// keep a place of their own in it.
 template <int Stages, uint32_t TileBytes, int Blocks>
@@ -64,16 +71,17 @@ class Ring {
     advance();
   }
 
- private:
-  __device__ uint32_t tile() const { return address_ + (stage_ * TileBytes); }
-  __device__ Barrier filled(int stage) const { return {address_ + (Stages * TileBytes) + (16 * stage)}; }
-  __device__ Barrier drained(int stage) const { return {filled(stage).address + 8}; }
-
+  /// Moves on with no release: for a copy of the ring that runs ahead.
   __device__ void advance() {
     if (++stage_ < Stages) return;
     stage_ = 0;
     parity_ ^= 1;
   }
+
+ private:
+  __device__ uint32_t tile() const { return address_ + (stage_ * TileBytes); }
+  __device__ Barrier filled(int stage) const { return {address_ + (Stages * TileBytes) + (16 * stage)}; }
+  __device__ Barrier drained(int stage) const { return {filled(stage).address + 8}; }
 
   uint32_t address_;
   int stage_ = 0;

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "upslope/core/lossy_attributes.h"
+#include "upslope/core/tensor.h"
+
+namespace upslope::cuda {
+
+/// Declines heads that are not aligned, or wider than a block of threads can take.
+bool pool_tokens(const op::PoolTokens& op, const Tensor& x, const Tensor& y);
+
+}  // namespace upslope::cuda

@@ -1,0 +1,71 @@
+#pragma once
+
+// Warpgroup products of 8-bit factors, over 32 of the inner axis. Their sums are words: int32 for i8, and fp32 for fp8.
+
+#include "cuda/hopper/instructions.cuh"
+#include "upslope/core/dtype.h"
+
+namespace upslope::cuda::hopper {
+
+constexpr uint32_t step_bytes = 32;
+
+#define UPSLOPE_4(x, i) "+r"((x)[i]), "+r"((x)[(i) + 1]), "+r"((x)[(i) + 2]), "+r"((x)[(i) + 3])
+#define UPSLOPE_16(x, i) UPSLOPE_4(x, i), UPSLOPE_4(x, (i) + 4), UPSLOPE_4(x, (i) + 8), UPSLOPE_4(x, (i) + 12)
+#define UPSLOPE_64(x, i) UPSLOPE_16(x, i), UPSLOPE_16(x, (i) + 16), UPSLOPE_16(x, (i) + 32), UPSLOPE_16(x, (i) + 48)
+#define UPSLOPE_TEN(tens)                                                                                             \
+  ", %" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, %" #tens "5, %" #tens "6, %" #tens "7, %" #tens \
+  "8, %" #tens "9"
+#define UPSLOPE_FIRST_60 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9" UPSLOPE_TEN(1) UPSLOPE_TEN(2) UPSLOPE_TEN(3) UPSLOPE_TEN(4) UPSLOPE_TEN(5)
+
+/// Queues 64 x 128 sums of i8. `a` is four registers, each with four neighbours: of rows 0, 1, 0 and 1 as row_of
+/// counts.
+__device__ inline void queue_i8_product(uint32_t* sums, const uint32_t* a, uint64_t b, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred keep;\n"
+      "setp.ne.b32 keep, %69, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" UPSLOPE_FIRST_60
+      ", %60, %61, %62, %63}, {%64, %65, %66, %67}, %68, keep; }"
+      : UPSLOPE_64(sums, 0)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(accumulate)));
+}
+
+/// The same for 64 x 136 sums of fp8.
+__device__ inline void queue_fp8_product(uint32_t (&sums)[68], const uint32_t* a, uint64_t b, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred keep;\n"
+      "setp.ne.b32 keep, %73, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3 {" UPSLOPE_FIRST_60
+      ", %60, %61, %62, %63, %64, %65, %66, %67}, {%68, %69, %70, %71}, %72, keep, 1, 1; }"
+      : UPSLOPE_64(sums, 0), UPSLOPE_4(sums, 64)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(accumulate)));
+}
+
+#define UPSLOPE_WIDE_PRODUCT(types, signs)                                                                      \
+  asm volatile(                                                                                                 \
+      "{ .reg .pred keep;\n"                                                                                    \
+      "setp.ne.b32 keep, %130, 0;\n"                                                                            \
+      "wgmma.mma_async.sync.aligned.m64n256k32." types " {" UPSLOPE_FIRST_60 UPSLOPE_TEN(6) UPSLOPE_TEN(7)      \
+          UPSLOPE_TEN(8) UPSLOPE_TEN(9) UPSLOPE_TEN(10)                                                         \
+              UPSLOPE_TEN(11) ", %120, %121, %122, %123, %124, %125, %126, %127}, %128, %129, keep" signs "; }" \
+      : UPSLOPE_64(sums, 0), UPSLOPE_64(sums, 64)                                                               \
+      : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)))
+
+/// Queues 64 x 256 sums, with both factors in shared memory.
+template <DType Type>
+__device__ void queue_wide_product(uint32_t (&sums)[128], uint64_t a, uint64_t b, bool accumulate) {
+  if constexpr (Type == DType::i8) {
+    UPSLOPE_WIDE_PRODUCT("s32.s8.s8", "");
+  } else {
+    UPSLOPE_WIDE_PRODUCT("f32.e4m3.e4m3", ", 1, 1");
+  }
+}
+
+#undef UPSLOPE_WIDE_PRODUCT
+#undef UPSLOPE_FIRST_60
+#undef UPSLOPE_TEN
+#undef UPSLOPE_64
+#undef UPSLOPE_16
+#undef UPSLOPE_4
+
+}  // namespace upslope::cuda::hopper

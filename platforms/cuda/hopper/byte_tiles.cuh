@@ -1,0 +1,24 @@
+#pragma once
+
+// Keys and values in 8 bits, laid out as the tensor cores read them from shared memory.
+
+#include "cuda/hopper/attention.cuh"
+
+namespace upslope::cuda::hopper {
+
+/// 128 keys and their values, each with one scale. Rows are swizzled.
+struct alignas(256) ByteTile {
+  static constexpr int dim = 128;
+
+  /// i8, less the mean key, which changes no softmax. Copies of the last key fill up the last tile.
+  uint8_t keys[tile_keys][dim];
+  /// fp8, with the keys in the order in which a thread holds their scores. The last eight rows are ones, so that the
+  /// product sums the weights too. Every row is zero beyond the last key, which masks those.
+  uint8_t values[dim + 8][tile_keys];
+  float2 scales;
+};
+
+/// The ByteTiles [batch, heads, tiles] of aligned bf16 heads.
+Tensor to_byte_tiles(const Tensor& k, const Tensor& v);
+
+}  // namespace upslope::cuda::hopper

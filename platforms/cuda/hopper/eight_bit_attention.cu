@@ -1,0 +1,198 @@
+// Attention with i8 scores and fp8 results, for heads of 128.
+//
+// At this rate the exponentials would take as long as the products, so there are none: an e4m3 number's bits are within
+// 2% of eight times its logarithm, and a weight's bits are therefore a linear function of its score.
+//
+// Each tile's weights are scaled to its own peak, and its results join the totals in fp32. So many faint keys still
+// count beside a strong one, which neither e4m3's range nor the tensor cores' short sums would allow.
+
+#include <limits>
+#include <numbers>
+
+#include "cuda/hopper/byte_products.cuh"
+#include "cuda/hopper/byte_tiles.cuh"
+#include "cuda/hopper/launch.h"
+#include "cuda/quantized.cuh"
+
+namespace upslope::cuda::hopper {
+namespace {
+
+constexpr int dim = ByteTile::dim;
+constexpr int steps = dim / step_bytes;  // of either product
+using Tiles = Ring<4, round_up(sizeof(ByteTile), swizzle_period), cluster_blocks>;
+
+constexpr float codes_per_octave = 8;
+constexpr int top_code = 126;                      // 448
+constexpr int score_bias = 1 << 22;                // makes every score positive, and leaves it below 2^23
+constexpr float headroom = 24 * codes_per_octave;  // how far a tile may rise above the reference before that moves
+
+struct Problem {
+  Schedule schedule;
+  const ByteTile* tiles;
+  int head_tiles;
+  float scale;  // from a score to codes
+};
+
+/// A thread's part of a warpgroup's 64 x 128 left operand.
+using Bytes = uint32_t[4 * steps];
+
+/// Rounds the thread's two queries, and gives their scales.
+__device__ float2 load_queries(const Schedule& schedule, const Job& job, Bytes& q) {
+  float scales[2];
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const auto* from = reinterpret_cast<const uint2*>(job.query(schedule, row)) + (threadIdx.x % 4);
+    Octet values[steps];
+    float peak = 0;
+#pragma unroll
+    for (int step = 0; step < steps; ++step) {
+      alignas(16) const uint2 halves[2] = {from[8 * step], from[(8 * step) + 4]};
+      values[step] = load_octet(reinterpret_cast<const __nv_bfloat16*>(halves));
+      for (const float value : values[step].at) peak = larger_magnitude(peak, value);
+    }
+    const Quantizer<DType::i8> quantizer(peak, 4);
+#pragma unroll
+    for (int step = 0; step < steps; ++step) {
+      const uint2 words = quantizer.words(values[step]);
+      q[(4 * step) + row] = words.x;
+      q[(4 * step) + row + 2] = words.y;
+    }
+    scales[row] = quantizer.scale();
+  }
+  return {scales[0], scales[1]};
+}
+
+/// Each clamped to 0..255, and shifted in below `above`.
+__device__ uint32_t with_two_bytes(uint32_t above, int high, int low) {
+  uint32_t word = 0;
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(high), "r"(low), "r"(above));
+  return word;
+}
+
+/// Turns one row's scores, times `slope`, into weights whose highest has the top code. Gives the level, in codes, that
+/// this code then stands for.
+__device__ float weigh(const uint32_t* scores, int row, float slope, Bytes& weights) {
+  int tops[2] = {INT32_MIN, INT32_MIN};
+#pragma unroll
+  for (int i = 2 * row; i < 64; i += 4) {
+    tops[i / 4 % 2] = __vimax3_s32(tops[i / 4 % 2], static_cast<int>(scores[i]), static_cast<int>(scores[i + 1]));
+  }
+  int top = max(tops[0], tops[1]);
+  top = max(top, __shfl_xor_sync(whole_warp, top, 1));
+  top = max(top, __shfl_xor_sync(whole_warp, top, 2));
+
+  // A small integer's bits are a subnormal float, and subnormal results are rounded to integers: so nothing need be
+  // converted. That holds up to a slope of 2, at which rounding the factors has long since scrambled the scores.
+  const auto biased = [](uint32_t score) { return __uint_as_float(score + score_bias); };
+  const float gentle = fminf(slope, 2);
+  const float highest = __fmul_rn(biased(top), gentle);
+  const float shift = __fsub_rn(__int_as_float(top_code), highest);
+  const auto code = [&](int i) { return __float_as_int(__fmaf_rn(biased(scores[i]), gentle, shift)); };
+#pragma unroll
+  for (int word = row; word < 4 * steps; word += 2) {
+    const int i = (word / 2 * 8) + (2 * row);
+    weights[word] = with_two_bytes(with_two_bytes(0, code(i + 5), code(i + 4)), code(i + 1), code(i));
+  }
+  const float level = fmaf(-score_bias, gentle, static_cast<float>(__float_as_int(highest)));
+  return fmaf(static_cast<float>(top), slope - gentle, level);
+}
+
+__device__ void compute(const Problem& problem, const Job& job, Tiles& tiles) {
+  Bytes q;
+  const float2 query_scales = load_queries(problem.schedule, job, q);
+  const float slopes[2] = {query_scales.x * problem.scale, query_scales.y * problem.scale};
+  float references[2] = {std::numeric_limits<float>::lowest(), std::numeric_limits<float>::lowest()};
+  float totals[2] = {};
+  Sums results = {};
+  uint32_t sums[68] = {};  // a tile's scores, and then its results and totals
+  Bytes weights;
+
+  for (int turn = 0; turn < problem.schedule.tiles; ++turn) {
+    const uint32_t tile = tiles.await_tile();
+    const uint64_t keys = matrix_descriptor<dim>(tile);
+    pin(sums);
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < steps; ++step)
+      queue_i8_product(sums, &q[4 * step], advanced(keys, step * step_bytes), step > 0);
+    commit_products();
+    const float2 scales = load_shared_pair(tile + offsetof(ByteTile, scales));
+    await_products<0>();
+    pin(sums);
+
+    const float levels[2] = {weigh(sums, 0, slopes[0] * scales.x, weights),
+                             weigh(sums, 1, slopes[1] * scales.x, weights)};
+    pin(weights);
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < steps; ++step) {
+      queue_fp8_product(sums, &weights[4 * step], advanced(keys, offsetof(ByteTile, values) + (step * step_bytes)),
+                        step > 0);
+    }
+    commit_products();
+
+    const bool is_high = levels[0] > references[0] + headroom || levels[1] > references[1] + headroom;
+    if (__any_sync(whole_warp, is_high ? 1 : 0) != 0) {
+      float decays[2];
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float raised = fmaxf(references[row], levels[row]);
+        decays[row] = power_of_two((references[row] - raised) / codes_per_octave);
+        references[row] = raised;
+        totals[row] *= decays[row];
+      }
+#pragma unroll
+      for (int i = 0; i < 64; ++i) results[i] *= decays[row_of(i)];
+    }
+    float factors[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) factors[row] = power_of_two((levels[row] - references[row]) / codes_per_octave);
+    pin(factors);
+    await_products<0>();
+    pin(sums);
+    pin(weights);
+    tiles.release_tile();
+#pragma unroll
+    for (int i = 0; i < 64; ++i) results[i] = fmaf(__uint_as_float(sums[i]), factors[row_of(i)] * scales.y, results[i]);
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      totals[row] = fmaf(__uint_as_float(sums[64 + (2 * row)]), factors[row], totals[row]);
+    pin(results);
+  }
+#pragma unroll
+  for (int row = 0; row < 2; ++row) job.write(problem.schedule, row, results, totals[row]);
+}
+
+__global__ void __launch_bounds__(threads, 1) eight_bit_attention_kernel(const __grid_constant__ Problem problem) {
+  const Schedule& schedule = problem.schedule;
+  Tiles tiles(0);
+  // Each block fetches half of a tile, for both.
+  const auto load = [&](int job) {
+    constexpr uint32_t half = sizeof(ByteTile) / cluster_blocks;
+    const uint32_t start = blockIdx.x % cluster_blocks * half;
+    const ByteTile* head = problem.tiles + (int64_t{job / schedule.bands} * problem.head_tiles);
+    for (int turn = 0; turn < schedule.tiles; ++turn) {
+      const auto* from = reinterpret_cast<const std::byte*>(head + schedule.tile_of(job, turn));
+      tiles.load(sizeof(ByteTile), [&](uint32_t tile, Barrier arrived) {
+        broadcast_bytes(tile + start, from + start, half, arrived, whole_cluster);
+      });
+    }
+  };
+  const auto attend = [&](int job) { compute(problem, Job(schedule, job), tiles); };
+  specialise([&] { for_each_job<cluster_blocks>(schedule.jobs, load); },
+             [&](int /*warpgroup*/) { for_each_job<cluster_blocks>(schedule.jobs, attend); });
+}
+
+}  // namespace
+
+void eight_bit_attention(float scale, const Schedule& schedule, const Tensor& k, const Tensor& v) {
+  const Tensor tiles = to_byte_tiles(k, v);
+  const Problem problem{.schedule = schedule,
+                        .tiles = tiles.data<ByteTile>(),
+                        .head_tiles = static_cast<int>(divide_up(k.size(1), tile_keys)),
+                        .scale = scale * std::numbers::log2e_v<float> * codes_per_octave};
+  launch_resident(reinterpret_cast<const void*>(eight_bit_attention_kernel),
+                  {threads, cluster_blocks, Tiles::room_for(1), schedule.jobs}, &problem, k);
+}
+
+}  // namespace upslope::cuda::hopper

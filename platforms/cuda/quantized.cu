@@ -1,0 +1,132 @@
+// Quantising, and 8-bit products through cuBLASLt, whose 32-bit sums a second pass scales and finishes.
+
+#include <numbers>
+
+#include "cuda/cublas.h"
+#include "cuda/kernels.h"
+#include "cuda/quantized.cuh"
+#include "cuda/rows.cuh"
+
+namespace upslope::cuda {
+namespace {
+
+/// A layer norm, unless its scales are null.
+struct Norm {
+  Vectors scales;
+  Vectors shifts;
+  float scale_offset;
+  float epsilon;
+};
+
+template <class T, DType Type>
+__global__ void __launch_bounds__(most_threads) quantize_kernel(Rows<T> rows, Norm norm, uint2* values, float* scales) {
+  Row<T> row(rows);
+  if (norm.scales.data != nullptr) row.layer_norm(norm.scales, norm.scale_offset, norm.shifts, norm.epsilon);
+  float peak = 0;
+  row.for_each([&](int /*column*/, const Octet& x) {
+    for (const float value : x.at) peak = larger_magnitude(peak, value);
+  });
+  const Quantizer<Type> quantizer(peak, rows.group);
+  row.for_each([&](int column, const Octet& x) {
+    values[((row.index() * rows.width) + column) / octet_size] = quantizer.words(x);
+    if (column == 0) scales[row.index()] = quantizer.scale();
+  });
+}
+
+bool quantize_rows(const Tensor& x, const Norm& norm, const Tensor& values, const Tensor& scales) {
+  const RowLaunch launch(has_aligned_rows(x) ? x : packed(x, x.dtype()), values);
+  if (!launch.is_possible()) return false;
+  with_type(x.dtype(), [&]<class T>(T /*type*/) {
+    const auto kernel = values.dtype() == DType::i8 ? quantize_kernel<T, DType::i8> : quantize_kernel<T, DType::fp8>;
+    kernel<<<launch.blocks(), launch.threads(), 0, stream_of(x)>>>(launch.rows<T>(), norm, values.data<uint2>(),
+                                                                   scales.data<float>());
+  });
+  return true;
+}
+
+bool quantize(const op::Quantize& /*op*/, const Tensor& x, const Tensor& values, const Tensor& scales) {
+  return quantize_rows(x, {}, values, scales);
+}
+
+bool norm_quantize(const op::NormQuantize& op, const Tensor& x, const Tensor& scale, const Tensor& shift,
+                   const Tensor& values, const Tensor& scales) {
+  if (!has_aligned_rows(scale) || !has_aligned_rows(shift)) return false;
+  const auto vectors = [&](const Tensor& all) { return Vectors{all.data<float>(), all.stride(0), x.size(1)}; };
+  return quantize_rows(x, {vectors(scale), vectors(shift), op.scale_offset, op.epsilon}, values, scales);
+}
+
+/// Every tensor is contiguous.
+struct Finish {
+  bool is_integer;
+  const float* row_scales;
+  const float* column_scales;
+  Elements bias;
+  Activation activation;
+  const float* gates;
+  Elements residual;
+  Elements y;
+  int64_t tokens;
+  int width;
+};
+
+/// A block takes one row of a band that starts at `first_row`.
+__global__ void finish_kernel(const int32_t* sums, int64_t first_row, Finish then) {
+  const int64_t row = first_row + blockIdx.x;
+  const int64_t sample = row / then.tokens;
+  for (auto column = static_cast<int>(threadIdx.x); column < then.width; column += block_threads) {
+    const int32_t sum = sums[(int64_t{blockIdx.x} * then.width) + column];
+    float value = (then.is_integer ? static_cast<float>(sum) : __int_as_float(sum)) * then.row_scales[row] *
+                  then.column_scales[column];
+    if (then.bias.data != nullptr) value += then.bias.load(column);
+    if (then.activation == Activation::silu) value = silu(value);
+    if (then.activation == Activation::gelu_tanh) value = gelu_tanh(value);
+    if (then.activation == Activation::gelu) value *= erfcf(-value / std::numbers::sqrt2_v<float>) / 2;
+    if (then.gates != nullptr) value *= then.gates[(sample * then.width) + column];
+    if (then.residual.data != nullptr) value += then.residual.load((row * then.width) + column);
+    then.y.store((row * then.width) + column, value);
+  }
+}
+
+bool quantized_linear(const op::QuantizedLinear& op, const Tensor& x, const Tensor& x_scales, const Tensor& weight,
+                      const Tensor& weight_scales, const Tensor& bias, const Tensor& gate, const Tensor& residual,
+                      const Tensor& y) {
+  constexpr int64_t most_sums = int64_t{1} << 24;
+  const Tensor rows = as_rows(packed(x, x.dtype())).unsqueeze(0);
+  const Tensor columns = packed(weight, x.dtype()).unsqueeze(0).transpose(1, 2);
+  const Tensor row_scales = contiguous(x_scales);
+  const Tensor column_scales = contiguous(weight_scales);
+  const Tensor offsets = contiguous(bias);
+  const Tensor gates = contiguous(gate);
+  const Tensor added = contiguous(residual);
+  const Finish then{.is_integer = x.dtype() == DType::i8,
+                    .row_scales = row_scales.data<float>(),
+                    .column_scales = column_scales.data<float>(),
+                    .bias = Elements(offsets),
+                    .activation = op.activation,
+                    .gates = gates.data<float>(),
+                    .residual = Elements(added),
+                    .y = Elements(y),
+                    .tokens = y.size(1),
+                    .width = static_cast<int>(y.size(2))};
+  const int64_t band = round_up(divide_up(most_sums, then.width), 256);
+  for (int64_t first = 0; first < rows.size(1); first += band) {
+    const int64_t count = std::min(band, rows.size(1) - first);
+    const Tensor sums({{1, count, then.width}, then.is_integer ? DType::i32 : DType::f32}, y.device());
+    if (!matrix_product(rows.narrow(1, first, count), columns, sums)) return false;
+    finish_kernel<<<count, block_threads, 0, stream_of(y)>>>(sums.data<int32_t>(), first, then);
+  }
+  return true;
+}
+
+}  // namespace
+
+void add_quantized_kernels(KernelTable& table, bool has_fp8) {
+  using Question = op::OffersQuantized;
+  table.add(has_fp8 ? +[](const Question& /*question*/) { return true; }
+                    : +[](const Question& question) { return question.type == DType::i8; });
+  table.add(quantize);
+  table.add(norm_quantize);
+  table.add(quantized_linear);
+}
+
+}  // namespace upslope::cuda
