@@ -11,7 +11,7 @@
 namespace upslope::test {
 namespace {
 
-const std::vector<std::string> packed_types{"F8_E4M3", "F8_E5M2", "Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K"};
+constexpr std::array packed_types{"F8_E4M3", "F8_E5M2", "Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K"};
 
 /// The values are those of PyTorch and of the gguf package.
 class Unpack : public DeviceTest {
@@ -64,7 +64,7 @@ class Unpack : public DeviceTest {
 };
 
 TEST_P(Unpack, EveryEncoding) {
-  for (const std::string& type : packed_types) {
+  for (const std::string type : packed_types) {
     const Weight packed = weight(type);
     const Tensor result({packed.shape(), dtype()}, device());
     unpack(bytes_of(packed), packed.slices()[0].encoding, {}, result);
@@ -76,7 +76,7 @@ TEST_P(Unpack, EveryEncoding) {
 }
 
 TEST_P(Unpack, ScalesRowsIntoPartOfATensor) {
-  for (const std::string& type : packed_types) {
+  for (const std::string type : packed_types) {
     const Weight packed = weight(type);
     const int64_t rows = packed.shape()[0];
     const int64_t width = packed.shape()[1];

@@ -31,6 +31,7 @@ class ModelFiles {
 };
 
 /// The parts whose weights a flag of the same name replaces.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): seven short strings
 inline const std::vector<std::string> replaceable_parts{
     "transformer", "transformer_2", "vae", "text_encoder", "text_encoder_2", "text_encoder_3", "image_encoder"};
 

@@ -28,7 +28,8 @@ class ByteReader {
   template <class T>
   T number() {
     T value{};
-    std::memcpy(&value, bytes(sizeof(T)).data(), sizeof(T));
+    const std::string_view stored = bytes(sizeof(T));
+    std::memcpy(&value, stored.data(), stored.size());
     return value;
   }
 

@@ -48,6 +48,7 @@ class Header {
                    TensorFile::most_tensors, most_keys);
     for (uint64_t i = 0; i < keys; ++i) read_key();
     std::vector<Listed> list;
+    list.reserve(tensors);
     for (uint64_t i = 0; i < tensors; ++i) list.push_back(read_tensor(origin));
 
     const uint64_t start = (whole_.size() - in_.rest().size() + alignment_ - 1) / alignment_ * alignment_;

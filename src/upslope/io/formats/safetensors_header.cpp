@@ -39,7 +39,7 @@ Extent read_entry(const Json& json, StoredTensor& entry) {
 
 TensorFile read_safetensors(std::string_view bytes, const std::string& origin) {
   uint64_t header_bytes = 0;
-  std::memcpy(&header_bytes, bytes.data(), std::min(bytes.size(), length_bytes));
+  if (bytes.size() >= length_bytes) header_bytes = ByteReader(bytes).number<uint64_t>();
   require_input(bytes.size() >= length_bytes && header_bytes <= bytes.size() - length_bytes,
                 "{} is cut short or is not a safetensors file: it has {} bytes, and claims a header of {}. Download it "
                 "again",

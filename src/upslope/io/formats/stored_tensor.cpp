@@ -12,15 +12,24 @@ namespace {
 template <class T>
 using ByType = std::map<std::string_view, T>;
 
-const ByType<DType> plain_types{{"F32", DType::f32}, {"BF16", DType::bf16}, {"F16", DType::f16}};
+const ByType<DType>& plain_types() {
+  static const ByType<DType> all{{"F32", DType::f32}, {"BF16", DType::bf16}, {"F16", DType::f16}};
+  return all;
+}
 
-const ByType<Encoding> packed_types{{"F8_E4M3", Encoding::fp8_e4m3}, {"F8_E5M2", Encoding::fp8_e5m2},
+const ByType<Encoding>& packed_types() {
+  static const ByType<Encoding> all{{"F8_E4M3", Encoding::fp8_e4m3}, {"F8_E5M2", Encoding::fp8_e5m2},
                                     {"Q8_0", Encoding::q8_0},        {"Q4_0", Encoding::q4_0},
                                     {"Q4_K", Encoding::q4_k},        {"Q5_K", Encoding::q5_k},
                                     {"Q6_K", Encoding::q6_k}};
+  return all;
+}
 
-const ByType<int64_t> other_sizes{{"BOOL", 1}, {"U8", 1},  {"I8", 1},  {"F8_E8M0", 1}, {"U16", 2}, {"I16", 2},
-                                  {"U32", 4},  {"I32", 4}, {"U64", 8}, {"I64", 8},     {"F64", 8}};
+const ByType<int64_t>& other_sizes() {
+  static const ByType<int64_t> all{{"BOOL", 1}, {"U8", 1},  {"I8", 1},  {"F8_E8M0", 1}, {"U16", 2}, {"I16", 2},
+                                   {"U32", 4},  {"I32", 4}, {"U64", 8}, {"I64", 8},     {"F64", 8}};
+  return all;
+}
 
 [[noreturn]] void refuse(const StoredTensor& tensor) {
   throw InputError(
@@ -49,9 +58,9 @@ std::vector<float> decoded(const StoredTensor& tensor, int64_t count) {
   if (tensor.dtype == "F16") return converted<uint16_t>(tensor.data, count, decode::from_half);
   if (tensor.dtype == "I32") return converted<int32_t>(tensor.data, count);
   if (tensor.dtype == "I64") return converted<int64_t>(tensor.data, count);
-  if (!packed_types.contains(tensor.dtype)) refuse(tensor);
+  if (!packed_types().contains(tensor.dtype)) refuse(tensor);
   std::vector<float> values(static_cast<size_t>(count));
-  decode::run(packed_types.at(tensor.dtype), reinterpret_cast<const uint8_t*>(tensor.data), count, values.data());
+  decode::run(packed_types().at(tensor.dtype), reinterpret_cast<const uint8_t*>(tensor.data), count, values.data());
   return values;
 }
 
@@ -78,17 +87,17 @@ std::vector<float> unscaled(const StoredTensor& tensor) {
 }  // namespace
 
 Weight StoredTensor::weight(const Shape& as) const {
-  const auto plain = plain_types.find(dtype);
-  const auto packed = packed_types.find(dtype);
-  if (shape.count() == 0 || (plain == plain_types.end() && packed == packed_types.end() && dtype != "F64"))
+  const auto plain = plain_types().find(dtype);
+  const auto packed = packed_types().find(dtype);
+  if (shape.count() == 0 || (plain == plain_types().end() && packed == packed_types().end() && dtype != "F64"))
     refuse(*this);
   require(as.count() == shape.count(), "the tensor {} cannot become {}", shape, as);
   if (strides.rank() > 0) return {as, values()};
 
   std::vector<float> scales = scale ? unscaled(*scale) : std::vector<float>();
   if (std::ranges::all_of(scales, [](float factor) { return factor == 1; })) scales.clear();
-  if (plain != plain_types.end() && scales.empty()) return {{as, plain->second}, data, memory};
-  if (packed != packed_types.end() && as.without(0).count() % block_size(packed->second).values == 0 &&
+  if (plain != plain_types().end() && scales.empty()) return {{as, plain->second}, data, memory};
+  if (packed != packed_types().end() && as.without(0).count() % block_size(packed->second).values == 0 &&
       (scales.size() <= 1 || std::ssize(scales) == as[0])) {
     return {as, packed->second, data, memory, std::move(scales)};
   }
@@ -104,9 +113,9 @@ std::vector<float> StoredTensor::values() const {
 }
 
 BlockSize block_of(std::string_view dtype) {
-  if (plain_types.contains(dtype)) return {1, static_cast<int64_t>(size_of(plain_types.at(dtype)))};
-  if (packed_types.contains(dtype)) return block_size(packed_types.at(dtype));
-  return other_sizes.contains(dtype) ? BlockSize{1, other_sizes.at(dtype)} : BlockSize{0, 0};
+  if (plain_types().contains(dtype)) return {1, static_cast<int64_t>(size_of(plain_types().at(dtype)))};
+  if (packed_types().contains(dtype)) return block_size(packed_types().at(dtype));
+  return other_sizes().contains(dtype) ? BlockSize{1, other_sizes().at(dtype)} : BlockSize{0, 0};
 }
 
 std::string quote(std::string_view name) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "upslope/io/formats/byte_reader.h"
 #include "upslope/io/formats/pickle.h"
@@ -83,8 +84,8 @@ class StateDict {
 
   std::vector<uint64_t> sizes(const Object& arguments, size_t index) const {
     const Object& list = pickle_.item(arguments, index, Kind::list);
-    std::vector<uint64_t> all;
-    for (size_t i = 0; i < list.items.size(); ++i) all.push_back(size(list, i));
+    std::vector<uint64_t> all(list.items.size());
+    for (size_t i = 0; i < all.size(); ++i) all[i] = size(list, i);
     return all;
   }
 
@@ -114,7 +115,7 @@ class StateDict {
     const auto width = static_cast<uint64_t>(block_of(tensor.dtype).bytes);
     const uint64_t held = storage.size() / width;
     // The bound on the count keeps a view that repeats values from being larger than the file.
-    bool is_inside = offset < held && static_cast<uint64_t>(tensor.shape.count()) <= held;
+    bool is_inside = offset < held && std::cmp_less_equal(tensor.shape.count(), held);
     uint64_t last = offset;
     const Shape row_major = contiguous_strides(tensor.shape);
     tensor.strides = row_major;

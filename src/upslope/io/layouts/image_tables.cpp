@@ -8,14 +8,14 @@ namespace upslope::tables {
 namespace {
 
 // diffusers has the scale before the shift in these, and their makers the shift first.
-const Rule final_modulation{"final_layer.adaLN_modulation.1", "norm_out.linear", Rule::Change::swap_halves};
+Rule final_modulation() { return {"final_layer.adaLN_modulation.1", "norm_out.linear", Rule::Change::swap_halves}; }
 
 }  // namespace
 
 // XLabs' LoRAs name the processors.
 Rules bfl_flux(const Names& /*names*/) {
   Rules rules{
-      {"img_in", "x_embedder"}, {"txt_in", "context_embedder"}, {"final_layer.linear", "proj_out"}, final_modulation};
+      {"img_in", "x_embedder"}, {"txt_in", "context_embedder"}, {"final_layer.linear", "proj_out"}, final_modulation()};
   const Rules embedder{{"in_layer", "linear_1"}, {"out_layer", "linear_2"}};
   add_inside(rules, "time_in", "time_text_embed.timestep_embedder", embedder);
   add_inside(rules, "vector_in", "time_text_embed.text_embedder", embedder);
@@ -61,7 +61,7 @@ Rules stability_sd3(const Names& names) {
       {"pos_embed", "pos_embed.pos_embed"},
       {"x_embedder.proj", "pos_embed.proj"},
       {"final_layer.linear", "proj_out"},
-      final_modulation,
+      final_modulation(),
       {fmt::format("joint_blocks.{}.context_block.adaLN_modulation.1", last),
        fmt::format("transformer_blocks.{}.norm1_context.linear", last), Rule::Change::swap_halves},
   };

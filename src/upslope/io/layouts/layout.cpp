@@ -1,5 +1,7 @@
 #include "upslope/io/layouts/layout.h"
 
+#include <array>
+
 #include "upslope/core/error.h"
 #include "upslope/io/layouts/tables.h"
 
@@ -14,7 +16,7 @@ struct Layout {
 
 Rules no_rules(const Names& /*names*/) { return {}; }
 
-const std::vector<Layout> layouts{
+constexpr auto layouts = std::to_array<Layout>({
     {PartKind::wan_transformer, "condition_embedder.time_proj.weight", tables::diffusers_wan_transformer},
     {PartKind::wan_transformer, "time_projection.1.weight", tables::wan_transformer},
     {PartKind::flux_transformer, "single_transformer_blocks.0.proj_mlp.weight", no_rules},
@@ -33,7 +35,7 @@ const std::vector<Layout> layouts{
     {PartKind::clip_vision, "vision_model.embeddings.class_embedding", tables::transformers_clip_vision},
     {PartKind::clip_vision, "embeddings.class_embedding", tables::transformers_clip_vision},
     {PartKind::clip_vision, "visual.cls_embedding", tables::wan_clip},
-};
+});
 
 Layout layout_of(const Names& names, PartKind wanted) {
   Layout found{PartKind::unknown, "", no_rules};
@@ -53,6 +55,7 @@ std::vector<Piece> unfused(const Piece& fused, int64_t count, const std::string&
                 "{}: {} is {}, which is not {} layers in one. Check that it is the right file", fused.tensor.file,
                 quote(name), fused.shape, count);
   std::vector<Piece> pieces;
+  pieces.reserve(static_cast<size_t>(count));
   for (int64_t i = 0; i < count; ++i) {
     pieces.push_back(fused.rows(i * width, i + 1 < count ? width : fused.shape[0] - (i * width)));
   }

@@ -1,6 +1,7 @@
 #include "upslope/io/layouts/part.h"
 
 #include <algorithm>
+#include <array>
 
 #include "upslope/core/error.h"
 #include "upslope/io/json.h"
@@ -21,7 +22,7 @@ struct Slot {
   const char* config = "{}";  // what shapes cannot tell, for a folder with no config of this part
 };
 
-const std::vector<Slot> slots{
+constexpr auto slots = std::to_array<Slot>({
     {"Wan", "transformer", PartKind::wan_transformer},
     {"Wan", "transformer_2", PartKind::wan_transformer},
     {"Wan", "vae", PartKind::wan_vae},
@@ -36,11 +37,11 @@ const std::vector<Slot> slots{
     {"StableDiffusion3", "text_encoder", PartKind::clip_text, R"({"eos_token_id": 2})"},
     {"StableDiffusion3", "text_encoder_2", PartKind::clip_text, R"({"eos_token_id": 2})"},
     {"StableDiffusion3", "text_encoder_3", PartKind::t5, R"({"model_type": "t5"})"},
-};
+});
 
 Slot slot_for(const Config& index, const std::string& part) {
   const std::string pipeline = index.text("_class_name", "");
-  const auto slot =
+  const auto* slot =
       std::ranges::find_if(slots, [&](const Slot& s) { return pipeline.starts_with(s.family) && s.part == part; });
   require_input(slot != slots.end(), "{} is a {}, for which Upslope knows no {}. Leave out --{}", index.origin(),
                 quote(pipeline), part, part);

@@ -57,25 +57,28 @@ struct Prefix {
   std::vector<std::string> parts;
 };
 
-const std::vector<Prefix> prefixes{
-    {"model.diffusion_model.", {"transformer", "transformer_2"}},
-    {"diffusion_model.", {"transformer", "transformer_2"}},
-    {"first_stage_model.", {"vae"}},
-    {"vae.", {"vae"}},
-    {"text_encoders.clip_l.transformer.", {"text_encoder"}},
-    {"text_encoders.clip_g.transformer.", {"text_encoder_2"}},
-    {"text_encoders.t5xxl.transformer.", {"text_encoder_2", "text_encoder_3"}},
-    {"text_encoders.umt5xxl.transformer.", {"text_encoder"}},
-    {"text_encoders.", {}},
-};
+const std::vector<Prefix>& prefixes() {
+  static const std::vector<Prefix> all{
+      {"model.diffusion_model.", {"transformer", "transformer_2"}},
+      {"diffusion_model.", {"transformer", "transformer_2"}},
+      {"first_stage_model.", {"vae"}},
+      {"vae.", {"vae"}},
+      {"text_encoders.clip_l.transformer.", {"text_encoder"}},
+      {"text_encoders.clip_g.transformer.", {"text_encoder_2"}},
+      {"text_encoders.t5xxl.transformer.", {"text_encoder_2", "text_encoder_3"}},
+      {"text_encoders.umt5xxl.transformer.", {"text_encoder"}},
+      {"text_encoders.", {}},
+  };
+  return all;
+}
 
 /// By prefix, and without it. The rest are under "".
 std::map<std::string, StoredTensors> grouped(const StoredTensors& tensors) {
   std::map<std::string, StoredTensors> groups;
   for (const auto& entry : tensors) {
     const auto prefix =
-        std::ranges::find_if(prefixes, [&](const Prefix& p) { return entry.first.starts_with(p.text); });
-    const std::string start = prefix == prefixes.end() ? "" : prefix->text;
+        std::ranges::find_if(prefixes(), [&](const Prefix& p) { return entry.first.starts_with(p.text); });
+    const std::string start = prefix == prefixes().end() ? "" : prefix->text;
     groups[start].emplace(entry.first.substr(start.size()), entry.second);
   }
   return groups;
@@ -133,7 +136,7 @@ PartWeights read_part(const fs::path& path, const std::string& part, PartKind wa
   std::map<std::string, StoredTensors> groups = grouped(tensors);
   StoredTensors& rest = groups[""];
   if (kind_of(names_in(rest), wanted) == wanted) return in_diffusers_names(rest, wanted);
-  for (const Prefix& prefix : prefixes) {
+  for (const Prefix& prefix : prefixes()) {
     StoredTensors& group = groups[prefix.text];
     if (std::ranges::count(prefix.parts, part) == 0 || kind_of(names_in(group), wanted) != wanted) continue;
     // What belongs to no part is reported with this one.

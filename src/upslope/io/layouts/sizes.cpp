@@ -168,9 +168,9 @@ class Fitter {
     set("scale_factor_temporal", 1 << std::count(halves_time.begin(), halves_time.end(), true));
     set("z_dim", latents);
     if (std::ssize(given_->numbers("latents_mean", {})) == latents) return;
-    const bool is_wide = latents == std::ssize(wan2_2_latents.mean);
-    set("latents_mean", (is_wide ? wan2_2_latents : wan2_1_latents).mean);
-    set("latents_std", (is_wide ? wan2_2_latents : wan2_1_latents).deviation);
+    const LatentStatistics known = latents == std::ssize(wan2_2_latents().mean) ? wan2_2_latents() : wan2_1_latents();
+    set("latents_mean", known.mean);
+    set("latents_std", known.deviation);
   }
 
   void image_vae() {

@@ -1,6 +1,7 @@
 #include "upslope/io/lora/lora_file.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "upslope/core/error.h"
@@ -12,7 +13,7 @@ namespace {
 
 enum class Role : uint8_t { down, up, up_bias, alpha, diff, bias_diff, modulation_diff, not_plain };
 
-const std::vector<std::pair<std::string_view, Role>> endings{
+constexpr auto endings = std::to_array<std::pair<std::string_view, Role>>({
     {".lora_A.weight", Role::down},
     {".lora_B.weight", Role::up},
     {".lora_B.bias", Role::up_bias},
@@ -35,37 +36,39 @@ const std::vector<std::pair<std::string_view, Role>> endings{
     {".lora_magnitude_vector", Role::not_plain},
     {".lora_magnitude_vector.weight", Role::not_plain},
     {".lora_mid.weight", Role::not_plain},
-};
+});
 
 struct Prefix {
   std::string text;
   std::vector<std::string> parts;
 };
 
-const std::vector<std::string> transformers{"transformer", "transformer_2"};
-const std::vector<std::string> t5_parts{"text_encoder_3", "text_encoder_2"};
-
-const std::vector<Prefix> prefixes{
-    {"text_encoder.", {"text_encoder"}},
-    {"text_encoder_2.", {"text_encoder_2"}},
-    {"text_encoder_3.", {"text_encoder_3"}},
-    {"lora_te_", {"text_encoder"}},
-    {"lora_te1_", {"text_encoder"}},
-    {"lora_te2_", {"text_encoder_2"}},
-    {"lora_te3_", t5_parts},  // kohya's name for FLUX.1's T5 too
-    {"text_encoders.clip_l.transformer.", {"text_encoder"}},
-    {"text_encoders.clip_g.transformer.", {"text_encoder_2"}},
-    {"text_encoders.t5xxl.transformer.", t5_parts},
-    {"text_encoders.umt5xxl.transformer.", {"text_encoder"}},
-    {"vae.", {"vae"}},
-    {"transformer_2.", {"transformer_2"}},
-    {"transformer.", transformers},
-    {"diffusion_model.", transformers},
-    {"model.diffusion_model.", transformers},
-    {"lora_unet_", transformers},
-    {"lora_transformer_", transformers},
-    {"", transformers},
-};
+const std::vector<Prefix>& prefixes() {
+  const std::vector<std::string> transformers{"transformer", "transformer_2"};
+  const std::vector<std::string> t5_parts{"text_encoder_3", "text_encoder_2"};
+  static const std::vector<Prefix> all{
+      {"text_encoder.", {"text_encoder"}},
+      {"text_encoder_2.", {"text_encoder_2"}},
+      {"text_encoder_3.", {"text_encoder_3"}},
+      {"lora_te_", {"text_encoder"}},
+      {"lora_te1_", {"text_encoder"}},
+      {"lora_te2_", {"text_encoder_2"}},
+      {"lora_te3_", t5_parts},  // kohya's name for FLUX.1's T5 too
+      {"text_encoders.clip_l.transformer.", {"text_encoder"}},
+      {"text_encoders.clip_g.transformer.", {"text_encoder_2"}},
+      {"text_encoders.t5xxl.transformer.", t5_parts},
+      {"text_encoders.umt5xxl.transformer.", {"text_encoder"}},
+      {"vae.", {"vae"}},
+      {"transformer_2.", {"transformer_2"}},
+      {"transformer.", transformers},
+      {"diffusion_model.", transformers},
+      {"model.diffusion_model.", transformers},
+      {"lora_unet_", transformers},
+      {"lora_transformer_", transformers},
+      {"", transformers},
+  };
+  return all;
+}
 
 using Layer = std::map<Role, StoredTensor>;
 
@@ -73,7 +76,7 @@ std::map<std::string, Layer> by_layer(const StoredTensors& tensors) {
   std::map<std::string, Layer> layers;
   for (const auto& entry : tensors) {
     const std::string& key = entry.first;
-    const auto ending = std::ranges::find_if(endings, [&](const auto& known) { return key.ends_with(known.first); });
+    const auto* ending = std::ranges::find_if(endings, [&](const auto& known) { return key.ends_with(known.first); });
     if (ending != endings.end())
       layers[key.substr(0, key.size() - ending->first.size())].emplace(ending->second, entry.second);
   }
@@ -90,7 +93,7 @@ float alpha_in(const StoredTensor& tensor) {
 void add_updates(std::string name, const Layer& layer, const PeftScales& peft, std::vector<LoraUpdate>& updates) {
   constexpr std::string_view wrapper = "base_model.model.";
   if (const size_t at = name.find(wrapper); at != std::string::npos) name.erase(at, wrapper.size());
-  const Prefix& prefix = *std::ranges::find_if(prefixes, [&](const Prefix& p) { return name.starts_with(p.text); });
+  const Prefix& prefix = *std::ranges::find_if(prefixes(), [&](const Prefix& p) { return name.starts_with(p.text); });
   name.erase(0, prefix.text.size());
   const auto add_whole = [&](Role role, float scale, std::vector<std::string> names) {
     if (layer.contains(role))
