@@ -21,4 +21,5 @@ dependencies:
   - miniz=3
   - libcurl=8
   - openssl=3
+  - openmpi=5
   - gtest>=1.17

@@ -5,11 +5,15 @@
 #include <cmath>
 #include <cstdio>
 
+#include "upslope/parallel/launched.h"
+
 namespace upslope::cli {
 namespace {
 
 // Not fmt::print, which throws: a closed log must not end a long job.
-void write_error_stream(const std::string& text) { std::fwrite(text.data(), 1, text.size(), stderr); }
+void write_error_stream(const std::string& text) {
+  if (launched_rank() == 0) std::fwrite(text.data(), 1, text.size(), stderr);
+}
 
 }  // namespace
 

@@ -10,6 +10,7 @@
 namespace upslope::cli {
 
 /// Progress and notes on standard error: one line redrawn on a terminal, and a line every few seconds in a log.
+/// Of several ranks, only rank 0 is heard.
 class Console final : public Listener {
  public:
   Console() = default;

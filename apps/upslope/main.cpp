@@ -5,14 +5,12 @@
 #include <cstdio>
 
 #include "command.h"
+#include "ranks.h"
 #include "upslope/core/build_id.h"
 #include "upslope/core/interrupt.h"
 
 namespace upslope::cli {
 namespace {
-
-constexpr int exit_failure = 1;
-constexpr int exit_bad_input = 2;
 
 // CLI11 reads meaning into values such as "[a, b]", "-x" and "bench". With this before them, they all stay text.
 constexpr char guard = '\'';
@@ -108,12 +106,11 @@ void run(std::span<char*> words) {
   require_input(!app.get_subcommands().empty(), "name a command.\n\n{}", app.help());
   const CLI::App& parser = *app.get_subcommands().front();
   const Command& command = *std::ranges::find(commands, parser.get_name(), &Command::name);
-  command.run(arguments_of(parser, command));
-}
-
-int report(const std::exception& error, int status) {
-  std::fprintf(stderr, "upslope: error: %s\n", error.what());
-  return status;
+  const Arguments arguments = arguments_of(parser, command);
+  enter_job(command, arguments);
+  command.run(arguments);
+  require<Error>(std::fflush(stdout) == 0, "the standard output cannot be written");
+  leave_job();
 }
 
 }  // namespace
@@ -124,14 +121,12 @@ int main(int argc, char** argv) {
   handle_signals();
   try {
     run(std::span(argv, static_cast<size_t>(argc)).subspan(1));
-    return std::fflush(stdout) == 0 ? 0 : exit_failure;
-  } catch (const upslope::Interrupted&) {
-    std::fputs("upslope: interrupted\n", stderr);
-    std::raise(stop_signal);  // so that a shell loop around us stops too
-    return exit_failure;
-  } catch (const upslope::InputError& error) {
-    return report(error, exit_bad_input);
+    return 0;
   } catch (const std::exception& error) {
-    return report(error, exit_failure);
+    const auto ending = upslope::Ending::of(error);
+    fail_job(ending);
+    ending.print();
+    if (ending.status == upslope::Ending::interrupted) std::raise(stop_signal);  // so a shell loop around us stops too
+    return ending.status;
   }
 }

@@ -33,7 +33,7 @@ target_link_libraries(upslope_core PUBLIC fmt::fmt Threads::Threads PRIVATE ${CM
 target_compile_options(upslope_core PRIVATE -fno-semantic-interposition -fopenmp)
 install(TARGETS upslope_core LIBRARY DESTINATION lib)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS ops/*.cpp io/*.cpp nn/*.cpp models/*.cpp pipelines/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ops/*.cpp io/*.cpp parallel/*.cpp nn/*.cpp models/*.cpp pipelines/*.cpp)
 add_library(upslope STATIC ${sources})
 target_include_directories(upslope SYSTEM PRIVATE ${PCRE2_INCLUDE_DIR} ${SENTENCEPIECE_INCLUDE_DIR})
 target_link_libraries(upslope

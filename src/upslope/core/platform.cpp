@@ -31,7 +31,9 @@ std::string name_of(const fs::path& plugin) {
   return stem.substr(stem.find('-') + 1);
 }
 
-Device& best_device(const DeviceOptions& options) {
+}  // namespace
+
+std::string best_platform() {
   std::string reasons;
   for (const std::string& name : platform_names()) {
     try {
@@ -40,12 +42,10 @@ Device& best_device(const DeviceOptions& options) {
       reasons += fmt::format("; {}: {}", name, error.what());
       continue;
     }
-    return open_platform(name).device(0, options);
+    return name;
   }
   throw Error("no platform in {} has a device{}", plugin_folder().string(), reasons);
 }
-
-}  // namespace
 
 fs::path install_root() {
   Dl_info library{};
@@ -74,24 +74,34 @@ Platform& open_platform(std::string_view name) {
   return plugin->platform();
 }
 
-Device& open_device(std::string_view name, const DeviceOptions& options) {
-  if (name == "auto") return best_device(options);
+std::optional<int> device_index(std::string_view name) {
   const size_t colon = name.find(':');
-  const std::string_view number = colon == std::string_view::npos ? "0" : name.substr(colon + 1);
+  if (colon == std::string_view::npos) return std::nullopt;
+  const std::string_view number = name.substr(colon + 1);
   int index = 0;
-  Platform* platform = nullptr;
+  const auto [end, failure] = std::from_chars(number.begin(), number.end(), index);
+  require<Error>(failure == std::errc() && end == number.end(), "'{}' is not a device's number", number);
+  return index;
+}
+
+int count_devices(std::string_view name) {
+  if (name == "auto") return open_platform(best_platform()).device_count();
   try {
-    const auto [end, failure] = std::from_chars(number.begin(), number.end(), index);
-    require<Error>(failure == std::errc() && end == number.end(), "'{}' is not a device's number", number);
-    platform = &open_platform(name.substr(0, colon));
-    const int count = platform->device_count();
+    const int index = device_index(name).value_or(0);
+    const int count = open_platform(name.substr(0, name.find(':'))).device_count();
     require<Error>(index >= 0 && index < count, "the platform's devices are numbered 0 to {}", count - 1);
+    return count;
   } catch (const Error& error) {
     throw InputError(
         "--device {} is not available: {}. `upslope devices` lists what is; `--device auto` takes the best", name,
         error.what());
   }
-  return platform->device(index, options);
+}
+
+Device& open_device(std::string_view name, const DeviceOptions& options) {
+  if (name == "auto") return open_platform(best_platform()).device(0, options);
+  count_devices(name);
+  return open_platform(name.substr(0, name.find(':'))).device(device_index(name).value_or(0), options);
 }
 
 }  // namespace upslope

@@ -1,11 +1,14 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "upslope/core/collectives.h"
 #include "upslope/core/device.h"
+#include "upslope/core/host_communicator.h"
 
 namespace upslope {
 
@@ -21,6 +24,11 @@ class Platform {
   virtual int device_count() = 0;
   /// The same object at every call.
   virtual Device& device(int index, const DeviceOptions& options) = 0;
+
+  /// Tells a host's devices apart, also between processes that are each shown only some of them.
+  virtual std::string device_identity(int index) { return std::to_string(index); }
+  /// Joins `device` to those of the other ranks, which all make this call. Null where the platform has no collectives.
+  virtual std::unique_ptr<Collectives> connect(Device& /*device*/, HostCommunicator& /*ranks*/) { return nullptr; }
 };
 
 /// What a plug-in exports, under the name `upslope_plugin`.
@@ -35,8 +43,17 @@ std::vector<std::string> platform_names();
 /// Throws where the plug-in, or a library that it needs, does not load.
 Platform& open_platform(std::string_view name);
 
+/// The name of the best platform that has a device.
+std::string best_platform();
+
 /// `name` is "auto", a platform, or PLATFORM:INDEX. A device that is not there is an InputError.
 Device& open_device(std::string_view name, const DeviceOptions& options = {});
+
+/// The number of devices on the platform that such a name means. It throws as open_device does, but opens none.
+int count_devices(std::string_view name);
+
+/// The INDEX of such a name, where it has one.
+std::optional<int> device_index(std::string_view name);
 
 /// The folder that holds bin/, lib/ and share/.
 std::filesystem::path install_root();

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <thread>
 
+#include "upslope/core/interrupt.h"
 #include "upslope/core/shape.h"
 
 namespace upslope {
@@ -49,6 +50,7 @@ void StagedStream::download(void* to, const void* from, size_t bytes) {
     std::byte* pinned = stage(part);
     queue_copy(pinned, static_cast<const std::byte*>(from) + done, part, Direction::to_host);
     synchronize();
+    throw_if_interrupted();  // a failed job abandons its collectives, and what they leave is no result
     std::memcpy(static_cast<std::byte*>(to) + done, pinned, part);
     used_ = 0;
   }

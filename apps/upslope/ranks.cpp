@@ -1,0 +1,109 @@
+#include "ranks.h"
+
+#include <algorithm>
+#include <csignal>
+#include <fstream>
+
+#include "upslope/core/environment.h"
+#include "upslope/core/error.h"
+#include "upslope/core/platform.h"
+#include "upslope/parallel/launcher.h"
+#include "upslope/parallel/world.h"
+
+namespace upslope::cli {
+namespace {
+
+World* world = nullptr;  // never destroyed: its watch outlives a failed main thread
+
+/// Static destructors would run under the watch's feet, and those of drivers may wait for a rank that has gone.
+[[noreturn]] void end_process(int status) { std::_Exit(status); }
+
+double read_timeout(const Arguments& arguments) {
+  const double seconds = arguments.number("timeout", 600);
+  require_input(seconds >= 1 && seconds <= 1e7, "--timeout {} is out of range. Give seconds from 1 to 10000000",
+                seconds);
+  return seconds;
+}
+
+Transport read_transport(const Arguments& arguments) {
+  const std::string name = arguments.choice("transport", {"auto", "device", "host"});
+  if (name == "auto") return Transport::automatic;
+  return name == "device" ? Transport::device : Transport::host;
+}
+
+void require_cards(int count, const Arguments& arguments) {
+  const std::string device = arguments.text("device", "auto");
+  const int cards = count_devices(device);
+  const std::string platform = device == "auto" ? best_platform() : device.substr(0, device.find(':'));
+  if (platform == "cpu" || read_transport(arguments) == Transport::host) return;
+  require_input(count == 1 || !device_index(device),
+                "--device {} is one card, but there are {} ranks. Give --device {}, or --transport host to share it",
+                device, count, platform);
+  require_input(
+      count <= cards,
+      "{0} ranks need {0} {1} devices, but this host has {2}. Give --num_devices {2} or degrees that multiply "
+      "to it, use mpirun for several hosts, or give --transport host to share cards",
+      count, platform, cards);
+}
+
+std::vector<std::string> own_command_line() {
+  std::ifstream file("/proc/self/cmdline");
+  std::vector<std::string> words;
+  for (std::string word; std::getline(file, word, '\0');) words.push_back(word);
+  return words;
+}
+
+}  // namespace
+
+std::vector<Flag> with_rank_flags(std::vector<Flag> flags) {
+  flags.insert(flags.end(),
+               {{"transport", "NAME", "Between ranks: device (NCCL or HCCL), host (MPI), or auto, the default"},
+                {"timeout", "SECONDS", "How long a rank may hang before the job is ended; 600 by default"}});
+  return flags;
+}
+
+void start_ranks(int count, const Arguments& arguments) {
+  require_cards(count, arguments);
+  // OpenMP reads this as it loads, so the ranks cannot choose it for themselves.
+  if (count * arguments.whole("threads", 1, 1, 1024) > usable_cores()) setenv("OMP_WAIT_POLICY", "passive", 0);
+  const Ending ending = run_ranks(count, own_command_line(), read_timeout(arguments));
+  ending.print();
+  end_process(ending.status);
+}
+
+Ranks join_ranks(const Arguments& arguments) {
+  if (world == nullptr) return {read_placement(arguments), std::make_unique<LoneRank>(), 1};
+  const Seat seat = world->find_seat(arguments.text("device", "auto"));
+  std::map<std::string, std::vector<std::string>> seated{{"device", {seat.device()}}};
+  if (environment("OMP_NUM_THREADS").empty()) seated["threads"] = {std::to_string(std::min(seat.threads, 1024))};
+  for (const char* flag : {"threads", "dtype"}) {
+    if (arguments.has(flag)) seated[flag] = arguments.list(flag);
+  }
+  const Placement placement = read_placement(Arguments(std::move(seated)));
+  return {placement, world->connect(seat, *placement.device, read_transport(arguments)), seat.on_this_device};
+}
+
+void enter_job(const Command& command, const Arguments& arguments) {
+  if (std::ranges::count(command.flags, "transport", &Flag::name) == 0) return;
+  read_transport(arguments);
+  const double timeout = read_timeout(arguments);
+  if (launched_ranks() > 1) world = new World(timeout, end_process);
+}
+
+void leave_job() {
+  if (world == nullptr) return;
+  world->finish();
+  end_process(0);
+}
+
+void fail_job(const Ending& ending) {
+  if (world != nullptr) world->fail(ending);
+  if (LauncherLine::inherited().tell(ending.on_rank(launched_rank()))) end_process(ending.status);
+  if (launched_rank() == 0) return;
+  // What is wrong before the ranks meet is wrong on all of them. Rank 0 says it, and a launcher ends the others then.
+  std::this_thread::sleep_for(std::chrono::seconds(3));
+  ending.on_rank(launched_rank()).print();
+  end_process(ending.status);
+}
+
+}  // namespace upslope::cli

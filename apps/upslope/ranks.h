@@ -1,0 +1,36 @@
+#pragma once
+
+// A command's part in a job of several ranks.
+
+#include "command.h"
+#include "upslope/core/communicator.h"
+#include "upslope/parallel/ending.h"
+#include "upslope/parallel/launched.h"
+
+namespace upslope::cli {
+
+using upslope::launched_rank;
+using upslope::launched_ranks;
+
+/// `flags`, and then --transport and --timeout. A command that has these joins the job that launched it.
+std::vector<Flag> with_rank_flags(std::vector<Flag> flags);
+
+/// Runs this same command line as `count` ranks, and ends the program with their status. More ranks than cards are an
+/// InputError, unless they go through the host.
+[[noreturn]] void start_ranks(int count, const Arguments& arguments);
+
+struct Ranks {
+  Placement placement;
+  std::unique_ptr<Communicator> world;
+  int on_this_device;  // ranks that share its memory, with this one
+};
+
+/// Opens this rank's device and connects it to the others'. Outside a job, the world is this process alone.
+Ranks join_ranks(const Arguments& arguments);
+
+// For main(). Outside a job these do nothing; inside one, the last two end the process.
+void enter_job(const Command& command, const Arguments& arguments);
+void leave_job();
+void fail_job(const Ending& ending);
+
+}  // namespace upslope::cli

@@ -1,0 +1,20 @@
+if(NOT UPSLOPE_MPI)
+  return()
+endif()
+
+find_path(MPI_INCLUDE_DIR mpi.h PATH_SUFFIXES openmpi)
+find_library(MPI_LIBRARY mpi)
+find_library(PMIX_LIBRARY NAMES pmix libpmix.so.2)
+if(NOT MPI_INCLUDE_DIR OR NOT MPI_LIBRARY OR NOT PMIX_LIBRARY)
+  message(FATAL_ERROR "Several ranks need Open MPI 5 and its PMIx. -DUPSLOPE_MPI=OFF builds without them")
+endif()
+
+# Beside the core, since each module in lib/upslope is taken for a platform.
+add_library(upslope_mpi MODULE links.cpp rendezvous.cpp)
+set_target_properties(upslope_mpi PROPERTIES OUTPUT_NAME upslope_links CXX_VISIBILITY_PRESET hidden)
+target_include_directories(upslope_mpi PRIVATE ${PROJECT_SOURCE_DIR}/platforms)
+target_include_directories(upslope_mpi SYSTEM PRIVATE ${MPI_INCLUDE_DIR})
+target_compile_definitions(upslope_mpi PRIVATE OMPI_SKIP_MPICXX)
+target_link_libraries(upslope_mpi PRIVATE upslope_core ${MPI_LIBRARY} ${PMIX_LIBRARY})
+add_dependencies(upslope_platforms upslope_mpi)
+install(TARGETS upslope_mpi LIBRARY DESTINATION lib)

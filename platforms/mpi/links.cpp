@@ -1,0 +1,126 @@
+#include <mpi.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <mutex>
+
+#include "mpi/rendezvous.h"
+#include "upslope/core/build_id.h"
+#include "upslope/core/error.h"
+#include "upslope/core/host_links.h"
+
+namespace upslope::mpi {
+namespace {
+
+constexpr size_t longest_piece = size_t{1} << 30;  // MPI counts in ints
+
+std::mutex one_call_at_a_time;
+
+void check(int status, int peer) {
+  if (status == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(status, text.data(), &length);
+  throw Error("the link to {} failed: {}", peer < 0 ? "another rank" : fmt::format("rank {}", peer), text.data());
+}
+
+class MpiRequest final : public HostLinks::Request {
+ public:
+  /// `post` starts one piece, given its offset and length.
+  template <class Post>
+  MpiRequest(size_t bytes, int peer, bool receives, const Post& post) : peer_(peer), receives_(receives) {
+    const std::scoped_lock lock(one_call_at_a_time);
+    for (size_t at = 0; at < bytes; at += longest_piece) {
+      Piece& piece =
+          pieces_.emplace_back(Piece{MPI_REQUEST_NULL, static_cast<int>(std::min(longest_piece, bytes - at))});
+      check(post(at, piece.bytes, &piece.request), peer);
+    }
+  }
+  MpiRequest(const MpiRequest&) = delete;
+  MpiRequest& operator=(const MpiRequest&) = delete;
+
+  ~MpiRequest() override {
+    const std::scoped_lock lock(one_call_at_a_time);
+    for (Piece& piece : pieces_) {
+      if (piece.request == MPI_REQUEST_NULL) continue;
+      if (receives_) MPI_Cancel(&piece.request);
+      MPI_Request_free(&piece.request);
+    }
+  }
+
+  bool is_done() override {
+    const std::scoped_lock lock(one_call_at_a_time);
+    return std::ranges::all_of(pieces_, [&](Piece& piece) { return piece.request == MPI_REQUEST_NULL || test(piece); });
+  }
+
+ private:
+  struct Piece {
+    MPI_Request request;
+    int bytes;
+  };
+
+  bool test(Piece& piece) const {
+    int done = 0;
+    MPI_Status status{};
+    const int outcome = MPI_Test(&piece.request, &done, &status);
+    if (outcome != MPI_ERR_TRUNCATE) check(outcome, peer_);
+    if (done == 0 || !receives_) return done != 0;
+    int came = 0;
+    MPI_Get_count(&status, MPI_BYTE, &came);
+    require<Error>(outcome == MPI_SUCCESS && came == piece.bytes,
+                   "rank {} sent {} than the {} bytes that were expected: the two ranks' calls differ", peer_,
+                   outcome == MPI_SUCCESS ? "fewer" : "more", piece.bytes);
+    return true;
+  }
+
+  std::vector<Piece> pieces_;
+  int peer_;
+  bool receives_;
+};
+
+class MpiLinks final : public HostLinks {
+ public:
+  MpiLinks() {
+    setenv("OMPI_MCA_mpi_yield_when_idle", "0", 0);  // whoever asks a request gives way, and not inside the lock
+    int threading = 0;
+    require<Error>(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &threading) == MPI_SUCCESS &&
+                       threading >= MPI_THREAD_SERIALIZED,
+                   "MPI does not start, or serves one thread only");
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
+    MPI_Comm_size(MPI_COMM_WORLD, &size_);
+  }
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+
+  std::unique_ptr<Request> send(std::span<const std::byte> bytes, int peer, int tag) override {
+    return std::make_unique<MpiRequest>(bytes.size(), peer, false, [&](size_t at, int length, MPI_Request* request) {
+      return MPI_Isend(&bytes[at], length, MPI_BYTE, peer, tag, MPI_COMM_WORLD, request);
+    });
+  }
+
+  std::unique_ptr<Request> receive(std::span<std::byte> bytes, int peer, int tag) override {
+    const int source = peer == any_rank ? MPI_ANY_SOURCE : peer;
+    return std::make_unique<MpiRequest>(bytes.size(), peer, true, [&](size_t at, int length, MPI_Request* request) {
+      return MPI_Irecv(&bytes[at], length, MPI_BYTE, source, tag, MPI_COMM_WORLD, request);
+    });
+  }
+
+  void close() override { MPI_Finalize(); }
+
+ private:
+  int rank_ = 0;
+  int size_ = 0;
+};
+
+HostLinks& join() {
+  static auto* const links = new MpiLinks();  // never destroyed: a failed rank leaves with messages under way
+  return *links;
+}
+
+}  // namespace
+}  // namespace upslope::mpi
+
+const upslope::LinksModule upslope_links{UPSLOPE_BUILD_ID, upslope::mpi::join, upslope::mpi::host_rendezvous};

@@ -1,0 +1,113 @@
+#include "mpi/rendezvous.h"
+
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <climits>
+#include <cstdlib>
+#include <numeric>
+
+#include "mpi/pmix.h"
+#include "upslope/core/error.h"
+
+namespace upslope::mpi {
+namespace {
+
+using namespace pmix;
+
+void check(Status status) {
+  require<Error>(status == success || status == succeeded_at_once,
+                 "the ranks cannot be started: PMIx says {}. It needs the loopback interface",
+                 PMIx_Error_string(status));
+}
+
+/// Values under the standard's keys.
+class Facts {
+ public:
+  Facts() = default;
+  Facts(const Facts&) = delete;
+  Facts& operator=(const Facts&) = delete;
+  ~Facts() {
+    PMIx_Data_array_destruct(&array_);
+    PMIx_Info_list_release(list_);
+  }
+
+  void add(const char* key, const std::string& text) { check(PMIx_Info_list_add(list_, key, text.c_str(), string)); }
+  void add(const char* key, uint32_t number) { check(PMIx_Info_list_add(list_, key, &number, uint32)); }
+  void add_packed(const char* key, const std::string& text, Status (*pack)(const char*, char**)) {
+    char* packed = nullptr;
+    check(pack(text.c_str(), &packed));
+    const Status status = PMIx_Info_list_add(list_, key, packed, regex);
+    std::free(packed);
+    check(status);
+  }
+
+  const Array& finish() {
+    check(PMIx_Info_list_convert(list_, &array_));
+    return array_;
+  }
+
+ private:
+  void* list_ = PMIx_Info_list_start();
+  Array array_{};
+};
+
+std::string host_name() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  gethostname(name.data(), HOST_NAME_MAX);
+  return name.data();
+}
+
+void start_server(const std::string& folder) {
+  setenv("PMIX_MCA_gds", "hash", 0);  // the other store maps files at fixed addresses, which may be taken
+  Facts facts;
+  facts.add("pmix.srvr.tmpdir", folder);
+  facts.add("pmix.sys.tmpdir", folder);
+  facts.add("pmix.hname", host_name());
+  const Array& array = facts.finish();
+  check(PMIx_server_init(nullptr, array.items, array.size));  // with every rank on this host, it never calls back
+}
+
+void describe_job(const Process& job, int ranks, const std::string& folder) {
+  std::vector<int> numbers(static_cast<size_t>(ranks));
+  std::iota(numbers.begin(), numbers.end(), 0);
+  const std::string everyone = fmt::to_string(fmt::join(numbers, ","));
+  Facts facts;
+  for (const char* key : {"pmix.univ.size", "pmix.job.size", "pmix.max.size", "pmix.local.size"}) {
+    facts.add(key, static_cast<uint32_t>(ranks));
+  }
+  facts.add("pmix.lpeers", everyone);
+  facts.add_packed("pmix.nmap", host_name(), PMIx_generate_regex);
+  facts.add_packed("pmix.pmap", everyone, PMIx_generate_ppn);
+  facts.add("pmix.tmpdir", folder);
+  facts.add("pmix.nsdir", folder);
+  const Array& array = facts.finish();
+  check(PMIx_server_register_nspace(job.job.data(), ranks, array.items, array.size, nullptr, nullptr));
+}
+
+}  // namespace
+
+std::vector<std::vector<std::string>> host_rendezvous(int ranks, const std::string& folder) {
+  start_server(folder);
+  Process process{};
+  fmt::format_to(process.job.data(), "upslope.{}", getpid());
+  describe_job(process, ranks, folder);
+
+  std::vector<std::vector<std::string>> variables;
+  for (int rank = 0; rank < ranks; ++rank) {
+    process.rank = static_cast<uint32_t>(rank);
+    check(PMIx_server_register_client(&process, geteuid(), getegid(), nullptr, nullptr, nullptr));
+    // Shared memory alone: looking for networks takes most of a second, and warns of each that is not there.
+    std::vector<std::string> own{"OMPI_MCA_pml=ob1",          "OMPI_MCA_btl=self,sm",
+                                 "OMPI_MCA_osc=sm",           "OMPI_MCA_coll=basic,libnbc,self",
+                                 "OMPI_MCA_accelerator=null", "OMPI_MCA_btl_sm_backing_directory=" + folder};
+    char** given = nullptr;
+    check(PMIx_server_setup_fork(&process, &given));
+    for (char** variable = given; *variable != nullptr; ++variable) own.emplace_back(*variable);
+    PMIx_Argv_free(given);
+    variables.push_back(std::move(own));
+  }
+  return variables;
+}
+
+}  // namespace upslope::mpi

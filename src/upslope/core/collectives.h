@@ -1,0 +1,30 @@
+#pragma once
+
+#include "upslope/core/communicator.h"
+
+namespace upslope {
+
+/// A vendor's library of collectives, for a group of two or more cards. Each call is queued on stream(), and means what
+/// Communicator's of that name does.
+class Collectives {
+ public:
+  virtual ~Collectives() = default;
+
+  /// The same for all of a device's groups, so that their calls keep one order.
+  virtual Stream& stream() = 0;
+
+  virtual void all_reduce(const Tensor& x) = 0;
+  virtual void all_gather(const Tensor& part, const Tensor& whole) = 0;
+  virtual void reduce_scatter(const Tensor& whole, const Tensor& part) = 0;
+  virtual void broadcast(const Tensor& x, int root) = 0;
+  virtual void all_to_all(const Tensor& sent, std::span<const int64_t> sent_counts, const Tensor& received,
+                          std::span<const int64_t> received_counts) = 0;
+  virtual void exchange(const std::optional<Communicator::Message>& send,
+                        const std::optional<Communicator::Message>& receive) = 0;
+
+  /// Ends the queued calls, whatever they had done, so that nothing waits for a rank that has failed. From any thread.
+  /// The group is of no use afterwards.
+  virtual void abandon() noexcept = 0;
+};
+
+}  // namespace upslope

@@ -1,0 +1,24 @@
+#include "upslope/parallel/links_module.h"
+
+#include <dlfcn.h>
+
+#include "upslope/core/build_id.h"
+#include "upslope/core/error.h"
+#include "upslope/core/platform.h"
+
+namespace upslope {
+
+const LinksModule& links_module() {
+  const std::filesystem::path file = install_root() / "lib/libupslope_links.so";
+  void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_GLOBAL);  // MPI's own plug-ins look for its symbols
+  if (library == nullptr) {
+    throw InputError("this build runs on one device only ({}). For several, build it with Open MPI", dlerror());
+  }
+  const auto* links = static_cast<const LinksModule*>(dlsym(library, "upslope_links"));
+  if (links == nullptr || std::string_view(links->build_id) != UPSLOPE_BUILD_ID) {
+    throw Error("{} and the program are of different builds; build or unpack them together", file.string());
+  }
+  return *links;
+}
+
+}  // namespace upslope

@@ -1,0 +1,117 @@
+#include "support/ranks.h"
+
+#include <sys/prctl.h>
+
+#include <csignal>
+
+#include "upslope/core/environment.h"
+#include "upslope/core/error.h"
+#include "upslope/core/platform.h"
+#include "upslope/parallel/launched.h"
+#include "upslope/parallel/launcher.h"
+#include "upslope/parallel/world.h"
+
+namespace upslope::test {
+namespace {
+
+/// Set in the launcher and the ranks, to which of the test's launches they are.
+constexpr const char* launch_variable = "UPSLOPE_TEST_LAUNCH";
+
+std::string test_name() {
+  const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
+  return fmt::format("{}.{}", test.test_suite_name(), test.name());
+}
+
+std::string next_launch() {
+  static std::string test;
+  static int launches = 0;
+  // A repeated test keeps its name, but not its start.
+  const auto started = testing::UnitTest::GetInstance()->current_test_info()->result()->start_timestamp();
+  const std::string run = fmt::format("{} {}", test_name(), started);
+  if (run != std::exchange(test, run)) launches = 0;
+  return std::to_string(launches++);
+}
+
+std::vector<std::string> test_command() {
+  return {std::filesystem::read_symlink("/proc/self/exe"), "--gtest_filter=" + test_name(), "--gtest_brief=1"};
+}
+
+[[noreturn]] void end_process(int status) {
+  std::fflush(stdout);
+  std::_Exit(status);
+}
+
+[[noreturn]] void be_launcher(const Launch& launch) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  const Ending ending = run_ranks(launch.ranks, test_command(), launch.timeout);
+  ending.print();
+  end_process(ending.status);
+}
+
+Transport transport_of(const Launch& launch) {
+  if (launch.transport == "auto") return Transport::automatic;
+  return launch.transport == "device" ? Transport::device : Transport::host;
+}
+
+/// NCCL refuses two ranks on one card, unless it takes them for two hosts.
+void pose_as_a_host_of_its_own() {
+  setenv("NCCL_HOSTID", fmt::format("rank-{}", launched_rank()).c_str(), 0);
+  setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  setenv("NCCL_IB_DISABLE", "1", 0);
+}
+
+[[noreturn]] void be_rank(const Launch& launch, const RankBody& body) {
+  const testing::TestResult& result = *testing::UnitTest::GetInstance()->current_test_info()->result();
+  const int earlier_results = result.total_part_count();
+  World world(launch.timeout, end_process);
+  try {
+    const Seat seat = world.find_seat(launch.platform);
+    if (!seat.all_have_their_own) pose_as_a_host_of_its_own();
+    Device& device = open_device(seat.device(), {.threads = seat.threads});
+    body(*world.connect(seat, device, transport_of(launch)), device);
+    for (int i = earlier_results; i < result.total_part_count(); ++i) {
+      require<Error>(!result.GetTestPartResult(i).failed(), "an expectation failed");
+    }
+    world.finish();
+  } catch (const std::exception& error) {
+    world.fail(Ending::of(error));
+  }
+  end_process(0);
+}
+
+}  // namespace
+
+std::string obstacle_to(const Launch& launch) {
+  if (!std::filesystem::exists(install_root() / "lib/libupslope_links.so")) return "this build has no MPI";
+  setenv("ASCEND_HOME_PATH", (install_root() / "cann_emulator").c_str(), 0);  // unless a real CANN is set up
+  try {
+    count_devices(launch.platform);
+    return {};
+  } catch (const InputError& error) {
+    EXPECT_NE(environment("UPSLOPE_TEST_REQUIRE"), launch.platform) << error.what();
+    return error.what();
+  }
+}
+
+Subprocess::Outcome outcome_on_ranks(const Launch& launch, const RankBody& body) {
+  const std::string number = next_launch();
+  if (environment(launch_variable) == number) {
+    if (environment(launcher_line_variable).empty()) be_launcher(launch);
+    be_rank(launch, body);
+  }
+  if (!environment(launch_variable).empty()) return {};  // an earlier launch than ours
+
+  std::vector<std::string> command = test_command();
+  command.insert(command.begin(), {"env", "-u", "GTEST_TOTAL_SHARDS", "-u", "GTEST_SHARD_INDEX", "-u", "GTEST_OUTPUT",
+                                   fmt::format("{}={}", launch_variable, number), "OMP_WAIT_POLICY=passive"});
+  return Subprocess(command).finish();
+}
+
+void on_ranks(const Launch& launch, const RankBody& body) {
+  if (const std::string obstacle = obstacle_to(launch); !obstacle.empty()) GTEST_SKIP() << obstacle;
+  const Subprocess::Outcome outcome = outcome_on_ranks(launch, body);
+  EXPECT_EQ(outcome.status, 0) << launch.ranks << " ranks on " << launch.platform << ":\n"
+                               << outcome.output << outcome.errors;
+}
+
+}  // namespace upslope::test

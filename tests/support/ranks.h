@@ -1,0 +1,34 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <string>
+
+#include "upslope/core/communicator.h"
+#include "upslope/core/device.h"
+#include "upslope/io/media/subprocess.h"
+
+namespace upslope::test {
+
+struct Launch {
+  int ranks;
+  std::string platform = "cpu";
+  std::string transport = "auto";  // as --transport takes it
+  double timeout = 120;
+};
+
+using RankBody = std::function<void(Communicator& world, Device& device)>;
+
+/// Runs the current test again in each of several processes, up to this call, and there runs `body`. A failed
+/// expectation or an exception on any rank fails the test. Only the first process goes on past the call.
+/// It skips the test where the platform has no device, unless UPSLOPE_TEST_REQUIRE names it, or the build has no MPI.
+void on_ranks(const Launch& launch, const RankBody& body);
+
+/// The same for a job that is meant to fail: it gives the job's status and what it printed, and judges nothing.
+Subprocess::Outcome outcome_on_ranks(const Launch& launch, const RankBody& body);
+
+/// Why `launch` cannot run here; empty where it can.
+std::string obstacle_to(const Launch& launch);
+
+}  // namespace upslope::test
