@@ -51,10 +51,11 @@ cann_library(cann_emulator opapi_nn cann_nn cann_later_nn ${below})
 cann_library(cann_emulator opapi_transformer cann_transformer cann_later_transformer ${below})
 cann_library(cann_emulator_8 opapi cann_math cann_nn cann_transformer cann_emulator_8_nnopbase cann_emulator_8_ascendcl)
 
-add_executable(cann_emulator_tests rules_test.cpp values_test.cpp)
+add_executable(cann_emulator_tests capture_test.cpp limits_test.cpp rules_test.cpp values_test.cpp)
 target_include_directories(cann_emulator_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(cann_emulator_tests PRIVATE -O0)
 target_link_libraries(cann_emulator_tests PRIVATE
   cann_emulator_opapi_math cann_emulator_opapi_nn cann_emulator_opapi_transformer ${below} GTest::gtest_main)
 set_target_properties(cann_emulator_tests PROPERTIES INSTALL_RPATH "$ORIGIN/../cann_emulator/lib64;${CMAKE_INSTALL_RPATH}")
-gtest_discover_tests(cann_emulator_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+gtest_discover_tests(cann_emulator_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+  PROPERTIES LABELS unit)

@@ -46,6 +46,22 @@ TEST_F(CannEmulator, RefusesShapesAndStrides) {
   EXPECT_TRUE(refused(LAUNCH(aclnnMm, square, blank({2, 2}), square, 0), invalid, "out overlaps self"));
 }
 
+TEST_F(CannEmulator, RefusesRanksAndBackwardViews) {
+  EXPECT_TRUE(refused(LAUNCH(aclnnExp, blank(Sizes(9, 1)), blank(Sizes(9, 1))), invalid, "rank must be from 0 to 8"));
+  EXPECT_TRUE(refused(LAUNCH(aclnnSoftmax, blank({4}), 1, blank({4})), invalid, "dim is 1"));
+  const int64_t back = -1;
+  aclTensor* reversed = view(allocate(16), {4}, {.strides = &back, .offset = 3});
+  EXPECT_TRUE(refused(LAUNCH(aclnnExp, reversed, blank({4})), invalid, "negative"));
+}
+
+TEST_F(CannEmulator, AnOutputMayBeAnInputButNotPartOfOne) {
+  void* data = allocate(32);
+  const auto at = [&](int64_t offset) { return view(data, {4}, {.offset = offset, .storage = 8}); };
+  EXPECT_EQ(LAUNCH(aclnnExp, at(0), at(0)), 0);
+  EXPECT_EQ(LAUNCH(aclnnExp, at(0), at(4)), 0);
+  EXPECT_TRUE(refused(LAUNCH(aclnnExp, at(0), at(3)), invalid, "out overlaps self"));
+}
+
 TEST_F(CannEmulator, RefusesBadPlaces) {
   const auto exp_of = [&](aclTensor* x) { return LAUNCH(aclnnExp, x, blank({4})); };
   Floats on_host(64);
@@ -86,6 +102,29 @@ TEST_F(CannEmulator, CopiesFromPinnedMemoryAreDeferred) {
   EXPECT_EQ(peek(data, 1), Floats{2});
 }
 
+TEST_F(CannEmulator, RefusesBadCopies) {
+  Floats unpinned(8);
+  void* pinned = nullptr;
+  ASSERT_EQ(aclrtMallocHost(&pinned, 16), 0);
+  void* data = allocate(32);
+  const auto copy = [&](void* to, const void* from, size_t bytes, aclrtMemcpyKind kind) {
+    return aclrtMemcpyAsync(to, 64, from, bytes, kind, stream);
+  };
+  const auto up = ACL_MEMCPY_HOST_TO_DEVICE;
+  EXPECT_TRUE(refused(aclrtMemcpy(data, 4, pinned, 8, up), 107000, "destination's limit"));
+  EXPECT_TRUE(refused(copy(data, nullptr, 4, up), 107000, "src is null"));
+  EXPECT_TRUE(refused(copy(data, pinned, 32, up), 107000, "overruns its pinned allocation"));
+  EXPECT_TRUE(refused(copy(after(data, 24), pinned, 16, up), 107000, "allocation ends"));
+  EXPECT_TRUE(refused(copy(data, allocate(4), 4, up), 107000, "the kind says host"));
+  EXPECT_TRUE(refused(copy(unpinned.data(), pinned, 4, up), 107000, "not in live device memory"));
+  EXPECT_TRUE(refused(copy(data, after(data, 4), 8, ACL_MEMCPY_DEVICE_TO_DEVICE), 107000, "overlap"));
+  EXPECT_TRUE(refused(copy(pinned, unpinned.data(), 4, ACL_MEMCPY_HOST_TO_HOST), 207000, "from host to host"));
+
+  ASSERT_EQ(copy(data, pinned, 4, up), 0);
+  ASSERT_EQ(aclrtFreeHost(pinned), 0);
+  EXPECT_TRUE(refused(aclrtSynchronizeStream(stream), 507015, "aclrtMemcpyAsync: its memory was freed"));
+}
+
 TEST_F(CannEmulator, OnlyAnEventOrdersStreams) {
   aclrtStream other = nullptr;
   aclrtEvent event = nullptr;
@@ -104,6 +143,28 @@ TEST_F(CannEmulator, OnlyAnEventOrdersStreams) {
   EXPECT_EQ(status, ACL_EVENT_RECORDED_STATUS_COMPLETE);
   float milliseconds = 0;
   EXPECT_TRUE(refused(aclrtEventElapsedTime(&milliseconds, event, event), 107006, "timing flag"));
+}
+
+TEST_F(CannEmulator, AnEventServesOnlyAsItsFlagsSay) {
+  aclrtEvent event = nullptr;
+  EXPECT_TRUE(refused(aclrtCreateEventExWithFlag(&event, 0x4), 107000, "flag is 4"));
+  ASSERT_EQ(aclrtCreateEventExWithFlag(&event, 0x8), 0);
+  float milliseconds = -1;
+  EXPECT_TRUE(refused(aclrtEventElapsedTime(&milliseconds, event, event), 107006, "never recorded"));
+  ASSERT_EQ(aclrtRecordEvent(event, stream), 0);
+  EXPECT_TRUE(refused(aclrtStreamWaitEvent(stream, event), 107000, "lacks the flag 0x1"));
+  EXPECT_TRUE(refused(aclrtEventElapsedTime(&milliseconds, event, event), 507006, "not complete"));
+  ASSERT_EQ(aclrtSynchronizeEvent(event), 0);
+  ASSERT_EQ(aclrtEventElapsedTime(&milliseconds, event, event), 0);
+  EXPECT_EQ(milliseconds, 0);
+}
+
+TEST_F(CannEmulator, AFreedAddressStaysDead) {
+  void* data = allocate(16);
+  ASSERT_EQ(aclrtFree(data), 0);
+  EXPECT_NE(allocate(16), data);
+  EXPECT_TRUE(refused(LAUNCH(aclnnExp, view(data, {4}), blank({4})), invalid, "not in live device memory"));
+  EXPECT_TRUE(refused(aclrtMalloc(&data, 0, ACL_MEM_MALLOC_HUGE_FIRST), 107000, "the size is 0"));
 }
 
 TEST_F(CannEmulator, UseAfterFreeFaultsAtTheWait) {
@@ -132,6 +193,27 @@ TEST_F(CannEmulator, AnExecutorServesOnceAndNeedsItsWorkspace) {
   EXPECT_TRUE(std::isnan(peek(workspace, 1)[0]));
 }
 
+TEST_F(CannEmulator, ThePhasesMustMatch) {
+  uint64_t size = 0;
+  aclOpExecutor* executor = nullptr;
+  void* large = allocate(1 << 20);
+  const auto plan = [&](aclTensor* x) {
+    EXPECT_EQ(aclnnMmGetWorkspaceSize(x, blank({2, 2}), blank({2, 2}), 0, &size, &executor), 0);
+  };
+  plan(blank({2, 2}));
+  EXPECT_TRUE(refused(aclnnExp(large, size, executor, stream), invalid, "made for aclnnMm"));
+  EXPECT_TRUE(refused(aclnnMm(large, size, nullptr, stream), 161001, "executor is null"));
+  plan(view(large, {2, 2}));
+  EXPECT_TRUE(refused(aclnnMm(large, size, executor, stream), invalid, "workspace overlaps self"));
+
+  const Sizes shape{2, 2};
+  aclTensor* brief =
+      aclCreateTensor(shape.data(), 2, ACL_FLOAT, nullptr, 0, ACL_FORMAT_ND, shape.data(), 2, allocate(16));
+  plan(brief);
+  ASSERT_EQ(aclDestroyTensor(brief), 0);
+  EXPECT_TRUE(refused(aclnnMm(large, size, executor, stream), invalid, "self was destroyed between the two phases"));
+}
+
 TEST_F(CannEmulator, DescriptorsAreDestroyedExactlyOnce) {
   const int64_t one = 1;
   aclIntArray* first = aclCreateIntArray(&one, 1);
@@ -150,6 +232,56 @@ TEST_F(CannEmulator, EachThreadSetsItsDevice) {
     ASSERT_EQ(aclrtSetDevice(1), 0);
     EXPECT_TRUE(refused(aclrtSynchronizeStream(stream), 107003, "belongs to device 0"));
   }).join();
+}
+
+TEST_F(CannEmulator, NothingCrossesDevices) {
+  aclTensor* x = blank({4});
+  uint64_t size = 0;
+  aclOpExecutor* executor = nullptr;
+  aclrtEvent event = nullptr;
+  aclmdlRI graph = nullptr;
+  ASSERT_EQ(aclnnExpGetWorkspaceSize(x, x, &size, &executor), 0);
+  ASSERT_EQ(aclrtCreateEventExWithFlag(&event, 0x1), 0);
+  ASSERT_EQ(aclmdlRICaptureBegin(stream, ACL_MODEL_RI_CAPTURE_MODE_GLOBAL), 0);
+  ASSERT_EQ(aclmdlRICaptureEnd(stream, &graph), 0);
+
+  ASSERT_EQ(aclrtSetDevice(1), 0);
+  ASSERT_EQ(aclrtCreateStream(&stream), 0);
+  EXPECT_TRUE(refused(LAUNCH(aclnnExp, x, blank({4})), invalid, "self is on device 0"));
+  EXPECT_TRUE(refused(aclnnExp(nullptr, 0, executor, stream), invalid, "made on device 0"));
+  EXPECT_TRUE(refused(aclrtRecordEvent(event, stream), 107003, "event belongs to another device"));
+  EXPECT_TRUE(refused(aclmdlRIExecuteAsync(graph, stream), 107003, "graph belongs to another device"));
+}
+
+TEST_F(CannEmulator, RefusesValuesThatItDoesNotKnow) {
+  void* data = allocate(4);
+  size_t bytes = 0;
+  EXPECT_TRUE(refused(aclrtMemcpy(data, 4, data, 4, aclrtMemcpyKind{9}), 107000, "unknown kind"));
+  EXPECT_TRUE(refused(aclmdlRICaptureBegin(stream, aclmdlRICaptureMode{3}), 107000, "unknown mode"));
+  EXPECT_TRUE(refused(aclrtMalloc(&data, 4, aclrtMemMallocPolicy{3}), 107000, "policies"));
+  EXPECT_TRUE(refused(aclrtGetMemInfo(ACL_DDR_MEM, &bytes, &bytes), 107000, "HBM"));
+  EXPECT_TRUE(refused(aclrtSetDeviceSatMode(ACL_RT_OVERFLOW_MODE_SATURATION), 207000, "Inf/NaN"));
+  EXPECT_TRUE(refused(LAUNCH(aclnnReduceSum, blank({4}), array({0}), true, ACL_DOUBLE, blank({1})), invalid, "dtype"));
+  EXPECT_EQ(aclCreateScalar(&bytes, aclDataType{16}), nullptr);
+  EXPECT_EQ(aclCreateScalar(nullptr, ACL_FLOAT), nullptr);
+  EXPECT_EQ(aclCreateIntArray(nullptr, 1), nullptr);
+}
+
+TEST_F(CannEmulator, StartsAndStopsInOrder) {
+  EXPECT_TRUE(refused(aclInit(nullptr), 100002, "already initialised"));
+  EXPECT_TRUE(refused(aclrtResetDevice(0), 107000, "streams first"));
+  ASSERT_EQ(aclrtDestroyStream(stream), 0);
+  ASSERT_EQ(aclrtResetDevice(0), 0);
+  EXPECT_TRUE(refused(aclrtResetDevice(0), 107002, "more often than it was set"));
+  TearDown();
+  EXPECT_TRUE(refused(aclrtSetDevice(0), 100001, "aclInit has not succeeded"));
+  SetUp();
+}
+
+TEST_F(CannEmulator, RunsOutOfStreams) {
+  aclrtStream another = nullptr;
+  for (int made = 2; made < 1984; ++made) ASSERT_EQ(aclrtCreateStream(&another), 0);
+  EXPECT_TRUE(refused(aclrtCreateStream(&another), 107000, "at most 1984"));
 }
 
 TEST_F(CannEmulator, RunsOutOfMemory) {
@@ -182,23 +314,6 @@ TEST_F(CannEmulator, ADryRunChecksButHoldsNothing) {
   EXPECT_EQ(LAUNCH(aclnnMm, blank(huge), blank(huge), blank(huge), 0), 0);
   EXPECT_EQ(LAUNCH(aclnnExp, blank({4}), blank({5})), invalid);
   EXPECT_EQ(values_of(tensor({1}, {5}), {1}), Floats{0});
-}
-
-TEST_F(CannEmulator, ACaptureRefusesWaitsAndReplays) {
-  void* data = upload({1});
-  aclTensor* x = view(data, {1});
-  ASSERT_EQ(aclmdlRICaptureBegin(stream, ACL_MODEL_RI_CAPTURE_MODE_GLOBAL), 0);
-  ASSERT_EQ(LAUNCH(aclnnMuls, x, scalar(3), x), 0);
-  float value = 0;
-  EXPECT_TRUE(refused(aclrtMemcpy(&value, 4, data, 4, ACL_MEMCPY_DEVICE_TO_HOST), 107030, "during a capture"));
-  EXPECT_TRUE(refused(aclrtMemcpyAsync(data, 4, &value, 4, ACL_MEMCPY_HOST_TO_DEVICE, stream), 107030, "unpinned"));
-  EXPECT_TRUE(refused(aclrtSynchronizeStream(stream), 107027, "being captured"));
-  aclmdlRI graph = nullptr;
-  ASSERT_EQ(aclmdlRICaptureEnd(stream, &graph), 0);
-  EXPECT_EQ(values_of(x, {1}), Floats{1});
-  for (int replay = 0; replay < 2; ++replay) ASSERT_EQ(aclmdlRIExecuteAsync(graph, stream), 0);
-  EXPECT_EQ(values_of(x, {1}), Floats{9});
-  EXPECT_EQ(aclmdlRIDestroy(graph), 0);
 }
 
 }  // namespace

@@ -61,7 +61,7 @@ using namespace cann_emulator;
 aclError aclrtMemcpy(void* to, size_t room, const void* from, size_t size, aclrtMemcpyKind kind) {
   return guarded("aclrtMemcpy", [&] {
     current_device();
-    require_no_strict_capture();
+    require_no_strict_capture(code::unsafe_in_capture);
     ++state().counts.synchronous_copies;
     if (size > 0) plan(to, room, from, size, kind)();
   });
@@ -76,8 +76,9 @@ aclError aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t size, 
     const Copy copy = plan(to, room, from, size, kind);
     const bool synchronous = !copy.target.allocation || !copy.source.allocation;
     if (synchronous) {
-      require(!target->capture, code::unsafe_in_capture, "a copy with unpinned host memory cannot be captured");
-      require_no_strict_capture();
+      if (target->capture)
+        target->capture->spoil(code::bad_parameter, "a copy with unpinned host memory cannot be captured");
+      require_no_strict_capture(code::blocking_in_capture);
       ++state().counts.synchronous_copies;
     }
     target->submit({"aclrtMemcpyAsync", copy});

@@ -1,5 +1,6 @@
 // Events: the only thing that orders one stream after another.
 
+#include <algorithm>
 #include <chrono>
 
 #include "cann_emulator/runtime/stream.h"
@@ -15,6 +16,7 @@ constexpr uint32_t for_timing = 0x8;
 struct Mark {
   std::shared_ptr<Stream> stream;
   std::shared_ptr<Graph> capture;
+  Predecessors follows;  // Within the capture.
   bool reached = false;
   std::chrono::steady_clock::time_point time;
 
@@ -35,7 +37,9 @@ struct Event {
 std::shared_ptr<Event> find_for_host(aclrtEvent handle) {
   current_device();
   auto event = find<Event>(handle);
-  require(!event->mark || !event->mark->capture, code::event_captured, "the event was recorded during a capture");
+  if (event->mark && event->mark->capture)
+    event->mark->capture->spoil(code::event_captured, "the event was recorded during a capture");
+  require_free_to_wait(code::event_captured);
   return event;
 }
 
@@ -66,8 +70,9 @@ aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
     const auto target = find_stream(stream);
     const auto recorded = find<Event>(event);
     require(recorded->device == target->device, code::foreign_stream, "the event belongs to another device");
-    const auto mark = std::make_shared<Mark>(Mark{target, target->capture, false, {}});
+    const auto mark = std::make_shared<Mark>(Mark{target, target->capture, target->follows, false, {}});
     recorded->mark = mark;
+    mark->follows[target.get()] = target->last_submission;
     if (target->capture) return;
     const auto arrive = [mark] {
       mark->reached = true;
@@ -83,13 +88,15 @@ aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
     const auto awaited = find<Event>(event);
     require((awaited->flags & for_streams) != 0, code::bad_parameter, "the event lacks the flag 0x1");
     const auto mark = awaited->mark;
+    if (target->capture && (!mark || mark->capture != target->capture))
+      target->capture->spoil(code::capture_dependency, "a captured stream can wait only for an event of its capture");
     if (!mark) return;
-    require(!target->capture || target->capture == mark->capture, code::capture_dependency,
-            "a captured stream cannot wait for an event recorded outside its capture");
     if (mark->capture) {
       // The stream joins the capture. A graph replays in the order of submission, which satisfies every such wait.
       require(mark->capture->origin != nullptr, code::event_captured, "the event belongs to a finished capture");
       target->capture = mark->capture;
+      for (const auto& [other, last] : mark->follows) target->follows[other] = std::max(target->follows[other], last);
+      target->submit({"aclrtStreamWaitEvent", [] {}});
     } else {
       target->submit({"aclrtStreamWaitEvent", [mark] { mark->reach(); }});
     }

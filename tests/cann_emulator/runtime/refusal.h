@@ -11,29 +11,36 @@
 
 namespace cann_emulator {
 
-/// The vendor's status numbers.
+/// The vendor's status numbers. `make check-cann` compares each with the name beside it.
 namespace code {
-constexpr int not_initialised = 100001;
-constexpr int initialised_twice = 100002;
-constexpr int bad_parameter = 107000;
-constexpr int bad_device = 107001;
-constexpr int no_context = 107002;
-constexpr int foreign_stream = 107003;
-constexpr int no_timestamp = 107006;
-constexpr int capture_dependency = 107024;
-constexpr int stream_captured = 107027;
-constexpr int event_captured = 107028;
-constexpr int stream_not_captured = 107029;
-constexpr int unsafe_in_capture = 107030;
-constexpr int null_argument = 161001;
-constexpr int bad_argument = 161002;
-constexpr int unsupported = 207000;
-constexpr int out_of_memory = 207001;
-constexpr int internal = 500000;
-constexpr int event_pending = 507006;
-constexpr int core_fault = 507015;
-constexpr int driver = 507899;
-constexpr int no_kernel = 561003;
+constexpr int not_initialised = 100001;      // ACL_ERROR_UNINITIALIZE
+constexpr int initialised_twice = 100002;    // ACL_ERROR_REPEAT_INITIALIZE
+constexpr int bad_parameter = 107000;        // ACL_ERROR_RT_PARAM_INVALID
+constexpr int bad_device = 107001;           // ACL_ERROR_RT_INVALID_DEVICEID
+constexpr int no_context = 107002;           // ACL_ERROR_RT_CONTEXT_NULL
+constexpr int foreign_stream = 107003;       // ACL_ERROR_RT_STREAM_CONTEXT
+constexpr int no_timestamp = 107006;         // ACL_ERROR_RT_EVENT_TIMESTAMP_INVALID
+constexpr int capture_dependency = 107024;   // ACL_ERROR_RT_CAPTURE_DEPENDENCY
+constexpr int stream_unjoined = 107025;      // ACL_ERROR_RT_STREAM_UNJOINED
+constexpr int stream_captured = 107027;      // ACL_ERROR_RT_STREAM_CAPTURED
+constexpr int event_captured = 107028;       // ACL_ERROR_RT_EVENT_CAPTURED
+constexpr int stream_not_captured = 107029;  // ACL_ERROR_RT_STREAM_NOT_CAPTURED
+constexpr int unsafe_in_capture = 107030;    // ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT
+constexpr int default_in_capture = 107031;   // ACL_ERROR_RT_STREAM_CAPTURE_IMPLICIT
+constexpr int not_origin = 107036;           // ACL_ERROR_RT_STREAM_CAPTURE_UNMATCHED
+constexpr int graph_running = 107037;        // ACL_ERROR_RT_MODEL_RUNNING
+constexpr int wrong_thread = 107038;         // ACL_ERROR_RT_STREAM_CAPTURE_WRONG_THREAD
+constexpr int blocking_in_capture = 107041;  // ACL_ERROR_RT_CAPTURE_MODE_BLOCK_ASYNC
+constexpr int null_argument = 161001;        // ACLNN_ERR_PARAM_NULLPTR
+constexpr int bad_argument = 161002;         // ACLNN_ERR_PARAM_INVALID
+constexpr int unsupported = 207000;          // ACL_ERROR_RT_FEATURE_NOT_SUPPORT
+constexpr int out_of_memory = 207001;        // ACL_ERROR_RT_MEMORY_ALLOCATION
+constexpr int internal = 500000;             // ACL_ERROR_INTERNAL_ERROR
+constexpr int event_pending = 507006;        // ACL_ERROR_RT_EVENT_NOT_COMPLETE
+constexpr int core_fault = 507015;           // ACL_ERROR_RT_AICORE_EXCEPTION
+constexpr int driver = 507899;               // ACL_ERROR_RT_DRV_INTERNAL_ERROR
+constexpr int capture_spoilt = 507903;       // ACL_ERROR_RT_STREAM_CAPTURE_INVALIDATED
+constexpr int no_kernel = 561003;            // ACLNN_ERR_INNER_FIND_KERNEL_ERROR
 }  // namespace code
 
 using Shape = std::vector<int64_t>;

@@ -19,10 +19,38 @@ void run(const Task& task, int device) {
 }
 
 void require_not_capturing(const Stream& stream) {
-  require(!stream.capture, code::stream_captured, "the stream is being captured");
+  if (stream.capture) stream.capture->spoil(code::stream_captured, "the stream is being captured");
+}
+
+std::vector<Graph*> open_captures() {
+  std::vector<Graph*> graphs;
+  for (const Device& device : state().devices)
+    for (const auto& stream : device.streams)
+      if (stream->capture) graphs.push_back(stream->capture.get());
+  return graphs;
+}
+
+/// Takes every stream out of the capture. False if the origin has not waited for all that the others were given.
+bool close_capture(Stream& origin) {
+  const auto graph = origin.capture;
+  Predecessors joined = std::move(origin.follows);
+  bool whole = true;
+  for (const auto& member : state().devices[origin.device].streams) {
+    if (member->capture != graph) continue;
+    whole = whole && (member.get() == &origin || joined[member.get()] == member->last_submission);
+    member->capture.reset();
+    member->follows.clear();
+  }
+  graph->origin = nullptr;
+  return whole;
 }
 
 }  // namespace
+
+void Graph::spoil(int status, const std::string& message) {
+  if (spoilt_by.empty()) spoilt_by = message;
+  refuse(status, message);
+}
 
 void Stream::submit(Task task) {
   static int64_t submissions = 0;
@@ -54,6 +82,9 @@ std::shared_ptr<Stream> add_stream(int device) {
 
 std::shared_ptr<Stream> find_stream(aclrtStream handle) {
   const int device = current_device();
+  for (Graph* graph : open_captures())
+    if (!handle && graph->device == device)
+      graph->spoil(code::default_in_capture, "the default stream cannot be used during a capture");
   auto stream = handle ? find<Stream>(handle) : state().devices[device].streams.front();
   require(stream->device == device, code::foreign_stream, "the stream belongs to device ", stream->device,
           ", but the thread's device is ", device);
@@ -66,15 +97,18 @@ void report_fault(int device) {
   if (fault) refuse(fault->status, fault->what());
 }
 
-void require_no_strict_capture() {
-  for (const Device& device : state().devices) {
-    for (const auto& stream : device.streams) {
-      const Graph* graph = stream->capture.get();
-      if (!graph || graph->mode == ACL_MODEL_RI_CAPTURE_MODE_RELAXED) continue;
-      require(graph->mode == ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL && graph->thread != std::this_thread::get_id(),
-              code::unsafe_in_capture, "a synchronous copy is not allowed during a capture");
-    }
+void require_no_strict_capture(int status) {
+  for (Graph* graph : open_captures()) {
+    if (graph->mode == ACL_MODEL_RI_CAPTURE_MODE_RELAXED) continue;
+    if (graph->mode == ACL_MODEL_RI_CAPTURE_MODE_GLOBAL || graph->thread == std::this_thread::get_id())
+      graph->spoil(status, "a synchronous copy is not allowed during a capture");
   }
+}
+
+void require_free_to_wait(int status) {
+  for (Graph* graph : open_captures())
+    if (graph->thread == std::this_thread::get_id() && graph->device == current_device())
+      graph->spoil(status, "a wait or a query is not allowed during a capture");
 }
 
 }  // namespace cann_emulator
@@ -101,6 +135,7 @@ aclError aclrtSynchronizeStream(aclrtStream stream) {
   return guarded("aclrtSynchronizeStream", [&] {
     const auto target = find_stream(stream);
     require_not_capturing(*target);
+    require_free_to_wait(code::stream_captured);
     ++state().counts.waits;
     target->run_all();
     report_fault(target->device);
@@ -129,8 +164,7 @@ aclError aclmdlRICaptureBegin(aclrtStream stream, aclmdlRICaptureMode mode) {
     require(mode >= ACL_MODEL_RI_CAPTURE_MODE_GLOBAL && mode <= ACL_MODEL_RI_CAPTURE_MODE_RELAXED, code::bad_parameter,
             "unknown mode");
     require_not_capturing(*target);
-    target->capture =
-        std::make_shared<Graph>(Graph{target.get(), target->device, mode, std::this_thread::get_id(), {}});
+    target->capture = std::make_shared<Graph>(Graph{target.get(), target->device, mode, std::this_thread::get_id()});
   });
 }
 
@@ -138,12 +172,15 @@ aclError aclmdlRICaptureEnd(aclrtStream stream, aclmdlRI* graph) {
   return guarded("aclmdlRICaptureEnd", [&] {
     const auto target = find_stream(stream);
     const auto captured = target->capture;
-    if (!captured || captured->origin != target.get())
-      refuse(code::stream_not_captured, "no capture began on this stream");
+    if (!captured) refuse(code::stream_not_captured, "the stream is not being captured");
+    require(captured->origin == target.get(), code::not_origin, "the capture began on another stream");
     aclmdlRI& slot = result(graph);
-    for (const auto& member : state().devices[target->device].streams)
-      if (member->capture == captured) member->capture.reset();
-    captured->origin = nullptr;
+    const bool whole = close_capture(*target);
+    require(captured->mode == ACL_MODEL_RI_CAPTURE_MODE_RELAXED || captured->thread == std::this_thread::get_id(),
+            code::wrong_thread, "only a relaxed capture may end on another thread than it began on");
+    require(captured->spoilt_by.empty(), code::capture_spoilt,
+            "a call failed during the capture: ", captured->spoilt_by);
+    require(whole, code::stream_unjoined, "a stream joined the capture, and the first has not waited for its end");
     slot = create(captured);
   });
 }
@@ -152,10 +189,11 @@ aclError aclmdlRIExecuteAsync(aclmdlRI graph, aclrtStream stream) {
   return guarded("aclmdlRIExecuteAsync", [&] {
     const auto target = find_stream(stream);
     require_not_capturing(*target);
-    require(find<Graph>(graph)->device == target->device, code::foreign_stream, "the graph belongs to another device");
-    const auto replay = [graph] {
-      require(state().handles.contains(graph), code::core_fault, "the graph was destroyed before it ran");
-      const auto captured = find<Graph>(graph);
+    const auto captured = find<Graph>(graph);
+    require(captured->device == target->device, code::foreign_stream, "the graph belongs to another device");
+    ++captured->queued_replays;
+    const auto replay = [captured] {
+      --captured->queued_replays;
       for (const Task& task : captured->tasks) run(task, captured->device);
     };
     target->submit({"aclmdlRIExecuteAsync", replay});
@@ -165,6 +203,8 @@ aclError aclmdlRIExecuteAsync(aclmdlRI graph, aclrtStream stream) {
 aclError aclmdlRIDestroy(aclmdlRI graph) {
   return guarded("aclmdlRIDestroy", [&] {
     current_device();
+    require(find<Graph>(graph)->queued_replays == 0, code::graph_running,
+            "a replay is still queued: wait for it first");
     destroy<Graph>(graph);
   });
 }

@@ -20,8 +20,16 @@ struct Graph {
   int device = 0;
   aclmdlRICaptureMode mode{};
   std::thread::id thread;
-  std::vector<Task> tasks;
+  std::vector<Task> tasks{};
+  std::string spoilt_by{};  // The first refusal that dooms the capture.
+  int64_t queued_replays = 0;
+
+  /// A refused call also makes the capture fail at its end.
+  [[noreturn]] void spoil(int status, const std::string& message);
 };
+
+/// For each stream, the last of its submissions that is known to come first.
+using Predecessors = std::map<const Stream*, int64_t>;
 
 /// Work runs as late as the interface allows, so that a missing wait gives a wrong result every time.
 struct Stream {
@@ -32,6 +40,7 @@ struct Stream {
   std::deque<Task> queue;
   int64_t last_submission = 0;
   std::shared_ptr<Graph> capture;
+  Predecessors follows;  // Within the capture.
 
   void submit(Task task);
   void run_next();
@@ -40,13 +49,17 @@ struct Stream {
 
 std::shared_ptr<Stream> add_stream(int device);
 
-/// Null means the default stream. Refuses a stream of another device than the thread's.
+/// Null means the default stream, which is refused during a capture. So is a stream of another device than the
+/// thread's.
 std::shared_ptr<Stream> find_stream(aclrtStream handle);
 
 /// Throws, once, the first fault since the last report.
 void report_fault(int device);
 
 /// Refuses while a capture's mode forbids this thread synchronous copies.
-void require_no_strict_capture();
+void require_no_strict_capture(int status);
+
+/// Refuses while this thread captures: the vendor's guide then allows no wait or query, in any mode.
+void require_free_to_wait(int status);
 
 }  // namespace cann_emulator
