@@ -1,12 +1,10 @@
 #pragma once
 
-// The part of CANN's C interface that is emulated. To compare it with a real toolkit, include that toolkit's headers,
-// define CANN_EMULATOR_VENDOR_TYPES and include this file: a parameter that differs is a conflicting declaration.
+// The part of CANN's C interface that is emulated. `make check-cann` compares it with the vendor's headers.
 
 #include <cstddef>
 #include <cstdint>
 
-#ifndef CANN_EMULATOR_VENDOR_TYPES
 using aclError = int;
 using aclnnStatus = int32_t;
 using aclrtStream = void*;
@@ -49,7 +47,6 @@ enum aclmdlRICaptureMode : int32_t {
   ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL,
   ACL_MODEL_RI_CAPTURE_MODE_RELAXED,
 };
-#endif
 
 extern "C" {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Included after the vendor's headers by check/run. It fails to compile wherever cann.h disagrees with them.
+// Included after the vendor's headers by check/run. It fails to compile wherever we disagree with them.
 
 #include <type_traits>
 
@@ -29,8 +29,11 @@ struct Passed<Result(Parameters...)> {
 };
 
 template <class Theirs, class Ours>
+constexpr bool alike = std::is_same_v<typename Passed<Theirs>::type, typename Passed<Ours>::type>;
+
+template <class Theirs, class Ours>
 constexpr bool agrees(Theirs* /*theirs*/, Function<Ours> /*ours*/) {
-  return std::is_same_v<typename Passed<Theirs>::type, typename Passed<Ours>::type>;
+  return alike<Theirs, Ours>;
 }
 
 }  // namespace upslope::ascend
@@ -40,3 +43,4 @@ constexpr bool agrees(Theirs* /*theirs*/, Function<Ours> /*ours*/) {
   static_assert(agrees(::name##GetWorkspaceSize, upslope::ascend::cann::name.plan) && \
                     agrees(::name, upslope::ascend::cann::name.launch),               \
                 #name)
+#define CHECK_EMULATED(name) static_assert(upslope::ascend::alike<decltype(::name), decltype(emulated::name)>, #name)
