@@ -4,6 +4,7 @@ project(upslope VERSION 0.1.0 LANGUAGES CXX)
 option(UPSLOPE_TESTS "Build the tests" ON)
 option(UPSLOPE_DOWNLOADS "Build the module that downloads models, with libcurl and OpenSSL" ON)
 option(UPSLOPE_MPI "Build the module that joins several ranks, with Open MPI" ON)
+option(UPSLOPE_TORCH_FILES "Read PyTorch's .pth files, with miniz" ON)
 option(UPSLOPE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(UPSLOPE_WERROR "Treat warnings as errors" OFF)
 

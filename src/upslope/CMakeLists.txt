@@ -1,7 +1,6 @@
 find_package(fmt 11 CONFIG REQUIRED)
 find_package(nlohmann_json 3.11 CONFIG REQUIRED)
 find_package(utf8proc CONFIG REQUIRED)
-find_package(miniz CONFIG REQUIRED)
 find_package(PNG REQUIRED)
 find_package(JPEG REQUIRED)
 find_package(WebP CONFIG REQUIRED)
@@ -38,5 +37,13 @@ add_library(upslope STATIC ${sources})
 target_include_directories(upslope SYSTEM PRIVATE ${PCRE2_INCLUDE_DIR} ${SENTENCEPIECE_INCLUDE_DIR})
 target_link_libraries(upslope
   PUBLIC upslope_core nlohmann_json::nlohmann_json
-  PRIVATE utf8proc::utf8proc miniz::miniz PNG::PNG JPEG::JPEG WebP::webpdemux
+  PRIVATE utf8proc::utf8proc PNG::PNG JPEG::JPEG WebP::webpdemux
           ${PCRE2_LIBRARY} ${SENTENCEPIECE_LIBRARY})
+
+if(UPSLOPE_TORCH_FILES)
+  find_package(miniz CONFIG REQUIRED)
+  target_link_libraries(upslope PRIVATE miniz::miniz)
+else()
+  set_source_files_properties(io/formats/torch_zip.cpp io/formats/zip.cpp PROPERTIES HEADER_FILE_ONLY ON)
+  set_source_files_properties(io/formats/tensor_file.cpp PROPERTIES COMPILE_DEFINITIONS UPSLOPE_NO_TORCH_FILES)
+endif()

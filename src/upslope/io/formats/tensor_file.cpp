@@ -10,7 +10,13 @@ namespace {
 
 TensorFile read_any_format(std::string_view bytes, const std::string& origin) {
   if (bytes.starts_with("GGUF")) return read_gguf(bytes, origin);
-  if (bytes.starts_with("PK\x03\x04")) return read_torch_zip(bytes, origin);
+  if (bytes.starts_with("PK\x03\x04")) {
+#ifdef UPSLOPE_NO_TORCH_FILES
+    throw InputError("{} is a PyTorch file, which a build without miniz cannot read. Use a safetensors file", origin);
+#else
+    return read_torch_zip(bytes, origin);
+#endif
+  }
   require_input(!bytes.starts_with("\x80\x02\x8a\x0a\x6c\xfc"),
                 "{} is in the format of PyTorch before 1.6. Load it and save it again, or use a safetensors file",
                 origin);
