@@ -6,6 +6,7 @@ option(UPSLOPE_DOWNLOADS "Build the module that downloads models, with libcurl a
 option(UPSLOPE_MPI "Build the module that joins several ranks, with Open MPI" ON)
 option(UPSLOPE_TORCH_FILES "Read PyTorch's .pth files, with miniz" ON)
 option(UPSLOPE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(UPSLOPE_COVERAGE "Count the lines that run, for gcov" OFF)
 option(UPSLOPE_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/Settings.cmake)

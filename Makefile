@@ -20,8 +20,8 @@ ifneq ($(filter ON AUTO/%,$(CUDA) $(CUDA)$(NVCC)),)
 BUILD_DEPS += .deps/cuda/installed
 endif
 
-.PHONY: default program all demo test test-sanitize test-full test-dist lint format fixtures dist check-cann bench-cpu \
-	downloads fuzz clean
+.PHONY: default program all demo test test-sanitize test-full test-dist ci coverage lint format fixtures \
+	dist check-cann bench-cpu dependencies downloads fuzz clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -52,6 +52,12 @@ test-full: all downloads test-sanitize test-dist .deps/reference/installed
 test-dist: all
 	VENDOR_LIBRARIES=0 scripts/dist build upslope-test
 	tests/check-archive dist/upslope-test.tar.xz
+
+ci: dependencies
+	PATH=$$PATH:$(DEPS)/tools/bin CMAKE_FLAGS="$(CMAKE_FLAGS)" scripts/ci/run $(CONFIG)
+
+coverage: .deps/tools/installed
+	PATH=$$PATH:$(DEPS)/tools/bin scripts/ci/merge-coverage
 
 FIXTURES ?= tests/data
 fixtures: downloads .deps/reference/installed
@@ -87,6 +93,8 @@ bench-cpu: program .deps/reference/installed
 
 clean:
 	rm -rf build dist
+
+dependencies: $(BUILD_DEPS) .deps/tools/installed downloads
 
 downloads: .deps/flan-t5-small/installed
 

@@ -28,6 +28,10 @@ if(UPSLOPE_SANITIZE)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined;-fno-sanitize-recover=all>")
   add_link_options(-fsanitize=address,undefined)
 endif()
+if(UPSLOPE_COVERAGE)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:--coverage>)
+  add_link_options(--coverage)
+endif()
 
 # A conda prefix's libraries need the libstdc++ beside them, which is newer than the system's.
 foreach(prefix IN LISTS CMAKE_PREFIX_PATH)

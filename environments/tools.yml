@@ -1,4 +1,4 @@
-# Linters, and the clients that fetch cudnn-frontend's headers and the tests' model.
+# Linters, what CI's scripts call, and the clients that fetch cudnn-frontend's headers and the tests' model.
 channels:
   - conda-forge
 dependencies:
@@ -11,3 +11,7 @@ dependencies:
   - llvm-openmp
   - ruff
   - mypy
+  - actionlint>=1.7.12
+  - shellcheck
+  - gcovr=8.3
+  - jq
