@@ -20,7 +20,7 @@ ifneq ($(filter ON AUTO/%,$(CUDA) $(CUDA)$(NVCC)),)
 BUILD_DEPS += .deps/cuda/installed
 endif
 
-.PHONY: default program all demo test test-sanitize test-full test-dist ci coverage lint format fixtures \
+.PHONY: default program all demo test test-sanitize test-full test-dist test-aarch64 ci coverage lint format fixtures \
 	dist check-cann bench-cpu dependencies downloads fuzz clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
@@ -43,7 +43,7 @@ test-sanitize: $(BUILD_DEPS)
 	ctest --preset sanitize -j $(JOBS)
 
 # Everything, and then the suite's outside answers again as the reference gives them today.
-test-full: all downloads test-sanitize test-dist .deps/reference/installed
+test-full: all downloads test-sanitize test-dist test-aarch64 .deps/reference/installed
 	ctest --preset full -j $(JOBS)
 	$(MAKE) fixtures FIXTURES=build/fixtures
 	UPSLOPE_TEST_DATA=$(CURDIR)/build/fixtures ctest --preset default -j $(JOBS) \
@@ -52,6 +52,14 @@ test-full: all downloads test-sanitize test-dist .deps/reference/installed
 test-dist: all
 	VENDOR_LIBRARIES=0 scripts/dist build upslope-test
 	tests/check-archive dist/upslope-test.tar.xz
+
+# An aarch64 host has just run the whole suite itself.
+ifneq ($(shell uname -m),aarch64)
+test-aarch64: default .deps/aarch64/installed
+	@cmake --preset aarch64 --log-level=NOTICE
+	@cmake --build --preset aarch64 -j $(JOBS)
+	tests/check-aarch64 build build/aarch64
+endif
 
 ci: dependencies
 	PATH=$$PATH:$(DEPS)/tools/bin CMAKE_FLAGS="$(CMAKE_FLAGS)" scripts/ci/run $(CONFIG)
@@ -118,6 +126,9 @@ downloads: .deps/flan-t5-small/installed
 	.deps/tools/bin/pip install --quiet --no-deps --upgrade --root-user-action=ignore --target $(@D) \
 		nvidia-cudnn-frontend==1.23.0
 	@touch $@
+
+.deps/aarch64/installed: scripts/install-aarch64 environments/aarch64.yml environment.yml
+	@scripts/install-aarch64 $(@D) && touch $@
 
 .deps/%/installed: environments/%.yml
 	@scripts/install-environment $< $(@D) && touch $@
