@@ -2,8 +2,6 @@
 
 // Device code that makes 8-bit values.
 
-#include <cuda_fp8.h>
-
 #include "cuda/elements.cuh"
 #include "upslope/core/lossy_attributes.h"
 
@@ -27,19 +25,21 @@ class Quantizer {
 
   /// Four neighbours.
   __device__ uint32_t word(const float* values) const {
-    const float4 x{values[0] * inverse_, values[1] * inverse_, values[2] * inverse_, values[3] * inverse_};
-    if constexpr (Type == DType::fp8) {
-      return __nv_fp8x4_e4m3(x).__x;
-    } else {
-      const auto rounded = [](float value) { return __float_as_uint(value + 0x1.8p23F); };  // in the low bits
-      return __byte_perm(__byte_perm(rounded(x.x), rounded(x.y), 0x40), __byte_perm(rounded(x.z), rounded(x.w), 0x40),
-                         0x5410);
-    }
+    constexpr uint32_t pair = Type == DType::i8 ? 0x40 : 0x73;  // which byte of each
+    const auto at = [&](int i) { return rounded(values[i] * inverse_); };
+    return __byte_perm(__byte_perm(at(0), at(1), pair), __byte_perm(at(2), at(3), pair), 0x5410);
   }
 
   __device__ uint2 words(const Octet& values) const { return {word(&values.at[0]), word(&values.at[4])}; }
 
  private:
+  /// An i8 in the lowest byte, or an fp8 in the highest. Built for sm_80, CUDA's own conversion is twice as slow.
+  __device__ static uint32_t rounded(float x) {
+    if constexpr (Type == DType::i8) return __float_as_uint(x + 0x1.8p23F);
+    const uint32_t bits = __float_as_uint(x * 0x1p-120F);  // now with e4m3's bias, and subnormal where that is
+    return ((bits + 0x7ffff + ((bits >> 20) & 1)) << 4) | (bits & 0x80000000);
+  }
+
   float scale_;
   float inverse_;
 };

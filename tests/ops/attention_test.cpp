@@ -59,6 +59,7 @@ TEST_P(Attention, AtSizesOnAndOffTheTiles) {
                          {2, 200, 1, 2, 128},
                          {1, 256, 128, 1, 128},
                          {2, 261, 515, 2, 128},
+                         {2, 390, 515, 2, 64},
                          {1, 70, 70, 1, 384}}) {
     check(random({s[0], s[1], s[3], s[4]}), random({s[0], s[2], s[3], s[4]}), random({s[0], s[2], s[3], s[4]}));
   }
@@ -68,6 +69,18 @@ TEST_P(Attention, TakesViews) {
   for (const int64_t gap : {1, 8}) {
     const auto [q, k, v] = with_gaps(random({2, 137, 6, 128}), gap).chunk<3>(2);
     check(q, k, v);
+  }
+}
+
+TEST_P(Attention, WritesIntoItsPlaceAlone) {
+  for (const int64_t dim : {64, 128}) {
+    const auto [q, k, v] = random({2, 137, 6, dim}).chunk<3>(2);
+    const Tensor whole = zeros({{2, 140, 3, dim}, dtype()}, device());
+    const Tensor place = whole.narrow(1, 0, 137).narrow(2, 1, 2);
+    attention(q, k, v, {.into = place});
+    EXPECT_EQ(values_of(place), values_of(attention(q, k, v)));
+    fill(place, 0);
+    EXPECT_EQ(values_of(whole), Exact(whole.count()));
   }
 }
 
@@ -89,8 +102,17 @@ TEST_P(Attention, ScoresMayClimbOrFallSteeply) {
   std::vector<float> ramp(700);
   for (size_t key = 0; key < ramp.size(); ++key) ramp[key] = (static_cast<float>(key) / 100) - 3;
   const Tensor offsets = cast(Tensor::from_host(ramp, {700, 1, 1}, device()), dtype());
-  const Tensor k = random({1, 700, 1, 128}) + offsets;
-  for (const double direction : {1.0, -1.0}) check(random({1, 90, 1, 128}, 1, direction), k, random({1, 700, 1, 128}));
+  for (const int64_t dim : {128, 64}) {
+    const Tensor k = random({1, 700, 1, dim}) + offsets;
+    for (const double direction : {1.0, -1.0}) check(random({1, 90, 1, dim}, 1, direction), k, random(k.shape()));
+  }
+}
+
+TEST_P(Attention, ALateScoreMayBeBeyondTheRangeOfExp) {
+  const Tensor k = random({1, 400, 1, 128});
+  fill(k.narrow(1, 300, 1), 12);
+  fill(k.narrow(1, 390, 1), 12);
+  check(random({1, 20, 1, 128}, 0.1, 1), k, random(k.shape()));
 }
 
 TEST_P(Attention, NanInAKeyIsNotLost) {
@@ -113,7 +135,9 @@ TEST_P(SlowAttention, MemoryIsLinearInTheTokens) {
 }
 
 TEST_P(Attention, ManyBandsOfQueries) {
-  check(random({1, 9000, 5, 128}), random({1, 270, 5, 128}), random({1, 270, 5, 128}), {}, 90);
+  for (const int64_t dim : {128, 64}) {
+    check(random({1, 9000, 5, dim}), random({1, 270, 5, dim}), random({1, 270, 5, dim}), {}, 90);
+  }
 }
 
 TEST_P(Attention, Softmax) {

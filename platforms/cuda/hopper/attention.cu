@@ -1,17 +1,19 @@
 // Attention in bf16 with heads of 128 or 64, over all keys or over chosen tiles of them.
 //
-// A block has one warpgroup that loads tiles of keys and values, and two that take turns on the tensor cores with 64
-// queries each. At these sizes the card runs at its power limit, so the design saves energy before anything else:
+// A block has one warpgroup that loads tiles of keys and values, and two or three with 64 queries each. One's softmax
+// runs under the others' products. At these sizes the card runs at its power limit, so the design saves energy before
+// anything else:
 //  - two blocks share each tile, which halves the reads from L2;
-//  - queries stay in registers;
-//  - a row's reference for the softmax moves only when a score is far above it, so most tiles need no row maximum and
-//    no rescaling.
+//  - queries stay in registers, where they fit;
+//  - a row's reference for the softmax moves only when its weights come out far too large, so most tiles need no row
+//    maximum and no rescaling.
 
 #include <cuda_bf16.h>
 
 #include <cmath>
 #include <limits>
 #include <numbers>
+#include <type_traits>
 
 #include "cuda/hopper/attention.cuh"
 #include "cuda/hopper/launch.h"
@@ -21,13 +23,20 @@
 namespace upslope::cuda::hopper {
 namespace {
 
-constexpr int box_dim = 64;  // the widest that a swizzled row can be
-constexpr uint32_t row_bytes = box_dim * sizeof(__nv_bfloat16);
 constexpr uint32_t box_bytes = tile_keys * row_bytes;
 template <int Dim>
 constexpr uint32_t tile_bytes = Dim / box_dim * box_bytes;
+// Queries come through the keys' ring.
 template <int Dim>
-using Tiles = Ring<3, tile_bytes<Dim>, cluster_blocks>;
+using Tiles = Ring<3, std::max(tile_bytes<Dim>, band_bytes(Dim)), cluster_blocks, warpgroups_for(Dim)>;
+
+// After the two rings lie a band of results and, for narrow heads, one of queries.
+template <int Dim>
+constexpr uint32_t shared_bytes = Tiles<Dim>::room_for(2) + ((Dim == box_dim ? 2 : 1) * band_bytes(Dim));
+template <int Dim>
+__device__ uint32_t band_at(int index) {
+  return shared_start() + (2 * Tiles<Dim>::bytes) + (index * band_bytes(Dim));
+}
 
 struct Problem {
   CUtensorMap k;
@@ -40,45 +49,59 @@ struct Problem {
 };
 
 constexpr float minus_infinity = -std::numeric_limits<float>::infinity();
-constexpr float headroom = 16;  // weights reach 2 to this power before the reference moves
+constexpr float headroom = 0x1p20F;  // what a thread's weights in a tile may add up to before the reference moves
 
 /// The running softmax of a thread's two rows.
 struct Softmax {
   float reference[2] = {};
   float total[2] = {};  // of this thread's columns
-  float decay[2] = {};  // what the results so far must be multiplied by, if the references moved
 
-  /// Turns a tile's scores into weights. True if the references moved.
-  __device__ bool weigh(Sums& scores, const Problem& problem, int first_key) {
+  /// Turns a tile's scores into weights. If the references move, the results so far follow them.
+  template <int Count>
+  __device__ void weigh(Sums& scores, const Problem& problem, int first_key, Pairs& weights, float (&results)[Count]) {
+    // A score's power is score * slope - offset. The rare paths first make it the score itself.
+    float slope = problem.scale;
+    float offset[2] = {reference[0], reference[1]};
+    const auto make_powers = [&] {
 #pragma unroll
-    for (int i = 0; i < 64; ++i) scores[i] = (scores[i] * problem.scale) - reference[row_of(i)];
+      for (int i = 0; i < 64; ++i) scores[i] = (scores[i] * slope) - offset[row_of(i)];
+      slope = 1;
+      offset[0] = offset[1] = 0;
+    };
     if (const int last = problem.keys - 1 - first_key; last < tile_keys) {
+      make_powers();
 #pragma unroll
       for (int i = 0; i < 64; ++i) {
         if (column_of(i) >= last) scores[i] = column_of(i) == last ? scores[i] + problem.last_key_bias : minus_infinity;
       }
     }
-    // Positive floats are ordered as their bits are, and integers have a maximum of three in one instruction.
-    int highest[2] = {};
+    float sums[2] = {};
+    const auto exponentiate = [&] {
 #pragma unroll
-    for (int i = 0; i < 64; i += 2) {
-      highest[row_of(i)] = __vimax3_s32(highest[row_of(i)], __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
+      for (int i = 0; i < 64; i += 2) {
+        const float low = power_of_two((scores[i] * slope) - offset[row_of(i)]);
+        const float high = power_of_two((scores[i + 1] * slope) - offset[row_of(i)]);
+        sums[row_of(i)] = i < 4 ? low + high : sums[row_of(i)] + (low + high);
+        weights[i / 2] = to_pair(low, high);
+      }
+    };
+    if (first_key > 0) exponentiate();
+    if (first_key == 0 || __any_sync(whole_warp, fmaxf(sums[0], sums[1]) > headroom ? 1 : 0) != 0) {
+      make_powers();
+      move_references(scores, first_key == 0, offset, results);
+      exponentiate();
     }
-    const bool is_high = max(highest[0], highest[1]) > __float_as_int(headroom);
-    const bool moves = first_key == 0 || __any_sync(whole_warp, is_high ? 1 : 0) != 0;
-    if (moves) move_references(scores, first_key == 0);
-#pragma unroll
-    for (int i = 0; i < 64; ++i) {
-      scores[i] = power_of_two(scores[i]);
-      total[row_of(i)] += scores[i];
-    }
-    return moves;
+    total[0] += sums[0];
+    total[1] += sums[1];
   }
 
-  __device__ void move_references(Sums& scores, bool is_first) {
-    float rise[2] = {is_first ? minus_infinity : 0, is_first ? minus_infinity : 0};
+  /// By `rise`, to each row's highest power.
+  template <int Count>
+  __device__ void move_references(const Sums& powers, bool is_first, float (&rise)[2], float (&results)[Count]) {
+    rise[0] = rise[1] = is_first ? minus_infinity : 0;
 #pragma unroll
-    for (int i = 0; i < 64; ++i) rise[row_of(i)] = fmaxf(rise[row_of(i)], scores[i]);
+    for (int i = 0; i < 64; ++i) rise[row_of(i)] = fmaxf(rise[row_of(i)], powers[i]);
+    float decay[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       rise[row] = max_across(rise[row], 4);
@@ -87,22 +110,63 @@ struct Softmax {
       total[row] *= decay[row];
     }
 #pragma unroll
-    for (int i = 0; i < 64; ++i) scores[i] -= rise[row_of(i)];
+    for (int i = 0; i < Count; ++i) results[i] *= decay[row_of(i)];
   }
 };
 
-template <int Words>
-__device__ void queue_scores(Sums& scores, uint32_t (&q)[Words], uint32_t tile) {
-  const uint64_t keys = matrix_descriptor<row_bytes>(tile);
-  pin(q);
-  begin_products();
+/// A warpgroup's queries of 128 channels, in its registers.
+class WideQueries {
+ public:
+  __device__ WideQueries(uint32_t tile, int /*warpgroup*/) {
 #pragma unroll
-  for (int step = 0; step < Words / 4; ++step) {
-    queue_product<false>(scores, &q[4 * step], advanced(keys, (step / 4 * box_bytes) + (step % 4 * row_bytes / 4)),
-                         step > 0);
+    for (int i = 0; i < 32; ++i) pairs_[i] = query_channels<128, uint32_t>(tile, row_of(2 * i), column_of(2 * i));
+    __syncwarp();
   }
-  commit_products();
-}
+
+  __device__ void queue_scores(Sums& scores, uint32_t tile) {
+    const uint64_t keys = matrix_descriptor<row_bytes>(tile);
+    pin(pairs_);
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < 8; ++step) {
+      queue_product<false>(scores, &pairs_[4 * step],
+                           advanced(keys, (step / 4 * box_bytes) + (step % 4 * row_bytes / 4)), step > 0);
+    }
+    commit_products();
+  }
+
+ private:
+  Pairs pairs_;
+};
+
+/// Those of 64, in shared memory: three warpgroups have no registers to spare.
+class NarrowQueries {
+ public:
+  __device__ NarrowQueries(uint32_t tile, int warpgroup)
+      : matrix_(matrix_descriptor<row_bytes>(band_at<box_dim>(1) + (warpgroup * warpgroup_warps * warp_bytes))) {
+    const uint32_t first = (warp_in_block() * warp_bytes) + (threadIdx.x % warp_threads * sizeof(uint4));
+#pragma unroll
+    for (uint32_t at = 0; at < warp_bytes; at += warp_threads * sizeof(uint4)) {
+      shared_at<uint4>(band_at<box_dim>(1) + first + at) = shared_at<uint4>(tile + first + at);
+    }
+    fence_shared_writes();
+    sync_warpgroup(1 + warpgroup);
+  }
+
+  __device__ void queue_scores(Sums& scores, uint32_t tile) const {
+    const uint64_t keys = matrix_descriptor<row_bytes>(tile);
+    begin_products();
+#pragma unroll
+    for (uint32_t at = 0; at < row_bytes; at += row_bytes / 4) {
+      queue_product(scores, advanced(matrix_, at), advanced(keys, at), at > 0);
+    }
+    commit_products();
+  }
+
+ private:
+  static constexpr uint32_t warp_bytes = warp_queries * row_bytes;
+  uint64_t matrix_;
+};
 
 template <int Count>
 __device__ void queue_results(float (&results)[Count], Pairs& weights, uint32_t tile) {
@@ -118,82 +182,66 @@ __device__ void queue_results(float (&results)[Count], Pairs& weights, uint32_t 
 }
 
 template <int Dim>
-__device__ void compute(const Problem& problem, const Job& job, Tiles<Dim>& keys, Tiles<Dim>& values, int own_turn,
-                        int other_turn) {
+__device__ void compute(const Problem& problem, const Job<Dim>& job, Tiles<Dim>& keys, Tiles<Dim>& values,
+                        int warpgroup) {
   const Schedule& schedule = problem.schedule;
-  uint32_t q[Dim / 4];
-#pragma unroll
-  for (int i = 0; i < Dim / 4; ++i)
-    q[i] = *reinterpret_cast<const uint32_t*>(job.query(schedule, row_of(2 * i)) + column_of(2 * i));
+  std::conditional_t<Dim == box_dim, NarrowQueries, WideQueries> queries(keys.await_tile(), warpgroup);
+  keys.release_tile();
 
   Sums scores = {};
   float results[Dim / 2] = {};
   Pairs weights;
   Softmax softmax;
-  const auto keep_weights = [&] {
-#pragma unroll
-    for (int i = 0; i < 32; ++i) weights[i] = to_pair(scores[2 * i], scores[(2 * i) + 1]);
-  };
-
-  queue_scores(scores, q, keys.await_tile());
+  queries.queue_scores(scores, keys.await_tile());
   await_products<0>();
   pin(scores);
   keys.release_tile();
-  softmax.weigh(scores, problem, 0);
-  keep_weights();
+  softmax.weigh(scores, problem, 0, weights, results);
 
-  // One tile's softmax runs under the last tile's product with the values, and under the other warpgroup's products.
+  // Each tile is awaited a turn ahead, while there is nothing else to do.
+  uint32_t value_tile = values.await_tile();
+  uint32_t key_tile = tile_keys < problem.keys ? keys.await_tile() : 0;
   for (int key = tile_keys; key < problem.keys; key += tile_keys) {
-    const uint32_t key_tile = keys.await_tile();
-    await_signal(own_turn);
-    queue_scores(scores, q, key_tile);
-    queue_results(results, weights, values.await_tile());
-    signal(other_turn);
-
-    await_products<1>();
-    pin(scores);
-    keys.release_tile();
-    const bool moved = softmax.weigh(scores, problem, key);
-    pin(scores);
-
-    // With a branch between them, ptxas cannot lift the last wait above the softmax.
-    if (moved) {
-      await_products<0>();
-      pin(results);
-#pragma unroll
-      for (int i = 0; i < Dim / 2; ++i) results[i] *= softmax.decay[row_of(i)];
-    }
+    __builtin_assume(key > 0);
+    queue_results(results, weights, value_tile);
+    queries.queue_scores(scores, key_tile);
+    value_tile = values.next().await_tile();
+    if (key + tile_keys < problem.keys) key_tile = keys.next().await_tile();
     await_products<0>();
+    pin(scores);
     pin(results);
     pin(weights);
     values.release_tile();
-    keep_weights();
+    keys.release_tile();
+    softmax.weigh(scores, problem, key, weights, results);
   }
-  queue_results(results, weights, values.await_tile());
+  queue_results(results, weights, value_tile);
   await_products<0>();
   pin(results);
   values.release_tile();
 
+  const float totals[2] = {sum_across(softmax.total[0], 4), sum_across(softmax.total[1], 4)};
+  job.write(schedule, results, totals, band_at<Dim>(0));
+  if (problem.log_sum_exp == nullptr || threadIdx.x % 4 != 0) return;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const float total = sum_across(softmax.total[row], 4);
-    job.write(schedule, row, results, total);
-    const int query = job.query_of(row);
-    if (problem.log_sum_exp != nullptr && query < schedule.queries && threadIdx.x % 4 == 0) {
-      problem.log_sum_exp[(((int64_t{job.sample} * schedule.heads) + job.head) * schedule.queries) + query] =
-          (softmax.reference[row] + log2f(total)) * std::numbers::ln2_v<float>;
-    }
+    const int query = job.query + (warp_in_block() * warp_queries) + row_in_warp(row);
+    if (query >= schedule.queries) continue;
+    problem.log_sum_exp[(((int64_t{job.sample} * schedule.heads) + job.head) * schedule.queries) + query] =
+        (softmax.reference[row] + log2f(totals[row])) * std::numbers::ln2_v<float>;
   }
 }
 
 template <int Dim>
-__global__ void __launch_bounds__(threads, 1) attention_kernel(const __grid_constant__ Problem problem) {
+__global__ void __launch_bounds__(threads_for(warpgroups_for(Dim)), 1)
+    attention_kernel(const __grid_constant__ Problem problem) {
   const Schedule& schedule = problem.schedule;
   Tiles<Dim> keys(0);
   Tiles<Dim> values(1);
   // Each block fetches half of a tile, for both: of the channels, or in a narrow head of the keys.
   const auto load = [&](int index) {
-    const Job job(schedule, index);
+    const Job<Dim> job(schedule, index);
+    job.load_queries(schedule, keys);
     const int half = static_cast<int>(blockIdx.x % cluster_blocks);
     const int2 corner = Dim == box_dim ? int2{0, half * tile_keys / 2} : int2{half * box_dim, 0};
     for (int turn = 0; turn < schedule.tiles; ++turn) {
@@ -208,22 +256,18 @@ __global__ void __launch_bounds__(threads, 1) attention_kernel(const __grid_cons
       values.load(tile_bytes<Dim>, from(problem.v));
     }
   };
-  const auto take_turns = [&](int warpgroup) {
-    const int own_turn = 1 + warpgroup;
-    const int other_turn = 2 - warpgroup;
-    if (warpgroup == 1) signal(other_turn);
-    for_each_job<cluster_blocks>(schedule.jobs, [&](int index) {
-      compute<Dim>(problem, Job(schedule, index), keys, values, own_turn, other_turn);
-    });
-    if (warpgroup == 0) await_signal(own_turn);
+  const auto attend = [&](int warpgroup) {
+    for_each_job<cluster_blocks>(
+        schedule.jobs, [&](int index) { compute<Dim>(problem, Job<Dim>(schedule, index), keys, values, warpgroup); });
+    await_stored_boxes();
   };
-  specialise([&] { for_each_job<cluster_blocks>(schedule.jobs, load); }, take_turns);
+  specialise<warpgroups_for(Dim)>([&] { for_each_job<cluster_blocks>(schedule.jobs, load); }, attend);
 }
 
 bool takes_heads(DType dtype, int64_t dim) { return dtype == DType::bf16 && (dim == 128 || dim == 64); }
 
 bool takes(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& y) {
-  const int64_t jobs = divide_up(q.size(1), cluster_queries) * q.size(2) * q.size(0);
+  const int64_t jobs = divide_up(q.size(1), cluster_queries(q.size(3))) * q.size(2) * q.size(0);
   return takes_heads(q.dtype(), q.size(3)) && std::max({q.size(1), k.size(1), jobs}) < INT32_MAX / 2 &&
          has_aligned_rows(q) && has_aligned_rows(k) && has_aligned_rows(v) && has_aligned_rows(y);
 }
@@ -242,25 +286,26 @@ void launch(const op::Attention& op, const Schedule& schedule, const Tensor& k, 
                         .scale = op.scale * std::numbers::log2e_v<float>,
                         .last_key_bias = std::log2(static_cast<float>(op.last_key_copies))};
   const auto kernel = is_narrow ? attention_kernel<64> : attention_kernel<128>;
-  const uint32_t room = is_narrow ? Tiles<64>::room_for(2) : Tiles<128>::room_for(2);
-  launch_resident(reinterpret_cast<const void*>(kernel), {threads, cluster_blocks, room, schedule.jobs}, &problem, k);
+  const uint32_t room = is_narrow ? shared_bytes<64> : shared_bytes<128>;
+  launch_resident(reinterpret_cast<const void*>(kernel),
+                  {threads_for(warpgroups_for(k.size(3))), cluster_blocks, room, schedule.jobs}, &problem, k);
 }
 
 bool attention(const op::Attention& op, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bias,
                const Tensor& y, const Tensor& log_sum_exp) {
-  if (bias || q.size(3) != 128 || !takes(q, k, v, y) || (log_sum_exp && !log_sum_exp.is_contiguous())) return false;
+  if (bias || !takes(q, k, v, y) || (log_sum_exp && !log_sum_exp.is_contiguous())) return false;
   launch(op, Schedule(q, k.size(1), {}, y), k, v, k.size(1), log_sum_exp);
   return true;
 }
 
 bool offers(const op::OffersLossyAttention& question) {
   return takes_heads(question.dtype, question.dim) && (!question.eight_bit || question.dim == 128) &&
-         (question.kept_share == 1 || question.blocks == op::Blocks{cluster_queries, tile_keys});
+         (question.kept_share == 1 || question.blocks == op::Blocks{cluster_queries(question.dim), tile_keys});
 }
 
 bool lossy_attention(const op::LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
                      const Tensor& kept, const Tensor& y) {
-  if (!takes(q, k, v, y) || (kept && op.blocks != op::Blocks{cluster_queries, tile_keys})) return false;
+  if (!takes(q, k, v, y) || (kept && op.blocks != op::Blocks{cluster_queries(q.size(3)), tile_keys})) return false;
   const Tensor tiles = contiguous(kept);
   const Schedule schedule(q, k.size(1), tiles, y);
   if (op.eight_bit && q.size(3) == 128) {

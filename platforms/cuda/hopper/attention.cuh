@@ -1,9 +1,9 @@
 #pragma once
 
-// How both attention kernels share out their work.
+// How both attention kernels share out their work, and move queries in and results out.
 
+#include "cuda/hopper/launch.h"
 #include "cuda/hopper/ring.cuh"
-#include "cuda/strided_rows.cuh"
 #include "upslope/core/lossy_attributes.h"
 
 namespace upslope::cuda::hopper {
@@ -11,14 +11,23 @@ namespace upslope::cuda::hopper {
 constexpr int tile_keys = 128;
 constexpr int warp_queries = 16;
 constexpr int cluster_blocks = 2;
-constexpr int cluster_queries = cluster_blocks * computing_warps * warp_queries;
+constexpr int box_dim = 64;  // the widest that a swizzled row can be
+constexpr uint32_t row_bytes = box_dim * sizeof(__nv_bfloat16);
 constexpr uint16_t whole_cluster = (1 << cluster_blocks) - 1;
+
+/// In a narrow head the softmax outlasts the products, so a third warpgroup shares the tensor cores.
+constexpr int warpgroups_for(int64_t dim) { return dim == box_dim ? 3 : 2; }
+constexpr int block_queries(int64_t dim) { return warpgroups_for(dim) * warpgroup_warps * warp_queries; }
+constexpr int cluster_queries(int64_t dim) { return cluster_blocks * block_queries(dim); }
+
+/// The shared memory for a block's queries, or for its results.
+constexpr uint32_t band_bytes(int dim) { return block_queries(dim) * dim / box_dim * row_bytes; }
 
 /// A job is one band of cluster_queries in one head. Clusters take jobs in turn, so those that run together read the
 /// same head.
 struct Schedule {
-  StridedRows<const __nv_bfloat16> q;
-  StridedRows<__nv_bfloat16> y;
+  CUtensorMap q;
+  CUtensorMap y;
   const int32_t* kept;  // each job's tiles of keys, or null for all
   int tiles;            // of a job
   int queries;
@@ -28,13 +37,13 @@ struct Schedule {
 
   /// `blocks` is contiguous, or absent.
   Schedule(const Tensor& from, int64_t keys, const Tensor& blocks, const Tensor& to)
-      : q(from),
-        y(to),
+      : q(boxes_of(from.transpose(1, 2), {1, 1, block_queries(from.size(3)), box_dim})),
+        y(boxes_of(to.transpose(1, 2), {1, 1, warp_queries, box_dim})),
         kept(blocks.data<int32_t>()),
         tiles(static_cast<int>(blocks ? blocks.size(3) : divide_up(keys, tile_keys))),
         queries(static_cast<int>(from.size(1))),
         heads(static_cast<int>(from.size(2))),
-        bands(static_cast<int>(divide_up(queries, cluster_queries))),
+        bands(static_cast<int>(divide_up(queries, cluster_queries(from.size(3))))),
         jobs(static_cast<int>(from.size(0) * heads * bands)) {}
 
   __device__ int tile_of(int job, int turn) const {
@@ -42,36 +51,66 @@ struct Schedule {
   }
 };
 
+__device__ inline int warp_in_block() { return static_cast<int>(threadIdx.x / warp_threads); }
+
+/// One of a computing thread's two rows, among its warp's.
+__device__ inline int row_in_warp(int row) { return static_cast<int>(threadIdx.x % warp_threads / 4) + (8 * row); }
+
+/// Where a channel of a row lies, in boxes of `Rows` that follow each other.
+template <int Rows>
+__device__ uint32_t swizzled(int row, int channel) {
+  return (((channel / box_dim * Rows) + row) * row_bytes) + ((channel % box_dim * 2) ^ (row % 8 * 16));
+}
+
+/// Channels of one of the thread's two queries, from the tile that Job::load_queries filled.
+template <int Dim, class T>
+__device__ T query_channels(uint32_t tile, int row, int channel) {
+  return shared_at<T>(tile +
+                      swizzled<block_queries(Dim)>((warp_in_block() * warp_queries) + row_in_warp(row), channel));
+}
+
+/// A block's half of a job. Queries come ahead of it and results leave behind it, both through the copy engine: all
+/// blocks change jobs at once, and would else stand in line for the memory.
+template <int Dim>
 struct Job {
-  int band;
+  int query;
   int head;
   int sample;
 
   __device__ Job(const Schedule& schedule, int index)
-      : band(index % schedule.bands),
+      : query(((index % schedule.bands * cluster_blocks) + static_cast<int>(blockIdx.x % cluster_blocks)) *
+              block_queries(Dim)),
         head(index / schedule.bands % schedule.heads),
         sample(index / schedule.bands / schedule.heads) {}
 
-  /// Of a computing thread's two rows. It may lie beyond the last.
-  __device__ int query_of(int row) const {
-    const unsigned warp = (blockIdx.x % cluster_blocks * computing_warps) + (threadIdx.x / warp_threads);
-    return (band * cluster_queries) + static_cast<int>((warp * warp_queries) + (threadIdx.x % warp_threads / 4)) +
-           (8 * row);
+  /// As the next tile of a ring.
+  template <class Tiles>
+  __device__ void load_queries(const Schedule& schedule, Tiles& tiles) const {
+    tiles.load(band_bytes(Dim), [&](uint32_t tile, Barrier arrived) {
+      for (int channel = 0; channel < Dim; channel += box_dim) {
+        copy_box(tile + swizzled<block_queries(Dim)>(0, channel), schedule.q, {channel, query, head, sample}, arrived);
+      }
+    });
   }
 
-  __device__ const __nv_bfloat16* query(const Schedule& schedule, int row) const {
-    return schedule.q.at(sample, min(query_of(row), schedule.queries - 1), head);
-  }
-
-  /// Stores results / total, for one of the thread's rows.
-  template <int Count>
-  __device__ void write(const Schedule& schedule, int row, const float (&results)[Count], float total) const {
-    if (query_of(row) >= schedule.queries) return;
-    __nv_bfloat16* y = schedule.y.at(sample, query_of(row), head);
-    const float inverse = 1 / total;
+  /// Stores results / totals by way of `band`, which is band_bytes of shared memory.
+  __device__ void write(const Schedule& schedule, const float (&results)[Dim / 2], const float (&totals)[2],
+                        uint32_t band) const {
+    const uint32_t own = band + (warp_in_block() * (Dim / box_dim * warp_queries * row_bytes));
+    const float inverses[2] = {__frcp_rn(totals[0]), __frcp_rn(totals[1])};
+    await_stored_boxes();
+    __syncwarp();
 #pragma unroll
-    for (int i = 2 * row; i < Count; i += 4) {
-      *reinterpret_cast<uint32_t*>(y + column_of(i)) = to_pair(results[i] * inverse, results[i + 1] * inverse);
+    for (int i = 0; i < Dim / 2; i += 2) {
+      shared_at<uint32_t>(own + swizzled<warp_queries>(row_in_warp(row_of(i)), column_of(i))) =
+          to_pair(results[i] * inverses[row_of(i)], results[i + 1] * inverses[row_of(i)]);
+    }
+    fence_shared_writes();
+    __syncwarp();
+    if (threadIdx.x % warp_threads != 0) return;
+    for (int channel = 0; channel < Dim; channel += box_dim) {
+      store_box(own + swizzled<warp_queries>(0, channel), schedule.y,
+                {channel, query + (warp_in_block() * warp_queries), head, sample});
     }
   }
 };

@@ -2,6 +2,7 @@
 #include "cuda/hopper/byte_tiles.cuh"
 #include "cuda/quantized.cuh"
 #include "cuda/runtime.h"
+#include "cuda/strided_rows.cuh"
 
 namespace upslope::cuda::hopper {
 namespace {

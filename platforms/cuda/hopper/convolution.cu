@@ -154,7 +154,7 @@ __device__ void compute(const Problem& problem, const Job& job, Tiles<Outputs>& 
 }
 
 template <int Outputs>
-__global__ void __launch_bounds__(threads, 1) convolution_kernel(const __grid_constant__ Problem problem) {
+__global__ void __launch_bounds__(threads_for(2), 1) convolution_kernel(const __grid_constant__ Problem problem) {
   Tiles<Outputs> tiles(0);
   const auto load = [&](int index) {
     const Job job(problem, index);
@@ -196,7 +196,7 @@ void launch(const Tensor& x, const Tensor& weight, const Tensor& bias, const Ten
       .down = down,
       .jobs = size(0) * down * across * groups};
   launch_resident(reinterpret_cast<const void*>(convolution_kernel<Outputs>),
-                  {threads, 1, Tiles<Outputs>::room_for(1), problem.jobs}, &problem, y);
+                  {threads_for(2), 1, Tiles<Outputs>::room_for(1), problem.jobs}, &problem, y);
 }
 
 bool convolution(const op::Convolution& op, const Tensor& x, const Tensor& weight, const Tensor& bias,

@@ -37,16 +37,17 @@ struct Problem {
 using Bytes = uint32_t[4 * steps];
 
 /// Rounds the thread's two queries, and gives their scales.
-__device__ float2 load_queries(const Schedule& schedule, const Job& job, Bytes& q) {
+__device__ float2 round_queries(uint32_t tile, Bytes& q) {
   float scales[2];
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const auto* from = reinterpret_cast<const uint2*>(job.query(schedule, row)) + (threadIdx.x % 4);
     Octet values[steps];
     float peak = 0;
 #pragma unroll
     for (int step = 0; step < steps; ++step) {
-      alignas(16) const uint2 halves[2] = {from[8 * step], from[(8 * step) + 4]};
+      const int channel = (32 * step) + static_cast<int>(4 * (threadIdx.x % 4));
+      alignas(16) const uint2 halves[2] = {query_channels<dim, uint2>(tile, row, channel),
+                                           query_channels<dim, uint2>(tile, row, channel + 16)};
       values[step] = load_octet(reinterpret_cast<const __nv_bfloat16*>(halves));
       for (const float value : values[step].at) peak = larger_magnitude(peak, value);
     }
@@ -97,9 +98,11 @@ __device__ float weigh(const uint32_t* scores, int row, float slope, Bytes& weig
   return fmaf(static_cast<float>(top), slope - gentle, level);
 }
 
-__device__ void compute(const Problem& problem, const Job& job, Tiles& tiles) {
+__device__ void compute(const Problem& problem, const Job<dim>& job, Tiles& tiles) {
   Bytes q;
-  const float2 query_scales = load_queries(problem.schedule, job, q);
+  const float2 query_scales = round_queries(tiles.await_tile(), q);
+  __syncwarp();
+  tiles.release_tile();
   const float slopes[2] = {query_scales.x * problem.scale, query_scales.y * problem.scale};
   float references[2] = {std::numeric_limits<float>::lowest(), std::numeric_limits<float>::lowest()};
   float totals[2] = {};
@@ -116,7 +119,7 @@ __device__ void compute(const Problem& problem, const Job& job, Tiles& tiles) {
     for (int step = 0; step < steps; ++step)
       queue_i8_product(sums, &q[4 * step], advanced(keys, step * step_bytes), step > 0);
     commit_products();
-    const float2 scales = load_shared_pair(tile + offsetof(ByteTile, scales));
+    const float2 scales = shared_at<float2>(tile + offsetof(ByteTile, scales));
     await_products<0>();
     pin(sums);
 
@@ -159,11 +162,11 @@ __device__ void compute(const Problem& problem, const Job& job, Tiles& tiles) {
       totals[row] = fmaf(__uint_as_float(sums[64 + (2 * row)]), factors[row], totals[row]);
     pin(results);
   }
-#pragma unroll
-  for (int row = 0; row < 2; ++row) job.write(problem.schedule, row, results, totals[row]);
+  job.write(problem.schedule, results, totals, shared_start() + Tiles::bytes);
 }
 
-__global__ void __launch_bounds__(threads, 1) eight_bit_attention_kernel(const __grid_constant__ Problem problem) {
+__global__ void __launch_bounds__(threads_for(2), 1)
+    eight_bit_attention_kernel(const __grid_constant__ Problem problem) {
   const Schedule& schedule = problem.schedule;
   Tiles tiles(0);
   // Each block fetches half of a tile, for both.
@@ -171,6 +174,7 @@ __global__ void __launch_bounds__(threads, 1) eight_bit_attention_kernel(const _
     constexpr uint32_t half = sizeof(ByteTile) / cluster_blocks;
     const uint32_t start = blockIdx.x % cluster_blocks * half;
     const ByteTile* head = problem.tiles + (int64_t{job / schedule.bands} * problem.head_tiles);
+    Job<dim>(schedule, job).load_queries(schedule, tiles);
     for (int turn = 0; turn < schedule.tiles; ++turn) {
       const auto* from = reinterpret_cast<const std::byte*>(head + schedule.tile_of(job, turn));
       tiles.load(sizeof(ByteTile), [&](uint32_t tile, Barrier arrived) {
@@ -178,9 +182,11 @@ __global__ void __launch_bounds__(threads, 1) eight_bit_attention_kernel(const _
       });
     }
   };
-  const auto attend = [&](int job) { compute(problem, Job(schedule, job), tiles); };
-  specialise([&] { for_each_job<cluster_blocks>(schedule.jobs, load); },
-             [&](int /*warpgroup*/) { for_each_job<cluster_blocks>(schedule.jobs, attend); });
+  const auto attend = [&](int /*warpgroup*/) {
+    for_each_job<cluster_blocks>(schedule.jobs, [&](int job) { compute(problem, Job<dim>(schedule, job), tiles); });
+    await_stored_boxes();
+  };
+  specialise([&] { for_each_job<cluster_blocks>(schedule.jobs, load); }, attend);
 }
 
 }  // namespace
@@ -192,7 +198,7 @@ void eight_bit_attention(float scale, const Schedule& schedule, const Tensor& k,
                         .head_tiles = static_cast<int>(divide_up(k.size(1), tile_keys)),
                         .scale = scale * std::numbers::log2e_v<float> * codes_per_octave};
   launch_resident(reinterpret_cast<const void*>(eight_bit_attention_kernel),
-                  {threads, cluster_blocks, Tiles::room_for(1), schedule.jobs}, &problem, k);
+                  {threads_for(2), cluster_blocks, Tiles::room_for(1) + band_bytes(dim), schedule.jobs}, &problem, k);
 }
 
 }  // namespace upslope::cuda::hopper

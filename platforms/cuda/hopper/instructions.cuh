@@ -15,6 +15,11 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+template <class T>
+__device__ T& shared_at(uint32_t address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 
 template <int Registers>
@@ -25,14 +30,6 @@ __device__ void give_up_registers() {
 template <int Registers>
 __device__ void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
-}
-
-/// A numbered barrier between two warpgroups, at which one waits and the other only signals.
-__device__ inline void await_signal(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(2 * warpgroup_threads) : "memory");
-}
-__device__ inline void signal(int barrier) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(2 * warpgroup_threads) : "memory");
 }
 
 __device__ inline void sync_warpgroup(int barrier) {
@@ -112,11 +109,20 @@ __device__ inline void broadcast_bytes(uint32_t to, const void* from, uint32_t b
       : "memory");
 }
 
-__device__ inline float2 load_shared_pair(uint32_t address) {
-  float2 pair{};
-  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address));
-  return pair;
+/// Copies a box to a 4-D tensor, less what lies outside it. Each thread that wrote the box must have fenced.
+__device__ inline void store_box(uint32_t from, const CUtensorMap& map, int4 corner) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];\n"
+      "cp.async.bulk.commit_group;" ::"r"(from),
+      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w)
+      : "memory");
 }
+
+/// Shows this thread's writes to the copy engine and the tensor cores.
+__device__ inline void fence_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// Until the boxes that this thread stored may be written again.
+__device__ inline void await_stored_boxes() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 /// With no branch, which would keep the work before it from overlapping the work after it.
 __device__ inline void store_if(bool wanted, void* to, uint4 words) {
@@ -159,6 +165,13 @@ using Pairs = uint32_t[32];
 #define UPSLOPE_EIGHT(x, i)                                                                                         \
   "+f"((x)[i]), "+f"((x)[(i) + 1]), "+f"((x)[(i) + 2]), "+f"((x)[(i) + 3]), "+f"((x)[(i) + 4]), "+f"((x)[(i) + 5]), \
       "+f"((x)[(i) + 6]), "+f"((x)[(i) + 7])
+#define UPSLOPE_SIXTY_FOUR(x)                                                                                 \
+  UPSLOPE_EIGHT(x, 0), UPSLOPE_EIGHT(x, 8), UPSLOPE_EIGHT(x, 16), UPSLOPE_EIGHT(x, 24), UPSLOPE_EIGHT(x, 32), \
+      UPSLOPE_EIGHT(x, 40), UPSLOPE_EIGHT(x, 48), UPSLOPE_EIGHT(x, 56)
+#define UPSLOPE_FIRST_64                                                                                           \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, " \
+  "%24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, " \
+  "%46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
 /// Queues sums = a b, or sums += a b, over 16 of the inner axis. `a` is four Pairs' values.
 template <bool TransposedB>
@@ -166,18 +179,24 @@ __device__ void queue_product(Sums& sums, const uint32_t* a, uint64_t b, bool ac
   asm volatile(
       "{ .reg .pred keep;\n"
       "setp.ne.b32 keep, %69, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, "
-      "%24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, "
-      "%46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" UPSLOPE_FIRST_64
       "}, {%64, %65, %66, %67}, %68, keep, 1, 1, %70; }"
-      : UPSLOPE_EIGHT(sums, 0), UPSLOPE_EIGHT(sums, 8), UPSLOPE_EIGHT(sums, 16), UPSLOPE_EIGHT(sums, 24),
-        UPSLOPE_EIGHT(sums, 32), UPSLOPE_EIGHT(sums, 40), UPSLOPE_EIGHT(sums, 48), UPSLOPE_EIGHT(sums, 56)
+      : UPSLOPE_SIXTY_FOUR(sums)
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(accumulate)),
         "n"(TransposedB ? 1 : 0));
 }
 
-/// The same for 64 x 64 sums.
+/// The same with both factors in shared memory.
+__device__ inline void queue_product(Sums& sums, uint64_t a, uint64_t b, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred keep;\n"
+      "setp.ne.b32 keep, %66, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" UPSLOPE_FIRST_64 "}, %64, %65, keep, 1, 1, 0, 0; }"
+      : UPSLOPE_SIXTY_FOUR(sums)
+      : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)));
+}
+
+/// For 64 x 64 sums, with `a` in registers.
 template <bool TransposedB>
 __device__ void queue_product(float (&sums)[32], const uint32_t* a, uint64_t b, bool accumulate) {
   asm volatile(
@@ -212,18 +231,20 @@ __device__ inline void queue_product(float (&sums)[4], uint64_t a, uint64_t b) {
                : "l"(a), "l"(b));
 }
 
+#undef UPSLOPE_FIRST_64
+#undef UPSLOPE_SIXTY_FOUR
 #undef UPSLOPE_EIGHT
 
 /// Keeps the compiler from moving a use of these registers across this point.
 template <int Count>
 __device__ void pin(float (&sums)[Count]) {
 #pragma unroll
-  for (float& value : sums) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 template <int Count>
 __device__ void pin(uint32_t (&words)[Count]) {
 #pragma unroll
-  for (uint32_t& word : words) asm volatile("" : "+r"(word)::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(words[i])::"memory");
 }
 
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -81,7 +81,7 @@ __device__ void multiply(uint32_t (&sums)[128], int depth, int warpgroup, Tiles&
   Tiles coming = tiles;
   for (int done = 0; done < depth; done += tile_depth) {
     const uint32_t tile = coming.await_tile();
-    coming.advance();
+    coming = coming.next();
     const uint64_t x = matrix_descriptor<tile_depth>(tile + (warpgroup * warpgroup_tokens * tile_depth));
     const uint64_t weight = matrix_descriptor<tile_depth>(tile + x_bytes);
     begin_products();
@@ -175,7 +175,7 @@ __device__ void compute(const Problem& problem, const Job& job, int warpgroup, T
 }
 
 template <DType Type>
-__global__ void __launch_bounds__(threads, 1) linear_kernel(const __grid_constant__ Problem problem) {
+__global__ void __launch_bounds__(threads_for(2), 1) linear_kernel(const __grid_constant__ Problem problem) {
   __shared__ Columns columns[2];
   Tiles tiles(0);
   // Each block fetches half of the weight's tile, for both.
@@ -232,8 +232,8 @@ bool quantized_linear(const op::QuantizedLinear& op, const Tensor& x, const Tens
                         .bands = bands,
                         .jobs = static_cast<int>(bands * divide_up(y.size(2), tile_outputs))};
   const auto kernel = x.dtype() == DType::i8 ? linear_kernel<DType::i8> : linear_kernel<DType::fp8>;
-  launch_resident(reinterpret_cast<const void*>(kernel), {threads, cluster_blocks, Tiles::room_for(1), problem.jobs},
-                  &problem, y);
+  launch_resident(reinterpret_cast<const void*>(kernel),
+                  {threads_for(2), cluster_blocks, Tiles::room_for(1), problem.jobs}, &problem, y);
   return true;
 }
 

@@ -5,22 +5,22 @@
 
 namespace upslope::cuda::hopper {
 
-// A block has two warpgroups that compute, and a third of which one thread loads.
-constexpr int computing_warps = 8;
-constexpr int threads = 3 * warpgroup_threads;
+// A block has two or three warpgroups that compute, and a last of which one thread loads.
+constexpr int warpgroup_warps = warpgroup_threads / warp_threads;
+constexpr int threads_for(int warpgroups) { return (warpgroups + 1) * warpgroup_threads; }
 constexpr uint32_t swizzle_period = 1024;
 
-/// Runs load() in one thread and compute(warpgroup) in the first two warpgroups, which get the third's registers.
-template <class Load, class Compute>
+/// Runs load() in one thread and compute(warpgroup) in the first `Warpgroups`, which get the last's registers.
+template <int Warpgroups = 2, class Load, class Compute>
 __device__ void specialise(Load load, Compute compute) {
   sync_cluster();  // the barriers are initialised
   const int warpgroup = __shfl_sync(whole_warp, static_cast<int>(threadIdx.x / warpgroup_threads), 0);
-  if (warpgroup == 2) {
-    give_up_registers<24>();
+  if (warpgroup == Warpgroups) {
+    give_up_registers<Warpgroups == 2 ? 24 : 32>();
     if (threadIdx.x % warpgroup_threads == 0) load();
     sync_cluster();  // no block may end while another still signals to it
   } else {
-    take_registers<240>();
+    take_registers<Warpgroups == 2 ? 240 : 160>();
     compute(warpgroup);
     sync_cluster();
   }
@@ -33,9 +33,15 @@ __device__ void for_each_job(int jobs, Body body) {
   for (int index = static_cast<int>(blockIdx.x / Blocks); index < jobs; index += clusters) body(index);
 }
 
+/// The start of the dynamic shared memory, aligned for swizzling.
+__device__ inline uint32_t shared_start() {
+  extern __shared__ std::byte shared[];  // NOLINT(readability-redundant-declaration)
+  return (shared_address(shared) + swizzle_period - 1) & -swizzle_period;
+}
+
 /// Tiles on their way through shared memory, to each of a cluster's `Blocks`. The loader and every computing thread
 /// keep a place of their own in it.
-template <int Stages, uint32_t TileBytes, int Blocks>
+template <int Stages, uint32_t TileBytes, int Blocks, int Warpgroups = 2>
 class Ring {
  public:
   static_assert(TileBytes % swizzle_period == 0);
@@ -43,12 +49,10 @@ class Ring {
   /// The dynamic shared memory for `count` rings, with room to align the first.
   static constexpr uint32_t room_for(int count) { return (count * bytes) + swizzle_period; }
 
-  __device__ explicit Ring(int index) {
-    extern __shared__ std::byte shared[];  // NOLINT(readability-redundant-declaration)
-    address_ = ((shared_address(shared) + swizzle_period - 1) & -swizzle_period) + (index * bytes);
+  __device__ explicit Ring(int index) : address_(shared_start() + (index * bytes)) {
     for (int stage = 0; threadIdx.x == 0 && stage < Stages; ++stage) {
       filled(stage).initialise(1);
-      drained(stage).initialise(Blocks * computing_warps);
+      drained(stage).initialise(Blocks * Warpgroups * warpgroup_warps);
     }
   }
 
@@ -71,14 +75,20 @@ class Ring {
     advance();
   }
 
-  /// Moves on with no release: for a copy of the ring that runs ahead.
+  /// The place after this one, to wait at while this tile is still in use.
+  __device__ Ring next() const {
+    Ring ahead = *this;
+    ahead.advance();
+    return ahead;
+  }
+
+ private:
   __device__ void advance() {
     if (++stage_ < Stages) return;
     stage_ = 0;
     parity_ ^= 1;
   }
 
- private:
   __device__ uint32_t tile() const { return address_ + (stage_ * TileBytes); }
   __device__ Barrier filled(int stage) const { return {address_ + (Stages * TileBytes) + (16 * stage)}; }
   __device__ Barrier drained(int stage) const { return {filled(stage).address + 8}; }
