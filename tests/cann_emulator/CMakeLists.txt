@@ -15,6 +15,7 @@ cann_objects(math operators/elementwise.cpp operators/reductions.cpp operators/s
 cann_objects(nn operators/activations.cpp operators/convolution.cpp operators/embedding.cpp operators/matmul.cpp
   operators/norms.cpp operators/quantized.cpp)
 cann_objects(transformer operators/attention.cpp)
+cann_objects(hccl hccl/calls.cpp hccl/deadlock.cpp hccl/group.cpp hccl/leg.cpp hccl/schedule.cpp hccl/sockets.cpp)
 cann_objects(later_nn operators/ada_layer_norm.cpp)
 cann_objects(later_transformer operators/rotary.cpp)
 set_source_files_properties(base/arithmetic.cpp base/view.cpp operators/convolution.cpp PROPERTIES COMPILE_OPTIONS -O3)
@@ -41,6 +42,7 @@ endfunction()
 foreach(root cann_emulator cann_emulator_8)
   cann_library(${root} ascendcl cann_runtime Threads::Threads)
   cann_library(${root} nnopbase cann_base ${root}_ascendcl)
+  cann_library(${root} hccl cann_hccl ${root}_nnopbase ${root}_ascendcl Threads::Threads)
   file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/${root}/opp)
   install(DIRECTORY DESTINATION ${root}/opp COMPONENT tests EXCLUDE_FROM_ALL)
 endforeach()
@@ -51,10 +53,10 @@ cann_library(cann_emulator opapi_nn cann_nn cann_later_nn ${below})
 cann_library(cann_emulator opapi_transformer cann_transformer cann_later_transformer ${below})
 cann_library(cann_emulator_8 opapi cann_math cann_nn cann_transformer cann_emulator_8_nnopbase cann_emulator_8_ascendcl)
 
-add_executable(cann_emulator_tests capture_test.cpp limits_test.cpp rules_test.cpp values_test.cpp)
+add_executable(cann_emulator_tests capture_test.cpp hccl_test.cpp limits_test.cpp rules_test.cpp values_test.cpp)
 target_include_directories(cann_emulator_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(cann_emulator_tests PRIVATE -O0)
-target_link_libraries(cann_emulator_tests PRIVATE
+target_link_libraries(cann_emulator_tests PRIVATE cann_emulator_hccl
   cann_emulator_opapi_math cann_emulator_opapi_nn cann_emulator_opapi_transformer ${below} GTest::gtest_main)
 set_target_properties(cann_emulator_tests PROPERTIES INSTALL_RPATH "$ORIGIN/../cann_emulator/lib64;${CMAKE_INSTALL_RPATH}")
 gtest_discover_tests(cann_emulator_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60

@@ -64,6 +64,7 @@ aclError aclrtCreateStream(aclrtStream* stream);
 aclError aclrtDestroyStream(aclrtStream stream);
 aclError aclrtSynchronizeStream(aclrtStream stream);
 aclError aclrtSynchronizeDevice();
+aclError aclrtDeviceTaskAbort(int32_t device, uint32_t milliseconds);
 
 aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t flags);
 aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream);

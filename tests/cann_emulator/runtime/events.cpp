@@ -23,6 +23,15 @@ struct Mark {
   void reach() const {
     while (!reached && !stream->queue.empty()) stream->run_next();
   }
+
+  /// Passes work that is already over, and the recordings just behind it.
+  void catch_up() const {
+    const auto& queue = stream->queue;
+    while (!reached && !queue.empty() && queue.front().is_over && queue.front().is_over()) {
+      stream->run_next();
+      while (!queue.empty() && queue.front().name == "aclrtRecordEvent") stream->run_next();
+    }
+  }
 };
 
 struct Event {
@@ -122,6 +131,7 @@ aclError aclrtDestroyEvent(aclrtEvent event) {
 aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* status) {
   return guarded("aclrtQueryEventStatus", [&] {
     const auto mark = find_for_host(event)->mark;
+    if (mark) mark->catch_up();
     result(status) = !mark || mark->reached ? ACL_EVENT_RECORDED_STATUS_COMPLETE : ACL_EVENT_RECORDED_STATUS_NOT_READY;
   });
 }

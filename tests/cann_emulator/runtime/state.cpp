@@ -72,6 +72,12 @@ int guarded(std::string_view function, const std::function<void()>& body) {
   }
 }
 
+void unlocked(const std::function<void()>& sleep) {
+  lock.unlock();
+  sleep();
+  lock.lock();
+}
+
 int current_device() {
   const auto& devices = state().devices;
   require(thread_device >= 0 && thread_device < std::ssize(devices) && devices[thread_device].users > 0,
@@ -139,6 +145,10 @@ aclError aclrtResetDevice(int32_t device) {
     require(target.users > 1 || target.streams.size() == 1, code::bad_parameter, "destroy the device's streams first");
     if (--target.users == 0) shut_down(device);
   });
+}
+
+aclError aclrtDeviceTaskAbort(int32_t device, uint32_t /*milliseconds*/) {
+  return guarded("aclrtDeviceTaskAbort", [&] { device_at(device).is_aborted = true; });
 }
 
 aclError aclrtGetDevice(int32_t* device) {

@@ -36,6 +36,7 @@ struct Device {
   size_t bytes_in_use = 0;
   std::vector<std::shared_ptr<Stream>> streams;  // The first is the default stream.
   std::optional<Refusal> fault;                  // The next wait reports it.
+  bool is_aborted = false;                       // Calls of HCCL fail from then on.
 };
 
 struct Handle {
@@ -58,6 +59,9 @@ State& state();
 
 /// Runs the body of a C function, and turns a refusal into its status and message.
 int guarded(std::string_view function, const std::function<void()>& body);
+
+/// Lets other threads in while a call sleeps. `sleep` must not throw.
+void unlocked(const std::function<void()>& sleep);
 
 /// The calling thread's device. Refuses a thread that has none.
 int current_device();

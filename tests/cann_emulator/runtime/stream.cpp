@@ -14,7 +14,8 @@ void run(const Task& task, int device) {
     task.work();
   } catch (const Refusal& refusal) {
     auto& fault = state().devices[device].fault;
-    if (!fault) fault.emplace(refusal.status, "AI core fault in " + text(task.name) + ": " + refusal.what());
+    const char* where = task.name.starts_with("Hccl") ? "" : "AI core fault in ";
+    if (!fault) fault.emplace(refusal.status, where + text(task.name) + ": " + refusal.what());
   }
 }
 

@@ -10,6 +10,7 @@ namespace cann_emulator {
 struct Task {
   std::string_view name;
   std::function<void()> work;
+  std::function<bool()> is_over{};  // For work that can be done ahead of its turn, because a peer wanted it.
 };
 
 struct Graph {
