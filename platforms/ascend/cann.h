@@ -3,6 +3,7 @@
 // What we call of CANN's C interface, in declarations of our own, so that the platform builds without the toolkit.
 // `make check-cann` compares every one with the vendor's headers.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -15,7 +16,7 @@ namespace upslope::ascend {
 
 using Status = int32_t;
 using Enum = int32_t;
-using Handle = void*;  // of a stream, an event or a graph
+using Handle = void*;  // of a stream, an event, a graph or a group of ranks
 
 /// A function that is looked up by its name.
 template <class Signature>
@@ -32,9 +33,7 @@ struct Operator {
   Function<Launch> launch;
 };
 
-#ifndef UPSLOPE_CONSTANT
 #define UPSLOPE_CONSTANT(ours, theirs, value) inline constexpr int32_t ours = value
-#endif
 #define UPSLOPE_FUNCTION(name, ...) \
   inline constexpr Function<__VA_ARGS__> name { #name }
 #define UPSLOPE_OPERATOR(name, ...)             \
@@ -68,6 +67,25 @@ UPSLOPE_CONSTANT(overflow_to_infinity, ACL_RT_OVERFLOW_MODE_INFNAN, 1);
 UPSLOPE_CONSTANT(relaxed_capture, ACL_MODEL_RI_CAPTURE_MODE_RELAXED, 2);
 UPSLOPE_CONSTANT(invalid_argument, ACLNN_ERR_PARAM_INVALID, 161002);
 UPSLOPE_CONSTANT(kernel_not_found, ACLNN_ERR_INNER_FIND_KERNEL_ERROR, 561003);
+UPSLOPE_CONSTANT(hccl_f16, HCCL_DATA_TYPE_FP16, 3);
+UPSLOPE_CONSTANT(hccl_f32, HCCL_DATA_TYPE_FP32, 4);
+UPSLOPE_CONSTANT(hccl_u8, HCCL_DATA_TYPE_UINT8, 7);
+UPSLOPE_CONSTANT(hccl_bf16, HCCL_DATA_TYPE_BFP16, 11);
+UPSLOPE_CONSTANT(hccl_sum, HCCL_REDUCE_SUM, 0);
+UPSLOPE_CONSTANT(hccl_send, HCCL_SEND, 0);
+UPSLOPE_CONSTANT(hccl_receive, HCCL_RECV, 1);
+
+struct RootInfo {
+  std::array<char, 4108> opaque;
+};
+
+struct SendOrReceive {
+  Enum way;
+  void* data;
+  uint64_t count;
+  Enum type;
+  uint32_t peer;
+};
 
 // NOLINTBEGIN(readability-identifier-naming)
 UPSLOPE_FUNCTION(aclInit, Status(const char* config));
@@ -77,6 +95,7 @@ UPSLOPE_FUNCTION(aclrtSetDevice, Status(int32_t));
 UPSLOPE_FUNCTION(aclrtGetSocName, const char*());
 UPSLOPE_FUNCTION(aclrtSetDeviceSatMode, Status(Enum));
 UPSLOPE_FUNCTION(aclrtSynchronizeDevice, Status());
+UPSLOPE_FUNCTION(aclrtDeviceTaskAbort, Status(int32_t device, uint32_t milliseconds));
 
 UPSLOPE_FUNCTION(aclrtCreateStream, Status(Handle*));
 UPSLOPE_FUNCTION(aclrtSynchronizeStream, Status(Handle));
@@ -107,6 +126,18 @@ UPSLOPE_FUNCTION(aclCreateIntArray, aclIntArray*(const int64_t*, uint64_t));
 UPSLOPE_FUNCTION(aclDestroyTensor, Status(const aclTensor*));
 UPSLOPE_FUNCTION(aclDestroyScalar, Status(const aclScalar*));
 UPSLOPE_FUNCTION(aclDestroyIntArray, Status(const aclIntArray*));
+
+// Those that queue work end in the group and the stream.
+UPSLOPE_FUNCTION(HcclGetRootInfo, Status(RootInfo*));
+UPSLOPE_FUNCTION(HcclCommInitRootInfo, Status(uint32_t ranks, const RootInfo*, uint32_t rank, Handle*));
+UPSLOPE_FUNCTION(HcclCommDestroy, Status(Handle));
+UPSLOPE_FUNCTION(HcclAllReduce, Status(void* from, void* to, uint64_t count, Enum type, Enum op, Handle, Handle));
+UPSLOPE_FUNCTION(HcclReduceScatter, Status(void* from, void* to, uint64_t share, Enum type, Enum op, Handle, Handle));
+UPSLOPE_FUNCTION(HcclAllGather, Status(void* from, void* to, uint64_t share, Enum type, Handle, Handle));
+UPSLOPE_FUNCTION(HcclBroadcast, Status(void*, uint64_t count, Enum type, uint32_t root, Handle, Handle));
+UPSLOPE_FUNCTION(HcclAlltoAllV, Status(const void* from, const void* counts, const void* offsets, Enum type,
+                                       const void* to, const void*, const void*, Enum, Handle, Handle));
+UPSLOPE_FUNCTION(HcclBatchSendRecv, Status(SendOrReceive*, uint32_t count, Handle, Handle));
 
 using In = const aclTensor*;
 using Out = aclTensor*;

@@ -37,10 +37,21 @@ std::vector<void*> open_libraries() {
   return libraries;
 }
 
+/// Opened only for several ranks. It brings libhcomm.so with it, where CANN has that.
+void* hccl_library() {
+  static void* const library = [] {
+    void* opened = dlopen((fs::path(environment("ASCEND_HOME_PATH")) / "lib64/libhccl.so").c_str(), RTLD_LAZY);
+    if (opened != nullptr) return opened;
+    throw InputError("HCCL does not load: {}. {}, or give --transport host", dlerror(), source_remedy);
+  }();
+  return library;
+}
+
 }  // namespace
 
 void* find_symbol(const char* name) {
   static const std::vector<void*> libraries = open_libraries();
+  if (std::string_view(name).starts_with("Hccl")) return dlsym(hccl_library(), name);
   thread_local std::unordered_map<std::string_view, void*> known;
   const auto [entry, is_new] = known.try_emplace(name);
   for (size_t i = 0; is_new && entry->second == nullptr && i < libraries.size(); ++i) {

@@ -5,19 +5,22 @@
 #include <cctype>
 #include <map>
 #include <mutex>
+#include <sstream>
 
+#include "ascend/hccl.h"
 #include "ascend/kernels.h"
 #include "ascend/library.h"
 #include "ascend/stream.h"
 #include "upslope/core/build_id.h"
 #include "upslope/core/copy.h"
+#include "upslope/core/environment.h"
 
 namespace upslope::ascend {
 namespace {
 
 /// The chip's name, if it is a 910B or a 910C. The first 910 also has a model called plain "Ascend910B".
-std::string served_chip(int index) {
-  use_device(index);
+/// It sets no device, or every rank of a job would hold a context on the first.
+std::string served_chip() {
   const char* reported = need(cann::aclrtGetSocName)();
   std::string name = reported == nullptr ? "a chip with no name" : reported;
   constexpr std::string_view family = "Ascend910B";
@@ -72,7 +75,7 @@ struct Kernels {
 };
 
 DeviceTraits describe(int index, const Kernels& kernels) {
-  std::string description = served_chip(index);
+  std::string description = served_chip();
   if (!kernels.composed.empty()) {
     description +=
         fmt::format(" (composed, for want of operators in this CANN: {})", fmt::join(kernels.composed, ", "));
@@ -95,6 +98,7 @@ class AscendDevice final : public Device {
 
   Stream& compute_stream() override { return compute_; }
   Stream& copy_stream() override { return copy_; }
+  AscendStream& collective_stream() { return collectives_ ? *collectives_ : collectives_.emplace(compute_.device()); }
 
   bool run(const Call& call) override {
     compute_.handle();  // planning an operator needs the context too
@@ -105,6 +109,7 @@ class AscendDevice final : public Device {
   const Kernels* kernels_;
   AscendStream compute_;
   AscendStream copy_;
+  std::optional<AscendStream> collectives_;
 };
 
 class AscendPlatform final : public Platform {
@@ -119,7 +124,7 @@ class AscendPlatform final : public Platform {
           "{}. Check the driver with `npu-smi info`; a container needs /dev/davinci* and /usr/local/Ascend/driver",
           error.what());
     }
-    served_chip(0);
+    served_chip();
   }
 
   int device_count() override { return static_cast<int>(count_); }
@@ -136,6 +141,19 @@ class AscendPlatform final : public Platform {
       throw InputError("--device {} cannot compute: {}", device->name(), error.what());
     }
     return *device;
+  }
+
+  std::string device_identity(int index) override {
+    std::istringstream visible{std::string(environment("ASCEND_RT_VISIBLE_DEVICES"))};
+    std::string number;
+    for (int i = 0; i <= index; ++i) {
+      if (!std::getline(visible, number, ',')) return std::to_string(index);
+    }
+    return number;
+  }
+
+  std::unique_ptr<Collectives> connect(Device& device, HostCommunicator& ranks) override {
+    return connect_hccl(dynamic_cast<AscendDevice&>(device).collective_stream(), ranks);
   }
 
  private:

@@ -12,7 +12,7 @@ thread_local std::exception_ptr unreported_fault;
 
 class AscendEvent final : public Event {
  public:
-  AscendEvent() {
+  explicit AscendEvent(int device) : device_(device) {
     call(cann::aclrtCreateEventExWithFlag, &event_,
          cann::event_joins_streams | cann::event_tracks_progress | cann::event_tells_time);
   }
@@ -23,6 +23,7 @@ class AscendEvent final : public Event {
   static Handle handle_of(const Event& event) { return dynamic_cast<const AscendEvent&>(event).event_; }
 
   bool reached() const override {
+    use_device(device_);  // any thread may ask
     Enum state = 0;
     call(cann::aclrtQueryEventStatus, event_, &state);
     return state == cann::event_reached;
@@ -39,6 +40,7 @@ class AscendEvent final : public Event {
 
  private:
   Status (*destroy_)(Handle) = need(cann::aclrtDestroyEvent);
+  int device_;
   Handle event_ = nullptr;
 };
 
@@ -90,7 +92,7 @@ Handle AscendStream::handle() const {
 
 std::unique_ptr<Event> AscendStream::record() {
   Handle stream = handle();
-  auto event = std::make_unique<AscendEvent>();
+  auto event = std::make_unique<AscendEvent>(device_);
   call(cann::aclrtRecordEvent, AscendEvent::handle_of(*event), stream);
   return event;
 }

@@ -20,6 +20,7 @@ class AscendStream final : public StagedStream {
 
   /// Makes the stream's device the thread's current one too.
   Handle handle() const;
+  int device() const { return device_; }
 
   std::unique_ptr<Event> record() override;
   void wait_for(const Event& event) override;

@@ -34,9 +34,22 @@ target_include_directories(upslope_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${CU
 target_link_libraries(upslope_cuda PRIVATE upslope_cuda_hopper CUDA::cudart_static CUDA::cublasLt CUDA::nvrtc ${CUDNN_LIBRARY})
 set_source_files_properties(cudnn_graphs.cpp PROPERTIES COMPILE_DEFINITIONS CUDNN_FRONTEND_SKIP_JSON_LIB COMPILE_OPTIONS -O1)
 
-# cuDNN and NVRTC open these by name, so `make dist` cannot find them by following links.
+# Only NCCL's header is needed here: the library is opened for several cards.
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+find_library(NCCL_LIBRARY libnccl.so.2 HINTS ${CUDAToolkit_BIN_DIR}/.. PATH_SUFFIXES lib64 lib)
+if(NCCL_INCLUDE_DIR)
+  target_include_directories(upslope_cuda SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  set_source_files_properties(nccl_group.cpp PROPERTIES COMPILE_DEFINITIONS UPSLOPE_NCCL)
+else()
+  message(STATUS "There is no nccl.h: several cards will talk through the host only")
+endif()
+
+# These are opened by name, so `make dist` cannot find them by following links.
 cmake_path(GET CUDNN_LIBRARY PARENT_PATH cudnn_folder)
 cmake_path(GET CUDA_nvrtc_LIBRARY PARENT_PATH nvrtc_folder)
 file(GLOB opened_by_name ${cudnn_folder}/libcudnn_*.so.9 ${nvrtc_folder}/libnvrtc-builtins.so.*.*)
+if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
+  list(APPEND opened_by_name ${NCCL_LIBRARY})
+endif()
 list(JOIN opened_by_name "\n" lines)
 file(WRITE ${PROJECT_BINARY_DIR}/opened-by-name/cuda.txt "${lines}\n")

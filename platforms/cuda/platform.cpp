@@ -1,9 +1,11 @@
 #include "upslope/core/platform.h"
 
+#include <bit>
 #include <map>
 #include <mutex>
 
 #include "cuda/kernels.h"
+#include "cuda/nccl_group.h"
 #include "cuda/runtime.h"
 #include "upslope/core/build_id.h"
 #include "upslope/core/environment.h"
@@ -64,7 +66,10 @@ class CardMemory final : public CardMemorySource {
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(int index)
-      : Device(describe(index), std::make_unique<CardMemory>(index)), compute_(index), copy_(index) {
+      : Device(describe(index), std::make_unique<CardMemory>(index)),
+        compute_(index),
+        copy_(index),
+        collectives_(index, /*goes_first=*/true) {
     add_elementwise_kernels(portable_);
     add_reduction_kernels(portable_);
     add_norm_kernels(portable_);
@@ -80,6 +85,7 @@ class CudaDevice final : public Device {
 
   Stream& compute_stream() override { return compute_; }
   Stream& copy_stream() override { return copy_; }
+  CudaStream& collective_stream() { return collectives_; }
 
   bool run(const Call& call) override {
     compute_.handle();  // libraries make their handles on the current device
@@ -93,6 +99,7 @@ class CudaDevice final : public Device {
  private:
   CudaStream compute_;
   CudaStream copy_;
+  CudaStream collectives_;  // or a long kernel would hold up the peers too
   KernelTable tuned_;
   KernelTable portable_;
 };
@@ -115,6 +122,15 @@ class CudaPlatform final : public Platform {
     std::unique_ptr<CudaDevice>& device = devices_[index];
     if (!device) device = std::make_unique<CudaDevice>(index);
     return *device;
+  }
+
+  std::string device_identity(int index) override {
+    const auto uuid = std::bit_cast<std::array<uint64_t, 2>>(properties_of(index).uuid);
+    return fmt::format("{:x}-{:x}", uuid[0], uuid[1]);
+  }
+
+  std::unique_ptr<Collectives> connect(Device& device, HostCommunicator& ranks) override {
+    return connect_nccl(dynamic_cast<CudaDevice&>(device).collective_stream(), ranks);
   }
 
  private:

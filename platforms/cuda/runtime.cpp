@@ -9,7 +9,7 @@ namespace {
 
 class CudaEvent final : public Event {
  public:
-  CudaEvent() { check(cudaEventCreate(&event_), "making an event"); }
+  explicit CudaEvent(int device) : device_(device) { check(cudaEventCreate(&event_), "making an event"); }
   CudaEvent(const CudaEvent&) = delete;
   CudaEvent& operator=(const CudaEvent&) = delete;
   ~CudaEvent() override { cudaEventDestroy(event_); }
@@ -17,6 +17,7 @@ class CudaEvent final : public Event {
   static cudaEvent_t handle_of(const Event& event) { return dynamic_cast<const CudaEvent&>(event).event_; }
 
   bool reached() const override {
+    check(cudaSetDevice(device_), "choosing the device");  // any thread may ask
     const cudaError_t status = cudaEventQuery(event_);
     if (status != cudaErrorNotReady) check(status, "running queued work");
     return status == cudaSuccess;
@@ -32,6 +33,7 @@ class CudaEvent final : public Event {
   }
 
  private:
+  int device_;
   cudaEvent_t event_ = nullptr;
 };
 
@@ -63,9 +65,9 @@ void check(cudaError_t status, std::string_view doing) {
   require<Error>(status == cudaSuccess, "CUDA failed while {}: {}", doing, cudaGetErrorString(status));
 }
 
-CudaStream::CudaStream(int device) : device_(device) {
+CudaStream::CudaStream(int device, bool goes_first) : device_(device) {
   check(cudaSetDevice(device), "opening the device");
-  check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "making a stream");
+  check(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, goes_first ? -1 : 0), "making a stream");
 }
 
 cudaStream_t CudaStream::handle() const {
@@ -75,7 +77,7 @@ cudaStream_t CudaStream::handle() const {
 
 std::unique_ptr<Event> CudaStream::record() {
   cudaStream_t stream = handle();
-  auto event = std::make_unique<CudaEvent>();
+  auto event = std::make_unique<CudaEvent>(device_);
   check(cudaEventRecord(CudaEvent::handle_of(*event), stream), "recording an event");
   return event;
 }

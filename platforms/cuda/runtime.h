@@ -16,7 +16,8 @@ void check(cudaError_t status, std::string_view doing);
 
 class CudaStream final : public StagedStream {
  public:
-  explicit CudaStream(int device);
+  /// The blocks of a stream that `goes_first` start ahead of those that other streams have queued.
+  explicit CudaStream(int device, bool goes_first = false);
 
   /// Makes the stream's device the thread's current one too.
   cudaStream_t handle() const;

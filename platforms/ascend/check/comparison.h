@@ -4,7 +4,6 @@
 
 #include <type_traits>
 
-#define UPSLOPE_CONSTANT(ours, theirs, value) static_assert((theirs) == (value), #theirs)
 #include "ascend/cann.h"
 
 namespace upslope::ascend {
@@ -28,6 +27,23 @@ struct Passed<Result(Parameters...)> {
   using type = typename Passed<Result>::type(typename Passed<Parameters>::type...);
 };
 
+#ifdef HAS_HCCL
+template <>
+struct Passed<HcclRootInfo> {
+  using type = cann::RootInfo;
+  static_assert(sizeof(type) == sizeof(HcclRootInfo));
+};
+template <>
+struct Passed<HcclSendRecvItem> {
+  using Item = HcclSendRecvItem;
+  using type = cann::SendOrReceive;
+  static_assert(sizeof(type) == sizeof(Item) && offsetof(type, way) == offsetof(Item, sendRecvType) &&
+                offsetof(type, data) == offsetof(Item, buf) && offsetof(type, count) == offsetof(Item, count) &&
+                offsetof(cann::SendOrReceive, type) == offsetof(Item, dataType) &&
+                offsetof(type, peer) == offsetof(Item, remoteRank));
+};
+#endif
+
 template <class Theirs, class Ours>
 constexpr bool alike = std::is_same_v<typename Passed<Theirs>::type, typename Passed<Ours>::type>;
 
@@ -38,6 +54,7 @@ constexpr bool agrees(Theirs* /*theirs*/, Function<Ours> /*ours*/) {
 
 }  // namespace upslope::ascend
 
+#define CHECK_CONSTANT(ours, theirs, value) static_assert((theirs) == upslope::ascend::cann::ours, #theirs)
 #define CHECK_FUNCTION(name) static_assert(agrees(::name, upslope::ascend::cann::name), #name)
 #define CHECK_OPERATOR(name)                                                          \
   static_assert(agrees(::name##GetWorkspaceSize, upslope::ascend::cann::name.plan) && \

@@ -1,0 +1,119 @@
+#include "ascend/hccl.h"
+
+#include <atomic>
+#include <numeric>
+
+#include "ascend/library.h"
+
+namespace upslope::ascend {
+namespace {
+
+using Numbers = std::vector<uint64_t>;
+
+/// Only sums need the true type. All else moves as bytes, since HCCL has no 8-bit floats.
+Enum summed_type(const Tensor& x) {
+  if (x.dtype() == DType::f32) return cann::hccl_f32;
+  return x.dtype() == DType::bf16 ? cann::hccl_bf16 : cann::hccl_f16;
+}
+
+/// One side of HcclAlltoAllV. It needs an address of its own even where it is empty.
+struct Runs {
+  Runs(const Tensor& x, std::span<const int64_t> counts)
+      : tensor(x.count() > 0 ? x : Tensor({{1}, DType::u8}, x.device())), offsets(counts.size()) {
+    for (const int64_t count : counts) bytes.push_back(count * size_of(x.dtype()));
+    std::exclusive_scan(bytes.begin(), bytes.end(), offsets.begin(), uint64_t{0});
+  }
+
+  Tensor tensor;
+  Numbers bytes;
+  Numbers offsets;
+};
+
+class Hccl final : public Collectives {
+ public:
+  // A fresh root for every group: the call that makes sub-groups takes a struct that changes with each release.
+  Hccl(AscendStream& stream, HostCommunicator& ranks) : stream_(&stream) {
+    use_device(stream.device());
+    cann::RootInfo root{};
+    if (ranks.rank() == 0) call(cann::HcclGetRootInfo, &root);
+    root = ranks.gather(root).front();
+    call(cann::HcclCommInitRootInfo, ranks.size(), &root, ranks.rank(), &group_);
+  }
+  Hccl(const Hccl&) = delete;
+  Hccl& operator=(const Hccl&) = delete;
+
+  // On the way out of a failure, what is queued may wait for a rank that has gone, and the group is left to the driver.
+  ~Hccl() override {
+    if (is_abandoned_ || std::uncaught_exceptions() > 0) return;
+    drain_device();
+    destroy_(group_);
+  }
+
+  Stream& stream() override { return *stream_; }
+
+  void all_reduce(const Tensor& x) override {
+    queue(cann::HcclAllReduce, x.data(), x.data(), x.count(), summed_type(x), cann::hccl_sum);
+  }
+
+  void all_gather(const Tensor& part, const Tensor& whole) override {
+    queue(cann::HcclAllGather, part.data(), whole.data(), part.bytes(), cann::hccl_u8);
+  }
+
+  void reduce_scatter(const Tensor& whole, const Tensor& part) override {
+    queue(cann::HcclReduceScatter, whole.data(), part.data(), part.count(), summed_type(part), cann::hccl_sum);
+  }
+
+  void broadcast(const Tensor& x, int root) override {
+    queue(cann::HcclBroadcast, x.data(), x.bytes(), cann::hccl_u8, root);
+  }
+
+  void all_to_all(const Tensor& sent, std::span<const int64_t> sent_counts, const Tensor& received,
+                  std::span<const int64_t> received_counts) override {
+    const Runs from(sent, sent_counts);
+    const Runs to(received, received_counts);
+    queue(cann::HcclAlltoAllV, from.tensor.data(), from.bytes.data(), from.offsets.data(), cann::hccl_u8,
+          to.tensor.data(), to.bytes.data(), to.offsets.data(), cann::hccl_u8);
+  }
+
+  // HcclSend would hold up the receive behind it until the peer's, and a ring of those never ends.
+  void exchange(const std::optional<Communicator::Message>& send,
+                const std::optional<Communicator::Message>& receive) override {
+    std::vector<cann::SendOrReceive> items;
+    const auto add = [&](Enum way, const Communicator::Message& message) {
+      items.push_back(
+          {way, message.tensor.data(), message.tensor.bytes(), cann::hccl_u8, static_cast<uint32_t>(message.peer)});
+    };
+    if (send) add(cann::hccl_send, *send);
+    if (receive) add(cann::hccl_receive, *receive);
+    queue(cann::HcclBatchSendRecv, items.data(), items.size());
+  }
+
+  // HCCL cannot abort one group, so all of the device's work goes.
+  void abandon() noexcept override {
+    constexpr uint32_t milliseconds = 2000;
+    is_abandoned_ = true;
+    if (abort_ != nullptr) abort_(stream_->device(), milliseconds);
+  }
+
+ private:
+  template <class Signature, class... Arguments>
+  void queue(Function<Signature> function, Arguments... arguments) {
+    call(function, arguments..., group_, stream_->handle());
+  }
+
+  using Abort = Status(int32_t, uint32_t);
+
+  Abort* abort_ = reinterpret_cast<Abort*>(find_symbol(cann::aclrtDeviceTaskAbort.name));
+  Status (*destroy_)(Handle) = need(cann::HcclCommDestroy);
+  AscendStream* stream_;
+  Handle group_ = nullptr;
+  std::atomic<bool> is_abandoned_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Collectives> connect_hccl(AscendStream& stream, HostCommunicator& ranks) {
+  return std::make_unique<Hccl>(stream, ranks);
+}
+
+}  // namespace upslope::ascend

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "ascend/stream.h"
+#include "upslope/core/collectives.h"
+#include "upslope/core/host_communicator.h"
+
+namespace upslope::ascend {
+
+/// Platform::connect, on the device's stream of collectives.
+std::unique_ptr<Collectives> connect_hccl(AscendStream& stream, HostCommunicator& ranks);
+
+}  // namespace upslope::ascend
