@@ -11,6 +11,14 @@ namespace upslope {
 
 namespace fs = std::filesystem;
 
+namespace {
+
+fs::path hidden_beside(const fs::path& path) {
+  return path.parent_path() / fmt::format(".upslope-{:08x}.part", std::random_device()());
+}
+
+}  // namespace
+
 PendingFile::PendingFile(const fs::path& path) {
   const auto refuse = [&](std::string_view reason) {
     return InputError(
@@ -25,13 +33,17 @@ PendingFile::PendingFile(const fs::path& path) {
     if (!fs::is_regular_file(path_, error)) throw refuse("it is not a plain file");
     if (access(path_.c_str(), W_OK) != 0) throw refuse(system_reason());
   }
-  temporary_ = path_.parent_path() / fmt::format(".upslope-{:08x}.part", std::random_device()());
+  file_ = Descriptor(open(path_.parent_path().c_str(), O_TMPFILE | O_WRONLY | O_APPEND | O_CLOEXEC, 0666));
+  temporary_ = fs::canonical("/proc/self", error) / "fd" / std::to_string(file_.number());
+  if (file_ && access(temporary_.c_str(), W_OK) == 0) return;
+
+  temporary_ = hidden_beside(path_);  // as on NFS
   file_ = Descriptor(open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0666));
   if (!file_) throw refuse(system_reason());
 }
 
 PendingFile::~PendingFile() {
-  if (file_) unlink(temporary_.c_str());
+  if (file_ && is_named()) unlink(temporary_.c_str());
 }
 
 void PendingFile::write(std::string_view bytes) {
@@ -41,7 +53,13 @@ void PendingFile::write(std::string_view bytes) {
 void PendingFile::commit() {
   std::error_code is_new;
   if (const auto old = fs::status(path_, is_new); !is_new) fs::permissions(temporary_, old.permissions(), is_new);
-  if (fsync(file_.number()) != 0 || rename(temporary_.c_str(), path_.c_str()) != 0) fail();
+  if (fsync(file_.number()) != 0) fail();
+  if (!is_named()) {
+    const fs::path name = hidden_beside(path_);  // a link cannot replace a file
+    if (linkat(AT_FDCWD, temporary_.c_str(), AT_FDCWD, name.c_str(), AT_SYMLINK_FOLLOW) != 0) fail();
+    temporary_ = name;
+  }
+  if (rename(temporary_.c_str(), path_.c_str()) != 0) fail();
   file_ = Descriptor();
 }
 

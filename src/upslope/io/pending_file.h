@@ -8,6 +8,7 @@
 namespace upslope {
 
 /// A file that appears whole or not at all. It is written beside its place, and commit() moves it there.
+/// Until then it has no name, where the file system allows, so that even a killed process leaves nothing.
 class PendingFile {
  public:
   /// An InputError where the place cannot be written.
@@ -25,6 +26,7 @@ class PendingFile {
   void commit();
 
  private:
+  bool is_named() const { return temporary_.parent_path() == path_.parent_path(); }
   [[noreturn]] void fail() const;
 
   std::filesystem::path path_;
