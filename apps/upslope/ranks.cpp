@@ -68,7 +68,7 @@ void start_ranks(int count, const Arguments& arguments) {
   if (count * arguments.whole("threads", 1, 1, 1024) > usable_cores()) setenv("OMP_WAIT_POLICY", "passive", 0);
   const Ending ending = run_ranks(count, own_command_line(), read_timeout(arguments));
   ending.print();
-  end_process(ending.status);
+  std::exit(ending.status);
 }
 
 Ranks join_ranks(const Arguments& arguments) {
@@ -91,9 +91,7 @@ void enter_job(const Command& command, const Arguments& arguments) {
 }
 
 void leave_job() {
-  if (world == nullptr) return;
-  world->finish();
-  end_process(0);
+  if (world != nullptr) world->finish();
 }
 
 void fail_job(const Ending& ending) {

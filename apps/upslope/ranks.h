@@ -28,7 +28,7 @@ struct Ranks {
 /// Opens this rank's device and connects it to the others'. Outside a job, the world is this process alone.
 Ranks join_ranks(const Arguments& arguments);
 
-// For main(). Outside a job these do nothing; inside one, the last two end the process.
+// For main(). Outside a job these do nothing; inside one, the last ends the process.
 void enter_job(const Command& command, const Arguments& arguments);
 void leave_job();
 void fail_job(const Ending& ending);

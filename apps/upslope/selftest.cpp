@@ -5,6 +5,7 @@
 #include "command.h"
 #include "console.h"
 #include "sample_inputs.h"
+#include "selftest_ranks.h"
 #include "upslope/core/build_id.h"
 #include "upslope/core/cross_check.h"
 #include "upslope/core/platform.h"
@@ -84,6 +85,10 @@ void print_table(const std::vector<CrossCheck::Row>& rows) {
 }
 
 void selftest(const Arguments& arguments) {
+  if (arguments.has("num_devices") || launched_ranks() > 1) {
+    selftest_ranks(arguments);
+    return;
+  }
   Device& device = open_device(arguments.text("device", "auto"));
   Console console;
   console.say(fmt::format("Checking {} ({}) against the CPU", device.name(), device.traits().description));
@@ -142,15 +147,16 @@ void selftest(const Arguments& arguments) {
 }  // namespace
 
 Command selftest_command() {
-  return {
-      .name = "selftest",
-      .help = "Check every kernel of a device against the CPU, in every type and at the real models' shapes",
-      .flags = {{"device", "NAME", "auto (the default), or one that `upslope devices` lists"},
-                {"model", "NAME", "Only the shapes of these, named as for `bench`", Flag::Takes::several},
-                {"dtype", "TYPE", "Only this type at the real models' shapes"},
-                {"quick", "", "Small shapes only: seconds, not minutes", Flag::Takes::nothing},
-                {"json", "", "Print every check as one JSON object, to send with a bug report", Flag::Takes::nothing}},
-      .run = selftest};
+  return {.name = "selftest",
+          .help = "Check every kernel of a device against the CPU, in every type and at the real models' shapes",
+          .flags = with_rank_flags(
+              {{"device", "NAME", "auto (the default), or one that `upslope devices` lists"},
+               {"model", "NAME", "Only the shapes of these, named as for `bench`", Flag::Takes::several},
+               {"dtype", "TYPE", "Only this type at the real models' shapes"},
+               {"num_devices", "N", "Check every collective among this many ranks instead, and time it"},
+               {"quick", "", "Small shapes only: seconds, not minutes", Flag::Takes::nothing},
+               {"json", "", "Print every check as one JSON object, to send with a bug report", Flag::Takes::nothing}}),
+          .run = selftest};
 }
 
 }  // namespace upslope::cli

@@ -18,3 +18,16 @@ target_compile_definitions(upslope_mpi PRIVATE OMPI_SKIP_MPICXX)
 target_link_libraries(upslope_mpi PRIVATE upslope_core ${MPI_LIBRARY} ${PMIX_LIBRARY})
 add_dependencies(upslope_platforms upslope_mpi)
 install(TARGETS upslope_mpi LIBRARY DESTINATION lib)
+
+# What an archive needs beside the libraries: Open MPI and PMIx keep the texts of their errors in files.
+cmake_path(GET MPI_LIBRARY PARENT_PATH mpi_folder)
+foreach(owner openmpi pmix)
+  install(DIRECTORY ${mpi_folder}/../share/${owner} DESTINATION share OPTIONAL FILES_MATCHING PATTERN help-*.txt)
+endforeach()
+
+# For the tests alone.
+find_program(MPIRUN mpirun HINTS ${mpi_folder}/../bin)
+if(MPIRUN)
+  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/libexec/upslope)
+  file(CREATE_LINK ${MPIRUN} ${PROJECT_BINARY_DIR}/libexec/upslope/mpirun SYMBOLIC)
+endif()

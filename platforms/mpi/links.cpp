@@ -9,6 +9,7 @@
 #include "upslope/core/build_id.h"
 #include "upslope/core/error.h"
 #include "upslope/core/host_links.h"
+#include "upslope/core/platform.h"
 
 namespace upslope::mpi {
 namespace {
@@ -115,7 +116,20 @@ class MpiLinks final : public HostLinks {
   int size_ = 0;
 };
 
+/// Open MPI and PMIx look for their files where they were installed, which is not where an archive's copies are.
+void point_to_own_files() {
+  if (!std::filesystem::exists(install_root() / "share/openmpi")) return;
+  for (const char* variable : {"OPAL_PREFIX", "PMIX_PREFIX"}) setenv(variable, install_root().c_str(), 1);
+  setenv("PMIX_MCA_pcompress_base_silence_warning", "1", 0);
+}
+
+std::vector<std::vector<std::string>> host(int ranks, const std::string& folder) {
+  point_to_own_files();
+  return host_rendezvous(ranks, folder);
+}
+
 HostLinks& join() {
+  point_to_own_files();
   static auto* const links = new MpiLinks();  // never destroyed: a failed rank leaves with messages under way
   return *links;
 }
@@ -123,4 +137,4 @@ HostLinks& join() {
 }  // namespace
 }  // namespace upslope::mpi
 
-const upslope::LinksModule upslope_links{UPSLOPE_BUILD_ID, upslope::mpi::join, upslope::mpi::host_rendezvous};
+const upslope::LinksModule upslope_links{UPSLOPE_BUILD_ID, upslope::mpi::join, upslope::mpi::host};

@@ -116,6 +116,11 @@ struct Calls {
 };
 
 void check_sub_groups(Communicator& world, Device& device) {
+  if (device.traits().description.starts_with("Ascend")) {  // where each group takes memory, and none else does
+    const size_t free = device.free_memory();
+    world.split(world.rank() / 3)->barrier();
+    EXPECT_EQ(device.free_memory(), free);
+  }
   const auto by_parity = world.split(world.rank() % 2);
   EXPECT_EQ(by_parity->rank(), world.rank() / 2);
   EXPECT_EQ(by_parity->size(), (world.size() + 1 - (world.rank() % 2)) / 2);
@@ -213,6 +218,30 @@ TEST_P(Communicators, EveryCall) {
     check_sub_groups(world, device);
     check_waits_in_any_order(world, device);
     check_a_dropped_call(world, device);
+  });
+}
+
+TEST(CommunicatorsOnTheCpu, SplitsPastTheLastTag) {
+  on_ranks({2}, [](Communicator& world, Device& device) {
+    for (int i = 0; i < 17000; ++i) {
+      const auto group = world.split(0);
+      if (i % 1000 == 383) Calls{*group, device, DType::f32}.sums(3);
+    }
+  });
+}
+
+TEST(SlowDistributedMessages, PastTwoGibibytes) {
+  on_ranks({2}, [](Communicator& world, Device& device) {
+    constexpr int64_t count = (int64_t{1} << 30) + 4099;
+    const Tensor x({{count}, DType::bf16}, device);
+    const auto expect_all = [&](uint16_t bits) {
+      EXPECT_EQ(std::count(x.data<uint16_t>(), x.data<uint16_t>() + count, bits), count);
+    };
+    fill(x, world.rank() == 0 ? 1 : 3);
+    world.broadcast(x, 0).wait();
+    expect_all(0x3f80);
+    world.all_reduce(x).wait();
+    expect_all(0x4000);
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include <csignal>
 
+#include "support/files.h"
 #include "upslope/core/environment.h"
 #include "upslope/core/error.h"
 #include "upslope/core/platform.h"
@@ -45,7 +46,7 @@ std::vector<std::string> test_command() {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   const Ending ending = run_ranks(launch.ranks, test_command(), launch.timeout);
   ending.print();
-  end_process(ending.status);
+  std::exit(ending.status);
 }
 
 Transport transport_of(const Launch& launch) {
@@ -76,7 +77,7 @@ void pose_as_a_host_of_its_own() {
   } catch (const std::exception& error) {
     world.fail(Ending::of(error));
   }
-  end_process(0);
+  std::exit(0);
 }
 
 }  // namespace
@@ -101,9 +102,11 @@ Subprocess::Outcome outcome_on_ranks(const Launch& launch, const RankBody& body)
   }
   if (!environment(launch_variable).empty()) return {};  // an earlier launch than ours
 
+  const Scratch temporary;  // the others end inside the test, and so remove nothing
   std::vector<std::string> command = test_command();
   command.insert(command.begin(), {"env", "-u", "GTEST_TOTAL_SHARDS", "-u", "GTEST_SHARD_INDEX", "-u", "GTEST_OUTPUT",
-                                   fmt::format("{}={}", launch_variable, number), "OMP_WAIT_POLICY=passive"});
+                                   fmt::format("{}={}", launch_variable, number), "OMP_WAIT_POLICY=passive",
+                                   "TMPDIR=" + temporary.path().string()});
   return Subprocess(command).finish();
 }
 

@@ -1,0 +1,141 @@
+#include "support/ranks.h"
+
+#include <algorithm>
+#include <csignal>
+#include <sstream>
+#include <thread>
+
+#include "cli/program.h"
+#include "upslope/core/stopwatch.h"
+#include "upslope/io/json.h"
+
+namespace upslope::test {
+namespace {
+
+Words selftest(const Words& flags) { return Words{"selftest", "--quick", "--device", "cpu"} + flags; }
+
+std::string emulator() { return "ASCEND_HOME_PATH=" + (install_root() / "cann_emulator").string(); }
+
+bool comes_true(const std::function<bool()>& condition, double seconds) {
+  for (const Stopwatch clock; clock.seconds() < seconds; std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
+    if (condition()) return true;
+  }
+  return false;
+}
+
+class DistributedProgram : public Program {
+ protected:
+  void SetUp() override {
+    if (const std::string obstacle = obstacle_to({2}); !obstacle.empty()) GTEST_SKIP() << obstacle;
+  }
+
+  /// Sends the launcher a signal in the middle of a job, and sees that every rank goes.
+  Subprocess::Outcome signalled(int signal, bool whole_group) const {
+    Subprocess launcher(command({"selftest", "--device", "cpu", "--num_devices", "3"}));
+    EXPECT_TRUE(comes_true([&] { return !launcher.errors_so_far().empty(); }, 60));
+    std::istringstream children(read_file(fmt::format("/proc/{0}/task/{0}/children", launcher.id())));
+    const std::vector<pid_t> ranks(std::istream_iterator<pid_t>(children), {});
+    EXPECT_EQ(ranks.size(), 3);
+    kill(whole_group ? -launcher.id() : launcher.id(), signal);
+    // An orphan stays a zombie, with no command line, until something reaps it.
+    const auto is_gone = [](pid_t id) { return read_file(fmt::format("/proc/{}/cmdline", id)).empty(); };
+    EXPECT_TRUE(comes_true([&] { return std::ranges::all_of(ranks, is_gone); }, 10));
+    return launcher.finish();
+  }
+
+  static fs::path mpirun() { return install_root() / "libexec/upslope/mpirun"; }
+};
+
+std::string after_first_line(const std::string& text) { return text.substr(text.find('\n') + 1); }
+
+TEST_F(DistributedProgram, SelftestChecksEveryCollective) {
+  const auto outcome = run(selftest({"--device", "npu", "--num_devices", "3", "--json"}), {emulator()});
+  ASSERT_EQ(outcome.status, 0) << outcome.errors;
+  EXPECT_EQ(std::ranges::count(outcome.errors, '\n'), 2) << "only rank 0 is heard:\n" << outcome.errors;
+  const Json report = Json::parse(outcome.output);
+  EXPECT_EQ(report["ranks"], 3);
+  EXPECT_EQ(report["calls"].size(), 6 * 3);
+}
+
+TEST_F(DistributedProgram, RanksShareACardThroughTheHost) {
+  const auto outcome = run(selftest({"--device", "npu", "--num_devices", "2", "--transport", "host"}),
+                           {emulator(), "CANN_EMULATOR_DEVICES=1"});
+  EXPECT_EQ(outcome.status, 0) << outcome.errors;
+}
+
+TEST_F(DistributedProgram, RefusesWhatCannotRun) {
+  const auto expect_refusal = [&](const Words& flags, const Words& variables, const Words& parts) {
+    const auto outcome = run(selftest(flags), variables);
+    EXPECT_EQ(outcome.status, 2);
+    EXPECT_TRUE(contains_all(outcome.errors, parts));
+  };
+  expect_refusal({"--device", "npu", "--num_devices", "17"}, {emulator()}, {"17 ranks", "has 16", "--transport host"});
+  expect_refusal({"--device", "npu:1", "--num_devices", "2"}, {emulator()}, {"npu:1 is one card"});
+  expect_refusal({"--transport", "ucx"}, {}, {"--transport 'ucx'", "auto, device, host"});
+  expect_refusal({"--timeout", "0"}, {}, {"--timeout 0"});
+  expect_refusal({}, {"WORLD_SIZE=4", "RANK=0"}, {"torchrun", "--num_devices 4"});
+  expect_refusal({}, {"SLURM_STEP_NUM_TASKS=4", "SLURM_PROCID=0"}, {"srun --mpi=pmix"});
+}
+
+TEST_F(DistributedProgram, CtrlCStopsEveryRank) {
+  const auto outcome = signalled(SIGINT, true);
+  EXPECT_EQ(outcome.status, 128 + SIGINT);
+  EXPECT_EQ(after_first_line(outcome.errors), "upslope: interrupted\n");
+}
+
+TEST_F(DistributedProgram, RanksGoWithTheirLauncher) {
+  EXPECT_EQ(after_first_line(signalled(SIGKILL, false).errors), "upslope: error: the ranks' launcher was killed\n");
+}
+
+TEST_F(DistributedProgram, JoinsMpirunAndFailsThereWithOneMessage) {
+  if (!fs::exists(mpirun())) GTEST_SKIP() << "there is no mpirun";
+  const Words launcher{
+      mpirun(), "--allow-run-as-root", "--oversubscribe", "-n", "3", "--mca", "pml", "ob1", "--mca", "btl", "self,sm"};
+  const auto passed = Subprocess(launcher + command(selftest({"--json"}))).finish();
+  ASSERT_EQ(passed.status, 0) << passed.errors;
+  EXPECT_EQ(Json::parse(passed.output)["ranks"], 3);
+
+  const auto failed = Subprocess(launcher + command(selftest({"--num_devices", "2"}))).finish();
+  EXPECT_EQ(failed.status, 2);
+  EXPECT_TRUE(contains_all(failed.errors, {"upslope: error: rank ", "the 3 ranks that were launched"}));
+  EXPECT_EQ(failed.errors.find("upslope: "), failed.errors.rfind("upslope: ")) << failed.errors;
+}
+
+// It runs in namespaces of its own, which end with it. $0 is mpirun, and the rest is the job.
+constexpr std::string_view on_two_hosts = R"sh(
+set -e
+unshare --net --uts sleep 600 &
+far=$!
+while [ "$(readlink /proc/$far/ns/net)" = "$(readlink /proc/self/ns/net)" ]; do sleep 0.05; done
+ip link add near type veth peer name far netns $far
+there="nsenter --target $far --net --uts"
+bring_up='hostname $0 && ip link set lo up && ip address add $1/24 dev $0 && ip link set $0 up'
+sh -c "$bring_up" near 10.0.0.1
+$there sh -c "$bring_up" far 10.0.0.2
+printf '#!/bin/sh\nshift\nexec %s sh -c "$*"\n' "$there" >remote-shell
+chmod +x remote-shell
+"$0" --allow-run-as-root --prtemca plm_ssh_agent "$PWD/remote-shell" --host 10.0.0.1:2,10.0.0.2:2 --bind-to none \
+  --mca pml ob1 --mca btl self,sm,tcp "$@"
+awk '$1 == "near:" { print $2 }' /proc/net/dev >bytes-received
+)sh";
+
+using SlowDistributedProgram = DistributedProgram;
+
+TEST_F(SlowDistributedProgram, RunsAcrossTwoNetworkNamespaces) {
+  if (!fs::exists(mpirun())) GTEST_SKIP() << "there is no mpirun";
+  const Words isolated{"env",   "-C",    here_.path(), "unshare",      "--map-root-user",
+                       "--net", "--uts", "--pid",      "--kill-child", "--mount-proc",
+                       "sh",    "-c"};
+  if (const auto trial = Subprocess(isolated + Words{"ip link add near type veth peer name far"}).finish();
+      trial.status != 0) {
+    GTEST_SKIP() << "namespaces and veth links cannot be made here: " << trial.errors;
+  }
+  const Words job = command({"selftest", "--device", "cpu", "--json", "--timeout", "60"});
+  const auto outcome = Subprocess(isolated + Words{std::string(on_two_hosts), fs::canonical(mpirun())} + job).finish();
+  ASSERT_EQ(outcome.status, 0) << outcome.errors;
+  EXPECT_EQ(Json::parse(outcome.output)["ranks"], 4);
+  EXPECT_GT(std::stoll(read_file(here_ / "bytes-received")), 100 << 20) << "the tensors must cross the link";
+}
+
+}  // namespace
+}  // namespace upslope::test

@@ -1,0 +1,166 @@
+// However a job fails, it ends soon, with one message that names the rank, and leaves nothing behind.
+
+#include <algorithm>
+#include <csignal>
+#include <sstream>
+
+#include "support/files.h"
+#include "support/ranks.h"
+#include "upslope/core/copy.h"
+#include "upslope/core/environment.h"
+#include "upslope/core/error.h"
+#include "upslope/core/platform.h"
+#include "upslope/core/stopwatch.h"
+#include "upslope/io/pending_file.h"
+
+namespace upslope::test {
+namespace {
+
+constexpr double short_timeout = 1.5;
+
+void say(const std::string& line) { EXPECT_TRUE(Descriptor(dup(STDOUT_FILENO)).write_all(line + '\n')); }
+
+/// The steady clock is the same in every process.
+double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+void sum_something(Communicator& world, Device& device) {
+  const Tensor x = zeros({{50000}, DType::f32}, device);
+  world.all_reduce(x).wait();
+  x.to_host();
+}
+
+struct Mishap {
+  int rank;  // or -1 for all of them
+  std::function<void()> happen;
+  int status;
+  std::string message;
+  bool rank_0_unwinds = true;
+};
+
+class DistributedFailure : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    if (const std::string obstacle = obstacle_to(launch_); !obstacle.empty()) GTEST_SKIP() << obstacle;
+  }
+
+  /// The mishap comes between two steps, with a transfer under way.
+  void expect_clean_end(const Mishap& mishap) const {
+    const auto outcome = outcome_on_ranks(launch_, [&](Communicator& world, Device& device) {
+      say(fmt::format("process {}", getpid()));
+      try {
+        sum_something(world, device);
+        world.barrier();
+        const Pending dropped = world.all_reduce(zeros({{50000}, DType::f32}, device));
+        if (mishap.rank < 0 || mishap.rank == world.rank()) {
+          say(fmt::format("at {}", now()));
+          mishap.happen();
+        }
+        sum_something(world, device);
+      } catch (const std::exception&) {
+        if (world.rank() == 0) say("unwound");
+        throw;
+      }
+    });
+    EXPECT_EQ(outcome.status, mishap.status);
+    EXPECT_EQ(std::ranges::count(outcome.errors, '\n'), 1) << outcome.errors;
+    EXPECT_TRUE(contains_all(outcome.errors, {"upslope: error: rank ", mishap.message}));
+    EXPECT_TRUE(contains_all(outcome.output, {"process ", "at ", mishap.rank_0_unwinds ? "unwound" : ""}));
+    std::istringstream words(outcome.output);
+    for (std::string word; words >> word;) {
+      if (double when = 0; word == "at" && words >> when) {
+        EXPECT_LT(now() - when, 10);
+      } else if (pid_t id = 0; word == "process" && words >> id) {
+        EXPECT_NE(kill(id, 0), 0) << "a process is left";
+      }
+    }
+  }
+
+  static Launch with_timeout(double seconds) { return {3, GetParam(), "device", seconds}; }
+
+  Launch launch_ = with_timeout(60);
+};
+
+INSTANTIATE_TEST_SUITE_P(, DistributedFailure, testing::ValuesIn(platform_names()),
+                         [](const auto& named) { return named.param + "_device"; });
+
+void meet_a_bad_file() { throw InputError("model.safetensors is damaged"); }
+
+TEST_P(DistributedFailure, ARankThrows) {
+  expect_clean_end({2, meet_a_bad_file, 2, "rank 2: model.safetensors is damaged"});
+}
+
+TEST_P(DistributedFailure, ARankIsKilled) {
+  expect_clean_end({1, [] { std::raise(SIGKILL); }, 1, "rank 1 died of signal 9"});
+}
+
+TEST_P(DistributedFailure, ARankIsStuck) {
+  launch_ = with_timeout(short_timeout);
+  expect_clean_end({2, [] { pause(); }, 1, "rank 2 has neither computed nor waited"});
+}
+
+TEST_P(DistributedFailure, LongWorkIsNoHang) {
+  on_ranks(with_timeout(short_timeout), [](Communicator& world, Device& device) {
+    sum_something(world, device);
+    for (const Stopwatch work; world.rank() == 1 && work.seconds() < short_timeout + 0.7;) {
+    }
+    sum_something(world, device);
+  });
+}
+
+// What no device has a part in.
+using DistributedFailureOnHost = DistributedFailure;
+INSTANTIATE_TEST_SUITE_P(, DistributedFailureOnHost, testing::Values("cpu"),
+                         [](const auto& named) { return named.param; });
+
+TEST_P(DistributedFailureOnHost, EveryRankThrows) {
+  expect_clean_end({-1, meet_a_bad_file, 2, ": model.safetensors is damaged"});
+}
+
+TEST_P(DistributedFailureOnHost, ARankIsStopped) {
+  launch_ = with_timeout(short_timeout);
+  expect_clean_end({0, [] { std::raise(SIGSTOP); }, 1, "rank 0 has "});
+}
+
+TEST_P(DistributedFailureOnHost, Rank0IsKilledWhileItWrites) {
+  constexpr const char* variable = "UPSLOPE_TEST_OUTPUT_FOLDER";
+  const Scratch folder;
+  setenv(variable, folder.path().c_str(), 0);
+  const auto write_and_die = [&] {
+    PendingFile file(fs::path(environment(variable)) / "clip.mp4");
+    file.write("half");
+    const Subprocess encoder({"sleep", "60"});
+    say(fmt::format("process {}", encoder.id()));
+    std::raise(SIGKILL);
+  };
+  expect_clean_end({0, write_and_die, 1, "rank 0 died of signal 9", false});
+  unsetenv(variable);
+  EXPECT_EQ(folder.names(), std::vector<std::string>());
+}
+
+TEST_P(DistributedFailureOnHost, RanksWaitForEachOther) {
+  const auto outcome = outcome_on_ranks(with_timeout(short_timeout), [](Communicator& world, Device& device) {
+    world.exchange({}, {{zeros({{1}, DType::f32}, device), (world.rank() + 1) % world.size()}}).wait();
+  });
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_TRUE(contains_all(outcome.errors, {"waited for each other"}));
+}
+
+TEST_P(DistributedFailureOnHost, RanksDisagreeOnASize) {
+  const auto outcome = outcome_on_ranks({2}, [](Communicator& world, Device& device) {
+    world.broadcast(zeros({{4 + world.rank()}, DType::f32}, device), 0).wait();
+  });
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_TRUE(contains_all(outcome.errors, {"rank 1: rank 0 sent fewer than the 20 bytes"}));
+}
+
+using SlowDistributedFailure = DistributedFailure;
+INSTANTIATE_TEST_SUITE_P(, SlowDistributedFailure, testing::Values("cpu"),
+                         [](const auto& named) { return named.param; });
+
+TEST_P(SlowDistributedFailure, Rank0CannotUnwind) {
+  launch_ = with_timeout(short_timeout);
+  expect_clean_end({0, [] { pause(); }, 1, "rank 0 has neither computed nor waited", false});
+}
+
+}  // namespace
+}  // namespace upslope::test
