@@ -84,6 +84,7 @@ class MpiLinks final : public HostLinks {
  public:
   MpiLinks() {
     setenv("OMPI_MCA_mpi_yield_when_idle", "0", 0);  // whoever asks a request gives way, and not inside the lock
+    setenv("OMPI_MCA_opal_signal", "", 0);           // the launcher tells of a crash, in one line
     int threading = 0;
     require<Error>(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &threading) == MPI_SUCCESS &&
                        threading >= MPI_THREAD_SERIALIZED,

@@ -101,6 +101,8 @@ std::vector<std::vector<std::string>> host_rendezvous(int ranks, const std::stri
     std::vector<std::string> own{"OMPI_MCA_pml=ob1",          "OMPI_MCA_btl=self,sm",
                                  "OMPI_MCA_osc=sm",           "OMPI_MCA_coll=basic,libnbc,self",
                                  "OMPI_MCA_accelerator=null", "OMPI_MCA_btl_sm_backing_directory=" + folder};
+    // Both would patch mmap, for the sake of networks. UCX alone spins for half a second over it.
+    own.insert(own.end(), {"UCX_MEM_EVENTS=no", "OMPI_MCA_memory=^patcher"});
     char** given = nullptr;
     check(PMIx_server_setup_fork(&process, &given));
     for (char** variable = given; *variable != nullptr; ++variable) own.emplace_back(*variable);

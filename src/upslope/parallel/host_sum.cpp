@@ -6,8 +6,6 @@
 #include <cmath>
 #include <cstring>
 
-#include "upslope/core/decode.h"
-
 namespace upslope {
 namespace {
 
@@ -27,14 +25,22 @@ struct Bf16 {
   }
 };
 
+// Scaling by the difference of the two biases serves subnormals too. Masks stand for branches, which do not vectorise.
 struct Fp16 {
   using Stored = uint16_t;
-  static float widen(uint32_t bits) { return decode::from_half(bits); }
-  // The reverse of from_half. A sum of fp16 terms is a multiple of the least subnormal, so the scaling is exact.
+  static uint32_t mask(bool holds) { return 0U - static_cast<uint32_t>(holds); }
+
+  static float widen(uint32_t bits) {
+    const auto size = std::bit_cast<uint32_t>(std::bit_cast<float>((bits & 0x7fffU) << 13) * 0x1p112F);
+    return std::bit_cast<float>(size | (mask((bits & 0x7c00U) == 0x7c00U) & 0x7f800000U) | ((bits & 0x8000U) << 16));
+  }
+
+  // A sum of fp16 terms is a multiple of the least subnormal, so the scaling is exact.
   static uint16_t narrow(float x) {
     const auto scaled = std::bit_cast<uint32_t>(std::abs(x) * 0x1p-112F);
     const uint32_t rounded = std::min((scaled + 0xfffU + ((scaled >> 13) & 1U)) >> 13, 0x7c00U);
-    return static_cast<uint16_t>((std::signbit(x) ? 0x8000U : 0U) | (std::isnan(x) ? 0x7e00U : rounded));
+    const uint32_t sign = (std::bit_cast<uint32_t>(x) >> 16) & 0x8000U;
+    return static_cast<uint16_t>(sign | rounded | (mask(scaled > 0x7f800000U) & 0x200U));
   }
 };
 
