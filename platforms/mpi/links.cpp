@@ -85,10 +85,13 @@ class MpiLinks final : public HostLinks {
   MpiLinks() {
     setenv("OMPI_MCA_mpi_yield_when_idle", "0", 0);  // whoever asks a request gives way, and not inside the lock
     setenv("OMPI_MCA_opal_signal", "", 0);           // the launcher tells of a crash, in one line
+    const bool has_home = std::getenv("HOME") != nullptr;
+    setenv("HOME", "/", 0);  // Open MPI does not start without one, and a service may have none
     int threading = 0;
     require<Error>(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &threading) == MPI_SUCCESS &&
                        threading >= MPI_THREAD_SERIALIZED,
                    "MPI does not start, or serves one thread only");
+    if (!has_home) unsetenv("HOME");
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
     MPI_Comm_size(MPI_COMM_WORLD, &size_);
