@@ -8,10 +8,15 @@ WAN_1_3B = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
 GIB = 2**30
 
 
+def words(flags: dict[str, object]) -> list[str]:
+    """A flag whose value is True takes none."""
+    return [word for name, value in flags.items() for word in [f"--{name}", str(value)][: 1 if value is True else 2]]
+
+
 def upslope(program: str, command: str, **flags: object) -> Any:
     """The JSON that one command prints."""
-    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
-    return json.loads(subprocess.run([program, command, "--json", *words], check=True, stdout=subprocess.PIPE).stdout)
+    line = [program, command, "--json", *words(flags)]
+    return json.loads(subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout)
 
 
 def latent_shape(height: int, width: int, num_frames: int) -> tuple[int, ...]:

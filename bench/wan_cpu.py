@@ -33,19 +33,22 @@ def main() -> None:
     parser.add_argument("program")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    ours, theirs = [], []
+    ours, rough, theirs = [], [], []
+    one_pass = {"device": "cpu", "stages": "denoise", "warmups": 0, "repeats": 1, **SIZE}
     for _ in range(args.rounds):
-        report = upslope(args.program, "bench", device="cpu", stages="denoise", warmups=0, repeats=1, **SIZE)
+        report = upslope(args.program, "bench", **one_pass)
+        rough.append(upslope(args.program, "bench", **one_pass, quantize="int8")["stages"]["denoise"]["seconds"])
         stage = report["stages"]["denoise"]
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             seconds, peak = pool.apply(peer_pass)
         ours.append(stage["seconds"])
         theirs.append(seconds)
-        print(f"upslope {ours[-1]:.1f} s, diffusers {seconds:.1f} s", flush=True)
+        print(f"upslope {ours[-1]:.1f} s, in int8 {rough[-1]:.1f} s, diffusers {seconds:.1f} s", flush=True)
     print(report["hardware"])
     print_ops(stage)
     our_time, their_time = statistics.median(ours), statistics.median(theirs)
     print(f"pass: {our_time:.1f} s against {their_time:.1f} s: {their_time / our_time:.2f}x")
+    print(f"in int8: {statistics.median(rough):.1f} s: {their_time / statistics.median(rough):.2f}x")
     our_peak = stage["peak_memory_bytes"]
     print(f"peak memory: {our_peak / GIB:.2f} GiB against {peak / GIB:.2f} GiB: {our_peak / peak:.0%}")
 

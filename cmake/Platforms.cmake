@@ -1,5 +1,12 @@
 add_custom_target(upslope_platforms)
 
+# What `upslope plan` assumes of a platform's devices. It is there even where the plug-in is not built.
+function(upslope_add_hardware name)
+  set(file share/upslope/hardware/${name}.json)
+  configure_file(hardware.json ${PROJECT_BINARY_DIR}/${file} COPYONLY)
+  install(FILES ${PROJECT_BINARY_DIR}/${file} DESTINATION share/upslope/hardware)
+endfunction()
+
 # Builds the calling folder as the plug-in lib/upslope/ORDER-NAME.so. `--device auto` tries the lowest ORDER first.
 function(upslope_add_platform name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" ORDER "")

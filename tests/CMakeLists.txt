@@ -23,7 +23,7 @@ endfunction()
 
 # A test's label follows from how its name begins. The rest are "unit".
 set(labels distributed debug onnx)
-set(filters Distributed*:SlowDistributed*:Communicators* Debug*:SlowDebug* Onnx*:SlowOnnx*)
+set(filters Distributed*:SlowDistributed*:Communicators*:ParallelModes*:ManyDevices* Debug*:SlowDebug* Onnx*:SlowOnnx*)
 foreach(label filter IN ZIP_LISTS labels filters)
   add_suite(${label} ${filter})
 endforeach()

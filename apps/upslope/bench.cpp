@@ -3,14 +3,16 @@
 #include <algorithm>
 #include <functional>
 
+#include "degree_flags.h"
 #include "model_flags.h"
+#include "ranks.h"
 #include "sample_inputs.h"
+#include "shortcut_flags.h"
 #include "upslope/core/error.h"
 #include "upslope/core/profiler.h"
 #include "upslope/io/json.h"
 #include "upslope/models/registry.h"
 #include "upslope/pipelines/noise.h"
-#include "upslope/pipelines/runner.h"
 
 namespace upslope::cli {
 namespace {
@@ -19,86 +21,41 @@ constexpr size_t prompt_tokens = 128;  // about the length of Wan's own example 
 
 double teraflops(double flops, double seconds) { return flops / seconds / 1e12; }
 
-class Bench {
+/// Times the runs between its ticks: the warm-ups, the repeats, and on a card one more for the profile, since timing
+/// each op slows the whole.
+class Timer final : public Listener {
  public:
-  using Open = std::function<std::shared_ptr<const Model>(std::optional<int64_t> layers)>;
+  Timer(const Arguments& arguments, Device& device)
+      : device_(&device),
+        warmups_(arguments.whole("warmups", 1, 0, 100)),
+        timed_until_(warmups_ + arguments.whole("repeats", 3, 1, 800)) {}
 
-  Bench(const Arguments& arguments, Open open, Settings settings, Placement placement)
-      : open_(std::move(open)),
-        settings_(std::move(settings)),
-        placement_(placement),
-        budget_(arguments.bytes("max_device_memory")),
-        warmups_(arguments.whole("warmups", 1, 0, 1000)),
-        repeats_(arguments.whole("repeats", 3, 1, 1000)) {}
+  int64_t runs() const { return timed_until_ + (device_->traits().maps_weights ? 0 : 1); }
 
-  Json encode() {
-    Pipeline pipeline(open_({}), placement_, nobody_);
-    return measure([&] { pipeline.encode(settings_.prompt, settings_); });
+  void steps_done(int64_t count) override {
+    device_->stream().synchronize();
+    if (count > warmups_ && count <= timed_until_) seconds_.push_back(clock_.seconds());
+    if (profiler_) rows_ = profiler_->rows();
+    count + 1 == runs() ? static_cast<void>(profiler_.emplace()) : profiler_.reset();
+    clock_ = {};
   }
 
-  /// One pass. A guided step has two.
-  Json denoise() {
-    Pipeline encoders(open_(1), placement_, nobody_);
-    const auto model = open_({});
-    const Pipeline::Inputs inputs = sample_inputs(encoders, *model, settings_);
-    const MemoryPlan plan =
-        MemoryPlan::make(model, placement_, {&settings_, 1, inputs.image.latents.has_value(), false, budget_});
-    Pipeline pipeline(model, placement_, nobody_, plan);
-    const Network& network = pipeline.network(0);
-    pipeline.make_room_for_steps();
-
-    Device& device = *placement_.device;
-    const Tensor latents = noise(*model);
-    LocalAttention attention;
-    const std::array timesteps{500.0F};
-    Runner runner(network.bind({inputs.prompt.on(device), inputs.image.on(device), latents.shape(), timesteps,
-                                settings_.guidance_scale, settings_.max_sequence_length, &attention}),
-                  {.replays = plan.replays && warmups_ > 1});
-    Json result = measure([&] { runner.velocity(latents, 0); });
-    result["resident_share"] = plan.resident_share;
-    return result;
-  }
-
-  Json decode() {
-    const auto model = open_({});
-    Pipeline pipeline(model, placement_, nobody_);
-    const Tensor stored = model->to_stored(noise(*model));
-    const Weight latents(stored.shape(), stored.to_host());
-    pipeline.decoder();
-    return measure([&] { pipeline.decode(latents, settings_, [](auto /*frame*/) {}); });
-  }
-
- private:
-  Tensor noise(const Model& model) const {
-    const Shape shape = model.latent_shape(settings_);
-    return Tensor::from_host(Noise(settings_.seed).draw(shape.count()), shape, *placement_.device);
-  }
-
-  /// The median run, and the profile of one. On a card that is a further run, since timing each op slows the whole.
-  Json measure(const std::function<void()>& work) const {
-    Device& device = *placement_.device;
-    for (int64_t i = 0; i < warmups_; ++i) work();
-    std::vector<double> runs;
-    std::optional<Profiler> profiler;
-    for (int64_t i = 0; i < repeats_; ++i) {
-      device.stream().synchronize();
-      if (device.traits().maps_weights) profiler.emplace();
-      const Stopwatch clock;
+  Json of(const std::function<void()>& work) {
+    steps_done(0);
+    for (int64_t i = 1; i <= runs(); ++i) {
       work();
-      device.stream().synchronize();
-      runs.push_back(clock.seconds());
+      steps_done(i);
     }
-    if (!profiler) {
-      profiler.emplace();
-      work();
-    }
-    const Json all = runs;
-    std::ranges::sort(runs);
-    const double median = runs[runs.size() / 2];
+    return result();
+  }
 
+  Json result() const {
+    std::vector<double> sorted = seconds_;
+    std::ranges::sort(sorted);
+    const double median = sorted[sorted.size() / 2];
     Json ops = Json::array();
     double flops = 0;
-    for (const Profiler::Row& row : profiler->rows()) {
+    for (const Profiler::Row& row : rows_) {
       flops += row.flops;
       ops.push_back({{"op", row.op},
                      {"composed", row.composed},
@@ -107,19 +64,63 @@ class Bench {
                      {"tflops", teraflops(row.flops, row.seconds)}});
     }
     return {{"seconds", median},
-            {"runs", all},
+            {"runs", seconds_},
             {"tflops", teraflops(flops, median)},
-            {"peak_memory_bytes", device.peak_memory()},
+            {"peak_memory_bytes", device_->peak_memory()},
             {"ops", ops}};
   }
 
-  Open open_;
-  Settings settings_;
-  Placement placement_;
-  std::optional<size_t> budget_;
+ private:
+  Device* device_;
   int64_t warmups_;
-  int64_t repeats_;
-  Listener nobody_;
+  int64_t timed_until_;
+  Stopwatch clock_;
+  std::vector<double> seconds_;
+  std::optional<Profiler> profiler_;
+  std::vector<Profiler::Row> rows_;
+};
+
+struct Bench {
+  using Open = std::function<std::shared_ptr<const Model>(std::optional<int64_t> layers)>;
+
+  Json encode(Timer& timer) const {
+    Pipeline pipeline(open({}), place->placement, timer, {}, place->mesh);
+    return timer.of([&] { pipeline.encode(settings.prompt, settings); });
+  }
+
+  /// Each run is a step of a job.
+  Json denoise(Timer& timer) const {
+    Pipeline encoders(open(1), place->placement, timer);
+    const auto model = open({});
+    const Pipeline::Inputs inputs = sample_inputs(encoders, *model, settings);
+    Settings steps = settings;
+    steps.num_inference_steps = timer.runs();
+    steps.timesteps.clear();
+    const MemoryPlan::Work work{&steps, 1, inputs.image.latents.has_value(), false, budget, place->ranks_on_device};
+    const MemoryPlan plan = MemoryPlan::make(model, place->placement, work, place->mesh);
+    Pipeline pipeline(model, place->placement, timer, plan, place->mesh);
+    pipeline.denoise(steps, inputs);
+    Json result = timer.result();
+    result["resident_share"] = plan.resident_share;
+    result["parameter_memory_bytes"] = pipeline.totals().parameter_bytes;
+    return result;
+  }
+
+  Json decode(Timer& timer) const {
+    const auto model = open({});
+    Pipeline pipeline(model, place->placement, timer, {}, place->mesh);
+    const Shape shape = model->latent_shape(settings);
+    const Tensor stored =
+        model->to_stored(Tensor::from_host(Noise(settings.seed).draw(shape.count()), shape, *place->placement.device));
+    const Weight latents(stored.shape(), stored.to_host());
+    pipeline.decoder();
+    return timer.of([&] { pipeline.decode(latents, settings, [](auto /*frame*/) {}); });
+  }
+
+  Open open;
+  Settings settings;
+  const Place* place;
+  std::optional<size_t> budget;
 };
 
 void print_stage(std::string_view name, const Json& stage) {
@@ -154,7 +155,7 @@ void bench(const Arguments& arguments) {
     return is_random ? open_random_model(name, {.layers = layers}) : read_model(arguments, console);
   };
 
-  const std::map<std::string, Json (Bench::*)()> known{
+  const std::map<std::string, Json (Bench::*)(Timer&) const> known{
       {"encode", &Bench::encode}, {"denoise", &Bench::denoise}, {"decode", &Bench::decode}};
   const auto stages =
       arguments.has("stages") ? arguments.list("stages") : std::vector<std::string>{"denoise", "decode", "encode"};
@@ -162,36 +163,52 @@ void bench(const Arguments& arguments) {
     require_input(known.contains(stage), "--stages '{}' is unknown. Give any of encode, denoise and decode", stage);
   }
   const auto model = open({});
-  const Placement placement = read_placement(arguments);
-  const DeviceTraits& traits = placement.device->traits();
   Settings settings = model->defaults();
   settings.prompt = {sample_prompt(prompt_tokens)};
+  settings.guidance_scale = arguments.number("guidance_scale", 1);
+  settings.max_sequence_length = arguments.whole("max_sequence_length", settings.max_sequence_length);
+  const auto workload = [&](DType dtype) {
+    Settings sized = settings;
+    read_size(arguments, sized);
+    const auto blank = is_random ? open_random_model(name, {.is_blank = true}) : model;
+    return Workload::of(blank, model->fit(sized, console), dtype, model->image_use() == ImageUse::needed);
+  };
+  start_ranks_if_asked(arguments, workload);
+  const Place place = take_place(arguments, workload, console);
+  const Placement placement = place.placement;
+  const DeviceTraits& traits = placement.device->traits();
   if (traits.maps_weights && settings.num_frames > 17) {  // in host memory, the full size would take hours
     settings.width = 480;
     settings.height = 272;
     settings.num_frames = 17;
   }
   read_size(arguments, settings);
-  settings = model->fit(settings, console);
-  console.say(fmt::format("{}{} on {} ({}) in {}: {}x{}, {} frames; denoise is one pass", model->name(),
+  settings = with_shortcuts(arguments, *model, model->fit(settings, console), placement, place.mesh.degrees(), console);
+  console.say(fmt::format("{}{} on {} ({}) in {}: {}x{}, {} frames; denoise is one step of {}", model->name(),
                           is_random ? " with random weights" : "", traits.name, traits.description, placement.dtype,
-                          settings.width, settings.height, settings.num_frames));
+                          settings.width, settings.height, settings.num_frames,
+                          model->cfg_scale(settings, 0) == 1 ? "one pass" : "two passes"));
 
   Json json{{"model", name},
             {"random_weights", is_random},
             {"device", traits.name},
             {"hardware", traits.description},
             {"dtype", format_as(placement.dtype)},
+            {"ranks", place.mesh.world().size()},
             {"height", settings.height},
             {"layers", model->depth(0)},
             {"width", settings.width},
             {"num_frames", settings.num_frames}};
+  json.update(Json(settings.shortcuts));
+  const Bench bench{open, settings, &place, arguments.bytes("max_device_memory")};
+  const bool reports = place.mesh.world().rank() == 0;
   for (const std::string& stage : stages) {
-    json["stages"][stage] = std::invoke(known.at(stage), Bench(arguments, open, settings, placement));
+    Timer timer(arguments, *placement.device);
+    json["stages"][stage] = std::invoke(known.at(stage), bench, timer);
     placement.device->pool().trim();
-    if (!arguments.has("json")) print_stage(stage, json["stages"][stage]);
+    if (reports && !arguments.has("json")) print_stage(stage, json["stages"][stage]);
   }
-  if (arguments.has("json")) fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
+  if (reports && arguments.has("json")) fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
 }  // namespace
@@ -199,13 +216,15 @@ void bench(const Arguments& arguments) {
 Command bench_command() {
   return {.name = "bench",
           .help = "Time a real-size model on random weights, by stage and by op",
-          .flags = with_model_flags(with_shared_flags({
+          .flags = with_rank_flags(with_degree_flags(with_shortcut_flags(with_model_flags(with_shared_flags({
               {"model", "NAME", "wan-1.3b (the default), wan-14b, flux-dev, sd3-medium and others, or a folder"},
               {"stages", "STAGE", "Any of denoise, decode and encode; all by default", Flag::Takes::several},
               {"layers", "N", "Cuts each of a random model's stacks to this many blocks"},
               {"warmups", "N", "Runs of each stage that are not timed; 1 by default"},
               {"repeats", "N", "Timed runs, of which the median is shown; 3 by default"},
-          })),
+              {"guidance_scale", "X", "Above 1, a step has a pass with the negative prompt too"},
+              {"max_sequence_length", "N", "The tokens that the prompt is cut or padded to"},
+          }))))),
           .run = bench};
 }
 

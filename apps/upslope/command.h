@@ -52,6 +52,7 @@ Command generate_command();
 Command devices_command();
 Command bench_command();
 Command selftest_command();
+Command plan_command();
 
 /// `flags`, and then those that several commands share: the clip's size, and where it is computed.
 std::vector<Flag> with_shared_flags(std::vector<Flag> flags);

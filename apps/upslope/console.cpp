@@ -38,8 +38,9 @@ void Console::progress(Stage stage, double done, int64_t total) {
     stage_clock_ = {};
     ++rounds_[index];
   }
-  const bool is_per_prompt = prompts_ > 1 && stage >= Stage::denoise;
-  draw(fmt::format("{:<7}{}", stage_names[index], is_per_prompt ? fmt::format(" {}/{}", rounds_[index], prompts_) : ""),
+  const bool is_per_prompt = prompts_[index] > 1;
+  draw(fmt::format("{:<7}{}", stage_names[index],
+                   is_per_prompt ? fmt::format(" {}/{}", rounds_[index], prompts_[index]) : ""),
        done / static_cast<double>(total), fmt::format("{}/{} {}", static_cast<int64_t>(done), total, units[index]));
 }
 

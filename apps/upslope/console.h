@@ -25,7 +25,7 @@ class Console final : public Listener {
   void download(std::string_view file, uint64_t done, uint64_t total);
 
   /// With several prompts, the bars say which one is in hand.
-  void set_prompts(size_t count) { prompts_ = count; }
+  void set_prompts(int64_t denoised, int64_t decoded) { prompts_ = {1, 1, denoised, decoded}; }
 
  private:
   void draw(std::string_view label, double share, std::string_view counts);
@@ -36,7 +36,7 @@ class Console final : public Listener {
   Stopwatch stage_clock_;
   Stopwatch since_drawn_;
   std::string downloading_;
-  size_t prompts_ = 1;
+  std::array<int64_t, stage_names.size()> prompts_{};
   std::array<size_t, stage_names.size()> rounds_{};
 };
 

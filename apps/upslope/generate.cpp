@@ -5,7 +5,10 @@
 #include <cstring>
 #include <random>
 
+#include "degree_flags.h"
 #include "model_flags.h"
+#include "ranks.h"
+#include "shortcut_flags.h"
 #include "upslope/core/error.h"
 #include "upslope/io/json.h"
 #include "upslope/io/text/prompt.h"
@@ -154,42 +157,29 @@ void explain(const Job::Rescue& rescue, const Arguments& arguments, Console& con
                   rescue.latents.string(), model, for_shell(rescue.latents), for_shell(rescue.output)));
 }
 
-void generate(const Arguments& arguments) {
-  const Stopwatch clock;
-  Console console;
-  const auto model = read_model(arguments, console);
-  const Job::Plan plan = read_plan(arguments, *model, console);
-  const Placement placement = read_placement(arguments);
-  if (!arguments.has("model")) console.say(demo_notice);
-  console.say(describe(*model, plan.settings, placement));
-  console.set_prompts(plan.settings.prompt.size());
-  const double opening = clock.seconds();
-
-  Job job(model, placement, plan);
-  Job::Report report{};
-  try {
-    report = job.run(console);
-  } catch (const std::exception&) {
-    if (const auto& rescue = job.rescue()) explain(*rescue, arguments, console);
-    throw;
-  }
-  report.seconds[static_cast<size_t>(Stage::load)] += opening;
-
-  const std::vector<std::string> files(report.files.begin(), report.files.end());
-  const size_t peak = placement.device->peak_memory();
-  console.say(fmt::format("Wrote {} in {}; peak memory {}", fmt::join(files, ", "), duration_text(clock.seconds()),
-                          bytes_text(peak)));
-  if (!arguments.has("json")) return;
-
+Json summary(const Arguments& arguments, const Job::Plan& plan, const Place& place, const Job::Report& report) {
+  const Degrees& degrees = place.mesh.degrees();
   Json json = plan.settings;
   json.update({{"model", arguments.text("model", demo_folder())},
-               {"device", placement.device->name()},
-               {"dtype", format_as(placement.dtype)},
+               {"device", place.placement.device->name()},
+               {"dtype", format_as(place.placement.dtype)},
                {"output", plan.output.string()},
                {"output_type", plan.outputs_latents ? "latent" : "video"},
-               {"files", files},
-               {"ranks", 1},
-               {"peak_memory_bytes", peak}});
+               {"preset", arguments.text("preset", "exact")},
+               {"files", report.files},
+               {"ranks", degrees.ranks()},
+               {"data_parallel_degree", degrees.data},
+               {"use_cfg_parallel", degrees.cfg > 1},
+               {"tensor_parallel_degree", degrees.tensor},
+               {"ulysses_degree", degrees.ulysses},
+               {"ring_degree", degrees.ring},
+               {"pipefusion_parallel_degree", degrees.pipeline},
+               {"num_pipeline_patch", degrees.bands},
+               {"warmup_steps", degrees.warmup_steps},
+               {"passes", report.passes},
+               {"denoising_bytes_sent", report.step_bytes_sent},
+               {"parameter_memory_bytes", report.parameter_bytes},
+               {"peak_memory_bytes", report.peak_memory_bytes}});
   std::vector<std::string> files_given = replaceable_parts;
   files_given.emplace_back("image");
   for (const std::string& flag : files_given) {
@@ -201,6 +191,54 @@ void generate(const Arguments& arguments) {
   if (plan.max_device_memory) json["max_device_memory"] = *plan.max_device_memory;
   if (arguments.has("threads")) json["threads"] = arguments.whole("threads", 0);
   for (size_t i = 0; i < stage_names.size(); ++i) json["seconds"][stage_names[i]] = report.seconds[i];
+  return json;
+}
+
+void generate(const Arguments& arguments) {
+  const Stopwatch clock;
+  Console console;
+  std::shared_ptr<const Model> model;
+  Job::Plan plan;
+  const auto read_request = [&] {
+    model = read_model(arguments, console);
+    plan = read_plan(arguments, *model, console);
+  };
+  const auto workload = [&](DType dtype) {
+    if (!model) read_request();
+    return Workload::of(model, plan.settings, dtype, plan.image || model->image_use() == ImageUse::needed);
+  };
+  start_ranks_if_asked(arguments, workload);
+  read_request();
+  const Place place = take_place(arguments, workload, console);
+  const Degrees& degrees = place.mesh.degrees();
+  plan.ranks_on_device = place.ranks_on_device;
+  if (!plan.saved_latents)
+    plan.settings = with_shortcuts(arguments, *model, plan.settings, place.placement, degrees, console);
+  if (degrees.cfg > 1 && model->cfg_scale(plan.settings, 0) == 1) {
+    console.warn("--use_cfg_parallel leaves half of the ranks idle: this job has no pass with a negative prompt");
+  }
+  if (!arguments.has("model")) console.say(demo_notice);
+  console.say(describe(*model, plan.settings, place.placement));
+  console.set_prompts(divide_up(std::ssize(plan.settings.prompt), degrees.data), std::ssize(plan.settings.prompt));
+  const double opening = clock.seconds();
+
+  Job job(model, place.placement, plan, place.mesh);
+  Job::Report report;
+  try {
+    report = job.run(console);
+  } catch (const std::exception&) {
+    if (const auto& rescue = job.rescue()) explain(*rescue, arguments, console);
+    throw;
+  }
+  if (place.mesh.world().rank() > 0) return;
+  report.seconds[static_cast<size_t>(Stage::load)] += opening;
+
+  const std::vector<std::string> files(report.files.begin(), report.files.end());
+  console.say(fmt::format("Wrote {} in {}; parameter memory {}, peak memory {}{}", fmt::join(files, ", "),
+                          duration_text(clock.seconds()), bytes_text(report.parameter_bytes),
+                          bytes_text(report.peak_memory_bytes), degrees.ranks() > 1 ? " on the fullest rank" : ""));
+  if (!arguments.has("json")) return;
+  Json json = summary(arguments, plan, place, report);
   json["seconds"]["total"] = clock.seconds();
   fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
@@ -210,7 +248,7 @@ void generate(const Arguments& arguments) {
 Command generate_command() {
   return {.name = "generate",
           .help = "Make a video or a picture from a prompt. Settings that are left out take the model's defaults",
-          .flags = with_model_flags(with_shared_flags({
+          .flags = with_rank_flags(with_degree_flags(with_shortcut_flags(with_model_flags(with_shared_flags({
               {"prompt", "TEXT", "What to show. Several prompts make several clips", Flag::Takes::several},
               {"prompt_file", "FILE", "A UTF-8 text file with a prompt on each line"},
               {"negative_prompt", "TEXT", "What to steer away from"},
@@ -230,7 +268,9 @@ Command generate_command() {
               {"flow_shift", "X", "Higher values spend more of the steps at high noise"},
               {"max_sequence_length", "N", "The tokens that a prompt is cut or padded to"},
               {"fps", "N", "Frames a second in the output"},
-          })),
+              {"no_use_resolution_binning", "", "xDiT's; sizes are never binned", Flag::Takes::nothing},
+              {"use_parallel_vae", "", "xDiT's; all ranks always share the decoding", Flag::Takes::nothing},
+          }))))),
           .run = generate};
 }
 

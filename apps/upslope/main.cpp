@@ -8,6 +8,7 @@
 #include "ranks.h"
 #include "upslope/core/build_id.h"
 #include "upslope/core/interrupt.h"
+#include "xdit_flags.h"
 
 namespace upslope::cli {
 namespace {
@@ -54,6 +55,7 @@ std::vector<std::string> prepare(std::span<char*> words, const std::vector<Comma
       needs_value = flag->takes != Flag::Takes::nothing && equals == std::string::npos;
       open = flag;
     } else {
+      if (!needs_value) refuse_xdit_flag(name);
       const bool is_further_value = open != flags.end() && open->takes == Flag::Takes::several && name.empty();
       prepared.push_back(needs_value || is_further_value ? guard + word : word);
       if (!needs_value && !is_further_value) open = flags.end();
@@ -89,8 +91,10 @@ Arguments arguments_of(const CLI::App& parser, const Command& command) {
 }
 
 void run(std::span<char*> words) {
-  const std::vector<Command> commands{generate_command(), devices_command(), bench_command(), selftest_command()};
-  CLI::App app("Upslope generates video with diffusion transformers, on whatever device you have.", "upslope");
+  const std::vector<Command> commands{generate_command(), devices_command(), bench_command(), plan_command(),
+                                      selftest_command()};
+  CLI::App app("Upslope generates video and pictures with diffusion transformers, on whatever device you have.",
+               "upslope");
   app.set_version_flag("--version", "upslope " UPSLOPE_VERSION);
   app.require_subcommand(0, 1);
   for (const Command& command : commands) add_command(app, command);

@@ -7,11 +7,13 @@
 #include "sample_inputs.h"
 #include "selftest_ranks.h"
 #include "upslope/core/build_id.h"
+#include "upslope/core/copy.h"
 #include "upslope/core/cross_check.h"
 #include "upslope/core/platform.h"
 #include "upslope/io/json.h"
 #include "upslope/models/registry.h"
 #include "upslope/nn/matrix.h"
+#include "upslope/ops/quantized.h"
 #include "upslope/pipelines/noise.h"
 
 namespace upslope::cli {
@@ -37,6 +39,16 @@ void run_stages(const std::shared_ptr<const Model>& model, Placement placement, 
   }
   Pipeline pipeline(model, placement, nobody);
   check.watch([&] { pipeline.denoise(settings, sample_inputs(pipeline, *model, settings)); }, composed);
+  if (is_video && !composed) {
+    Settings lossy = settings;
+    lossy.shortcuts = {.attention_bits = 8, .attention_share = 0.3};
+    for (const DType type : {DType::i8, DType::fp8}) {
+      if (!can_quantize(placement, type)) continue;
+      lossy.shortcuts.quantize = type;
+      lossy.num_inference_steps = 1;
+      check.watch([&] { pipeline.denoise(lossy, sample_inputs(pipeline, *model, lossy)); }, false);
+    }
+  }
   pipeline.unload_transformer();
 
   settings.num_frames = is_video ? 5 : 1;
@@ -44,7 +56,7 @@ void run_stages(const std::shared_ptr<const Model>& model, Placement placement, 
   check.watch(
       [&] {
         pipeline.decoder().decode(Tensor::from_host(Noise(0).draw(shape.count()), shape, *placement.device),
-                                  [](const Tensor& /*frame*/) {});
+                                  Mesh().world(), [](const Tensor& /*frame*/) {});
       },
       composed);
 }
@@ -58,6 +70,17 @@ void unpack_every_encoding(Placement placement) {
     std::vector<std::byte> bytes(shape.count() / block.values * block.bytes);
     for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<std::byte>((i * 37 % 251) & 0xafU);
     nn::Matrix(Weight(shape, encoding, bytes.data(), std::make_shared<HostMemory>(), {0.5F}), placement).values();
+  }
+}
+
+/// A small model has too few tokens for a device to offer this.
+void attend_to_few_blocks(Placement placement) {
+  const Shape shape{3, 2100, 1, 128};
+  const auto [q, k, v] =
+      cast(Tensor::from_host(Noise(0).draw(shape.count()), shape, *placement.device), placement.dtype).chunk<3>(0);
+  for (const bool eight_bit : {false, true}) {
+    const AttentionLoss loss{eight_bit, 0.2F};
+    if (loss_taken(loss, placement, shape[1], shape[3]).eight_bit == eight_bit) lossy_attention(q, k, v, loss);
   }
 }
 
@@ -102,6 +125,7 @@ void selftest(const Arguments& arguments) {
   CrossCheck check(open_device("cpu"));
   const std::array types{DType::f32, DType::bf16, DType::f16};
   for (const DType dtype : types) check.watch([&] { unpack_every_encoding({&device, dtype}); }, false);
+  check.watch([&] { attend_to_few_blocks({&device, DType::bf16}); }, false);
   for (const std::string& name : names) {
     const auto model =
         open_random_model(name, {.layers = 2});  // the first and the last layer have every shape of a stack

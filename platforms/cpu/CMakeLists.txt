@@ -1,3 +1,5 @@
+upslope_add_hardware(cpu)
+
 find_package(dnnl 3 CONFIG REQUIRED)
 find_package(hwy 1.2 CONFIG REQUIRED)
 

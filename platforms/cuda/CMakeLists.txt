@@ -1,3 +1,5 @@
+upslope_add_hardware(cuda)
+
 set(UPSLOPE_CUDA AUTO CACHE STRING "Build the cuda platform: ON, OFF, or AUTO for where its libraries are")
 set(UPSLOPE_CUDA_ARCHITECTURES 80 CACHE STRING "What the portable kernels are compiled for; 80 runs on every later card too")
 if(NOT UPSLOPE_CUDA)

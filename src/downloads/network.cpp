@@ -153,5 +153,5 @@ std::unique_ptr<Digest> digest(const char* algorithm) { return std::make_unique<
 }  // namespace
 }  // namespace upslope
 
-extern "C" [[gnu::visibility("default")]] const upslope::Network upslope_network{
+extern "C" [[gnu::visibility("default")]] const upslope::HttpModule upslope_network{
     .build_id = UPSLOPE_BUILD_ID, .get = upslope::get, .digest = upslope::digest};

@@ -70,6 +70,14 @@ TEST_F(BadInput, Flags) {
                                               {"--output_type", "jpeg"},
                                               {"--device", "cpu:3"},
                                               {"--device", "tpu"},
+                                              {"--preset", "quick"},
+                                              {"--quantize", "fp8"},
+                                              {"--attention_bits", "4"},
+                                              {"--attention_share", "0"},
+                                              {"--computed_share", "nan"},
+                                              {"--cache_threshold", "0.1"},
+                                              {"--negative_every", "0"},
+                                              {"--ring_degree", "0"},
                                               {"--hub", "nowhere"},
                                               {"--image", "photo.png"},
                                               {"--max_device_memory", "lots"},
@@ -88,6 +96,8 @@ TEST_F(BadInput, Flags) {
                  {"--num_frames 81", "the limit is 1048576"});
   expect_refusal({"--prompt", "caf\xe9"}, {"--prompt", "UTF-8"});
   expect_refusal({"--frames", "3"}, {"--frames", "upslope generate --help"});
+  expect_refusal({"--use-torch-compile"}, {"--use_torch_compile", "xDiT"});
+  expect_refusal({"--use_fbcache", "--use_teacache"}, {"--use_fbcache", "one of them"});
   expect_refusal({"--height", "--width", "32"}, {"--height"});
   expect_refusal({"--output_type", "latent", "--output", "output.mp4"}, {"--output", ".safetensors"});
   expect_refusal({"--from_latents", "a.safetensors"}, {"--prompt", "--from_latents"});

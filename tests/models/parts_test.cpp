@@ -1,6 +1,7 @@
 #include "support/models.h"
 #include "upslope/io/checkpoint.h"
 #include "upslope/models/t5/encoder.h"
+#include "upslope/nn/patches.h"
 #include "upslope/pipelines/runner.h"
 
 namespace upslope::test {
@@ -49,10 +50,11 @@ TEST_P(ModelParts, TransformerEqualsDiffusers) {
   for_each_wan([&](Pipeline& pipeline, const Stored& stored) {
     const Tensor latents = stored.tensor("latents", device());
     const std::array timesteps{999.0F, 637.0F};
-    LocalAttention attention;
-    const Network::Task task{{stored.tensor("text", device())}, {}, latents.shape(), timesteps, 1, 512, &attention};
-    Runner runner(pipeline.network(0).bind(task), {});
-    EXPECT_TRUE(stored.matches("transformer", values_of(runner.velocity(latents, 1)), dtype(), part_bound));
+    const Network::Task task{{stored.tensor("text", device())}, {}, latents.shape(), timesteps, 1, 512};
+    const Mesh alone;
+    Runner runner(pipeline.network(0).bind(task), alone, {});
+    const Tensor velocity = nn::from_patches(runner.run(nn::to_patches(latents, 2), 1, all_bands), latents.shape(), 2);
+    EXPECT_TRUE(stored.matches("transformer", values_of(velocity), dtype(), part_bound));
   });
 }
 
@@ -71,7 +73,7 @@ TEST_P(ModelParts, DecodeMemoryDoesNotGrowWithTheFrames) {
     const Tensor latents = random_f32({1, 16, latent_frames, 2, 2});
     const size_t before = device().pool().statistics().in_use;
     device().pool().reset_peak();
-    pipeline.decoder().decode(latents, [](const Tensor& /*frame*/) {});
+    pipeline.decoder().decode(latents, Mesh().world(), [](const Tensor& /*frame*/) {});
     return device().pool().statistics().peak_in_use - before;
   };
   EXPECT_EQ(peak_for(12), peak_for(4));

@@ -34,6 +34,7 @@ TEST_P(Fitting, StreamedBlocksAndReplayedGraphsChangeNothing) {
     EXPECT_EQ(latents_with(name, {.resident_share = 0}), resident);
     EXPECT_EQ(latents_with(name, {.resident_share = 0.5}), resident);
     EXPECT_EQ(latents_with(name, {.replays = true}), resident);
+    EXPECT_EQ(latents_with(name, {.replays = true, .side_by_side = true}), resident);
   }
 }
 
@@ -51,7 +52,7 @@ TEST_P(Fitting, EveryCellOfATiledDecodeComesFromItsTiles) {
     Exact most(tiled.size(), -1);
     for (const nn::Tile& tile : nn::cover(9, 13, side)) {
       const Tensor part = latents.narrow(3, tile.top, tile.height).narrow(4, tile.left, tile.width);
-      pipeline.decoder().decode(part, [&](const Tensor& frame) {
+      pipeline.decoder().decode(part, Mesh().world(), [&](const Tensor& frame) {
         const Exact pixels = values_of(frame);
         const int64_t row = 3 * frame.size(1);
         for (int64_t i = 0; i < std::ssize(pixels); ++i) {
@@ -90,7 +91,7 @@ TEST_F(RealSizePlan, StreamsAndTilesOnlyWhereItMust) {
 
   const MemoryPlan tight = plan_for("wan-14b", 16);
   EXPECT_GT(tight.resident_share, 0.2);
-  EXPECT_LE(tight.bytes.weights + tight.bytes.steps + tight.bytes.streaming, size_t{16} << 30);
+  EXPECT_LE(tight.bytes.weights + tight.bytes.steps + tight.bytes.on_copy_stream, size_t{16} << 30);
 
   const MemoryPlan tiled = plan_for("flux-schnell", 2);
   EXPECT_LT(tiled.decoder_tile, 128);

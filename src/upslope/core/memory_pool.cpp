@@ -33,7 +33,7 @@ MemoryPool::~MemoryPool() {
 
 void* MemoryPool::allocate(size_t bytes, Stream& stream) {
   const std::scoped_lock lock(mutex_);
-  collect_waiting();
+  if (reach_ == nullptr) collect_waiting();  // a capture may ask nothing of events
   const size_t size = rounded(source_->padded(std::max<size_t>(bytes, 1)), caching_ ? MemorySource::alignment : 1);
   const bool small = size <= largest_small_block;
 
@@ -147,7 +147,7 @@ void* MemoryPool::take_from_source(size_t size) {
   try {
     return source_->allocate(size);
   } catch (const OutOfMemory&) {
-    release_free_segments();
+    if (reach_ == nullptr) release_free_segments();  // or a graph could lose its temporaries
   }
   try {
     return source_->allocate(size);

@@ -16,7 +16,7 @@ class Addresses final : public MemorySource {
     return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
   }
   void release(void* /*data*/) noexcept override {}
-  size_t free_bytes() override { return SIZE_MAX; }
+  size_t free_bytes() override { return size_t{1} << 50; }
   size_t peak_bytes() override { return 0; }
 
  private:

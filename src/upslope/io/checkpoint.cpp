@@ -9,7 +9,7 @@
 namespace upslope {
 namespace {
 
-void require_finite_values(const Piece& piece) {
+void require_finite_values(const StoredRows& piece) {
   require_input(piece.weight(piece.shape.rank() == 0 ? Shape{1} : piece.shape).is_finite(),
                 "{} in {} holds a NaN or an infinity. Download or convert it again", piece.tensor.name,
                 piece.tensor.file);
@@ -25,7 +25,7 @@ Weight Checkpoint::take(const std::string& name, const Shape& shape) {
   require_input(found != weights_.end(),
                 "{} asks for {} {}, which the weights lack. Use the config and the weights of one model", config_, name,
                 shape);
-  const Piece& stored = found->second.base;
+  const StoredRows& stored = found->second.base;
   require_input(stored.fits(shape), "{} in {} is {}, but {} asks for {}. Use the config and the weights of one model",
                 name, stored.tensor.file, stored.shape, config_, shape);
   taken_.insert(name);
@@ -51,7 +51,7 @@ void Checkpoint::require_finite() const {
     require_finite_values(weight.base);
     for (const PartWeight::Update& update : weight.updates) {
       require_finite_values(update.up);
-      if (update.down) require_finite_values(Piece(*update.down));
+      if (update.down) require_finite_values(StoredRows(*update.down));
     }
   }
 }

@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <cmath>
+#include <thread>
 
 #include "upslope/core/error.h"
 #include "upslope/core/interrupt.h"
@@ -12,7 +13,8 @@ namespace upslope {
 namespace {
 
 struct Values final : HostMemory {
-  std::vector<uint16_t> bits;
+  explicit Values(int64_t count) : bits(new uint16_t[count]) {}
+  std::unique_ptr<uint16_t[]> bits;  // NOLINT(modernize-avoid-c-arrays): a vector would write it all twice
 };
 
 Weight blank(const Shape& shape) {
@@ -33,15 +35,22 @@ Weight RandomWeights::take(const std::string& name, const Shape& shape) {
   const int64_t inputs = shape.rank() == 1 || is_norm ? shape[0] : shape.without(0).count();
   const float step = 0x1p-31F / std::sqrt(static_cast<float>(inputs));
 
-  const auto values = std::make_shared<Values>();
-  values->bits.resize(static_cast<size_t>(shape.count()));
-  uint64_t state = std::hash<std::string>()(name);
-  for (uint16_t& bits : values->bits) {
-    state = (state * 6364136223846793005U) + 1442695040888963407U;  // <random> would take minutes over 14B values
-    const float value = centre + (step * static_cast<float>(static_cast<int32_t>(state >> 32)));
-    bits = static_cast<uint16_t>(std::bit_cast<uint32_t>(value) >> 16);
+  const auto values = std::make_shared<Values>(shape.count());
+  constexpr int64_t run = int64_t{1} << 22;
+  const auto draw = [&](int64_t first) {
+    uint64_t state = std::hash<std::string>()(name + std::to_string(first));
+    for (uint16_t& bits : std::span(&values->bits[first], std::min(run, shape.count() - first))) {
+      state = (state * 6364136223846793005U) + 1442695040888963407U;  // <random> would take minutes over 14B values
+      const float value = centre + (step * static_cast<float>(static_cast<int32_t>(state >> 32)));
+      bits = static_cast<uint16_t>(std::bit_cast<uint32_t>(value) >> 16);
+    }
+  };
+  {
+    std::vector<std::jthread> others;
+    for (int64_t first = run; first < shape.count(); first += run) others.emplace_back(draw, first);
+    draw(0);
   }
-  const Weight weight({shape, DType::bf16}, reinterpret_cast<const std::byte*>(values->bits.data()), values);
+  const Weight weight({shape, DType::bf16}, reinterpret_cast<const std::byte*>(values->bits.get()), values);
   return drawn_.emplace(name, weight).first->second;
 }
 

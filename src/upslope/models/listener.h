@@ -16,6 +16,8 @@ class Listener {
   virtual ~Listener() = default;
   /// `done` of the stage's `total` steps, frames or layers are finished. A stage opens with 0 and closes with `total`.
   virtual void progress(Stage /*stage*/, double /*done*/, int64_t /*total*/) {}
+  /// Called before the first denoising step, with 0, and as the device finishes each.
+  virtual void steps_done(int64_t /*count*/) {}
   virtual void note(std::string_view /*message*/) {}
   virtual void warn(std::string_view /*message*/) {}
 };

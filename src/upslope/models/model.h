@@ -28,6 +28,13 @@ struct Geometry {
   int64_t temporal_scale;  // frames from each latent frame but the first; 0 for a model of pictures
   int64_t patch;           // latents along a side of one token
   int64_t most_patches;    // along any axis
+  int64_t head_dim;
+};
+
+/// How TeaCache (Liu et al. 2024) turns the change in a Denoiser's signal into the change in its result.
+struct TeaCacheFit {
+  std::vector<double> polynomial{1, 0};  // the highest power first
+  double threshold = 0.1;
 };
 
 enum class ImageUse : uint8_t { none, optional, needed };
@@ -68,6 +75,7 @@ class Model {
   virtual size_t expert_at(float /*timestep*/) const { return 0; }
   /// The weight of the prompt against the negative prompt. At 1 a step is one pass.
   virtual double cfg_scale(const Settings& settings, size_t expert) const;
+  virtual TeaCacheFit teacache() const { return {}; }
   virtual int64_t depth(size_t expert) const = 0;
   virtual std::unique_ptr<Network> load(size_t expert, const nn::Parameters& parameters,
                                         nn::Residency& residency) const = 0;

@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 
+#include "upslope/core/communicator.h"
 #include "upslope/parallel/attention_strategy.h"
 
 namespace upslope {
@@ -19,19 +20,28 @@ struct Encoded {
 
 /// A transformer that is set up for one prompt, size and list of timesteps. It predicts the latents' velocity through
 /// an embedding, a stack of blocks and a head, and has no loop of its own.
+///
+/// Each call is for one piece of the sequence. `patches` are the latents of the piece's image tokens, in fp32, as
+/// nn::to_patches lays them out; x is [1, the piece's tokens, width].
 class Denoiser {
  public:
   virtual ~Denoiser() = default;
 
   virtual int64_t depth() const = 0;
+  virtual int64_t width() const = 0;
+  virtual TokenCounts tokens() const = 0;
+
   /// All that differs from step to step, beside the latents.
-  virtual Tensor time(int64_t step) const = 0;
-  /// [1, tokens, width]
-  virtual Tensor embed(const Tensor& latents) const = 0;
-  virtual Tensor block(int64_t index, const Tensor& x, const Tensor& time) const = 0;
-  virtual Tensor head(const Tensor& x, const Tensor& time) const = 0;
-  /// The latents with whatever is given, and so not denoised, put back.
-  virtual Tensor with_given(const Tensor& latents) const { return latents; }
+  virtual Tensor time(int64_t step, const Piece& piece) const = 0;
+  virtual Tensor embed(const Tensor& patches, const Piece& piece) const = 0;
+  virtual Tensor block(int64_t index, const Tensor& x, const Tensor& time, const Piece& piece) const = 0;
+  /// The velocity, laid out as `patches`.
+  virtual Tensor head(const Tensor& x, const Tensor& time, const Piece& piece) const = 0;
+
+  /// What TeaCache watches for change, from what embed() gave.
+  virtual Tensor signal(int64_t step, const Tensor& x, const Piece& piece) const = 0;
+  /// The patches with whatever is given, and so not denoised, put back.
+  virtual Tensor with_given(const Tensor& patches, const Piece& /*piece*/) const { return patches; }
 };
 
 /// A transformer's weights on a device.
@@ -45,7 +55,6 @@ class Network {
     std::span<const float> timesteps;
     double guidance_scale;
     int64_t max_sequence_length;
-    AttentionStrategy* attention;
   };
 
   virtual ~Network() = default;
@@ -59,8 +68,9 @@ class Decoder {
   using OnFrame = std::function<void(const Tensor&)>;
 
   virtual ~Decoder() = default;
-  /// Hands over each fp32 frame [height, width, 3], from 0 to 1, as soon as its work is queued.
-  virtual void decode(const Tensor& latents, const OnFrame& on_frame) const = 0;
+  /// Hands over each fp32 frame [height, width, 3], from 0 to 1, as soon as its work is queued. Each rank of `group`
+  /// makes the rows of its share of the latents' rows.
+  virtual void decode(const Tensor& latents, Communicator& group, const OnFrame& on_frame) const = 0;
 };
 
 }  // namespace upslope

@@ -2,18 +2,12 @@
 
 #include <algorithm>
 
-#include "upslope/core/error.h"
 #include "upslope/io/json.h"
 #include "upslope/io/text/prompt.h"
+#include "upslope/models/limits.h"
 
 namespace upslope {
 namespace {
-
-template <class T>
-void require_between(std::string_view flag, T value, T least, T most) {
-  require_input(value >= least && value <= most, "--{} {} is out of range. Give a number from {} to {}", flag, value,
-                least, most);
-}
 
 /// Calls visit(name, value) for each setting that JSON holds as it is.
 template <class SettingsType, class Visit>
@@ -69,9 +63,11 @@ void Settings::require_within_limits() const {
                 "--timesteps gives {} steps, but --num_inference_steps is {}. Leave that flag out", timesteps.size(),
                 num_inference_steps);
   require_between<int64_t>("max_sequence_length", max_sequence_length, 1, 2048);
+  shortcuts.require_within_limits();
 }
 
 void to_json(Json& json, const Settings& settings) {
+  json = settings.shortcuts;
   json["prompt"] = settings.prompt.size() == 1 ? Json(settings.prompt[0]) : Json(settings.prompt);
   json["sampler"] = format_as(settings.sampler);
   for_each_plain_setting(settings, [&](const char* name, const auto& value) { json[name] = value; });
@@ -82,6 +78,7 @@ void to_json(Json& json, const Settings& settings) {
 }
 
 void from_json(const Json& json, Settings& settings) {
+  json.get_to(settings.shortcuts);
   if (const auto prompt = json.find("prompt"); prompt != json.end()) {
     settings.prompt = (prompt->is_array() ? *prompt : Json::array({*prompt})).get<std::vector<std::string>>();
   }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "upslope/models/sampler_config.h"
+#include "upslope/models/shortcuts.h"
 
 namespace upslope {
 
@@ -27,6 +28,7 @@ struct Settings {
   Solver sampler = Solver::unipc;
   std::vector<float> timesteps{};  // in place of the sampler's own
   int64_t max_sequence_length = 512;
+  Shortcuts shortcuts{};
 
   /// The job of prompts `first` to `first + count` alone.
   Settings part(size_t first, size_t count) const;

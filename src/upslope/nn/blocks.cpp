@@ -4,12 +4,18 @@
 
 namespace upslope::nn {
 
+Parameters Residency::for_blocks(const Parameters& all, bool rarely_used) const {
+  const Parameters own = options_.group == nullptr ? all : all.shared_among(*options_.group);
+  return rarely_used ? own : own.quantized(options_.quantized);
+}
+
 bool Residency::keeps(int64_t index) const {
-  return std::ceil(static_cast<double>(index + 1) * share_) > std::ceil(static_cast<double>(index) * share_);
+  const double share = options_.share;
+  return std::ceil(static_cast<double>(index + 1) * share) > std::ceil(static_cast<double>(index) * share);
 }
 
 void Residency::count_block() const {
-  if (on_block_) on_block_();
+  if (options_.on_block) options_.on_block();
 }
 
 const void* Residency::fetch(Device& device, const std::function<std::shared_ptr<const void>()>& make) {

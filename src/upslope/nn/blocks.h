@@ -9,15 +9,24 @@
 
 namespace upslope::nn {
 
-/// Which of a network's blocks live on the device. The others are loaded for each use, on the copy stream. The host
-/// runs ahead of the device, so that load hides behind the blocks before it.
+/// Which of a network's blocks a rank has, and in what form. Those that do not stay on the device are loaded for each
+/// use, on the copy stream. The host runs ahead of the device, so that load hides behind the blocks before it.
 class Residency {
  public:
-  /// `on_block` is called as each block is first made or passed over.
-  explicit Residency(double share = 1, std::function<void()> on_block = nullptr)
-      : share_(share), on_block_(std::move(on_block)) {}
+  struct Options {
+    double share = 1;               // that stays on the device
+    Range stage{0, INT64_MAX};      // the rank's blocks
+    Communicator* group = nullptr;  // that each of them is dealt out among
+    std::optional<DType> quantized{};
+    std::function<void()> on_block = nullptr;  // called as each is first made or passed over
+  };
 
-  bool keeps_all() const { return share_ >= 1; }
+  explicit Residency(Options options) : options_(std::move(options)) {}
+
+  bool has(int64_t index) const { return options_.stage.contains(index); }
+  /// `all`, as a block is to be made from it.
+  Parameters for_blocks(const Parameters& all, bool rarely_used) const;
+  bool keeps_all() const { return options_.share >= 1; }
   /// The kept ones are spread evenly, from the first on.
   bool keeps(int64_t index) const;
   void count_block() const;
@@ -26,8 +35,7 @@ class Residency {
   const void* fetch(Device& device, const std::function<std::shared_ptr<const void>()>& make);
 
  private:
-  double share_;
-  std::function<void()> on_block_;
+  Options options_;
   std::array<std::shared_ptr<const void>, 2> fetched_;  // the older first
   std::unique_ptr<Event> older_done_;
 };
@@ -37,17 +45,23 @@ class Blocks {
  public:
   using Make = std::function<Block(const Parameters& all, int64_t index)>;
 
-  /// Blocks that are `rarely_used` give up their room to others.
-  Blocks(Parameters all, int64_t count, Make make, Residency& residency, bool rarely_used = false)
-      : all_(std::move(all)), make_(std::move(make)), residency_(&residency) {
-    for (int64_t i = 0; i < count; ++i) {
-      const bool stays = rarely_used ? residency.keeps_all() : residency.keeps(i);
+  /// `places` are theirs among all the network's blocks, though here they count from 0. Those that are `rarely_used`
+  /// give up their room to others, and are never quantised.
+  Blocks(const Parameters& all, Range places, Make make, Residency& residency, bool rarely_used = false)
+      : all_(residency.for_blocks(all, rarely_used)),
+        first_(places.first),
+        make_(std::move(make)),
+        residency_(&residency) {
+    for (int64_t i = 0; i < places.count; ++i) {
+      const bool stays = has(i) && (rarely_used ? residency.keeps_all() : residency.keeps(i));
       kept_.push_back(stays ? std::make_unique<Block>(make_(all_, i)) : nullptr);
       if (!rarely_used) residency.count_block();
     }
   }
 
   int64_t size() const { return std::ssize(kept_); }
+  bool has(int64_t index) const { return residency_->has(first_ + index); }
+  Communicator* group() const { return all_.group(); }
 
   /// Queue all of its work before asking for another.
   const Block& operator[](int64_t index) const {
@@ -58,6 +72,7 @@ class Blocks {
 
  private:
   Parameters all_;
+  int64_t first_;
   Make make_;
   Residency* residency_;
   std::vector<std::unique_ptr<const Block>> kept_;

@@ -1,19 +1,65 @@
 #include "upslope/nn/linear.h"
 
+#include "upslope/core/copy.h"
+#include "upslope/nn/columns.h"
+#include "upslope/ops/elementwise.h"
+
 namespace upslope::nn {
 
 Linear::Linear(std::span<const Parameters> layers, const LinearShape& shape) {
+  const Parameters& first = layers[0];
+  if (!shape.own_inputs.empty()) sums_over_ = first.group();
+  const Range rows = shape.own_outputs.value_or(Range{0, shape.out});
+  out_ = rows.count * std::ssize(layers);
   Shape stored{shape.out, shape.in};
   for (const int64_t size : shape.kernel) stored.push_back(size);
 
   std::vector<Weight> weights;
   std::vector<Weight> biases;
   for (const Parameters& layer : layers) {
-    weights.push_back(layer.weight("weight", stored).with_row_shape({shape.in * shape.kernel.count()}));
-    if (shape.bias) biases.push_back(layer.weight("bias", {shape.out}));
+    const Weight whole = layer.weight("weight", stored).with_row_shape({shape.in * shape.kernel.count()});
+    weights.push_back(whole.rows(rows.first, rows.count));
+    if (shape.bias) biases.push_back(layer.weight("bias", {shape.out}).rows(rows.first, rows.count));
   }
-  weight_ = Matrix(Weight::stack(weights), layers[0].placement());
-  if (shape.bias) bias_ = layers[0].prepare(Weight::stack(biases), WeightUse::bias);
+  const auto is_empty = [](const Range& range) { return range.count == 0; };
+  if (out_ == 0 || (sums_over_ != nullptr && std::ranges::all_of(shape.own_inputs, is_empty))) return;
+
+  Weight weight = Weight::stack(weights);
+  if (sums_over_ != nullptr) weight = columns_of(weight, shape.own_inputs, first.device());
+  Matrix matrix(weight, first.placement());
+  if (const auto type = first.quantized_type(); type && fits_quantized(weight.shape()[1], out_)) {
+    quantized_ = quantize(cast(matrix.values(), first.dtype()), *type);
+    first.count_kept(quantized_.values.bytes());
+    for (const Weight::Slice& slice : weight.slices()) slice.memory->evict(slice.bytes);
+  } else {
+    first.count_kept(matrix.bytes());
+    weight_ = std::move(matrix);
+  }
+  if (shape.bias && (sums_over_ == nullptr || sums_over_->rank() == 0)) {
+    bias_ = first.prepare(Weight::stack(biases), WeightUse::bias);
+  }
+}
+
+Tensor Linear::zeros_for(const Operand& x) const {
+  return zeros({x.like().shape().with(-1, out_), x.like().dtype()}, x.like().device());
+}
+
+Tensor Linear::product(const Operand& x, const Epilogue& epilogue) const {
+  if (const Tensor& values = quantized_.values) {
+    return linear(x.quantized(values.dtype()), quantized_, bias_, epilogue, x.like().dtype());
+  }
+  return weight_ ? linear(x.plain(), weight_->values(), bias_, epilogue) : zeros_for(x);
+}
+
+Tensor Linear::operator()(const Operand& x, const Epilogue& epilogue) const {
+  if (sums_over_ == nullptr) return product(x, epilogue);
+  // The residual is added last, so that it is rounded only once.
+  Tensor sum = product(x, {.gate = epilogue.gate, .residual = epilogue.gate ? zeros_for(x) : Tensor()});
+  sums_over_->all_reduce(sum).wait();
+  if (epilogue.residual) sum = epilogue.residual + sum;
+  if (!epilogue.into) return sum;
+  copy(sum, epilogue.into);
+  return epilogue.into;
 }
 
 }  // namespace upslope::nn

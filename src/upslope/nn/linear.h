@@ -1,10 +1,12 @@
 #pragma once
 
 #include <array>
+#include <numeric>
 #include <span>
 #include <vector>
 
 #include "upslope/nn/matrix.h"
+#include "upslope/nn/operand.h"
 #include "upslope/nn/parameters.h"
 #include "upslope/ops/linear.h"
 
@@ -15,6 +17,10 @@ struct LinearShape {
   int64_t out;
   bool bias = true;
   Shape kernel{};  // trailing axes of the stored weight, where it is a convolution that only mixes whole patches
+  /// A rank of a tensor-parallel group has these outputs alone, or is given these inputs alone. In that case the
+  /// group's products are summed, and there can be no activation.
+  std::optional<Range> own_outputs{};
+  std::vector<Range> own_inputs{};
 };
 
 class Linear {
@@ -23,14 +29,23 @@ class Linear {
   /// The outputs of several layers of one shape, side by side.
   Linear(std::span<const Parameters> layers, const LinearShape& shape);
 
-  Tensor operator()(const Tensor& x, const Epilogue& epilogue = {}) const {
-    return linear(x, weight_.values(), bias_, epilogue);
-  }
+  Tensor operator()(const Operand& x, const Epilogue& epilogue = {}) const;
 
  private:
-  Matrix weight_;
+  Tensor zeros_for(const Operand& x) const;
+  Tensor product(const Operand& x, const Epilogue& epilogue) const;
+
+  int64_t out_ = 0;
+  std::optional<Matrix> weight_;  // or else the next, unless this rank's share is empty
+  Quantized quantized_;
   Tensor bias_;
+  Communicator* sums_over_ = nullptr;
 };
+
+/// This rank's share of a feed-forward's hidden channels. The cuts spare 8-bit rows and most packed blocks.
+inline Range hidden_share(const Parameters& parameters, int64_t hidden) {
+  return parameters.share(hidden, std::gcd(hidden, int64_t{32}));
+}
 
 /// Several projections of one input: a single product, unless fusing the weights would copy them out of their file.
 template <size_t Count>
@@ -44,7 +59,7 @@ class Projections {
     }
   }
 
-  std::array<Tensor, Count> operator()(const Tensor& x) const {
+  std::array<Tensor, Count> operator()(const Operand& x) const {
     if (products_.size() == 1) return products_[0](x).template chunk<Count>(-1);
     std::array<Tensor, Count> outputs;
     for (size_t i = 0; i < Count; ++i) outputs[i] = products_[i](x);
@@ -52,7 +67,7 @@ class Projections {
   }
 
   /// The same, written side by side to `place`.
-  void operator()(const Tensor& x, const Tensor& place) const {
+  void operator()(const Operand& x, const Tensor& place) const {
     const int64_t width = place.size(-1) / std::ssize(products_);
     for (int64_t i = 0; i < std::ssize(products_); ++i) products_[i](x, {.into = place.narrow(-1, i * width, width)});
   }
@@ -75,12 +90,13 @@ class Mlp {
   /// diffusers' FeedForward.
   static Mlp feed_forward(const Parameters& parameters, int64_t in, int64_t hidden, Activation activation,
                           int64_t out) {
-    return {{parameters / "net.0.proj", {.in = in, .out = hidden}},
+    const Range own = hidden_share(parameters, hidden);
+    return {{parameters / "net.0.proj", {.in = in, .out = hidden, .own_outputs = own}},
             activation,
-            {parameters / "net.2", {.in = hidden, .out = out}}};
+            {parameters / "net.2", {.in = hidden, .out = out, .own_inputs = {own}}}};
   }
 
-  Tensor operator()(const Tensor& x, const Epilogue& epilogue = {}) const {
+  Tensor operator()(const Operand& x, const Epilogue& epilogue = {}) const {
     return second_(first_(x, {.activation = activation_}), epilogue);
   }
 

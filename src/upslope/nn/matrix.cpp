@@ -72,6 +72,12 @@ Tensor Matrix::values() const {
   return up_ ? linear(up_, down_, {}, {.residual = cast(whole, spec_.dtype)}) : whole;
 }
 
+size_t Matrix::bytes() const {
+  size_t total = 0;
+  for (const Rows& run : runs_) total += run.stored.bytes();
+  return total;
+}
+
 Tensor load(const Weight& weight, Device& device, DType dtype) {
   if (weight.is_plain()) return weight.upload(device, dtype);
   return cast(Matrix(weight, {&device, DType::f32}).values(), dtype).reshape(weight.shape());

@@ -15,6 +15,8 @@ class Matrix {
 
   /// Floating, though on a device that maps weights perhaps not in the placement's type.
   Tensor values() const;
+  /// Of what it keeps, updates apart.
+  size_t bytes() const;
 
  private:
   struct Rows {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "upslope/nn/operand.h"
 #include "upslope/nn/parameters.h"
 #include "upslope/ops/norm.h"
 
@@ -11,6 +12,11 @@ class LayerNorm {
       : weight_(parameters.precise("weight", {width})), bias_(parameters.precise("bias", {width})), epsilon_(epsilon) {}
 
   Tensor operator()(const Tensor& x) const { return layer_norm(x, weight_, bias_, epsilon_); }
+  /// The same, for a linear layer.
+  Operand operand(const Tensor& x) const {
+    return {x, [this, x] { return (*this)(x); },
+            [this, x](DType type) { return layer_norm_quantized(x, weight_, bias_, epsilon_, type); }};
+  }
 
  private:
   Tensor weight_;
@@ -29,6 +35,8 @@ class GroupNorm {
   Tensor operator()(const Tensor& x, Activation activation = Activation::none) const {
     return group_norm(x, weight_, bias_, groups_, epsilon_, activation);
   }
+  /// For one picture whose pixels are dealt out among `group`. `own` is what of x no other rank counts.
+  Tensor operator()(const Tensor& x, const Tensor& own, Communicator& group, Activation activation) const;
 
  private:
   Tensor weight_;
@@ -50,6 +58,28 @@ class RmsNorm {
  private:
   Tensor weight_;
   float epsilon_;
+};
+
+/// An RMS norm over channels of which a tensor-parallel rank has only its `own`.
+class SharedRmsNorm {
+ public:
+  SharedRmsNorm(const Parameters& parameters, int64_t width, const Range& own, float epsilon)
+      : weight_(own.of(parameters.precise("weight", {width}), 0)),
+        width_(width),
+        epsilon_(epsilon),
+        group_(parameters.group()) {}
+
+  Tensor operator()(const Tensor& x) const { return mended(x.count() == 0 ? x : rms_norm(x, weight_, epsilon_), x); }
+
+  const Tensor& weight() const { return weight_; }
+  /// `y` is linear in a norm of this rank's channels of `x` alone. Scales it to what a norm of all of them gives.
+  Tensor mended(const Tensor& y, const Tensor& x) const;
+
+ private:
+  Tensor weight_;
+  int64_t width_;
+  float epsilon_;
+  Communicator* group_;
 };
 
 }  // namespace upslope::nn

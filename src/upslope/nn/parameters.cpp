@@ -23,14 +23,37 @@ Parameters Parameters::streamed() const {
   return other;
 }
 
+Parameters Parameters::shared_among(Communicator& group) const {
+  Parameters other = *this;
+  other.group_ = group.size() > 1 ? &group : nullptr;
+  return other;
+}
+
+Parameters Parameters::quantized(std::optional<DType> type) const {
+  Parameters other = *this;
+  other.quantized_ = type;
+  return other;
+}
+
+Range Parameters::share(int64_t width, int64_t grain) const {
+  const Range all{0, width};
+  return group_ == nullptr ? all : all.share(group_->rank(), group_->size(), grain);
+}
+
+void Parameters::count_kept(size_t bytes) const {
+  if (!is_streamed_) *kept_bytes_ += bytes;
+}
+
 Weight Parameters::weight(std::string_view name, const Shape& shape) const {
   Weight taken = source_->take(prefix_ + std::string(name), shape);
   return is_streamed_ ? taken.staying_resident() : taken;
 }
 
 Tensor Parameters::prepare(const Weight& weight, WeightUse use) const {
+  const DType type = use == WeightUse::precise ? DType::f32 : dtype();
+  count_kept(weight.shape().count() * size_of(type));
   if (weight.is_plain()) return device().prepare(weight, use, dtype());
-  const Tensor values = load(weight, device(), use == WeightUse::precise ? DType::f32 : dtype());
+  const Tensor values = load(weight, device(), type);
   return use == WeightUse::convolution ? contiguous(values.permute({0, 2, 3, 4, 1})) : values;
 }
 

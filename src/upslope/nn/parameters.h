@@ -1,10 +1,13 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
+#include "upslope/core/communicator.h"
 #include "upslope/core/device.h"
 #include "upslope/io/weight_source.h"
+#include "upslope/parallel/range.h"
 
 namespace upslope::nn {
 
@@ -20,10 +23,23 @@ class Parameters {
   Parameters in(DType dtype) const;
   /// The same place, for a layer that is loaded anew for each use.
   Parameters streamed() const;
+  /// The same place, for layers that are dealt out among a group's ranks.
+  Parameters shared_among(Communicator& group) const;
+  /// The same place, for layers whose products have 8-bit factors of this type, or none.
+  Parameters quantized(std::optional<DType> type) const;
 
   Placement placement() const { return placement_; }
   Device& device() const { return *placement_.device; }
   DType dtype() const { return placement_.dtype; }
+  std::optional<DType> quantized_type() const { return quantized_; }
+  /// Null where this rank has whole layers.
+  Communicator* group() const { return group_; }
+  /// This rank's share of a layer's channels, which are cut at multiples of `grain`.
+  Range share(int64_t width, int64_t grain) const;
+
+  /// The bytes that layers keep of all the weights that this, or any place made from it, has given.
+  size_t kept_bytes() const { return *kept_bytes_; }
+  void count_kept(size_t bytes) const;
 
   bool has(std::string_view name) const { return source_->has(prefix_ + std::string(name)); }
   Weight weight(std::string_view name, const Shape& shape) const;
@@ -39,6 +55,9 @@ class Parameters {
   Placement placement_;
   std::string prefix_;
   bool is_streamed_ = false;
+  Communicator* group_ = nullptr;
+  std::optional<DType> quantized_;
+  std::shared_ptr<size_t> kept_bytes_ = std::make_shared<size_t>(0);
 };
 
 }  // namespace upslope::nn

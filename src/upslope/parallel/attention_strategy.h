@@ -1,23 +1,38 @@
 #pragma once
 
 #include "upslope/ops/attention.h"
+#include "upslope/parallel/range.h"
 
 namespace upslope {
 
-/// How a rank's queries meet the keys of the whole sequence. Models hand it q, k and v for the tokens that they hold,
-/// as [batch, tokens, heads, dim], already turned by their global positions, and perhaps a place for the result.
+/// Queries, keys and values: [1, tokens, heads, dim].
+using Qkv = std::array<Tensor, 3>;
+
+/// How some queries meet the keys of the whole sequence. Models hand it q, k and v for the tokens that they hold,
+/// already turned by their global positions, and perhaps a place for the result.
 class AttentionStrategy {
  public:
   virtual ~AttentionStrategy() = default;
-  virtual Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& into) = 0;
+  virtual Tensor attend(const Qkv& qkv, const Tensor& into) = 0;
 };
 
-/// Every token is here.
-class LocalAttention final : public AttentionStrategy {
- public:
-  Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& into) override {
-    return attention(q, k, v, {.into = into});
-  }
+/// A transformer's sequence: the text, where that lies in it, and then the image or the clip.
+struct TokenCounts {
+  int64_t text = 0;
+  int64_t image = 0;
+  int64_t grain = 1;  // it is best cut at multiples of this
+
+  Range all() const { return {0, text + image}; }
+  Range of_image() const { return {text, image}; }
+};
+
+/// The run of the sequence that one call of a model works on.
+struct Piece {
+  Range tokens;
+  Range text;   // those of the text, which come first
+  Range image;  // the others, counted from the image's first
+  AttentionStrategy* attention = nullptr;
+  AttentionStrategy* image_attention = nullptr;  // in which the text has no part
 };
 
 }  // namespace upslope

@@ -8,6 +8,7 @@
 #include "upslope/core/stopwatch.h"
 #include "upslope/io/json.h"
 #include "upslope/io/safetensors.h"
+#include "upslope/parallel/host_values.h"
 #include "upslope/pipelines/output.h"
 #include "upslope/pipelines/pipeline.h"
 
@@ -84,21 +85,33 @@ SavedLatents SavedLatents::read(const fs::path& path, const Model& model, Settin
   return saved;
 }
 
-Job::Job(std::shared_ptr<const Model> model, Placement placement, Plan plan)
-    : model_(std::move(model)), placement_(placement), plan_(std::move(plan)) {}
+Job::Job(std::shared_ptr<const Model> model, Placement placement, Plan plan, Mesh mesh)
+    : model_(std::move(model)), placement_(placement), plan_(std::move(plan)), mesh_(std::move(mesh)) {}
 
+// The replicas take the prompts in turn, and each result goes to all ranks.
 void Job::generate(Pipeline& pipeline, const std::function<void(size_t, const Weight&)>& on_latents) const {
   const Settings& settings = plan_.settings;
-  const Parked image = plan_.image ? pipeline.encode(*plan_.image, settings) : Parked();
-  for (size_t first = 0; first < settings.prompt.size(); first += prompts_in_a_round) {
-    const size_t count = std::min(prompts_in_a_round, settings.prompt.size() - first);
-    std::vector<std::string> texts = settings.part(first, count).prompt;
-    if (is_guided(*model_, settings)) texts.push_back(settings.negative_prompt);
-    const std::vector<Parked> encoded = pipeline.encode(texts, settings);
-    for (size_t i = 0; i < count; ++i) {
-      const Weight latents = pipeline.denoise(settings.part(first + i, 1), {encoded[i], encoded.back(), image});
-      if (i + 1 == count) pipeline.unload_transformer();
-      on_latents(first + i, latents);
+  const auto replicas = static_cast<size_t>(mesh_.degrees().data);
+  const auto own = static_cast<size_t>(mesh_.data_rank());
+  const Parked image = plan_.image && own < settings.prompt.size() ? pipeline.encode(*plan_.image, settings) : Parked();
+  for (size_t start = 0; start < settings.prompt.size(); start += prompts_in_a_round * replicas) {
+    const size_t end = std::min(start + (prompts_in_a_round * replicas), settings.prompt.size());
+    std::vector<std::string> texts;
+    for (size_t i = start + own; i < end; i += replicas) texts.push_back(settings.prompt[i]);
+    if (!texts.empty() && is_guided(*model_, settings)) texts.push_back(settings.negative_prompt);
+    const std::vector<Parked> encoded = texts.empty() ? std::vector<Parked>() : pipeline.encode(texts, settings);
+
+    for (size_t first = start; first < end; first += replicas) {
+      std::optional<Weight> made;
+      if (first + own < end) {
+        made = pipeline.denoise(settings.part(first + own, 1),
+                                {encoded[(first - start) / replicas], encoded.back(), image});
+      }
+      if (first + replicas >= end) pipeline.unload_transformer();
+      for (size_t i = first; i < std::min(first + replicas, end); ++i) {
+        const int maker = static_cast<int>(i - first) * mesh_.degrees().replica();
+        if (const auto latents = from_rank(maker, made, mesh_.world(), *placement_.device)) on_latents(i, *latents);
+      }
     }
   }
 }
@@ -106,24 +119,26 @@ void Job::generate(Pipeline& pipeline, const std::function<void(size_t, const We
 Job::Report Job::run(Listener& listener) {
   const Settings& settings = plan_.settings;
   const std::optional<Weight>& saved = plan_.saved_latents;
+  const bool decodes = !plan_.outputs_latents;
   const Stopwatch checking;
-  auto output =
-      std::make_unique<Output>(plan_.output, settings, made_by(*model_, placement_),
-                               plan_.outputs_latents ? std::optional(stored_shape(*model_, settings)) : std::nullopt);
+  std::unique_ptr<Output> output;
+  if (mesh_.world().rank() == 0) {
+    output = std::make_unique<Output>(plan_.output, settings, made_by(*model_, placement_),
+                                      decodes ? std::nullopt : std::optional(stored_shape(*model_, settings)));
+  }
   const auto texts = static_cast<int64_t>(std::min(prompts_in_a_round, settings.prompt.size()) + 1);
   const MemoryPlan memory = MemoryPlan::make(
       model_, placement_,
-      {&settings, saved ? 0 : texts, plan_.image.has_value(), output->wants_frames(), plan_.max_device_memory});
+      {&settings, saved ? 0 : texts, plan_.image.has_value(), decodes, plan_.max_device_memory, plan_.ranks_on_device},
+      mesh_);
   tell_of(memory, model_->geometry().spatial_scale, listener);
-  Pipeline pipeline(model_, placement_, listener, memory);
-  Report report{.files = {}, .seconds = {checking.seconds()}};
+  Pipeline pipeline(model_, placement_, listener, memory, mesh_);
+  Report report{.seconds = {checking.seconds()}};
 
   const auto write = [&](size_t index, const Weight& latents) {
-    if (output->wants_frames()) {
-      pipeline.decode(latents, settings, [&](std::span<const float> frame) { output->add(frame); });
-    } else {
-      output->add(latents.upload(*placement_.device, DType::f32).to_host());
-    }
+    if (decodes) pipeline.decode(latents, settings, [&](std::span<const float> frame) { output->add(frame); });
+    if (!output) return;
+    if (!decodes) output->add(latents.upload(*placement_.device, DType::f32).to_host());
     output->finish_prompt();
     if (output->committed() <= index) return;
     unwritten_.clear();
@@ -134,21 +149,35 @@ Job::Report Job::run(Listener& listener) {
       for (size_t i = 0; i < settings.prompt.size(); ++i) write(i, saved->rows(static_cast<int64_t>(i), 1));
     } else {
       // Now, or its weights would split the memory that steps reuse.
-      if (output->wants_frames() && memory.keeps_transformer && settings.prompt.size() > 1) pipeline.decoder();
+      if (decodes && memory.keeps_transformer && settings.prompt.size() > 1) pipeline.decoder();
       generate(pipeline, [&](size_t index, const Weight& latents) {
-        unwritten_.push_back(latents);
+        if (output) unwritten_.push_back(latents);
         write(index, latents);
       });
     }
   } catch (const std::exception&) {
+    if (unwritten_.empty()) throw;
     const size_t first = output->committed();
     const fs::path meant_for = output->path_of(first);
     output.reset();  // a full disk needs the room
-    if (!unwritten_.empty()) save_unwritten(first, meant_for, listener);
+    save_unwritten(first, meant_for, listener);
     throw;
   }
-  for (size_t i = 0; i < stage_names.size(); ++i) report.seconds[i] += pipeline.seconds(static_cast<Stage>(i));
+  sum_up(pipeline, report);
   return report;
+}
+
+void Job::sum_up(const Pipeline& pipeline, Report& report) const {
+  const Pipeline::Totals& totals = pipeline.totals();
+  Device& device = *placement_.device;
+  const auto most = [&](size_t own) {
+    return static_cast<size_t>(std::ranges::max(from_each(static_cast<double>(own), mesh_.world(), device)));
+  };
+  for (size_t i = 0; i < stage_names.size(); ++i) report.seconds[i] += totals.seconds[i];
+  report.parameter_bytes = most(totals.parameter_bytes);
+  report.peak_memory_bytes = most(device.peak_memory());
+  for (const double bytes : from_each(totals.step_bytes_sent, mesh_.world(), device)) report.step_bytes_sent += bytes;
+  report.passes = totals.passes;
 }
 
 void Job::save_unwritten(size_t first, const fs::path& meant_for, Listener& listener) {

@@ -6,6 +6,7 @@
 
 #include "upslope/core/device.h"
 #include "upslope/models/model.h"
+#include "upslope/parallel/mesh.h"
 
 namespace upslope {
 
@@ -21,21 +22,26 @@ struct SavedLatents {
   static SavedLatents read(const std::filesystem::path& path, const Model& model, Settings otherwise);
 };
 
-/// From prompts, or saved latents, to files.
+/// From prompts, or saved latents, to files. Every rank runs it, and the first writes them.
 class Job {
  public:
   struct Plan {
-    Settings settings;  // as Model::fit gives them
+    Settings settings{};  // as Model::fit gives them
     std::filesystem::path output{};
     bool outputs_latents = false;
     std::optional<Weight> saved_latents{};
     std::optional<Picture> image{};
     std::optional<size_t> max_device_memory{};
+    int ranks_on_device = 1;
   };
 
   struct Report {
-    std::vector<std::filesystem::path> files;
-    std::array<double, stage_names.size()> seconds;
+    std::vector<std::filesystem::path> files{};
+    std::array<double, stage_names.size()> seconds{};
+    size_t parameter_bytes = 0;    // of a transformer, on the rank that has most
+    size_t peak_memory_bytes = 0;  // likewise
+    double step_bytes_sent = 0;    // by all ranks
+    int64_t passes = 0;            // on this rank
   };
 
   /// Latents whose result could not be written, and the file that it was meant for.
@@ -44,7 +50,7 @@ class Job {
     std::filesystem::path output;
   };
 
-  Job(std::shared_ptr<const Model> model, Placement placement, Plan plan);
+  Job(std::shared_ptr<const Model> model, Placement placement, Plan plan, Mesh mesh = Mesh());
 
   /// Checks all that can be checked, and then works. If it throws after denoising, see rescue().
   Report run(Listener& listener);
@@ -53,11 +59,13 @@ class Job {
 
  private:
   void generate(Pipeline& pipeline, const std::function<void(size_t, const Weight&)>& on_latents) const;
+  void sum_up(const Pipeline& pipeline, Report& report) const;
   void save_unwritten(size_t first, const std::filesystem::path& meant_for, Listener& listener);
 
   std::shared_ptr<const Model> model_;
   Placement placement_;
   Plan plan_;
+  Mesh mesh_;
   std::vector<Weight> unwritten_;  // denoised, and in no committed file yet
   std::optional<Rescue> rescue_;
 };

@@ -5,6 +5,7 @@
 
 #include "upslope/core/error.h"
 #include "upslope/core/shape_device.h"
+#include "upslope/parallel/host_values.h"
 #include "upslope/pipelines/pipeline.h"
 
 namespace upslope {
@@ -24,10 +25,11 @@ class Rehearsal {
     size_t rest;
   };
 
-  Rehearsal(std::shared_ptr<const Model> model, Placement placement, const MemoryPlan::Work& work)
+  Rehearsal(std::shared_ptr<const Model> model, Placement placement, const MemoryPlan::Work& work, const Mesh& mesh)
       : model_(std::move(model)),
         dtype_(placement.dtype),
         settings_(*work.settings),
+        stand_in_(mesh.degrees(), mesh.world().rank()),
         shapes_(placement.device->traits().maps_weights) {}
 
   size_t texts(int64_t count) {
@@ -43,31 +45,39 @@ class Rehearsal {
     const Settings part = few_frames_of(tile);
     const size_t peak = peak_of(1, [&](Pipeline& pipeline) { image_ = pipeline.encode(grey, part); });
     const Shape whole = model_->latent_shape(settings_);
-    const Shape& found =
-        image_.latents.value().shape();  // NOLINT(bugprone-unchecked-optional-access): every image has them
+    const Shape found = image_.on(shapes_).latents.shape();
     const Shape shape = whole.with(1, found[1]).with(2, found[2] == 1 ? 1 : whole[2]);
     image_.latents = Weight(shape, std::vector<float>(shape.count()));
     return peak + (3 * shape.count() * sizeof(float));
   }
 
+  void check_weights() {
+    peak_of(1, [&](Pipeline& pipeline) {
+      for (size_t expert = 0; expert < model_->experts().size(); ++expert) pipeline.network(expert);
+    });
+    for (const std::string& part : model_->experts()) model_->weights(part).require_all_taken({});
+  }
+
   Steps steps(double share) {
     size_t weights = 0;
-    const size_t peak = peak_of(share, [&](Pipeline& pipeline) {
+    const auto denoise = [&](Pipeline& pipeline) {
       for (size_t expert = 0; expert < model_->experts().size(); ++expert) {
-        pipeline.network(expert);
+        pipeline.network(expert, settings_.shortcuts.quantize);
         weights = std::max(weights, shapes_.pool().statistics().in_use);
       }
       pipeline.denoise(settings_, {prompt_, prompt_, image_});
-    });
-    for (const std::string& part : model_->experts()) {
-      if (share == 1) model_->weights(part).require_all_taken({});
-    }
+    };
+    const size_t peak = peak_of(share, denoise, stand_in_);
     return {weights, peak - weights};
   }
 
+  /// As if alone, so that all ranks come to the same tiles.
   size_t decoding(int64_t tile) {
+    LoneRank alone;
     const Tensor latents({model_->latent_shape(few_frames_of(tile)), DType::f32}, shapes_);
-    return peak_of(1, [&](Pipeline& pipeline) { pipeline.decoder().decode(latents, [](const Tensor& /*frame*/) {}); }) +
+    return peak_of(
+               1,
+               [&](Pipeline& pipeline) { pipeline.decoder().decode(latents, alone, [](const Tensor& /*frame*/) {}); }) +
            (model_->latent_shape(settings_).count() * sizeof(float));
   }
 
@@ -83,9 +93,9 @@ class Rehearsal {
             .num_frames = std::min(settings_.num_frames, (2 * geometry.temporal_scale) + 1)};
   }
 
-  size_t peak_of(double share, const std::function<void(Pipeline&)>& work) {
+  size_t peak_of(double share, const std::function<void(Pipeline&)>& work, const Mesh& mesh = Mesh()) {
     Listener nobody;
-    Pipeline pipeline(model_, {&shapes_, dtype_}, nobody, {.resident_share = share, .bytes = {}, .is_rehearsal = true});
+    Pipeline pipeline(model_, {&shapes_, dtype_}, nobody, {.resident_share = share, .is_rehearsal = true}, mesh);
     shapes_.pool().reset_peak();
     work(pipeline);
     return shapes_.pool().statistics().peak_in_use;
@@ -94,6 +104,7 @@ class Rehearsal {
   std::shared_ptr<const Model> model_;
   DType dtype_;
   Settings settings_;
+  Mesh stand_in_;
   ShapeDevice shapes_;
   Parked prompt_;
   Parked image_;
@@ -128,8 +139,8 @@ class Planner {
       plan.resident_share = share;
       plan.bytes.weights = steps.weights + (steps.weights / 256);
       plan.bytes.steps = with_slack(std::min(resident.rest, steps.rest));
-      plan.bytes.streaming = (steps.rest - std::min(resident.rest, steps.rest)) * 3 / 2;
-      return plan.bytes.weights + plan.bytes.steps + plan.bytes.streaming;
+      plan.bytes.on_copy_stream = (steps.rest - std::min(resident.rest, steps.rest)) * 3 / 2;
+      return plan.bytes.weights + plan.bytes.steps + plan.bytes.on_copy_stream;
     };
     const size_t whole = total_at(1);
     if (whole <= room_) {
@@ -156,20 +167,25 @@ std::string in_gibibytes(size_t bytes) {
 
 }  // namespace
 
-MemoryPlan MemoryPlan::make(const std::shared_ptr<const Model>& model, Placement placement, const Work& work) {
+MemoryPlan MemoryPlan::make(const std::shared_ptr<const Model>& model, Placement placement, const Work& work,
+                            const Mesh& mesh) {
   // A card's driver and libraries take about as much again as they do at the start, once they have loaded their
   // kernels.
   Device& device = *placement.device;
   const size_t reserved = device.pool().statistics().reserved;
   const size_t at_start = device.traits().maps_weights ? 0 : std::min(device.peak_memory() - reserved, 640 * mebibyte);
-  const size_t free = device.free_memory() + reserved + at_start;
+  const size_t own_free = (device.free_memory() + reserved + at_start) / work.sharers;
+  const auto free =
+      static_cast<size_t>(std::ranges::min(from_each(static_cast<double>(own_free), mesh.world(), device)));
   const size_t allowed = std::min(work.budget.value_or(SIZE_MAX), free);
-  const size_t room = allowed - std::min(allowed, 2 * at_start);
+  const auto overhead =
+      static_cast<size_t>(2 * std::ranges::max(from_each(static_cast<double>(at_start), mesh.world(), device)));
+  const size_t room = allowed - std::min(allowed, overhead);
 
   const Settings& settings = *work.settings;
   const Shape latents = model->latent_shape(settings);
   const int64_t side = std::max(latents[3], latents[4]);
-  Rehearsal rehearsal(model, placement, work);
+  Rehearsal rehearsal(model, placement, work, mesh);
   Planner planner(rehearsal, room);
   MemoryPlan plan;
   if (work.texts > 0) {
@@ -177,6 +193,7 @@ MemoryPlan MemoryPlan::make(const std::shared_ptr<const Model>& model, Placement
     if (work.has_image) {
       plan.bytes.encoding = std::max(plan.bytes.encoding, planner.fit_tile(&Rehearsal::image, side, plan.encoder_tile));
     }
+    rehearsal.check_weights();
     planner.fit_steps(plan);
   }
   if (work.decodes) plan.bytes.decoding = planner.fit_tile(&Rehearsal::decoding, side, plan.decoder_tile);
@@ -186,19 +203,22 @@ MemoryPlan MemoryPlan::make(const std::shared_ptr<const Model>& model, Placement
   require_input(planner.least() <= room,
                 "--width {} --height {} --num_frames {} needs {} with this model in {}, even with the weights streamed "
                 "and the VAE in tiles, but {}. {}sk for a smaller or shorter clip",
-                settings.width, settings.height, settings.num_frames, in_gibibytes(planner.least() + (2 * at_start)),
+                settings.width, settings.height, settings.num_frames, in_gibibytes(planner.least() + overhead),
                 placement.dtype,
                 is_budget ? "--max_device_memory is " + in_gibibytes(allowed)
                           : fmt::format("{} has {} free", device.name(), in_gibibytes(free)),
                 is_budget ? "Allow that much, or a" : "Use another --device, or a");
 
   // A graph holds the memory of a pass for itself, and only saves time where the kernels are short.
-  size_t used = plan.bytes.weights + plan.bytes.steps + plan.bytes.streaming;
-  plan.replays = !device.traits().maps_weights && plan.resident_share == 1 && plan.bytes.steps < 1024 * mebibyte &&
-                 used + (2 * plan.bytes.steps) <= room;
+  size_t used = plan.bytes.weights + plan.bytes.steps + plan.bytes.on_copy_stream;
+  const bool is_one_sequence = mesh.stage().size() == 1 && mesh.degrees().bands == 1;
+  plan.replays = !device.traits().maps_weights && is_one_sequence && plan.resident_share == 1 &&
+                 plan.bytes.steps < 1024 * mebibyte && used + (3 * plan.bytes.steps) <= room;
   if (plan.replays) {
-    used += 2 * plan.bytes.steps;
-    plan.bytes.steps *= 3;
+    plan.side_by_side = mesh.replica().size() == 1 && model->cfg_scale(settings, 0) != 1;
+    plan.bytes.on_copy_stream = plan.side_by_side ? 2 * plan.bytes.steps : 0;
+    plan.bytes.steps *= plan.side_by_side ? 2 : 3;
+    used = plan.bytes.weights + plan.bytes.steps + plan.bytes.on_copy_stream;
   }
   plan.keeps_transformer = used + plan.bytes.decoding <= room;
   return plan;

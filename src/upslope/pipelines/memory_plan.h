@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "upslope/models/model.h"
+#include "upslope/parallel/mesh.h"
 
 namespace upslope {
 
@@ -15,22 +16,26 @@ struct MemoryPlan {
     bool has_image = false;
     bool decodes = true;
     std::optional<size_t> budget{};  // for all that this program takes on the device
+    int sharers = 1;                 // the ranks that use this device
   };
 
-  /// An InputError tells of weights that disagree with their config, or of a job that cannot fit.
-  static MemoryPlan make(const std::shared_ptr<const Model>& model, Placement placement, const Work& work);
+  /// An InputError tells of weights that disagree with their config, or of a job that cannot fit. All ranks plan
+  /// at the same time.
+  static MemoryPlan make(const std::shared_ptr<const Model>& model, Placement placement, const Work& work,
+                         const Mesh& mesh = Mesh());
 
   double resident_share = 1;  // of the transformer's blocks; the others stream from the host
   int64_t encoder_tile = INT64_MAX;
   int64_t decoder_tile = INT64_MAX;
   bool keeps_transformer = true;  // while the VAE decodes
   bool replays = false;
+  bool side_by_side = false;  // the negative prompt's passes go on the copy stream
 
   /// What to take from the driver ahead of each part of the work, so that the work itself takes nothing.
   struct Bytes {
     size_t weights = 0;
     size_t steps = 0;
-    size_t streaming = 0;
+    size_t on_copy_stream = 0;
     size_t encoding = 0;
     size_t decoding = 0;
   };

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
+#include "upslope/core/copy.h"
 #include "upslope/core/error.h"
 #include "upslope/core/stopwatch.h"
 #include "upslope/nn/tiles.h"
-#include "upslope/ops/elementwise.h"
 #include "upslope/ops/reduce.h"
-#include "upslope/pipelines/noise.h"
-#include "upslope/pipelines/runner.h"
+#include "upslope/parallel/host_values.h"
+#include "upslope/pipelines/steps.h"
 
 namespace upslope {
 
@@ -21,6 +21,11 @@ Parked Parked::of(const Encoded& encoded) {
 Encoded Parked::on(Device& device) const {
   const auto fetch = [&](const std::optional<Weight>& x) { return x ? x->upload(device, DType::f32) : Tensor(); };
   return {fetch(tokens), fetch(pooled), fetch(latents)};
+}
+
+Parked Parked::from_first(Communicator& group, Device& device) const {
+  return {from_rank(0, tokens, group, device), from_rank(0, pooled, group, device),
+          from_rank(0, latents, group, device)};
 }
 
 std::pair<SamplerConfig, Schedule> sampling_of(const Model& model, const Settings& settings) {
@@ -47,7 +52,7 @@ class Pipeline::StageScope {
 
   void finish() const {
     pipeline_->device().stream().synchronize();
-    pipeline_->seconds_[static_cast<size_t>(stage_)] += clock_.seconds() - (pipeline_->seconds(Stage::load) - loading_);
+    pipeline_->seconds(stage_) += clock_.seconds() - (pipeline_->seconds(Stage::load) - loading_);
     pipeline_->listener_->progress(stage_, static_cast<double>(total_), total_);
   }
 
@@ -60,8 +65,9 @@ class Pipeline::StageScope {
   Stopwatch clock_;
 };
 
-Pipeline::Pipeline(std::shared_ptr<const Model> model, Placement placement, Listener& listener, MemoryPlan plan)
-    : model_(std::move(model)), placement_(placement), listener_(&listener), plan_(plan) {}
+Pipeline::Pipeline(std::shared_ptr<const Model> model, Placement placement, Listener& listener, MemoryPlan plan,
+                   Mesh mesh)
+    : model_(std::move(model)), placement_(placement), listener_(&listener), plan_(plan), mesh_(std::move(mesh)) {}
 
 void Pipeline::make_room(size_t bytes) {
   if (bytes > 0) device().pool().reserve(bytes, device().stream());
@@ -69,7 +75,7 @@ void Pipeline::make_room(size_t bytes) {
 
 void Pipeline::make_room_for_steps() {
   make_room(plan_.bytes.steps);
-  if (plan_.bytes.streaming > 0) device().pool().reserve(plan_.bytes.streaming, device().copy_stream());
+  if (plan_.bytes.on_copy_stream > 0) device().pool().reserve(plan_.bytes.on_copy_stream, device().copy_stream());
 }
 
 Parked Pipeline::checked(const Encoded& encoded, std::string_view what) const {
@@ -82,35 +88,47 @@ Parked Pipeline::checked(const Encoded& encoded, std::string_view what) const {
 
 std::vector<Parked> Pipeline::encode(std::span<const std::string> texts, const Settings& settings) {
   StageScope stage(*this, Stage::encode, model_->text_layers());
-  make_room(plan_.bytes.encoding);
-  std::vector<Parked> parked;
-  for (const Encoded& text : model_->encode(texts, settings, {placement_, listener_, [&] { stage.advance(); }})) {
-    parked.push_back(checked(text, "prompt"));
+  std::vector<Parked> parked(texts.size());
+  if (mesh_.replica().rank() == 0) {
+    make_room(plan_.bytes.encoding);
+    const auto encoded = model_->encode(texts, settings, {placement_, listener_, [&] { stage.advance(); }});
+    for (size_t i = 0; i < texts.size(); ++i) parked[i] = checked(encoded[i], "prompt");
   }
+  for (Parked& text : parked) text = text.from_first(mesh_.replica(), device());
   stage.finish();
   return parked;
 }
 
 Parked Pipeline::encode(const Picture& image, const Settings& settings) {
   StageScope stage(*this, Stage::encode, model_->image_layers());
-  make_room(plan_.bytes.encoding);
-  const Workshop workshop{placement_, listener_, [&] { stage.advance(); }, plan_.encoder_tile};
-  Parked parked = checked(model_->encode_image(image, settings, workshop), "image");
+  Parked parked;
+  if (mesh_.replica().rank() == 0) {
+    make_room(plan_.bytes.encoding);
+    const Workshop workshop{placement_, listener_, [&] { stage.advance(); }, plan_.encoder_tile};
+    parked = checked(model_->encode_image(image, settings, workshop), "image");
+  }
+  parked = parked.from_first(mesh_.replica(), device());
   stage.finish();
   return parked;
 }
 
-const Network& Pipeline::network(size_t expert) {
-  if (network_ && expert_ == expert) return *network_;
+const Network& Pipeline::network(size_t expert, std::optional<DType> quantize) {
+  if (network_ && expert_ == expert && quantize_ == quantize) return *network_;
   const bool replaces = network_ != nullptr;
   network_.reset();
   residency_.reset();
   if (!replaces) device().pool().trim();
   StageScope stage(*this, Stage::load, model_->depth(expert));
   make_room(plan_.bytes.weights);
-  residency_ = std::make_unique<nn::Residency>(plan_.resident_share, [&] { stage.advance(); });
-  network_ = model_->load(expert, {model_->weights(model_->experts()[expert]), placement_}, *residency_);
+  Range blocks = stage_blocks(model_->depth(expert), mesh_);
+  if (mesh_.is_last_stage()) ++blocks.count;  // for what the head has beside the blocks
+  residency_ = std::make_unique<nn::Residency>(
+      nn::Residency::Options{plan_.resident_share, blocks, &mesh_.tensor(), quantize, [&] { stage.advance(); }});
+  const nn::Parameters parameters(model_->weights(model_->experts()[expert]), placement_);
+  network_ = model_->load(expert, parameters, *residency_);
+  totals_.parameter_bytes = std::max(totals_.parameter_bytes, parameters.kept_bytes());
   expert_ = expert;
+  quantize_ = quantize;
   stage.finish();
   return *network_;
 }
@@ -125,63 +143,83 @@ const Decoder& Pipeline::decoder() {
   if (!decoder_) {
     const Stopwatch clock;
     decoder_ = model_->load_decoder(placement_);
-    seconds_[static_cast<size_t>(Stage::load)] += clock.seconds();
+    seconds(Stage::load) += clock.seconds();
   }
   return *decoder_;
+}
+
+std::unique_ptr<Runner> Pipeline::bind(const Settings& settings, const Inputs& inputs, Branch branch,
+                                       std::span<const float> timesteps, Range steps, StageScope& stage) {
+  const Degrees& degrees = mesh_.degrees();
+  const size_t expert = model_->expert_at(timesteps[steps.first]);
+  const Network& loaded = network(expert, settings.shortcuts.quantize);
+  Runner::Options options{.first_step = steps.first,
+                          .steps = std::ssize(timesteps),
+                          .shortcuts = settings.shortcuts,
+                          .fit = model_->teacache(),
+                          .replays = plan_.replays && steps.count > 4};
+  // A card is far behind the host, which can only tell of whole steps.
+  if (device().traits().maps_weights && degrees.bands == 1) {
+    const int64_t branches = model_->cfg_scale(settings, expert) == 1 || degrees.cfg > 1 ? 1 : 2;
+    const double share = 1.0 / static_cast<double>((branches * model_->depth(expert)) + 1);
+    options.after_block = [&stage, share] { stage.advance(share); };
+  }
+  const Parked& text = branch == with_prompt ? inputs.prompt : inputs.negative;
+  return std::make_unique<Runner>(
+      loaded.bind({text.on(device()), inputs.image.on(device()), model_->latent_shape(settings),
+                   timesteps.subspan(steps.first, steps.count), settings.guidance_scale, settings.max_sequence_length}),
+      mesh_, options);
 }
 
 Weight Pipeline::denoise(const Settings& settings, const Inputs& inputs) {
   const auto [config, schedule] = sampling_of(*model_, settings);
   const std::span<const float> timesteps = schedule.timesteps;
   if (!plan_.keeps_transformer) decoder_.reset();
-  network(model_->expert_at(timesteps[0]));
+  network(model_->expert_at(timesteps[0]), settings.shortcuts.quantize);
   StageScope stage(*this, Stage::denoise, std::ssize(timesteps));
-
-  const Shape shape = model_->latent_shape(settings);
-  Noise noise(settings.seed);
-  const auto fresh_noise = [&] {
-    return plan_.is_rehearsal ? Tensor({shape, DType::f32}, device())
-                              : Tensor::from_host(noise.draw(shape.count()), shape, device());
-  };
   make_room_for_steps();
-  const auto sampler = Sampler::make(config, schedule, fresh_noise);
-  Tensor latents = fresh_noise();
-  LocalAttention attention;
 
-  for (int64_t first = 0, count = 0; first < std::ssize(timesteps); first += count) {
-    const size_t expert = model_->expert_at(timesteps[first]);
-    count = std::ranges::count(timesteps, expert, [&](float timestep) { return model_->expert_at(timestep); });
+  const BandedLatents::Start start{model_->latent_shape(settings),
+                                   model_->geometry().patch,
+                                   config,
+                                   schedule,
+                                   plan_.is_rehearsal ? std::nullopt : std::optional(settings.seed),
+                                   &device()};
+  std::unique_ptr<BandedLatents> latents;
+  const auto after_step = [&](int64_t step) {
+    if (!all_finite(latents->of(all_bands)))
+      fail_on_non_finite(fmt::format("the latents after step {}", step + 1), "transformer");
+    listener_->steps_done(step + 1);
+    stage.reach(static_cast<double>(step + 1));
+  };
+  for (Range steps; steps.end() < std::ssize(timesteps);) {
+    const size_t expert = model_->expert_at(timesteps[steps.end()]);
+    steps = {steps.end(), std::ranges::count(timesteps, expert, [&](float time) { return model_->expert_at(time); })};
     const auto weight = static_cast<float>(model_->cfg_scale(settings, expert));
 
-    Runner::Options options{.replays = plan_.replays && count > 3};
-    // A card is far behind the host, which can only tell of whole steps.
-    const double block_share = 1.0 / static_cast<double>(model_->depth(expert) * (weight == 1 ? 1 : 2));
-    if (device().traits().maps_weights) options.after_block = [&] { stage.advance(block_share); };
-    const auto runner_for = [&](const Parked& prompt) {
-      const Network& loaded = network(expert);
-      return std::make_unique<Runner>(
-          loaded.bind({prompt.on(device()), inputs.image.on(device()), shape, timesteps.subspan(first, count),
-                       settings.guidance_scale, settings.max_sequence_length, &attention}),
-          options);
-    };
-    const auto wanted = runner_for(inputs.prompt);
-    const auto unwanted = weight == 1 ? nullptr : runner_for(inputs.negative);
+    std::array<std::unique_ptr<Runner>, 2> runners;
+    const auto own = static_cast<Branch>(mesh_.cfg().rank());
+    runners[own] = bind(settings, inputs, own, timesteps, steps, stage);
+    if (weight != 1 && mesh_.cfg().size() == 1)
+      runners[with_negative] = bind(settings, inputs, with_negative, timesteps, steps, stage);
+    if (!latents) {
+      latents = std::make_unique<BandedLatents>(start, *runners[own], mesh_.degrees().bands);
+      device().stream().synchronize();
+      listener_->steps_done(0);
+    }
 
     constexpr int64_t telling_steps = 4;  // by then all state is there
-    for (int64_t i = 0; i < (plan_.is_rehearsal ? std::min(count, telling_steps) : count); ++i) {
-      Tensor velocity = wanted->velocity(latents, i);
-      if (unwanted) {
-        const Tensor unguided = unwanted->velocity(latents, i);
-        velocity = unguided + weight * (velocity - unguided);
-      }
-      latents = sampler->step(first + i, latents, velocity);
-      if (!all_finite(latents))
-        fail_on_non_finite(fmt::format("the latents after step {}", first + i + 1), "transformer");
-      stage.reach(static_cast<double>(first + i + 1));
-    }
-    latents = wanted->denoiser().with_given(latents);
+    const Range made{steps.first, plan_.is_rehearsal ? std::min(steps.count, telling_steps) : steps.count};
+    const double sent_before = mesh_.bytes_sent();
+    const std::array<Runner*, 2> own_runners{runners[0].get(), runners[1].get()};
+    Steps(mesh_, {made, weight, settings.shortcuts.negative_every, own_runners, latents.get(), placement_,
+                  plan_.side_by_side, after_step})
+        .run();
+    totals_.step_bytes_sent += mesh_.bytes_sent() - sent_before;
+    for (const auto& runner : runners) totals_.passes += runner ? runner->computed() : 0;
+    latents->put_back_given(*runners[own]);
   }
-  const Tensor stored = model_->to_stored(latents);
+  const Tensor stored = model_->to_stored(latents->gathered(mesh_));
   Weight result(stored.shape(), stored.to_host());
   stage.finish();
   return result;
@@ -200,7 +238,8 @@ void Pipeline::decode(const Weight& latents, const Settings& settings, const OnF
       stage.advance();
     });
   } else {
-    nn::Mosaic mosaic({settings.num_frames, settings.height, settings.width, 3}, model_->geometry().spatial_scale);
+    nn::Mosaic mosaic({mesh_.world().rank() == 0 ? settings.num_frames : 0, settings.height, settings.width, 3},
+                      model_->geometry().spatial_scale);
     for (const nn::Tile& tile : tiles) {
       int64_t index = 0;
       decode_whole(whole.narrow(3, tile.top, tile.height).narrow(4, tile.left, tile.width),
@@ -214,6 +253,22 @@ void Pipeline::decode(const Weight& latents, const Settings& settings, const OnF
     for (size_t start = 0; start < clip.size(); start += frame) on_frame(std::span(clip).subspan(start, frame));
   }
   stage.finish();
+}
+
+/// Absent on all ranks but the first.
+Tensor Pipeline::whole_frame(const Tensor& rows, int64_t latent_rows) const {
+  Communicator& world = mesh_.world();
+  if (world.size() == 1) return rows;
+  const int64_t scale = model_->geometry().spatial_scale;
+  const Tensor frame({rows.shape().with(0, world.rank() == 0 ? latent_rows * scale : 0), rows.dtype()}, device());
+  std::vector<int64_t> sent(static_cast<size_t>(world.size()));
+  std::vector<int64_t> received = sent;
+  sent[0] = rows.count();
+  for (int rank = 0; world.rank() == 0 && rank < world.size(); ++rank) {
+    received[rank] = Range{0, latent_rows}.share(rank, world.size()).count * frame.count() / latent_rows;
+  }
+  world.all_to_all(contiguous(rows), sent, frame, received).wait();
+  return world.rank() == 0 ? frame : Tensor();
 }
 
 void Pipeline::decode_whole(const Tensor& latents, const OnFrame& on_frame) {
@@ -231,7 +286,8 @@ void Pipeline::decode_whole(const Tensor& latents, const OnFrame& on_frame) {
     }
     on_frame(pixels);
   };
-  decoder().decode(latents, [&](const Tensor& frame) {
+  decoder().decode(latents, mesh_.world(), [&](const Tensor& rows) {
+    const Tensor frame = whole_frame(rows, latents.size(3));
     auto queued = device().stream().record();
     hand_over();
     waiting = frame;

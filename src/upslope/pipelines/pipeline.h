@@ -6,8 +6,11 @@
 
 #include "upslope/pipelines/memory_plan.h"
 #include "upslope/pipelines/sampler.h"
+#include "upslope/pipelines/timetable.h"
 
 namespace upslope {
+
+class Runner;
 
 /// An encoding in host memory. Between stages nothing stays on the device that could pin the last stage's memory.
 struct Parked {
@@ -17,9 +20,13 @@ struct Parked {
 
   static Parked of(const Encoded& encoded);
   Encoded on(Device& device) const;
+  /// What the group's first rank has.
+  Parked from_first(Communicator& group, Device& device) const;
 };
 
-/// A model's three stages on one device. The transformer and the VAE are loaded when they are first needed.
+/// A rank's part in a model's three stages. The transformer and the VAE are loaded when they are first needed.
+///
+/// All ranks of a replica encode and denoise a prompt together, and all ranks of the world decode together.
 class Pipeline {
  public:
   using OnFrame = std::function<void(std::span<const float>)>;
@@ -30,7 +37,16 @@ class Pipeline {
     Parked image{};
   };
 
-  Pipeline(std::shared_ptr<const Model> model, Placement placement, Listener& listener, MemoryPlan plan = {});
+  /// Of this rank, so far.
+  struct Totals {
+    std::array<double, stage_names.size()> seconds{};
+    size_t parameter_bytes = 0;  // of the largest transformer
+    double step_bytes_sent = 0;
+    int64_t passes = 0;  // over all its tokens or a band, in which the blocks ran
+  };
+
+  Pipeline(std::shared_ptr<const Model> model, Placement placement, Listener& listener, MemoryPlan plan = {},
+           Mesh mesh = Mesh());
 
   std::vector<Parked> encode(std::span<const std::string> texts, const Settings& settings);
   Parked encode(const Picture& image, const Settings& settings);
@@ -39,24 +55,28 @@ class Pipeline {
   Weight denoise(const Settings& settings, const Inputs& inputs);
 
   /// Hands over each frame in host memory, as [height, width, 3] from 0 to 1, while the device works on the next.
+  /// Only the first rank gets them.
   void decode(const Weight& latents, const Settings& settings, const OnFrame& on_frame);
 
   /// Only one of a model's transformers is loaded at a time.
-  const Network& network(size_t expert);
+  const Network& network(size_t expert, std::optional<DType> quantize = {});
   const Decoder& decoder();
-  /// Takes what the plan says that the steps need, so that none of them asks the driver for memory.
-  void make_room_for_steps();
   /// Gives the transformer's memory back to the driver.
   void unload_transformer();
 
-  /// The time spent in each stage so far.
-  double seconds(Stage stage) const { return seconds_[static_cast<size_t>(stage)]; }
+  const Totals& totals() const { return totals_; }
 
  private:
   class StageScope;
 
   Device& device() const { return *placement_.device; }
+  double& seconds(Stage stage) { return totals_.seconds[static_cast<size_t>(stage)]; }
   void make_room(size_t bytes);
+  /// Takes what the plan says that the steps need, so that none of them asks the driver for memory.
+  void make_room_for_steps();
+  std::unique_ptr<Runner> bind(const Settings& settings, const Inputs& inputs, Branch branch,
+                               std::span<const float> timesteps, Range steps, StageScope& stage);
+  Tensor whole_frame(const Tensor& rows, int64_t latent_rows) const;
   Parked checked(const Encoded& encoded, std::string_view what) const;
   void decode_whole(const Tensor& latents, const OnFrame& on_frame);
   [[noreturn]] void fail_on_non_finite(std::string_view what, std::string_view suspects) const;
@@ -65,11 +85,13 @@ class Pipeline {
   Placement placement_;
   Listener* listener_;
   MemoryPlan plan_;
+  Mesh mesh_;
   std::unique_ptr<nn::Residency> residency_;
   std::unique_ptr<Network> network_;
   size_t expert_ = 0;
+  std::optional<DType> quantize_;
   std::unique_ptr<Decoder> decoder_;
-  std::array<double, stage_names.size()> seconds_{};
+  Totals totals_;
 };
 
 /// The model's sampler with what `settings` change in it, and its schedule.

@@ -1,31 +1,58 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 
 #include "upslope/core/replay.h"
-#include "upslope/models/network.h"
+#include "upslope/parallel/dealt_sequence.h"
+#include "upslope/pipelines/step_cache.h"
 
 namespace upslope {
 
-/// Makes a denoiser's passes. This has the only loop over its blocks, so whatever skips or repeats them belongs here.
+/// The blocks of a rank's stage of the pipeline.
+inline Range stage_blocks(int64_t depth, const Mesh& mesh) {
+  return Range{0, depth}.share(mesh.pipeline().rank(), mesh.pipeline().size());
+}
+
+/// Makes this rank's part of a denoiser's passes. This has the only loop over its blocks, so whatever skips or repeats
+/// them belongs here.
 class Runner {
  public:
   struct Options {
+    int64_t first_step = 0;  // the job's step that is the denoiser's first
+    int64_t steps = 1;       // in the whole job
+    Shortcuts shortcuts{};
+    TeaCacheFit fit{};
     bool replays = false;  // the blocks are captured as a graph
     std::function<void()> after_block = nullptr;
   };
 
-  Runner(std::unique_ptr<const Denoiser> denoiser, Options options);
+  Runner(std::unique_ptr<const Denoiser> denoiser, const Mesh& mesh, Options options);
 
   const Denoiser& denoiser() const { return *denoiser_; }
-  Tensor velocity(const Tensor& latents, int64_t step);
+  Piece piece(int band) const { return sequence_.piece(band); }
+
+  /// The first stage takes patches, and the last gives their velocity. Between stages goes a tensor of passed_on().
+  Tensor run(const Tensor& input, int64_t step, int band);
+  Shape passed_on(int band) const;
+
+  /// The passes so far in which the blocks ran.
+  int64_t computed() const { return computed_; }
 
  private:
+  bool is_exact_step(int64_t step) const;
   Tensor run_blocks(Tensor x, const Tensor& time) const;
+  Tensor with_decision(const Tensor& x, bool computes) const;
 
   std::unique_ptr<const Denoiser> denoiser_;
+  const Mesh* mesh_;
   Options options_;
+  Range blocks_;  // but for the one that a first-block cache always runs
+  DealtSequence sequence_;
+  Piece piece_;
+  std::map<int, StepCache> caches_;  // by band
+  int64_t computed_ = 0;
   Replay replay_;
 };
 

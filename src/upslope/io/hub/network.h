@@ -35,7 +35,7 @@ class Digest {
 
 /// What lib/libupslope_downloads.so exports as `upslope_network`. It is a module so that the program starts without
 /// libcurl and OpenSSL.
-struct Network {
+struct HttpModule {
   const char* build_id;
   /// Follows redirects, and throws Interrupted.
   HttpReply (*get)(const HttpRequest& request);
@@ -44,6 +44,6 @@ struct Network {
 };
 
 /// Opens the module on first use; an InputError where the build has none.
-const Network& network();
+const HttpModule& network();
 
 }  // namespace upslope

@@ -48,13 +48,14 @@ Layout layout_of(const Names& names, PartKind wanted) {
 }
 
 /// Queries, keys and values each have as many rows as the layer has inputs. The last piece has the rest.
-std::vector<Piece> unfused(const Piece& fused, int64_t count, const std::string& name, const StoredTensors& tensors) {
+std::vector<StoredRows> unfused(const StoredRows& fused, int64_t count, const std::string& name,
+                                const StoredTensors& tensors) {
   const auto matrix = tensors.find(name.substr(0, name.rfind('.')) + ".weight");
   const int64_t width = matrix != tensors.end() && matrix->second.shape.rank() == 2 ? matrix->second.shape[1] : 0;
   require_input(width > 0 && fused.shape.rank() > 0 && fused.shape[0] > (count - 1) * width,
                 "{}: {} is {}, which is not {} layers in one. Check that it is the right file", fused.tensor.file,
                 quote(name), fused.shape, count);
-  std::vector<Piece> pieces;
+  std::vector<StoredRows> pieces;
   pieces.reserve(static_cast<size_t>(count));
   for (int64_t i = 0; i < count; ++i) {
     pieces.push_back(fused.rows(i * width, i + 1 < count ? width : fused.shape[0] - (i * width)));
@@ -62,13 +63,13 @@ std::vector<Piece> unfused(const Piece& fused, int64_t count, const std::string&
   return pieces;
 }
 
-Piece changed(StoredTensor tensor, Rule::Change change) {
+StoredRows changed(StoredTensor tensor, Rule::Change change) {
   if (change == Rule::Change::transpose && tensor.shape.rank() == 2 && block_of(tensor.dtype).values == 1) {
     const Shape strides = tensor.strides.rank() > 0 ? tensor.strides : contiguous_strides(tensor.shape);
     tensor.shape = {tensor.shape[1], tensor.shape[0]};
     tensor.strides = {strides[1], strides[0]};
   }
-  Piece piece(std::move(tensor));
+  StoredRows piece(std::move(tensor));
   piece.swaps_halves = change == Rule::Change::swap_halves;
   return piece;
 }
@@ -84,7 +85,7 @@ void restore_patch_axes(PartWeights& weights) {
   const int64_t planes = tensor.shape[0] * tensor.shape[1];
   if (planes % width != 0) return;
   tensor.shape = {width, planes / width, 1, tensor.shape[2], tensor.shape[3]};
-  patch->second.base = Piece(tensor);
+  patch->second.base = StoredRows(tensor);
 }
 
 }  // namespace
@@ -112,8 +113,8 @@ PartWeights in_diffusers_names(const StoredTensors& tensors, PartKind wanted) {
   PartWeights weights;
   for (const auto& [name, tensor] : tensors) {
     const Translation to = translate(name, rules);
-    const Piece whole = changed(tensor, to.change);
-    const std::vector<Piece> pieces =
+    const StoredRows whole = changed(tensor, to.change);
+    const std::vector<StoredRows> pieces =
         to.names.size() > 1 ? unfused(whole, std::ssize(to.names), name, tensors) : std::vector{whole};
     for (size_t i = 0; i < to.names.size(); ++i) {
       const auto [known, added] = weights.emplace(to.names[i], PartWeight{pieces[i]});

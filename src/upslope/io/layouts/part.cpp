@@ -82,7 +82,7 @@ PartWeight identity(int64_t size) {
   std::vector<float> values(static_cast<size_t>(size * size));
   for (int64_t i = 0; i < size; ++i) values[i * (size + 1)] = 1;
   const Weight::Slice held = Weight({size, size}, std::move(values)).slices()[0];
-  return {Piece({.dtype = "F32", .shape = {size, size}, .data = held.bytes.data(), .memory = held.memory})};
+  return {StoredRows({.dtype = "F32", .shape = {size, size}, .data = held.bytes.data(), .memory = held.memory})};
 }
 
 /// FLUX.1 has no use for CLIP's projection. Stability's files leave out CLIP-L's, which is the identity.

@@ -13,16 +13,16 @@ Shape squeezed(const Shape& shape) {
 
 }  // namespace
 
-Piece Piece::rows(int64_t start, int64_t count) const {
-  Piece part = *this;
+StoredRows StoredRows::rows(int64_t start, int64_t count) const {
+  StoredRows part = *this;
   part.first_row += start;
   part.shape[0] = count;
   return part;
 }
 
-bool Piece::fits(const Shape& wanted) const { return squeezed(shape) == squeezed(wanted); }
+bool StoredRows::fits(const Shape& wanted) const { return squeezed(shape) == squeezed(wanted); }
 
-Weight Piece::weight(const Shape& as) const {
+Weight StoredRows::weight(const Shape& as) const {
   Weight whole = shape == tensor.shape ? tensor.weight(as)
                                        : tensor.weight().rows(first_row, shape[0]).with_row_shape(as.without(0));
   if (!swaps_halves) return whole;

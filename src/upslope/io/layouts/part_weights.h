@@ -7,10 +7,10 @@
 namespace upslope {
 
 /// A stored tensor, or a run of its rows.
-struct Piece {
-  explicit Piece(StoredTensor whole) : tensor(std::move(whole)), shape(tensor.shape) {}
+struct StoredRows {
+  explicit StoredRows(StoredTensor whole) : tensor(std::move(whole)), shape(tensor.shape) {}
 
-  Piece rows(int64_t start, int64_t count) const;
+  StoredRows rows(int64_t start, int64_t count) const;
   /// Whether it is `wanted` but for axes of one value, which converters add and drop freely.
   bool fits(const Shape& wanted) const;
   Weight weight(const Shape& as) const;
@@ -26,13 +26,13 @@ struct PartWeight {
   /// factor * up * down, or factor * up.
   struct Update {
     float factor;
-    Piece up;
+    StoredRows up;
     std::optional<StoredTensor> down;
   };
 
   Weight weight(const Shape& as) const;
 
-  Piece base;
+  StoredRows base;
   std::vector<Update> updates{};
 };
 

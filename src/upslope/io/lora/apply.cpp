@@ -34,7 +34,7 @@ class Target {
   }
 
  private:
-  static bool fits(const Shape& weight, const Piece& up, const std::optional<StoredTensor>& down) {
+  static bool fits(const Shape& weight, const StoredRows& up, const std::optional<StoredTensor>& down) {
     if (!down) return up.fits(weight);
     return up.shape.rank() >= 2 && up.shape[0] == weight[0] && up.shape.without(0).count() == down->shape[0] &&
            down->shape.without(0).count() == weight.without(0).count();
@@ -42,16 +42,16 @@ class Target {
 
   // An update of a fused layer is cut by rows, and its pieces share the one `down`.
   bool add_as(const Translation& to, const LoraUpdate& update, float factor) const {
-    Piece whole(update.up);
+    StoredRows whole(update.up);
     whole.swaps_halves = to.change == Rule::Change::swap_halves;
     if (to.names.empty() || whole.shape.rank() == 0) return false;
-    std::vector<std::pair<PartWeight*, Piece>> pieces;
+    std::vector<std::pair<PartWeight*, StoredRows>> pieces;
     int64_t rows = 0;
     for (const std::string& name : to.names) {
       const auto found = weights_.find(flattened(name));
       if (found == weights_.end() || found->second->base.shape.rank() == 0) return false;
       const Shape& shape = found->second->base.shape;
-      const Piece up = to.names.size() == 1 ? whole : whole.rows(rows, shape[0]);
+      const StoredRows up = to.names.size() == 1 ? whole : whole.rows(rows, shape[0]);
       if (!fits(shape, up, update.down)) return false;
       rows += up.shape[0];
       pieces.emplace_back(found->second, up);

@@ -32,7 +32,9 @@ class Flux final : public Model {
                          "four times the latent_channels of the vae");
   }
 
-  Geometry geometry() const override { return {vae_.latent_channels, vae_.spatial_scale(), 0, patch, 1024}; }
+  Geometry geometry() const override {
+    return {vae_.latent_channels, vae_.spatial_scale(), 0, patch, 1024, transformer_.sizes.head_dim};
+  }
 
   SamplerConfig sampler() const override {
     SamplerConfig config = Model::sampler();
@@ -42,7 +44,7 @@ class Flux final : public Model {
 
   Tensor to_stored(const Tensor& latents) const override { return nn::to_patches(latents, patch); }
   Tensor from_stored(const Tensor& stored, const Shape& shape) const override {
-    return nn::from_patches(stored, shape, patch, nn::PatchOrder::channels_first);
+    return nn::from_patches(stored, shape, patch);
   }
 
   int64_t text_layers() const override { return clip_.layers() + t5_.config.layers; }
@@ -57,6 +59,12 @@ class Flux final : public Model {
 
   double cfg_scale(const Settings& settings, size_t /*expert*/) const override {
     return std::max(settings.true_cfg_scale.value_or(1), 1.0);
+  }
+
+  // As its authors fitted it to the real FLUX.1-dev.
+  TeaCacheFit teacache() const override {
+    if (transformer_.sizes.width() != 3072) return {};
+    return {{498.651651, -283.781631, 55.8554382, -3.82021401, 0.264230861}, 0.25};
   }
 
   int64_t depth(size_t /*expert*/) const override { return transformer_.joint_layers + transformer_.single_layers; }

@@ -4,11 +4,10 @@
 
 #include <algorithm>
 
+#include "upslope/core/copy.h"
 #include "upslope/models/mmdit/modulation.h"
-#include "upslope/nn/patches.h"
 #include "upslope/nn/positions.h"
 #include "upslope/ops/elementwise.h"
-#include "upslope/ops/norm.h"
 
 namespace upslope::flux {
 namespace {
@@ -19,21 +18,26 @@ using mmdit::JointBlock;
 class SingleBlock {
  public:
   SingleBlock(const mmdit::Sizes& sizes, const nn::Parameters& parameters)
-      : heads_(sizes, parameters / "attn", mmdit::Heads::Of::image),
-        up_(parameters / "proj_mlp", {.in = sizes.width(), .out = 4 * sizes.width()}),
-        down_(parameters / "proj_out", {.in = 5 * sizes.width(), .out = sizes.width()}) {}
+      : mixed_(sizes.own(parameters)),
+        hidden_(nn::hidden_share(parameters, 4 * sizes.width())),
+        heads_(sizes, parameters / "attn", mmdit::Heads::Of::image),
+        up_(parameters / "proj_mlp", {.in = sizes.width(), .out = 4 * sizes.width(), .own_outputs = hidden_}),
+        down_(parameters / "proj_out", {.in = 5 * sizes.width(),
+                                        .out = sizes.width(),
+                                        .own_inputs = {mixed_, {sizes.width() + hidden_.first, hidden_.count}}}) {}
 
   Tensor operator()(const Tensor& x, const Tensor& modulation, const mmdit::Sequence& sequence) const {
-    const int64_t width = x.size(2);
     const auto [shift, scale, gate] = modulation.chunk<3>(1);
-    const Tensor normed = norm_modulate(x, scale, shift, mmdit::epsilon);
-    const Tensor both({x.shape().with(2, 5 * width), x.dtype()}, x.device());
-    heads_.attend(normed, sequence.rotation, *sequence.attention, both.narrow(2, 0, width));
-    up_(normed, {.activation = Activation::gelu_tanh, .into = both.narrow(2, width, 4 * width)});
+    const nn::Operand normed = nn::modulated(x, scale, shift, mmdit::epsilon);
+    const Tensor both({x.shape().with(2, mixed_.count + hidden_.count), x.dtype()}, x.device());
+    heads_.attend(normed, sequence.rotation, *sequence.piece->attention, both.narrow(2, 0, mixed_.count));
+    up_(normed, {.activation = Activation::gelu_tanh, .into = both.narrow(2, mixed_.count, hidden_.count)});
     return down_(both, {.gate = gate, .residual = x});
   }
 
  private:
+  Range mixed_;
+  Range hidden_;
   mmdit::Heads heads_;
   nn::Linear up_;
   nn::Linear down_;
@@ -61,10 +65,10 @@ class Transformer final : public Network {
         text_embedding_(parameters / "context_embedder", {.in = c.text_dim, .out = c.sizes.width()}),
         modulation_(parameters, modulation_layers(c), c.sizes.width(), c.pooled_dim, c.takes_guidance, residency),
         joint_blocks_(
-            parameters / "transformer_blocks", c.joint_layers,
+            parameters / "transformer_blocks", {0, c.joint_layers},
             [c](const nn::Parameters& all, int64_t i) { return JointBlock(c.sizes, all / i, {}); }, residency),
         single_blocks_(
-            parameters / "single_transformer_blocks", c.single_layers,
+            parameters / "single_transformer_blocks", {c.joint_layers, c.single_layers},
             [c](const nn::Parameters& all, int64_t i) { return SingleBlock(c.sizes, all / i); }, residency),
         head_(parameters / "proj_out", {.in = c.sizes.width(), .out = c.patch_dim}) {}
 
@@ -75,45 +79,48 @@ class Transformer final : public Network {
    public:
     Bound(const Transformer& network, const Task& task)
         : network_(&network),
-          shape_(task.latents),
           text_(network.text_embedding_(cast(task.prompt.tokens, network.placement_.dtype))),
           times_(network.modulation_(task)) {
       // Every token of the text has the position of the image's first.
-      const Tensor image =
-          nn::grid_rotation({1, shape_[3] / patch, shape_[4] / patch}, network.config_.rotary_widths, text_.device());
+      const Shape grid{1, task.latents[3] / patch, task.latents[4] / patch};
+      const Tensor image = nn::grid_rotation(grid, network.config_.rotary_widths, text_.device());
       const Tensor text = image.narrow(0, 0, 1).expand(image.shape().with(0, text_.size(1)));
-      sequence_ = {text_.size(1), concatenate(std::array{text, image}, 0), task.attention};
+      rotation_ = concatenate(std::array{text, image}, 0);
     }
 
     int64_t depth() const override { return network_->joint_blocks_.size() + network_->single_blocks_.size(); }
-    Tensor time(int64_t step) const override { return times_.narrow(0, step, 1); }
+    int64_t width() const override { return text_.size(2); }
+    TokenCounts tokens() const override { return {text_.size(1), rotation_.size(0) - text_.size(1)}; }
+    Tensor time(int64_t step, const Piece& /*piece*/) const override { return times_.narrow(0, step, 1); }
 
-    Tensor embed(const Tensor& latents) const override {
-      const Tensor image = network_->image_embedding_(cast(nn::to_patches(latents, patch), text_.dtype()));
-      return concatenate(std::array{text_, image}, 1);
+    Tensor embed(const Tensor& patches, const Piece& piece) const override {
+      return concatenate(std::array{piece.text.of(text_, 1), network_->image_embedding_(cast(patches, text_.dtype()))},
+                         1);
     }
 
-    Tensor block(int64_t index, const Tensor& x, const Tensor& time) const override {
+    Tensor block(int64_t index, const Tensor& x, const Tensor& time, const Piece& piece) const override {
       constexpr float largest_fp16 = 65504;
       const Tensor modulation = network_->modulation_.of_block(time, index);
+      const mmdit::Sequence sequence{&piece, piece.tokens.of(rotation_, 0)};
       const int64_t joint = network_->joint_blocks_.size();
-      const Tensor y = index < joint ? network_->joint_blocks_[index](x, modulation, sequence_)
-                                     : network_->single_blocks_[index - joint](x, modulation, sequence_);
+      const Tensor y = index < joint ? network_->joint_blocks_[index](x, modulation, sequence)
+                                     : network_->single_blocks_[index - joint](x, modulation, sequence);
       return y.dtype() == DType::f16 ? clamp(y, -largest_fp16, largest_fp16) : y;  // the real weights overflow it
     }
 
-    Tensor head(const Tensor& x, const Tensor& time) const override {
-      const auto [scale, shift] = network_->modulation_.of_block(time, depth()).chunk<2>(1);
-      const Tensor patches = network_->head_(norm_modulate(sequence_.split(x)[1], scale, shift, mmdit::epsilon));
-      return nn::from_patches(patches, shape_, patch, nn::PatchOrder::channels_first);
+    Tensor head(const Tensor& x, const Tensor& time, const Piece& piece) const override {
+      return cast(network_->head_(network_->modulation_.for_head(x, time, piece)), DType::f32);
+    }
+
+    Tensor signal(int64_t step, const Tensor& x, const Piece& piece) const override {
+      return JointBlock::modulated_image({}, x, time(step, piece), piece);
     }
 
    private:
     const Transformer* network_;
-    Shape shape_;
     Tensor text_;
     Tensor times_;
-    mmdit::Sequence sequence_{};
+    Tensor rotation_;
   };
 
   TransformerConfig config_;

@@ -11,60 +11,74 @@ std::array<nn::Parameters, 3> projections_of(const nn::Parameters& attention, He
   return {attention / "add_q_proj", attention / "add_k_proj", attention / "add_v_proj"};
 }
 
+nn::Linear from_heads(const Sizes& sizes, const nn::Parameters& parameters) {
+  return {parameters, {.in = sizes.width(), .out = sizes.width(), .own_inputs = {sizes.own(parameters)}}};
+}
+
 }  // namespace
 
 std::array<Tensor, 2> Sequence::split(const Tensor& x, int axis) const {
   if (!x) return {};
-  return {x.narrow(axis, 0, text_tokens), x.narrow(axis, text_tokens, x.size(axis) - text_tokens)};
+  return {x.narrow(axis, 0, piece->text.count), x.narrow(axis, piece->text.count, piece->image.count)};
 }
 
 Heads::Heads(const Sizes& sizes, const nn::Parameters& attention, Of whose)
-    : heads_(sizes.heads), qkv_(projections_of(attention, whose), {.in = sizes.width(), .out = sizes.width()}) {
+    : head_dim_(sizes.head_dim),
+      width_(sizes.own(attention).count),
+      qkv_(projections_of(attention, whose),
+           {.in = sizes.width(), .out = sizes.width(), .own_outputs = sizes.own(attention)}) {
   if (!sizes.has_qk_norm) return;
   q_norm_ = attention.precise(whose == Of::image ? "norm_q.weight" : "norm_added_q.weight", {sizes.head_dim});
   k_norm_ = attention.precise(whose == Of::image ? "norm_k.weight" : "norm_added_k.weight", {sizes.head_dim});
 }
 
 Heads::Room Heads::room_for(const Tensor& x) const {
-  const Tensor projected({x.shape().with(2, 3 * x.size(2)), x.dtype()}, x.device());
-  const auto [q, k, v] = by_head(projected, 3 * heads_).chunk<3>(2);
+  const Tensor projected({x.shape().with(2, 3 * width_), x.dtype()}, x.device());
+  const auto [q, k, v] = projected.unflatten(2, {-1, head_dim_}).chunk<3>(2);
   if (!q_norm_) return {projected, {q, k, v}};
   return {projected, {Tensor(q.spec(), x.device()), Tensor(k.spec(), x.device()), v}};
 }
 
-void Heads::operator()(const Tensor& x, const Tensor& rotation, const Room& room, int64_t first) const {
-  const auto own = [&](const Tensor& all) { return all.narrow(1, first, x.size(1)); };
+void Heads::operator()(const nn::Operand& x, const Tensor& rotation, const Room& room, int64_t first) const {
+  const auto own = [&](const Tensor& all) { return all.narrow(1, first, x.like().size(1)); };
   qkv_(x, own(room.projected));
   if (!q_norm_) return;
-  const auto [q, k, v] = by_head(own(room.projected), 3 * heads_).chunk<3>(2);
+  const auto [q, k, v] = own(room.projected).unflatten(2, {-1, head_dim_}).chunk<3>(2);
   qk_norm_rotate(q, k, q_norm_, k_norm_, rotation, epsilon, {own(room.qkv[0]), own(room.qkv[1])});
 }
 
-Tensor Heads::attend(const Tensor& x, const Tensor& rotation, AttentionStrategy& strategy, const Tensor& into) const {
-  const Room room = room_for(x);
+Tensor Heads::attend(const nn::Operand& x, const Tensor& rotation, AttentionStrategy& strategy,
+                     const Tensor& into) const {
+  const Room room = room_for(x.like());
   (*this)(x, rotation, room, 0);
-  const auto& [q, k, v] = room.qkv;
-  return strategy.attend(q, k, v, into ? by_head(into, heads_) : into).flatten(2, 3);
+  return strategy.attend(room.qkv, into ? into.unflatten(2, {-1, head_dim_}) : into).flatten(2, 3);
 }
 
-JointBlock::Tail::Tail(int64_t width, const nn::Parameters& out, const nn::Parameters& ffn)
-    : project(out, {.in = width, .out = width}),
-      feed_forward(nn::Mlp::feed_forward(ffn, width, 4 * width, Activation::gelu_tanh, width)) {}
+JointBlock::Tail::Tail(const Sizes& sizes, const nn::Parameters& out, const nn::Parameters& ffn)
+    : project(from_heads(sizes, out)),
+      feed_forward(nn::Mlp::feed_forward(ffn, sizes.width(), 4 * sizes.width(), Activation::gelu_tanh, sizes.width())) {
+}
 
 JointBlock::JointBlock(const Sizes& sizes, const nn::Parameters& parameters, const Options& options)
     : options_(options),
       text_heads_(sizes, parameters / "attn", Heads::Of::text),
       image_heads_(sizes, parameters / "attn", Heads::Of::image),
-      image_tail_(sizes.width(), parameters / "attn.to_out.0", parameters / "ff") {
-  if (!options.ends_text) text_tail_.emplace(sizes.width(), parameters / "attn.to_add_out", parameters / "ff_context");
+      image_tail_(sizes, parameters / "attn.to_out.0", parameters / "ff") {
+  if (!options.ends_text) text_tail_.emplace(sizes, parameters / "attn.to_add_out", parameters / "ff_context");
   if (options.has_image_attention) {
     image_attention_.emplace(Heads(sizes, parameters / "attn2", Heads::Of::image),
-                             nn::Linear(parameters / "attn2.to_out.0", {.in = sizes.width(), .out = sizes.width()}));
+                             from_heads(sizes, parameters / "attn2.to_out.0"));
   }
 }
 
 std::array<int64_t, 2> JointBlock::modulation_rows(const Options& options) {
   return {options.ends_text ? 2 : 6, options.has_image_attention ? 9 : 6};
+}
+
+Tensor JointBlock::modulated_image(const Options& options, const Tensor& x, const Tensor& modulation,
+                                   const Piece& piece) {
+  const auto [shift, scale] = modulation.narrow(1, modulation_rows(options)[0], 2).chunk<2>(1);
+  return norm_modulate(Sequence{&piece}.split(x)[1], scale, shift, epsilon);
 }
 
 Tensor JointBlock::operator()(const Tensor& x, const Tensor& modulation, const Sequence& sequence) const {
@@ -73,17 +87,16 @@ Tensor JointBlock::operator()(const Tensor& x, const Tensor& modulation, const S
   const int64_t of_image = modulation_rows(options_)[0];
   const auto row = [&](int64_t index) { return modulation.narrow(1, index, 1); };
   const auto modulated = [&](const Tensor& rows, int64_t at) {
-    return norm_modulate(rows, row(at + 1), row(at), epsilon);
+    return nn::modulated(rows, row(at + 1), row(at), epsilon);
   };
   const auto [text, image] = sequence.split(x);
   const auto [text_rotation, image_rotation] = sequence.split(sequence.rotation, 0);
 
   const Heads::Room room = image_heads_.room_for(x);
-  text_heads_(text_tail_ ? modulated(text, of_text) : norm_modulate(text, row(0), row(1), epsilon), text_rotation, room,
+  text_heads_(text_tail_ ? modulated(text, of_text) : nn::modulated(text, row(0), row(1), epsilon), text_rotation, room,
               0);
-  image_heads_(modulated(image, of_image), image_rotation, room, sequence.text_tokens);
-  const auto& [q, k, v] = room.qkv;
-  const auto [text_mixed, image_mixed] = sequence.split(sequence.attention->attend(q, k, v, {}).flatten(2, 3));
+  image_heads_(modulated(image, of_image), image_rotation, room, text.size(1));
+  const auto [text_mixed, image_mixed] = sequence.split(sequence.piece->attention->attend(room.qkv, {}).flatten(2, 3));
 
   Tensor y(x.spec(), x.device());
   const auto [text_out, image_out] = sequence.split(y);
@@ -95,7 +108,7 @@ Tensor JointBlock::operator()(const Tensor& x, const Tensor& modulation, const S
   Tensor attended = image;
   if (image_attention_) {
     const auto& [heads, project] = *image_attention_;
-    attended = project(heads.attend(modulated(image, of_image + 6), image_rotation, *sequence.attention),
+    attended = project(heads.attend(modulated(image, of_image + 6), image_rotation, *sequence.piece->image_attention),
                        {.gate = row(of_image + 8), .residual = image});
   }
   finish(image_tail_, image_mixed, attended, of_image, image_out);

@@ -18,13 +18,14 @@ struct Sizes {
   bool has_qk_norm;
 
   int64_t width() const { return heads * head_dim; }
+  /// The channels of this rank's heads.
+  Range own(const nn::Parameters& parameters) const { return parameters.share(width(), head_dim); }
 };
 
-/// What the blocks know of the sequence.
+/// What the blocks know of their piece of the sequence.
 struct Sequence {
-  int64_t text_tokens;
-  Tensor rotation;  // may be absent
-  AttentionStrategy* attention;
+  const Piece* piece;
+  Tensor rotation{};
 
   /// The text's rows of x, along `axis`, and the image's. Both are absent if x is.
   std::array<Tensor, 2> split(const Tensor& x, int axis = 1) const;
@@ -39,18 +40,20 @@ class Heads {
 
   /// Room for the results of all `x`'s tokens.
   struct Room {
-    Tensor projected;  // [1, tokens, 3 * width]
-    std::array<Tensor, 3> qkv;
+    Tensor projected;  // [1, tokens, 3 * this rank's width]
+    Qkv qkv;
   };
   Room room_for(const Tensor& x) const;
 
   /// Fills in the room's rows from `first` on.
-  void operator()(const Tensor& x, const Tensor& rotation, const Room& room, int64_t first) const;
-  /// Attention among these tokens alone: [1, tokens, width].
-  Tensor attend(const Tensor& x, const Tensor& rotation, AttentionStrategy& strategy, const Tensor& into = {}) const;
+  void operator()(const nn::Operand& x, const Tensor& rotation, const Room& room, int64_t first) const;
+  /// Attention with no other stream: [1, tokens, this rank's width].
+  Tensor attend(const nn::Operand& x, const Tensor& rotation, AttentionStrategy& strategy,
+                const Tensor& into = {}) const;
 
  private:
-  int64_t heads_;
+  int64_t head_dim_;
+  int64_t width_;
   nn::Projections<3> qkv_;
   Tensor q_norm_;
   Tensor k_norm_;
@@ -68,13 +71,16 @@ class JointBlock {
   /// The rows of modulation that the text takes, and those of the image, which follow.
   static std::array<int64_t, 2> modulation_rows(const Options& options);
 
+  /// The image's rows as such a block's attention sees them.
+  static Tensor modulated_image(const Options& options, const Tensor& x, const Tensor& modulation, const Piece& piece);
+
   /// x: [1, tokens, width]; modulation: fp32 [1, rows, width]
   Tensor operator()(const Tensor& x, const Tensor& modulation, const Sequence& sequence) const;
 
  private:
   /// What one stream does after attention.
   struct Tail {
-    Tail(int64_t width, const nn::Parameters& out, const nn::Parameters& ffn);
+    Tail(const Sizes& sizes, const nn::Parameters& out, const nn::Parameters& ffn);
     nn::Linear project;
     nn::Mlp feed_forward;
   };

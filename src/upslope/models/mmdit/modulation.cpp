@@ -1,6 +1,7 @@
 #include "upslope/models/mmdit/modulation.h"
 
 #include "upslope/core/copy.h"
+#include "upslope/models/mmdit/joint_block.h"
 #include "upslope/nn/positions.h"
 #include "upslope/ops/elementwise.h"
 
@@ -22,18 +23,20 @@ Modulation::Modulation(const nn::Parameters& parameters, const Layers& layers, i
       of_time_(embedder(parameters, "timestep_embedder", sinusoid_count, width)),
       of_text_(embedder(parameters, "text_embedder", pooled_width, width)),
       layers_(
-          parameters, std::ssize(layers),
+          parameters, {0, std::ssize(layers)},
           [layers, width](const nn::Parameters& all, int64_t index) {
-            std::vector<nn::Linear> made;
-            for (const auto& [name, rows] : layers[index])
-              made.push_back({all / name, {.in = width, .out = rows * width}});
+            std::vector<Share> made;
+            for (const auto& [name, rows] : layers[index]) {
+              const Range own = nn::hidden_share(all, rows * width);
+              made.push_back({{all / name, {.in = width, .out = rows * width, .own_outputs = own}}, own, rows * width});
+            }
             return made;
           },
           residency, /*rarely_used=*/true) {
   if (takes_guidance) of_guidance_ = embedder(parameters, "guidance_embedder", sinusoid_count, width);
-  for (const std::vector<Layer>& block : layers) {
+  for (int64_t i = 0; i < layers_.size(); ++i) {
     starts_.push_back(starts_.back());
-    for (const Layer& layer : block) starts_.back() += layer.rows;
+    for (const Layer& layer : layers[i]) starts_.back() += layers_.has(i) ? layer.rows : 0;
   }
 }
 
@@ -47,16 +50,22 @@ Tensor Modulation::operator()(const Network::Task& task) const {
   }
   const Tensor embedding = cast(activate(sum, Activation::silu), placement_.dtype);
 
-  const Tensor all({{embedding.size(0), starts_.back() * width_}, DType::f32}, device);
+  const Tensor all = zeros({{embedding.size(0), starts_.back() * width_}, DType::f32}, device);
   int64_t start = 0;
   for (int64_t i = 0; i < layers_.size(); ++i) {
-    for (const nn::Linear& layer : layers_[i]) {
-      const Tensor rows = layer(embedding);
-      copy(rows, all.narrow(1, start, rows.size(1)));
-      start += rows.size(1);
+    if (!layers_.has(i)) continue;
+    for (const Share& share : layers_[i]) {
+      copy(share.layer(embedding), all.narrow(1, start + share.own.first, share.own.count));
+      start += share.all;
     }
   }
+  if (Communicator* const group = layers_.group()) group->all_reduce(all).wait();
   return all.unflatten(1, {-1, width_});
+}
+
+Tensor Modulation::for_head(const Tensor& x, const Tensor& all, const Piece& piece) const {
+  const auto [scale, shift] = of_block(all, layers_.size() - 1).chunk<2>(1);
+  return norm_modulate(Sequence{&piece}.split(x)[1], scale, shift, epsilon);
 }
 
 }  // namespace upslope::mmdit

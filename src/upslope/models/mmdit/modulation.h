@@ -23,20 +23,29 @@ class Modulation {
   Modulation(const nn::Parameters& parameters, const Layers& layers, int64_t width, int64_t pooled_width,
              bool takes_guidance, nn::Residency& residency);
 
-  /// fp32 [steps, all rows, width]
+  /// fp32 [steps, the rows of all this rank's blocks, width]
   Tensor operator()(const Network::Task& task) const;
   /// One block's rows of that.
   Tensor of_block(const Tensor& all, int64_t index) const {
     return all.narrow(1, starts_[index], starts_[index + 1] - starts_[index]);
   }
+  /// The image's rows of x, modulated by the last layer.
+  Tensor for_head(const Tensor& x, const Tensor& all, const Piece& piece) const;
 
  private:
+  /// What this rank has of a layer.
+  struct Share {
+    nn::Linear layer;
+    Range own;
+    int64_t all;
+  };
+
   Placement placement_;
   int64_t width_;
   nn::Mlp of_time_;
   std::optional<nn::Mlp> of_guidance_;
   nn::Mlp of_text_;
-  nn::Blocks<std::vector<nn::Linear>> layers_;
+  nn::Blocks<std::vector<Share>> layers_;
   std::vector<int64_t> starts_{0};
 };
 

@@ -6,7 +6,6 @@
 
 #include "upslope/models/mmdit/modulation.h"
 #include "upslope/nn/patches.h"
-#include "upslope/ops/norm.h"
 
 namespace upslope::sd3 {
 namespace {
@@ -40,7 +39,7 @@ class Transformer final : public Network {
         text_embedding_(parameters / "context_embedder", {.in = c.text_dim, .out = c.sizes.width()}),
         modulation_(parameters, modulation_layers(c), c.sizes.width(), c.pooled_dim, false, residency),
         blocks_(
-            parameters / "transformer_blocks", c.layers,
+            parameters / "transformer_blocks", {0, c.layers},
             [c](const nn::Parameters& all, int64_t i) { return JointBlock(c.sizes, all / i, options_of(c, i)); },
             residency),
         head_(parameters / "proj_out", {.in = c.sizes.width(), .out = c.patch * c.patch * c.channels}) {}
@@ -63,37 +62,39 @@ class Transformer final : public Network {
    public:
     Bound(const Transformer& network, const Task& task)
         : network_(&network),
-          shape_(task.latents),
           positions_(network.positions_for(task.latents)),
           text_(network.text_embedding_(cast(task.prompt.tokens, network.placement_.dtype))),
-          times_(network.modulation_(task)),
-          sequence_{text_.size(1), {}, task.attention} {}
+          times_(network.modulation_(task)) {}
 
     int64_t depth() const override { return network_->blocks_.size(); }
-    Tensor time(int64_t step) const override { return times_.narrow(0, step, 1); }
+    int64_t width() const override { return text_.size(2); }
+    TokenCounts tokens() const override { return {text_.size(1), positions_.size(1)}; }
+    Tensor time(int64_t step, const Piece& /*piece*/) const override { return times_.narrow(0, step, 1); }
 
-    Tensor embed(const Tensor& latents) const override {
-      const Tensor patches = cast(nn::to_patches(latents, network_->config_.patch), text_.dtype());
-      return concatenate(std::array{text_, network_->image_embedding_(patches, {.residual = positions_})}, 1);
+    Tensor embed(const Tensor& patches, const Piece& piece) const override {
+      const Tensor image =
+          network_->image_embedding_(cast(patches, text_.dtype()), {.residual = piece.image.of(positions_, 1)});
+      return concatenate(std::array{piece.text.of(text_, 1), image}, 1);
     }
 
-    Tensor block(int64_t index, const Tensor& x, const Tensor& time) const override {
-      return network_->blocks_[index](x, network_->modulation_.of_block(time, index), sequence_);
+    Tensor block(int64_t index, const Tensor& x, const Tensor& time, const Piece& piece) const override {
+      return network_->blocks_[index](x, network_->modulation_.of_block(time, index), {&piece});
     }
 
-    Tensor head(const Tensor& x, const Tensor& time) const override {
-      const auto [scale, shift] = network_->modulation_.of_block(time, depth()).chunk<2>(1);
-      const Tensor patches = network_->head_(norm_modulate(sequence_.split(x)[1], scale, shift, mmdit::epsilon));
-      return nn::from_patches(patches, shape_, network_->config_.patch, nn::PatchOrder::channels_last);
+    Tensor head(const Tensor& x, const Tensor& time, const Piece& piece) const override {
+      return nn::channels_first(network_->head_(network_->modulation_.for_head(x, time, piece)),
+                                network_->config_.patch);
+    }
+
+    Tensor signal(int64_t step, const Tensor& x, const Piece& piece) const override {
+      return JointBlock::modulated_image(options_of(network_->config_, 0), x, time(step, piece), piece);
     }
 
    private:
     const Transformer* network_;
-    Shape shape_;
     Tensor positions_;
     Tensor text_;
     Tensor times_;
-    mmdit::Sequence sequence_;
   };
 
   TransformerConfig config_;

@@ -7,6 +7,7 @@
 #include "upslope/nn/convolution.h"
 #include "upslope/nn/linear.h"
 #include "upslope/nn/norm.h"
+#include "upslope/nn/strip.h"
 #include "upslope/ops/elementwise.h"
 
 // Throughout, x is [1, 1, height, width, channels].
@@ -22,8 +23,11 @@ class NormedConvolution {
                     int64_t groups)
       : norm_(norm, in, groups, epsilon), convolution_(convolution, in, out, 3) {}
 
-  Tensor operator()(const Tensor& x, const Tensor& residual = {}) const {
-    return convolution_(norm_(x, Activation::silu), residual);
+  Tensor operator()(const Tensor& x, const nn::Strip& strip, const Tensor& residual = {}) const {
+    Communicator* const sharers = strip.sharers();
+    const Tensor normed =
+        sharers == nullptr ? norm_(x, Activation::silu) : norm_(x, strip.own_rows(x), *sharers, Activation::silu);
+    return convolution_(normed, residual);
   }
 
  private:
@@ -31,14 +35,14 @@ class NormedConvolution {
   nn::Convolution2d convolution_;
 };
 
-using Layer = std::function<Tensor(const Tensor&)>;
+using Layer = std::function<Tensor(const Tensor&, nn::Strip&)>;
 
 Layer residual_block(const nn::Parameters& parameters, int64_t in, int64_t out, int64_t groups) {
   const NormedConvolution first(parameters / "norm1", parameters / "conv1", in, out, groups);
   const NormedConvolution second(parameters / "norm2", parameters / "conv2", out, out, groups);
-  if (in == out) return [=](const Tensor& x) { return second(first(x), x); };
+  if (in == out) return [=](const Tensor& x, nn::Strip& strip) { return second(first(x, strip), strip, x); };
   const nn::Linear shortcut(parameters / "conv_shortcut", {.in = in, .out = out, .kernel = {1, 1}});
-  return [=](const Tensor& x) { return second(first(x), shortcut(x)); };
+  return [=](const Tensor& x, nn::Strip& strip) { return second(first(x, strip), strip, shortcut(x)); };
 }
 
 /// One head, over all pixels.
@@ -47,16 +51,18 @@ Layer attention_block(const nn::Parameters& parameters, int64_t channels, int64_
   const nn::GroupNorm norm(parameters / "group_norm", channels, groups, epsilon);
   const nn::Projections<3> qkv({parameters / "to_q", parameters / "to_k", parameters / "to_v"}, square);
   const nn::Linear out(parameters / "to_out.0", square);
-  return [=](const Tensor& x) {
+  return [=](const Tensor& x, nn::Strip& /*whole*/) {
     const auto [q, k, v] = qkv(norm(x).flatten(1, 3).unsqueeze(2));
     return out(attention(q, k, v).reshape(x.shape()), {.residual = x});
   };
 }
 
 Layer upsampler(const nn::Parameters& parameters, int64_t channels) {
-  return [convolution = nn::Convolution2d(parameters / "conv", channels, channels, 3)](const Tensor& x) {
-    return convolution(nn::doubled(x));
-  };
+  return
+      [convolution = nn::Convolution2d(parameters / "conv", channels, channels, 3)](const Tensor& x, nn::Strip& strip) {
+        strip = strip.doubled();
+        return convolution(nn::doubled(x));
+      };
 }
 
 class ImageDecoder final : public Decoder {
@@ -64,18 +70,24 @@ class ImageDecoder final : public Decoder {
   ImageDecoder(const DecoderConfig& c, const nn::Parameters& vae)
       : scale_(c.scale), shift_(c.shift), dtype_(vae.dtype()) {
     const nn::Parameters decoder = vae / "decoder";
-    const auto add = [&](auto layer) { layers_.emplace_back([layer](const Tensor& x) { return layer(x); }); };
+    const auto add = [&](Layer layer) { layers_.push_back(std::move(layer)); };
+    const auto add_plain = [&](auto layer) {
+      add([layer](const Tensor& x, nn::Strip& /*strip*/) { return layer(x); });
+    };
     if (c.mixes_latents) {
-      add(nn::Linear(vae / "post_quant_conv", {.in = c.latent_channels, .out = c.latent_channels, .kernel = {1, 1}}));
+      add_plain(
+          nn::Linear(vae / "post_quant_conv", {.in = c.latent_channels, .out = c.latent_channels, .kernel = {1, 1}}));
     }
     int64_t width = c.channels.back();
-    add(nn::Convolution2d(decoder / "conv_in", c.latent_channels, width, 3));
+    add_plain(nn::Convolution2d(decoder / "conv_in", c.latent_channels, width, 3));
     add(residual_block(decoder / "mid_block.resnets.0", width, width, c.groups));
     if (c.has_attention) add(attention_block(decoder / "mid_block.attentions.0", width, c.groups));
     add(residual_block(decoder / "mid_block.resnets.1", width, width, c.groups));
     for (int64_t i = 0; i < std::ssize(c.channels); ++i) {
       const nn::Parameters level = decoder / "up_blocks" / i;
       const int64_t out = c.channels.rbegin()[i];
+      const int64_t margin = nn::Strip::margin(2 * (c.residual_blocks + 1), std::ssize(c.channels) - 1 - i);
+      add([margin](const Tensor& x, nn::Strip& strip) { return strip.crop(x, margin); });
       for (int64_t block = 0; block <= c.residual_blocks; ++block) {
         add(residual_block(level / "resnets" / block, std::exchange(width, out), out, c.groups));
       }
@@ -84,10 +96,11 @@ class ImageDecoder final : public Decoder {
     add(NormedConvolution(decoder / "conv_norm_out", decoder / "conv_out", width, 3, c.groups));
   }
 
-  void decode(const Tensor& latents, const OnFrame& on_frame) const override {
+  void decode(const Tensor& latents, Communicator& group, const OnFrame& on_frame) const override {
     Tensor x = cast(affine(latents.permute({0, 2, 3, 4, 1}), 1 / scale_, shift_), dtype_);
-    for (const Layer& layer : layers_) x = layer(x);
-    on_frame(clamp(affine(cast(x, DType::f32), 0.5F, 0.5F), 0, 1).flatten(0, 2));
+    nn::Strip strip(group, x.size(2));
+    for (const Layer& layer : layers_) x = layer(x, strip);
+    on_frame(clamp(affine(cast(strip.own_rows(x), DType::f32), 0.5F, 0.5F), 0, 1).flatten(0, 2));
   }
 
  private:

@@ -5,54 +5,73 @@
 namespace upslope::wan {
 namespace {
 
-nn::LinearShape square(const TransformerConfig& config) { return {.in = config.width(), .out = config.width()}; }
+/// The channels of this rank's heads.
+Range own(const TransformerConfig& config, const nn::Parameters& parameters) {
+  return parameters.share(config.width(), config.head_dim);
+}
+
+nn::LinearShape to_heads(const TransformerConfig& config, const nn::Parameters& parameters) {
+  return {.in = config.width(), .out = config.width(), .own_outputs = own(config, parameters)};
+}
+
+nn::Linear from_heads(const TransformerConfig& config, const nn::Parameters& parameters) {
+  return {parameters / "to_out.0",
+          {.in = config.width(), .out = config.width(), .own_inputs = {own(config, parameters)}}};
+}
+
+nn::SharedRmsNorm norm_of_heads(const TransformerConfig& config, const nn::Parameters& parameters) {
+  return {parameters, config.width(), own(config, parameters), config.epsilon};
+}
 
 /// All groups as one sequence: [1, tokens, heads, dim].
-Tensor in_clip(const Tensor& x, int64_t heads) { return by_head(x.flatten(0, 1), heads).unsqueeze(0); }
+Tensor in_clip(const Tensor& x, int64_t dim) { return x.flatten(0, 1).unflatten(1, {-1, dim}).unsqueeze(0); }
 
 }  // namespace
 
 SelfAttention::SelfAttention(const TransformerConfig& config, const nn::Parameters& parameters)
-    : heads_(config.heads),
+    : head_dim_(config.head_dim),
       epsilon_(config.epsilon),
-      qkv_({parameters / "to_q", parameters / "to_k", parameters / "to_v"}, square(config)),
-      q_norm_(parameters.precise("norm_q.weight", {config.width()})),
-      k_norm_(parameters.precise("norm_k.weight", {config.width()})),
-      out_(parameters / "to_out" / 0, square(config)) {}
+      qkv_({parameters / "to_q", parameters / "to_k", parameters / "to_v"}, to_heads(config, parameters)),
+      q_norm_(norm_of_heads(config, parameters / "norm_q")),
+      k_norm_(norm_of_heads(config, parameters / "norm_k")),
+      out_(from_heads(config, parameters)) {}
 
-Tensor SelfAttention::operator()(const Tensor& x, const Tensor& rotation, AttentionStrategy& strategy,
+Tensor SelfAttention::operator()(const nn::Operand& x, const Tensor& rotation, AttentionStrategy& strategy,
                                  const Epilogue& then) const {
   const auto [q, k, v] = qkv_(x);
-  const auto [queries, keys] =
-      qk_norm_rotate(in_clip(q, heads_), in_clip(k, heads_), q_norm_, k_norm_, rotation, epsilon_);
-  return out_(strategy.attend(queries, keys, in_clip(v, heads_), {}).reshape(q.shape()), then);
+  const auto [queries, keys] = qk_norm_rotate(in_clip(q, head_dim_), in_clip(k, head_dim_), q_norm_.weight(),
+                                              k_norm_.weight(), rotation, epsilon_);
+  const Qkv qkv{q_norm_.mended(queries, q), k_norm_.mended(keys, k), in_clip(v, head_dim_)};
+  return out_(strategy.attend(qkv, {}).reshape(q.shape()), then);
 }
 
+// They run once for a prompt, so 8 bits would gain nothing.
+CrossAttention::Source::Source(const TransformerConfig& config, const nn::Parameters& parameters,
+                               const std::array<const char*, 3>& names)
+    : k(parameters.quantized({}) / names[0], to_heads(config, parameters)),
+      k_norm(norm_of_heads(config, parameters / names[1])),
+      v(parameters.quantized({}) / names[2], to_heads(config, parameters)) {}
+
 CrossAttention::CrossAttention(const TransformerConfig& config, const nn::Parameters& parameters)
-    : heads_(config.heads),
-      q_(parameters / "to_q", square(config)),
-      q_norm_(parameters / "norm_q", config.width(), config.epsilon),
-      text_{{parameters / "to_k", square(config)},
-            {parameters / "norm_k", config.width(), config.epsilon},
-            {parameters / "to_v", square(config)}},
-      out_(parameters / "to_out" / 0, square(config)) {
-  if (config.image_dim == 0) return;
-  image_ = {{parameters / "add_k_proj", square(config)},
-            {parameters / "norm_added_k", config.width(), config.epsilon},
-            {parameters / "add_v_proj", square(config)}};
+    : head_dim_(config.head_dim),
+      q_(parameters / "to_q", to_heads(config, parameters)),
+      q_norm_(norm_of_heads(config, parameters / "norm_q")),
+      text_(config, parameters, {"to_k", "norm_k", "to_v"}),
+      out_(from_heads(config, parameters)) {
+  if (config.image_dim > 0) image_ = Source(config, parameters, {"add_k_proj", "norm_added_k", "add_v_proj"});
 }
 
 ContextKeys CrossAttention::keys_of(const Context& context) const {
   const auto project = [&](const Source& source, const Tensor& rows) {
-    return std::array{by_head(source.k_norm(source.k(rows)), heads_), by_head(source.v(rows), heads_)};
+    return std::array{in_clip(source.k_norm(source.k(rows)), head_dim_), in_clip(source.v(rows), head_dim_)};
   };
   return {project(text_, context.text), context.last_row_copies,
           image_ ? project(*image_, context.image) : std::array<Tensor, 2>()};
 }
 
-Tensor CrossAttention::operator()(const Tensor& x, const ContextKeys& keys, const Epilogue& then) const {
+Tensor CrossAttention::operator()(const nn::Operand& x, const ContextKeys& keys, const Epilogue& then) const {
   const Tensor normed = q_norm_(q_(x));
-  const Tensor q = in_clip(normed, heads_);
+  const Tensor q = in_clip(normed, head_dim_);
   Tensor mixed = attention(q, keys.text[0], keys.text[1], {.last_key_copies = keys.last_row_copies});
   if (image_) mixed = mixed + attention(q, keys.image[0], keys.image[1]);
   return out_(mixed.reshape(normed.shape()), then);
@@ -71,9 +90,9 @@ Block::Block(const TransformerConfig& config, const nn::Parameters& parameters)
 Tensor Block::operator()(Tensor x, const Tensor& time, const ContextKeys& keys, const Tensor& rotation,
                          AttentionStrategy& strategy) const {
   const auto [shift, scale, gate, ffn_shift, ffn_scale, ffn_gate] = (modulation_ + time).chunk<6>(1);
-  x = self_attention_(norm_modulate(x, scale, shift, epsilon_), rotation, strategy, {.gate = gate, .residual = x});
-  x = cross_attention_(cross_norm_ ? (*cross_norm_)(x) : x, keys, {.residual = x});
-  return feed_forward_(norm_modulate(x, ffn_scale, ffn_shift, epsilon_), {.gate = ffn_gate, .residual = x});
+  x = self_attention_(nn::modulated(x, scale, shift, epsilon_), rotation, strategy, {.gate = gate, .residual = x});
+  x = cross_attention_(cross_norm_ ? cross_norm_->operand(x) : x, keys, {.residual = x});
+  return feed_forward_(nn::modulated(x, ffn_scale, ffn_shift, epsilon_), {.gate = ffn_gate, .residual = x});
 }
 
 }  // namespace upslope::wan

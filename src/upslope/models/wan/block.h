@@ -27,14 +27,15 @@ class SelfAttention {
  public:
   SelfAttention(const TransformerConfig& config, const nn::Parameters& parameters);
 
-  Tensor operator()(const Tensor& x, const Tensor& rotation, AttentionStrategy& strategy, const Epilogue& then) const;
+  Tensor operator()(const nn::Operand& x, const Tensor& rotation, AttentionStrategy& strategy,
+                    const Epilogue& then) const;
 
  private:
-  int64_t heads_;
+  int64_t head_dim_;
   float epsilon_;
   nn::Projections<3> qkv_;
-  Tensor q_norm_;
-  Tensor k_norm_;
+  nn::SharedRmsNorm q_norm_;
+  nn::SharedRmsNorm k_norm_;
   nn::Linear out_;
 };
 
@@ -43,18 +44,19 @@ class CrossAttention {
   CrossAttention(const TransformerConfig& config, const nn::Parameters& parameters);
 
   ContextKeys keys_of(const Context& context) const;
-  Tensor operator()(const Tensor& x, const ContextKeys& keys, const Epilogue& then) const;
+  Tensor operator()(const nn::Operand& x, const ContextKeys& keys, const Epilogue& then) const;
 
  private:
   struct Source {
+    Source(const TransformerConfig& config, const nn::Parameters& parameters, const std::array<const char*, 3>& names);
     nn::Linear k;
-    nn::RmsNorm k_norm;
+    nn::SharedRmsNorm k_norm;
     nn::Linear v;
   };
 
-  int64_t heads_;
+  int64_t head_dim_;
   nn::Linear q_;
-  nn::RmsNorm q_norm_;
+  nn::SharedRmsNorm q_norm_;
   Source text_;
   std::optional<Source> image_;
   nn::Linear out_;
@@ -66,8 +68,8 @@ class Block {
 
   ContextKeys keys_of(const Context& context) const { return cross_attention_.keys_of(context); }
 
-  /// x: [groups, tokens, width] and time: fp32 [groups, 6, width]. The groups are one clip: all of it, or its frames
-  /// where those have timesteps of their own.
+  /// x: [groups, tokens, width] and time: fp32 [groups, 6, width]. The groups are one run of tokens, which is cut where
+  /// frames have timesteps of their own.
   Tensor operator()(Tensor x, const Tensor& time, const ContextKeys& keys, const Tensor& rotation,
                     AttentionStrategy& strategy) const;
 

@@ -2,6 +2,7 @@
 
 #include "upslope/core/copy.h"
 #include "upslope/models/wan/vae_layers.h"
+#include "upslope/nn/strip.h"
 #include "upslope/ops/elementwise.h"
 
 namespace upslope::wan {
@@ -77,27 +78,30 @@ class VideoDecoder final : public Decoder {
         output_(decoder / "norm_out", decoder / "conv_out", c.decoder_dim * c.dim_mult.front(), 3 * c.patch * c.patch) {
   }
 
-  void decode(const Tensor& latents, const OnFrame& on_frame) const override {
+  void decode(const Tensor& latents, Communicator& group, const OnFrame& on_frame) const override {
     FrameHistory history;
     for (int64_t t = 0; t < latents.size(2); ++t) {
       const Tensor latent = latents.narrow(2, t, 1).permute({0, 2, 3, 4, 1}) * deviation_ + mean_;
-      climb(0, middle_(input_(mix_(cast(latent, dtype_)), history), history), t == 0, history, on_frame);
+      climb(0, middle_(input_(mix_(cast(latent, dtype_)), history), history), {group, latents.size(3)}, t == 0, history,
+            on_frame);
     }
   }
 
  private:
-  void climb(size_t index, Tensor x, bool is_first, FrameHistory& history, const OnFrame& on_frame) const {
+  void climb(int64_t index, Tensor x, nn::Strip strip, bool is_first, FrameHistory& history,
+             const OnFrame& on_frame) const {
     const auto& [blocks, upsampler] = levels_[index];
+    x = strip.crop(x, nn::Strip::margin(2 * std::ssize(blocks), std::ssize(levels_) - 1 - index));
     const Tensor input = config_.is_residual && upsampler ? x : Tensor();
     for (const ResidualBlock& block : blocks) x = block(x, history);
     if (!upsampler) {
-      on_frame(pixels_of(output_(x, history)));
+      on_frame(pixels_of(strip.own_rows(output_(x, history))));
       return;
     }
     const std::vector<Tensor> frames = upsampler->spread_in_time(x, is_first, history);
     for (int64_t i = -std::ssize(frames); i < 0; ++i) {
       Tensor larger = upsampler->spread_in_space(frames.end()[i], input ? upsampler->shortcut(input, i) : input);
-      climb(index + 1, std::move(larger), is_first, history, on_frame);
+      climb(index + 1, std::move(larger), strip.doubled(), is_first, history, on_frame);
     }
   }
 

@@ -41,8 +41,8 @@ class Wan final : public Model {
 
   Geometry geometry() const override {
     const TransformerConfig& transformer = transformers_[0];
-    return {vae_.latent_channels, vae_.spatial_scale(), vae_.temporal_scale(), transformer.patch,
-            transformer.max_positions};
+    return {vae_.latent_channels, vae_.spatial_scale(),      vae_.temporal_scale(),
+            transformer.patch,    transformer.max_positions, transformer.head_dim};
   }
 
   ImageUse image_use() const override {
@@ -80,6 +80,17 @@ class Wan final : public Model {
     return boundary_ ? std::vector<std::string>{"transformer", "transformer_2"} : Model::experts();
   }
   size_t expert_at(float timestep) const override { return boundary_ && timestep < *boundary_ ? 1 : 0; }
+
+  // As its authors fitted them to the real Wan2.1 checkpoints. Image-to-video has that of 480P.
+  TeaCacheFit teacache() const override {
+    const TransformerConfig& c = transformers_[0];
+    if (boundary_) return {};
+    if (c.width() == 1536) return {{2396.76752, -1311.10545, 201.331979, -8.29855975, 0.137887774}, 0.08};
+    if (c.width() != 5120) return {};
+    if (c.image_dim > 0) return {{-302.33167, 223.948934, -52.546397, 5.8734844, -0.201973289}, 0.2};
+    return {{-5784.54975, 5449.50912, -1811.16592, 256.271784, -13.022524}, 0.2};
+  }
+
   int64_t depth(size_t expert) const override { return transformers_[expert].layers; }
 
   std::unique_ptr<Network> load(size_t expert, const nn::Parameters& parameters,
@@ -167,7 +178,7 @@ Family family() {
       R"(, "image_encoder": {"hidden_size": 1280, "num_attention_heads": 16, "num_hidden_layers": 32, "patch_size": 14,
                              "hidden_act": "gelu"})");
   const std::string small =
-      configs(R"("num_attention_heads": 2, "num_layers": 1, "ffn_dim": 72, "text_dim": 32)",
+      configs(R"("num_attention_heads": 2, "num_layers": 1, "ffn_dim": 80, "text_dim": 32)",
               R"("base_dim": 8, "num_res_blocks": 1)",
               R"("vocab_size": 128, "d_model": 32, "d_kv": 8, "d_ff": 40, "num_heads": 2, "num_layers": 1)");
   const std::string small_i2v = configs(

@@ -38,8 +38,8 @@ class Transformer final : public Network {
             nn::Mlp::embedder(conditions.in(DType::f32) / "time_embedder", c.time_dim, Activation::silu, c.width())),
         time_modulation_(conditions.in(DType::f32) / "time_proj", {.in = c.width(), .out = 6 * c.width()}),
         blocks_(
-            parameters / "blocks", c.layers, [c](const nn::Parameters& all, int64_t i) { return Block(c, all / i); },
-            residency),
+            parameters / "blocks", {0, c.layers},
+            [c](const nn::Parameters& all, int64_t i) { return Block(c, all / i); }, residency),
         head_modulation_(parameters.precise("scale_shift_table", {1, 2, c.width()})),
         head_(parameters / "proj_out", {.in = c.width(), .out = c.patch * c.patch * c.channels}) {
     if (c.image_dim > 0) image_embedding_.emplace(conditions / "image_embedder", c.image_dim, c.width());
@@ -71,46 +71,63 @@ class Transformer final : public Network {
    public:
     Bound(const Transformer& network, const Task& task)
         : network_(&network),
-          shape_(task.latents),
-          attention_(task.attention),
+          grid_{task.latents[2], task.latents[3] / network.config_.patch, task.latents[4] / network.config_.patch},
           times_(network.times_of(task.timesteps)) {
       const TransformerConfig& c = network.config_;
       const int64_t side = 2 * (c.head_dim / 6);
-      rotation_ = nn::grid_rotation({shape_[2], shape_[3] / c.patch, shape_[4] / c.patch},
-                                    {c.head_dim - (2 * side), side, side}, times_.device());
+      rotation_ = nn::grid_rotation(grid_, {c.head_dim - (2 * side), side, side}, times_.device());
       const Context context = network.context_of(task);
-      for (int64_t i = 0; i < c.layers; ++i) keys_.push_back(network.blocks_[i].keys_of(context));
-      (c.in_channels > c.channels ? more_channels_ : first_frame_) = task.image.latents;
+      for (int64_t i = 0; i < c.layers; ++i) {
+        keys_.push_back(network.blocks_.has(i) ? network.blocks_[i].keys_of(context) : ContextKeys());
+      }
+      if (!task.image.latents) return;
+      (c.in_channels > c.channels ? more_channels_ : first_frame_) = nn::to_patches(task.image.latents, c.patch);
       if (first_frame_) no_noise_ = network.times_of(std::array{0.0F});
     }
 
     int64_t depth() const override { return network_->blocks_.size(); }
+    int64_t width() const override { return network_->config_.width(); }
+    TokenCounts tokens() const override { return {.image = grid_.count(), .grain = first_frame_ ? grid_[2] : 1}; }
 
-    Tensor time(int64_t step) const override {
+    Tensor time(int64_t step, const Piece& piece) const override {
       Tensor now = times_.narrow(0, step, 1);
-      if (!first_frame_) return now;
-      return concatenate(std::array{no_noise_, now.expand(now.shape().with(0, shape_[2] - 1))}, 0);
+      const int64_t given = given_in(piece).count;
+      if (given == 0) return now;
+      const int64_t group = std::gcd(given, piece.tokens.count);
+      const auto for_tokens = [&](const Tensor& time, int64_t count) {
+        return time.expand(time.shape().with(0, count / group));
+      };
+      return concatenate(std::array{for_tokens(no_noise_, given), for_tokens(now, piece.tokens.count - given)}, 0);
     }
 
-    Tensor with_given(const Tensor& latents) const override {
-      return first_frame_ ? concatenate(std::array{first_frame_, latents.narrow(2, 1, shape_[2] - 1)}, 2) : latents;
+    Tensor with_given(const Tensor& patches, const Piece& piece) const override {
+      const Range given = given_in(piece);
+      if (given.count == 0) return patches;
+      return concatenate(
+          std::array{given.of(first_frame_, 1), patches.narrow(1, given.count, patches.size(1) - given.count)}, 1);
     }
 
-    Tensor embed(const Tensor& latents) const override {
-      const Tensor input = more_channels_ ? concatenate(std::array{latents, more_channels_}, 1) : with_given(latents);
-      return network_->patch_embedding_(
-          nn::to_patches(cast(input, network_->placement_.dtype), network_->config_.patch));
+    Tensor embed(const Tensor& patches, const Piece& piece) const override {
+      const Tensor input = more_channels_ ? concatenate(std::array{patches, piece.image.of(more_channels_, 1)}, 2)
+                                          : with_given(patches, piece);
+      return network_->patch_embedding_(cast(input, network_->placement_.dtype));
     }
 
-    Tensor block(int64_t index, const Tensor& x, const Tensor& time) const override {
-      return network_->blocks_[index](by_time(x, time), time.narrow(1, 0, 6), keys_[index], rotation_, *attention_)
+    Tensor block(int64_t index, const Tensor& x, const Tensor& time, const Piece& piece) const override {
+      const Block& block = network_->blocks_[index];
+      return block(by_time(x, time), time.narrow(1, 0, 6), keys_[index], piece.tokens.of(rotation_, 0),
+                   *piece.attention)
           .reshape(x.shape());
     }
 
-    Tensor head(const Tensor& x, const Tensor& time) const override {
+    Tensor head(const Tensor& x, const Tensor& time, const Piece& /*piece*/) const override {
       const auto [shift, scale] = (network_->head_modulation_ + time.narrow(1, 6, 1)).chunk<2>(1);
       const Tensor normed = norm_modulate(by_time(x, time), scale, shift, network_->config_.epsilon).reshape(x.shape());
-      return nn::from_patches(network_->head_(normed), shape_, network_->config_.patch, nn::PatchOrder::channels_last);
+      return nn::channels_first(network_->head_(normed), network_->config_.patch);
+    }
+
+    Tensor signal(int64_t step, const Tensor& /*x*/, const Piece& /*piece*/) const override {
+      return times_.narrow(0, step, 1).narrow(1, 6, 1);
     }
 
    private:
@@ -118,9 +135,12 @@ class Transformer final : public Network {
       return x.select(0, 0).unflatten(0, {time.size(0), -1});
     }
 
+    Range given_in(const Piece& piece) const {
+      return piece.image.within({0, first_frame_ ? first_frame_.size(1) : 0});
+    }
+
     const Transformer* network_;
-    Shape shape_;
-    AttentionStrategy* attention_;
+    Shape grid_;
     Tensor times_;
     Tensor rotation_;
     std::vector<ContextKeys> keys_;

@@ -1,0 +1,107 @@
+#include "degree_flags.h"
+
+#include "ranks.h"
+#include "upslope/core/error.h"
+#include "upslope/core/platform.h"
+#include "upslope/parallel/host_values.h"
+
+namespace upslope::cli {
+namespace {
+
+constexpr int64_t most_ranks = 1024;
+
+Degrees best_degrees(const WorkloadIn& workload, Placement placement, int devices) {
+  return exact_splits(workload(placement.dtype), Hardware::of(*placement.device), devices)[0].degrees;
+}
+
+}  // namespace
+
+std::vector<Flag> with_degree_flags(std::vector<Flag> flags) {
+  flags.insert(
+      flags.end(),
+      {{"num_devices", "N", "Use this many, split as is predicted to be fastest; or give the degrees below"},
+       {"data_parallel_degree", "N", "Groups that take the prompts in turn"},
+       {"use_cfg_parallel", "", "The prompt and the negative prompt get half of the devices each",
+        Flag::Takes::nothing},
+       {"ulysses_degree", "N", "Splits the tokens, and in attention the heads"},
+       {"ring_degree", "N", "Splits the tokens, and passes their keys round"},
+       {"tensor_parallel_degree", "N", "Splits each block's weights"},
+       {"pipefusion_parallel_degree", "N", "Splits the blocks into stages; approximate"},
+       {"num_pipeline_patch", "N", "The bands that go through those; one for each stage by default, and 1 is exact"},
+       {"warmup_steps", "N", "Exact steps before the bands begin; 1 by default"}});
+  return flags;
+}
+
+std::optional<Degrees> read_degrees(const Arguments& arguments) {
+  bool is_given = arguments.has("use_cfg_parallel");
+  int64_t product = is_given ? 2 : 1;
+  const auto degree = [&](const char* flag) {
+    const int64_t value = arguments.whole(flag, 1, 1, most_ranks);
+    is_given = is_given || arguments.has(flag);
+    product *= value;
+    return static_cast<int>(value);
+  };
+  Degrees degrees{.tensor = degree("tensor_parallel_degree"),
+                  .ulysses = degree("ulysses_degree"),
+                  .ring = degree("ring_degree"),
+                  .pipeline = degree("pipefusion_parallel_degree"),
+                  .cfg = arguments.has("use_cfg_parallel") ? 2 : 1,
+                  .data = degree("data_parallel_degree")};
+  require_input(product <= most_ranks, "{} takes {} devices; the limit is {}. Lower a degree", degrees.flags(), product,
+                most_ranks);
+  degrees.bands = static_cast<int>(arguments.whole("num_pipeline_patch", degrees.pipeline, 1, most_ranks));
+  // Without one such step, the first band would have no keys of the others to see.
+  degrees.warmup_steps = static_cast<int>(std::max<int64_t>(arguments.whole("warmup_steps", 1, 0, 1000), 1));
+  return is_given || degrees.bands > 1 ? std::optional(degrees) : std::nullopt;
+}
+
+int ranks_asked_for(const Arguments& arguments) {
+  const auto devices = static_cast<int>(arguments.whole("num_devices", 0, 1, most_ranks));
+  const auto degrees = read_degrees(arguments);
+  if (!degrees) return devices;
+  require_input(devices == 0 || devices == degrees->ranks(),
+                "--num_devices {} does not fit {}, which takes {}. Give one or the other", devices, degrees->flags(),
+                degrees->ranks());
+  return degrees->ranks();
+}
+
+void start_ranks_if_asked(const Arguments& arguments, const WorkloadIn& workload) {
+  const int count = ranks_asked_for(arguments);
+  if (launched_ranks() > 0 || count <= 1) return;
+  try {
+    start_ranks(count, arguments);
+  } catch (const InputError& error) {
+    const Placement placement = read_placement(arguments);
+    const std::string& name = placement.device->name();
+    const int devices = open_platform(name.substr(0, name.find(':'))).device_count();
+    if (placement.device->traits().maps_weights || devices >= count) throw;
+    throw InputError("{}. This would fit: {}", error.what(), best_degrees(workload, placement, devices).flags());
+  }
+}
+
+Place take_place(const Arguments& arguments, const WorkloadIn& workload, Listener& listener) {
+  const auto asked = read_degrees(arguments);
+  const int count = ranks_asked_for(arguments);
+  if (launched_ranks() <= 1 && count <= 1)
+    return {read_placement(arguments), nullptr, Mesh(asked.value_or(Degrees())), 1};
+
+  Ranks ranks = join_ranks(arguments);
+  Communicator& world = *ranks.world;
+  if (count > 0 && count != world.size()) {
+    throw InputError("{} takes {} ranks, but {} were started. This would fit: {}",
+                     asked ? asked->flags() : fmt::format("--num_devices {}", count), count, world.size(),
+                     best_degrees(workload, ranks.placement, world.size()).flags());
+  }
+  Degrees degrees = asked ? *asked : best_degrees(workload, ranks.placement, world.size());
+  if (!asked) {
+    // Hosts with other hardware might choose otherwise.
+    for (int* degree : {&degrees.tensor, &degrees.ulysses, &degrees.ring, &degrees.cfg, &degrees.data}) {
+      *degree = static_cast<int>(from_each(*degree, world, *ranks.placement.device)[0]);
+    }
+  }
+  listener.note(
+      fmt::format("{} ranks: {}{}", world.size(), degrees.flags(), asked ? "" : ", which is predicted to be fastest"));
+  return {ranks.placement, std::move(ranks.world), Mesh(degrees, world), ranks.on_this_device};
+}
+
+}  // namespace upslope::cli

@@ -1,0 +1,86 @@
+#include <fmt/ranges.h>
+
+#include "degree_flags.h"
+#include "model_flags.h"
+#include "upslope/core/error.h"
+#include "upslope/io/json.h"
+#include "upslope/models/registry.h"
+
+namespace upslope::cli {
+namespace {
+
+constexpr size_t rows_shown = 8;
+
+void print_table(std::span<const Cost> costs, const Cost& alone, const Hardware& hardware, int64_t prompts) {
+  fmt::print("{:>12}{:>9}{:>12}{:>9}{:>14}{:>12}  {}\n", "denoising", "gain", "a step", "waiting", "sent a step",
+             "memory", "flags");
+  for (const Cost& cost : costs) {
+    fmt::print("{:>12}{:>8.1f}x{:>12}{:>8.0f}%{:>14}{:>12}  {}{}{}\n", duration_text(cost.seconds),
+               alone.seconds / cost.seconds, duration_text(cost.step_seconds),
+               100 * cost.waiting_seconds / cost.step_seconds, bytes_text(static_cast<size_t>(cost.step_bytes_sent)),
+               bytes_text(static_cast<size_t>(cost.memory_bytes)), cost.degrees.flags(),
+               cost.memory_bytes > hardware.memory ? " (weights stream)" : "",
+               cost.degrees.data > prompts ? " (some idle)" : "");
+  }
+}
+
+void plan(const Arguments& arguments) {
+  Console console;
+  const std::string name = arguments.text("model", "wan-1.3b");
+  const bool is_named_size = std::ranges::count(random_model_names(), name) > 0;
+  const auto model = is_named_size ? open_random_model(name, {.is_blank = true}) : read_model(arguments, console);
+  Settings settings = model->defaults();
+  settings.prompt.resize(static_cast<size_t>(arguments.whole("num_prompts", 1, 1, 4096)));
+  read_size(arguments, settings);
+  settings.num_inference_steps = arguments.whole("num_inference_steps", settings.num_inference_steps);
+  settings.timesteps.clear();
+  settings.guidance_scale = arguments.number("guidance_scale", settings.guidance_scale);
+  settings = model->fit(settings, console);
+
+  const int devices = std::max(ranks_asked_for(arguments), 1);
+  const Hardware hardware = arguments.has("hardware") ? Hardware::named(arguments.text("hardware", ""))
+                                                      : Hardware::of(*read_placement(arguments).device);
+  const bool is_wide =
+      arguments.choice("dtype", {hardware.name == "cpu" ? "fp32" : "bf16", "bf16", "fp16", "fp32"}) == "fp32";
+  const Workload work =
+      Workload::of(model, settings, is_wide ? DType::f32 : DType::bf16, model->image_use() == ImageUse::needed);
+  const auto asked = read_degrees(arguments);
+  std::vector<Cost> costs =
+      asked ? std::vector{Cost::of(work, hardware, *asked)} : exact_splits(work, hardware, devices);
+  costs.erase(costs.begin() + static_cast<int64_t>(std::min(costs.size(), rows_shown)), costs.end());
+
+  if (!arguments.has("json")) {
+    fmt::print("A prediction, not a measurement: {} at {}x{}, {} frames, {} steps, {} prompts, on {} x {}\n\n",
+               model->name(), settings.width, settings.height, settings.num_frames, work.steps, work.prompts, devices,
+               hardware.name);
+    print_table(costs, Cost::of(work, hardware, {}), hardware, work.prompts);
+    return;
+  }
+  Json json{{"predicted", true}, {"model", model->name()}, {"hardware", hardware.name}, {"num_devices", devices}};
+  for (const Cost& cost : costs) {
+    json["splits"].push_back({{"flags", cost.degrees.flags()},
+                              {"seconds", cost.seconds},
+                              {"step_seconds", cost.step_seconds},
+                              {"step_bytes_sent", cost.step_bytes_sent},
+                              {"memory_bytes", cost.memory_bytes}});
+  }
+  fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
+}
+
+}  // namespace
+
+Command plan_command() {
+  std::vector<Flag> flags = with_shared_flags(
+      {{"model", "NAME", "As for `bench`: a real model's size, such as wan-14b, or a model"},
+       {"hardware", "NAME|FILE", "A kind of device, or a JSON file of its figures; that of --device by default"},
+       {"num_prompts", "N", "1 by default"},
+       {"num_inference_steps", "N", "Denoising steps"},
+       {"guidance_scale", "X", "1 or less turns guidance off"}});
+  std::erase_if(flags, [](const Flag& flag) { return flag.name == "max_device_memory" || flag.name == "threads"; });
+  return {.name = "plan",
+          .help = "Predict the time and memory of a job on up to 1,024 devices, for each way to split it",
+          .flags = with_degree_flags(flags),
+          .run = plan};
+}
+
+}  // namespace upslope::cli

@@ -1,0 +1,62 @@
+"""Wan2.1 at 832x480x81 within a budget on one NVIDIA card, in bf16 on random weights.
+
+It gives the peaks of a whole 1.3B job with its real text encoder, and times a 14B pass with and without a budget.
+"""
+
+import argparse
+import gc
+import json
+import re
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import pynvml
+import torch
+from common import GIB, words
+from real_models import make
+
+
+def watch(program: str, command: str, **flags: object) -> tuple[Any, str]:
+    """A command's JSON, and its peaks: on the card as the driver reports it, and of host memory that no file backs."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    pynvml.nvmlInit()
+    card = pynvml.nvmlDeviceGetHandleByIndex(0)
+    on_card, on_host = [pynvml.nvmlDeviceGetMemoryInfo(card).used], [0]  # this script's own share comes first
+    with subprocess.Popen([program, command, "--json", *words(flags)], stdout=subprocess.PIPE) as running:
+        while running.poll() is None:
+            on_card.append(pynvml.nvmlDeviceGetMemoryInfo(card).used)
+            status = Path(f"/proc/{running.pid}/status").read_text()
+            on_host.append(1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status))))
+            time.sleep(0.002)
+        report = json.loads(running.communicate()[0])
+    return report, f"{(max(on_card) - on_card[0]) / GIB:.2f} GiB on the card, {max(on_host) / GIB:.2f} GiB on the host"
+
+
+def whole_job(program: str, folder: Path) -> None:
+    job = {"model": folder, "prompt": "a red ball", "num_inference_steps": 2, "output": folder / "out.safetensors"}
+    print("a job in 8 GiB:", watch(program, "generate", **job, max_device_memory="8GiB")[1], flush=True)
+
+
+def streamed_pass(program: str, folder: Path) -> None:
+    for budget in ("1000GiB", "16GiB"):
+        report, peaks = watch(program, "bench", model=folder, stages="denoise", repeats=2, max_device_memory=budget)
+        stage = report["stages"]["denoise"]
+        print(f"in {budget}: {stage['seconds']:.3f} s, {stage['resident_share']:.0%} resident, {peaks}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("program")
+    args = parser.parse_args()
+    for name, measure in {"wan-1.3b": whole_job, "wan-14b": streamed_pass}.items():
+        with tempfile.TemporaryDirectory() as folder:
+            make(name, Path(folder))
+            measure(args.program, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""FLUX.1 and SD3 at 1024x1024 on one NVIDIA card, in bf16 on random weights: Upslope beside diffusers.
+
+It times a guided step of SD3-medium, which is two passes; a pass of FLUX with 512 tokens of text, exact and in 8 bits;
+and FLUX.1-schnell from starting the process to its first picture, with the files in the page cache.
+"""
+
+import argparse
+import gc
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from common import upslope
+from real_models import make
+from timing import at_its_best, compare
+
+EAGER_JOB = """
+import sys, torch
+from diffusers import FluxPipeline
+pipeline = FluxPipeline.from_pretrained(sys.argv[1], dtype=torch.bfloat16, device_map="cuda")
+picture = pipeline("a red ball", num_inference_steps=4, guidance_scale=0, max_sequence_length=256).images[0]
+picture.save(sys.argv[1] + "/theirs.png")
+"""
+
+
+def normal(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def flux(program: str, folder: Path, model: Any) -> None:
+    inputs: dict[str, Any] = {
+        "hidden_states": normal(1, 4096, 64),
+        "encoder_hidden_states": normal(1, 512, 4096),
+        "pooled_projections": normal(1, 768),
+        "timestep": normal(1).abs(),
+        "img_ids": torch.randint(64, (4096, 3), device="cuda").float(),
+        "txt_ids": torch.zeros(512, 3, device="cuda"),
+    }
+    peer = at_its_best([*model.transformer_blocks, *model.single_transformer_blocks], lambda: model(**inputs))
+    variants: dict[str, dict[str, Any]] = {"FLUX": {}, "FLUX in 8 bits": {"quantize": "fp8"}}
+    runs = {"stages": "denoise", "warmups": 15, "repeats": 15}
+    compare(program, peer, variants, 2, model=folder, max_sequence_length=512, **runs)
+
+
+def sd3(program: str) -> None:
+    model = make("sd3-medium").transformer
+    timestep = torch.tensor([500, 500], device="cuda")
+    inputs = (normal(2, 16, 128, 128), normal(2, 333, 4096), normal(2, 2048), timestep)
+    peer = at_its_best(model.transformer_blocks, lambda: model(*inputs))
+    compare(
+        program,
+        peer,
+        {"SD3": {}},
+        rounds=2,
+        model="sd3-medium",
+        stages="denoise",
+        guidance_scale=7,
+        warmups=20,
+        repeats=30,
+    )
+
+
+def start(program: str, folder: Path) -> None:
+    began = time.perf_counter()
+    report = upslope(program, "generate", model=folder, prompt="a red ball", output=folder / "ours.png")
+    ours = time.perf_counter() - began
+    subprocess.run([sys.executable, "-c", EAGER_JOB, folder], check=True)
+    theirs = time.perf_counter() - began - ours
+    print(f"first picture: {ours:.1f} s against {theirs:.1f} s: {theirs / ours:.2f}x", report["seconds"], flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("program")
+    args = parser.parse_args()
+    torch.set_grad_enabled(False)
+    sd3(args.program)
+    torch.compiler.reset()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        flux(args.program, folder, make("flux-schnell", folder).transformer)
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+        start(args.program, folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""Timing diffusers on a card, in turn with `upslope bench`."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from common import print_ops, upslope
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+def median_seconds(work: Callable[[], object], warmups: int, repeats: int) -> float:
+    times = []
+    for _ in range(warmups + repeats):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[warmups:])
+
+
+def at_its_best(blocks: Iterable[Any], work: Callable[[], object]) -> Callable[[], None]:
+    """With each block compiled, and cuDNN's attention."""
+    for block in blocks:
+        block.compile()
+
+    def run() -> None:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            work()
+
+    return run
+
+
+def compare(
+    program: str, peer: Callable[[], object], variants: dict[str, dict[str, Any]], rounds: int, **flags: Any
+) -> None:
+    """`flags` are those of `upslope bench`, with its one stage, warm-ups and repeats. Each variant adds to them."""
+    theirs = []
+    ours: dict[str, list[Any]] = {name: [] for name in variants}
+    for _ in range(rounds):
+        theirs.append(median_seconds(peer, flags["warmups"], flags["repeats"]))
+        for name, more in variants.items():
+            ours[name].append(upslope(program, "bench", device="cuda", **flags, **more)["stages"][flags["stages"]])
+    for name, stages in ours.items():
+        own, other = statistics.median(stage["seconds"] for stage in stages), statistics.median(theirs)
+        print(f"{name}: {own * 1e3:.1f} ms against {other * 1e3:.1f} ms: {other / own:.2f}x", flush=True)
+        print_ops(stages[-1])

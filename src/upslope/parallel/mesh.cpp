@@ -1,0 +1,58 @@
+#include "upslope/parallel/mesh.h"
+
+#include "upslope/core/error.h"
+
+namespace upslope {
+
+std::string Degrees::flags() const {
+  std::string text = cfg > 1 ? " --use_cfg_parallel" : "";
+  for (const auto& [flag, degree] : {std::pair{"data_parallel", data},
+                                     {"pipefusion_parallel", pipeline},
+                                     {"ring", ring},
+                                     {"ulysses", ulysses},
+                                     {"tensor_parallel", tensor}}) {
+    if (degree > 1) text += fmt::format(" --{}_degree {}", flag, degree);
+  }
+  if (bands != pipeline) text += fmt::format(" --num_pipeline_patch {}", bands);
+  return text.empty() ? "--num_devices 1" : text.substr(1);
+}
+
+Mesh::Mesh(const Degrees& degrees, Communicator& world) : degrees_(degrees), world_(&world, [](Communicator*) {}) {
+  require(world.size() == degrees.ranks(), "{} takes {} ranks, but there are {}", degrees.flags(), degrees.ranks(),
+          world.size());
+  form_groups(false);
+}
+
+Mesh::Mesh(const Degrees& degrees, int rank)
+    : degrees_(degrees), world_(std::make_shared<LoneRank>(rank, degrees.ranks())) {
+  form_groups(true);
+}
+
+// A card's communicator takes memory, so equal groups share one.
+void Mesh::form_groups(bool stands_in) {
+  groups_[{1, world_->size()}] = world_;
+  const auto group = [&](int step, int size) {
+    std::shared_ptr<Communicator>& found = groups_[{size == 1 ? 0 : step, size}];
+    const int place = world_->rank() / step % size;
+    if (!found && (stands_in || size == 1)) found = std::make_shared<LoneRank>(place, size);
+    if (!found) found = world_->split(world_->rank() - (place * step));
+    return found.get();
+  };
+  const Degrees& d = degrees_;
+  const int stage = d.tensor * d.sequence();
+  tensor_ = group(1, d.tensor);
+  ulysses_ = group(d.tensor, d.ulysses);
+  ring_ = group(d.tensor * d.ulysses, d.ring);
+  pipeline_ = group(stage, d.pipeline);
+  cfg_ = group(stage * d.pipeline, d.cfg);
+  stage_ = group(1, stage);
+  replica_ = group(1, d.replica());
+}
+
+double Mesh::bytes_sent() const {
+  double bytes = 0;
+  for (const auto& [key, group] : groups_) bytes += group->bytes_sent();
+  return bytes;
+}
+
+}  // namespace upslope

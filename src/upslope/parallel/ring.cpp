@@ -1,0 +1,56 @@
+#include "upslope/parallel/ring.h"
+
+#include <cfloat>
+
+#include "upslope/core/copy.h"
+#include "upslope/ops/elementwise.h"
+
+namespace upslope {
+namespace {
+
+/// Attention over the keys so far, in fp32.
+struct Merged {
+  Tensor y;
+  Tensor log_sum_exp;
+
+  void add(const std::array<Tensor, 2>& part) {
+    const auto& [values, total] = part;
+    if (!y) {
+      *this = {cast(values, DType::f32), total};
+      return;
+    }
+    const Tensor peak = log_sum_exp + clamp(total - log_sum_exp, 0, FLT_MAX);
+    const Tensor weight = exp(total - peak);
+    const Tensor sum = exp(log_sum_exp - peak) + weight;
+    y = y + (cast(values, DType::f32) - y) * (weight / sum).transpose(1, 2).unsqueeze(3);
+    log_sum_exp = peak + log(sum);
+  }
+};
+
+}  // namespace
+
+Tensor attend_around_ring(Communicator& group, std::span<const int64_t> lengths, const Qkv& qkv, const Tensor& into) {
+  const auto& [q, k, v] = qkv;
+  const int size = group.size();
+  const auto behind = [&](int hops) { return (group.rank() + size - hops) % size; };
+  Tensor held = concatenate(std::array{k, v}, 0);
+  Merged merged;
+  for (int hop = 1; hop <= size; ++hop) {
+    Tensor next;
+    Pending passing;
+    if (hop < size) {
+      next = Tensor({held.shape().with(1, lengths[behind(hop)]), held.dtype()}, held.device());
+      passing = group.exchange({{held, behind(size - 1)}}, {{next, behind(1)}});
+    }
+    if (q.count() > 0 && held.count() > 0) {
+      merged.add(attention_with_log_sum_exp(q, held.narrow(0, 0, 1), held.narrow(0, 1, 1)));
+    }
+    passing.wait();
+    held = next;
+  }
+  Tensor y = into ? into : Tensor(q.spec(), q.device());
+  if (merged.y) copy(merged.y, y);
+  return y;
+}
+
+}  // namespace upslope

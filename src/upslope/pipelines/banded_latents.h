@@ -1,0 +1,46 @@
+#pragma once
+
+#include "upslope/pipelines/runner.h"
+#include "upslope/pipelines/sampler.h"
+
+namespace upslope {
+
+/// This rank's share of a prompt's latents, as patches. Each band has a sampler of its own, and may be a step ahead of
+/// the next.
+class BandedLatents {
+ public:
+  struct Start {
+    Shape shape;  // of the whole latents
+    int64_t patch;
+    SamplerConfig sampler;
+    Schedule schedule;
+    std::optional<uint64_t> seed;  // none where the values do not matter
+    Device* device;
+  };
+
+  /// `runner` says how the tokens are dealt out.
+  BandedLatents(const Start& start, const Runner& runner, int bands);
+
+  Tensor of(int band) const;
+  /// Takes a step with the prompt's velocity, guided away from the negative prompt's. That may be absent: guidance
+  /// then goes the way that it last did.
+  void step(int64_t index, int band, const Tensor& wanted, const Tensor& unwanted, float weight);
+  void put_back_given(const Runner& runner);
+
+  /// The whole latents, on every rank of the replica.
+  Tensor gathered(const Mesh& mesh) const;
+
+ private:
+  struct Band {
+    Range rows;  // of all the image's tokens
+    Tensor patches;
+    Tensor guidance;
+    std::unique_ptr<Sampler> sampler;
+  };
+
+  Shape shape_;
+  int64_t patch_;
+  std::vector<Band> bands_;
+};
+
+}  // namespace upslope

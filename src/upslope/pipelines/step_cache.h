@@ -1,0 +1,40 @@
+#pragma once
+
+#include "upslope/core/communicator.h"
+#include "upslope/models/model.h"
+
+namespace upslope {
+
+/// Whether a step is among the `share` of `steps` that are computed: a run at the start, where the result changes
+/// fastest, and then evenly spaced ones up to the last.
+bool is_scheduled(int64_t step, int64_t steps, double share);
+
+/// What the blocks added to one run of tokens in earlier steps, to stand in for them in later ones.
+class StepCache {
+ public:
+  StepCache(const Shortcuts& shortcuts, TeaCacheFit fit, int64_t steps)
+      : shortcuts_(shortcuts), fit_(std::move(fit)), steps_(steps) {}
+
+  bool is_used() const { return shortcuts_.watches_for_change() || shortcuts_.computed_share < 1; }
+  /// Whether the blocks must run, by the schedule.
+  bool is_due(int64_t step) const { return !added_ || is_scheduled(step, steps_, shortcuts_.computed_share); }
+  /// The same, by the change in a signal of which each rank of `group` has a part. All of them get the same answer.
+  bool is_due(int64_t step, const Tensor& signal, Communicator& group);
+
+  void remember(int64_t step, const Tensor& added);
+  Tensor guess(int64_t step) const;
+
+ private:
+  Shortcuts shortcuts_;
+  TeaCacheFit fit_;
+  int64_t steps_;
+
+  Tensor signal_;
+  double drift_ = 0;
+
+  int64_t step_ = 0;
+  Tensor added_;
+  Tensor slope_;
+};
+
+}  // namespace upslope

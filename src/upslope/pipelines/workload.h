@@ -1,0 +1,39 @@
+#pragma once
+
+#include "upslope/models/model.h"
+
+namespace upslope {
+
+/// What one pass of a model takes on one device, as a rehearsal with shapes alone shows it.
+struct Workload {
+  /// The self-attention calls among the same tokens.
+  struct Attention {
+    Range scope;
+    int64_t calls = 0;
+  };
+
+  static Workload of(const std::shared_ptr<const Model>& model, const Settings& settings, DType dtype, bool has_image);
+
+  TokenCounts tokens;
+  int64_t depth = 0;
+  int64_t width = 0;
+  int64_t head_dim = 0;
+  double element_bytes = 0;
+  std::array<Attention, 2> attentions;
+
+  double other_flops = 0;     // all but self-attention's
+  double streamed_bytes = 0;  // that ops with no product read and write
+  int64_t ops = 0;
+  double summed_bytes = 0;  // that tensor parallelism sums
+  double velocity_bytes = 0;
+  double weight_bytes = 0;
+  double activation_bytes = 0;
+
+  int64_t steps = 0;
+  int64_t prompts = 0;
+  bool is_guided = false;
+
+  int64_t heads() const { return width / head_dim; }
+};
+
+}  // namespace upslope

@@ -1,0 +1,67 @@
+#include "support/jobs.h"
+#include "upslope/ops/quantized.h"
+#include "upslope/pipelines/presets.h"
+#include "upslope/pipelines/step_cache.h"
+
+namespace upslope::test {
+namespace {
+
+int64_t scheduled_steps(int64_t steps, double share) {
+  int64_t count = 0;
+  for (int64_t step = 0; step < steps; ++step) count += is_scheduled(step, steps, share) ? 1 : 0;
+  return count;
+}
+
+using Lossy = DeviceTest;
+UPSLOPE_ON_EVERY_DEVICE(Lossy, false);
+
+TEST_P(Lossy, PresetsKeepToTheirBudgets) {
+  const auto model = open_random_model("wan-1.3b", {.is_blank = true});
+  Settings settings = model->defaults();
+  for (int64_t& steps = settings.num_inference_steps = 1; steps <= 120; ++steps) {
+    const Shortcuts fast = shortcuts_of(Preset::fast, *model, settings, placement(), {});
+    EXPECT_GE(2 * scheduled_steps(steps, fast.computed_share), steps);
+    EXPECT_EQ(fast.attention_share, 1);
+    EXPECT_TRUE(fast.attention_bits == 16 || fast.exact_attention_steps > 0);
+    const Shortcuts fastest = shortcuts_of(Preset::fastest, *model, settings, placement(), {});
+    EXPECT_GE(3 * scheduled_steps(steps, fastest.computed_share), steps);
+    EXPECT_GE(fastest.attention_share, 0.3);
+    EXPECT_TRUE(is_scheduled(0, steps, fastest.computed_share) &&
+                is_scheduled(steps - 1, steps, fastest.computed_share));
+    EXPECT_EQ(shortcuts_of(Preset::exact, *model, settings, placement(), {}), Shortcuts());
+  }
+}
+
+TEST_P(Lossy, EightBitProductsStayCloseAndHalveTheWeights) {
+  const auto model = small_model("twelve-heads");
+  Job::Plan plan = small_plan(*model);
+  const Outcome exact = run_job(model, placement(), plan);
+  int types = 0;
+  for (const DType type : {DType::i8, DType::fp8}) {
+    if (!can_quantize(placement(), type)) continue;
+    ++types;
+    plan.settings.shortcuts.quantize = type;
+    const Outcome rough = run_job(model, placement(), plan);
+    const double error = relative_error(rough.values, exact.values);
+    EXPECT_GT(error, 1e-5);
+    EXPECT_LT(error, type == DType::i8 ? 0.02 : 0.06);  // a few times the rounding of one product's factors
+    EXPECT_LT(10 * rough.report.parameter_bytes, 7 * exact.report.parameter_bytes);
+  }
+  if (types == 0) GTEST_SKIP() << "the device has no 8-bit products in this type";
+}
+
+TEST(Guidance, IsReusedBetweenTheNegativePasses) {
+  const auto model = small_model("wan-odd");
+  const auto outcome_of = [&](const char* changes) {
+    return run_job(model, {&open_device("cpu"), DType::f32}, small_plan(*model, changes));
+  };
+  const Outcome exact = outcome_of(R"({"num_inference_steps": 9})");
+  const Outcome reused = outcome_of(R"({"num_inference_steps": 9, "negative_every": 3})");
+  const Outcome unguided = outcome_of(R"({"num_inference_steps": 9, "guidance_scale": 1})");
+  EXPECT_EQ(exact.report.passes, 18);
+  EXPECT_EQ(reused.report.passes, 12);
+  EXPECT_LT(4 * relative_error(reused.values, exact.values), relative_error(unguided.values, exact.values));
+}
+
+}  // namespace
+}  // namespace upslope::test

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "support/models.h"
+#include "upslope/io/json.h"
+#include "upslope/pipelines/job.h"
+
+namespace upslope::test {
+
+/// A stored model, or one with 12 heads, 8 blocks and random weights.
+inline std::shared_ptr<const Model> small_model(const std::string& name) {
+  if (name != "twelve-heads") return stored_model(name);
+  return open_model(*random_model(name, R"({
+    "scheduler": {"prediction_type": "flow_prediction", "use_flow_sigmas": true},
+    "transformer": {"num_attention_heads": 12, "attention_head_dim": 8, "num_layers": 8, "ffn_dim": 256, "text_dim": 8,
+                    "freq_dim": 8},
+    "vae": {"base_dim": 2, "num_res_blocks": 1},
+    "text_encoder": {"vocab_size": 128, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_heads": 2, "num_layers": 1}})",
+                                  {}));
+}
+
+/// A short, small, guided job, with `changes` to its settings as JSON.
+inline Job::Plan small_plan(const Model& model, const std::string& changes = "{}") {
+  Job::Plan plan{.settings = model.defaults(), .outputs_latents = true};
+  Json::parse(R"({"prompt": "a red ball", "height": 32, "width": 96, "num_frames": 1, "num_inference_steps": 3,
+                  "guidance_scale": 3, "true_cfg_scale": 2, "max_sequence_length": 7})")
+      .get_to(plan.settings);
+  Json::parse(changes).get_to(plan.settings);
+  Listener nobody;
+  plan.settings = model.fit(plan.settings, nobody);
+  if (model.image_use() != ImageUse::none) plan.image = read_picture(data("photo.png"));
+  return plan;
+}
+
+struct Outcome {
+  Exact values;  // on the first rank
+  Job::Report report;
+};
+
+inline Outcome run_job(const std::shared_ptr<const Model>& model, Placement placement, Job::Plan plan,
+                       const Mesh& mesh = Mesh()) {
+  const Scratch scratch;
+  Listener nobody;
+  plan.output = scratch / "out.safetensors";
+  const Job::Report report = Job(model, placement, plan, mesh).run(nobody);
+  if (mesh.world().rank() > 0) return {{}, report};
+  return {values_in(Safetensors(plan.output).weight(plan.outputs_latents ? "latents" : "video")), report};
+}
+
+}  // namespace upslope::test
