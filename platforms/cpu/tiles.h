@@ -17,31 +17,19 @@ constexpr int64_t panel_vectors = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 2 : 4;
 /// A panel is a matrix of this width, in one piece.
 constexpr int64_t panel_width = panel_vectors * lanes;
 
-using Ints = hn::Vec<hn::RebindToSigned<Floats>>;
-
-HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sums) { return hn::MulAdd(a, b, sums); }
-
-/// Each lane of the factors holds two int16, and both products join its sum.
-HWY_INLINE Ints multiply_add(Ints a, Ints b, Ints sums) {
-  const hn::Repartition<int16_t, Floats> halves;
-  return hn::Add(sums, hn::WidenMulPairwiseAdd(ints, hn::BitCast(halves, a), hn::BitCast(halves, b)));
-}
-
-template <int64_t Rows, class T, class Finish>
-HWY_INLINE void multiply_tile(const T* matrix, int64_t stride, int64_t first, const T* panel, int64_t depth,
+template <int64_t Rows, class Finish>
+HWY_INLINE void multiply_tile(const float* matrix, int64_t stride, int64_t first, const float* panel, int64_t depth,
                               const Finish& finish) {
-  const hn::ScalableTag<T> tag;
-  // NOLINTNEXTLINE(modernize-avoid-c-arrays): std::array drops the vector's attributes
-  hn::Vec<decltype(tag)> sums[Rows * panel_vectors];
+  Vector sums[Rows * panel_vectors];  // NOLINT(modernize-avoid-c-arrays): std::array drops the vector's attributes
   HWY_UNROLL(24)
-  for (auto& sum : sums) sum = hn::Zero(tag);
-  const T* rows = matrix + (first * stride);
-  HWY_UNROLL(1)  // or the integer sums spill
+  for (Vector& sum : sums) sum = splat(0);
+  const float* rows = matrix + (first * stride);
+  HWY_UNROLL(4)
   for (int64_t i = 0; i < depth; ++i, panel += panel_width) {
     HWY_UNROLL(24)
     for (int64_t at = 0; at < Rows * panel_vectors; ++at) {
-      const auto factor = hn::Set(tag, rows[(at / panel_vectors * stride) + i]);
-      sums[at] = multiply_add(factor, hn::LoadU(tag, panel + (at % panel_vectors * lanes)), sums[at]);
+      const Vector factor = splat(rows[(at / panel_vectors * stride) + i]);
+      sums[at] = hn::MulAdd(factor, hn::LoadU(floats, panel + (at % panel_vectors * lanes)), sums[at]);
     }
   }
   HWY_UNROLL(24)
@@ -51,8 +39,8 @@ HWY_INLINE void multiply_tile(const T* matrix, int64_t stride, int64_t first, co
 }
 
 /// matrix [rows, depth] times panel [depth, panel_width]. Each vector of the product goes to finish(row, column, sums).
-template <class T, class Finish>
-HWY_INLINE void multiply_panel(const T* matrix, int64_t stride, int64_t rows, const T* panel, int64_t depth,
+template <class Finish>
+HWY_INLINE void multiply_panel(const float* matrix, int64_t stride, int64_t rows, const float* panel, int64_t depth,
                                const Finish& finish) {
   int64_t row = 0;
   for (; row + tile_rows <= rows; row += tile_rows) multiply_tile<tile_rows>(matrix, stride, row, panel, depth, finish);

@@ -67,7 +67,7 @@ class Quantize : public DeviceTest {
       return;
     }
     // Tensor cores keep 14 bits of an fp8 sum, and cut off the rest after every 32 products.
-    const double cuts = static_cast<double>(divide_up(x.values.size(-1), 32));
+    const auto cuts = static_cast<double>(divide_up(x.values.size(-1), 32));
     const double rounding = dtype() == DType::bf16 ? 0x1p-8 : 0x1p-11;
     EXPECT_LE(relative_error(values_of(y), exact), rounding + (cuts * 0x1p-14));
   }
@@ -140,7 +140,10 @@ TEST_P(Quantize, WritesIntoColumnsOfAWiderTensor) {
 
 TEST_P(Quantize, IntegerSumsDoNotSaturate) {
   const Tensor ones = zeros({{32, 4096}, dtype()}, device()) + 1;
-  check(quantize(ones, DType::i8), quantize(-1 * ones, DType::i8), {}, {});
+  const Tensor signs = random({32, 4096}, 100);
+  for (const Tensor& x : {ones, -1 * ones, clamp(signs, -1, 1)}) {
+    for (const float weight : {1.0F, -1.0F}) check(quantize(x, DType::i8), quantize(weight * ones, DType::i8), {}, {});
+  }
 }
 
 TEST_P(Quantize, NanIsNotLost) {
