@@ -151,6 +151,10 @@ void add_to_row(float* scores, float bias) {
   for (int64_t column = 0; column < panel_width; ++column) scores[column] += bias;
 }
 
+int64_t block_at(const Tensor& kept, int64_t band, int64_t turn) {
+  return kept ? kept.data<int32_t>()[(band * kept.size(3)) + turn] : turn;
+}
+
 /// A band is one of `blocks`, and sees the blocks of keys that the contiguous `kept` lists, or else all.
 void attend_blocks(const op::Attention& op, op::Blocks blocks, const Tensor& kept, const Tensor& q, const Tensor& k,
                    const Tensor& v, const Tensor& bias, const Tensor& y, const Tensor& log_sum_exp) {
@@ -179,7 +183,7 @@ void attend_blocks(const op::Attention& op, op::Blocks blocks, const Tensor& kep
       panel_of(i).set_query(i % panel_width, head_vector(q, head, start + i).read(buffer), op.scale);
     }
     for (int64_t turn = 0; turn < seen; ++turn) {
-      const int64_t key = (kept ? kept.data<int32_t>()[(index * seen) + turn] : turn) * blocks.keys;
+      const int64_t key = block_at(kept, index, turn) * blocks.keys;
       const int64_t block = std::min(blocks.keys, keys - key);
       for (int64_t i = 0; i < count; i += panel_width) {
         QueryPanel panel = panel_of(i);

@@ -19,16 +19,17 @@ class Epilogue {
         width_(y.size(-1)),
         tokens_(gate ? y.size(1) : 0) {}
 
-  /// Finishes `count` values from `column` on, and writes them to y. `buffer` has room for as many.
-  void write(int64_t row, int64_t column, int64_t count, float* values, float* buffer) const {
+  /// Finishes `columns` values from `first_column` on, and writes them to y. `buffer` has room for as many.
+  void write(int64_t row, int64_t first_column, int64_t columns, float* values, float* buffer) const {
     const auto combine = [&](BinaryFunction function, const Tensor& other, int64_t other_row) {
-      math::binary(function, values, Run(other, (other_row * width_) + column, count).read(buffer), values, count);
+      math::binary(function, values, Run(other, (other_row * width_) + first_column, columns).read(buffer), values,
+                   columns);
     };
     if (bias_) combine(BinaryFunction::add, bias_, 0);
-    if (activation_ != Activation::none) math::unary({function_of(activation_)}, values, values, count);
+    if (activation_ != Activation::none) math::unary({function_of(activation_)}, values, values, columns);
     if (tokens_ > 0) combine(BinaryFunction::multiply, gates_, row / tokens_);
     if (residuals_) combine(BinaryFunction::add, residuals_, row);
-    Run(y_, (row * width_) + column, count).write(values);
+    Run(y_, (row * width_) + first_column, columns).write(values);
   }
 
  private:

@@ -27,10 +27,10 @@ __global__ void __launch_bounds__(most_threads) quantize_kernel(Rows<T> rows, No
     for (const float value : x.at) peak = larger_magnitude(peak, value);
   });
   const Quantizer<Type> quantizer(peak, rows.group);
-  row.for_each([&](int column, const Octet& x) {
-    values[((row.index() * rows.width) + column) / octet_size] = quantizer.words(x);
-    if (column == 0) scales[row.index()] = quantizer.scale();
-  });
+  const int64_t index = row.index();
+  if (index < rows.count && (threadIdx.x & (rows.group - 1)) == 0) scales[index] = quantizer.scale();
+  row.for_each(
+      [&](int column, const Octet& x) { values[((index * rows.width) + column) / octet_size] = quantizer.words(x); });
 }
 
 bool quantize_rows(const Tensor& x, const Norm& norm, const Tensor& values, const Tensor& scales) {

@@ -70,11 +70,11 @@ class LossyAttention : public DeviceTest {
   void check_eight_bit(const Tensor& q, const Tensor& k, const Tensor& v, float share, int64_t step,
                        double spread = 1) {
     const auto [result, exact] = attend(q, k, v, {true, share}, step);
-    const double values = 0x1p-4 / std::sqrt(3);  // e4m3, at the foot of a binade
+    const double values = 0x1p-4 / std::numbers::sqrt3;  // e4m3, at the foot of a binade
     const double weights =
         std::hypot(std::numbers::ln2 / 8 / std::sqrt(12), 0.02);  // eighths of a binade, taken as even
     const double scores =
-        spread * std::sqrt(2) * (5.0 / 127) / std::sqrt(12);  // int8 steps under a peak of 5 deviations
+        spread * std::numbers::sqrt2 * (5.0 / 127) / std::sqrt(12);  // int8 steps under a peak of 5 deviations
     EXPECT_LE(relative_error(values_of(result), exact), std::hypot(values, weights, scores))
         << fmt::format("q {}, k {}", q.shape(), k.shape());
   }
@@ -88,7 +88,9 @@ UPSLOPE_ON_EVERY_DEVICE(LossyAttention, true);
 
 TEST_P(LossyAttention, KeepsTheDiagonalAndTheBestBlocks) {
   // [tokens, blocks kept]
-  for (const auto [tokens, count] : {std::array<int64_t, 2>{480, 9}, {203, 4}, {70, 3}, {2700, 7}}) {
+  for (const Shape& size : {Shape{480, 9}, {203, 4}, {70, 3}, {2700, 7}}) {
+    const int64_t tokens = size[0];
+    const int64_t count = size[1];
     const auto [q, k] = random({2, tokens, 4, 16}).chunk<2>(2);
     const op::Blocks blocks = blocks_for_tokens(tokens);
     const std::vector<Exact> queries = head_rows(q);
@@ -100,10 +102,11 @@ TEST_P(LossyAttention, KeepsTheDiagonalAndTheBestBlocks) {
       for (int64_t band = 0; band < std::ssize(query_means); ++band) {
         std::vector<int32_t> order(key_means.size());
         std::iota(order.begin(), order.end(), 0);
-        std::ranges::sort(order, std::greater(), [&](int32_t block) {
+        const auto priority = [&](int32_t block) {
           const bool is_forced = block * blocks.keys / blocks.queries == band || (block + 1) * blocks.keys > tokens;
           return is_forced ? HUGE_VAL : dot(query_means[band], key_means[block]);
-        });
+        };
+        std::ranges::sort(order, std::greater(), priority);
         std::sort(order.begin(), order.begin() + count);
         best.insert(best.end(), order.begin(), order.begin() + count);
       }

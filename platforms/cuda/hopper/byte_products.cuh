@@ -18,9 +18,9 @@ constexpr uint32_t step_bytes = 32;
 #define UPSLOPE_FIRST_60 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9" UPSLOPE_TEN(1) UPSLOPE_TEN(2) UPSLOPE_TEN(3) UPSLOPE_TEN(4) UPSLOPE_TEN(5)
 
-/// Queues 64 x 128 sums of i8. `a` is four registers, each with four neighbours: of rows 0, 1, 0 and 1 as row_of
-/// counts.
-__device__ inline void queue_i8_product(uint32_t* sums, const uint32_t* a, uint64_t b, bool accumulate) {
+/// Queues 64 x 128 sums of i8, in the first 64 words. `a` is four registers, each with four neighbours: of rows 0, 1, 0
+/// and 1 as row_of counts.
+__device__ inline void queue_i8_product(uint32_t (&sums)[68], const uint32_t* a, uint64_t b, bool accumulate) {
   asm volatile(
       "{ .reg .pred keep;\n"
       "setp.ne.b32 keep, %69, 0;\n"
@@ -54,7 +54,7 @@ __device__ inline void queue_fp8_product(uint32_t (&sums)[68], const uint32_t* a
 /// Queues 64 x 256 sums, with both factors in shared memory.
 template <DType Type>
 __device__ void queue_wide_product(uint32_t (&sums)[128], uint64_t a, uint64_t b, bool accumulate) {
-  if constexpr (Type == DType::i8) {
+  if constexpr (Type == DType::i8) {  // NOLINT(bugprone-branch-clone): it does not read the instructions
     UPSLOPE_WIDE_PRODUCT("s32.s8.s8", "");
   } else {
     UPSLOPE_WIDE_PRODUCT("f32.e4m3.e4m3", ", 1, 1");

@@ -95,82 +95,105 @@ __device__ void multiply(uint32_t (&sums)[128], int depth, int warpgroup, Tiles&
   }
 }
 
-template <DType Type>
-__device__ void compute(const Problem& problem, const Job& job, int warpgroup, Tiles& tiles, Columns& columns) {
-  const int first_token =
-      job.token + static_cast<int>((threadIdx.x / warp_threads * 16) + (threadIdx.x % warp_threads / 4));
-  const int first_column = static_cast<int>(threadIdx.x % 4) * octet_size;
-  const int quads = (problem.outputs - job.output) / quad_outputs;
-  const int thread = static_cast<int>(threadIdx.x % warpgroup_threads);
-
-  // All that the epilogue reads is asked for now, and arrives under the products.
-  float3 own_columns[2];
-  float token_scales[2];
-  uint4 residuals[2][tile_quads] = {};
+/// A thread's part of a job's epilogue. All that it reads is asked for first, and arrives under the products.
+class Epilogue {
+ public:
+  __device__ Epilogue(const Problem& problem, const Job& job)
+      : problem_(problem),
+        job_(job),
+        first_token_(job.token +
+                     static_cast<int>((threadIdx.x / warp_threads * 16) + (threadIdx.x % warp_threads / 4))),
+        first_column_(static_cast<int>(threadIdx.x % 4) * octet_size),
+        quads_((problem.outputs - job.output) / quad_outputs) {
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int output = min(job.output + (i * warpgroup_threads) + thread, problem.outputs - 1);
-    own_columns[i] = {problem.weight_scales[output], problem.bias.data != nullptr ? problem.bias.load(output) : 0,
-                      problem.gates != nullptr ? problem.gates[(job.sample * problem.outputs) + output] : 1};
-  }
+    for (int i = 0; i < 2; ++i) {
+      const int output = min(job.output + own_column(i), problem.outputs - 1);
+      own_columns_[i] = {problem.weight_scales[output], problem.bias.data != nullptr ? problem.bias.load(output) : 0,
+                         problem.gates != nullptr ? problem.gates[(job.sample * problem.outputs) + output] : 1};
+    }
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const int token = min(first_token + (8 * row), problem.tokens - 1);
-    token_scales[row] = problem.x_scales[(int64_t{job.sample} * problem.tokens) + token];
-    if (problem.residual.data == nullptr) continue;
-    const __nv_bfloat16* from = problem.residual.at(job.sample, token) + job.output + first_column;
+    for (int row = 0; row < 2; ++row) {
+      const int token = min(first_token_ + (8 * row), problem.tokens - 1);
+      token_scales_[row] = problem.x_scales[(int64_t{job.sample} * problem.tokens) + token];
+      if (problem.residual.data == nullptr) continue;
+      const __nv_bfloat16* from = problem.residual.at(job.sample, token) + job.output + first_column_;
 #pragma unroll
-    for (int quad = 0; quad < tile_quads; ++quad) {
-      if (quad < quads) residuals[row][quad] = *reinterpret_cast<const uint4*>(from + (quad * quad_outputs));
+      for (int quad = 0; quad < tile_quads; ++quad) {
+        residuals_[row][quad] = *reinterpret_cast<const uint4*>(from + (min(quad, quads_ - 1) * quad_outputs));
+      }
     }
   }
 
-  uint32_t sums[128];
-  multiply<Type>(sums, problem.depth, warpgroup, tiles);
-  sync_warpgroup(1 + warpgroup);  // the last job's readers
+  __device__ void share(Columns& columns, int warpgroup) const {
+    sync_warpgroup(1 + warpgroup);  // the last job's readers
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int column = (i * warpgroup_threads) + thread;
-    columns.scales[column] = own_columns[i].x;
-    columns.biases[column] = own_columns[i].y;
-    columns.gates[column] = own_columns[i].z;
+    for (int i = 0; i < 2; ++i) {
+      columns.scales[own_column(i)] = own_columns_[i].x;
+      columns.biases[own_column(i)] = own_columns_[i].y;
+      columns.gates[own_column(i)] = own_columns_[i].z;
+    }
+    sync_warpgroup(1 + warpgroup);
   }
-  sync_warpgroup(1 + warpgroup);
-  await_products<0>();
-  pin(sums);
-  tiles.release_tile();
 
-  // With no branch inside it, the steps of this loop overlap.
-  const auto finish = [&](auto change) {
+  /// Stores change(x, gate, residual). With no branch inside it, the steps of this loop overlap.
+  template <DType Type, class Change>
+  __device__ void write(const uint32_t (&sums)[128], const Columns& columns, Change change) const {
 #pragma unroll
     for (int quad = 0; quad < tile_quads; ++quad) {
-      const int column = (quad * quad_outputs) + first_column;
+      const int column = (quad * quad_outputs) + first_column_;
       const Octet scales = load_octet(columns.scales + column);
       const Octet biases = load_octet(columns.biases + column);
       const Octet gates = load_octet(columns.gates + column);
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const Octet added = load_octet(reinterpret_cast<const __nv_bfloat16*>(&residuals[row][quad]));
+        const uint4 residual = residuals_[row][quad];
+        const Octet added = load_octet(reinterpret_cast<const __nv_bfloat16*>(&residual));
         Octet y;
 #pragma unroll
         for (int i = 0; i < octet_size; ++i) {
           const uint32_t bits = sums[(16 * quad) + (i / 2 * 4) + (2 * row) + (i % 2)];
           const float sum = Type == DType::i8 ? static_cast<float>(static_cast<int32_t>(bits)) : __uint_as_float(bits);
-          y.at[i] = change(fmaf(sum * token_scales[row], scales.at[i], biases.at[i]), gates.at[i], added.at[i]);
+          y.at[i] = change(fmaf(sum * token_scales_[row], scales.at[i], biases.at[i]), gates.at[i], added.at[i]);
         }
         const uint4 pairs{to_pair(y.at[0], y.at[1]), to_pair(y.at[2], y.at[3]), to_pair(y.at[4], y.at[5]),
                           to_pair(y.at[6], y.at[7])};
-        const int token = first_token + (8 * row);
-        store_if(token < problem.tokens && quad < quads, problem.y.at(job.sample, token) + job.output + column, pairs);
+        const int token = first_token_ + (8 * row);
+        store_if(token < problem_.tokens && quad < quads_, problem_.y.at(job_.sample, token) + job_.output + column,
+                 pairs);
       }
     }
-  };
+  }
+
+ private:
+  __device__ static int own_column(int i) {
+    return (i * warpgroup_threads) + static_cast<int>(threadIdx.x % warpgroup_threads);
+  }
+
+  const Problem& problem_;
+  Job job_;
+  int first_token_;
+  int first_column_;
+  int quads_;
+  float3 own_columns_[2];
+  float token_scales_[2];
+  uint4 residuals_[2][tile_quads] = {};
+};
+
+template <DType Type>
+__device__ void compute(const Problem& problem, const Job& job, int warpgroup, Tiles& tiles, Columns& columns) {
+  const Epilogue epilogue(problem, job);
+  uint32_t sums[128];
+  multiply<Type>(sums, problem.depth, warpgroup, tiles);
+  epilogue.share(columns, warpgroup);
+  await_products<0>();
+  pin(sums);
+  tiles.release_tile();
   if (problem.residual.data != nullptr) {
-    finish([](float x, float gate, float added) { return fmaf(x, gate, added); });
+    epilogue.write<Type>(sums, columns, [](float x, float gate, float added) { return fmaf(x, gate, added); });
   } else if (problem.has_gelu) {
-    finish([](float x, float /*gate*/, float /*added*/) { return quick_gelu(x); });
+    epilogue.write<Type>(sums, columns, [](float x, float /*gate*/, float /*added*/) { return quick_gelu(x); });
   } else {
-    finish([](float x, float /*gate*/, float /*added*/) { return x; });
+    epilogue.write<Type>(sums, columns, [](float x, float /*gate*/, float /*added*/) { return x; });
   }
 }
 

@@ -156,6 +156,7 @@ void CrossCheck::compare(const Call& call, Device& device, Row& row) const {
   std::vector<Tensor> results;
   for (const Tensor& y : call.outputs) results.push_back(moved_to(*trusted_, y));
   if (is_quantized(results[0])) results = {dequantized(results[0], results[1])};
+  outputs.reserve(results.size());
   for (const Tensor& y : results) outputs.push_back(y ? Tensor(y.spec(), *trusted_) : y);
   Call again = call;
   again.inputs = inputs;

@@ -24,10 +24,13 @@ aclnnStatus aclnnSortGetWorkspaceSize(const aclTensor* self, bool /*stable*/, in
       std::vector<double> places;
       std::vector<size_t> order(rows.shape.back());
       for (size_t start = 0; start < given.size(); start += order.size()) {
-        const auto rank = [&](size_t i) { return std::pair(std::isnan(given[start + i]), given[start + i]); };
+        const auto rank = [&](size_t i) {
+          const double value = given[start + i];
+          return std::isnan(value) ? std::pair(true, 0.0) : std::pair(false, value);
+        };
         std::iota(order.begin(), order.end(), 0);
-        std::ranges::stable_sort(
-            order, [&](size_t a, size_t b) { return descending ? rank(b) < rank(a) : rank(a) < rank(b); });
+        std::ranges::sort(
+            order, [&](size_t a, size_t b) { return rank(a) == rank(b) ? a < b : (rank(a) > rank(b)) == descending; });
         for (const size_t i : order) {
           results.push_back(given[start + i]);
           places.push_back(static_cast<double>(i));
