@@ -23,6 +23,7 @@ void* nccl_symbol(const char* name) {
   return symbol;
 }
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member
 #define NCCL_FUNCTION(name) decltype(&::name) name = reinterpret_cast<decltype(&::name)>(nccl_symbol(#name))
 
 struct Library {

@@ -44,7 +44,9 @@ struct Calls {
   }
   Tensor blank(int64_t count) const { return tensor(Values(static_cast<size_t>(count), 99)); }
   Values read(const Tensor& x) const { return (is_floating(dtype) ? x : x.reinterpret(DType::f32)).to_host(); }
-  int64_t elements(int64_t values) const { return is_floating(dtype) ? values : values * 4 / int64_t(size_of(dtype)); }
+  int64_t elements(int64_t values) const {
+    return is_floating(dtype) ? values : values * 4 / static_cast<int64_t>(size_of(dtype));
+  }
 
   void sums(int64_t count) const {
     const Tensor x = tensor(pattern(count, rank));
@@ -137,7 +139,8 @@ void check_sums_agree(Communicator& world, Device& device, DType dtype) {
   const auto term = [&](int rank) {
     std::mt19937 generator(rank);
     Values values(count);
-    for (float& value : values) value = float(rounded_to(dtype, std::normal_distribution<double>()(generator)));
+    for (float& value : values)
+      value = static_cast<float>(rounded_to(dtype, std::normal_distribution<double>()(generator)));
     return values;
   };
   const Calls calls{world, device, dtype};
@@ -160,6 +163,7 @@ void check_waits_in_any_order(Communicator& world, Device& device) {
   const std::array<int64_t, 3> counts{40000, 3, 9000};
   std::vector<Tensor> sums;
   std::vector<Pending> pending;
+  pending.reserve(counts.size());
   for (const int64_t count : counts)
     pending.push_back(world.all_reduce(sums.emplace_back(calls.tensor(pattern(count, world.rank())))));
   for (size_t turn = 0; turn < counts.size(); ++turn) {

@@ -27,6 +27,7 @@ TEST(HostSum, RoundsOnceToTheNearest) {
     terms[2].push_back(static_cast<uint16_t>(i % 2 == 0 ? 0 : i * 40503));
   }
   std::vector<const std::byte*> starts;
+  starts.reserve(terms.size());
   for (const auto& term : terms) starts.push_back(std::as_bytes(std::span(term)).data());
 
   for (const auto& [dtype, largest] : {std::pair{DType::f16, 65504.0}, {DType::bf16, 0x1.fep127}}) {

@@ -98,7 +98,7 @@ class Launch {
       if (std::ranges::none_of(ranks_, &Rank::is_running)) return {};
       // The ranks watch each other too, but only from when they meet until they part.
       for (size_t i = 0; i < ranks_.size(); ++i) {
-        if (ranks_[i].stopped && ranks_[i].stopped->seconds() > timeout) {
+        if (const auto& stopped = ranks_[i].stopped; stopped && stopped->seconds() > timeout) {
           return {Ending::failed, fmt::format("rank {} has been stopped for longer than --timeout {}", i, timeout)};
         }
       }

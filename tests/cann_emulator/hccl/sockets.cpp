@@ -32,12 +32,20 @@ size_t passed(ssize_t result) { return static_cast<size_t>(std::max<ssize_t>(res
 
 }  // namespace
 
+struct Socket::Open {
+  explicit Open(int opened) : number(opened) {}
+  Open(const Open&) = delete;
+  Open& operator=(const Open&) = delete;
+  ~Open() { close(number); }
+
+  int number;
+};
+
+int Socket::number() const { return open_ ? open_->number : -1; }
+
 Socket::Socket(int number) {
   require_system(number >= 0);
-  number_.reset(new int(number), [](const int* open) {
-    close(*open);
-    delete open;
-  });
+  open_ = std::make_shared<const Open>(number);
 }
 
 Socket Socket::named(const std::string& name, int type) {

@@ -17,8 +17,8 @@ class Socket {
   static Socket connected_to(const std::string& name);
   Socket accepted() const;
 
-  explicit operator bool() const { return number_ != nullptr; }
-  int number() const { return number_ ? *number_ : -1; }
+  explicit operator bool() const { return open_ != nullptr; }
+  int number() const;
 
   /// These give how many bytes passed. A peer that has died takes and gives nothing, like one that is late.
   size_t write(std::span<const std::byte> bytes) const;
@@ -27,9 +27,11 @@ class Socket {
   void write_to(const std::string& name, std::span<const std::byte> datagram) const;
 
  private:
+  struct Open;
+
   explicit Socket(int number);
 
-  std::shared_ptr<const int> number_;
+  std::shared_ptr<const Open> open_;
 };
 
 template <class T>
