@@ -86,8 +86,10 @@ std::string obstacle_to(const Launch& launch) {
   if (!std::filesystem::exists(install_root() / "lib/libupslope_links.so")) return "this build has no MPI";
   setenv("ASCEND_HOME_PATH", (install_root() / "cann_emulator").c_str(), 0);  // unless a real CANN is set up
   try {
-    count_devices(launch.platform);
-    return {};
+    const bool is_short_of_cards = count_devices(launch.platform) < launch.ranks;
+    return is_short_of_cards && launch.platform == "npu" && launch.transport == "device"
+               ? "HCCL needs a card for each rank"
+               : "";
   } catch (const InputError& error) {
     EXPECT_NE(environment("UPSLOPE_TEST_REQUIRE"), launch.platform) << error.what();
     return error.what();
