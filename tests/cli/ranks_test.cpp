@@ -23,6 +23,11 @@ bool comes_true(const std::function<bool()>& condition, double seconds) {
   return false;
 }
 
+std::vector<pid_t> ranks_of(const Subprocess& launcher) {
+  std::istringstream children(read_file(fmt::format("/proc/{0}/task/{0}/children", launcher.id())));
+  return {std::istream_iterator<pid_t>(children), {}};
+}
+
 class DistributedProgram : public Program {
  protected:
   void SetUp() override {
@@ -33,8 +38,7 @@ class DistributedProgram : public Program {
   Subprocess::Outcome signalled(int signal, bool whole_group) const {
     Subprocess launcher(command({"selftest", "--device", "cpu", "--num_devices", "3"}));
     EXPECT_TRUE(comes_true([&] { return !launcher.errors_so_far().empty(); }, 60));
-    std::istringstream children(read_file(fmt::format("/proc/{0}/task/{0}/children", launcher.id())));
-    const std::vector<pid_t> ranks(std::istream_iterator<pid_t>(children), {});
+    const std::vector<pid_t> ranks = ranks_of(launcher);
     EXPECT_EQ(ranks.size(), 3);
     kill(whole_group ? -launcher.id() : launcher.id(), signal);
     // An orphan stays a zombie, with no command line, until something reaps it.
@@ -87,6 +91,18 @@ TEST_F(DistributedProgram, RanksGoWithTheirLauncher) {
   EXPECT_EQ(after_first_line(signalled(SIGKILL, false).errors), "upslope: error: the ranks' launcher was killed\n");
 }
 
+TEST_F(DistributedProgram, LatentsSurviveARankThatDiesInDecoding) {
+  Subprocess launcher(command(quick({"--prompt", "x", "--use_cfg_parallel", "--num_frames", "401", "--height", "64",
+                                     "--width", "64", "--num_inference_steps", "1", "--output", "a.safetensors"})));
+  ASSERT_TRUE(comes_true([&] { return launcher.errors_so_far().find("decode") != std::string::npos; }, 120));
+  kill(ranks_of(launcher).at(1), SIGKILL);
+  const auto outcome = launcher.finish();
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_TRUE(contains_all(outcome.errors, {"latents are saved", "rank 1 died"}));
+  ASSERT_EQ(here_.names().size(), 1);
+  EXPECT_TRUE(here_.names()[0].ends_with(".latents.safetensors"));
+}
+
 TEST_F(DistributedProgram, JoinsMpirunAndFailsThereWithOneMessage) {
   if (!fs::exists(mpirun())) GTEST_SKIP() << "there is no mpirun";
   const Words launcher{
@@ -130,11 +146,18 @@ TEST_F(SlowDistributedProgram, RunsAcrossTwoNetworkNamespaces) {
       trial.status != 0) {
     GTEST_SKIP() << "namespaces and veth links cannot be made here: " << trial.errors;
   }
-  const Words job = command({"selftest", "--device", "cpu", "--json", "--timeout", "60"});
-  const auto outcome = Subprocess(isolated + Words{std::string(on_two_hosts), fs::canonical(mpirun())} + job).finish();
-  ASSERT_EQ(outcome.status, 0) << outcome.errors;
-  EXPECT_EQ(Json::parse(outcome.output)["ranks"], 4);
+  const auto run_on_both = [&](const Words& job) {
+    return Subprocess(isolated + Words{std::string(on_two_hosts), fs::canonical(mpirun())} + command(job)).finish();
+  };
+  const auto checked = run_on_both({"selftest", "--device", "cpu", "--timeout", "60"});
+  ASSERT_EQ(checked.status, 0) << checked.errors;
   EXPECT_GT(std::stoll(read_file(here_ / "bytes-received")), 100 << 20) << "the tensors must cross the link";
+
+  const auto shared = run_on_both(quick({"--prompt", "x", "--ulysses_degree", "2", "--ring_degree", "2", "--output",
+                                         "four.safetensors", "--timeout", "60"}));
+  ASSERT_EQ(shared.status, 0) << shared.errors;
+  ASSERT_EQ(run(quick({"--prompt", "x", "--output", "one.safetensors"})).status, 0);
+  EXPECT_LT(relative_error(tensor_in("four.safetensors", "video"), tensor_in("one.safetensors", "video")), 1e-4);
 }
 
 }  // namespace
