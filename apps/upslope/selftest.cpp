@@ -122,7 +122,8 @@ void selftest(const Arguments& arguments) {
   }
   std::ranges::stable_partition(names, [](const std::string& name) { return name.starts_with("small"); });
 
-  CrossCheck check(open_device("cpu"));
+  // On small shapes, threads would only wait for each other.
+  CrossCheck check(open_device("cpu", {.threads = arguments.has("quick") ? 1 : 0}));
   const std::array types{DType::f32, DType::bf16, DType::f16};
   for (const DType dtype : types) check.watch([&] { unpack_every_encoding({&device, dtype}); }, false);
   check.watch([&] { attend_to_few_blocks({&device, DType::bf16}); }, false);

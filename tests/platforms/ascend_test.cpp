@@ -75,9 +75,10 @@ TEST_F(EmulatedAscend, SelftestChecksEveryOp) {
   const Json report = Json::parse(outcome.output);
   std::set<std::string> ops;
   for (const Json& call : report["calls"]) ops.insert(call["op"].get<std::string>());
-  EXPECT_EQ(ops, (std::set<std::string>{"attention", "binary", "convolution", "copy", "fill", "gather", "group_norm",
-                                        "layer_norm", "linear", "matmul", "norm_modulate", "qk_norm_rotate", "reduce",
-                                        "rms_norm", "unary"}));
+  EXPECT_EQ(ops,
+            (std::set<std::string>{"attention", "binary", "convolution", "copy", "fill", "gather", "group_norm",
+                                   "keep_blocks", "layer_norm", "linear", "matmul", "norm_modulate", "qk_norm_rotate",
+                                   "quantize", "quantized_linear", "reduce", "rms_norm", "unary"}));
 }
 
 TEST_F(EmulatedAscend, SelftestNamesABadKernelAndItsSwitch) {

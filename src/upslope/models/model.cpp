@@ -68,7 +68,7 @@ Settings Model::fit(Settings settings, Listener& listener) const {
   settings.height = round_side("height", settings.height, multiple, sizes.most_patches, listener);
   settings.width = round_side("width", settings.width, multiple, sizes.most_patches, listener);
   settings.num_frames = round_frames(settings.num_frames, sizes, listener);
-  const int64_t tokens = latent_shape(settings).without(1).count() / (sizes.patch * sizes.patch);
+  const int64_t tokens = image_tokens(settings);
   require_input(
       tokens <= most_tokens,
       "--width {} --height {} --num_frames {} make {} tokens; the limit is {}. Ask for a smaller or shorter clip",
@@ -99,6 +99,10 @@ Shape Model::latent_shape(const Settings& settings) const {
   const Geometry sizes = geometry();
   return {1, sizes.channels, ((settings.num_frames - 1) / std::max<int64_t>(sizes.temporal_scale, 1)) + 1,
           settings.height / sizes.spatial_scale, settings.width / sizes.spatial_scale};
+}
+
+int64_t Model::image_tokens(const Settings& settings) const {
+  return latent_shape(settings).without(1).count() / (geometry().patch * geometry().patch);
 }
 
 Tensor Model::to_stored(const Tensor& latents) const {

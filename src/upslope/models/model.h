@@ -28,6 +28,7 @@ struct Geometry {
   int64_t temporal_scale;  // frames from each latent frame but the first; 0 for a model of pictures
   int64_t patch;           // latents along a side of one token
   int64_t most_patches;    // along any axis
+  int64_t heads;
   int64_t head_dim;
 };
 
@@ -55,6 +56,7 @@ class Model {
   /// Rounds sizes as diffusers does, with a warning, and refuses what this model cannot make.
   Settings fit(Settings settings, Listener& listener) const;
   Shape latent_shape(const Settings& settings) const;
+  int64_t image_tokens(const Settings& settings) const;
 
   /// The latents as diffusers returns them, and back.
   virtual Tensor to_stored(const Tensor& latents) const;

@@ -16,15 +16,19 @@ Shortcuts shortcuts_of(Preset preset, const Model& model, const Settings& settin
   // A model that was distilled to a few steps has none to spare.
   const int64_t computed =
       is_fastest ? std::max<int64_t>(divide_up(steps, 3), 8) : std::max<int64_t>(divide_up(steps, 2), 12);
+  // Each of these costs quality, and gains no time where its part of a pass is small.
+  const int64_t width = model.geometry().heads * model.geometry().head_dim;
+  const bool is_sparse = is_fastest && model.image_tokens(settings) >= 4 * width;
+  const bool is_wide = width >= 512;
   Settings wanted = settings;
-  Shortcuts& chosen = wanted.shortcuts = {.attention_bits = 8, .attention_share = is_fastest ? 0.3 : 1};
+  Shortcuts& chosen = wanted.shortcuts = {.attention_bits = 8, .attention_share = is_sparse ? 0.3 : 1};
   if (computed < steps) {
     chosen.computed_share = std::floor(1000 * static_cast<double>(computed) / static_cast<double>(steps)) / 1000;
     chosen.cache_order = 1;
   }
   chosen.exact_attention_steps = is_fastest ? 1 : divide_up(steps, 25);
   for (const DType type : {DType::i8, DType::fp8}) {
-    if (can_quantize(placement, type)) chosen.quantize = type;
+    if (is_wide && can_quantize(placement, type)) chosen.quantize = type;
   }
   Listener nobody;
   return useful_shortcuts(model, wanted, placement, degrees, nobody);
@@ -43,13 +47,12 @@ Shortcuts useful_shortcuts(const Model& model, const Settings& settings, Placeme
                                : "Try --dtype bf16, or leave the flag out");
   }
 
-  const Geometry geometry = model.geometry();
-  const int64_t tokens = model.latent_shape(settings).without(1).count() / (geometry.patch * geometry.patch);
+  const int64_t tokens = model.image_tokens(settings);
   const bool may_be_sparse = settings.num_frames > 1 && degrees.bands == 1;
   const AttentionLoss wanted{shortcuts.attention_bits == 8,
                              may_be_sparse ? static_cast<float>(shortcuts.attention_share) : 1};
   const AttentionLoss taken =
-      degrees.ring > 1 ? AttentionLoss() : loss_taken(wanted, placement, tokens, geometry.head_dim);
+      degrees.ring > 1 ? AttentionLoss() : loss_taken(wanted, placement, tokens, model.geometry().head_dim);
   if (wanted.eight_bit && !taken.eight_bit) {
     if (!shortcuts.quantize) {
       listener.warn(fmt::format(

@@ -33,7 +33,8 @@ class Flux final : public Model {
   }
 
   Geometry geometry() const override {
-    return {vae_.latent_channels, vae_.spatial_scale(), 0, patch, 1024, transformer_.sizes.head_dim};
+    return {vae_.latent_channels,     vae_.spatial_scale(),       0, patch, 1024,
+            transformer_.sizes.heads, transformer_.sizes.head_dim};
   }
 
   SamplerConfig sampler() const override {

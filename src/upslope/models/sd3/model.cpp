@@ -37,8 +37,8 @@ class StableDiffusion3 final : public Model {
   }
 
   Geometry geometry() const override {
-    return {vae_.latent_channels, vae_.spatial_scale(),   0,
-            transformer_.patch,   transformer_.positions, transformer_.sizes.head_dim};
+    return {vae_.latent_channels,     vae_.spatial_scale(),       0, transformer_.patch, transformer_.positions,
+            transformer_.sizes.heads, transformer_.sizes.head_dim};
   }
 
   int64_t text_layers() const override { return clip_l_.layers() + clip_g_.layers() + (t5_ ? t5_->config.layers : 0); }

@@ -41,8 +41,8 @@ class Wan final : public Model {
 
   Geometry geometry() const override {
     const TransformerConfig& transformer = transformers_[0];
-    return {vae_.latent_channels, vae_.spatial_scale(),      vae_.temporal_scale(),
-            transformer.patch,    transformer.max_positions, transformer.head_dim};
+    return {vae_.latent_channels,      vae_.spatial_scale(), vae_.temporal_scale(), transformer.patch,
+            transformer.max_positions, transformer.heads,    transformer.head_dim};
   }
 
   ImageUse image_use() const override {
