@@ -30,7 +30,7 @@ def watch(program: str, command: str, **flags: object) -> tuple[Any, str]:
         while running.poll() is None:
             on_card.append(pynvml.nvmlDeviceGetMemoryInfo(card).used)
             status = Path(f"/proc/{running.pid}/status").read_text()
-            on_host.append(1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status))))
+            on_host.append(1024 * sum(map(int, re.findall(r"RssAnon:\s*(\d+)", status))))
             time.sleep(0.002)
         report = json.loads(running.communicate()[0])
     return report, f"{(max(on_card) - on_card[0]) / GIB:.2f} GiB on the card, {max(on_host) / GIB:.2f} GiB on the host"

@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("modes", nargs="*", choices=MODES)
     parser.add_argument("--prompts", type=int, default=32)
     parser.add_argument("--device", default="cpu")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     with tempfile.TemporaryDirectory() as name:
         prompt_file, output = Path(name) / "prompts.txt", Path(name) / "out.safetensors"
         prompt_file.write_text("\n".join(random.Random(0).sample(PROMPTS, args.prompts)))
