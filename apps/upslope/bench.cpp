@@ -27,8 +27,8 @@ class Timer final : public Listener {
  public:
   Timer(const Arguments& arguments, Device& device)
       : device_(&device),
-        warmups_(arguments.whole("warmups", 1, 0, 100)),
-        timed_until_(warmups_ + arguments.whole("repeats", 3, 1, 800)) {}
+        warmups_(arguments.whole("warmups", 1, 0, 1000)),
+        timed_until_(warmups_ + arguments.whole("repeats", 3, 1, 1000)) {}
 
   int64_t runs() const { return timed_until_ + (device_->traits().maps_weights ? 0 : 1); }
 

@@ -85,9 +85,9 @@ Job::Plan read_saved_plan(const Arguments& arguments, const Model& model) {
   const auto refuse = [&](bool is_refused, const char* flag) {
     require_input(!is_refused, "--{} cannot change the latents of --from_latents. Leave one of them out", flag);
   };
-  for (const char* flag :
-       {"prompt", "prompt_file", "negative_prompt", "image", "seed", "num_frames", "num_inference_steps", "timesteps",
-        "guidance_scale", "guidance_scale_2", "true_cfg_scale", "flow_shift", "sampler", "max_sequence_length"}) {
+  for (const char* flag : {"prompt", "prompt_file", "negative_prompt", "image", "seed", "num_frames",
+                           "num_inference_steps", "timesteps", "guidance_scale", "guidance_scale_2", "true_cfg_scale",
+                           "flow_shift", "sampler", "max_sequence_length", "preset", "quantize"}) {
     refuse(arguments.has(flag), flag);
   }
   Settings given = model.defaults();

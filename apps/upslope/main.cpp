@@ -34,6 +34,13 @@ void handle_signals() {
   std::signal(SIGPIPE, SIG_IGN);
 }
 
+/// With underscores; empty where the word is no flag.
+std::string flag_named_by(const std::string& word) {
+  std::string name = word.starts_with("--") ? word.substr(2, word.find('=') - 2) : "";
+  std::ranges::replace(name, '-', '_');
+  return name;
+}
+
 /// Spells flags with underscores and guards their values. The result is last first, as CLI11 wants it.
 std::vector<std::string> prepare(std::span<char*> words, const std::vector<Command>& commands) {
   const auto command = std::ranges::find(commands, words.empty() ? "" : words[0], &Command::name);
@@ -46,8 +53,7 @@ std::vector<std::string> prepare(std::span<char*> words, const std::vector<Comma
   };
   for (const std::string word : words) {
     const size_t equals = word.find('=');
-    std::string name = word.starts_with("--") ? word.substr(2, equals - 2) : "";
-    std::ranges::replace(name, '-', '_');
+    const std::string name = flag_named_by(word);
     if (const auto flag = std::ranges::find(flags, name, &Flag::name); flag != flags.end()) {
       require_value_came();
       prepared.push_back("--" + name +

@@ -120,7 +120,7 @@ void selftest(const Arguments& arguments) {
     require_input(std::ranges::count(random_model_names(), name) > 0, "--model {} is unknown. Give any of {}", name,
                   fmt::join(random_model_names(), ", "));
   }
-  std::ranges::stable_partition(names, [](const std::string& name) { return name.starts_with("small"); });
+  std::ranges::sort(names, {}, [](const std::string& name) { return std::pair(!name.starts_with("small"), name); });
 
   // On small shapes, threads would only wait for each other.
   CrossCheck check(open_device("cpu", {.threads = arguments.has("quick") ? 1 : 0}));

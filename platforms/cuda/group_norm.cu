@@ -42,7 +42,7 @@ __global__ void sum_kernel(Image image, float2* sums) {
   __shared__ float2 of_thread[block_threads * octet_size];
   for (int i = 0; i < octet_size; ++i) of_thread[(threadIdx.x * octet_size) + i] = own[i];
   __syncthreads();
-  for (unsigned channel = threadIdx.x; channel < image.channels; channel += blockDim.x) {
+  for (int64_t channel = threadIdx.x; channel < image.channels; channel += blockDim.x) {
     float2 total{};
     for (unsigned at = channel; at < blockDim.x * octet_size; at += image.channels) {
       total = {total.x + of_thread[at].x, total.y + of_thread[at].y};

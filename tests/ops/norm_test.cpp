@@ -93,7 +93,8 @@ TEST_P(Norm, QkNormRotate) {
     const int64_t width = size[2] * size[3];
     const auto [q, k, v] = random(size.with(2, 3 * size[2])).chunk<3>(2);
     const Tensor turning = random_f32({size[1], size[3] / 2, 2});
-    for (const auto& [span, rotation] : {std::pair{width, turning}, {size[3], turning}, {size[3], Tensor()}}) {
+    for (const auto& [span, is_turned] : {std::pair{width, true}, {size[3], true}, {size[3], false}}) {
+      const Tensor rotation = is_turned ? turning : Tensor();
       const auto [q_weight, k_weight] = random_f32({2 * span}).chunk<2>(0);
       const Exact turns = values_of(rotation);
       const auto exact = [&](const Tensor& x, const Tensor& weight) {

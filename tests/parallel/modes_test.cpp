@@ -2,6 +2,7 @@
 
 #include "support/jobs.h"
 #include "support/ranks.h"
+#include "upslope/core/shape_device.h"
 #include "upslope/pipelines/cost_model.h"
 
 namespace upslope::test {
@@ -137,11 +138,24 @@ TEST_P(ParallelModes, TwoTransformersAndFreshNoise) {
                         {"wan-a14b-odd", {.pipeline = 2, .bands = 2}, settings, false, {.bands = 2}}});
 }
 
-TEST_P(ParallelModes, EachOfFourRanksHoldsItsShareOfTheWeights) {
-  expect_equal_results({{"twelve-heads", {.tensor = 4}}, {"twelve-heads", {.pipeline = 4}}},
-                       [](const Case& /*job*/, const Outcome& shared, const Outcome& alone) {
-                         EXPECT_LT(100 * shared.report.parameter_bytes, 40 * alone.report.parameter_bytes);
-                       });
+TEST(ParallelModesAtRealSize, EachOfFourRanksHoldsItsShareOfTheWeights) {
+  ShapeDevice shapes(false);
+  Listener nobody;
+  for (const char* name : {"wan-1.3b", "flux-dev", "sd3-medium"}) {
+    const auto bytes_on = [&](const Mesh& mesh) {
+      Pipeline pipeline(open_random_model(name, {.is_blank = true}), {&shapes, DType::bf16}, nobody, {}, mesh);
+      pipeline.network(0);
+      return shapes.pool().statistics().in_use;
+    };
+    const size_t all = bytes_on(Mesh());
+    const size_t beside_the_blocks = bytes_on(Mesh({.pipeline = 100}, 98));
+    for (const Degrees& degrees : {Degrees{.tensor = 4}, {.pipeline = 4}}) {
+      for (int rank = 0; rank < 4; ++rank) {
+        EXPECT_LE(100 * (bytes_on(Mesh(degrees, rank)) - beside_the_blocks), 35 * (all - beside_the_blocks))
+            << name << " " << degrees.flags() << " on rank " << rank;
+      }
+    }
+  }
 }
 
 TEST_P(ParallelModes, AllRanksSkipTheSameSteps) {

@@ -111,7 +111,8 @@ MockHub::Reply MockHub::list_as_hugging_face(const std::string& target) const {
   std::vector<std::string> entries{R"({"type": "directory", "path": "vae"})"};
   bool is_on_second = false;
   for (const auto& [name, bytes] : files_) {
-    if ((is_on_second = !is_on_second) != is_second) continue;
+    is_on_second = !is_on_second;
+    if (is_on_second != is_second) continue;
     const std::string blob = checksum("SHA1", "blob " + std::to_string(bytes.size()) + '\0' + bytes);
     const std::string lfs =
         name.ends_with(".json") ? "" : fmt::format(R"(, "lfs": {{"oid": "{}"}})", checksum("SHA256", bytes));

@@ -1,5 +1,8 @@
 #include "upslope/models/shortcuts.h"
 
+#include <algorithm>
+#include <array>
+
 #include "upslope/io/json.h"
 #include "upslope/models/limits.h"
 
@@ -30,7 +33,7 @@ void Shortcuts::require_within_limits() const {
   require_between<double>("cache_threshold", cache_threshold.value_or(0), 0, 100);
   require_between<int64_t>("cache_order", cache_order, 0, 1);
   require_between<int64_t>("negative_every", negative_every, 1, 1000);
-  require_input(!(use_fbcache && use_teacache) && !(watches_for_change() && computed_share < 1),
+  require_input(std::ranges::count(std::array{use_fbcache, use_teacache, computed_share < 1}, true) <= 1,
                 "--use_fbcache, --use_teacache and --computed_share each choose the steps to skip. Give one of them");
 }
 

@@ -147,7 +147,7 @@ std::vector<Cost> exact_splits(const Workload& work, const Hardware& hardware, i
   std::vector<Cost> costs(splits.size());
   std::ranges::transform(splits, costs.begin(), [&](const Degrees& split) { return Cost::of(work, hardware, split); });
   // Streaming cannot shrink the activations.
-  std::ranges::stable_sort(costs, {}, [&](const Cost& cost) {
+  std::ranges::sort(costs, {}, [&](const Cost& cost) {
     return std::pair(work.activation_bytes / cost.degrees.sequence() > hardware.memory, cost.seconds);
   });
   return costs;

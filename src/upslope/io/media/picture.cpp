@@ -33,7 +33,7 @@ std::string read_bytes(const std::filesystem::path& path) {
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) break;
     bytes.append(block.data(), static_cast<size_t>(count));
-    require_input(std::max<int64_t>(size, std::ssize(bytes)) <= static_cast<int64_t>(most_bytes),
+    require_input(std::cmp_less_equal(std::max<int64_t>(size, std::ssize(bytes)), most_bytes),
                   "--image {} is over the limit of {} MiB. Save it smaller", path.string(), most_bytes >> 20);
   }
   throw InputError("--image {} cannot be read: {}. Check the path", path.string(), system_reason());
