@@ -3,6 +3,8 @@
 # ON, OFF, or AUTO for wherever nvcc is on PATH.
 CUDA ?= AUTO
 CMAKE_FLAGS ?=
+# Files whose paths match this are compiled on their own, and not with the rest of their folder.
+APART ?= ^$$
 DEMO_PROMPT ?= a red ball moving left in the snow
 
 DEPS := $(CURDIR)/.deps
@@ -28,7 +30,7 @@ endif
 default: TARGETS := --target upslope_program cann_emulator
 program: TARGETS := --target upslope_program
 default program all: $(BUILD_DEPS)
-	@cmake --preset default --log-level=NOTICE -DUPSLOPE_CUDA=$(CUDA) $(CMAKE_FLAGS)
+	@cmake --preset default --log-level=NOTICE -DUPSLOPE_CUDA=$(CUDA) -DUPSLOPE_APART='$(APART)' $(CMAKE_FLAGS)
 	@cmake --build --preset default -j $(JOBS) $(TARGETS)
 
 demo: program
@@ -81,7 +83,8 @@ FUZZ_SECONDS ?= 600
 fuzz: program .deps/tools/installed
 	tests/fuzz/run $(FUZZ_SECONDS) $(FUZZ_READERS)
 
-lint: all .deps/tools/installed
+lint: $(BUILD_DEPS) .deps/tools/installed
+	@cmake --preset default -B build/lint --log-level=NOTICE -DUPSLOPE_CUDA=$(CUDA) -DUPSLOPE_APART=. $(CMAKE_FLAGS)
 	PATH=$(DEPS)/tools/bin:$$PATH scripts/lint
 
 format: .deps/tools/installed

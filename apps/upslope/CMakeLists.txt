@@ -2,6 +2,8 @@ find_package(CLI11 2 CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(upslope_program ${sources})
+upslope_compile_by_folder(upslope_program)
+set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O0)  # CLI11
 set_target_properties(upslope_program PROPERTIES OUTPUT_NAME upslope)
 target_link_libraries(upslope_program PRIVATE upslope CLI11::CLI11)
 add_dependencies(upslope_program upslope_platforms)

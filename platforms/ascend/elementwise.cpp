@@ -70,6 +70,10 @@ void unary(const op::Unary& op, const Tensor& x, const Tensor& y) {
     case UnaryFunction::silu: run(cann::aclnnSilu, x, y); break;
     case UnaryFunction::gelu_tanh: run(cann::aclnnGeluV2, x, tanh_form, y); break;
     case UnaryFunction::gelu: run(cann::aclnnGeluV2, x, exact_form, y); break;
+    case UnaryFunction::tanh: run(cann::aclnnTanh, x, y); break;
+    case UnaryFunction::erf: run(cann::aclnnErf, x, y); break;
+    case UnaryFunction::sqrt: run(cann::aclnnSqrt, x, y); break;
+    case UnaryFunction::step: run(cann::aclnnGtScalar, x, op.a, y); break;
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <bit>
 #include <cctype>
 #include <map>
 #include <mutex>
@@ -98,6 +99,10 @@ class AscendDevice final : public Device {
 
   Stream& compute_stream() override { return compute_; }
   Stream& copy_stream() override { return copy_; }
+  Stream& adopted_stream(uintptr_t handle) override {
+    const std::scoped_lock lock(mutex_);
+    return adopted_.try_emplace(handle, compute_.device(), std::bit_cast<Handle>(handle)).first->second;
+  }
   AscendStream& collective_stream() { return collectives_ ? *collectives_ : collectives_.emplace(compute_.device()); }
 
   bool run(const Call& call) override {
@@ -110,6 +115,8 @@ class AscendDevice final : public Device {
   AscendStream compute_;
   AscendStream copy_;
   std::optional<AscendStream> collectives_;
+  std::mutex mutex_;
+  std::map<uintptr_t, AscendStream> adopted_;
 };
 
 class AscendPlatform final : public Platform {

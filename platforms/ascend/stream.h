@@ -17,6 +17,7 @@ void drain_device() noexcept;
 class AscendStream final : public StagedStream {
  public:
   explicit AscendStream(int device);
+  AscendStream(int device, Handle adopted) : device_(device), stream_(adopted) {}
 
   /// Makes the stream's device the thread's current one too.
   Handle handle() const;

@@ -15,7 +15,7 @@ void move_elements(const From* from, int64_t from_stride, To* to, int64_t to_str
   if (from_stride == 1 && to_stride == 1) {
     std::copy_n(from, n, to);
   } else {
-    for (int64_t i = 0; i < n; ++i) to[i * to_stride] = from[i * from_stride];
+    for (int64_t i = 0; i < n; ++i) to[i * to_stride] = static_cast<To>(from[i * from_stride]);
   }
 }
 
@@ -32,6 +32,10 @@ const float* Run::read(float* buffer) const {
   const auto* halves = static_cast<const uint16_t*>(data_);
   if (dtype_ == DType::f32) {
     move_elements(static_cast<const float*>(data_), stride_, buffer, 1, length_);
+  } else if (dtype_ == DType::i32) {
+    move_elements(static_cast<const int32_t*>(data_), stride_, buffer, 1, length_);
+  } else if (dtype_ == DType::u8) {
+    move_elements(static_cast<const uint8_t*>(data_), stride_, buffer, 1, length_);
   } else if (stride_ == 1) {
     math::widen(halves, dtype_, buffer, length_);
   } else {

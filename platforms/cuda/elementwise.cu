@@ -68,13 +68,17 @@ template <class From, class To = From>
 void move_bits(const StridedLayout<2>& layout, const Tensor& from, const Tensor& to) {
   const auto* in = from.data<From>();
   auto* out = to.data<To>();
-  for_each_element(layout, stream_of(to), [=] __device__(const int64_t* at) { out[at[1]] = in[at[0]]; });
+  for_each_element(layout, stream_of(to), [=] __device__(const int64_t* at) { out[at[1]] = static_cast<To>(in[at[0]]); });
 }
 
 void copy(const op::Copy& /*op*/, const Tensor& from, const Tensor& to) {
   StridedLayout<2> layout({from, to});
   if (from.dtype() == DType::u8 && to.dtype() == DType::i32) {
     move_bits<uint8_t, int32_t>(layout, from, to);
+  } else if (from.dtype() == DType::u8 && to.dtype() == DType::f32) {
+    move_bits<uint8_t, float>(layout, from, to);
+  } else if (from.dtype() == DType::i32 && to.dtype() == DType::f32) {
+    move_bits<int32_t, float>(layout, from, to);
   } else if (from.dtype() != to.dtype()) {
     const Elements in(from);
     const Elements out(to);
@@ -111,6 +115,10 @@ __device__ float apply(const op::Unary& op, float x) {
     case UnaryFunction::silu: return silu(x);
     case UnaryFunction::gelu_tanh: return gelu_tanh(x);
     case UnaryFunction::gelu: return x * normcdff(x);
+    case UnaryFunction::tanh: return tanhf(x);
+    case UnaryFunction::erf: return erff(x);
+    case UnaryFunction::sqrt: return sqrtf(x);
+    case UnaryFunction::step: return x > op.a ? 1 : 0;
   }
   return x;
 }

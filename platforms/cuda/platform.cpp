@@ -67,6 +67,7 @@ class CudaDevice final : public Device {
  public:
   explicit CudaDevice(int index)
       : Device(describe(index), std::make_unique<CardMemory>(index)),
+        index_(index),
         compute_(index),
         copy_(index),
         collectives_(index, /*goes_first=*/true) {
@@ -85,6 +86,10 @@ class CudaDevice final : public Device {
 
   Stream& compute_stream() override { return compute_; }
   Stream& copy_stream() override { return copy_; }
+  Stream& adopted_stream(uintptr_t handle) override {
+    const std::scoped_lock lock(mutex_);
+    return adopted_.try_emplace(handle, index_, std::bit_cast<cudaStream_t>(handle)).first->second;
+  }
   CudaStream& collective_stream() { return collectives_; }
 
   bool run(const Call& call) override {
@@ -97,6 +102,9 @@ class CudaDevice final : public Device {
   }
 
  private:
+  int index_;
+  std::mutex mutex_;
+  std::map<uintptr_t, CudaStream> adopted_;
   CudaStream compute_;
   CudaStream copy_;
   CudaStream collectives_;  // or a long kernel would hold up the peers too

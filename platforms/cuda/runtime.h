@@ -18,6 +18,7 @@ class CudaStream final : public StagedStream {
  public:
   /// The blocks of a stream that `goes_first` start ahead of those that other streams have queued.
   explicit CudaStream(int device, bool goes_first = false);
+  CudaStream(int device, cudaStream_t adopted) : device_(device), stream_(adopted) {}
 
   /// Makes the stream's device the thread's current one too.
   cudaStream_t handle() const;

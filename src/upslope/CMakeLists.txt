@@ -30,10 +30,13 @@ add_library(upslope_core SHARED ${core_sources})
 target_include_directories(upslope_core PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_BINARY_DIR}/generated)
 target_link_libraries(upslope_core PUBLIC fmt::fmt Threads::Threads PRIVATE ${CMAKE_DL_LIBS} -fopenmp)
 target_compile_options(upslope_core PRIVATE -fno-semantic-interposition -fopenmp)
+upslope_compile_by_folder(upslope_core)
 install(TARGETS upslope_core LIBRARY DESTINATION lib)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS ops/*.cpp io/*.cpp parallel/*.cpp nn/*.cpp models/*.cpp pipelines/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(REMOVE_ITEM sources ${core_sources})
 add_library(upslope STATIC ${sources})
+upslope_compile_by_folder(upslope)
 target_include_directories(upslope SYSTEM PRIVATE ${PCRE2_INCLUDE_DIR} ${SENTENCEPIECE_INCLUDE_DIR})
 target_link_libraries(upslope
   PUBLIC upslope_core nlohmann_json::nlohmann_json

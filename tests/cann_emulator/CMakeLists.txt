@@ -4,6 +4,7 @@ find_package(Threads REQUIRED)
 
 function(cann_objects name)
   add_library(cann_${name} OBJECT ${ARGN})
+  upslope_compile_by_folder(cann_${name})
   target_include_directories(cann_${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_compile_options(cann_${name} PRIVATE -O1)
 endfunction()
@@ -54,6 +55,7 @@ cann_library(cann_emulator opapi_transformer cann_transformer cann_later_transfo
 cann_library(cann_emulator_8 opapi cann_math cann_nn cann_transformer cann_emulator_8_nnopbase cann_emulator_8_ascendcl)
 
 add_executable(cann_emulator_tests capture_test.cpp hccl_test.cpp limits_test.cpp rules_test.cpp values_test.cpp)
+upslope_compile_by_folder(cann_emulator_tests)
 target_include_directories(cann_emulator_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(cann_emulator_tests PRIVATE -O0)
 target_link_libraries(cann_emulator_tests PRIVATE cann_emulator_hccl

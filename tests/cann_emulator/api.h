@@ -117,6 +117,10 @@ CANN_OPERATOR(aclnnAddcmul, const aclTensor* self, const aclTensor* tensor1, con
 CANN_OPERATOR(aclnnClamp, const aclTensor* self, const aclScalar* low, const aclScalar* high, aclTensor* out);
 CANN_OPERATOR(aclnnExp, const aclTensor* self, aclTensor* out);
 CANN_OPERATOR(aclnnLog, const aclTensor* self, aclTensor* out);
+CANN_OPERATOR(aclnnSqrt, const aclTensor* self, aclTensor* out);
+CANN_OPERATOR(aclnnTanh, const aclTensor* self, aclTensor* out);
+CANN_OPERATOR(aclnnErf, const aclTensor* self, aclTensor* out);
+CANN_OPERATOR(aclnnGtScalar, const aclTensor* self, const aclScalar* other, aclTensor* out);
 CANN_OPERATOR(aclnnRsqrt, const aclTensor* self, aclTensor* out);
 CANN_OPERATOR(aclnnReduceSum, const aclTensor* self, const aclIntArray* axes, bool keep, aclDataType type,
               aclTensor* out);

@@ -62,30 +62,27 @@ Tensor dequantized(const Tensor& values, const Tensor& scales) {
 }
 
 template <class Op>
-const Op* attributes_if(const Call& call) {
-  return call.name == Op::name ? static_cast<const Op*>(call.attributes) : nullptr;
-}
-
-template <class Op>
 bool run_plain(const Op& op, const std::vector<Tensor>& inputs, Tensor y) {
-  return y.device().run({Op::name, &op, inputs, std::span(&y, 1), 0, false});
+  return y.device().run({Op::name, &op, inputs, std::span(&y, 1)});
 }
 
 /// The trusted device may have no 8-bit type, so the plain ops stand in, on what the 8-bit values mean.
 bool run_trusted(const Call& call, Device& trusted) {
   const std::span<const Tensor> in = call.inputs;
   const Tensor& y = call.outputs[0];
-  if (attributes_if<op::Quantize>(call) != nullptr) return run_plain(op::Copy{}, {in[0]}, y);
-  if (const auto* norm = attributes_if<op::NormQuantize>(call)) {
+  if (call.as<op::Quantize>() != nullptr) return run_plain(op::Copy{}, {in[0]}, y);
+  if (const auto* norm = call.as<op::NormQuantize>()) {
     const Tensor scale(in[1].spec(), trusted);
     return run_plain(op::Unary{UnaryFunction::affine, 1, norm->scale_offset - 1}, {in[1]}, scale) &&
            run_plain(op::NormModulate{norm->epsilon}, {in[0], scale, in[2]}, y);
   }
-  if (const auto* linear = attributes_if<op::QuantizedLinear>(call)) {
+  if (const auto* linear = call.as<op::QuantizedLinear>()) {
     return run_plain(op::Linear{linear->activation},
                      {dequantized(in[0], in[1]), dequantized(in[2], in[3]), in[4], in[5], in[6]}, y);
   }
-  return trusted.run(call);
+  if (trusted.run(call)) return true;
+  if (call.rules.compose != nullptr) call.rules.compose(call);
+  return call.rules.compose != nullptr;
 }
 
 bool is_quantized(const Tensor& x) { return x && (x.dtype() == DType::i8 || x.dtype() == DType::fp8); }
@@ -93,10 +90,10 @@ bool is_quantized(const Tensor& x) { return x && (x.dtype() == DType::i8 || x.dt
 /// What 8 bits add to a call's bound.
 double allowance_for(const Call& call) {
   if (is_quantized(call.outputs[0])) return 0x1p-4;  // the most that e4m3 rounds by
-  if (attributes_if<op::QuantizedLinear>(call) != nullptr && call.inputs[0].dtype() == DType::fp8) {
+  if (call.as<op::QuantizedLinear>() != nullptr && call.inputs[0].dtype() == DType::fp8) {
     return static_cast<double>(divide_up(call.inputs[0].size(-1), 32)) * 0x1p-14;  // tensor cores cut the sums short
   }
-  const auto* attention = attributes_if<op::LossyAttention>(call);
+  const auto* attention = call.as<op::LossyAttention>();
   return attention != nullptr && attention->eight_bit ? 0x1p-3 : 0;
 }
 
@@ -120,7 +117,7 @@ void CrossCheck::begin(const Call& call, Device& /*device*/) {
   if (is_comparing_) return;
   open_.push_back({.op = std::string(call.name),
                    .arguments = describe(call),
-                   .can_be_composed = call.can_be_composed,
+                   .can_be_composed = call.rules.compose != nullptr,
                    .flops = call.flops});
 }
 
@@ -166,6 +163,7 @@ void CrossCheck::compare(const Call& call, Device& device, Row& row) const {
   row.bound = bound_for(call.outputs[0].dtype()) + allowance_for(call);
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (!outputs[i]) continue;
+    outputs[i] = contiguous(outputs[i]);
     const Tensor& result = results[i];
     if (!is_floating(result.dtype())) {
       if (std::memcmp(result.data(), outputs[i].data(), result.bytes()) != 0) row.error = HUGE_VAL;

@@ -1,12 +1,15 @@
 #include "upslope/core/device.h"
 
+#include <utility>
+
 #include "upslope/core/copy.h"
 #include "upslope/core/environment.h"
 
 namespace upslope {
 namespace {
 thread_local const StreamScope* innermost_scope = nullptr;
-}
+thread_local Lender* innermost_lender = nullptr;
+}  // namespace
 
 Device::Device(DeviceTraits traits, std::unique_ptr<MemorySource> memory)
     : traits_(std::move(traits)), pool_(std::move(memory), !switched_on("UPSLOPE_NO_MEMORY_CACHE")) {}
@@ -28,5 +31,13 @@ StreamScope::StreamScope(Device& device, Stream& stream) : device_(&device), str
 }
 
 StreamScope::~StreamScope() { innermost_scope = outer_; }
+
+Lender::Lender(Device& device) : device_(&device), outer_(std::exchange(innermost_lender, this)) {}
+
+Lender::~Lender() { innermost_lender = outer_; }
+
+Lender* Lender::of(const Device& device) {
+  return innermost_lender != nullptr && innermost_lender->device_ == &device ? innermost_lender : nullptr;
+}
 
 }  // namespace upslope

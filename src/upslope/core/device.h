@@ -34,6 +34,8 @@ class Device {
   virtual Stream& compute_stream() = 0;
   /// For transfers that overlap compute.
   virtual Stream& copy_stream() = 0;
+  /// A stream that the caller made, by the vendor's handle: the same object for the same handle.
+  virtual Stream& adopted_stream(uintptr_t /*handle*/) { return compute_stream(); }
 
   /// Queues the call on the current stream. False where there is no kernel or it declines.
   virtual bool run(const Call& call) = 0;
@@ -62,6 +64,25 @@ class StreamScope {
   const Device* device_;
   Stream* stream_;
   const StreamScope* outer_;
+};
+
+/// Another allocator, from which this thread's new tensors on one device come while it lives.
+class Lender {
+ public:
+  explicit Lender(Device& device);
+  Lender(const Lender&) = delete;
+  Lender& operator=(const Lender&) = delete;
+  virtual ~Lender();
+
+  /// Null where the pool serves.
+  static Lender* of(const Device& device);
+
+  /// Memory for the current stream, aligned to 64 bytes or more, and its owner.
+  virtual std::pair<void*, std::shared_ptr<const void>> lend(size_t bytes) = 0;
+
+ private:
+  const Device* device_;
+  Lender* outer_;
 };
 
 /// Where a model lives, and the type of its activations.

@@ -63,8 +63,8 @@ Observer::~Observer() { std::erase(observers, this); }
 
 bool Observer::any() { return !observers.empty(); }
 
-void detail::execute(const Call& call, std::span<const std::optional<Spec>> specs,
-                     const std::function<void(std::span<Tensor>)>& compose) {
+void detail::execute(const Call& call, std::span<const std::optional<Spec>> specs) {
+  const auto compose = call.rules.compose;
   throw_if_interrupted();
   Device& device = device_of(call);
   const std::vector<Tensor> places(call.outputs.begin(), call.outputs.end());
@@ -77,11 +77,11 @@ void detail::execute(const Call& call, std::span<const std::optional<Spec>> spec
   }
 
   for (Observer* observer : observers) observer->begin(call, device);
-  const bool composed = (compose && must_compose(call)) || !run_kernel(call, specs, device);
+  const bool composed = (compose != nullptr && must_compose(call)) || !run_kernel(call, specs, device);
   if (composed) {
     require<Error>(compose != nullptr, "{}: {} has no kernel for these arguments", call.name, device.name());
     std::ranges::fill(call.outputs, Tensor());
-    compose(call.outputs);
+    compose(call);
     for (size_t i = 0; i < places.size(); ++i) {
       if (places[i]) copy(std::exchange(call.outputs[i], places[i]), places[i]);
     }

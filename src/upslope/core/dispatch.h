@@ -4,12 +4,15 @@
 //   infer(op, inputs...)    checks the arguments and gives the outputs' specs
 //   compose(op, inputs...)  optional: the same result from plainer ops
 //   flops(op, inputs...)    optional: the work of its matrix products
+//   backward(op, flow)      optional: gives the inputs' gradients. Without it, an op under a tape runs composed
+//   saved(Saves<Op>)        optional: the bits of Rules::saved; by default, every input
 
 #include <array>
 #include <functional>
 #include <optional>
 
 #include "upslope/core/error.h"
+#include "upslope/core/flow.h"
 #include "upslope/core/kernel_table.h"
 #include "upslope/core/op_attributes.h"
 
@@ -35,23 +38,42 @@ class Observer {
 template <size_t Outputs>
 using Specs = std::array<std::optional<Spec>, Outputs>;
 
+template <class Op>
+struct Saves {};
+
 namespace detail {
 
-/// Allocates the outputs that are not given, and runs the kernel or else `compose`.
-void execute(const Call& call, std::span<const std::optional<Spec>> specs,
-             const std::function<void(std::span<Tensor>)>& compose);
+/// Allocates the outputs that are not given, and runs the kernel or else the composed form.
+void execute(const Call& call, std::span<const std::optional<Spec>> specs);
+
+template <class Op, size_t... In>
+Rules rules_of(std::index_sequence<In...> /*inputs*/) {
+  Rules rules{.saved = (1U << sizeof...(In)) - 1};
+  if constexpr (requires(const Op& op, const Tensor* inputs) { compose(op, inputs[In]...); }) {
+    rules.compose = [](const Call& call) {
+      const std::array<Tensor, Op::Tensors::outputs> results{compose(*call.as<Op>(), call.inputs[In]...)};
+      for (size_t i = 0; i < results.size(); ++i) call.outputs[i] = results[i];
+    };
+  }
+  if constexpr (requires(const Op& op, Flow& flow) { backward(op, flow); }) {
+    rules.backward = [](const void* op, Flow& flow) { backward(*static_cast<const Op*>(op), flow); };
+    rules.copy_attributes = [](const void* op) {
+      return std::shared_ptr<const void>(std::make_shared<Op>(*static_cast<const Op*>(op)));
+    };
+  }
+  if constexpr (requires { saved(Saves<Op>()); }) rules.saved = saved(Saves<Op>());
+  return rules;
+}
 
 template <class Op, size_t Outputs, class... Inputs>
 void dispatch(std::array<Tensor, Outputs>& outputs, const Op& op, const Inputs&... inputs) {
   static_assert(sizeof...(Inputs) == Op::Tensors::inputs && Outputs == Op::Tensors::outputs);
   const std::array<Tensor, sizeof...(Inputs)> arguments{inputs...};
-  constexpr bool composes = requires { compose(op, inputs...); };
   Call call{.name = Op::name,
             .attributes = &op,
             .inputs = arguments,
             .outputs = outputs,
-            .flops = 0,
-            .can_be_composed = composes};
+            .rules = rules_of<Op>(std::index_sequence_for<Inputs...>())};
 
   Specs<Outputs> specs;
   try {
@@ -64,15 +86,7 @@ void dispatch(std::array<Tensor, Outputs>& outputs, const Op& op, const Inputs&.
     throw ArgumentError("{}: {}", Op::name, error.what());
   }
   if constexpr (requires { flops(op, inputs...); }) call.flops = flops(op, inputs...);
-
-  if constexpr (composes) {
-    execute(call, specs, [&](std::span<Tensor> results) {
-      const std::array<Tensor, Outputs> composed{compose(op, inputs...)};
-      for (size_t i = 0; i < Outputs; ++i) results[i] = composed[i];
-    });
-  } else {
-    execute(call, specs, nullptr);
-  }
+  execute(call, specs);
 }
 
 }  // namespace detail

@@ -13,6 +13,10 @@ enum class UnaryFunction : uint8_t {
   silu,
   gelu_tanh,
   gelu,
+  tanh,
+  erf,
+  sqrt,
+  step,  // 1 above a, and else 0
 };
 
 enum class BinaryFunction : uint8_t { add, subtract, multiply, divide };

@@ -11,14 +11,31 @@
 
 namespace upslope {
 
+class Flow;
+struct Call;
+
+/// What an op's file says of it, with its type erased. A function that the op lacks is null.
+struct Rules {
+  void (*compose)(const Call& call) = nullptr;
+  void (*backward)(const void* attributes, Flow& flow) = nullptr;
+  std::shared_ptr<const void> (*copy_attributes)(const void* attributes) = nullptr;
+  uint32_t saved = 0;  // a bit for each input and then each output that the backward reads
+};
+
 /// One call of an op, with its type erased.
 struct Call {
   std::string_view name;
   const void* attributes;
   std::span<const Tensor> inputs;
   std::span<Tensor> outputs;
-  double flops;  // of matrix products only
-  bool can_be_composed;
+  double flops = 0;  // of matrix products only
+  Rules rules{};
+
+  /// Null where this is another op.
+  template <class Op>
+  const Op* as() const {
+    return name == Op::name ? static_cast<const Op*>(attributes) : nullptr;
+  }
 };
 
 /// A platform's kernels, by op.

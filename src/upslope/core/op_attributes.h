@@ -22,7 +22,7 @@ struct Arity {
 
 // Every platform has a kernel for these.
 
-/// from -> to, of one shape: of one type, of any two floating types, or u8 to int32.
+/// from -> to, of one shape: of one type, of any two floating types, u8 to int32, or either to fp32.
 struct Copy {
   static constexpr std::string_view name = "copy";
   using Tensors = Arity<1>;

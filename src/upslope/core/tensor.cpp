@@ -11,6 +11,7 @@ namespace upslope {
 struct Tensor::Storage {
   Device* device = nullptr;
   void* data = nullptr;
+  size_t bytes = 0;
   std::shared_ptr<const void> owner;  // null where the memory is the pool's
   std::vector<Stream*> other_users;
 
@@ -32,7 +33,11 @@ Tensor upload(std::span<const std::byte> values, const Spec& spec, Device& devic
 }  // namespace
 
 Tensor::Tensor(const Spec& spec, Device& device) : Tensor(spec, device, nullptr, nullptr) {
-  storage_->data = device.pool().allocate(bytes(), device.stream());
+  if (Lender* lender = Lender::of(device)) {
+    std::tie(storage_->data, storage_->owner) = lender->lend(device.pool().source().padded(bytes()));
+  } else {
+    storage_->data = device.pool().allocate(bytes(), device.stream());
+  }
 }
 
 Tensor::Tensor(const Spec& spec, Device& device, const void* data, std::shared_ptr<const void> owner)
@@ -43,6 +48,7 @@ Tensor::Tensor(const Spec& spec, Device& device, const void* data, std::shared_p
   require(std::ranges::all_of(shape_, [](int64_t size) { return size >= 0; }), "{} has a negative size", shape_);
   storage_->device = &device;
   storage_->data = const_cast<void*>(data);
+  storage_->bytes = bytes();
   storage_->owner = std::move(owner);
 }
 
@@ -92,6 +98,14 @@ Tensor Tensor::view(const Shape& shape, const Shape& strides, int64_t skip) cons
   viewed.offset_ += skip;
   return viewed;
 }
+
+Tensor Tensor::strided(const Shape& shape, const Shape& strides, int64_t offset) const {
+  return view(shape, strides, offset - offset_);
+}
+
+int64_t Tensor::extent() const { return static_cast<int64_t>(storage_->bytes / size_of(dtype_)); }
+
+const std::shared_ptr<const void>& Tensor::owner() const { return storage_->owner; }
 
 Tensor Tensor::narrow(int axis, int64_t start, int64_t length) const {
   require(start >= 0 && length >= 0 && start + length <= size(axis), "narrow: {} to {} is outside axis {} of {}", start,

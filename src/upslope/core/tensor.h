@@ -70,6 +70,14 @@ class Tensor {
   /// The same bytes as another type. The last axis must be in one piece, and changes its size.
   Tensor reinterpret(DType dtype) const;
 
+  /// Any view of the same storage, which holds `extent()` elements.
+  Tensor strided(const Shape& shape, const Shape& strides, int64_t offset) const;
+  int64_t extent() const;
+  /// The same for all views of one storage, and for no other while this lives. It keeps no memory in use.
+  std::weak_ptr<const void> identity() const { return storage_; }
+  /// What was given with the storage, or by a Lender; null where it is the pool's.
+  const std::shared_ptr<const void>& owner() const;
+
   /// These two give a view where the strides allow it, and else a copy.
   Tensor reshape(const Shape& shape) const;
   Tensor flatten(int first, int last) const;

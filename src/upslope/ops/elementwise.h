@@ -11,6 +11,12 @@ Tensor clamp(const Tensor& x, float low, float high);
 Tensor exp(const Tensor& x);
 Tensor log(const Tensor& x);
 Tensor rsqrt(const Tensor& x);
+Tensor tanh(const Tensor& x);
+Tensor erf(const Tensor& x);
+Tensor sqrt(const Tensor& x);
+/// 1 where x is above the limit, and else 0.
+Tensor above(const Tensor& x, float limit);
+Tensor sigmoid(const Tensor& x);
 Tensor activate(const Tensor& x, Activation activation);
 
 /// Shapes broadcast; types must agree.
@@ -18,6 +24,9 @@ Tensor operator+(const Tensor& a, const Tensor& b);
 Tensor operator-(const Tensor& a, const Tensor& b);
 Tensor operator*(const Tensor& a, const Tensor& b);
 Tensor operator/(const Tensor& a, const Tensor& b);
+
+/// In fp32, the numbers from `first` on, [count].
+Tensor counting(int64_t first, int64_t count, Device& device);
 
 inline Tensor operator+(const Tensor& x, float shift) { return affine(x, 1, shift); }
 inline Tensor operator*(float scale, const Tensor& x) { return affine(x, scale, 0); }

@@ -21,6 +21,12 @@ struct RmsNormOptions {
 
 Tensor rms_norm(const Tensor& x, const Tensor& weight, float epsilon, const RmsNormOptions& options = {});
 
+/// The norm of x + residual, and that sum.
+std::array<Tensor, 2> add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight, float epsilon);
+
+/// rms_norm(x) * scale + shift, with the shapes of norm_modulate.
+Tensor rms_modulate(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon);
+
 /// x is [batch, ..., channels]. Each of `groups` runs of channels is standardised over all the axes between.
 Tensor group_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t groups, float epsilon,
                   Activation activation);

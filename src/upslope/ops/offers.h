@@ -9,10 +9,7 @@ template <class Question>
 bool offers(Device& device, const Question& question) {
   return device.run({.name = Question::name,
                      .attributes = &question,
-                     .inputs = {},
-                     .outputs = {},
-                     .flops = 0,
-                     .can_be_composed = false});
+                     .inputs = {}, .outputs = {}});
 }
 
 }  // namespace upslope

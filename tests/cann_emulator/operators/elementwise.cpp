@@ -186,3 +186,33 @@ aclnnStatus aclnnRsqrtGetWorkspaceSize(const aclTensor* self, aclTensor* out, ui
   });
 }
 CANN_SECOND_PHASE(aclnnRsqrt)
+
+aclnnStatus aclnnSqrtGetWorkspaceSize(const aclTensor* self, aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
+  return prepare("aclnnSqrt", size, executor, [&](Call& call) {
+    return unary(call, self, floats, out, {}, [](double x) { return std::sqrt(x); });
+  });
+}
+CANN_SECOND_PHASE(aclnnSqrt)
+
+aclnnStatus aclnnTanhGetWorkspaceSize(const aclTensor* self, aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
+  return prepare("aclnnTanh", size, executor, [&](Call& call) {
+    return unary(call, self, floats, out, {}, [](double x) { return std::tanh(x); });
+  });
+}
+CANN_SECOND_PHASE(aclnnTanh)
+
+aclnnStatus aclnnErfGetWorkspaceSize(const aclTensor* self, aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
+  return prepare("aclnnErf", size, executor, [&](Call& call) {
+    return unary(call, self, floats, out, {}, [](double x) { return std::erf(x); });
+  });
+}
+CANN_SECOND_PHASE(aclnnErf)
+
+aclnnStatus aclnnGtScalarGetWorkspaceSize(const aclTensor* self, const aclScalar* other, aclTensor* out, uint64_t* size,
+                                          aclOpExecutor** executor) {
+  return prepare("aclnnGtScalar", size, executor, [&](Call& call) {
+    const auto is_above = [limit = call.scalar("other", other).value](double x) { return x > limit ? 1 : 0; };
+    return unary(call, self, numbers, out, any_number, is_above);
+  });
+}
+CANN_SECOND_PHASE(aclnnGtScalar)

@@ -1,0 +1,181 @@
+#pragma once
+
+// The ops that training adds, stated as in op_attributes.h. All have composed forms. `dy` is the gradient of `y`.
+
+#include "upslope/core/op_attributes.h"
+
+namespace upslope::op {
+
+/// x [batch, rows, width], factor? like x -> the fp32 sums of x * factor over the rows, [batch, 1, width].
+struct ColumnSum {
+  static constexpr std::string_view name = "column_sum";
+  using Tensors = Arity<2>;
+};
+
+/// a [m, k], b [k, n], fp32 sums [m, n] -> sums + a b. Its place may be `sums`.
+struct AddProduct {
+  static constexpr std::string_view name = "add_product";
+  using Tensors = Arity<3>;
+};
+
+/// x [batch, tokens, width], fp32 gate [batch, 1, width], residual? like x -> residual + gate * x
+struct GatedAdd {
+  static constexpr std::string_view name = "gated_add";
+  using Tensors = Arity<3>;
+};
+
+/// x and residual [..., width], fp32 weight [width] -> rms_norm(sum) * weight, and that sum = x + residual.
+struct AddRmsNorm {
+  static constexpr std::string_view name = "add_rms_norm";
+  using Tensors = Arity<3, 2>;
+  float epsilon;
+};
+
+/// x [batch, tokens, width], fp32 scale and shift [batch, 1, width] -> rms_norm(x) * scale + shift
+struct RmsModulate {
+  static constexpr std::string_view name = "rms_modulate";
+  using Tensors = Arity<3>;
+  float epsilon;
+};
+
+/// dy and x [batch, tokens, width], fp32 weight [batch, 1, width], added? like x -> added + dx, and fp32 dweight? and
+/// dbias? like the weight, for y = norm(x) * weight + bias. A norm that `centres` is a layer norm.
+struct NormBackward {
+  static constexpr std::string_view name = "norm_backward";
+  using Tensors = Arity<4, 3>;
+  float epsilon;
+  bool centres;
+  bool wants_weight;
+  bool wants_bias;
+};
+
+enum class Curve : uint8_t {
+  gelu_tanh,
+  gelu,
+  silu,
+  sigmoid,
+  relu,
+  squared_relu,
+  clamped,  // y = m * sigmoid(sharpness * m) * (clamp(b, -limit, limit) + 1), where m = min(a, limit)
+  quick_gelu,  // a * sigmoid(sharpness * a)
+};
+
+/// a, b? of one shape -> y = curve(a) * b
+struct Activate {
+  static constexpr std::string_view name = "activate";
+  using Tensors = Arity<2>;
+  Curve curve;
+  float sharpness = 1.702F;
+  float limit = 7;
+};
+
+/// dy, a, b? -> da, db?
+struct ActivateBackward {
+  static constexpr std::string_view name = "activate_backward";
+  using Tensors = Arity<3, 2>;
+  Activate forward;
+};
+
+/// x [batch, tokens, heads, dim], fp32 cosines and sines [batch, tokens, pairs] -> y. Of the first 2 * pairs channels,
+/// each turns with its neighbour if `interleaved`, and else with the one `pairs` further on.
+struct Rotate {
+  static constexpr std::string_view name = "rotate";
+  using Tensors = Arity<3>;
+  bool interleaved;
+  bool backwards;
+};
+
+/// x, residual? -> residual + x / (1 - rate), or the residual alone where an element is dropped.
+struct Dropout {
+  static constexpr std::string_view name = "dropout";
+  using Tensors = Arity<2>;
+  float rate;
+  uint64_t seed;
+
+  /// By the element's row-major place, through SplitMix64's mixer.
+  constexpr bool keeps(int64_t place) const {
+    uint64_t bits = seed + ((static_cast<uint64_t>(place) + 1) * 0x9e3779b97f4a7c15);
+    bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
+    bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
+    return static_cast<float>(bits >> 40) >= rate * 0x1p24F;
+  }
+};
+
+/// Query i sees the keys from i + diagonal - before to i + diagonal + after. A negative reach has no limit.
+struct Window {
+  int64_t before = -1;
+  int64_t after = -1;
+  int64_t diagonal = 0;
+
+  constexpr bool hides() const { return before >= 0 || after >= 0; }
+};
+
+/// x [batch, heads, queries, keys], u8 hidden? like x -> softmax(scale * x) over the keys that are seen, or zeros.
+struct MaskedSoftmax {
+  static constexpr std::string_view name = "masked_softmax";
+  using Tensors = Arity<2>;
+  float scale;
+  Window window;
+};
+
+/// dy, y [..., n] -> dx, for y = softmax(scale * x).
+struct SoftmaxBackward {
+  static constexpr std::string_view name = "softmax_backward";
+  using Tensors = Arity<2>;
+  float scale;
+};
+
+/// q [batch, queries, heads, dim], k [batch, keys, groups, dim], v [batch, keys, groups, out], bias? as for Attention
+///   -> y [batch, queries, heads, out], fp32 log_sum_exp [batch, heads, queries].
+/// Neighbouring heads share a group. A query that sees no key gets zeros, and a log_sum_exp of `unseen` or less.
+/// Which weights are dropped is the kernel's choice, so one that takes dropout must take it in the backward too.
+struct MaskedAttention {
+  static constexpr std::string_view name = "masked_attention";
+  using Tensors = Arity<4, 2>;
+  static constexpr float unseen = -1e30F;
+  float scale;
+  Window window{};
+  float dropout = 0;
+  uint64_t seed = 0;
+};
+
+/// dy, q, k, v, bias?, y, log_sum_exp, its gradient? -> dq, dk, dv, dbias?. The keys may be only some of those that y
+/// and log_sum_exp are over.
+struct AttentionBackward {
+  static constexpr std::string_view name = "attention_backward";
+  using Tensors = Arity<8, 4>;
+  MaskedAttention forward;
+  bool wants_bias;
+};
+
+/// logits [rows, classes], int32 targets [rows], fp32 class weights? w [classes] -> fp32 losses and lse [rows].
+/// With z = softcap * tanh(logits / softcap), or the logits at 0, and lse its log-sum-exp, a row's loss is
+/// (1 - smoothing) * w[target] * (lse - z[target]) + smoothing * mean(w * (lse - z)). A target of -1 gives two zeros.
+struct CrossEntropy {
+  static constexpr std::string_view name = "cross_entropy";
+  using Tensors = Arity<3, 2>;
+  float smoothing;
+  float softcap;
+};
+
+/// fp32 dlosses and dlse? [rows], logits, targets, w?, lse -> dlogits, whose place may be the logits.
+struct CrossEntropyBackward {
+  static constexpr std::string_view name = "cross_entropy_backward";
+  using Tensors = Arity<6>;
+  CrossEntropy forward;
+};
+
+/// gradient, weight, mean, square, fp32 factor? [1], all else [n] -> weight, mean, square, which may be their places.
+/// The gradient counts times the factor. Each tensor has a floating type of its own.
+struct AdamStep {
+  static constexpr std::string_view name = "adam_step";
+  using Tensors = Arity<5, 3>;
+  float rate;
+  std::array<double, 2> betas;
+  float epsilon;
+  float weight_decay;
+  bool decouples;  // AdamW; otherwise the decay joins the gradient
+  int64_t step;    // from 1; at 0 the moments' bias is not corrected
+};
+
+}  // namespace upslope::op
