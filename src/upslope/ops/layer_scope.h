@@ -1,0 +1,57 @@
+#pragma once
+
+// Where in a model and a job this thread's ops belong, for whoever watches them. A scope costs a short copy.
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace upslope {
+
+struct Whereabouts {
+  std::string layer;  // the names of the open scopes, joined by dots: "transformer.blocks.3"
+  int64_t step = 0;   // from 1, or 0 outside the steps
+  bool is_backward = false;
+
+  /// This thread's.
+  static Whereabouts& current();
+};
+
+/// Adds "name", or "name.index", to the layer's name while it lives. An empty name adds nothing.
+class LayerScope {
+ public:
+  explicit LayerScope(std::string_view name, int64_t index = -1);
+  LayerScope(const LayerScope&) = delete;
+  LayerScope& operator=(const LayerScope&) = delete;
+  ~LayerScope();
+
+ private:
+  size_t outer_length_;
+};
+
+/// Steps count from 1.
+class StepScope {
+ public:
+  explicit StepScope(int64_t step);
+  StepScope(const StepScope&) = delete;
+  StepScope& operator=(const StepScope&) = delete;
+  ~StepScope();
+
+ private:
+  int64_t outer_;
+};
+
+/// The backward of something that ran in `layer`, which is a whole name.
+class BackwardScope {
+ public:
+  explicit BackwardScope(std::string layer);
+  BackwardScope(const BackwardScope&) = delete;
+  BackwardScope& operator=(const BackwardScope&) = delete;
+  ~BackwardScope();
+
+ private:
+  std::string outer_layer_;
+  bool outer_is_backward_;
+};
+
+}  // namespace upslope
