@@ -42,6 +42,12 @@ Tensor plain(const Tensor& tensor, DType dtype) {
   return tensor ? contiguous(cast(tensor, dtype)).reshape(tensor.shape()) : tensor;
 }
 
+/// The same, or the transpose of such a tensor if that spares a copy.
+Tensor plain_either_way(const Tensor& x, DType dtype) {
+  const Tensor turned = x.transpose(-1, -2);
+  return !x.is_contiguous() && turned.is_contiguous() ? plain(turned, dtype).transpose(-1, -2) : plain(x, dtype);
+}
+
 /// The arguments and post-ops of one primitive, which is then run once.
 class Invocation {
  public:
@@ -114,12 +120,12 @@ void multiply(const Tensor& a, Tensor b, const Tensor& y) {
 
 void matmul(const op::Matmul& /*op*/, const Tensor& a, const Tensor& b, const Tensor& y) {
   const DType arithmetic = arithmetic_for(a.dtype());
-  const bool transposed = b.transpose(1, 2).is_contiguous();
-  const Tensor right = transposed ? plain(b.transpose(1, 2), arithmetic).transpose(1, 2) : plain(b, arithmetic);
-  into(y, arithmetic, [&](const Tensor& result) { multiply(plain(a, arithmetic), right, result); });
+  into(y, arithmetic, [&](const Tensor& result) {
+    multiply(plain_either_way(a, arithmetic), plain_either_way(b, arithmetic), result);
+  });
 }
 
-/// The fp32 sums = x weight^T, of contiguous matrices.
+/// The fp32 sums = x weight^T. Both are contiguous, the weight perhaps only once it is transposed.
 void project(const Tensor& x, const Tensor& weight, const Tensor& sums) {
   // From here on sgemm's lead over the matmul primitive repays widening this one weight for it.
   constexpr int64_t many_tokens = 256;
@@ -127,11 +133,12 @@ void project(const Tensor& x, const Tensor& weight, const Tensor& sums) {
     multiply(x, weight.transpose(0, 1), sums);
     return;
   }
-  const Tensor wide = cast(weight, DType::f32);
+  const bool by_rows = weight.is_contiguous();
+  const Tensor wide = cast(by_rows ? weight : weight.transpose(0, 1), DType::f32);
   const int64_t in = weight.size(1);
   const int64_t out = weight.size(0);
-  dnnl::error::wrap_c_api(dnnl_sgemm('N', 'T', x.size(0), out, in, 1, x.data<float>(), in, wide.data<float>(), in, 0,
-                                     sums.data<float>(), out),
+  dnnl::error::wrap_c_api(dnnl_sgemm('N', by_rows ? 'T' : 'N', x.size(0), out, in, 1, x.data<float>(), in,
+                                     wide.data<float>(), wide.size(1), 0, sums.data<float>(), out),
                           "could not multiply");
 }
 
@@ -139,7 +146,7 @@ void project(const Tensor& x, const Tensor& weight, const Tensor& sums) {
 void linear(const op::Linear& op, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& gate,
             const Tensor& residual, const Tensor& y) {
   const Tensor sums = as_rows(y.dtype() == DType::f32 ? y : Tensor({y.shape(), DType::f32}, y.device()));
-  project(plain(as_rows(x), arithmetic_for(x.dtype())), plain(weight, weight.dtype()), sums);
+  project(plain(as_rows(x), arithmetic_for(x.dtype())), plain_either_way(weight, weight.dtype()), sums);
 
   const Epilogue epilogue(op.activation, bias, gate, residual, y);
   const int64_t width = weight.size(0);

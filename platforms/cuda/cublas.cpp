@@ -170,7 +170,9 @@ bool linear(const op::Linear& op, const Tensor& x, const Tensor& weight, const T
   }
 
   const Tensor rows = as_rows(x);
-  const Tensor matrix = packed(weight, x.dtype());
+  const bool is_transposed =
+      !gate && weight.dtype() == x.dtype() && has_aligned_rows(weight.transpose(0, 1));  // a backward's
+  const Tensor matrix = is_transposed && weight.stride(1) >= weight.size(0) ? weight : packed(weight, x.dtype());
   const Tensor offsets = packed(bias, x.dtype());
   const Tensor gates = packed(gate, DType::f32);
   const Tensor added = packed(residual, x.dtype());

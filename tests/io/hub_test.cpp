@@ -19,7 +19,7 @@ using Names = std::vector<std::string>;
 using Request = MockHub::Request;
 using Reply = MockHub::Reply;
 
-constexpr const char* model = "org/v1.0";
+constexpr const char* repo_name = "org/v1.0";
 constexpr const char* big = "vae/diffusion_pytorch_model.safetensors";
 
 MockHub::Files small_model() {
@@ -92,7 +92,7 @@ class Hubs : public HubTest {
     serve(files, tamper);
   }
 
-  fs::path find() const { return find_model(model, options); }
+  fs::path find() const { return find_model(repo_name, options); }
   void expect_whole() const { EXPECT_TRUE(read_file(find() / big) == small_model()[big]); }
 
   template <class Failure = InputError>

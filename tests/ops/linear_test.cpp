@@ -9,7 +9,7 @@ namespace {
 using Linear = DeviceTest;
 UPSLOPE_ON_EVERY_DEVICE(Linear, true);
 
-Exact exact_linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Epilogue& then) {
+Exact plain_linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Epilogue& then) {
   return test::exact_linear(values_of(x), x.shape(), values_of(weight), bias, then);
 }
 
@@ -28,7 +28,7 @@ TEST_P(Linear, WithEveryEpilogue) {
                                    {.residual = residual},
                                    {.gate = gate, .residual = residual},
                                    {.activation = Activation::gelu_tanh, .gate = gate, .residual = residual}}) {
-        EXPECT_TRUE(is_close(linear(x, weight, bias, then), exact_linear(x, weight, bias, then)));
+        EXPECT_TRUE(is_close(linear(x, weight, bias, then), plain_linear(x, weight, bias, then)));
       }
     }
   }
@@ -40,7 +40,7 @@ TEST_P(Linear, TakesViews) {
     const Tensor weight = random({40, 24}, 0.2).transpose(0, 1);
     const Tensor bias = with_gaps(random({24}), gap);
     const Epilogue then{.residual = with_gaps(random({2, 21, 24}), gap)};
-    EXPECT_TRUE(is_close(linear(x, weight, bias, then), exact_linear(x, weight, bias, then)));
+    EXPECT_TRUE(is_close(linear(x, weight, bias, then), plain_linear(x, weight, bias, then)));
   }
 }
 
@@ -55,7 +55,7 @@ TEST_P(Linear, WritesIntoItsPlaceAlone) {
       const Tensor whole = zeros({{1, 21, 24 + gap}, dtype()}, device());
       then.into = whole.narrow(2, gap, 24);
       linear(x, weight, bias, then);
-      EXPECT_TRUE(is_close(then.into, exact_linear(x, weight, bias, then)));
+      EXPECT_TRUE(is_close(then.into, plain_linear(x, weight, bias, then)));
       EXPECT_EQ(values_of(whole.narrow(2, 0, gap)), Exact(21 * gap));
     }
   }
@@ -65,7 +65,7 @@ TEST_P(Linear, KeepsFp32PrecisionOverWeightsOfAnyType) {
   const Tensor x = random_f32({45, 300});
   const Tensor weight = random({77, 300});
   const Tensor bias = random({77});
-  EXPECT_TRUE(is_close(linear(x, weight, bias), exact_linear(x, weight, bias, {})));
+  EXPECT_TRUE(is_close(linear(x, weight, bias), plain_linear(x, weight, bias, {})));
 }
 
 TEST_P(Linear, TakesNoTokens) { EXPECT_EQ(linear(random({2, 0, 8}), random({5, 8}), {}).shape(), (Shape{2, 0, 5})); }

@@ -18,9 +18,10 @@ struct Values final : HostMemory {
 };
 
 Weight blank(const Shape& shape) {
-  constexpr int64_t most_bytes = int64_t{4} << 30;
-  static const void* const zeros = mmap(nullptr, most_bytes, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  require<Error>(zeros != MAP_FAILED && 2 * shape.count() <= most_bytes, "there is no room for a weight of {}", shape);
+  constexpr int64_t mapped_bytes = int64_t{4} << 30;
+  static const void* const zeros = mmap(nullptr, mapped_bytes, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  require<Error>(zeros != MAP_FAILED && 2 * shape.count() <= mapped_bytes, "there is no room for a weight of {}",
+                 shape);
   return {{shape, DType::bf16}, static_cast<const std::byte*>(zeros), std::make_shared<HostMemory>()};
 }
 

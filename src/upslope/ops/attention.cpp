@@ -8,7 +8,9 @@
 #include "upslope/ops/checks.h"
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/linear.h"
+#include "upslope/ops/masked_attention.h"
 #include "upslope/ops/reduce.h"
+#include "upslope/ops/tape.h"
 
 namespace upslope {
 namespace op {
@@ -65,6 +67,10 @@ static std::array<Tensor, 2> compose(const Attention& op, const Tensor& q, const
   return {y, op.wants_log_sum_exp ? log_sum_exp : Tensor()};
 }
 
+static uint32_t saved(Saves<Attention> /*op*/) { return 0b111111; }
+
+static void backward(const Attention& op, Flow& flow) { pass_back_attention({op.scale}, flow); }
+
 }  // namespace op
 
 namespace {
@@ -73,6 +79,13 @@ std::array<Tensor, 2> attend(const Tensor& q, const Tensor& k, const Tensor& v, 
                              bool wants_log_sum_exp) {
   const float scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(q.size(-1))));
   const Tensor bias = options.bias ? options.bias.expand({q.size(0), q.size(2), q.size(1), k.size(1)}) : Tensor();
+  if (Tape::following({q, k, v, bias}) != nullptr) {
+    const auto all_of = [&](const Tensor& x, int axis) {
+      return x ? repeat_last(x, axis, options.last_key_copies) : x;
+    };
+    return dispatch_into(std::array{options.into, Tensor()}, op::Attention{scale, 1, true}, q, all_of(k, 1),
+                         all_of(v, 1), all_of(bias, 3));
+  }
   return dispatch_into(std::array{options.into, Tensor()},
                        op::Attention{scale, options.last_key_copies, wants_log_sum_exp}, q, k, v, bias);
 }

@@ -25,6 +25,9 @@ Tensor operator-(const Tensor& a, const Tensor& b);
 Tensor operator*(const Tensor& a, const Tensor& b);
 Tensor operator/(const Tensor& a, const Tensor& b);
 
+/// a + b, in a place that may be one of them.
+void add(const Tensor& a, const Tensor& b, const Tensor& into);
+
 /// In fp32, the numbers from `first` on, [count].
 Tensor counting(int64_t first, int64_t count, Device& device);
 

@@ -2,8 +2,11 @@
 
 #include "upslope/core/copy.h"
 #include "upslope/core/dispatch.h"
+#include "upslope/ops/activation.h"
 #include "upslope/ops/checks.h"
 #include "upslope/ops/elementwise.h"
+#include "upslope/ops/sums.h"
+#include "upslope/ops/tape.h"
 
 namespace upslope {
 namespace op {
@@ -19,6 +22,34 @@ static Spec infer(const Matmul& op, const Tensor& a, const Tensor& b) {
 
 static double flops(const Matmul& /*op*/, const Tensor& a, const Tensor& b) {
   return 2.0 * static_cast<double>(a.count()) * static_cast<double>(b.size(2));
+}
+
+static void backward(const Matmul& /*op*/, Flow& flow) {
+  const Tensor a = flow.input(0);
+  const Tensor dy = cast(flow.gradient(), a.dtype());
+  if (flow.wants(0)) flow.give(0, matmul(dy, flow.input(1).transpose(1, 2), a.dtype()));
+  if (flow.wants(1)) flow.give(1, matmul(a.transpose(1, 2), dy, a.dtype()));
+}
+
+static Spec infer(const GatedAdd& /*op*/, const Tensor& x, const Tensor& gate, const Tensor& residual) {
+  require_rank("x", x, 3, "batch, tokens, width");
+  require_spec("gate", gate, {x.shape().with(1, 1), DType::f32}, x);
+  if (residual) require_spec("residual", residual, x.spec(), x);
+  return x.spec();
+}
+
+static Tensor compose(const GatedAdd& /*op*/, const Tensor& x, const Tensor& gate, const Tensor& residual) {
+  const Tensor gated = cast(x, DType::f32) * gate;
+  return cast(residual ? cast(residual, DType::f32) + gated : gated, x.dtype());
+}
+
+static uint32_t saved(Saves<GatedAdd> /*op*/) { return 0b11; }
+
+static void backward(const GatedAdd& /*op*/, Flow& flow) {
+  const Tensor dy = flow.gradient();
+  if (flow.wants(0)) flow.give(0, gated_add(dy, flow.input(1), flow.take(0)));
+  if (flow.wants(1)) flow.give(1, column_sum(dy, flow.input(0)));
+  flow.give(2, dy);
 }
 
 static Spec infer(const Linear& /*op*/, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& gate,
@@ -54,11 +85,42 @@ static Tensor compose(const Linear& op, const Tensor& x, const Tensor& weight, c
   return cast(y, x.dtype());
 }
 
+static uint32_t saved(Saves<Linear> /*op*/) { return 0b11; }
+
+// Under a tape, linear() has split off the activation and the gate.
+static void backward(const Linear& /*op*/, Flow& flow) {
+  const Tensor dy = flow.gradient();
+  const Tensor rows = as_rows(dy);
+  const Tensor weight = flow.input(1);
+  if (flow.wants(0)) flow.give(0, linear(dy, weight.transpose(0, 1), {}, {.residual = flow.take(0)}));
+  if (const Tensor sums = flow.sums(1)) {
+    add_product(sums, rows.transpose(0, 1), as_rows(flow.input(0)));
+  } else if (flow.wants(1)) {
+    const DType type = weight.dtype() == dy.dtype() ? dy.dtype() : DType::f32;
+    flow.give(1, matmul(rows.transpose(0, 1).unsqueeze(0), as_rows(flow.input(0)).unsqueeze(0), type).select(0, 0));
+  }
+  if (flow.wants(2)) flow.give(2, column_sum(rows.unsqueeze(0)).flatten(0, 2));
+  flow.give(4, dy);
+}
+
 }  // namespace op
 
 Tensor matmul(const Tensor& a, const Tensor& b, DType output) { return dispatch(op::Matmul{output}, a, b); }
 
+Tensor gated_add(const Tensor& x, const Tensor& gate, const Tensor& residual) {
+  return dispatch(op::GatedAdd{}, x, gate, residual);
+}
+
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Epilogue& epilogue) {
+  const auto& [activation, gate, residual, into] = epilogue;
+  // The backwards of these two read what comes before them.
+  if ((activation != Activation::none || gate) && Tape::following({x, weight, bias, gate, residual, into}) != nullptr) {
+    Tensor y = linear(x, weight, bias);
+    if (activation != Activation::none) y = activate(y, {}, {curve_of(activation)});
+    if (residual) y = gate ? gated_add(y, gate, residual) : residual + y;
+    if (into) copy(y, into);
+    return into ? into : y;
+  }
   return dispatch_into(epilogue.into, op::Linear{epilogue.activation}, x, weight, bias, epilogue.gate,
                        epilogue.residual);
 }

@@ -2,9 +2,13 @@
 
 #include "upslope/core/copy.h"
 #include "upslope/core/dispatch.h"
+#include "upslope/core/training_attributes.h"
 #include "upslope/ops/checks.h"
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/reduce.h"
+#include "upslope/ops/rotate.h"
+#include "upslope/ops/sums.h"
+#include "upslope/ops/tape.h"
 
 namespace upslope {
 namespace {
@@ -23,6 +27,45 @@ Tensor standardised(const Tensor& x, float epsilon) {
 
 namespace op {
 
+static Specs<3> infer(const NormBackward& op, const Tensor& dy, const Tensor& x, const Tensor& weight,
+                      const Tensor& added) {
+  require_rank("x", x, 3, "batch, tokens, width");
+  require_spec("dy", dy, x.spec(), x);
+  require_spec("weight", weight, {x.shape().with(1, 1), DType::f32}, x);
+  if (added) require_spec("added", added, x.spec(), x);
+  const auto if_wanted = [&](bool is_wanted) { return is_wanted ? std::optional(weight.spec()) : std::nullopt; };
+  return {x.spec(), if_wanted(op.wants_weight), if_wanted(op.wants_bias)};
+}
+
+static std::array<Tensor, 3> compose(const NormBackward& op, const Tensor& dy, const Tensor& x, const Tensor& weight,
+                                     const Tensor& added) {
+  const auto centred = [&](const Tensor& rows) { return op.centres ? rows - row_mean(rows) : rows; };
+  const Tensor wide_dy = cast(dy, DType::f32);
+  const Tensor wide = centred(cast(x, DType::f32));
+  const Tensor inverse = rsqrt(row_mean(wide * wide) + op.epsilon);
+  const Tensor normed = wide * inverse;
+  const Tensor dnormed = wide_dy * weight;
+  const Tensor dx = (centred(dnormed) - normed * row_mean(dnormed * normed)) * inverse;
+  return {cast(added ? cast(added, DType::f32) + dx : dx, x.dtype()),
+          op.wants_weight ? column_sum(wide_dy, normed) : Tensor(), op.wants_bias ? column_sum(dy) : Tensor()};
+}
+
+/// dx, dweight and dbias, shaped as x and the weight are. A weight of one axis serves every row.
+static std::array<Tensor, 3> norm_gradients(const NormBackward& op, const Tensor& dy, const Tensor& x,
+                                            const Tensor& weight, const Tensor& added) {
+  const auto samples = [&](const Tensor& all) { return !all || weight.rank() == 3 ? all : as_rows(all).unsqueeze(0); };
+  const auto [dx, dweight, dbias] = dispatch(op, samples(dy), samples(x), samples(weight), samples(added));
+  const auto as_weight = [&](const Tensor& sums) { return sums ? sums.reshape(weight.shape()) : sums; };
+  return {dx.reshape(x.shape()), as_weight(dweight), as_weight(dbias)};
+}
+
+/// For an op whose inputs are x, something that moves `weight` one for one, and perhaps a bias.
+static void pass_back_norm(Flow& flow, float epsilon, bool centres, const Tensor& weight, size_t inputs) {
+  const NormBackward op{epsilon, centres, flow.wants(1), inputs > 2 && flow.wants(2)};
+  const auto gradients = norm_gradients(op, flow.gradient(), flow.input(0), weight, flow.take(0));
+  for (size_t i = 0; i < inputs; ++i) flow.give(i, gradients[i]);
+}
+
 static Spec infer(const LayerNorm& /*op*/, const Tensor& x, const Tensor& weight, const Tensor& bias) {
   require_floating("x", x);
   require_spec("weight", weight, {{x.size(-1)}, DType::f32}, x);
@@ -33,6 +76,8 @@ static Spec infer(const LayerNorm& /*op*/, const Tensor& x, const Tensor& weight
 static Tensor compose(const LayerNorm& op, const Tensor& x, const Tensor& weight, const Tensor& bias) {
   return cast(standardised(x, op.epsilon) * weight + bias, x.dtype());
 }
+
+static void backward(const LayerNorm& op, Flow& flow) { pass_back_norm(flow, op.epsilon, true, flow.input(1), 3); }
 
 static Spec infer(const NormModulate& /*op*/, const Tensor& x, const Tensor& scale, const Tensor& shift) {
   require_rank("x", x, 3, "batch, tokens, width");
@@ -45,6 +90,20 @@ static Tensor compose(const NormModulate& op, const Tensor& x, const Tensor& sca
   return cast(standardised(x, op.epsilon) * (scale + 1) + shift, x.dtype());
 }
 
+static void backward(const NormModulate& op, Flow& flow) {
+  pass_back_norm(flow, op.epsilon, true, flow.input(1) + 1, 3);
+}
+
+static Spec infer(const RmsModulate& op, const Tensor& x, const Tensor& scale, const Tensor& shift) {
+  return infer(NormModulate{op.epsilon}, x, scale, shift);
+}
+
+static Tensor compose(const RmsModulate& op, const Tensor& x, const Tensor& scale, const Tensor& shift) {
+  return cast(unit_rms(x, op.epsilon) * scale + shift, x.dtype());
+}
+
+static void backward(const RmsModulate& op, Flow& flow) { pass_back_norm(flow, op.epsilon, false, flow.input(1), 3); }
+
 static Spec infer(const RmsNorm& /*op*/, const Tensor& x, const Tensor& weight) {
   require_floating("x", x);
   require_spec("weight", weight, {{x.size(-1)}, DType::f32}, x);
@@ -53,6 +112,33 @@ static Spec infer(const RmsNorm& /*op*/, const Tensor& x, const Tensor& weight) 
 
 static Tensor compose(const RmsNorm& op, const Tensor& x, const Tensor& weight) {
   return cast(activate(unit_rms(x, op.epsilon) * weight, op.activation), x.dtype());
+}
+
+// Under a tape, rms_norm() has split off the activation.
+static void backward(const RmsNorm& op, Flow& flow) { pass_back_norm(flow, op.epsilon, false, flow.input(1), 2); }
+
+static Specs<2> infer(const AddRmsNorm& op, const Tensor& x, const Tensor& residual, const Tensor& weight) {
+  require_spec("residual", residual, infer(RmsNorm{op.epsilon, Activation::none}, x, weight), x);
+  return {x.spec(), x.spec()};
+}
+
+static std::array<Tensor, 2> compose(const AddRmsNorm& op, const Tensor& x, const Tensor& residual,
+                                     const Tensor& weight) {
+  const Tensor sum = x + residual;
+  return {rms_norm(sum, weight, op.epsilon), sum};
+}
+
+static uint32_t saved(Saves<AddRmsNorm> /*op*/) { return 0b10100; }
+
+static void backward(const AddRmsNorm& op, Flow& flow) {
+  std::array<Tensor, 3> gradients{flow.gradient(1)};
+  if (const Tensor dy = flow.gradient(0)) {
+    gradients =
+        norm_gradients({op.epsilon, false, flow.wants(2), false}, dy, flow.output(1), flow.input(2), gradients[0]);
+  }
+  flow.give(0, gradients[0]);
+  flow.give(1, gradients[0]);
+  flow.give(2, gradients[1]);
 }
 
 static Spec infer(const GroupNorm& op, const Tensor& x, const Tensor& weight, const Tensor& bias) {
@@ -96,6 +182,20 @@ static std::array<Tensor, 2> compose(const QkNormRotate& op, const Tensor& q, co
   return {norm_rotate(q, q_weight), norm_rotate(k, k_weight)};
 }
 
+static void backward(const QkNormRotate& op, Flow& flow) {
+  for (const size_t side : {0, 1}) {
+    Tensor dy = flow.gradient(side);
+    if (!dy || !(flow.wants(side) || flow.wants(side + 2))) continue;
+    if (const Tensor turns = flow.input(4)) dy = rotate(dy, turns.select(2, 0), turns.select(2, 1), {true, true});
+    const Tensor weight = flow.input(side + 2);
+    const auto spans = [&](const Tensor& x) { return weight.size(0) == x.size(3) ? x : x.flatten(2, 3); };
+    const auto gradients = norm_gradients({op.epsilon, false, flow.wants(side + 2), false}, spans(dy),
+                                          spans(flow.input(side)), weight, {});
+    flow.give(side, gradients[0].reshape(dy.shape()));
+    flow.give(side + 2, gradients[1]);
+  }
+}
+
 }  // namespace op
 
 Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, float epsilon) {
@@ -107,7 +207,20 @@ Tensor norm_modulate(const Tensor& x, const Tensor& scale, const Tensor& shift, 
 }
 
 Tensor rms_norm(const Tensor& x, const Tensor& weight, float epsilon, const RmsNormOptions& options) {
+  if (options.activation != Activation::none && Tape::following({x, weight}) != nullptr) {
+    const Tensor y = activate(rms_norm(x, weight, epsilon), options.activation);
+    if (options.into) copy(y, options.into);
+    return options.into ? options.into : y;
+  }
   return dispatch_into(options.into, op::RmsNorm{epsilon, options.activation}, x, weight);
+}
+
+std::array<Tensor, 2> add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight, float epsilon) {
+  return dispatch(op::AddRmsNorm{epsilon}, x, residual, weight);
+}
+
+Tensor rms_modulate(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon) {
+  return dispatch(op::RmsModulate{epsilon}, x, scale, shift);
 }
 
 Tensor group_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t groups, float epsilon,

@@ -15,6 +15,19 @@ static Spec infer(const Reduce& /*op*/, const Tensor& x) {
   return {x.shape().with(-1, 1), x.dtype()};
 }
 
+static uint32_t saved(Saves<Reduce> /*op*/) { return 0b11; }
+
+// Equal maxima share the gradient.
+static void backward(const Reduce& op, Flow& flow) {
+  const Tensor x = flow.input(0);
+  if (op.reduction == Reduction::sum) {
+    flow.give(0, flow.gradient().expand(x.shape()));
+    return;
+  }
+  const Tensor peaks = affine(above(flow.output(0) - x, 0), -1, 1);
+  flow.give(0, peaks * (flow.gradient() / row_sum(peaks)));
+}
+
 }  // namespace op
 
 Tensor row_sum(const Tensor& x) { return dispatch(op::Reduce{Reduction::sum}, x); }

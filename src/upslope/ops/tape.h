@@ -56,7 +56,8 @@ class Tape {
   struct Entry {
     std::vector<Mark> tensors;  // the inputs, and then the outputs
     size_t inputs;
-    uint32_t saved;
+    std::vector<Tensor> saved;  // likewise, where `saves` has a bit
+    uint32_t saves;
     uint32_t first_writes;  // a bit for each output whose storage had no gradient before
     bool always_runs;
     Backward backward;
@@ -68,8 +69,11 @@ class Tape {
   class EntryFlow;
 
   std::shared_ptr<Gradient> find(const Tensor& x) const;
-  void add(std::span<const Tensor> inputs, std::span<const Tensor> outputs, Entry entry);
-  void run(Entry& entry);
+  void add(std::span<const Tensor> inputs, std::span<const Tensor> outputs, uint32_t saved, bool always_runs,
+           Backward backward);
+  void note_reader(const Tensor& x);
+  static void run(Entry& entry);
+  void run_again(const std::function<Tensor(const Tensor&)>& block, Flow& flow);
 
   std::map<std::weak_ptr<const void>, std::shared_ptr<Gradient>, std::owner_less<>> gradients_;
   std::deque<Entry> entries_;
@@ -96,7 +100,7 @@ class Tape::Recording final : public Observer {
 
   Tape* tape_;
   Recording* outer_;
-  int pauses_ = 0;               // an op that is noted whole is one too
+  int pauses_ = 0;                // an op that is noted whole is one too
   const Call* noting_ = nullptr;  // that op
 };
 

@@ -13,9 +13,9 @@ namespace upslope {
 namespace {
 
 /// Blocks [count, bytes], read with no operation on bits: a byte is an index into a table of its meanings.
-class Blocks {
+class PackedBlocks {
  public:
-  explicit Blocks(Tensor bytes) : bytes_(std::move(bytes)) {}
+  explicit PackedBlocks(Tensor bytes) : bytes_(std::move(bytes)) {}
 
   /// fp32 [count, length]
   Tensor meanings(int64_t start, int64_t length, const std::function<float(uint8_t)>& meaning) const {
@@ -86,7 +86,7 @@ static Spec infer(const Unpack& op, const Tensor& packed, const Tensor& scales) 
 }
 
 static Tensor compose(const Unpack& op, const Tensor& packed, const Tensor& scales) {
-  const Blocks blocks(contiguous(packed).unflatten(1, {-1, block_size(op.encoding).bytes}).flatten(0, 1));
+  const PackedBlocks blocks(contiguous(packed).unflatten(1, {-1, block_size(op.encoding).bytes}).flatten(0, 1));
   const Tensor values = blocks.values(op.encoding).reshape(infer(op, packed, scales).shape);
   return cast(scales ? values * scales.unsqueeze(1) : values, op.output);
 }

@@ -14,7 +14,7 @@ constexpr double seconds_of_an_idle_poll = 50e-6;
 constexpr double seconds_before_sleeping = 0.05;
 constexpr double longest_sleep = 2e-3;
 
-void pause(double idle_seconds, bool is_crowded) {
+void rest(double idle_seconds, bool is_crowded) {
   if (idle_seconds < (is_crowded ? seconds_of_an_idle_poll : seconds_before_sleeping)) {
     std::this_thread::yield();
   } else {
@@ -58,7 +58,7 @@ void Switchboard::wait(const Transfer& transfer) {
     if (transfer.is_done()) return;
     if (poll.seconds() > seconds_of_an_idle_poll) idle = {};
     throw_if_interrupted();
-    pause(idle.seconds(), is_crowded_);
+    rest(idle.seconds(), is_crowded_);
   }
 }
 

@@ -10,7 +10,7 @@
 namespace upslope {
 namespace {
 
-constexpr auto tick = std::chrono::milliseconds(40);
+constexpr auto watch_tick = std::chrono::milliseconds(40);
 constexpr double seconds_to_unwind = 4;
 constexpr double seconds_for_rank_0_to_answer = seconds_to_unwind + 2;
 constexpr double seconds_for_last_notes = 0.3;
@@ -58,11 +58,11 @@ void Watch::stop() {
 
 void Watch::run() {
   std::unique_lock lock(mutex_);
-  for (; !is_stopping_ || verdict_; wake_.wait_for(lock, tick)) {
+  for (; !is_stopping_ || verdict_; wake_.wait_for(lock, watch_tick)) {
     try {
       look();
     } catch (const std::exception& error) {
-      now_ += std::chrono::duration<double>(tick).count();
+      now_ += std::chrono::duration<double>(watch_tick).count();
       if (!verdict_) decide(Ending::of(error).on_rank(rank_));
     }
     const bool is_due = now_ > deadline_ || (is_judge_ && unwound_);

@@ -4,12 +4,12 @@ namespace upslope::tables {
 namespace {
 
 /// transformers 5 saves a lone tower with no prefix. A whole CLIP has the `other` tower too.
-Rules clip_tower(const std::string& tower, const std::string& other, const std::string& other_projection) {
-  Rules rules{{"logit_scale", ""},
-              {other, ""},
-              {other_projection, ""},
-              {"embeddings.position_ids", ""},
-              {tower + ".embeddings.position_ids", ""}};
+NameRules clip_tower(const std::string& tower, const std::string& other, const std::string& other_projection) {
+  NameRules rules{{"logit_scale", ""},
+                  {other, ""},
+                  {other_projection, ""},
+                  {"embeddings.position_ids", ""},
+                  {tower + ".embeddings.position_ids", ""}};
   for (const char* name : {"embeddings", "encoder", "final_layer_norm", "pre_layrnorm", "post_layernorm"}) {
     rules.push_back({name, tower + "." + name});
   }
@@ -18,16 +18,17 @@ Rules clip_tower(const std::string& tower, const std::string& other, const std::
 
 }  // namespace
 
-Rules transformers_clip_text(const Names& /*names*/) {
+NameRules transformers_clip_text(const Names& /*names*/) {
   return clip_tower("text_model", "vision_model", "visual_projection");
 }
 
-Rules transformers_clip_vision(const Names& /*names*/) {
+NameRules transformers_clip_vision(const Names& /*names*/) {
   return clip_tower("vision_model", "text_model", "text_projection");
 }
 
-Rules wan_clip(const Names& /*names*/) {
-  Rules rules{{"textual", ""}, {"log_scale", ""}, {"visual.head", "visual_projection.weight", Rule::Change::transpose}};
+NameRules wan_clip(const Names& /*names*/) {
+  NameRules rules{
+      {"textual", ""}, {"log_scale", ""}, {"visual.head", "visual_projection.weight", Rule::Change::transpose}};
   add_inside(rules, "visual", "vision_model",
              {
                  {"cls_embedding", "embeddings.class_embedding"},
@@ -48,14 +49,14 @@ Rules wan_clip(const Names& /*names*/) {
   return rules;
 }
 
-Rules transformers_t5(const Names& names) {
+NameRules transformers_t5(const Names& names) {
   return {{"spiece_model", ""},
           {"logit_scale", ""},
           {"encoder.embed_tokens", names.contains("shared.weight") ? "" : "shared"}};
 }
 
-Rules wan_t5(const Names& /*names*/) {
-  Rules rules{{"token_embedding", "shared"}, {"norm", "encoder.final_layer_norm"}, {"spiece_model", ""}};
+NameRules wan_t5(const Names& /*names*/) {
+  NameRules rules{{"token_embedding", "shared"}, {"norm", "encoder.final_layer_norm"}, {"spiece_model", ""}};
   add_inside(rules, "blocks.#", "encoder.block.#.layer",
              {
                  {"norm1", "0.layer_norm"},
@@ -69,11 +70,11 @@ Rules wan_t5(const Names& /*names*/) {
   return rules;
 }
 
-Rules gguf_t5(const Names& /*names*/) {
-  Rules rules{{"token_embd", "shared"},
-              {"enc.output_norm", "encoder.final_layer_norm"},
-              {"dec", "decoder"},
-              {"output", "lm_head"}};
+NameRules gguf_t5(const Names& /*names*/) {
+  NameRules rules{{"token_embd", "shared"},
+                  {"enc.output_norm", "encoder.final_layer_norm"},
+                  {"dec", "decoder"},
+                  {"output", "lm_head"}};
   add_inside(rules, "enc.blk.#", "encoder.block.#.layer",
              {
                  {"attn_norm", "0.layer_norm"},

@@ -13,10 +13,10 @@ Rule final_modulation() { return {"final_layer.adaLN_modulation.1", "norm_out.li
 }  // namespace
 
 // XLabs' LoRAs name the processors.
-Rules bfl_flux(const Names& /*names*/) {
-  Rules rules{
+NameRules bfl_flux(const Names& /*names*/) {
+  NameRules rules{
       {"img_in", "x_embedder"}, {"txt_in", "context_embedder"}, {"final_layer.linear", "proj_out"}, final_modulation()};
-  const Rules embedder{{"in_layer", "linear_1"}, {"out_layer", "linear_2"}};
+  const NameRules embedder{{"in_layer", "linear_1"}, {"out_layer", "linear_2"}};
   add_inside(rules, "time_in", "time_text_embed.timestep_embedder", embedder);
   add_inside(rules, "vector_in", "time_text_embed.text_embedder", embedder);
   add_inside(rules, "guidance_in", "time_text_embed.guidance_embedder", embedder);
@@ -46,7 +46,7 @@ Rules bfl_flux(const Names& /*names*/) {
                  {"processor.proj_lora", "proj_out"},
              });
   for (const std::string leaf : {".scale", ".weight"}) {
-    const Rules norms{{"query_norm" + leaf, "norm_q.weight"}, {"key_norm" + leaf, "norm_k.weight"}};
+    const NameRules norms{{"query_norm" + leaf, "norm_q.weight"}, {"key_norm" + leaf, "norm_k.weight"}};
     add_inside(rules, "single_blocks.#.norm", "single_transformer_blocks.#.attn", norms);
     add_inside(rules, "double_blocks.#.img_attn.norm", "transformer_blocks.#.attn", norms);
     add_inside(rules, "double_blocks.#.txt_attn.norm", "transformer_blocks.#.attn",
@@ -55,9 +55,9 @@ Rules bfl_flux(const Names& /*names*/) {
   return rules;
 }
 
-Rules stability_sd3(const Names& names) {
+NameRules stability_sd3(const Names& names) {
   const int64_t last = std::max(length_of(names, "joint_blocks"), length_of(names, "transformer_blocks")) - 1;
-  Rules rules{
+  NameRules rules{
       {"pos_embed", "pos_embed.pos_embed"},
       {"x_embedder.proj", "pos_embed.proj"},
       {"final_layer.linear", "proj_out"},
@@ -65,11 +65,11 @@ Rules stability_sd3(const Names& names) {
       {fmt::format("joint_blocks.{}.context_block.adaLN_modulation.1", last),
        fmt::format("transformer_blocks.{}.norm1_context.linear", last), Rule::Change::swap_halves},
   };
-  const Rules embedder{{"mlp.0", "linear_1"}, {"mlp.2", "linear_2"}};
+  const NameRules embedder{{"mlp.0", "linear_1"}, {"mlp.2", "linear_2"}};
   add_inside(rules, "t_embedder", "time_text_embed.timestep_embedder", embedder);
   add_inside(rules, "y_embedder", "time_text_embed.text_embedder", embedder);
 
-  const Rules attention{{"qkv", "to_{q,k,v}"}, {"proj", "to_out.0"}, {"ln_q", "norm_q"}, {"ln_k", "norm_k"}};
+  const NameRules attention{{"qkv", "to_{q,k,v}"}, {"proj", "to_out.0"}, {"ln_q", "norm_q"}, {"ln_k", "norm_k"}};
   add_inside(rules, "joint_blocks.#.x_block.attn", "transformer_blocks.#.attn", attention);
   add_inside(rules, "joint_blocks.#.x_block.attn2", "transformer_blocks.#.attn2", attention);
   add_inside(rules, "joint_blocks.#", "transformer_blocks.#",
@@ -88,8 +88,8 @@ Rules stability_sd3(const Names& names) {
   return rules;
 }
 
-Rules latent_diffusion_vae(const Names& names) {
-  Rules rules;
+NameRules latent_diffusion_vae(const Names& names) {
+  NameRules rules;
   for (const std::string half : {"encoder", "decoder"}) {
     add_inside(rules, half + ".mid.attn_1", half + ".mid_block.attentions.0",
                {{"norm", "group_norm"}, {"q", "to_q"}, {"k", "to_k"}, {"v", "to_v"}, {"proj_out", "to_out.0"}});
@@ -98,10 +98,10 @@ Rules latent_diffusion_vae(const Names& names) {
                 {"mid.block_2", "mid_block.resnets.1"},
                 {"norm_out", "conv_norm_out"}});
   }
-  const Rules level{{"block.#.nin_shortcut", "resnets.#.conv_shortcut"},
-                    {"block.#", "resnets.#"},
-                    {"downsample", "downsamplers.0"},
-                    {"upsample", "upsamplers.0"}};
+  const NameRules level{{"block.#.nin_shortcut", "resnets.#.conv_shortcut"},
+                        {"block.#", "resnets.#"},
+                        {"downsample", "downsamplers.0"},
+                        {"upsample", "upsamplers.0"}};
   add_inside(rules, "encoder.down.#", "encoder.down_blocks.#", level);
   const int64_t levels = length_of(names, "decoder.up");
   for (int64_t i = 0; i < levels; ++i) {

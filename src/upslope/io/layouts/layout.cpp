@@ -11,10 +11,10 @@ namespace {
 struct Layout {
   PartKind kind;
   const char* mark;  // a name that tells it from the others
-  Rules (*table)(const Names&);
+  NameRules (*table)(const Names&);
 };
 
-Rules no_rules(const Names& /*names*/) { return {}; }
+NameRules no_rules(const Names& /*names*/) { return {}; }
 
 constexpr auto layouts = std::to_array<Layout>({
     {PartKind::wan_transformer, "condition_embedder.time_proj.weight", tables::diffusers_wan_transformer},
@@ -109,7 +109,7 @@ PartKind kind_of(const Names& names, PartKind wanted) { return layout_of(names, 
 PartWeights in_diffusers_names(const StoredTensors& tensors, PartKind wanted) {
   const Names names = names_in(tensors);
   const Layout layout = layout_of(names, wanted);
-  const Rules rules = layout.table(names);
+  const NameRules rules = layout.table(names);
   PartWeights weights;
   for (const auto& [name, tensor] : tensors) {
     const Translation to = translate(name, rules);
@@ -126,8 +126,8 @@ PartWeights in_diffusers_names(const StoredTensors& tensors, PartKind wanted) {
   return weights;
 }
 
-std::vector<Rules> tables_of(PartKind kind, const Names& names) {
-  std::vector<Rules> all{Rules()};
+std::vector<NameRules> tables_of(PartKind kind, const Names& names) {
+  std::vector<NameRules> all{NameRules()};
   for (const Layout& layout : layouts) {
     if (layout.kind == kind) all.push_back(layout.table(names));
   }

@@ -27,6 +27,6 @@ PartKind kind_of(const Names& names, PartKind wanted = PartKind::unknown);
 PartWeights in_diffusers_names(const StoredTensors& tensors, PartKind wanted = PartKind::unknown);
 
 /// The table of every layout of `kind`, for a model that has these `names`.
-std::vector<Rules> tables_of(PartKind kind, const Names& names);
+std::vector<NameRules> tables_of(PartKind kind, const Names& names);
 
 }  // namespace upslope

@@ -54,11 +54,11 @@ int64_t length_of(const Names& names, std::string_view list) {
   return length;
 }
 
-void add_inside(Rules& rules, const std::string& from, const std::string& to, const Rules& inner) {
+void add_inside(NameRules& rules, const std::string& from, const std::string& to, const NameRules& inner) {
   for (const Rule& rule : inner) rules.push_back({from + "." + rule.from, to + "." + rule.to, rule.change});
 }
 
-Translation translate(const std::string& name, const Rules& rules) {
+Translation translate(const std::string& name, const NameRules& rules) {
   for (const Rule& rule : rules) {
     const std::optional<std::string> result = applied(rule, name);
     if (!result) continue;

@@ -34,10 +34,10 @@ struct Rule {
 };
 
 /// The first rule that applies holds.
-using Rules = std::vector<Rule>;
+using NameRules = std::vector<Rule>;
 
 /// Appends `inner`, for the names inside the layer `from`, which diffusers calls `to`.
-void add_inside(Rules& rules, const std::string& from, const std::string& to, const Rules& inner);
+void add_inside(NameRules& rules, const std::string& from, const std::string& to, const NameRules& inner);
 
 struct Translation {
   std::vector<std::string> names;
@@ -45,6 +45,6 @@ struct Translation {
 };
 
 /// The name itself where no rule applies. An underscore may stand for a dot of `from`, as in kohya's LoRAs.
-Translation translate(const std::string& name, const Rules& rules);
+Translation translate(const std::string& name, const NameRules& rules);
 
 }  // namespace upslope

@@ -4,11 +4,11 @@
 
 namespace upslope::tables {
 
-Rules wan_transformer(const Names& /*names*/) {
-  const Rules attention{{"q", "to_q"},           {"k", "to_k"},           {"v", "to_v"},
-                        {"o", "to_out.0"},       {"norm_q", "norm_q"},    {"norm_k", "norm_k"},
-                        {"k_img", "add_k_proj"}, {"v_img", "add_v_proj"}, {"norm_k_img", "norm_added_k"}};
-  Rules rules{
+NameRules wan_transformer(const Names& /*names*/) {
+  const NameRules attention{{"q", "to_q"},           {"k", "to_k"},           {"v", "to_v"},
+                            {"o", "to_out.0"},       {"norm_q", "norm_q"},    {"norm_k", "norm_k"},
+                            {"k_img", "add_k_proj"}, {"v_img", "add_v_proj"}, {"norm_k_img", "norm_added_k"}};
+  NameRules rules{
       {"blocks.#.norm3", "blocks.#.norm2"},
       {"blocks.#.ffn.0", "blocks.#.ffn.net.0.proj"},
       {"blocks.#.ffn.2", "blocks.#.ffn.net.2"},
@@ -29,15 +29,15 @@ Rules wan_transformer(const Names& /*names*/) {
 }
 
 // The published image-to-video conversions hold this norm, which nothing uses.
-Rules diffusers_wan_transformer(const Names& /*names*/) { return {{"blocks.#.attn2.norm_added_q", ""}}; }
+NameRules diffusers_wan_transformer(const Names& /*names*/) { return {{"blocks.#.attn2.norm_added_q", ""}}; }
 
-Rules wan_vae(const Names& names) {
-  const Rules residual{{"residual.0", "norm1"},
-                       {"residual.2", "conv1"},
-                       {"residual.3", "norm2"},
-                       {"residual.6", "conv2"},
-                       {"shortcut", "conv_shortcut"}};
-  Rules rules{{"conv1", "quant_conv"}, {"conv2", "post_quant_conv"}};
+NameRules wan_vae(const Names& names) {
+  const NameRules residual{{"residual.0", "norm1"},
+                           {"residual.2", "conv1"},
+                           {"residual.3", "norm2"},
+                           {"residual.6", "conv2"},
+                           {"shortcut", "conv_shortcut"}};
+  NameRules rules{{"conv1", "quant_conv"}, {"conv2", "post_quant_conv"}};
   for (const std::string half : {"encoder", "decoder"}) {
     add_inside(rules, half + ".middle.0", half + ".mid_block.resnets.0", residual);
     add_inside(rules, half + ".middle.2", half + ".mid_block.resnets.1", residual);

@@ -26,7 +26,7 @@ class Target {
   /// False, with nothing changed, where the update has no place.
   bool add(const LoraUpdate& update, float strength) const {
     for (const std::string& name : update.names) {
-      for (const Rules& table : tables_) {
+      for (const NameRules& table : tables_) {
         if (add_as(translate(name, table), update, strength * update.scale)) return true;
       }
     }
@@ -62,7 +62,7 @@ class Target {
     return true;
   }
 
-  std::vector<Rules> tables_;
+  std::vector<NameRules> tables_;
   std::map<std::string, PartWeight*> weights_;
 };
 

@@ -10,7 +10,7 @@
 namespace upslope {
 namespace {
 
-PCRE2_SPTR bytes_of(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
+PCRE2_SPTR code_units(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
 
 std::string reason(int error) {
   std::array<PCRE2_UCHAR, 256> message{};
@@ -27,7 +27,7 @@ Regex Regex::literal(std::string_view text) { return {text, PCRE2_UTF | PCRE2_LI
 Regex::Regex(std::string_view pattern, uint32_t options) {
   int error = 0;
   PCRE2_SIZE where = 0;
-  pcre2_code* code = pcre2_compile(bytes_of(pattern), pattern.size(), options, &error, &where, nullptr);
+  pcre2_code* code = pcre2_compile(code_units(pattern), pattern.size(), options, &error, &where, nullptr);
   if (code == nullptr) throw Error("the pattern '{:.80}' is wrong: {}", pattern, reason(error));
   code_ = std::shared_ptr<pcre2_code>(code, pcre2_code_free);
 }
@@ -41,7 +41,7 @@ std::string Regex::replace(std::string_view text,
   while (done < text.size()) {
     // The first search checks the whole text; checking again would take quadratic time.
     const uint32_t options = PCRE2_NOTEMPTY | (done > 0 ? PCRE2_NO_UTF_CHECK : 0);
-    const int status = pcre2_match(static_cast<const pcre2_code*>(code_.get()), bytes_of(text), text.size(), done,
+    const int status = pcre2_match(static_cast<const pcre2_code*>(code_.get()), code_units(text), text.size(), done,
                                    options, match.get(), nullptr);
     if (status == PCRE2_ERROR_NOMATCH) break;
     if (status < 0) throw Error("matching a pattern failed: {}", reason(status));

@@ -34,15 +34,15 @@ Tensor folded_mean(std::span<const Tensor> frames, int64_t side, int64_t out) {
 }
 
 /// The layers at one resolution.
-struct Level {
+struct DownLevel {
   std::vector<ResidualBlock> blocks;
   std::optional<nn::Convolution2d> in_space;
   std::optional<nn::CausalConvolution> in_time;
 };
 
 // Wan2.1 numbers all layers in one list; Wan2.2 has an entry for each level.
-std::vector<Level> make_levels(const VaeConfig& config, const nn::Parameters& parameters) {
-  std::vector<Level> levels(config.dim_mult.size());
+std::vector<DownLevel> make_down_levels(const VaeConfig& config, const nn::Parameters& parameters) {
+  std::vector<DownLevel> levels(config.dim_mult.size());
   int64_t channels = config.encoder_dim;
   int64_t listed = 0;
   for (int64_t i = 0; i < std::ssize(levels); ++i) {
@@ -68,7 +68,7 @@ class Encoder {
         mean_(Tensor::from_host(c.latents_mean, {c.latent_channels}, vae.device())),
         deviation_(Tensor::from_host(c.latents_std, {c.latent_channels}, vae.device())),
         input_(encoder / "conv_in", 3 * c.patch * c.patch, c.encoder_dim, {3, 3, 3}),
-        levels_(make_levels(c, encoder / "down_blocks")),
+        levels_(make_down_levels(c, encoder / "down_blocks")),
         middle_(encoder / "mid_block", widest),
         output_(encoder / "norm_out", encoder / "conv_out", widest, 2 * c.latent_channels),
         mix_(vae / "quant_conv", {.in = 2 * c.latent_channels, .out = 2 * c.latent_channels, .kernel = {1, 1, 1}}) {}
@@ -108,7 +108,7 @@ class Encoder {
   Tensor mean_;
   Tensor deviation_;
   nn::CausalConvolution input_;
-  std::vector<Level> levels_;
+  std::vector<DownLevel> levels_;
   MiddleBlock middle_;
   NormedConvolution output_;
   nn::Linear mix_;

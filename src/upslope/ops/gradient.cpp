@@ -1,0 +1,151 @@
+#include "upslope/ops/gradient.h"
+
+#include <algorithm>
+
+#include "upslope/core/copy.h"
+#include "upslope/core/device.h"
+#include "upslope/core/error.h"
+#include "upslope/core/strided_layout.h"
+#include "upslope/ops/elementwise.h"
+#include "upslope/ops/reduce.h"
+#include "upslope/ops/sums.h"
+
+namespace upslope {
+namespace {
+
+/// Sums the gradient over the axes that the view only repeats, and gives both size 1 there.
+void fold_repeats(Tensor& view, Tensor& gradient) {
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    Shape folded = view.shape();
+    Shape around{1, 1, 1};
+    int end = axis;
+    for (; end < view.rank() && (view.stride(end) == 0 || view.size(end) == 1); ++end) folded[end] = 1;
+    if (folded == view.shape()) continue;
+    for (int i = 0; i < view.rank(); ++i) around[(i >= axis ? 1 : 0) + (i >= end ? 1 : 0)] *= view.size(i);
+    const Tensor runs = gradient.reshape(around);
+    gradient = (around[2] == 1 ? row_sum(cast(runs, DType::f32).select(2, 0)) : column_sum(runs)).reshape(folded);
+    view = view.strided(folded, view.strides(), view.offset());
+  }
+}
+
+bool are_laid_alike(const Tensor& a, const Tensor& b) {
+  const StridedLayout<2> layout({a, b});
+  return layout.strides[0] == layout.strides[1];
+}
+
+}  // namespace
+
+Gradient::Gradient(const Tensor& x, const Tensor& sums)
+    : device_(&x.device()), dtype_(x.dtype()), extent_(x.extent()), values_(sums), is_standing_(sums) {
+  require(is_floating(dtype_), "watch: the tensor is {}, but must be floating", dtype_);
+  if (!sums) return;
+  require(sums.dtype() == DType::f32 && sums.shape() == x.shape() && &sums.device() == device_,
+          "watch: the sums are {} {} on {}, but must be fp32 {} on {}", sums.dtype(), sums.shape(),
+          sums.device().name(), x.shape(), device_->name());
+  require(sums.is_contiguous() && x.is_contiguous() && x.count() == extent_,
+          "watch: a weight {} and its sums must be contiguous, and the weight all of its storage", x.shape());
+}
+
+std::optional<Gradient::Band> Gradient::band_of(const Tensor& view) const {
+  Tensor sorted = view;
+  for (int i = 0; i < view.rank(); ++i) {
+    for (int j = i + 1; j < view.rank(); ++j) {
+      if (sorted.stride(j) > sorted.stride(i)) sorted = sorted.transpose(i, j);
+    }
+  }
+  const StridedLayout<1> layout({sorted});
+  const bool has_runs = layout.strides[0][-1] == 1;
+  const int outer_axes = layout.shape.rank() - (has_runs ? 1 : 0);
+  const Band band{outer_axes == 0 ? extent_ : layout.strides[0][0], view.offset(), has_runs ? layout.shape[-1] : 1};
+  const bool fits = outer_axes <= 1 && view.count() / band.length * band.pitch == extent_;
+  return fits && band.start + band.length <= band.pitch ? std::optional(band) : std::nullopt;
+}
+
+bool Gradient::is_whole(const Tensor& view) const { return extent_ > 0 && view.count() == extent_ && band_of(view); }
+
+Tensor Gradient::at(const Tensor& view) const {
+  return values_.strided(view.shape(), view.strides(), values_.offset() + view.offset());
+}
+
+Tensor Gradient::place(const Tensor& view) {
+  if (view.count() == 0 || (values_ && written_.empty())) return {};
+  const std::optional<Band> band = band_of(view);
+  if (!band) return {};
+  for (const Band& other : written_) {
+    const bool overlaps = other.start < band->start + band->length && band->start < other.start + other.length;
+    if (overlaps || other.pitch != band->pitch) return {};
+  }
+  if (!values_) values_ = fresh();
+  written_.push_back(*band);
+  return at(view);
+}
+
+void Gradient::fill_gaps() {
+  if (written_.empty()) return;
+  const int64_t pitch = written_[0].pitch;
+  written_.push_back({pitch, pitch, 0});
+  std::ranges::sort(written_, {}, &Band::start);
+  int64_t end = 0;
+  for (const Band& band : written_) {
+    if (band.start > end) fill(values_.unflatten(0, {-1, pitch}).narrow(1, end, band.start - end), 0);
+    end = band.start + band.length;
+  }
+  written_.clear();
+}
+
+void Gradient::own() {
+  fill_gaps();
+  if (!std::exchange(is_shared_, false)) return;
+  const Tensor shared = std::exchange(values_, fresh());
+  copy(shared, values_);
+}
+
+void Gradient::add(const Tensor& view, const Tensor& gradient) {
+  if (view.count() == 0) return;
+  Tensor part = view;
+  Tensor more = gradient;
+  fold_repeats(part, more);
+  const bool covers = is_whole(part);
+  if (!values_ && covers && more.dtype() == dtype_ && are_laid_alike(part, more)) {
+    values_ = more.strided({extent_}, {1}, more.offset());
+    is_shared_ = true;
+  } else if (const Tensor room = place(part)) {
+    copy(more, room);
+  } else if (is_shared_ && covers && part.is_contiguous()) {
+    values_ = (at(part) + cast(more, dtype_)).reshape({extent_});
+    is_shared_ = false;
+  } else {
+    if (!values_) values_ = zeros({{extent_}, dtype_}, *device_);
+    own();
+    add_to(at(part), more);
+  }
+}
+
+Tensor Gradient::take(const Tensor& view) {
+  if (is_standing_ || !written_.empty() || !is_whole(view)) return {};
+  Tensor taken = of(view);
+  clear();
+  return taken;
+}
+
+Tensor Gradient::of(const Tensor& view) {
+  fill_gaps();
+  return values_ ? at(view) : Tensor();
+}
+
+Tensor Gradient::cut(const Tensor& view) {
+  if (!values_) return {};
+  own();
+  Tensor part(view.spec(), *device_);
+  copy(at(view), part);
+  fill(at(view), 0);
+  return part;
+}
+
+void Gradient::clear() {
+  if (!is_standing_) values_ = {};
+  is_shared_ = false;
+  written_.clear();
+}
+
+}  // namespace upslope
