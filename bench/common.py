@@ -5,6 +5,7 @@ import subprocess
 from typing import Any
 
 WAN_1_3B = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
+CPU_SIZE = {"height": 272, "width": 480, "num_frames": 17}
 GIB = 2**30
 
 

@@ -4,7 +4,7 @@ import argparse
 import statistics
 from typing import Any
 
-from common import upslope
+from common import CPU_SIZE, upslope
 
 SPLITS: dict[str, dict[str, Any]] = {
     "one rank": {},
@@ -25,7 +25,7 @@ def main() -> None:
     times: dict[str, list[float]] = {name: [] for name in SPLITS}
     for _ in range(args.rounds):
         for name, flags in SPLITS.items():
-            report = upslope(args.program, "bench", layers=args.layers, **step, **flags)
+            report = upslope(args.program, "bench", layers=args.layers, **step, **CPU_SIZE, **flags)
             times[name].append(report["stages"]["denoise"]["seconds"])
     print(report["hardware"])
     for name, runs in times.items():

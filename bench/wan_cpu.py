@@ -7,9 +7,7 @@ import statistics
 import time
 from pathlib import Path
 
-from common import GIB, WAN_1_3B, latent_shape, print_ops, upslope
-
-SIZE = {"height": 272, "width": 480, "num_frames": 17}
+from common import CPU_SIZE, GIB, WAN_1_3B, latent_shape, print_ops, upslope
 
 
 def peer_pass() -> tuple[float, int]:
@@ -21,7 +19,7 @@ def peer_pass() -> tuple[float, int]:
     timestep, text = torch.tensor([500]), torch.randn(1, 512, 4096)
     with torch.inference_mode():
         model(torch.randn(1, 16, 1, 8, 8), timestep, text)  # starts the thread pool and the maths library
-        latents = torch.randn(latent_shape(**SIZE))
+        latents = torch.randn(latent_shape(**CPU_SIZE))
         start = time.perf_counter()
         model(latents, timestep, text)
         seconds = time.perf_counter() - start
@@ -34,7 +32,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     ours, rough, theirs = [], [], []
-    one_pass = {"device": "cpu", "stages": "denoise", "warmups": 0, "repeats": 1, **SIZE}
+    one_pass = {"device": "cpu", "stages": "denoise", "warmups": 0, "repeats": 1, **CPU_SIZE}
     for _ in range(args.rounds):
         report = upslope(args.program, "bench", **one_pass)
         rough.append(upslope(args.program, "bench", **one_pass, quantize="int8")["stages"]["denoise"]["seconds"])

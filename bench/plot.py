@@ -1,0 +1,34 @@
+"""Draws the ratios in docs/performance.md as docs/performance.svg."""
+
+import html
+import re
+from pathlib import Path
+
+DOCS = Path(__file__).parent.parent / "docs"
+LEFT, UNIT, ROW = 370, 52, 24
+
+
+def main() -> None:
+    rows = re.findall(r"^\| ([^|]+) \|.* ([\d.]+)× \|$", (DOCS / "performance.md").read_text(), re.MULTILINE)
+    bottom = ROW * len(rows) + 8
+    shapes = ['<rect width="100%" height="100%" fill="white"/>']
+    for index, (name, ratio) in enumerate(rows):
+        top, length = 8 + index * ROW, round(float(ratio) * UNIT)
+        is_lossy = re.search("fp8|int8|`fast", name)
+        shapes += [
+            f'<text x="{LEFT - 8}" y="{top + 14}" text-anchor="end">{html.escape(name.replace("`", ""))}</text>',
+            f'<rect x="{LEFT}" y="{top}" width="{length}" height="18" fill="{"#e0a030" if is_lossy else "#3070b0"}"/>',
+            f'<text x="{LEFT + length + 6}" y="{top + 14}">{ratio}×</text>',
+        ]
+    shapes += [
+        f'<path d="M{LEFT + UNIT} 4V{bottom}" stroke="black" stroke-dasharray="3"/>',
+        f'<text x="{LEFT + UNIT}" y="{bottom + 16}" text-anchor="middle">diffusers (blue is exact, amber lossy)</text>',
+    ]
+    size = f'width="800" height="{bottom + ROW}" font-family="sans-serif" font-size="13"'
+    (DOCS / "performance.svg").write_text(
+        "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *shapes, "</svg>\n"])
+    )
+
+
+if __name__ == "__main__":
+    main()
