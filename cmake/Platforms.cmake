@@ -8,8 +8,9 @@ function(upslope_add_hardware name)
 endfunction()
 
 # Builds the calling folder as the plug-in lib/upslope/ORDER-NAME.so. `--device auto` tries the lowest ORDER first.
+# It is not opened on a host that lacks the library DRIVER.
 function(upslope_add_platform name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" ORDER "")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "ORDER;DRIVER" "")
   file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
   add_library(upslope_${name} MODULE ${sources})
   set_target_properties(upslope_${name} PROPERTIES
@@ -24,4 +25,9 @@ function(upslope_add_platform name)
   endif()
   add_dependencies(upslope_platforms upslope_${name})
   install(TARGETS upslope_${name} LIBRARY DESTINATION lib/upslope)
+  if(arg_DRIVER)
+    set(note ${PROJECT_BINARY_DIR}/lib/upslope/${arg_ORDER}-${name}.driver)
+    file(WRITE ${note} "${arg_DRIVER}\n")
+    install(FILES ${note} DESTINATION lib/upslope)
+  endif()
 endfunction()

@@ -31,7 +31,7 @@ set_target_properties(upslope_cuda_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real
 target_include_directories(upslope_cuda_hopper PRIVATE ${PROJECT_SOURCE_DIR}/platforms)
 target_link_libraries(upslope_cuda_hopper PRIVATE upslope_core CUDA::toolkit)
 
-upslope_add_platform(cuda ORDER 10)
+upslope_add_platform(cuda ORDER 10 DRIVER libcuda.so.1)
 target_include_directories(upslope_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})
 target_link_libraries(upslope_cuda PRIVATE upslope_cuda_hopper CUDA::cudart_static CUDA::cublasLt CUDA::nvrtc ${CUDNN_LIBRARY})
 set_source_files_properties(cudnn_graphs.cpp PROPERTIES COMPILE_DEFINITIONS CUDNN_FRONTEND_SKIP_JSON_LIB COMPILE_OPTIONS -O1)

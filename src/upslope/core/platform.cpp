@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <fstream>
 
 #include "upslope/core/build_id.h"
 #include "upslope/core/error.h"
@@ -64,6 +65,10 @@ Platform& open_platform(std::string_view name) {
   const auto file = std::ranges::find(files, name, name_of);
   require<Error>(file != files.end(), "this build has no such platform, only {}", fmt::join(platform_names(), ", "));
 
+  // A vendor's libraries take long to load, and much memory, for nothing where there is no driver.
+  if (std::string driver; std::ifstream(fs::path(*file).replace_extension(".driver")) >> driver) {
+    if (dlopen(driver.c_str(), RTLD_LAZY | RTLD_LOCAL) == nullptr) throw Error("there is no driver: {}", dlerror());
+  }
   // Never closed: tensors and threads may outlive any owner.
   void* library = dlopen(file->c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) throw Error("its plug-in does not load: {}", dlerror());

@@ -10,9 +10,12 @@
 
 namespace upslope {
 
-/// The blocks of a rank's stage of the pipeline.
+/// The blocks of a rank's stage of the pipeline. The longest stage sets the pace, so the others may be as long, and the
+/// first takes what they leave: a model's early blocks may have far more weights for the same work, as FLUX's do.
 inline Range stage_blocks(int64_t depth, const Mesh& mesh) {
-  return Range{0, depth}.share(mesh.pipeline().rank(), mesh.pipeline().size());
+  const int later = mesh.pipeline().size() - 1;
+  const int64_t first = std::max<int64_t>(1, depth - (later * divide_up(depth, later + 1)));
+  return mesh.is_first_stage() ? Range{0, first} : Range{first, depth - first}.share(mesh.pipeline().rank() - 1, later);
 }
 
 /// Makes this rank's part of a denoiser's passes. This has the only loop over its blocks, so whatever skips or repeats
