@@ -1,33 +1,9 @@
 #include "upslope/parallel/ring.h"
 
-#include <cfloat>
-
 #include "upslope/core/copy.h"
-#include "upslope/ops/elementwise.h"
+#include "upslope/parallel/merged.h"
 
 namespace upslope {
-namespace {
-
-/// Attention over the keys so far, in fp32.
-struct Merged {
-  Tensor y;
-  Tensor log_sum_exp;
-
-  void add(const std::array<Tensor, 2>& part) {
-    const auto& [values, total] = part;
-    if (!y) {
-      *this = {cast(values, DType::f32), total};
-      return;
-    }
-    const Tensor peak = log_sum_exp + clamp(total - log_sum_exp, 0, FLT_MAX);
-    const Tensor weight = exp(total - peak);
-    const Tensor sum = exp(log_sum_exp - peak) + weight;
-    y = y + (cast(values, DType::f32) - y) * (weight / sum).transpose(1, 2).unsqueeze(3);
-    log_sum_exp = peak + log(sum);
-  }
-};
-
-}  // namespace
 
 Tensor attend_around_ring(Communicator& group, std::span<const int64_t> lengths, const Qkv& qkv, const Tensor& into) {
   const auto& [q, k, v] = qkv;

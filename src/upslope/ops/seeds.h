@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstdint>
+#include <random>
+
+namespace upslope {
+
+/// One of many seeds that follow from `seed`, and drop unrelated elements.
+inline uint64_t derived_seed(uint64_t seed, int64_t index) {
+  return std::mt19937_64(seed + static_cast<uint64_t>(index))();
+}
+
+}  // namespace upslope
