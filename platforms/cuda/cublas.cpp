@@ -12,6 +12,7 @@
 #include "cuda/runtime.h"
 #include "upslope/core/copy.h"
 #include "upslope/core/error.h"
+#include "upslope/core/training_attributes.h"
 
 namespace upslope::cuda {
 namespace {
@@ -156,6 +157,17 @@ bool matmul(const op::Matmul& /*op*/, const Tensor& a, const Tensor& b, const Te
   return matrix_product(a, b, y);
 }
 
+bool add_product(const op::AddProduct& op, const Tensor& a, const Tensor& b, const Tensor& sums, const Tensor& y) {
+  const Tensor out = y.unsqueeze(0);
+  if (!is_row_major(out)) {
+    return is_row_major(out.transpose(1, 2)) &&
+           add_product(op, b.transpose(0, 1), a.transpose(0, 1), sums.transpose(0, 1), y.transpose(0, 1));
+  }
+  if (a.dtype() != b.dtype()) return false;
+  if (sums.data() != y.data()) copy(sums, y);
+  return a.size(1) == 0 || multiply(as_matrices(a.unsqueeze(0)), as_matrices(b.unsqueeze(0)), {}, false, out, out);
+}
+
 bool linear(const op::Linear& op, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& gate,
             const Tensor& residual, const Tensor& y) {
   const bool fuses_gelu = op.activation == Activation::gelu_tanh && x.dtype() != DType::f32;  // its tanh is approximate
@@ -201,6 +213,7 @@ bool matrix_product(const Tensor& a, const Tensor& b, const Tensor& y) {
 
 void add_cublas_kernels(KernelTable& table) {
   table.add(matmul);
+  table.add(add_product, KernelTable::Outputs::any_strides);
   table.add(linear, KernelTable::Outputs::any_strides);
 }
 

@@ -40,7 +40,15 @@ class Wiring {
   Wiring(Graph& graph, const std::vector<Tensor>& tensors) : graph_(&graph), tensors_(&tensors) {}
 
   Graph& graph() const { return *graph_; }
+  size_t count() const { return tensors_->size(); }
   Node input(size_t place) const { return graph_->tensor(describe(fe::graph::Tensor_attributes(), place)); }
+  /// The 64-bit number that a tensor starts with.
+  Node number(size_t place) const {
+    return graph_->tensor(describe(fe::graph::Tensor_attributes(), place)
+                              .set_data_type(fe::DataType_t::INT64)
+                              .set_dim({1, 1, 1, 1})
+                              .set_stride({1, 1, 1, 1}));
+  }
   void output(const Node& node, size_t place) const { describe(*node, place).set_output(true); }
 
  private:
@@ -57,8 +65,11 @@ class Wiring {
   const std::vector<Tensor>* tensors_;
 };
 
-/// The heuristic's first choice among the exact and repeatable kernels; null where there is none.
-std::shared_ptr<Graph> build(const std::vector<Tensor>& tensors, const std::function<void(const Wiring&)>& wire) {
+/// Exact plans are also repeatable, and need little workspace.
+enum class Plans : uint8_t { exact, any };
+
+/// The heuristic's first choice; null where there is none.
+std::shared_ptr<Graph> build(const std::vector<Tensor>& tensors, Plans plans, const std::function<void(const Wiring&)>& wire) {
   using Note = fe::NumericalNote_t;
   auto graph = std::make_shared<Graph>();
   graph->set_io_data_type(type_of(tensors[0].dtype()))
@@ -72,12 +83,12 @@ std::shared_ptr<Graph> build(const std::vector<Tensor>& tensors, const std::func
   std::vector<Note> refused{Note::NONDETERMINISTIC, Note::DOWN_CONVERT_INPUTS, Note::REDUCED_PRECISION_REDUCTION,
                             Note::WINOGRAD, Note::FFT};
   if (tensors[0].dtype() == DType::f32) refused.push_back(Note::TENSOR_CORE);  // which would mean TF32
-  graph->deselect_numeric_notes(refused).deselect_workspace_greater_than(most_workspace);
+  if (plans == Plans::exact) graph->deselect_numeric_notes(refused).deselect_workspace_greater_than(most_workspace);
   return graph->check_support().is_good() && graph->build_plans().is_good() ? graph : nullptr;
 }
 
 /// `key` holds the attributes that `wire` reads.
-bool run(std::vector<int64_t> key, const std::vector<Tensor>& tensors, const std::function<void(const Wiring&)>& wire) {
+bool run(std::vector<int64_t> key, const std::vector<Tensor>& tensors, Plans plans, const std::function<void(const Wiring&)>& wire) {
   std::unordered_map<int64_t, void*> pointers;
   for (const Tensor& tensor : tensors) {
     key.insert(key.end(), {static_cast<int64_t>(tensor.dtype()), tensor.rank()});
@@ -88,7 +99,7 @@ bool run(std::vector<int64_t> key, const std::vector<Tensor>& tensors, const std
   // Never freed: at a thread's end the driver may already be gone.
   thread_local auto& graphs = *new std::map<std::pair<const Device*, std::vector<int64_t>>, std::shared_ptr<Graph>>();
   auto found = graphs.find({&tensors[0].device(), key});
-  if (found == graphs.end()) found = graphs.emplace(std::pair{&tensors[0].device(), key}, build(tensors, wire)).first;
+  if (found == graphs.end()) found = graphs.emplace(std::pair{&tensors[0].device(), key}, build(tensors, plans, wire)).first;
   const Graph* graph = found->second.get();
   if (graph == nullptr) return false;
 
@@ -98,18 +109,57 @@ bool run(std::vector<int64_t> key, const std::vector<Tensor>& tensors, const std
   return true;
 }
 
+std::vector<int64_t> key_of(const CudnnAttention& call) {
+  return {std::bit_cast<int32_t>(call.scale), std::bit_cast<int32_t>(call.dropout), call.band.from_bottom_right ? 1 : 0,
+          call.band.before.value_or(-1), call.band.after.value_or(-1)};
+}
+
+/// With dropout, a call's last two tensors are the generator's seed and offset, each a 64-bit number on the device.
+void add_generator(const CudnnAttention& call, std::vector<Tensor>& tensors) {
+  if (call.dropout == 0) return;
+  const auto words = std::bit_cast<std::array<int32_t, 8>>(std::array<uint64_t, 4>{call.seed});
+  for (const Tensor& number : Tensor::from_host(words, {8}, call.q.device()).chunk<2>(0)) tensors.push_back(number);
+}
+
+template <class Options>
+Options options_of(const CudnnAttention& call, const Wiring& wiring) {
+  Options options;
+  options.set_attn_scale(call.scale);
+  if (call.band.from_bottom_right) options.set_diagonal_alignment(fe::DiagonalAlignment_t::BOTTOM_RIGHT);
+  if (call.band.before) options.set_diagonal_band_left_bound(*call.band.before + 1);  // it counts the diagonal
+  if (call.band.after) options.set_diagonal_band_right_bound(*call.band.after);
+  if (call.dropout > 0) {
+    options.set_dropout(call.dropout, wiring.number(wiring.count() - 2), wiring.number(wiring.count() - 1));
+  }
+  return options;
+}
+
 }  // namespace
 
-bool cudnn_attention(float scale, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& y,
-                     const Tensor& log_sum_exp) {
-  std::vector<Tensor> tensors{q, k, v, y};
-  if (log_sum_exp) tensors.push_back(log_sum_exp.unsqueeze(-1));
-  return run({std::bit_cast<int32_t>(scale)}, tensors, [&](const Wiring& wiring) {
-    const auto options =
-        fe::graph::SDPA_attributes().set_generate_stats(static_cast<bool>(log_sum_exp)).set_attn_scale(scale);
+bool cudnn_attention(const CudnnAttention& call) {
+  const bool wants_statistics = static_cast<bool>(call.log_sum_exp);
+  std::vector<Tensor> tensors{call.q, call.k, call.v, call.y};
+  if (wants_statistics) tensors.push_back(call.log_sum_exp.unsqueeze(-1));
+  add_generator(call, tensors);
+  return run(key_of(call), tensors, Plans::exact, [&](const Wiring& wiring) {
+    auto options = options_of<fe::graph::SDPA_attributes>(call, wiring);
+    options.set_generate_stats(wants_statistics);
     const auto [result, statistics] = wiring.graph().sdpa(wiring.input(0), wiring.input(1), wiring.input(2), options);
     wiring.output(result, 3);
-    if (log_sum_exp) wiring.output(statistics, 4);
+    if (wants_statistics) wiring.output(statistics, 4);
+  });
+}
+
+bool cudnn_attention_backward(const CudnnAttention& call, const Tensor& dy, const std::array<Tensor, 3>& gradients) {
+  std::vector<Tensor> tensors{call.q, call.k, call.v, call.y, dy, call.log_sum_exp.unsqueeze(-1)};
+  const size_t inputs = tensors.size();
+  tensors.insert(tensors.end(), gradients.begin(), gradients.end());
+  add_generator(call, tensors);
+  return run(key_of(call), tensors, Plans::any, [&](const Wiring& wiring) {
+    const auto results = wiring.graph().sdpa_backward(wiring.input(0), wiring.input(1), wiring.input(2),
+                                                      wiring.input(3), wiring.input(4), wiring.input(5),
+                                                      options_of<fe::graph::SDPA_backward_attributes>(call, wiring));
+    for (size_t i = 0; i < results.size(); ++i) wiring.output(results[i], inputs + i);
   });
 }
 
@@ -118,7 +168,7 @@ bool cudnn_convolution(const op::Convolution& op, const Tensor& x, const Tensor&
   const std::vector<int64_t> padding(op.padding.begin(), op.padding.end());
   std::vector<int64_t> key = stride;
   key.insert(key.end(), padding.begin(), padding.end());
-  return run(key, {x, weight, y}, [&](const Wiring& wiring) {
+  return run(key, {x, weight, y}, Plans::exact, [&](const Wiring& wiring) {
     const auto options =
         fe::graph::Conv_fprop_attributes().set_stride(stride).set_padding(padding).set_dilation({1, 1, 1});
     wiring.output(wiring.graph().conv_fprop(wiring.input(0), wiring.input(1), options), 2);

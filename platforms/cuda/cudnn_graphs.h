@@ -2,14 +2,37 @@
 
 // cuDNN's graphs, built once for each layout. Its front end takes most of a minute to compile, so one file includes it.
 
+#include <optional>
+
 #include "upslope/core/op_attributes.h"
 #include "upslope/core/tensor.h"
 
 namespace upslope::cuda {
 
-/// All are [batch, heads, tokens, dim], but the log-sum-exp, which may be absent. False where cuDNN has no kernel.
-bool cudnn_attention(float scale, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& y,
-                     const Tensor& log_sum_exp);
+/// The keys that a query sees, about a diagonal that starts at the top left or ends at the bottom right.
+struct Band {
+  bool from_bottom_right = false;
+  std::optional<int> before{};
+  std::optional<int> after{};
+};
+
+/// All tensors are [batch, heads, tokens, dim], but the log-sum-exp.
+struct CudnnAttention {
+  float scale;
+  Band band{};
+  float dropout = 0;
+  uint64_t seed = 0;
+  Tensor q;
+  Tensor k;
+  Tensor v;
+  Tensor y;
+  Tensor log_sum_exp;  // the forward pass can do without it
+};
+
+/// False where cuDNN has no kernel.
+bool cudnn_attention(const CudnnAttention& call);
+/// The same. It sums dq with atomics, so its last bits may differ from run to run.
+bool cudnn_attention_backward(const CudnnAttention& call, const Tensor& dy, const std::array<Tensor, 3>& gradients);
 
 /// All name their channels second, wherever those lie in memory. False where cuDNN has no kernel.
 bool cudnn_convolution(const op::Convolution& op, const Tensor& x, const Tensor& weight, const Tensor& y);

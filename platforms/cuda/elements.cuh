@@ -7,6 +7,8 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
+#include <type_traits>
 
 #include "upslope/core/tensor.h"
 
@@ -49,22 +51,75 @@ struct alignas(16) OctetOf {
 };
 using Octet = OctetOf<float>;
 
+/// std::bit_cast, which device code lacks.
+template <class To, class From>
+__device__ To with_bits(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  return to;
+}
+
 template <class T>
-__device__ Octet load_octet(const T* from) {
-  const auto stored = *reinterpret_cast<const OctetOf<T>*>(from);
+__device__ Octet widened(const OctetOf<T>& stored) {
   Octet values;
 #pragma unroll
   for (int i = 0; i < octet_size; ++i) values.at[i] = static_cast<float>(stored.at[i]);
   return values;
 }
 
+// A shift or a mask each, where the library's conversion first takes the pairs apart.
+__device__ inline Octet widened(const OctetOf<__nv_bfloat16>& stored) {
+  const auto pairs = with_bits<uint4>(stored);
+  const auto low = [](unsigned pair) { return with_bits<float>(pair << 16); };
+  const auto high = [](unsigned pair) { return with_bits<float>(pair & 0xffff0000U); };
+  return {{low(pairs.x), high(pairs.x), low(pairs.y), high(pairs.y), low(pairs.z), high(pairs.z), low(pairs.w), high(pairs.w)}};
+}
+
+/// Cards round two values in the time of one.
+template <class T>
+__device__ OctetOf<T> narrowed(const Octet& values) {
+  if constexpr (std::is_same_v<T, float>) {
+    return values;
+  } else {
+    const auto pair = [&](int i) {
+      if constexpr (std::is_same_v<T, __half>) {
+        return with_bits<unsigned>(__floats2half2_rn(values.at[i], values.at[i + 1]));
+      } else {
+        return with_bits<unsigned>(__floats2bfloat162_rn(values.at[i], values.at[i + 1]));
+      }
+    };
+    return with_bits<OctetOf<T>>(uint4{pair(0), pair(2), pair(4), pair(6)});
+  }
+}
+
+/// Not yet widened, since that would wait for memory. Zeros where it is not `wanted`.
+template <class T>
+__device__ OctetOf<T> fetch_octet(const T* from, bool wanted = true) {
+  uint4 vectors[sizeof(OctetOf<T>) / sizeof(uint4)] = {};
+#pragma unroll
+  for (size_t i = 0; i < sizeof(vectors) / sizeof(uint4); ++i) {
+    if (wanted) vectors[i] = reinterpret_cast<const uint4*>(from)[i];
+  }
+  return with_bits<OctetOf<T>>(vectors);
+}
+
+template <class T>
+__device__ Octet load_octet(const T* from) {
+  return widened(fetch_octet(from));
+}
+
 template <class T>
 __device__ void store_octet(T* to, const Octet& values) {
-  OctetOf<T> stored;
-#pragma unroll
-  for (int i = 0; i < octet_size; ++i) stored.at[i] = static_cast<T>(values.at[i]);
-  *reinterpret_cast<OctetOf<T>*>(to) = stored;
+  if constexpr (std::is_same_v<T, float>) {
+    *reinterpret_cast<Octet*>(to) = values;
+  } else {
+    *reinterpret_cast<uint4*>(to) = with_bits<uint4>(narrowed<T>(values));
+  }
 }
+
+/// Starts to bring memory into the L2 cache. Unlike a load, it holds no register meanwhile.
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 /// Elements whose type is known only at run time. The branch costs nothing beside the memory access.
 struct Elements {
@@ -72,6 +127,7 @@ struct Elements {
   DType dtype;
 
   explicit Elements(const Tensor& tensor) : data(tensor.data()), dtype(tensor.dtype()) {}
+  __device__ Elements(void* first, DType type) : data(first), dtype(type) {}
 
   __device__ float load(int64_t i) const {
     if (dtype == DType::f32) return static_cast<const float*>(data)[i];
@@ -107,8 +163,19 @@ struct Elements {
   }
 };
 
+/// __expf in half the instructions: a result below the normal range is 0.
+__device__ inline float quick_exp(float x) {
+  float y = x * 1.44269504F;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(y));
+  return y;
+}
+
 /// x * sigmoid(gate)
-__device__ inline float gated(float x, float gate) { return __fdividef(x, 1 + __expf(-gate)); }
+__device__ inline float gated(float x, float gate) {
+  float share = 1 + quick_exp(-gate);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(share));
+  return x * share;
+}
 
 __device__ inline float silu(float x) { return gated(x, x); }
 
@@ -117,20 +184,41 @@ __device__ inline float gelu_tanh(float x) { return gated(x, x * (1.5957691F + (
 
 /// Combines the values of each `group` of neighbouring threads, and gives all of them the result. The group is a power
 /// of two, and every thread of the block must take part.
+template <int Count, class Combine>
+__device__ void combine_across(float (&values)[Count], int group, Combine combine) {
+  const auto among = [&](int lanes) {
+    for (int distance = lanes / 2; distance > 0; distance /= 2) {
+#pragma unroll
+      for (float& value : values) value = combine(value, __shfl_xor_sync(whole_warp, value, distance));
+    }
+  };
+  among(min(group, warp_threads));
+  if (group <= warp_threads) return;
+  __shared__ float of_warp[Count][warp_threads];
+  const int warps = group / warp_threads;
+  __syncthreads();  // the last call's readers
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    if (threadIdx.x % warp_threads == 0) of_warp[i][threadIdx.x / warp_threads] = values[i];
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    values[i] = of_warp[i][((threadIdx.x & -group) / warp_threads) + (threadIdx.x & (warps - 1))];
+  }
+  among(warps);
+}
+
 template <class Combine>
 __device__ float combine_across(float value, int group, Combine combine) {
-  for (int distance = min(group, warp_threads) / 2; distance > 0; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(whole_warp, value, distance));
-  }
-  if (group <= warp_threads) return value;
-  __shared__ float of_warp[warp_threads];
-  __syncthreads();  // the last call's readers
-  if (threadIdx.x % warp_threads == 0) of_warp[threadIdx.x / warp_threads] = value;
-  __syncthreads();
-  const float* own = of_warp + ((threadIdx.x & -group) / warp_threads);
-  value = own[0];
-  for (int warp = 1; warp < group / warp_threads; ++warp) value = combine(value, own[warp]);
-  return value;
+  float values[] = {value};
+  combine_across(values, group, combine);
+  return values[0];
+}
+
+template <int Count>
+__device__ void sum_each_across(float (&values)[Count], int group) {
+  combine_across(values, group, [](float a, float b) { return a + b; });
 }
 
 __device__ inline float sum_across(float value, int group) {

@@ -1,31 +1,16 @@
-#include "cuda/elements.cuh"
 #include "cuda/epilogue.h"
 #include "cuda/kernels.h"
-#include "cuda/runtime.h"
+#include "cuda/octet_map.cuh"
 #include "upslope/core/copy.h"
-#include "upslope/core/strided_layout.h"
 
 namespace upslope::cuda {
 namespace {
-
-/// A StridedLayout as a kernel takes it, innermost axis first.
-template <size_t Count>
-struct Walk {
-  int rank;
-  int64_t sizes[Shape::max_rank];
-  int64_t strides[Count][Shape::max_rank];
-};
 
 template <class Index, size_t Count, class Body>
 __global__ void walk_kernel(Index count, const __grid_constant__ Walk<Count> walk, Body body) {
   for_each_item(count, [&](Index item) {
     int64_t offsets[Count] = {};
-    for (int axis = 0; axis < walk.rank; ++axis) {
-      const Index rest = axis + 1 < walk.rank ? item / static_cast<Index>(walk.sizes[axis]) : 0;
-      const Index position = item - (rest * static_cast<Index>(walk.sizes[axis]));
-      for (size_t i = 0; i < Count; ++i) offsets[i] += static_cast<int64_t>(position) * walk.strides[i][axis];
-      item = rest;
-    }
+    walk.locate(item, 0, offsets);
     body(offsets);
   });
 }
@@ -33,11 +18,7 @@ __global__ void walk_kernel(Index count, const __grid_constant__ Walk<Count> wal
 /// Calls body(offsets) on the device for each element, with its offset in each tensor.
 template <size_t Count, class Body>
 void for_each_element(const StridedLayout<Count>& layout, cudaStream_t stream, Body body) {
-  Walk<Count> walk{.rank = layout.shape.rank(), .sizes = {}, .strides = {}};
-  for (int axis = 0; axis < walk.rank; ++axis) {
-    walk.sizes[axis] = layout.shape[-1 - axis];
-    for (size_t i = 0; i < Count; ++i) walk.strides[i][axis] = layout.strides[i][-1 - axis];
-  }
+  const Walk walk(layout);
   const int64_t count = layout.shape.count();
   if (count <= INT32_MAX) {  // 64-bit division is several times slower
     walk_kernel<<<blocks_for(count), block_threads, 0, stream>>>(static_cast<uint32_t>(count), walk, body);
@@ -81,9 +62,7 @@ void copy(const op::Copy& /*op*/, const Tensor& from, const Tensor& to) {
   } else if (from.dtype() == DType::i32 && to.dtype() == DType::f32) {
     move_bits<int32_t, float>(layout, from, to);
   } else if (from.dtype() != to.dtype()) {
-    const Elements in(from);
-    const Elements out(to);
-    for_each_element(layout, stream_of(to), [=] __device__(const int64_t* at) { out.store(at[1], in.load(at[0])); });
+    map_octets<1, 1, /*Mixed=*/true>({from, to}, [] __device__(const Octet* in, Octet* out, int64_t /*place*/) { *out = *in; });
   } else if (widen_to_vectors(layout, from, to)) {
     move_bits<uint4>(layout, from, to);
   } else if (size_of(to.dtype()) == sizeof(uint32_t)) {
@@ -106,7 +85,7 @@ void fill(const op::Fill& op, const Tensor& to) {
                    [=] __device__(const int64_t* at) { out.store(at[0], value); });
 }
 
-__device__ float apply(const op::Unary& op, float x) {
+__device__ __forceinline__ float apply(const op::Unary& op, float x) {
   switch (op.function) {
     case UnaryFunction::affine: return (op.a * x) + op.b;
     case UnaryFunction::clamp: return x != x ? x : fminf(fmaxf(x, op.a), op.b);
@@ -135,11 +114,11 @@ __device__ float apply(const op::Binary& op, float a, float b) {
 }
 
 void binary(const op::Binary& op, const Tensor& a, const Tensor& b, const Tensor& y) {
-  const Elements left(a);
-  const Elements right(b);
-  const Elements out(y);
-  for_each_element(StridedLayout<3>({a, b, y}), stream_of(y), [=] __device__(const int64_t* at) {
-    out.store(at[2], apply(op, left.load(at[0]), right.load(at[1])));
+  map_octets<2, 1>({a, b, y}, [=] __device__(const Octet* in, Octet* out, int64_t /*place*/) {
+    with_constant<BinaryFunction::divide>(op.function, [&](BinaryFunction function) {
+#pragma unroll
+      for (int i = 0; i < octet_size; ++i) out->at[i] = apply({function}, in[0].at[i], in[1].at[i]);
+    });
   });
 }
 
@@ -157,17 +136,19 @@ void gather(const op::Gather& /*op*/, const Tensor& table, const Tensor& indices
 }  // namespace
 
 void unary(const op::Unary& op, const Tensor& x, const Tensor& y) {
-  const Elements in(x);
-  const Elements out(y);
-  for_each_element(StridedLayout<2>({x, y}), stream_of(y),
-                   [=] __device__(const int64_t* at) { out.store(at[1], apply(op, in.load(at[0]))); });
+  map_octets<1, 1>({x, y}, [=] __device__(const Octet* in, Octet* out, int64_t /*place*/) {
+    with_constant<UnaryFunction::step>(op.function, [&](UnaryFunction function) {
+#pragma unroll
+      for (int i = 0; i < octet_size; ++i) out->at[i] = apply({function, op.a, op.b}, in->at[i]);
+    });
+  });
 }
 
 void add_elementwise_kernels(KernelTable& table) {
   table.add(copy, KernelTable::Outputs::any_strides);
   table.add(fill, KernelTable::Outputs::any_strides);
-  table.add(unary);
-  table.add(binary);
+  table.add(unary, KernelTable::Outputs::any_strides);
+  table.add(binary, KernelTable::Outputs::any_strides);
   table.add(gather);
 }
 

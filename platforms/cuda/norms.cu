@@ -1,20 +1,20 @@
 #include "cuda/kernels.h"
 #include "cuda/rows.cuh"
+#include "upslope/core/training_attributes.h"
 
 namespace upslope::cuda {
 namespace {
 
 template <class T>
 __global__ void __launch_bounds__(most_threads)
-    layer_norm_kernel(Rows<T> rows, Vectors scales, float scale_offset, Vectors shifts, float epsilon) {
+    layer_norm_kernel(Rows<T> rows, Vectors scales, float scale_offset, Vectors shifts, float epsilon, bool centres) {
   Row<T> row(rows);
-  row.layer_norm(scales, scale_offset, shifts, epsilon);
+  row.layer_norm(scales, scale_offset, shifts, epsilon, centres);
   row.write([](int /*column*/, Octet& /*x*/) {});
 }
 
 template <class T>
-__global__ void __launch_bounds__(most_threads) rms_norm_kernel(Rows<T> rows, const float* weights, op::RmsNorm op) {
-  Row<T> row(rows);
+__device__ void write_rms_norm(Row<T> row, const float* weights, op::RmsNorm op) {
   const float inverse = row.inverse_deviation(0, op.epsilon);
   row.write([&](int column, Octet& x) {
     const Octet weight = load_octet(weights + column);
@@ -23,6 +23,17 @@ __global__ void __launch_bounds__(most_threads) rms_norm_kernel(Rows<T> rows, co
       for (float& value : x.at) value = silu(value);
     }
   });
+}
+
+template <class T>
+__global__ void __launch_bounds__(most_threads) rms_norm_kernel(Rows<T> rows, const float* weights, op::RmsNorm op) {
+  write_rms_norm(Row<T>(rows), weights, op);
+}
+
+template <class T>
+__global__ void __launch_bounds__(most_threads)
+    add_rms_norm_kernel(Rows<T> rows, Rows<T> residuals, const float* weights, float epsilon) {
+  write_rms_norm(Row<T>(rows, residuals), weights, {epsilon, Activation::none});
 }
 
 __device__ void weigh_and_turn(Octet& x, float inverse, const float* weights, const float* turns) {
@@ -80,7 +91,7 @@ __global__ void __launch_bounds__(most_threads)
 }
 
 bool scaled_layer_norm(const Tensor& x, const Tensor& scale, float scale_offset, const Tensor& shift, float epsilon,
-                       const Tensor& y) {
+                       bool centres, const Tensor& y) {
   const RowLaunch launch(x, y);
   const Tensor scales = as_rows(scale);
   const Tensor shifts = as_rows(shift);
@@ -90,18 +101,23 @@ bool scaled_layer_norm(const Tensor& x, const Tensor& scale, float scale_offset,
   };
   with_type(x.dtype(), [&]<class T>(T /*type*/) {
     layer_norm_kernel<<<launch.blocks(), launch.threads(), 0, stream_of(y)>>>(launch.rows<T>(), vectors(scales),
-                                                                              scale_offset, vectors(shifts), epsilon);
+                                                                              scale_offset, vectors(shifts), epsilon, centres);
   });
   return true;
 }
 
 bool layer_norm(const op::LayerNorm& op, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& y) {
-  return scaled_layer_norm(x, weight, 0, bias, op.epsilon, y);
+  return scaled_layer_norm(x, weight, 0, bias, op.epsilon, /*centres=*/true, y);
 }
 
 bool norm_modulate(const op::NormModulate& op, const Tensor& x, const Tensor& scale, const Tensor& shift,
                    const Tensor& y) {
-  return scaled_layer_norm(x, scale, 1, shift, op.epsilon, y);
+  return scaled_layer_norm(x, scale, 1, shift, op.epsilon, /*centres=*/true, y);
+}
+
+bool rms_modulate(const op::RmsModulate& op, const Tensor& x, const Tensor& scale, const Tensor& shift,
+                  const Tensor& y) {
+  return scaled_layer_norm(x, scale, 0, shift, op.epsilon, /*centres=*/false, y);
 }
 
 bool rms_norm(const op::RmsNorm& op, const Tensor& x, const Tensor& weight, const Tensor& y) {
@@ -111,6 +127,19 @@ bool rms_norm(const op::RmsNorm& op, const Tensor& x, const Tensor& weight, cons
   with_type(x.dtype(), [&]<class T>(T /*type*/) {
     rms_norm_kernel<<<launch.blocks(), launch.threads(), 0, stream_of(y)>>>(launch.rows<T>(), weights.data<float>(),
                                                                             op);
+  });
+  return true;
+}
+
+bool add_rms_norm(const op::AddRmsNorm& op, const Tensor& x, const Tensor& residual, const Tensor& weight,
+                  const Tensor& y, const Tensor& sum) {
+  const RowLaunch launch(x, y);
+  const RowLaunch residuals(residual, sum);
+  if (!launch.is_possible() || !residuals.is_possible()) return false;
+  const Tensor weights = packed(weight, DType::f32);
+  with_type(x.dtype(), [&]<class T>(T /*type*/) {
+    add_rms_norm_kernel<<<launch.blocks(), launch.threads(), 0, stream_of(y)>>>(launch.rows<T>(), residuals.rows<T>(),
+                                                                                weights.data<float>(), op.epsilon);
   });
   return true;
 }
@@ -141,6 +170,8 @@ void add_norm_kernels(KernelTable& table) {
   table.add(layer_norm);
   table.add(norm_modulate);
   table.add(rms_norm);
+  table.add(rms_modulate);
+  table.add(add_rms_norm);
   table.add(qk_norm_rotate);
 }
 

@@ -75,6 +75,13 @@ class CudaDevice final : public Device {
     add_reduction_kernels(portable_);
     add_norm_kernels(portable_);
     add_group_norm_kernels(portable_);
+    add_activation_kernels(portable_);
+    add_update_kernels(portable_);
+    add_rotation_kernels(portable_);
+    add_column_sum_kernels(portable_);
+    add_norm_backward_kernels(portable_);
+    add_softmax_kernels(portable_);
+    add_cross_entropy_kernels(portable_);
     add_unpack_kernels(portable_);
     add_cublas_kernels(portable_);
     add_cudnn_kernels(portable_);

@@ -37,9 +37,30 @@ struct Vectors {
 template <class T>
 class Row {
  public:
-  __device__ explicit Row(const Rows<T>& rows)
-      : rows_(rows), index_((int64_t{blockIdx.x} * (blockDim.x / rows.group)) + (threadIdx.x / rows.group)) {
-    for_each([&](int column, Octet& values) { values = load_octet(rows_.x + (index_ * rows_.stride) + column); });
+  __device__ explicit Row(const Rows<T>& rows) : rows_(rows), index_(index_among(rows)) {
+    OctetOf<T> fetched[octets_per_thread];
+    fetch(rows_.x, rows_.stride, fetched);
+    // A block this large is alone on its multiprocessor, whose reads would pause while it computes.
+    if (rows_.group == most_threads && index_ + rows_ahead < rows_.count) {
+      for_each([&](int column, Octet& /*x*/) { prefetch(rows_.x + ((index_ + rows_ahead) * rows_.stride) + column); });
+    }
+#pragma unroll
+    for (int i = 0; i < octets_per_thread; ++i) values_[i] = widened(fetched[i]);
+  }
+
+  /// The row of rows + others, rounded as it is written to the others' results.
+  __device__ Row(const Rows<T>& rows, const Rows<T>& others) : rows_(rows), index_(index_among(rows)) {
+    OctetOf<T> fetched[2][octets_per_thread];
+    fetch(rows.x, rows.stride, fetched[0]);
+    fetch(others.x, others.stride, fetched[1]);
+#pragma unroll
+    for (int i = 0; i < octets_per_thread; ++i) {
+      Octet sum = widened(fetched[0][i]);
+      const Octet other = widened(fetched[1][i]);
+      for (int j = 0; j < octet_size; ++j) sum.at[j] += other.at[j];
+      values_[i] = widened(narrowed<T>(sum));
+      if (holds(i)) store_octet(others.y + (index_ * rows.width) + column_of(i), sum);
+    }
   }
 
   __device__ int64_t index() const { return index_; }
@@ -58,9 +79,10 @@ class Row {
     return rsqrtf(mean_of([&](float x) { return (x - mean) * (x - mean); }) + epsilon);
   }
 
-  /// Makes the row (x - mean) / deviation * (scale_offset + scale) + shift.
-  __device__ void layer_norm(const Vectors& scales, float scale_offset, const Vectors& shifts, float epsilon) {
-    const float mean = mean_of([](float x) { return x; });
+  /// Makes the row (x - mean) / deviation * (scale_offset + scale) + shift. The mean is 0 unless it `centres`.
+  __device__ void layer_norm(const Vectors& scales, float scale_offset, const Vectors& shifts, float epsilon,
+                             bool centres = true) {
+    const float mean = centres ? mean_of([](float x) { return x; }) : 0;
     const float inverse = inverse_deviation(mean, epsilon);
     const float* row_scale = scales.of(index_);
     const float* row_shift = shifts.of(index_);
@@ -86,12 +108,26 @@ class Row {
   __device__ void for_each(Body body) {
 #pragma unroll
     for (int i = 0; i < octets_per_thread; ++i) {
-      const int column = ((i * rows_.group) + static_cast<int>(threadIdx.x & (rows_.group - 1))) * octet_size;
-      if (index_ < rows_.count && column < rows_.width) body(column, values_[i]);
+      if (holds(i)) body(column_of(i), values_[i]);
     }
   }
 
  private:
+  static constexpr int rows_ahead = 160;  // a little more than a card has multiprocessors
+
+  __device__ static int64_t index_among(const Rows<T>& rows) {
+    return (int64_t{blockIdx.x} * (blockDim.x / rows.group)) + (threadIdx.x / rows.group);
+  }
+  __device__ int column_of(int i) const {
+    return ((i * rows_.group) + static_cast<int>(threadIdx.x & (rows_.group - 1))) * octet_size;
+  }
+  __device__ bool holds(int i) const { return index_ < rows_.count && column_of(i) < rows_.width; }
+
+  __device__ void fetch(const T* x, int64_t stride, OctetOf<T> (&fetched)[octets_per_thread]) const {
+#pragma unroll
+    for (int i = 0; i < octets_per_thread; ++i) fetched[i] = fetch_octet(x + (index_ * stride) + column_of(i), holds(i));
+  }
+
   Rows<T> rows_;
   int64_t index_;
   Octet values_[octets_per_thread];

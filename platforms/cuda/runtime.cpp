@@ -110,6 +110,14 @@ void CudaStream::queue_copy(void* to, const void* from, size_t bytes, Direction 
 
 cudaStream_t stream_of(const Tensor& tensor) { return dynamic_cast<CudaStream&>(tensor.device().stream()).handle(); }
 
+int64_t multiprocessor_count() {
+  int device = 0;
+  int count = 0;
+  check(cudaGetDevice(&device), "describing the device");
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device), "describing the device");
+  return count;
+}
+
 bool has_aligned_rows(const Tensor& tensor) {
   if (!tensor) return true;
   const int64_t elements = vector_bytes / static_cast<int64_t>(size_of(tensor.dtype()));
@@ -126,6 +134,10 @@ Tensor packed(const Tensor& tensor, DType dtype) {
   Tensor fresh({tensor.shape(), dtype}, tensor.device());
   copy(tensor, fresh);
   return fresh;
+}
+
+Tensor with_aligned_rows(const Tensor& tensor) {
+  return has_aligned_rows(tensor) ? tensor : packed(tensor, tensor.dtype());
 }
 
 Tensor workspace(size_t bytes, Device& device) {

@@ -40,6 +40,9 @@ class CudaStream final : public StagedStream {
 /// Where this thread's work on the tensor's device goes.
 cudaStream_t stream_of(const Tensor& tensor);
 
+/// Of the current device.
+int64_t multiprocessor_count();
+
 /// The widest access that kernels and libraries make, in bytes.
 constexpr int64_t vector_bytes = 16;
 
@@ -48,6 +51,9 @@ bool has_aligned_rows(const Tensor& tensor);
 
 /// The tensor as `dtype`, contiguous and starting on a vector's boundary: itself, or else a copy.
 Tensor packed(const Tensor& tensor, DType dtype);
+
+/// The tensor itself if it has aligned rows, and else a packed copy.
+Tensor with_aligned_rows(const Tensor& tensor);
 
 /// Stream-ordered memory from the pool.
 Tensor workspace(size_t bytes, Device& device);

@@ -1,0 +1,102 @@
+#pragma once
+
+// For kernels whose rows may be of any length: a group of threads sweeps a row, and finds it in the cache the next time.
+
+#include <bit>
+#include <limits>
+
+#include "cuda/strand.cuh"
+
+namespace upslope::cuda {
+
+constexpr int widest_sweep = 512;  // threads
+constexpr int sweep_octets = 4;    // that a thread has in flight
+
+/// How rows are spread over threads.
+struct Sweep {
+  int64_t rows;
+  int64_t width;
+  int group;  // the threads that share a row
+
+  explicit Sweep(const Tensor& x)
+      : rows(x.shape().without(-1).count()),
+        width(x.size(-1)),
+        group(static_cast<int>(
+            std::min<uint64_t>(std::bit_ceil<uint64_t>(divide_up(width, sweep_octets * octet_size)), widest_sweep))) {}
+
+  unsigned threads() const { return std::max(group, block_threads); }
+  int64_t blocks() const { return divide_up(rows, threads() / group); }
+  bool is_possible() const { return width > 0 && blocks() <= INT32_MAX; }
+
+  /// This thread's. One past the last must still take part in whatever is combined.
+  __device__ int64_t row() const { return (int64_t{blockIdx.x} * (blockDim.x / group)) + (threadIdx.x / group); }
+  __device__ int lane() const { return static_cast<int>(threadIdx.x & (group - 1)); }
+
+  /// Calls body(column, octets) for this thread's share of `covered`, in octets that are aligned in the first strand.
+  /// Octets outside `read`, and columns outside the row, come as zeros.
+  template <class S, int Count, class Body>
+  __device__ void over(const S (&strands)[Count], Span covered, Span read, Body body) const {
+    constexpr int depth = sweep_octets / Count;
+    if (covered.first >= covered.end) return;
+    const int step = group * octet_size;
+#pragma unroll 1
+    for (int64_t first = strands[0].boundary(covered.first) + (lane() * octet_size); first < covered.end;
+         first += depth * step) {
+      typename S::Fetched fetched[depth][Count];
+#pragma unroll
+      for (int turn = 0; turn < depth; ++turn) {
+#pragma unroll
+        for (int i = 0; i < Count; ++i) fetched[turn][i] = strands[i].fetch(first + (turn * step), read);
+      }
+#pragma unroll
+      for (int turn = 0; turn < depth; ++turn) {
+        if (first + (turn * step) >= covered.end) break;
+        Octet octets[Count];
+#pragma unroll
+        for (int i = 0; i < Count; ++i) octets[i] = strands[i].widen(fetched[turn][i]);
+        body(first + (turn * step), octets);
+      }
+    }
+  }
+
+  template <class S, int Count, class Body>
+  __device__ void over(const S (&strands)[Count], Span span, Body body) const {
+    over(strands, span, span, body);
+  }
+};
+
+/// Puts minus infinity in an octet's columns that are outside the span.
+__device__ inline void hide_outside(Span span, int64_t column, Octet& values) {
+  if (span.holds_octet(column)) return;
+#pragma unroll
+  for (int i = 0; i < octet_size; ++i) {
+    if (!span.holds(column + i)) values.at[i] = -std::numeric_limits<float>::infinity();
+  }
+}
+
+/// The sum of exp(x - peak) in one pass, as the peak rises. It is 0 where every x is minus infinity.
+struct ExponentialSum {
+  float peak = std::numeric_limits<float>::lowest();
+  float total = 0;
+
+  __device__ void add(const Octet& values) {
+    float highest = peak;
+    for (const float value : values.at) highest = fmaxf(highest, value);
+    rise_to(highest);
+    for (const float value : values.at) total += quick_exp(value - peak);
+  }
+
+  /// Gives each thread its group's sum.
+  __device__ void combine(int group) {
+    rise_to(max_across(peak, group));
+    total = sum_across(total, group);
+  }
+
+ private:
+  __device__ void rise_to(float highest) {
+    total *= quick_exp(peak - highest);
+    peak = highest;
+  }
+};
+
+}  // namespace upslope::cuda

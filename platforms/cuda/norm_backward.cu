@@ -1,0 +1,193 @@
+// The blocks stay on the card and take rows in turn, so that each thread keeps its columns' sums in registers. That
+// leaves none for the rows: the next is prefetched, and the present one is read again from the cache.
+
+#include <bit>
+
+#include "cuda/column_sums.cuh"
+#include "cuda/kernels.h"
+#include "cuda/runtime.h"
+#include "cuda/strided_rows.cuh"
+#include "upslope/core/training_attributes.h"
+
+namespace upslope::cuda {
+namespace {
+
+constexpr int octets_owned = 4;
+constexpr int resident_threads = 512;  // on a multiprocessor, at 128 registers each
+
+template <class T>
+struct NormRows {
+  StridedRows<const T> dy;
+  StridedRows<const T> x;
+  StridedRows<const T> added;  // may be absent
+  StridedRows<const float> weights;
+  T* dx;
+  float* weight_parts;  // [batch, slices, width]; these two may be absent
+  float* bias_parts;
+  int64_t tokens;
+  int width;
+  int group;  // the threads that share a row
+  unsigned slices;
+  op::NormBackward op;
+};
+
+/// With g = dy * weight and n the normalised x, dx = inverse * (g - mean(g) - n * mean(g * n)).
+struct RowTerms {
+  float mean;
+  float inverse;
+  float mean_gradient;
+  float mean_product;
+};
+
+/// Calls body(slot, column) for each of this thread's octets, be it inside the row or not.
+template <class Body>
+__device__ void for_each_owned(int group, Body body) {
+#pragma unroll
+  for (int slot = 0; slot < octets_owned; ++slot) {
+    body(slot, ((slot * group) + static_cast<int>(threadIdx.x & (group - 1))) * octet_size);
+  }
+}
+
+template <class T>
+__device__ void prefetch_row(const NormRows<T>& rows, const T* row) {
+  constexpr int sector = 32 / sizeof(T);  // what the cache fetches at a time
+#pragma unroll
+  for (int turn = 0; turn < octets_owned * octet_size / sector; ++turn) {
+    prefetch(row + min(((turn * rows.group) + static_cast<int>(threadIdx.x & (rows.group - 1))) * sector, rows.width - 1));
+  }
+}
+
+/// Every thread of the block calls it. `end` is the width, or 0 past the last row.
+template <class T>
+__device__ RowTerms measure(const NormRows<T>& rows, const T* x, const T* dy, const float* weights, int end) {
+  OctetOf<T> xs[octets_owned];
+  OctetOf<T> dys[octets_owned];
+  for_each_owned(rows.group, [&](int slot, int column) {
+    xs[slot] = fetch_octet(x + column, column < end);
+    dys[slot] = fetch_octet(dy + column, column < end);
+  });
+  const float share = 1 / static_cast<float>(rows.width);
+  float mean = 0;
+  if (rows.op.centres) {
+    for_each_owned(rows.group, [&](int slot, int /*column*/) {
+      for (const float value : widened(xs[slot]).at) mean += value;
+    });
+    mean = sum_across(mean, rows.group) * share;
+  }
+  float sums[3] = {};
+  for_each_owned(rows.group, [&](int slot, int column) {
+    if (column >= end) return;
+    const Octet values = widened(xs[slot]);
+    const Octet gradients = widened(dys[slot]);
+    const Octet weight = load_octet(weights + column);
+    for (int i = 0; i < octet_size; ++i) {
+      const float centred = values.at[i] - mean;
+      const float weighted = gradients.at[i] * weight.at[i];
+      sums[0] += centred * centred;
+      sums[1] += weighted;
+      sums[2] += weighted * centred;
+    }
+  });
+  sum_each_across(sums, rows.group);
+  const float inverse = rsqrtf((sums[0] * share) + rows.op.epsilon);
+  return {mean, inverse, rows.op.centres ? sums[1] * share : 0, sums[2] * share * inverse};
+}
+
+template <class T>
+__device__ void write_part(const NormRows<T>& rows, Octet (&sums)[octets_owned], float* parts) {
+  if (parts == nullptr) return;
+  for_each_owned(rows.group, [&](int slot, int column) {
+    sum_down(sums[slot], rows.group);
+    if (static_cast<int>(threadIdx.x) < rows.group && column < rows.width) {
+      store_octet(parts + (int64_t{blockIdx.x} * rows.width) + column, sums[slot]);
+    }
+  });
+}
+
+template <class T, bool SumsBias>
+__global__ void __launch_bounds__(resident_threads, 1) norm_backward_kernel(const __grid_constant__ NormRows<T> rows) {
+  const unsigned sample = blockIdx.x / rows.slices;
+  const unsigned abreast = blockDim.x / rows.group;
+  const unsigned step = abreast * rows.slices;
+  const bool adds = rows.added.data != nullptr;
+  const float* weights = rows.weights.at(sample, 0);
+  Octet weight_sums[octets_owned] = {};
+  Octet bias_sums[octets_owned] = {};
+  for (int64_t first = int64_t{blockIdx.x % rows.slices} * abreast; first < rows.tokens; first += step) {
+    const int64_t token = first + (threadIdx.x / rows.group);
+    if (token + step < rows.tokens) {
+      prefetch_row(rows, rows.x.at(sample, token + step));
+      prefetch_row(rows, rows.dy.at(sample, token + step));
+      if (adds) prefetch_row(rows, rows.added.at(sample, token + step));
+    }
+    const int end = token < rows.tokens ? rows.width : 0;
+    const T* x = rows.x.at(sample, token);
+    const T* dy = rows.dy.at(sample, token);
+    const RowTerms row = measure(rows, x, dy, weights, end);
+
+    const T* so_far = rows.added.at(sample, token);
+    T* result = rows.dx + (((sample * rows.tokens) + token) * rows.width);
+    for_each_owned(rows.group, [&](int slot, int column) {
+      if (column >= end) return;
+      const OctetOf<T> added = fetch_octet(so_far + column, adds);
+      const Octet values = load_octet(x + column);
+      const Octet gradients = load_octet(dy + column);
+      const Octet weight = load_octet(weights + column);
+      Octet dx = widened(added);
+      for (int i = 0; i < octet_size; ++i) {
+        const float normalised = (values.at[i] - row.mean) * row.inverse;
+        dx.at[i] +=
+            row.inverse * ((gradients.at[i] * weight.at[i]) - row.mean_gradient - (normalised * row.mean_product));
+        weight_sums[slot].at[i] += gradients.at[i] * normalised;
+        if (SumsBias) bias_sums[slot].at[i] += gradients.at[i];
+      }
+      store_octet(result + column, dx);
+    });
+  }
+  write_part(rows, weight_sums, rows.weight_parts);
+  if (SumsBias) write_part(rows, bias_sums, rows.bias_parts);
+}
+
+bool norm_backward(const op::NormBackward& op, const Tensor& dy, const Tensor& x, const Tensor& weight,
+                   const Tensor& added, const Tensor& dx, const Tensor& dweight, const Tensor& dbias) {
+  const int64_t batch = x.size(0);
+  const int64_t width = x.size(2);
+  const auto group = static_cast<int64_t>(std::bit_ceil<uint64_t>(divide_up(width, octets_owned * octet_size)));
+  if (width % octet_size != 0 || group > resident_threads || batch * width > INT32_MAX) return false;
+  if (x.count() == 0 || !has_aligned_rows(dx.flatten(0, 2))) return false;
+  const int64_t threads = std::max<int64_t>(group, block_threads);
+  const int64_t blocks = multiprocessor_count() * (resident_threads / threads);
+  const int64_t slices = std::clamp<int64_t>(blocks / batch, 1, divide_up(x.size(1), threads / group));
+  const auto parts_of = [&](const Tensor& sums) {
+    return sums ? Tensor({{batch, slices, width}, DType::f32}, x.device()) : sums;
+  };
+  const Tensor weight_parts = parts_of(dweight);
+  const Tensor bias_parts = parts_of(dbias);
+  const Tensor inputs[] = {with_aligned_rows(dy), with_aligned_rows(x), with_aligned_rows(added),
+                           with_aligned_rows(weight)};
+  with_type(x.dtype(), [&]<class T>(T /*type*/) {
+    const NormRows<T> rows{.dy = StridedRows<const T>(inputs[0]),
+                           .x = StridedRows<const T>(inputs[1]),
+                           .added = StridedRows<const T>(inputs[2]),
+                           .weights = StridedRows<const float>(inputs[3]),
+                           .dx = dx.data<T>(),
+                           .weight_parts = weight_parts.data<float>(),
+                           .bias_parts = bias_parts.data<float>(),
+                           .tokens = x.size(1),
+                           .width = static_cast<int>(width),
+                           .group = static_cast<int>(group),
+                           .slices = static_cast<unsigned>(slices),
+                           .op = op};
+    const auto kernel = dbias ? norm_backward_kernel<T, true> : norm_backward_kernel<T, false>;
+    kernel<<<batch * slices, threads, 0, stream_of(dx)>>>(rows);
+  });
+  if (dweight) sum_parts(weight_parts, dweight);
+  if (dbias) sum_parts(bias_parts, dbias);
+  return true;
+}
+
+}  // namespace
+
+void add_norm_backward_kernels(KernelTable& table) { table.add(norm_backward); }
+
+}  // namespace upslope::cuda

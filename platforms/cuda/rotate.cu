@@ -1,0 +1,101 @@
+#include "cuda/elements.cuh"
+#include "cuda/kernels.h"
+#include "cuda/runtime.h"
+#include "cuda/strided_rows.cuh"
+#include "upslope/core/copy.h"
+#include "upslope/core/training_attributes.h"
+
+namespace upslope::cuda {
+namespace {
+
+constexpr int heads_per_thread = 2;  // they share what is read of the tables
+
+/// A thread turns eight pairs in each of its heads.
+struct Turns {
+  StridedRows<const float> cosines;
+  StridedRows<const float> sines;
+  uint32_t threads;
+  uint32_t lanes;  // of a head
+  uint32_t teams;  // of a token
+  uint32_t tokens;
+  uint32_t heads;
+  float sign;
+};
+
+template <class T, bool Interleaved>
+__global__ void __launch_bounds__(block_threads) rotate_kernel(StridedRows<const T> x, StridedRows<T> y, Turns turns) {
+  uint32_t rest = (blockIdx.x * block_threads) + threadIdx.x;
+  if (rest >= turns.threads) return;
+  const auto take = [&](uint32_t size) {
+    const uint32_t position = rest % size;
+    rest /= size;
+    return position;
+  };
+  const uint32_t pair = take(turns.lanes) * octet_size;
+  const uint32_t team = take(turns.teams);
+  const uint32_t token = take(turns.tokens);
+  const uint32_t sample = rest;
+  const uint32_t columns[] = {Interleaved ? 2 * pair : pair,
+                              Interleaved ? (2 * pair) + octet_size : pair + (turns.lanes * octet_size)};
+
+  OctetOf<T> fetched[heads_per_thread][2];
+#pragma unroll
+  for (int turn = 0; turn < heads_per_thread; ++turn) {
+    const uint32_t head = team + (turn * turns.teams);
+    for (int half = 0; half < 2; ++half) {
+      fetched[turn][half] = fetch_octet(x.at(sample, token, head) + columns[half], head < turns.heads);
+    }
+  }
+  const Octet cosine = load_octet(turns.cosines.at(sample, token) + pair);
+  const Octet sine = load_octet(turns.sines.at(sample, token) + pair);
+#pragma unroll
+  for (int turn = 0; turn < heads_per_thread; ++turn) {
+    Octet halves[] = {widened(fetched[turn][0]), widened(fetched[turn][1])};
+#pragma unroll
+    for (int i = 0; i < octet_size; ++i) {
+      float& a = Interleaved ? halves[2 * i / octet_size].at[2 * i % octet_size] : halves[0].at[i];
+      float& b = Interleaved ? halves[2 * i / octet_size].at[(2 * i % octet_size) + 1] : halves[1].at[i];
+      const float signed_sine = turns.sign * sine.at[i];
+      const float turned = (a * cosine.at[i]) - (b * signed_sine);
+      b = (b * cosine.at[i]) + (a * signed_sine);
+      a = turned;
+    }
+    const uint32_t head = team + (turn * turns.teams);
+    if (head >= turns.heads) return;
+    for (int half = 0; half < 2; ++half) store_octet(y.at(sample, token, head) + columns[half], halves[half]);
+  }
+}
+
+bool rotate(const op::Rotate& op, const Tensor& x, const Tensor& cosines, const Tensor& sines, const Tensor& y) {
+  const int64_t pairs = cosines.size(2);
+  const int64_t teams = divide_up(x.size(2), heads_per_thread);
+  const int64_t threads = x.size(0) * x.size(1) * teams * (pairs / octet_size);
+  if (pairs == 0 || pairs % octet_size != 0 || x.size(3) % octet_size != 0 || threads > INT32_MAX) return false;
+  const Tensor from = with_aligned_rows(x);
+  const Tensor to = has_aligned_rows(y) ? y : Tensor(y.spec(), y.device());
+  const Tensor tables[] = {with_aligned_rows(cosines), with_aligned_rows(sines)};
+  const Turns turns{.cosines = StridedRows<const float>(tables[0]),
+                    .sines = StridedRows<const float>(tables[1]),
+                    .threads = static_cast<uint32_t>(threads),
+                    .lanes = static_cast<uint32_t>(pairs / octet_size),
+                    .teams = static_cast<uint32_t>(teams),
+                    .tokens = static_cast<uint32_t>(x.size(1)),
+                    .heads = static_cast<uint32_t>(x.size(2)),
+                    .sign = op.backwards ? -1.0F : 1.0F};
+  with_type(x.dtype(), [&]<class T>(T /*type*/) {
+    const auto kernel = op.interleaved ? rotate_kernel<T, true> : rotate_kernel<T, false>;
+    kernel<<<divide_up(threads, block_threads), block_threads, 0, stream_of(y)>>>(StridedRows<const T>(from),
+                                                                                  StridedRows<T>(to), turns);
+  });
+  if (to.data() != y.data()) copy(to.narrow(3, 0, 2 * pairs), y.narrow(3, 0, 2 * pairs));
+  if (const int64_t still = x.size(3) - (2 * pairs); still > 0 && x.data() != y.data()) {
+    copy(x.narrow(3, 2 * pairs, still), y.narrow(3, 2 * pairs, still));
+  }
+  return true;
+}
+
+}  // namespace
+
+void add_rotation_kernels(KernelTable& table) { table.add(rotate, KernelTable::Outputs::any_strides); }
+
+}  // namespace upslope::cuda

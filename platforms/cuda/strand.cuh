@@ -1,0 +1,166 @@
+#pragma once
+
+// A tensor's rows, taken eight elements at a time. A kernel is written once for both kinds of strand: one that serves
+// every floating type and layout, and one for the usual 16-bit rows, where the other's checks would outlast the reads.
+
+#include "cuda/elements.cuh"
+#include "cuda/runtime.h"
+
+namespace upslope::cuda {
+
+/// The columns from `first` up to `end`.
+struct Span {
+  int64_t first;
+  int64_t end;
+
+  __device__ bool holds(int64_t column) const { return column >= first && column < end; }
+  __device__ bool holds_octet(int64_t column) const { return column >= first && column + octet_size <= end; }
+};
+
+/// One row. An octet that is whole and aligned moves 16 bytes at once, and any other element by element.
+struct Strand {
+  /// An octet as it is stored. Widening waits for memory, so a kernel fetches all that it can before it widens any.
+  struct Fetched {
+    uint4 low;
+    uint4 high;  // of fp32 only
+  };
+
+  char* data = nullptr;
+  int64_t step = 1;
+  DType dtype = DType::f32;
+
+  Strand() = default;
+  /// The first row.
+  explicit Strand(const Tensor& x, int64_t stride) : data(x.data<char>()), step(stride), dtype(x.dtype()) {}
+  explicit Strand(const Tensor& x) : Strand(x, x ? x.stride(-1) : 1) {}
+
+  __device__ explicit operator bool() const { return data != nullptr; }
+
+  /// Another row. An absent tensor's are all absent.
+  __device__ Strand moved(int64_t elements) const {
+    Strand other = *this;
+    if (data != nullptr) other.data = address(elements);
+    return other;
+  }
+
+  /// The last column up to `column` at which an aligned octet starts. It may lie before the row.
+  __device__ int64_t boundary(int64_t column) const {
+    return column - (static_cast<int64_t>(reinterpret_cast<uintptr_t>(address(column)) % vector_bytes) >> log_size());
+  }
+
+  __device__ float at(int64_t column) const { return Elements(data, dtype).load(column * step); }
+
+  /// Zeros stand for what is outside the span, or absent.
+  __device__ Fetched fetch(int64_t column, Span span) const {
+    Fetched octet{};
+    if (moves_whole(column, span)) {
+      const auto* from = reinterpret_cast<const uint4*>(address(column));
+      octet.low = from[0];
+      if (dtype == DType::f32) octet.high = from[1];
+    } else if (data != nullptr && column < span.end) {
+      octet = fetch_singly(*this, column, span);
+    }
+    return octet;
+  }
+
+  __device__ Octet widen(const Fetched& octet) const {
+    if (dtype == DType::bf16) return widened(with_bits<OctetOf<__nv_bfloat16>>(octet.low));
+    return dtype == DType::f16 ? widened(with_bits<OctetOf<__half>>(octet.low)) : with_bits<Octet>(octet);
+  }
+
+  __device__ void store(int64_t column, Span span, const Octet& values) const {
+    if (moves_whole(column, span)) {
+      Elements(data, dtype).store(column, values);
+    } else if (data != nullptr && column < span.end) {
+      store_singly(*this, column, span, values);
+    }
+  }
+
+ private:
+  __device__ int log_size() const { return dtype == DType::f32 ? 2 : 1; }
+  __device__ char* address(int64_t offset) const { return data + (offset << log_size()); }
+
+  __device__ bool moves_whole(int64_t column, Span span) const {
+    return data != nullptr && step == 1 && span.holds_octet(column) &&
+           reinterpret_cast<uintptr_t>(address(column)) % vector_bytes == 0;
+  }
+
+  template <class Word>
+  __device__ OctetOf<Word> gather(int64_t column, Span span) const {
+    OctetOf<Word> words{};
+#pragma unroll
+    for (int i = 0; i < octet_size; ++i) {
+      if (span.holds(column + i)) words.at[i] = reinterpret_cast<const Word*>(data)[(column + i) * step];
+    }
+    return words;
+  }
+
+  // Out of line, these two keep the kernels short.
+
+  __device__ __noinline__ static Fetched fetch_singly(Strand strand, int64_t column, Span span) {
+    if (strand.dtype == DType::f32) return with_bits<Fetched>(strand.gather<uint32_t>(column, span));
+    return {with_bits<uint4>(strand.gather<uint16_t>(column, span)), {}};
+  }
+
+  __device__ __noinline__ static void store_singly(Strand strand, int64_t column, Span span, Octet values) {
+    const Elements elements(strand.data, strand.dtype);
+#pragma unroll
+    for (int i = 0; i < octet_size; ++i) {
+      if (span.holds(column + i)) elements.store((column + i) * strand.step, values.at[i]);
+    }
+  }
+};
+
+/// One row of whole, aligned octets of a 16-bit type. An octet that reaches into a span is read whole.
+struct EvenStrand {
+  using Fetched = uint4;
+
+  uint16_t* data = nullptr;
+  bool is_present = false;
+  bool is_half = false;
+
+  EvenStrand() = default;
+  explicit EvenStrand(const Tensor& x, int64_t /*stride*/ = 1)
+      : data(x.data<uint16_t>()), is_present(static_cast<bool>(x)), is_half(x.dtype() == DType::f16) {}
+
+  static bool suits(const Tensor& x) {
+    return !x || (size_of(x.dtype()) == sizeof(uint16_t) && x.rank() > 0 && x.size(-1) % octet_size == 0 &&
+                  has_aligned_rows(x));
+  }
+
+  __device__ EvenStrand moved(int64_t elements) const {
+    EvenStrand other = *this;
+    other.data += elements;
+    return other;
+  }
+
+  __device__ static int64_t boundary(int64_t column) { return column & -octet_size; }
+
+  __device__ float at(int64_t column) const { return Elements(data, is_half ? DType::f16 : DType::bf16).load(column); }
+
+  __device__ Fetched fetch(int64_t column, Span span) const {
+    Fetched octet{};
+    if (is_present && column + octet_size > span.first && column < span.end) {
+      octet = *reinterpret_cast<const uint4*>(data + column);
+    }
+    return octet;
+  }
+
+  __device__ Octet widen(const Fetched& octet) const {
+    return is_half ? widened(with_bits<OctetOf<__half>>(octet)) : widened(with_bits<OctetOf<__nv_bfloat16>>(octet));
+  }
+
+  __device__ void store(int64_t column, Span span, const Octet& values) const {
+    if (!is_present || column >= span.end) return;
+    *reinterpret_cast<uint4*>(data + column) =
+        is_half ? with_bits<uint4>(narrowed<__half>(values)) : with_bits<uint4>(narrowed<__nv_bfloat16>(values));
+  }
+};
+
+/// Calls body(strand), with the quicker kind if it suits all the tensors.
+template <class Body>
+void with_strand(std::initializer_list<Tensor> tensors, const Body& body) {
+  std::ranges::all_of(tensors, EvenStrand::suits) ? body(EvenStrand()) : body(Strand());
+}
+
+}  // namespace upslope::cuda
