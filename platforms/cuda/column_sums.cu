@@ -72,16 +72,16 @@ int64_t lanes_for(int64_t width, int64_t most) {
 void sum_slices(const Tensor& x, const Tensor& factor, int64_t lanes, const Tensor& parts) {
   const int64_t bands = divide_up(x.size(2), lanes * octet_size);
   with_strand({x, factor}, [&]<class S>(const S& /*kind*/) {
-  const Summing<S> job{.terms = {Term<S>(x), Term<S>(factor)},
-                    .parts = Strand(parts, 1),
-                    .rows = x.size(1),
-                    .width = x.size(2),
-                    .bands = static_cast<unsigned>(bands),
-                    .slices = static_cast<unsigned>(parts.size(1)),
-                    .lanes = static_cast<int>(lanes)};
-  const auto kernel = factor ? column_sum_kernel<S, 2> : column_sum_kernel<S, 1>;
-  kernel<<<parts.size(0) * parts.size(1) * bands, block_threads, 0, stream_of(parts)>>>(job);
-});
+    const Summing<S> job{.terms = {Term<S>(x), Term<S>(factor)},
+                         .parts = Strand(parts, 1),
+                         .rows = x.size(1),
+                         .width = x.size(2),
+                         .bands = static_cast<unsigned>(bands),
+                         .slices = static_cast<unsigned>(parts.size(1)),
+                         .lanes = static_cast<int>(lanes)};
+    const auto kernel = factor ? column_sum_kernel<S, 2> : column_sum_kernel<S, 1>;
+    kernel<<<parts.size(0) * parts.size(1) * bands, block_threads, 0, stream_of(parts)>>>(job);
+  });
 }
 
 bool column_sum(const op::ColumnSum& /*op*/, const Tensor& x, const Tensor& factor, const Tensor& sums) {

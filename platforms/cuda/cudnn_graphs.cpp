@@ -69,7 +69,8 @@ class Wiring {
 enum class Plans : uint8_t { exact, any };
 
 /// The heuristic's first choice; null where there is none.
-std::shared_ptr<Graph> build(const std::vector<Tensor>& tensors, Plans plans, const std::function<void(const Wiring&)>& wire) {
+std::shared_ptr<Graph> build(const std::vector<Tensor>& tensors, Plans plans,
+                             const std::function<void(const Wiring&)>& wire) {
   using Note = fe::NumericalNote_t;
   auto graph = std::make_shared<Graph>();
   graph->set_io_data_type(type_of(tensors[0].dtype()))
@@ -88,7 +89,8 @@ std::shared_ptr<Graph> build(const std::vector<Tensor>& tensors, Plans plans, co
 }
 
 /// `key` holds the attributes that `wire` reads.
-bool run(std::vector<int64_t> key, const std::vector<Tensor>& tensors, Plans plans, const std::function<void(const Wiring&)>& wire) {
+bool run(std::vector<int64_t> key, const std::vector<Tensor>& tensors, Plans plans,
+         const std::function<void(const Wiring&)>& wire) {
   std::unordered_map<int64_t, void*> pointers;
   for (const Tensor& tensor : tensors) {
     key.insert(key.end(), {static_cast<int64_t>(tensor.dtype()), tensor.rank()});
@@ -99,7 +101,8 @@ bool run(std::vector<int64_t> key, const std::vector<Tensor>& tensors, Plans pla
   // Never freed: at a thread's end the driver may already be gone.
   thread_local auto& graphs = *new std::map<std::pair<const Device*, std::vector<int64_t>>, std::shared_ptr<Graph>>();
   auto found = graphs.find({&tensors[0].device(), key});
-  if (found == graphs.end()) found = graphs.emplace(std::pair{&tensors[0].device(), key}, build(tensors, plans, wire)).first;
+  if (found == graphs.end())
+    found = graphs.emplace(std::pair{&tensors[0].device(), key}, build(tensors, plans, wire)).first;
   const Graph* graph = found->second.get();
   if (graph == nullptr) return false;
 

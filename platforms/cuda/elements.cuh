@@ -73,7 +73,8 @@ __device__ inline Octet widened(const OctetOf<__nv_bfloat16>& stored) {
   const auto pairs = with_bits<uint4>(stored);
   const auto low = [](unsigned pair) { return with_bits<float>(pair << 16); };
   const auto high = [](unsigned pair) { return with_bits<float>(pair & 0xffff0000U); };
-  return {{low(pairs.x), high(pairs.x), low(pairs.y), high(pairs.y), low(pairs.z), high(pairs.z), low(pairs.w), high(pairs.w)}};
+  return {{low(pairs.x), high(pairs.x), low(pairs.y), high(pairs.y), low(pairs.z), high(pairs.z), low(pairs.w),
+           high(pairs.w)}};
 }
 
 /// Cards round two values in the time of one.

@@ -62,7 +62,8 @@ void copy(const op::Copy& /*op*/, const Tensor& from, const Tensor& to) {
   } else if (from.dtype() == DType::i32 && to.dtype() == DType::f32) {
     move_bits<int32_t, float>(layout, from, to);
   } else if (from.dtype() != to.dtype()) {
-    map_octets<1, 1, /*Mixed=*/true>({from, to}, [] __device__(const Octet* in, Octet* out, int64_t /*place*/) { *out = *in; });
+    map_octets<1, 1, /*Mixed=*/true>({from, to},
+                                     [] __device__(const Octet* in, Octet* out, int64_t /*place*/) { *out = *in; });
   } else if (widen_to_vectors(layout, from, to)) {
     move_bits<uint4>(layout, from, to);
   } else if (size_of(to.dtype()) == sizeof(uint32_t)) {

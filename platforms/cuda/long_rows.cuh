@@ -1,6 +1,7 @@
 #pragma once
 
-// For kernels whose rows may be of any length: a group of threads sweeps a row, and finds it in the cache the next time.
+// For kernels whose rows may be of any length: a group of threads sweeps a row, and finds it in the cache the next
+// time.
 
 #include <bit>
 #include <limits>

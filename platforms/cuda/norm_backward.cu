@@ -53,7 +53,8 @@ __device__ void prefetch_row(const NormRows<T>& rows, const T* row) {
   constexpr int sector = 32 / sizeof(T);  // what the cache fetches at a time
 #pragma unroll
   for (int turn = 0; turn < octets_owned * octet_size / sector; ++turn) {
-    prefetch(row + min(((turn * rows.group) + static_cast<int>(threadIdx.x & (rows.group - 1))) * sector, rows.width - 1));
+    prefetch(row +
+             min(((turn * rows.group) + static_cast<int>(threadIdx.x & (rows.group - 1))) * sector, rows.width - 1));
   }
 }
 

@@ -100,8 +100,8 @@ bool scaled_layer_norm(const Tensor& x, const Tensor& scale, float scale_offset,
     return Vectors{all.data<float>(), all.stride(0), x.count() / all.count()};
   };
   with_type(x.dtype(), [&]<class T>(T /*type*/) {
-    layer_norm_kernel<<<launch.blocks(), launch.threads(), 0, stream_of(y)>>>(launch.rows<T>(), vectors(scales),
-                                                                              scale_offset, vectors(shifts), epsilon, centres);
+    layer_norm_kernel<<<launch.blocks(), launch.threads(), 0, stream_of(y)>>>(
+        launch.rows<T>(), vectors(scales), scale_offset, vectors(shifts), epsilon, centres);
   });
   return true;
 }

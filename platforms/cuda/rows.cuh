@@ -125,7 +125,8 @@ class Row {
 
   __device__ void fetch(const T* x, int64_t stride, OctetOf<T> (&fetched)[octets_per_thread]) const {
 #pragma unroll
-    for (int i = 0; i < octets_per_thread; ++i) fetched[i] = fetch_octet(x + (index_ * stride) + column_of(i), holds(i));
+    for (int i = 0; i < octets_per_thread; ++i)
+      fetched[i] = fetch_octet(x + (index_ * stride) + column_of(i), holds(i));
   }
 
   Rows<T> rows_;

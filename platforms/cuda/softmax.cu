@@ -98,15 +98,15 @@ bool masked_softmax(const op::MaskedSoftmax& op, const Tensor& x, const Tensor& 
   if (!sweep.is_possible()) return false;
   const Tensor& mask = hidden ? hidden : x;
   with_strand({x, y}, [&]<class S>(const S& /*kind*/) {
-  const Masking<S> job{.op = op,
-                    .x = S(x),
-                    .hidden = hidden.data<uint8_t>(),
-                    .hidden_step = mask.stride(3),
-                    .starts = Walk(StridedLayout<2>({x.select(3, 0), mask.select(3, 0)})),
-                    .y = S(y, 1),
-                    .queries = x.size(2)};
-  masked_softmax_kernel<<<sweep.blocks(), sweep.threads(), 0, stream_of(y)>>>(sweep, job);
-});
+    const Masking<S> job{.op = op,
+                         .x = S(x),
+                         .hidden = hidden.data<uint8_t>(),
+                         .hidden_step = mask.stride(3),
+                         .starts = Walk(StridedLayout<2>({x.select(3, 0), mask.select(3, 0)})),
+                         .y = S(y, 1),
+                         .queries = x.size(2)};
+    masked_softmax_kernel<<<sweep.blocks(), sweep.threads(), 0, stream_of(y)>>>(sweep, job);
+  });
   return true;
 }
 
@@ -116,9 +116,9 @@ bool softmax_backward(const op::SoftmaxBackward& op, const Tensor& dy, const Ten
   const Tensor gradients = as_rows(dy);
   const Tensor shares = as_rows(y);
   with_strand({gradients, shares, dx}, [&]<class S>(const S& /*kind*/) {
-  softmax_backward_kernel<<<sweep.blocks(), sweep.threads(), 0, stream_of(dx)>>>(
-      sweep, op.scale, S(gradients), gradients.stride(0), S(shares), shares.stride(0), S(dx, 1));
-});
+    softmax_backward_kernel<<<sweep.blocks(), sweep.threads(), 0, stream_of(dx)>>>(
+        sweep, op.scale, S(gradients), gradients.stride(0), S(shares), shares.stride(0), S(dx, 1));
+  });
   return true;
 }
 

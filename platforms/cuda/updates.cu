@@ -12,10 +12,11 @@ namespace {
 void gated_add(const op::GatedAdd& /*op*/, const Tensor& x, const Tensor& gate, const Tensor& residual,
                const Tensor& y) {
   map_octets<3, 1, /*Mixed=*/true>({x, gate.expand(x.shape()), residual, y},
-                   [] __device__(const Octet* in, Octet* out, int64_t /*place*/) {
+                                   [] __device__(const Octet* in, Octet* out, int64_t /*place*/) {
 #pragma unroll
-                     for (int i = 0; i < octet_size; ++i) out->at[i] = in[2].at[i] + (in[1].at[i] * in[0].at[i]);
-                   });
+                                     for (int i = 0; i < octet_size; ++i)
+                                       out->at[i] = in[2].at[i] + (in[1].at[i] * in[0].at[i]);
+                                   });
 }
 
 void dropout(const op::Dropout& op, const Tensor& x, const Tensor& residual, const Tensor& y) {
@@ -52,17 +53,17 @@ void adam_step(const op::AdamStep& op, const Tensor& gradient, const Tensor& wei
   const float shrink = op.decouples ? 1 - (op.rate * op.weight_decay) : 1;
   const float* scale = factor.data<float>();
   map_octets<4, 3, /*Mixed=*/true>({gradient, weight, mean, square, new_weight, new_mean, new_square},
-                   [=] __device__(const Octet* in, Octet* out, int64_t /*place*/) {
-                     const float times = scale == nullptr ? 1 : *scale;
+                                   [=] __device__(const Octet* in, Octet* out, int64_t /*place*/) {
+                                     const float times = scale == nullptr ? 1 : *scale;
 #pragma unroll
-                     for (int i = 0; i < octet_size; ++i) {
-                       const float slope = (in[0].at[i] * times) + (pull * in[1].at[i]);
-                       out[1].at[i] = first.with(in[2].at[i], slope);
-                       out[2].at[i] = second.with(in[3].at[i], slope * slope);
-                       const float size = (sqrtf(out[2].at[i]) * stretch) + epsilon;
-                       out[0].at[i] = (in[1].at[i] * shrink) - (rate * out[1].at[i] / size);
-                     }
-                   });
+                                     for (int i = 0; i < octet_size; ++i) {
+                                       const float slope = (in[0].at[i] * times) + (pull * in[1].at[i]);
+                                       out[1].at[i] = first.with(in[2].at[i], slope);
+                                       out[2].at[i] = second.with(in[3].at[i], slope * slope);
+                                       const float size = (sqrtf(out[2].at[i]) * stretch) + epsilon;
+                                       out[0].at[i] = (in[1].at[i] * shrink) - (rate * out[1].at[i] / size);
+                                     }
+                                   });
 }
 
 }  // namespace
