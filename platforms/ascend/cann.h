@@ -10,6 +10,7 @@
 struct aclTensor;      // NOLINT(readability-identifier-naming)
 struct aclScalar;      // NOLINT(readability-identifier-naming)
 struct aclIntArray;    // NOLINT(readability-identifier-naming)
+struct aclBoolArray;   // NOLINT(readability-identifier-naming)
 struct aclOpExecutor;  // NOLINT(readability-identifier-naming)
 
 namespace upslope::ascend {
@@ -123,6 +124,8 @@ UPSLOPE_FUNCTION(aclCreateTensor,
                             Enum format, const int64_t* storage_sizes, uint64_t storage_rank, void* storage));
 UPSLOPE_FUNCTION(aclCreateScalar, aclScalar*(void*, Enum type));
 UPSLOPE_FUNCTION(aclCreateIntArray, aclIntArray*(const int64_t*, uint64_t));
+UPSLOPE_FUNCTION(aclCreateBoolArray, aclBoolArray*(const bool*, uint64_t));
+UPSLOPE_FUNCTION(aclDestroyBoolArray, Status(const aclBoolArray*));
 UPSLOPE_FUNCTION(aclDestroyTensor, Status(const aclTensor*));
 UPSLOPE_FUNCTION(aclDestroyScalar, Status(const aclScalar*));
 UPSLOPE_FUNCTION(aclDestroyIntArray, Status(const aclIntArray*));
@@ -143,6 +146,7 @@ using In = const aclTensor*;
 using Out = aclTensor*;
 using Scalar = const aclScalar*;
 using Ints = const aclIntArray*;
+using Bools = const aclBoolArray*;
 using CubeMath = int8_t;
 inline constexpr CubeMath keep_type = 0;
 inline constexpr CubeMath allow_hf32 = 1;
@@ -179,6 +183,18 @@ UPSLOPE_OPERATOR(aclnnConvolution, In, In, In, Ints, Ints, Ints, bool, Ints, int
 UPSLOPE_OPERATOR(aclnnLayerNorm, In, Ints, In, In, double, Out, Out, Out);
 UPSLOPE_OPERATOR(aclnnGroupNorm, In, In, In, int64_t, int64_t, int64_t, int64_t, double, Out, Out, Out);
 UPSLOPE_OPERATOR(aclnnRmsNorm, In, In, double, Out, Out);
+UPSLOPE_OPERATOR(aclnnAddRmsNorm, In, In, In, double, Out, Out, Out);
+UPSLOPE_OPERATOR(aclnnLayerNormBackward, In, In, Ints, In, In, In, In, Bools, Out, Out, Out);
+UPSLOPE_OPERATOR(aclnnRmsNormGrad, In, In, In, In, Out, Out);
+UPSLOPE_OPERATOR(aclnnSwiGlu, In, int64_t, Out);
+UPSLOPE_OPERATOR(aclnnSwiGluGrad, In, In, int64_t, Out);
+UPSLOPE_OPERATOR(aclnnSiluBackward, In, In, Out);
+UPSLOPE_OPERATOR(aclnnGeluBackwardV2, In, In, const char*, Out);
+UPSLOPE_OPERATOR(aclnnSoftmax, In, int64_t, Out);
+UPSLOPE_OPERATOR(aclnnSoftmaxBackward, In, In, int64_t, Out);
+UPSLOPE_OPERATOR(aclnnApplyAdamWV2, Out, Out, Out, Out, In, In, float, float, float, float, float, bool, bool);
+UPSLOPE_OPERATOR(aclnnFlashAttentionScoreGrad, In, In, In, In, In, In, In, In, In, In, In, In, Ints, double, double,
+                 int64_t, int64_t, int64_t, const char*, int64_t, int64_t, Out, Out, Out, Out);
 UPSLOPE_OPERATOR(aclnnRotaryPositionEmbedding, In, In, In, int64_t, Out);
 UPSLOPE_OPERATOR(aclnnFlashAttentionScore, In, In, In, In, In, In, In, Ints, double, double, int64_t, int64_t, int64_t,
                  const char*, int64_t, int64_t, Out, Out, Out, Out);

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <string_view>
-#include <vector>
-
 #include "upslope/core/kernel_table.h"
 #include "upslope/core/op_attributes.h"
 
@@ -12,8 +9,10 @@ void add_elementwise_kernels(KernelTable& table);
 void add_product_kernels(KernelTable& table);
 void add_lossy_kernels(KernelTable& table);
 
-/// Gives the names of the ops that are left to their composed forms, because this CANN lacks an operator.
-std::vector<std::string_view> add_fused_kernels(KernelTable& table);
+struct OptionalKernels;
+void add_norm_kernels(const OptionalKernels& kernels);
+void add_attention_kernels(const OptionalKernels& kernels);
+void add_training_kernels(OptionalKernels kernels);
 
 void unary(const op::Unary& op, const Tensor& x, const Tensor& y);
 

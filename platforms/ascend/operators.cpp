@@ -47,6 +47,10 @@ Argument<cann::Ints>::Argument(const Shape& values) {
   own(need(cann::aclCreateIntArray)(values.begin(), values.rank()), cann::aclDestroyIntArray);
 }
 
+Argument<cann::Bools>::Argument(std::initializer_list<bool> values) {
+  own(need(cann::aclCreateBoolArray)(values.begin(), values.size()), cann::aclDestroyBoolArray);
+}
+
 void launch(Function<Operator<>::Launch> function, aclOpExecutor* executor, uint64_t workspace_bytes, Device& device) {
   const Shape floats{divide_up(static_cast<int64_t>(workspace_bytes), sizeof(float))};
   const Tensor workspace = workspace_bytes > 0 ? Tensor({floats, DType::f32}, device) : Tensor();

@@ -6,7 +6,7 @@
 #include <type_traits>
 
 #include "ascend/library.h"
-#include "upslope/core/tensor.h"
+#include "upslope/core/kernel_table.h"
 
 namespace upslope::ascend {
 
@@ -83,6 +83,12 @@ class Argument<cann::Ints> : public OwnedArgument<aclIntArray> {
   Argument(const Shape& values);
 };
 
+template <>
+class Argument<cann::Bools> : public OwnedArgument<aclBoolArray> {
+ public:
+  Argument(std::initializer_list<bool> values);
+};
+
 /// Queues a planned operator on the device's current stream, with its workspace from the pool.
 void launch(Function<Operator<>::Launch> function, aclOpExecutor* executor, uint64_t workspace_bytes, Device& device);
 
@@ -111,5 +117,18 @@ bool is_installed(const Operator<Parameters...>& op) {
 
 /// Fresh memory, for a result that another operator then reads.
 inline Tensor temporary_like(const Tensor& x) { return {x.spec(), x.device()}; }
+inline Tensor f32_temporary(const Shape& shape, const Tensor& beside) { return {{shape, DType::f32}, beside.device()}; }
+
+/// Adds to a table the kernels whose operators this CANN has.
+struct OptionalKernels {
+  template <class Result, class Op, class... Tensors>
+  void add(Result (*kernel)(const Op&, Tensors...), const auto&... needs) const {
+    (is_installed(needs) && ...) ? table->add(kernel, outputs) : composed->push_back(Op::name);
+  }
+
+  KernelTable* table;
+  std::vector<std::string_view>* composed;  // gets the names of the other ops
+  KernelTable::Outputs outputs = KernelTable::Outputs::contiguous;
+};
 
 }  // namespace upslope::ascend

@@ -10,7 +10,7 @@
 
 #include "ascend/hccl.h"
 #include "ascend/kernels.h"
-#include "ascend/library.h"
+#include "ascend/operators.h"
 #include "ascend/stream.h"
 #include "upslope/core/build_id.h"
 #include "upslope/core/copy.h"
@@ -65,14 +65,17 @@ class CardMemory final : public CardMemorySource {
 };
 
 struct Kernels {
-  Kernels() : composed(add_fused_kernels(table)) {
+  Kernels() {
+    add_norm_kernels({&table, &composed});
+    add_attention_kernels({&table, &composed});
+    add_training_kernels({&table, &composed});
     add_elementwise_kernels(table);
     add_product_kernels(table);
     add_lossy_kernels(table);
   }
 
   KernelTable table;
-  std::vector<std::string_view> composed;
+  std::vector<std::string_view> composed;  // for want of an operator
 };
 
 DeviceTraits describe(int index, const Kernels& kernels) {

@@ -13,6 +13,7 @@ using aclmdlRI = void*;
 struct aclTensor;
 struct aclScalar;
 struct aclIntArray;
+struct aclBoolArray;
 struct aclOpExecutor;
 
 enum aclDataType : int32_t {
@@ -94,6 +95,8 @@ aclTensor* aclCreateTensor(const int64_t* shape, uint64_t rank, aclDataType type
                            void* data);
 aclScalar* aclCreateScalar(void* value, aclDataType type);
 aclIntArray* aclCreateIntArray(const int64_t* values, uint64_t count);
+aclBoolArray* aclCreateBoolArray(const bool* values, uint64_t count);
+aclnnStatus aclDestroyBoolArray(const aclBoolArray* array);
 aclnnStatus aclDestroyTensor(const aclTensor* tensor);
 aclnnStatus aclDestroyScalar(const aclScalar* scalar);
 aclnnStatus aclDestroyIntArray(const aclIntArray* array);
@@ -152,6 +155,28 @@ CANN_OPERATOR(aclnnGroupNorm, const aclTensor* self, const aclTensor* gamma, con
               aclTensor* rstd);
 CANN_OPERATOR(aclnnRmsNorm, const aclTensor* input, const aclTensor* gamma, double epsilon, const aclTensor* out,
               const aclTensor* rstd);
+CANN_OPERATOR(aclnnAddRmsNorm, const aclTensor* x1, const aclTensor* x2, const aclTensor* gamma, double epsilon,
+              aclTensor* out, aclTensor* rstd, aclTensor* sum);
+CANN_OPERATOR(aclnnLayerNormBackward, const aclTensor* gradient, const aclTensor* input, const aclIntArray* shape,
+              const aclTensor* mean, const aclTensor* rstd, const aclTensor* weight, const aclTensor* bias,
+              const aclBoolArray* wanted, aclTensor* dinput, aclTensor* dweight, aclTensor* dbias);
+CANN_OPERATOR(aclnnRmsNormGrad, const aclTensor* gradient, const aclTensor* input, const aclTensor* rstd,
+              const aclTensor* gamma, const aclTensor* dinput, const aclTensor* dgamma);
+CANN_OPERATOR(aclnnSwiGlu, const aclTensor* input, int64_t axis, const aclTensor* out);
+CANN_OPERATOR(aclnnSwiGluGrad, const aclTensor* gradient, const aclTensor* input, int64_t axis, const aclTensor* out);
+CANN_OPERATOR(aclnnSiluBackward, const aclTensor* gradient, const aclTensor* self, aclTensor* out);
+CANN_OPERATOR(aclnnGeluBackwardV2, const aclTensor* gradient, const aclTensor* self, char* approximate, aclTensor* out);
+CANN_OPERATOR(aclnnSoftmaxBackward, const aclTensor* gradient, const aclTensor* output, int64_t axis, aclTensor* out);
+CANN_OPERATOR(aclnnApplyAdamWV2, aclTensor* weight, aclTensor* mean, aclTensor* square, aclTensor* largest_square,
+              const aclTensor* gradient, const aclTensor* step, float rate, float beta1, float beta2, float decay,
+              float epsilon, bool amsgrad, bool maximize);
+CANN_OPERATOR(aclnnFlashAttentionScoreGrad, const aclTensor* query, const aclTensor* key, const aclTensor* value,
+              const aclTensor* gradient, const aclTensor* shift, const aclTensor* drop_mask,
+              const aclTensor* padding_mask, const aclTensor* mask, const aclTensor* softmax_max,
+              const aclTensor* softmax_sum, const aclTensor* softmax_in, const aclTensor* attention_in,
+              const aclIntArray* prefix, double scale, double keep_probability, int64_t tokens_before,
+              int64_t tokens_after, int64_t heads, char* layout, int64_t inner_precise, int64_t sparse_mode,
+              const aclTensor* dquery, const aclTensor* dkey, const aclTensor* dvalue, const aclTensor* dshift);
 CANN_OPERATOR(aclnnFlashAttentionScore, const aclTensor* query, const aclTensor* key, const aclTensor* value,
               const aclTensor* shift, const aclTensor* drop_mask, const aclTensor* padding_mask, const aclTensor* mask,
               const aclIntArray* prefix, double scale, double keep_probability, int64_t tokens_before,

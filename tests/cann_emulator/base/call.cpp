@@ -157,6 +157,11 @@ Shape Call::array(std::string_view name, const aclIntArray* handle) {
   return find<IntArray>(handle, name)->values;
 }
 
+Shape Call::flags(std::string_view name, const aclBoolArray* handle) {
+  note(name, handle);
+  return find<BoolArray>(handle, name)->values;
+}
+
 void Call::check_descriptors_live() const {
   for (const auto& [name, handle] : descriptors_)
     check(state().handles.contains(handle), name, " was destroyed between the two phases");

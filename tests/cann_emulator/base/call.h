@@ -21,6 +21,13 @@ struct IntArray {
   Shape values;
 };
 
+struct BoolArray {
+  static constexpr std::string_view kind = "boolean array";
+  static constexpr int invalid = code::bad_argument;
+
+  Shape values;
+};
+
 /// A set of element types.
 using Types = uint32_t;
 constexpr Types only(aclDataType type) { return 1U << static_cast<uint32_t>(type); }
@@ -56,6 +63,7 @@ class Call {
   View target(std::string_view name, const aclTensor* tensor, const Rule& rule);
   Scalar scalar(std::string_view name, const aclScalar* handle);
   Shape array(std::string_view name, const aclIntArray* handle);
+  Shape flags(std::string_view name, const aclBoolArray* handle);
   /// Asks for more workspace.
   void reserve(int64_t size) { workspace_ += static_cast<uint64_t>(size); }
 

@@ -116,6 +116,14 @@ aclIntArray* aclCreateIntArray(const int64_t* values, uint64_t count) {
   return describe_with<aclIntArray>("aclCreateIntArray", [&] { return IntArray{copy_of(values, count)}; });
 }
 
+aclBoolArray* aclCreateBoolArray(const bool* values, uint64_t count) {
+  return describe_with<aclBoolArray>("aclCreateBoolArray", [&] {
+    require(values != nullptr || count == 0, code::null_argument, "value is null");
+    return BoolArray{Shape(values, values + count)};
+  });
+}
+
+aclnnStatus aclDestroyBoolArray(const aclBoolArray* array) { return discard<BoolArray>("aclDestroyBoolArray", array); }
 aclnnStatus aclDestroyTensor(const aclTensor* tensor) { return discard<View>("aclDestroyTensor", tensor); }
 aclnnStatus aclDestroyScalar(const aclScalar* scalar) { return discard<Scalar>("aclDestroyScalar", scalar); }
 aclnnStatus aclDestroyIntArray(const aclIntArray* array) { return discard<IntArray>("aclDestroyIntArray", array); }

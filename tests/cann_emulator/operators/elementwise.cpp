@@ -199,6 +199,7 @@ aclnnStatus aclnnTanhGetWorkspaceSize(const aclTensor* self, aclTensor* out, uin
 }
 CANN_SECOND_PHASE(aclnnTanh)
 
+// The page gives bfloat16 to Atlas A3 alone. The source gives it to A2 too.
 aclnnStatus aclnnErfGetWorkspaceSize(const aclTensor* self, aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
   return prepare("aclnnErf", size, executor,
                  [&](Call& call) { return unary(call, self, floats, out, {}, [](double x) { return std::erf(x); }); });
@@ -208,8 +209,12 @@ CANN_SECOND_PHASE(aclnnErf)
 aclnnStatus aclnnGtScalarGetWorkspaceSize(const aclTensor* self, const aclScalar* other, aclTensor* out, uint64_t* size,
                                           aclOpExecutor** executor) {
   return prepare("aclnnGtScalar", size, executor, [&](Call& call) {
-    const auto is_above = [limit = call.scalar("other", other).value](double x) { return x > limit ? 1 : 0; };
-    return unary(call, self, numbers, out, any_number, is_above);
+    const View x = call.input("self", self, any_number);
+    const Scalar scalar = call.scalar("other", other);
+    std::vector limit{scalar.value};
+    round_to(with_scalar(x.type, scalar), limit);  // the comparison is in the promoted type
+    const auto is_above = [limit = limit[0]](double a) { return a > limit ? 1 : 0; };
+    return pointwise(call.output("out", out, x.shape, any_number), x.type, is_above, x);
   });
 }
 CANN_SECOND_PHASE(aclnnGtScalar)

@@ -19,6 +19,48 @@ Shape statistics_shape(const View& x, std::string_view name, const Shape& normal
 
 Types own_or_float32(const View& x) { return only(x.type) | only(ACL_FLOAT); }
 
+/// The gradients of y = (x - mean) * rstd * weight + bias. Without a mean, it is an RMS norm.
+struct NormGradients {
+  View dy{};
+  View x{};
+  View mean{};
+  View rstd{};
+  View weight{};
+  View dx{};
+  View dweight{};
+  View dbias{};
+  int64_t width = 0;
+
+  void operator()() const {
+    auto values = read(x);
+    const auto upstream = read(dy);
+    const auto scales = read(rstd);
+    const auto centres = mean ? read(mean) : std::vector<float>(scales.size());
+    const auto gain = weight ? read(weight) : std::vector<float>(width, 1);
+    std::vector<double> weight_sums(width);
+    std::vector<double> bias_sums(width);
+    for (int64_t row = 0; row < std::ssize(scales); ++row) {
+      float* own = &values[row * width];
+      const float* given = &upstream[row * width];
+      const auto standard = [&](int64_t i) { return (double{own[i]} - centres[row]) * scales[row]; };
+      double level = 0;
+      double slope = 0;
+      for (int64_t i = 0; i < width; ++i) {
+        if (mean) level += double{given[i]} * gain[i] / static_cast<double>(width);
+        slope += standard(i) * given[i] * gain[i] / static_cast<double>(width);
+        weight_sums[i] += given[i] * standard(i);
+        bias_sums[i] += given[i];
+      }
+      for (int64_t i = 0; i < width; ++i) {
+        own[i] = static_cast<float>((double{given[i]} * gain[i] - level - standard(i) * slope) * scales[row]);
+      }
+    }
+    if (dx) write(dx, values);
+    if (dweight) write(dweight, weight_sums);
+    if (dbias) write(dbias, bias_sums);
+  }
+};
+
 }  // namespace
 
 aclnnStatus aclnnLayerNormGetWorkspaceSize(const aclTensor* input, const aclIntArray* shape, const aclTensor* weight,
@@ -101,3 +143,83 @@ aclnnStatus aclnnRmsNormGetWorkspaceSize(const aclTensor* input, const aclTensor
   });
 }
 CANN_SECOND_PHASE(aclnnRmsNorm)
+
+aclnnStatus aclnnAddRmsNormGetWorkspaceSize(const aclTensor* x1, const aclTensor* x2, const aclTensor* gamma,
+                                            double epsilon, aclTensor* out, aclTensor* rstd, aclTensor* sum,
+                                            uint64_t* size, aclOpExecutor** executor) {
+  return prepare("aclnnAddRmsNorm", size, executor, [&](Call& call) -> Work {
+    const View a = call.input("x1", x1, {.min_rank = 1});
+    const Rule same{.types = only(a.type)};
+    const View b = call.input("x2", x2, same);
+    const View w = call.input("gamma", gamma, same);
+    check_shape(b, a.shape);
+    check(epsilon >= 0, "epsilon must not be negative");
+    const Shape reduced = statistics_shape(a, "gamma", w.shape);
+    const View y = call.output("yOut", out, a.shape, same);
+    const View rstds = call.output("rstdOut", rstd, reduced, {.types = only(ACL_FLOAT)});
+    const View sums = call.output("xOut", sum, a.shape, same);
+    return [=] {
+      auto values = read(a);
+      std::ranges::transform(values, read(b), values.begin(), std::plus());
+      round_to(a.type, values);
+      write(sums, values);
+      write(rstds, normalise(values, w.count(), false, epsilon, w, {}).rstd);
+      write(y, values);
+    };
+  });
+}
+CANN_SECOND_PHASE(aclnnAddRmsNorm)
+
+aclnnStatus aclnnLayerNormBackwardGetWorkspaceSize(const aclTensor* gradient, const aclTensor* input,
+                                                   const aclIntArray* shape, const aclTensor* mean,
+                                                   const aclTensor* rstd, const aclTensor* weight,
+                                                   const aclTensor* bias, const aclBoolArray* wanted, aclTensor* dinput,
+                                                   aclTensor* dweight, aclTensor* dbias, uint64_t* size,
+                                                   aclOpExecutor** executor) {
+  return prepare("aclnnLayerNormBackward", size, executor, [&](Call& call) -> Work {
+    NormGradients n{.x = call.input("input", input, {.min_rank = 1, .empty = false})};
+    n.dy = call.input("gradOut", gradient, {.types = only(n.x.type)});
+    check_shape(n.dy, n.x.shape);
+    const Shape normalised = call.array("normalizedShape", shape);
+    const Shape reduced = statistics_shape(n.x, "normalizedShape", normalised);
+    n.width = product(normalised);
+    n.mean = call.input("mean", mean, {.types = own_or_float32(n.x)});
+    n.rstd = call.input("rstd", rstd, {.types = only(n.mean.type)});
+    check_shape(n.mean, reduced);
+    check_shape(n.rstd, reduced);
+    n.weight = call.input("weight", weight, {.types = own_or_float32(n.x), .optional = true});
+    const Types own = only(n.weight ? n.weight.type : n.x.type);
+    check_shape(n.weight, normalised);
+    check_shape(call.input("bias", bias, {.types = n.weight ? own : own_or_float32(n.x), .optional = true}),
+                normalised);
+    const Shape mask = call.flags("outputMask", wanted);
+    check(mask.size() == 3, "outputMask must have three values");
+    if (mask[0] != 0) n.dx = call.output("gradInputOut", dinput, n.x.shape, {.types = only(n.x.type)});
+    if (mask[1] != 0) n.dweight = call.output("gradWeightOut", dweight, normalised, {.types = own});
+    if (mask[2] != 0) n.dbias = call.output("gradBiasOut", dbias, normalised, {.types = own});
+    call.reserve(8 * n.width);
+    return n;
+  });
+}
+CANN_SECOND_PHASE(aclnnLayerNormBackward)
+
+aclnnStatus aclnnRmsNormGradGetWorkspaceSize(const aclTensor* gradient, const aclTensor* input, const aclTensor* rstd,
+                                             const aclTensor* gamma, const aclTensor* dinput, const aclTensor* dgamma,
+                                             uint64_t* size, aclOpExecutor** executor) {
+  return prepare("aclnnRmsNormGrad", size, executor, [&](Call& call) -> Work {
+    NormGradients n{.x = call.input("x", input, {.min_rank = 2})};
+    n.dy = call.input("dy", gradient, {.types = only(n.x.type)});
+    check_shape(n.dy, n.x.shape);
+    n.weight = call.input("gamma", gamma, {.types = own_or_float32(n.x), .max_rank = n.x.rank() - 1});
+    n.width = n.weight.count();
+    // The page leaves out the normalised axes. The source also takes them as ones, as the forward gives them.
+    const Shape reduced = statistics_shape(n.x, "gamma", n.weight.shape);
+    n.rstd = call.input("rstd", rstd, {.types = only(ACL_FLOAT)});
+    if (n.rstd.shape != reduced) check_shape(n.rstd, Shape(reduced.begin(), reduced.end() - n.weight.rank()));
+    n.dx = call.output("dxOut", dinput, n.x.shape, {.types = only(n.x.type)});
+    n.dweight = call.output("dgammaOut", dgamma, n.weight.shape, {.types = only(ACL_FLOAT)});
+    call.reserve(4 * n.width);
+    return n;
+  });
+}
+CANN_SECOND_PHASE(aclnnRmsNormGrad)

@@ -1,0 +1,152 @@
+// Gated activations, the sums that gradients are made of, and the optimiser.
+
+#include <cmath>
+
+#include "ascend/kernels.h"
+#include "ascend/operators.h"
+#include "upslope/core/copy.h"
+#include "upslope/core/training_attributes.h"
+
+namespace upslope::ascend {
+namespace {
+
+std::optional<UnaryFunction> function_for(op::Curve curve) {
+  switch (curve) {
+    case op::Curve::silu: return UnaryFunction::silu;
+    case op::Curve::gelu: return UnaryFunction::gelu;
+    case op::Curve::gelu_tanh: return UnaryFunction::gelu_tanh;
+    default: return std::nullopt;
+  }
+}
+
+/// The contiguous tensor whose rows are those of `a` and then `b`, if there is one.
+Tensor whole_of_halves(const Tensor& a, const Tensor& b) {
+  if (!b || a.rank() == 0 || a.strides() != b.strides() || b.offset() != a.offset() + a.size(-1) ||
+      a.identity().lock() != b.identity().lock()) {
+    return {};
+  }
+  Tensor whole = a.strided(a.shape().with(-1, 2 * a.size(-1)), a.strides(), a.offset());
+  return whole.is_contiguous() ? whole : Tensor();
+}
+
+bool activate(const op::Activate& op, const Tensor& a, const Tensor& b, const Tensor& y) {
+  const std::optional<UnaryFunction> function = function_for(op.curve);
+  if (!function) return false;
+  if (const Tensor both = whole_of_halves(a, b); both && op.curve == op::Curve::silu) {
+    run(cann::aclnnSwiGlu, both, -1, y);
+    return true;
+  }
+  const Tensor curved = b ? temporary_like(y) : y;
+  unary({*function}, a, curved);
+  if (b) run(cann::aclnnMul, curved, b, y);
+  return true;
+}
+
+bool activate_backward(const op::ActivateBackward& op, const Tensor& dy, const Tensor& a, const Tensor& b,
+                       const Tensor& da, const Tensor& db) {
+  const std::optional<UnaryFunction> function = function_for(op.forward.curve);
+  if (!function) return false;
+  const bool is_silu = function == UnaryFunction::silu;
+  const Tensor both = whole_of_halves(a, b);
+  const Tensor dboth = whole_of_halves(da, db);
+  if (is_silu && both && dboth && both.data() != dboth.data() && a.size(-1) * size_of(a.dtype()) % 64 == 0) {
+    run(cann::aclnnSwiGluGrad, contiguous(dy), both, -1, dboth);
+    return true;
+  }
+  const Tensor dcurved = b ? temporary_like(dy) : dy;
+  if (b) {
+    const Tensor curved = temporary_like(a);
+    unary({*function}, a, curved);
+    run(cann::aclnnMul, dy, b, dcurved);
+    run(cann::aclnnMul, dy, curved, db);
+  }
+  if (is_silu) {
+    run(cann::aclnnSiluBackward, dcurved, a, da);
+  } else {
+    run(cann::aclnnGeluBackwardV2, dcurved, a, function == UnaryFunction::gelu ? "none" : "tanh", da);
+  }
+  return true;
+}
+
+void gated_add(const op::GatedAdd& /*op*/, const Tensor& x, const Tensor& gate, const Tensor& residual,
+               const Tensor& y) {
+  if (residual) {
+    run(cann::aclnnAddcmul, residual, x, cast(gate, y.dtype()), 1, y);
+  } else {
+    run(cann::aclnnMul, x, cast(gate, y.dtype()), y);
+  }
+}
+
+bool column_sum(const op::ColumnSum& /*op*/, const Tensor& x, const Tensor& factor, const Tensor& sums) {
+  if (x.count() == 0) return false;
+  const Tensor terms = factor ? f32_temporary(x.shape(), x) : x;
+  if (factor) run(cann::aclnnMul, cast(x, DType::f32), factor, terms);
+  run(cann::aclnnReduceSum, terms, Shape{1}, true, cann::f32, sums);
+  return true;
+}
+
+// These chips give no fp32 result from 16-bit factors, but HF32 holds those exactly.
+bool add_product(const op::AddProduct& /*op*/, const Tensor& a, const Tensor& b, const Tensor& sums, const Tensor& y) {
+  if (a.count() == 0) return false;
+  const bool are_narrow = a.dtype() != DType::f32 && b.dtype() != DType::f32;
+  const Tensor product = temporary_like(y);
+  run(cann::aclnnMm, cast(a, DType::f32), cast(b, DType::f32), product,
+      are_narrow ? cann::allow_hf32 : cann::keep_type);
+  run(cann::aclnnAdd, sums, product, 1, y);
+  return true;
+}
+
+/// The fp32 gradient that Adam's moments follow.
+Tensor effective_gradient(const op::AdamStep& op, const Tensor& gradient, const Tensor& weight, const Tensor& factor) {
+  const bool decays = !op.decouples && op.weight_decay != 0;
+  if (!factor && !decays) return cast(gradient, DType::f32);
+  Tensor result = temporary_like(weight);
+  if (factor) run(cann::aclnnMul, gradient, factor, result);
+  if (decays) run(cann::aclnnAdd, factor ? result : gradient, weight, op.weight_decay, result);
+  return result;
+}
+
+// The operator would correct the moments' bias in fp32, from a step that its page and its kernel count differently. So
+// it is told of a very late step, and the correction goes into the rate and epsilon.
+bool adam_step(const op::AdamStep& op, const Tensor& gradient, const Tensor& weight, const Tensor& mean,
+               const Tensor& square, const Tensor& factor, const Tensor& new_weight, const Tensor& new_mean,
+               const Tensor& new_square) {
+  if (weight.dtype() != DType::f32 || mean.dtype() != DType::f32 || square.dtype() != DType::f32) return false;
+  const auto [beta1, beta2] = op.betas;
+  const auto is_held = [](double beta) { return std::abs(static_cast<float>(beta) - beta) <= 2e-6 * (1 - beta); };
+  if (!is_held(beta1) || beta2 > 0.999999) return false;
+
+  const Tensor wide = effective_gradient(op, gradient, weight, factor);
+  for (const auto& [from, to] : {std::array{weight, new_weight}, {mean, new_mean}, {square, new_square}}) {
+    if (from.data() != to.data()) copy(from, to);
+  }
+  auto narrow_beta2 = static_cast<float>(beta2);
+  if (!is_held(beta2)) {  // 1 - 0.999F is off by 1.3e-5: the missing part of the square is added first
+    if (narrow_beta2 < beta2) narrow_beta2 = std::nextafter(narrow_beta2, 1.0F);
+    run(cann::aclnnAddcmul, new_square, wide, wide, static_cast<float>((narrow_beta2 - beta2) / beta2), new_square);
+  }
+  const auto seen = [&](double beta) { return op.step == 0 ? 1 : 1 - std::pow(beta, static_cast<double>(op.step)); };
+  const double root = std::sqrt(seen(beta2));
+  const double gain = root / seen(beta1);
+  const Tensor late_step = f32_temporary({1}, weight);
+  fill(late_step, 0x1p30F);
+  run(cann::aclnnApplyAdamWV2, new_weight, new_mean, new_square, /*largest square*/ {}, wide, late_step,
+      static_cast<float>(op.rate * gain), static_cast<float>(beta1), narrow_beta2,
+      static_cast<float>(op.decouples ? op.weight_decay / gain : 0), static_cast<float>(op.epsilon * root),
+      /*AMSGrad*/ false, /*maximise*/ false);
+  return true;
+}
+
+}  // namespace
+
+void add_training_kernels(OptionalKernels kernels) {
+  kernels.add(gated_add);
+  kernels.add(column_sum);
+  kernels.add(add_product);
+  kernels.add(activate, cann::aclnnSwiGlu);
+  kernels.add(adam_step, cann::aclnnApplyAdamWV2);
+  kernels.outputs = KernelTable::Outputs::any_strides;
+  kernels.add(activate_backward, cann::aclnnSwiGluGrad, cann::aclnnSiluBackward, cann::aclnnGeluBackwardV2);
+}
+
+}  // namespace upslope::ascend
