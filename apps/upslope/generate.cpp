@@ -5,6 +5,7 @@
 #include <cstring>
 #include <random>
 
+#include "debug_flags.h"
 #include "degree_flags.h"
 #include "model_flags.h"
 #include "ranks.h"
@@ -225,7 +226,7 @@ void generate(const Arguments& arguments) {
   Job job(model, place.placement, plan, place.mesh);
   Job::Report report;
   try {
-    report = job.run(console);
+    run_inspected(arguments, place.mesh.world(), *place.placement.device, console, [&] { report = job.run(console); });
   } catch (const std::exception&) {
     if (const auto& rescue = job.rescue()) explain(*rescue, arguments, console);
     throw;
@@ -248,29 +249,30 @@ void generate(const Arguments& arguments) {
 Command generate_command() {
   return {.name = "generate",
           .help = "Make a video or a picture from a prompt. Settings that are left out take the model's defaults",
-          .flags = with_rank_flags(with_degree_flags(with_shortcut_flags(with_model_flags(with_shared_flags({
-              {"prompt", "TEXT", "What to show. Several prompts make several clips", Flag::Takes::several},
-              {"prompt_file", "FILE", "A UTF-8 text file with a prompt on each line"},
-              {"negative_prompt", "TEXT", "What to steer away from"},
-              {"image", "FILE", "The first frame, for an image-to-video model: PNG, JPEG or WebP"},
-              {"model", "DIR|ORG/NAME", "Wan, FLUX.1 or SD3; by default, a small demo model"},
-              {"output", "FILE", "Ends in .mp4, .gif, .png or .safetensors; output.mp4 by default"},
-              {"output_type", "TYPE", "video (the default), or latent to stop before decoding"},
-              {"from_latents", "FILE", "Decode latents that an earlier run saved"},
-              {"seed", "N|random", "Prompt i gets this plus i; 42 by default"},
-              {"num_inference_steps", "N", "Denoising steps"},
-              {"guidance_scale", "X", "How hard to follow the prompt; 1 or less turns guidance off"},
-              {"guidance_scale_2", "X", "The same for the second of Wan2.2's two transformers"},
-              {"true_cfg_scale", "X", "FLUX's guidance against a negative prompt"},
-              {"sampler", "NAME", "unipc, euler, or lcm for a distilled model"},
-              {"timesteps", "T", "Those that a model or LoRA was distilled for, such as 1000 757 522",
-               Flag::Takes::several},
-              {"flow_shift", "X", "Higher values spend more of the steps at high noise"},
-              {"max_sequence_length", "N", "The tokens that a prompt is cut or padded to"},
-              {"fps", "N", "Frames a second in the output"},
-              {"no_use_resolution_binning", "", "xDiT's; sizes are never binned", Flag::Takes::nothing},
-              {"use_parallel_vae", "", "xDiT's; all ranks always share the decoding", Flag::Takes::nothing},
-          }))))),
+          .flags = with_debug_flags(
+              with_rank_flags(with_degree_flags(with_shortcut_flags(with_model_flags(with_shared_flags({
+                  {"prompt", "TEXT", "What to show. Several prompts make several clips", Flag::Takes::several},
+                  {"prompt_file", "FILE", "A UTF-8 text file with a prompt on each line"},
+                  {"negative_prompt", "TEXT", "What to steer away from"},
+                  {"image", "FILE", "The first frame, for an image-to-video model: PNG, JPEG or WebP"},
+                  {"model", "DIR|ORG/NAME", "Wan, FLUX.1 or SD3; by default, a small demo model"},
+                  {"output", "FILE", "Ends in .mp4, .gif, .png or .safetensors; output.mp4 by default"},
+                  {"output_type", "TYPE", "video (the default), or latent to stop before decoding"},
+                  {"from_latents", "FILE", "Decode latents that an earlier run saved"},
+                  {"seed", "N|random", "Prompt i gets this plus i; 42 by default"},
+                  {"num_inference_steps", "N", "Denoising steps"},
+                  {"guidance_scale", "X", "How hard to follow the prompt; 1 or less turns guidance off"},
+                  {"guidance_scale_2", "X", "The same for the second of Wan2.2's two transformers"},
+                  {"true_cfg_scale", "X", "FLUX's guidance against a negative prompt"},
+                  {"sampler", "NAME", "unipc, euler, or lcm for a distilled model"},
+                  {"timesteps", "T", "Those that a model or LoRA was distilled for, such as 1000 757 522",
+                   Flag::Takes::several},
+                  {"flow_shift", "X", "Higher values spend more of the steps at high noise"},
+                  {"max_sequence_length", "N", "The tokens that a prompt is cut or padded to"},
+                  {"fps", "N", "Frames a second in the output"},
+                  {"no_use_resolution_binning", "", "xDiT's; sizes are never binned", Flag::Takes::nothing},
+                  {"use_parallel_vae", "", "xDiT's; all ranks always share the decoding", Flag::Takes::nothing},
+              })))))),
           .run = generate};
 }
 

@@ -6,6 +6,7 @@
 #include "console.h"
 #include "sample_inputs.h"
 #include "selftest_ranks.h"
+#include "selftest_training.h"
 #include "upslope/core/build_id.h"
 #include "upslope/core/copy.h"
 #include "upslope/core/cross_check.h"
@@ -96,11 +97,11 @@ void print_table(const std::vector<CrossCheck::Row>& rows) {
   std::map<std::pair<std::string, std::string>, std::vector<CrossCheck::Row>> groups;
   for (const CrossCheck::Row& row : rows)
     groups[{row.op, row.arguments.substr(0, row.arguments.find('['))}].push_back(row);
-  fmt::print("{:<16}{:<6}{:>7}{:>13}{:>13}{:>14}\n", "op", "type", "shapes", "worst error", "slowest ms",
+  fmt::print("{:<24}{:<6}{:>7}{:>13}{:>13}{:>14}\n", "op", "type", "shapes", "worst error", "slowest ms",
              "its TFLOP/s");
   for (const auto& [key, group] : groups) {
     const CrossCheck::Row& slowest = *std::ranges::max_element(group, {}, &CrossCheck::Row::seconds);
-    fmt::print("{:<16}{:<6}{:>7}{:>13.1e}{:>13.3f}{:>14}  {}\n", key.first, key.second, group.size(),
+    fmt::print("{:<24}{:<6}{:>7}{:>13.1e}{:>13.3f}{:>14}  {}\n", key.first, key.second, group.size(),
                std::ranges::max_element(group, {}, &CrossCheck::Row::error)->error, slowest.seconds * 1000,
                slowest.flops > 0 ? fmt::format("{:.3g}", slowest.flops / slowest.seconds / 1e12) : "",
                std::ranges::all_of(group, &CrossCheck::Row::passed) ? "ok" : "FAILED");
@@ -127,14 +128,21 @@ void selftest(const Arguments& arguments) {
   const std::array types{DType::f32, DType::bf16, DType::f16};
   for (const DType dtype : types) check.watch([&] { unpack_every_encoding({&device, dtype}); }, false);
   check.watch([&] { attend_to_few_blocks({&device, DType::bf16}); }, false);
+  const auto is_left_out = [&](DType dtype) {
+    return arguments.has("dtype") && arguments.choice("dtype", {"bf16", "fp16", "fp32"}) != format_as(dtype);
+  };
+  for (const DType dtype : types) {
+    console.say(fmt::format("  training in {}", dtype));
+    check_training_ops({&device, dtype}, true, check);
+    if (!arguments.has("quick") && !arguments.has("model") && !is_left_out(dtype))
+      check_training_ops({&device, dtype}, false, check);
+  }
   for (const std::string& name : names) {
     const auto model =
         open_random_model(name, {.layers = 2});  // the first and the last layer have every shape of a stack
     if (!is_small(*model) && arguments.has("quick")) continue;
     for (const DType dtype : types) {
-      if (!is_small(*model) && arguments.has("dtype") &&
-          arguments.choice("dtype", {"bf16", "fp16", "fp32"}) != format_as(dtype))
-        continue;
+      if (!is_small(*model) && is_left_out(dtype)) continue;
       console.say(fmt::format("  {} in {}", name, dtype));
       run_stages(model, {&device, dtype}, false, check);
       if (is_small(*model)) run_stages(model, {&device, dtype}, true, check);  // reaches the plain ops too

@@ -143,13 +143,13 @@ void CrossCheck::end(const Call& call, Device& device, bool composed) {
 }
 
 void CrossCheck::compare(const Call& call, Device& device, Row& row) const {
+  std::vector<Tensor> inputs;  // first, since an op may write to them
+  for (const Tensor& input : call.inputs) inputs.push_back(moved_to(*trusted_, input));
   const auto start = device.stream().record();
   device.run(call);  // again, now that its plans are made
   row.seconds = device.stream().record()->seconds_since(*start);
 
-  std::vector<Tensor> inputs;
   std::vector<Tensor> outputs;
-  for (const Tensor& input : call.inputs) inputs.push_back(moved_to(*trusted_, input));
   std::vector<Tensor> results;
   for (const Tensor& y : call.outputs) results.push_back(moved_to(*trusted_, y));
   if (is_quantized(results[0])) results = {dequantized(results[0], results[1])};

@@ -19,11 +19,10 @@ fs::path hidden_beside(const fs::path& path) {
 
 }  // namespace
 
-PendingFile::PendingFile(const fs::path& path) {
+PendingFile::PendingFile(const fs::path& path, std::string_view flag) {
   const auto refuse = [&](std::string_view reason) {
-    return InputError(
-        "--output {} cannot be written: {}. Name a file in a folder that exists and that you may write to",
-        path.string(), reason);
+    return InputError("{} {} cannot be written: {}. Name a file in a folder that exists and that you may write to",
+                      flag, path.string(), reason);
   };
   std::error_code error;
   path_ = fs::weakly_canonical(fs::absolute(path), error);  // through a link, not over it

@@ -11,8 +11,8 @@ namespace upslope {
 /// Until then it has no name, where the file system allows, so that even a killed process leaves nothing.
 class PendingFile {
  public:
-  /// An InputError where the place cannot be written.
-  explicit PendingFile(const std::filesystem::path& path);
+  /// An InputError where the place cannot be written, which names `flag`.
+  explicit PendingFile(const std::filesystem::path& path, std::string_view flag = "--output");
   PendingFile(const PendingFile&) = delete;
   PendingFile& operator=(const PendingFile&) = delete;
   ~PendingFile();

@@ -29,6 +29,18 @@ class LayerScope {
   size_t outer_length_;
 };
 
+/// What `work` gives, in a scope.
+template <class Work>
+auto in_layer(std::string_view name, int64_t index, const Work& work) {
+  const LayerScope scope(name, index);
+  return work();
+}
+
+template <class Work>
+auto in_layer(std::string_view name, const Work& work) {
+  return in_layer(name, -1, work);
+}
+
 /// Steps count from 1.
 class StepScope {
  public:

@@ -4,6 +4,7 @@
 
 #include "upslope/core/copy.h"
 #include "upslope/ops/gradient.h"
+#include "upslope/ops/layer_scope.h"
 
 namespace upslope {
 namespace {
@@ -96,6 +97,12 @@ void Tape::note_reader(const Tensor& x) {
 
 void Tape::add(std::span<const Tensor> inputs, std::span<const Tensor> outputs, uint32_t saved, bool always_runs,
                Backward backward) {
+  if (const std::string& layer = Whereabouts::current().layer; backward && !layer.empty()) {
+    backward = [layer, unnamed = std::move(backward)](Flow& flow) {
+      const BackwardScope scope(layer);
+      unnamed(flow);
+    };
+  }
   Entry entry{{}, inputs.size(), {}, saved, 0, always_runs, std::move(backward)};
   const auto keep = [&](const Tensor& x) {
     entry.saved.push_back(has_bit(saved, entry.tensors.size()) ? x : Tensor());
@@ -141,6 +148,7 @@ void Tape::run(Entry& entry) {
 
 void Tape::run_backward() {
   const Pause pause;
+  const BackwardScope scope("");
   std::multimap<size_t, const Watched*, std::greater<>> waiting;
   for (const Watched& watched : watched_) waiting.emplace(watched.gradient->first_reader, &watched);
   auto next = waiting.begin();
@@ -200,6 +208,8 @@ void Tape::run_again(const std::function<Tensor(const Tensor&)>& block, Flow& fl
   Mark y;
   {
     const Recording recording(*this);
+    const BackwardScope again(Whereabouts::current().layer);
+    Whereabouts::current().is_backward = false;
     y = mark(block(x));
   }
   seed(y, flow.gradient());

@@ -2,6 +2,7 @@
 
 #include "upslope/nn/patches.h"
 #include "upslope/ops/elementwise.h"
+#include "upslope/ops/layer_scope.h"
 #include "upslope/pipelines/noise.h"
 
 namespace upslope {
@@ -32,6 +33,8 @@ Tensor BandedLatents::of(int band) const {
 }
 
 void BandedLatents::step(int64_t index, int band, const Tensor& wanted, const Tensor& unwanted, float weight) {
+  const StepScope in_step(index + 1);
+  const LayerScope scope("sampler");
   Range rows;
   for (Band& own : band == all_bands ? std::span(bands_) : std::span(bands_).subspan(band, 1)) {
     rows = {rows.end(), own.rows.count};

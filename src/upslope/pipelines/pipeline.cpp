@@ -7,6 +7,7 @@
 #include "upslope/core/error.h"
 #include "upslope/core/stopwatch.h"
 #include "upslope/nn/tiles.h"
+#include "upslope/ops/layer_scope.h"
 #include "upslope/ops/reduce.h"
 #include "upslope/parallel/host_values.h"
 #include "upslope/pipelines/steps.h"
@@ -88,6 +89,7 @@ Parked Pipeline::checked(const Encoded& encoded, std::string_view what) const {
 
 std::vector<Parked> Pipeline::encode(std::span<const std::string> texts, const Settings& settings) {
   StageScope stage(*this, Stage::encode, model_->text_layers());
+  const LayerScope scope("text_encoder");
   std::vector<Parked> parked(texts.size());
   if (mesh_.replica().rank() == 0) {
     make_room(plan_.bytes.encoding);
@@ -101,6 +103,7 @@ std::vector<Parked> Pipeline::encode(std::span<const std::string> texts, const S
 
 Parked Pipeline::encode(const Picture& image, const Settings& settings) {
   StageScope stage(*this, Stage::encode, model_->image_layers());
+  const LayerScope scope("image_encoder");
   Parked parked;
   if (mesh_.replica().rank() == 0) {
     make_room(plan_.bytes.encoding);
@@ -150,6 +153,7 @@ const Decoder& Pipeline::decoder() {
 
 std::unique_ptr<Runner> Pipeline::bind(const Settings& settings, const Inputs& inputs, Branch branch,
                                        std::span<const float> timesteps, Range steps, StageScope& stage) {
+  const LayerScope scope("transformer.conditions");
   const Degrees& degrees = mesh_.degrees();
   const size_t expert = model_->expert_at(timesteps[steps.first]);
   const Network& loaded = network(expert, settings.shortcuts.quantize);
@@ -272,6 +276,7 @@ Tensor Pipeline::whole_frame(const Tensor& rows, int64_t latent_rows) const {
 }
 
 void Pipeline::decode_whole(const Tensor& latents, const OnFrame& on_frame) {
+  const LayerScope scope("vae");
   Tensor waiting;
   std::unique_ptr<Event> ready;
   int64_t done = 0;

@@ -2,6 +2,7 @@
 
 #include "upslope/core/copy.h"
 #include "upslope/ops/elementwise.h"
+#include "upslope/ops/layer_scope.h"
 
 namespace upslope {
 
@@ -31,20 +32,27 @@ bool Runner::is_exact_step(int64_t step) const {
   return std::min(step, options_.steps - 1 - step) < options_.shortcuts.exact_attention_steps;
 }
 
+Tensor Runner::run_block(int64_t index, const Tensor& x, const Tensor& time) const {
+  return in_layer("blocks", index, [&] { return denoiser_->block(index, x, time, piece_); });
+}
+
 Tensor Runner::run_blocks(Tensor x, const Tensor& time) const {
   for (int64_t i = blocks_.first; i < blocks_.end(); ++i) {
-    x = denoiser_->block(i, x, time, piece_);
+    x = run_block(i, x, time);
     if (options_.after_block) options_.after_block();
   }
   return x;
 }
 
 Tensor Runner::run(const Tensor& input, int64_t step, int band) {
+  const StepScope in_step(step + 1);
+  const LayerScope scope("transformer");
   const Shortcuts& shortcuts = options_.shortcuts;
   const AttentionLoss loss{shortcuts.attention_bits == 8, static_cast<float>(shortcuts.attention_share)};
   piece_ = sequence_.begin(band, is_exact_step(step) ? AttentionLoss() : loss);
   const Tensor time = denoiser_->time(step - options_.first_step, piece_);
-  Tensor x = mesh_->is_first_stage() ? denoiser_->embed(input, piece_) : input.narrow(1, 0, piece_.tokens.count);
+  Tensor x = mesh_->is_first_stage() ? in_layer("embed", [&] { return denoiser_->embed(input, piece_); })
+                                     : input.narrow(1, 0, piece_.tokens.count);
 
   if (band != all_bands) caches_.erase(all_bands);
   StepCache& cache = caches_.try_emplace(band, shortcuts, options_.fit, options_.steps).first->second;
@@ -56,7 +64,7 @@ Tensor Runner::run(const Tensor& input, int64_t step, int band) {
   } else if (shortcuts.use_teacache) {
     computes = cache.is_due(step, denoiser_->signal(step - options_.first_step, x, piece_), mesh_->stage());
   } else {
-    const Tensor embedded = std::exchange(x, denoiser_->block(0, x, time, piece_));
+    const Tensor embedded = std::exchange(x, run_block(0, x, time));
     computes = cache.is_due(step, x - embedded, mesh_->stage());
   }
 
@@ -68,7 +76,8 @@ Tensor Runner::run(const Tensor& input, int64_t step, int band) {
   } else {
     x = x + cache.guess(step);
   }
-  return mesh_->is_last_stage() ? denoiser_->head(x, time, piece_) : with_decision(x, computes);
+  if (!mesh_->is_last_stage()) return with_decision(x, computes);
+  return in_layer("head", [&] { return denoiser_->head(x, time, piece_); });
 }
 
 }  // namespace upslope

@@ -45,6 +45,7 @@ class Runner {
 
  private:
   bool is_exact_step(int64_t step) const;
+  Tensor run_block(int64_t index, const Tensor& x, const Tensor& time) const;
   Tensor run_blocks(Tensor x, const Tensor& time) const;
   Tensor with_decision(const Tensor& x, bool computes) const;
 

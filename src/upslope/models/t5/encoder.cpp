@@ -9,6 +9,7 @@
 #include "upslope/ops/attention.h"
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/gather.h"
+#include "upslope/ops/layer_scope.h"
 
 namespace upslope::t5 {
 namespace {
@@ -116,6 +117,7 @@ std::vector<Tensor> encode(const EncoderConfig& config, WeightSource& weights, s
 
   Tensor position_bias;  // [heads, longest, longest]
   for (int64_t i = 0; i < config.layers; ++i) {
+    const LayerScope scope("block", i);
     const nn::Parameters block = encoder / "block" / i / "layer";
     if (i == 0 || config.positions_in_every_layer) {
       const nn::Parameters positions = block / 0 / "SelfAttention" / "relative_attention_bias";

@@ -9,6 +9,7 @@
 #include "upslope/nn/norm.h"
 #include "upslope/nn/strip.h"
 #include "upslope/ops/elementwise.h"
+#include "upslope/ops/layer_scope.h"
 
 // Throughout, x is [1, 1, height, width, channels].
 
@@ -99,7 +100,7 @@ class ImageDecoder final : public Decoder {
   void decode(const Tensor& latents, Communicator& group, const OnFrame& on_frame) const override {
     Tensor x = cast(affine(latents.permute({0, 2, 3, 4, 1}), 1 / scale_, shift_), dtype_);
     nn::Strip strip(group, x.size(2));
-    for (const Layer& layer : layers_) x = layer(x, strip);
+    for (int64_t i = 0; i < std::ssize(layers_); ++i) x = in_layer("layers", i, [&] { return layers_[i](x, strip); });
     on_frame(clamp(affine(cast(strip.own_rows(x), DType::f32), 0.5F, 0.5F), 0, 1).flatten(0, 2));
   }
 

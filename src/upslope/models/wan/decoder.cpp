@@ -4,6 +4,7 @@
 #include "upslope/models/wan/vae_layers.h"
 #include "upslope/nn/strip.h"
 #include "upslope/ops/elementwise.h"
+#include "upslope/ops/layer_scope.h"
 
 namespace upslope::wan {
 namespace {
@@ -82,25 +83,31 @@ class VideoDecoder final : public Decoder {
     FrameHistory history;
     for (int64_t t = 0; t < latents.size(2); ++t) {
       const Tensor latent = latents.narrow(2, t, 1).permute({0, 2, 3, 4, 1}) * deviation_ + mean_;
-      climb(0, middle_(input_(mix_(cast(latent, dtype_)), history), history), {group, latents.size(3)}, t == 0, history,
-            on_frame);
+      Tensor x = in_layer("mid_block", [&] { return middle_(input_(mix_(cast(latent, dtype_)), history), history); });
+      climb(0, std::move(x), {group, latents.size(3)}, t == 0, history, on_frame);
     }
   }
 
  private:
   void climb(int64_t index, Tensor x, nn::Strip strip, bool is_first, FrameHistory& history,
              const OnFrame& on_frame) const {
-    const auto& [blocks, upsampler] = levels_[index];
+    const std::vector<ResidualBlock>& blocks = levels_[index].blocks;
+    const std::optional<Upsampler>& upsampler = levels_[index].upsampler;
     x = strip.crop(x, nn::Strip::margin(2 * std::ssize(blocks), std::ssize(levels_) - 1 - index));
     const Tensor input = config_.is_residual && upsampler ? x : Tensor();
-    for (const ResidualBlock& block : blocks) x = block(x, history);
+    in_layer("up_blocks", index, [&] {
+      for (const ResidualBlock& block : blocks) x = block(x, history);
+    });
     if (!upsampler) {
-      on_frame(pixels_of(strip.own_rows(output_(x, history))));
+      on_frame(pixels_of(strip.own_rows(in_layer("conv_out", [&] { return output_(x, history); }))));
       return;
     }
-    const std::vector<Tensor> frames = upsampler->spread_in_time(x, is_first, history);
+    const std::vector<Tensor> frames =
+        in_layer("time_upsamplers", index, [&] { return upsampler->spread_in_time(x, is_first, history); });
     for (int64_t i = -std::ssize(frames); i < 0; ++i) {
-      Tensor larger = upsampler->spread_in_space(frames.end()[i], input ? upsampler->shortcut(input, i) : input);
+      Tensor larger = in_layer("upsamplers", index, [&] {
+        return upsampler->spread_in_space(frames.end()[i], input ? upsampler->shortcut(input, i) : input);
+      });
       climb(index + 1, std::move(larger), strip.doubled(), is_first, history, on_frame);
     }
   }

@@ -1,0 +1,72 @@
+#include "debug_flags.h"
+
+#include "upslope/debug/inspection.h"
+#include "upslope/io/pending_file.h"
+
+namespace upslope::cli {
+namespace {
+
+Inspection::Options read_inspection(const Arguments& arguments) {
+  Inspection::Options options{.layers = arguments.list("stats_layers"),
+                              .stops_on_non_finite = arguments.has("stop_on_non_finite")};
+  for (const char* flag : {"stats_layers", "stats_steps"}) {
+    require_input(!arguments.has(flag) || arguments.has("stats"), "--{} needs a file to write to. Give --stats FILE",
+                  flag);
+  }
+  if (arguments.has("stats") && options.layers.empty()) options.layers = {"*"};
+  for (const std::string& text : arguments.list("stats_steps")) {
+    options.steps.push_back(Inspection::Steps::parse(text, "--stats_steps"));
+  }
+  return options;
+}
+
+}  // namespace
+
+std::vector<Flag> with_debug_flags(std::vector<Flag> flags) {
+  flags.insert(
+      flags.end(),
+      {{"stop_on_non_finite", "", "Stop at the first tensor with a NaN or an infinity, and name its layer",
+        Flag::Takes::nothing},
+       {"stats", "FILE", "Write statistics of the layers' tensors there, as lines of JSON"},
+       {"stats_layers", "PATTERN", "Only of these layers, such as 'transformer.blocks.1?'", Flag::Takes::several},
+       {"stats_steps", "RANGE", "Only in these steps, such as 1-10, or 100-/50 for every 50th", Flag::Takes::several}});
+  return flags;
+}
+
+void run_inspected(const Arguments& arguments, Communicator& world, Device& device, Listener& listener,
+                   const std::function<void()>& work) {
+  const Inspection::Options options = read_inspection(arguments);
+  if (options.layers.empty() && !options.stops_on_non_finite) {
+    work();
+    return;
+  }
+  const bool is_first = world.rank() == 0;
+  std::optional<PendingFile> file;
+  if (arguments.has("stats")) {
+    file.emplace(arguments.text("stats", "") + (is_first ? "" : fmt::format(".rank{}", world.rank())), "--stats");
+  }
+  const auto save = [&](const std::string& lines) {
+    file->write(lines);
+    file->commit();
+  };
+  Inspection inspection(options);
+  try {
+    const Inspection::Watch watch(inspection);
+    work();
+  } catch (const Error&) {
+    const std::string lines = inspection.lines();  // the other ranks can no longer be reached
+    try {
+      if (!lines.empty()) save(lines);
+    } catch (const Error& error) {
+      listener.warn(error.what());
+    }
+    throw;
+  }
+  if (!file) return;
+  const std::string lines = inspection.lines(world, device);
+  if (lines.empty())
+    listener.warn("no tensor was in --stats_layers and --stats_steps. Leave them out to see all names");
+  if (is_first) save(lines);
+}
+
+}  // namespace upslope::cli

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <functional>
+
+#include "command.h"
+#include "upslope/core/communicator.h"
+#include "upslope/models/listener.h"
+
+namespace upslope::cli {
+
+/// `flags`, and then those that look at a job's tensors.
+std::vector<Flag> with_debug_flags(std::vector<Flag> flags);
+
+/// Does the work as those flags ask. Every rank of `world` makes this call.
+void run_inspected(const Arguments& arguments, Communicator& world, Device& device, Listener& listener,
+                   const std::function<void()>& work);
+
+}  // namespace upslope::cli

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+
+#include "upslope/layers/layer.h"
+
+namespace upslope::onnx {
+
+/// Writes a layer's forward pass, without dropout, as an ONNX model that computes in `dtype`. Its inputs and outputs
+/// have the layer's names, and the dynamic sizes "batch", "tokens" and "keys". `values_of` gives a parameter, on any
+/// device and in any floating type. An InputError tells of what has no form in ONNX, and then nothing is written.
+void export_layer(const layers::Layer& layer, std::string_view kind, DType dtype,
+                  const std::function<Tensor(const layers::Parameter&)>& values_of, const std::filesystem::path& path);
+
+}  // namespace upslope::onnx
