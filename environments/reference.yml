@@ -1,4 +1,4 @@
-# The peer: it defines the right answer, and the speed to beat on a CPU.
+# The peer: it defines the right answer, and the speed to beat on a CPU. The Python package is built and tested here too.
 channels:
   - conda-forge
 dependencies:
@@ -13,4 +13,7 @@ dependencies:
       - gguf==0.19.0
       - peft==0.22.0
       - protobuf
+      - nanobind==3.1.0
+      - pytest
+      - scikit-build-core
       - sentencepiece

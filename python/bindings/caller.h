@@ -1,0 +1,85 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "module.h"
+#include "upslope/core/device.h"
+
+namespace upslope::python {
+
+/// Where a call's tensors are, and where it computes.
+struct Origin {
+  /// Of a PyTorch tensor, or of anything with __dlpack__. The host's go to the device that compute_on() names.
+  static Origin of(nb::handle tensor, std::string_view op);
+
+  nb::object torch_device;  // null for other libraries
+  int dlpack_device;        // for those, its type
+  Device* device;
+  bool is_host;
+  bool copies;  // the tensors are the host's, and the device is another
+};
+
+/// One call from Python. While it lives, this thread's work goes on the caller's stream, and under PyTorch new tensors
+/// come from its allocator. All but run()'s work needs the GIL.
+///
+///   Caller caller("scale", x);
+///   const Tensor in = caller.read(x), out = caller.update(y);
+///   caller.run([&] { copy(2 * in, out); });
+class Caller {
+ public:
+  /// `op` opens each error's message, and must outlive this.
+  Caller(std::string_view op, Origin origin);
+  Caller(std::string_view op, nb::handle any_tensor) : Caller(op, Origin::of(any_tensor, op)) {}
+  Caller(const Caller&) = delete;
+  Caller& operator=(const Caller&) = delete;
+  ~Caller();
+
+  const Origin& origin() const { return origin_; }
+  Device& device() const { return *origin_.device; }
+
+  /// A view of the caller's memory, which it keeps alive. None is absent, bool is u8, and int64 is the int32 view of
+  /// its low words, with doubled strides.
+  Tensor read(nb::handle tensor);
+  /// The same, for one that run() writes to. An int64's high words are left as they are.
+  Tensor update(nb::handle tensor);
+
+  /// Does the work without the GIL. On return, what it updated has reached the caller's tensors or stream.
+  void run(const std::function<void()>& work);
+
+  /// As PyTorch's tensor under PyTorch, else as NumPy's on the host (where bf16 becomes fp32), and else as an object
+  /// with __dlpack__. Absent is None.
+  nb::object result(const Tensor& tensor);
+  nb::tuple results(const Tensors& tensors);
+
+ private:
+  struct Known {
+    Tensor tensor;
+    nb::object object;
+    bool has_same_type;
+  };
+  struct Update {
+    Tensor computed;
+    Tensor host;
+  };
+
+  Tensor view_of(nb::handle tensor, bool is_written);
+  nb::object torch_result(const Tensor& tensor);
+  nb::object array_result(const Tensor& tensor) const;
+
+  std::string_view op_;
+  Origin origin_;
+  nb::object restore_device_;
+  std::optional<StreamScope> stream_;
+  std::unique_ptr<Lender> lender_;
+  std::vector<Known> known_;  // PyTorch's tensors that came or went
+  std::vector<Update> updates_;
+};
+
+/// The device of that name, opened once.
+Device& device_named(const std::string& name);
+
+/// Keeps an object alive, and lets go of it from any thread.
+std::shared_ptr<const void> hold(nb::object object);
+
+}  // namespace upslope::python

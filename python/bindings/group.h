@@ -1,0 +1,34 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "upslope/core/communicator.h"
+#include "upslope/parallel/host_group.h"
+
+namespace upslope::python {
+
+/// upslope.Group: some ranks, before it is known which devices they use. One lasts as long as the process, so a binding
+/// takes a Group* (with nb::arg().none(), if None is allowed) and may keep it. In Python, upslope._groups.as_group turns
+/// a torch.distributed group into one.
+class Group {
+ public:
+  /// This process alone.
+  Group() = default;
+  explicit Group(HostGroup ranks) : ranks_(std::move(ranks)) {}
+
+  int rank() const { return ranks_ ? ranks_->rank() : 0; }
+  int size() const { return ranks_ ? ranks_->size() : 1; }
+
+  /// The first call for a device connects the ranks, so all must make it, and without the GIL. Tensors go over the
+  /// platform's collectives where each rank has a card of its own, and else through the host.
+  Communicator& on(Device& device);
+  /// The ranks that name the same `colour`. All make this call.
+  Group* split(int colour);
+
+ private:
+  std::optional<HostGroup> ranks_;
+  std::map<const Device*, std::unique_ptr<Communicator>> communicators_;
+};
+
+}  // namespace upslope::python

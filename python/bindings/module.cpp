@@ -1,0 +1,54 @@
+#include "module.h"
+
+#include <nanobind/stl/string.h>
+
+#include <utility>
+
+#include "upslope/core/build_id.h"
+#include "upslope/core/interrupt.h"
+#include "upslope/core/platform.h"
+
+namespace upslope::python {
+namespace {
+
+const Bindings* last_bindings = nullptr;
+
+/// A message may quote a user's bytes, which need not be UTF-8.
+void raise_as(PyObject* type, const std::string_view message) {
+  const nb::object text = nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
+  PyErr_SetObject(type, text.ptr());
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const InputError& error) {
+    raise_as(PyExc_ValueError, error.what());
+  } catch (const ArgumentError& error) {
+    raise_as(PyExc_ValueError, error.what());
+  } catch (const OutOfMemory& error) {
+    raise_as(PyExc_MemoryError, error.what());
+  } catch (const Interrupted&) {
+    PyErr_SetNone(PyExc_KeyboardInterrupt);
+  } catch (const Error& error) {
+    raise_as(PyExc_RuntimeError, error.what());
+  }
+}
+
+}  // namespace
+
+Bindings::Bindings(Add add) noexcept : add_(add), next_(std::exchange(last_bindings, this)) {}
+
+void Bindings::add_all(nb::module_& module) {
+  for (const Bindings* bindings = last_bindings; bindings != nullptr; bindings = bindings->next_) bindings->add_(module);
+}
+
+}  // namespace upslope::python
+
+NB_MODULE(_core, module) {  // NOLINT(readability-identifier-naming,performance-unnecessary-value-param)
+  nanobind::set_leak_warnings(false);  // groups and devices last as long as the process
+  nanobind::register_exception_translator(upslope::python::translate);
+  module.attr("version") = UPSLOPE_VERSION;
+  module.def("install_root", [] { return upslope::install_root().string(); });
+  upslope::python::Bindings::add_all(module);
+}

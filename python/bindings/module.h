@@ -1,0 +1,51 @@
+#pragma once
+
+// Each file here adds one subject to the private module upslope._core, which the package's Python files wrap:
+//
+//   const Bindings norm_bindings([](nb::module_& module) {
+//     module.def("rms_norm", [](float epsilon) {
+//       return Function{"rms_norm", [=](const Tensors& in) { return Tensors{rms_norm(in.at(0), in.at(1), epsilon)}; }};
+//     });
+//   });
+//
+//   (y,) = call(_core.rms_norm(1e-6), x, weight)  # upslope.torch._autograd.call, which has gradients
+//
+// InputError and ArgumentError reach Python as ValueError, OutOfMemory as MemoryError, Interrupted as
+// KeyboardInterrupt, and the rest as RuntimeError.
+
+#include <nanobind/nanobind.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "upslope/core/tensor.h"
+
+namespace upslope::python {
+
+namespace nb = nanobind;
+
+/// A static one adds to the module as that is imported. Their order is not fixed.
+class Bindings {
+ public:
+  using Add = void (*)(nb::module_&);
+
+  explicit Bindings(Add add) noexcept;
+  static void add_all(nb::module_& module);
+
+ private:
+  Add add_;
+  const Bindings* next_;
+};
+
+/// None is an absent tensor, both ways.
+using Tensors = std::vector<Tensor>;
+
+/// Ops on tensors, which it does not write to. The body runs without the GIL, and under a tape if gradients are wanted.
+/// It is kept until the backward has run. Calling it from Python gives a tuple, with no gradients.
+struct Function {
+  std::string name;  // for errors
+  std::function<Tensors(const Tensors&)> body;
+};
+
+}  // namespace upslope::python

@@ -1,0 +1,16 @@
+"""Diffusion transformers, training layers and mixtures of experts, on CPUs, NVIDIA GPUs and Ascend NPUs.
+
+Nothing here needs PyTorch. Its modules and optimisers are in `upslope.torch`.
+"""
+
+from upslope._core import Group
+from upslope._core import version as __version__
+from upslope._devices import compute_on
+from upslope._groups import world
+
+__all__ = [
+    "Group",
+    "__version__",
+    "compute_on",
+    "world",
+]

@@ -1,0 +1,99 @@
+#include "upslope/ops/divergences.h"
+
+#include <cmath>
+
+#include "upslope/core/copy.h"
+#include "upslope/core/dispatch.h"
+#include "upslope/ops/checks.h"
+#include "upslope/ops/elementwise.h"
+#include "upslope/ops/reduce.h"
+
+namespace upslope {
+namespace {
+
+/// In fp32, with -inf raised to a finite number, so that a probability of 0 adds 0.
+Tensor finite_logs(const Tensor& x) { return clamp(cast(x, DType::f32), -1e30F, INFINITY); }
+
+/// log(q / m) and log(p / m), each times its share of m.
+std::array<Tensor, 2> js_terms(const Tensor& log_q, const Tensor& log_p, float beta) {
+  const Tensor q = finite_logs(log_q);
+  const Tensor p = finite_logs(log_p);
+  // Both are taken against the larger of the two, so that m does not vanish where they are small.
+  const Tensor q_below = clamp(q - p, -INFINITY, 0);
+  const Tensor p_below = clamp(p - q, -INFINITY, 0);
+  const Tensor log_m = log((beta * exp(p_below)) + ((1 - beta) * exp(q_below)));
+  return {(1 - beta) * exp(q) * (q_below - log_m), beta * exp(p) * (p_below - log_m)};
+}
+
+}  // namespace
+
+namespace op {
+
+// As ops, these keep only their inputs for the backward. No platform has a kernel for them.
+
+struct KlDivergence : KlOptions {
+  static constexpr std::string_view name = "kl_divergence";
+  using Tensors = Arity<2>;
+};
+
+static Spec infer(const KlDivergence& op, const Tensor& log_q, const Tensor& target) {
+  require_floating("the input", log_q);
+  require_shape("the target", target, log_q.shape(), log_q);
+  return {op.sums_rows ? log_q.shape().with(-1, 1) : log_q.shape(), DType::f32};
+}
+
+/// The target p, and log(p / q).
+static std::array<Tensor, 2> kl_factors(const KlDivergence& op, const Tensor& log_q, const Tensor& target) {
+  const Tensor given = op.target_is_log ? finite_logs(target) : cast(target, DType::f32);
+  const Tensor log_p = op.target_is_log ? given : finite_logs(log(clamp(given, op.epsilon, INFINITY)));
+  return {op.target_is_log ? exp(given) : given, log_p - finite_logs(log_q)};
+}
+
+static Tensor compose(const KlDivergence& op, const Tensor& log_q, const Tensor& target) {
+  const auto [p, log_ratio] = kl_factors(op, log_q, target);
+  return op.sums_rows ? row_sum(p * log_ratio) : p * log_ratio;
+}
+
+static void backward(const KlDivergence& op, Flow& flow) {
+  const auto [p, log_ratio] = kl_factors(op, flow.input(0), flow.input(1));
+  if (flow.wants(0)) flow.give(0, (-1.0F * flow.gradient()) * p);
+  if (!flow.wants(1)) return;
+  flow.give(1, flow.gradient() * (op.target_is_log ? p * (log_ratio + 1) : log_ratio + above(p, op.epsilon)));
+}
+
+struct JsDivergence {
+  static constexpr std::string_view name = "js_divergence";
+  using Tensors = Arity<2>;
+  float beta;
+};
+
+static Spec infer(const JsDivergence& op, const Tensor& log_q, const Tensor& log_p) {
+  require(op.beta > 0 && op.beta < 1, "beta is {}, but must be from 0 to 1", op.beta);
+  return infer(KlDivergence(), log_q, log_p);
+}
+
+static Tensor compose(const JsDivergence& op, const Tensor& log_q, const Tensor& log_p) {
+  const auto [of_q, of_p] = js_terms(log_q, log_p, op.beta);
+  return row_sum(of_q + of_p);
+}
+
+// Each term happens to be the derivative by its own input.
+static void backward(const JsDivergence& op, Flow& flow) {
+  const std::array<Tensor, 2> terms = js_terms(flow.input(0), flow.input(1), op.beta);
+  for (size_t i = 0; i < terms.size(); ++i) {
+    if (flow.wants(i)) flow.give(i, flow.gradient() * terms[i]);
+  }
+}
+
+}  // namespace op
+
+Tensor kl_divergence(const Tensor& log_q, const Tensor& target, const KlOptions& options) {
+  return dispatch(op::KlDivergence{options}, log_q, target);
+}
+
+Tensor js_divergence(const Tensor& log_q, const Tensor& log_p, float beta) {
+  if (beta != 0 && beta != 1) return dispatch(op::JsDivergence{beta}, log_q, log_p);
+  return kl_divergence(beta == 0 ? log_q : log_p, beta == 0 ? log_p : log_q, {.target_is_log = true});
+}
+
+}  // namespace upslope
