@@ -10,6 +10,7 @@ void add_norm_kernels(KernelTable& table);
 void add_product_kernels(KernelTable& table);
 void add_attention_kernels(KernelTable& table);
 void add_block_choice_kernels(KernelTable& table);
+void add_expert_kernels(KernelTable& table);
 void add_quantized_kernels(KernelTable& table);
 
 }  // namespace upslope::cpu

@@ -62,6 +62,7 @@ class CpuDevice final : public Device {
     add_product_kernels(kernels_);
     add_attention_kernels(kernels_);
     add_block_choice_kernels(kernels_);
+    add_expert_kernels(kernels_);
     add_quantized_kernels(kernels_);
   }
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 
+#include "cuda/experts.h"
 #include "cuda/kernels.h"
 #include "cuda/nccl_group.h"
 #include "cuda/runtime.h"
@@ -86,6 +87,7 @@ class CudaDevice final : public Device {
     add_cublas_kernels(portable_);
     add_cudnn_kernels(portable_);
     add_block_choice_kernels(portable_);
+    add_expert_kernels(portable_);
     const cudaDeviceProp properties = properties_of(index);
     add_quantized_kernels(portable_, std::pair(properties.major, properties.minor) >= std::pair(8, 9));
     if (uses_hopper_kernels(properties)) add_hopper_kernels(tuned_);

@@ -1,0 +1,169 @@
+// The register tile under int8 products, whose sums are exact. Highway compiles it again for each instruction set.
+//
+// Without VNNI the quickest instruction multiplies unsigned by signed bytes and adds each two products in 16 bits,
+// where they can saturate; oneDNN lets them. We make the weights unsigned, and split the few quads of activations that
+// could saturate into two halves, of which the second is multiplied on its own.
+#if defined(UPSLOPE_CPU_BYTE_TILES_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UPSLOPE_CPU_BYTE_TILES_H
+#undef UPSLOPE_CPU_BYTE_TILES_H
+#else
+#define UPSLOPE_CPU_BYTE_TILES_H
+#endif
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <span>
+
+#include "cpu/runs.h"
+#include "cpu/tiles.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace upslope::cpu::HWY_NAMESPACE {
+
+constexpr int64_t task_columns = 256;
+constexpr int64_t quad = 4;       // the neighbours that share a lane
+constexpr int64_t quad_rows = 4;  // of a register tile, which needs more temporaries than one of floats
+constexpr int16_t lift = 128;     // makes a weight unsigned
+constexpr uint32_t lifted_quad = 0x80808080U;
+
+using Ints = hn::Vec<decltype(ints)>;
+constexpr hn::Repartition<int16_t, Floats> shorts;
+constexpr hn::Repartition<int8_t, Floats> signed_bytes;
+constexpr hn::Repartition<uint8_t, Floats> unsigned_bytes;
+
+/// The largest magnitude. As bits, a NaN is above them all.
+inline float peak_of(const float* x, int64_t n) {
+  auto peaks = hn::Zero(ints);
+  for (int64_t i = 0; i < n; i += lanes) {
+    peaks = hn::Max(peaks, hn::BitCast(ints, hn::Abs(hn::LoadN(floats, x + i, n - i))));
+  }
+  return std::bit_cast<float>(hn::ReduceMax(ints, peaks));
+}
+
+HWY_INLINE int32_t quad_at(const int8_t* values) {
+  int32_t word = 0;
+  std::memcpy(&word, values, quad);
+  return word;
+}
+
+HWY_INLINE auto pair_products(Ints weights, Ints x) {
+  return hn::SatWidenMulPairwiseAdd(shorts, hn::BitCast(unsigned_bytes, weights), hn::BitCast(signed_bytes, x));
+}
+
+HWY_INLINE Ints quad_products(Ints weights, Ints x) {
+  return hn::WidenMulPairwiseAdd(ints, pair_products(weights, x), hn::Set(shorts, 1));
+}
+
+/// Rows of activations as quads whose pairs add up to 128 at most, which cannot saturate.
+class SafeRows {
+ public:
+  explicit SafeRows(const Tensor& x)
+      : x_(x),
+        stride_(round_up(x.size(1) / quad, lanes)),
+        quads_({{x.size(0), stride_}, DType::i32}, x.device()),
+        halved_(quads_.spec(), x.device()),
+        notes_({{x.size(0), 2}, DType::i32}, x.device()) {
+    parallel_for(x.device(), x.size(0), x.size(1), 0, [&](int64_t row, float* /*scratch*/) HWY_ATTR { prepare(row); });
+  }
+
+  const int32_t* quads(int64_t row) const { return quads_.data<int32_t>() + (row * stride_); }
+
+  /// Adds the row's second halves times the panel to its sums, and takes the weights' lift out of them.
+  void complete(int64_t row, const int32_t* panel, int32_t* sums) const {
+    const Notes& notes = notes_.data<Notes>()[row];
+    const int32_t* halved = halved_.data<int32_t>() + (row * stride_);
+    const int32_t* firsts = quads(row);
+    const int8_t* values = values_of(row);
+    Ints totals[panel_vectors];  // NOLINT(modernize-avoid-c-arrays): std::array drops the vector's attributes
+    HWY_UNROLL(4)
+    for (int64_t i = 0; i < panel_vectors; ++i) {
+      totals[i] = hn::Sub(hn::LoadU(ints, sums + (i * lanes)), hn::Mul(hn::Set(ints, notes.sum), hn::Set(ints, lift)));
+    }
+    for (const int64_t at : std::span(halved, notes.halved)) {
+      const auto second = hn::Sub(hn::BitCast(signed_bytes, hn::Set(ints, quad_at(values + (at * quad)))),
+                                  hn::BitCast(signed_bytes, hn::Set(ints, firsts[at])));
+      HWY_UNROLL(4)
+      for (int64_t i = 0; i < panel_vectors; ++i) {
+        const Ints weights = hn::LoadU(ints, panel + (at * panel_width) + (i * lanes));
+        totals[i] = hn::Add(totals[i], quad_products(weights, hn::BitCast(ints, second)));
+      }
+    }
+    HWY_UNROLL(4)
+    for (int64_t i = 0; i < panel_vectors; ++i) hn::StoreU(totals[i], ints, sums + (i * lanes));
+  }
+
+ private:
+  struct Notes {
+    int32_t sum;
+    int32_t halved;
+  };
+
+  const int8_t* values_of(int64_t row) const { return x_.data<int8_t>() + (row * x_stride_); }
+
+  void prepare(int64_t row) const {
+    const Ints ones = hn::BitCast(ints, hn::Set(unsigned_bytes, 1));
+    int32_t* halved = halved_.data<int32_t>() + (row * stride_);
+    int32_t* safe = quads_.data<int32_t>() + (row * stride_);
+    const int64_t width = x_.size(1);
+    Ints sums = hn::Zero(ints);
+    size_t count = 0;
+    for (int64_t at = 0; at < stride_; at += lanes) {
+      const auto values = hn::LoadN(signed_bytes, values_of(row) + (at * quad), width - (at * quad));
+      const Ints whole = hn::BitCast(ints, values);
+      const auto is_large = hn::Gt(hn::Abs(pair_products(ones, whole)), hn::Set(shorts, lift));
+      const auto is_halved = hn::Ne(hn::BitCast(ints, hn::VecFromMask(shorts, is_large)), hn::Zero(ints));
+      hn::StoreU(hn::IfThenElse(is_halved, hn::BitCast(ints, hn::ShiftRight<1>(values)), whole), ints, safe + at);
+      count += hn::CompressStore(hn::Iota(ints, at), is_halved, ints, halved + count);
+      sums = hn::Add(sums, quad_products(ones, whole));
+    }
+    notes_.data<Notes>()[row] = {hn::ReduceSum(ints, sums), static_cast<int32_t>(count)};
+  }
+
+  Tensor x_;
+  int64_t x_stride_ = x_.stride(0);
+  int64_t stride_;
+  Tensor quads_;
+  Tensor halved_;  // each row's list
+  Tensor notes_;
+};
+
+/// Writes quad_rows of sums, task_columns apart.
+inline HWY_NOINLINE void multiply_quads(std::array<const int32_t*, quad_rows> rows, const int32_t* panel, int64_t depth,
+                                 int32_t* sums) {
+  Ints totals[quad_rows * panel_vectors];  // NOLINT(modernize-avoid-c-arrays): as above
+  HWY_UNROLL(16)
+  for (Ints& total : totals) total = hn::Zero(ints);
+  for (int64_t i = 0; i < depth; ++i, panel += panel_width) {
+    HWY_UNROLL(16)
+    for (int64_t at = 0; at < quad_rows * panel_vectors; ++at) {
+      const Ints weights = hn::LoadU(ints, panel + (at % panel_vectors * lanes));
+      totals[at] = hn::Add(totals[at], quad_products(weights, hn::Set(ints, rows[at / panel_vectors][i])));
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+      asm volatile("" : "+v"(totals[at].raw));  // or GCC makes all the products first, and spills
+#endif
+    }
+  }
+  HWY_UNROLL(16)
+  for (int64_t at = 0; at < quad_rows * panel_vectors; ++at) {
+    hn::StoreU(totals[at], ints, sums + (at / panel_vectors * task_columns) + (at % panel_vectors * lanes));
+  }
+}
+
+/// Some rows times a panel of lifted quads [depth, panel_width]. The rows of `sums` are task_columns apart, and there
+/// is room for whole tiles of them.
+inline void multiply_rows(const SafeRows& safe, int64_t first_row, int64_t rows, const int32_t* panel, int64_t depth,
+                          int32_t* sums) {
+  const auto row_at = [&](int64_t row) { return safe.quads(first_row + std::min(row, rows - 1)); };
+  for (int64_t row = 0; row < rows; row += quad_rows) {
+    multiply_quads({row_at(row), row_at(row + 1), row_at(row + 2), row_at(row + 3)}, panel, depth,
+                   sums + (row * task_columns));
+  }
+  for (int64_t row = 0; row < rows; ++row) safe.complete(first_row + row, panel, sums + (row * task_columns));
+}
+
+}  // namespace upslope::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
