@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
+struct aclTensorList;  // NOLINT(readability-identifier-naming)
 struct aclTensor;      // NOLINT(readability-identifier-naming)
 struct aclScalar;      // NOLINT(readability-identifier-naming)
 struct aclIntArray;    // NOLINT(readability-identifier-naming)
@@ -55,6 +56,7 @@ UPSLOPE_CONSTANT(i8, ACL_INT8, 2);
 UPSLOPE_CONSTANT(u8, ACL_UINT8, 4);
 UPSLOPE_CONSTANT(bf16, ACL_BF16, 27);
 UPSLOPE_CONSTANT(any_axes, ACL_FORMAT_ND, 2);
+UPSLOPE_CONSTANT(fractal, ACL_FORMAT_FRACTAL_NZ, 29);
 UPSLOPE_CONSTANT(volume_axes, ACL_FORMAT_NCDHW, 30);
 UPSLOPE_CONSTANT(to_device, ACL_MEMCPY_HOST_TO_DEVICE, 1);
 UPSLOPE_CONSTANT(to_host, ACL_MEMCPY_DEVICE_TO_HOST, 2);
@@ -129,6 +131,8 @@ UPSLOPE_FUNCTION(aclDestroyBoolArray, Status(const aclBoolArray*));
 UPSLOPE_FUNCTION(aclDestroyTensor, Status(const aclTensor*));
 UPSLOPE_FUNCTION(aclDestroyScalar, Status(const aclScalar*));
 UPSLOPE_FUNCTION(aclDestroyIntArray, Status(const aclIntArray*));
+UPSLOPE_FUNCTION(aclCreateTensorList, aclTensorList*(const aclTensor* const*, uint64_t));
+UPSLOPE_FUNCTION(aclDestroyTensorList, Status(const aclTensorList*));  // and its tensors
 
 // Those that queue work end in the group and the stream.
 UPSLOPE_FUNCTION(HcclGetRootInfo, Status(RootInfo*));
@@ -144,6 +148,7 @@ UPSLOPE_FUNCTION(HcclBatchSendRecv, Status(SendOrReceive*, uint32_t count, Handl
 
 using In = const aclTensor*;
 using Out = aclTensor*;
+using List = const aclTensorList*;
 using Scalar = const aclScalar*;
 using Ints = const aclIntArray*;
 using Bools = const aclBoolArray*;
@@ -178,6 +183,9 @@ UPSLOPE_OPERATOR(aclnnMm, In, In, Out, CubeMath);
 UPSLOPE_OPERATOR(aclnnAddmm, In, In, In, Scalar, Scalar, Out, CubeMath);
 UPSLOPE_OPERATOR(aclnnBatchMatMul, In, In, Out, CubeMath);
 UPSLOPE_OPERATOR(aclnnDynamicQuant, In, In, Out, Out);
+UPSLOPE_OPERATOR(aclnnGroupedMatmulV4, List, List, List, List, List, List, List, List, In, List, List, List, int64_t,
+                 int64_t, int64_t, int64_t, List, List, List);
+UPSLOPE_OPERATOR(aclnnMoeTokenUnpermute, In, In, In, bool, Ints, Out);
 UPSLOPE_OPERATOR(aclnnQuantMatmulV4, In, In, In, In, In, In, bool, bool, Out);
 UPSLOPE_OPERATOR(aclnnConvolution, In, In, In, Ints, Ints, Ints, bool, Ints, int64_t, Out, CubeMath);
 UPSLOPE_OPERATOR(aclnnLayerNorm, In, Ints, In, In, double, Out, Out, Out);

@@ -39,6 +39,27 @@ Argument<cann::Out>::Argument(const Longs& longs) {
       cann::aclDestroyTensor);
 }
 
+Argument<cann::Out>::Argument(const Fractal& fractal) {
+  tensor_ = fractal.stored;
+  own(need(cann::aclCreateTensor)(fractal.shape.begin(), fractal.shape.rank(), type_of(tensor_.dtype()),
+                                  contiguous_strides(fractal.shape).begin(), 0, cann::fractal, tensor_.shape().begin(),
+                                  tensor_.rank(), tensor_.data()),
+      cann::aclDestroyTensor);
+}
+
+Argument<cann::List>::Argument(std::vector<Argument<cann::In>> tensors) {
+  std::vector<cann::In> descriptors(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) descriptors[i] = tensors[i].get();
+  own(need(cann::aclCreateTensorList)(descriptors.data(), descriptors.size()), cann::aclDestroyTensorList);
+  for (Argument<cann::In>& tensor : tensors) tensor.release();
+}
+
+Argument<cann::List>::Argument(Argument<cann::In> tensor) {
+  const cann::In descriptor = tensor.get();
+  own(need(cann::aclCreateTensorList)(&descriptor, 1), cann::aclDestroyTensorList);
+  tensor.release();
+}
+
 Argument<cann::Scalar>::Argument(float value) {
   own(need(cann::aclCreateScalar)(&value, cann::f32), cann::aclDestroyScalar);
 }

@@ -22,6 +22,12 @@ struct Longs {
   Tensor halves;
 };
 
+/// Contiguous matrices in FRACTAL_NZ, and the shape that they stand for.
+struct Fractal {
+  Tensor stored;
+  Shape shape;
+};
+
 /// One argument as the C interface takes it. It lasts until the operator is queued.
 template <class Parameter>
 class Argument {
@@ -38,6 +44,7 @@ template <class Descriptor>
 class OwnedArgument {
  public:
   Descriptor* get() const { return descriptor_.get(); }
+  Descriptor* release() { return descriptor_.release(); }
   Device* device() const { return tensor_ ? &tensor_.device() : nullptr; }
 
  protected:
@@ -59,6 +66,7 @@ class Argument<cann::Out> : public OwnedArgument<aclTensor> {
   Argument(const Tensor& tensor = {}) : Argument(tensor, cann::any_axes) {}
   Argument(const Volume& volume) : Argument(volume.channels_last.permute({0, 4, 1, 2, 3}), cann::volume_axes) {}
   Argument(const Longs& longs);
+  Argument(const Fractal& fractal);
 
  private:
   Argument(const Tensor& tensor, Enum format);
@@ -68,6 +76,15 @@ template <>
 class Argument<cann::In> : public Argument<cann::Out> {
  public:
   using Argument<cann::Out>::Argument;
+};
+
+/// Of tensors that the caller keeps alive.
+template <>
+class Argument<cann::List> : public OwnedArgument<aclTensorList> {
+ public:
+  Argument() = default;
+  Argument(std::vector<Argument<cann::In>> tensors);
+  Argument(Argument<cann::In> tensor);
 };
 
 template <>

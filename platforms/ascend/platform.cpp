@@ -70,6 +70,7 @@ struct Kernels {
     add_attention_kernels({&table, &composed});
     add_training_kernels({&table, &composed});
     add_elementwise_kernels(table);
+    add_expert_kernels(table);
     add_product_kernels(table);
     add_lossy_kernels(table);
   }

@@ -13,9 +13,9 @@ cann_objects(runtime runtime/copies.cpp runtime/events.cpp runtime/memory.cpp ru
   runtime/state.cpp runtime/stream.cpp)
 cann_objects(base base/arithmetic.cpp base/call.cpp base/descriptors.cpp base/view.cpp)
 cann_objects(math operators/elementwise.cpp operators/reductions.cpp operators/sort.cpp)
-cann_objects(nn operators/activations.cpp operators/adam.cpp operators/convolution.cpp operators/embedding.cpp operators/matmul.cpp
-  operators/norms.cpp operators/quantized.cpp)
-cann_objects(transformer operators/attention.cpp operators/attention_mask.cpp)
+cann_objects(nn operators/activations.cpp operators/adam.cpp operators/convolution.cpp operators/embedding.cpp
+  operators/matmul.cpp operators/norms.cpp operators/quantized.cpp)
+cann_objects(transformer operators/attention.cpp operators/attention_mask.cpp operators/experts.cpp)
 cann_objects(hccl hccl/calls.cpp hccl/deadlock.cpp hccl/group.cpp hccl/leg.cpp hccl/schedule.cpp hccl/sockets.cpp)
 cann_objects(later_nn operators/ada_layer_norm.cpp)
 cann_objects(later_transformer operators/rotary.cpp)
@@ -54,8 +54,8 @@ cann_library(cann_emulator opapi_nn cann_nn cann_later_nn ${below})
 cann_library(cann_emulator opapi_transformer cann_transformer cann_later_transformer ${below})
 cann_library(cann_emulator_8 opapi cann_math cann_nn cann_transformer cann_emulator_8_nnopbase cann_emulator_8_ascendcl)
 
-add_executable(cann_emulator_tests capture_test.cpp hccl_test.cpp limits_test.cpp rules_test.cpp training_test.cpp
-  values_test.cpp)
+add_executable(cann_emulator_tests capture_test.cpp experts_test.cpp hccl_test.cpp limits_test.cpp rules_test.cpp
+  training_test.cpp values_test.cpp)
 upslope_compile_by_folder(cann_emulator_tests)
 target_include_directories(cann_emulator_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(cann_emulator_tests PRIVATE -O0)

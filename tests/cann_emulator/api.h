@@ -11,6 +11,7 @@ using aclrtStream = void*;
 using aclrtEvent = void*;
 using aclmdlRI = void*;
 struct aclTensor;
+struct aclTensorList;
 struct aclScalar;
 struct aclIntArray;
 struct aclBoolArray;
@@ -100,6 +101,8 @@ aclnnStatus aclDestroyBoolArray(const aclBoolArray* array);
 aclnnStatus aclDestroyTensor(const aclTensor* tensor);
 aclnnStatus aclDestroyScalar(const aclScalar* scalar);
 aclnnStatus aclDestroyIntArray(const aclIntArray* array);
+aclTensorList* aclCreateTensorList(const aclTensor* const* tensors, uint64_t count);
+aclnnStatus aclDestroyTensorList(const aclTensorList* list);
 
 // Declares an operator's two phases, given the parameters that are its own.
 #define CANN_OPERATOR(name, ...)                                                             \
@@ -142,6 +145,14 @@ CANN_OPERATOR(aclnnAddmm, const aclTensor* self, const aclTensor* mat1, const ac
 CANN_OPERATOR(aclnnBatchMatMul, const aclTensor* self, const aclTensor* mat2, aclTensor* out, int8_t math);
 CANN_OPERATOR(aclnnDynamicQuant, const aclTensor* input, const aclTensor* smoothing, const aclTensor* out,
               const aclTensor* scale);
+CANN_OPERATOR(aclnnGroupedMatmulV4, const aclTensorList* x, const aclTensorList* weight, const aclTensorList* bias,
+              const aclTensorList* scale, const aclTensorList* offset, const aclTensorList* antiquant_scale,
+              const aclTensorList* antiquant_offset, const aclTensorList* token_scale, const aclTensor* group_list,
+              const aclTensorList* activation_input, const aclTensorList* activation_scale,
+              const aclTensorList* activation_offset, int64_t split_item, int64_t group_type, int64_t group_list_type,
+              int64_t activation, aclTensorList* out, aclTensorList* features, aclTensorList* out_scale);
+CANN_OPERATOR(aclnnMoeTokenUnpermute, const aclTensor* tokens, const aclTensor* indices, const aclTensor* probs,
+              bool padded, const aclIntArray* restore_shape, aclTensor* out);
 CANN_OPERATOR(aclnnQuantMatmulV4, const aclTensor* x1, const aclTensor* x2, const aclTensor* scale,
               const aclTensor* offset, const aclTensor* token_scale, const aclTensor* bias, bool transpose_x1,
               bool transpose_x2, const aclTensor* out);

@@ -57,6 +57,7 @@ void check_type(const View& view, Types types) {
 
 // The pages list ND alone. The vendor's PyTorch port also tags plain tensors by their rank, so that must work too.
 void check_format(const View& view, const Rule& rule) {
+  if (rule.fractal && view.format == ACL_FORMAT_FRACTAL_NZ) return;
   const bool ncdhw = view.format == ACL_FORMAT_NCDHW && view.rank() == 5;
   const bool plain = view.format == ACL_FORMAT_ND || (view.format == ACL_FORMAT_NCL && view.rank() == 3) ||
                      (view.format == ACL_FORMAT_NCHW && view.rank() == 4);
@@ -145,6 +146,11 @@ View Call::output(std::string_view name, const aclTensor* tensor, const Shape& s
   View view = target(name, tensor, rule);
   check_shape(view, shape);
   return view;
+}
+
+std::vector<const aclTensor*> Call::list(std::string_view name, const aclTensorList* handle) {
+  note(name, handle);
+  return find<TensorList>(handle, name)->tensors;
 }
 
 Scalar Call::scalar(std::string_view name, const aclScalar* handle) {

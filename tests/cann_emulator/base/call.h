@@ -6,6 +6,13 @@
 
 namespace cann_emulator {
 
+struct TensorList {
+  static constexpr std::string_view kind = "tensor list";
+  static constexpr int invalid = code::bad_argument;
+
+  std::vector<const aclTensor*> tensors;
+};
+
 struct Scalar {
   static constexpr std::string_view kind = "scalar";
   static constexpr int invalid = code::bad_argument;
@@ -47,6 +54,7 @@ struct Rule {
   /// Whether an output may be this very input: so only where each element is read before its place is written.
   bool in_place = true;
   bool ncdhw = false;
+  bool fractal = false;  // allows FRACTAL_NZ too
 };
 
 template <class... Parts>
@@ -59,6 +67,7 @@ class Call {
  public:
   View input(std::string_view name, const aclTensor* tensor, const Rule& rule = {});
   View output(std::string_view name, const aclTensor* tensor, const Shape& shape, const Rule& rule = {});
+  std::vector<const aclTensor*> list(std::string_view name, const aclTensorList* handle);
   /// An output of any shape.
   View target(std::string_view name, const aclTensor* tensor, const Rule& rule);
   Scalar scalar(std::string_view name, const aclScalar* handle);

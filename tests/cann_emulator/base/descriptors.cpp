@@ -96,11 +96,28 @@ aclTensor* aclCreateTensor(const int64_t* shape, uint64_t rank, aclDataType type
     view.shape = copy_of(shape, rank);
     view.strides = strides ? copy_of(strides, rank) : contiguous_strides(view.shape);
     view.offset = offset;
-    view.storage_count = product(copy_of(storage_shape, storage_rank));
+    view.storage_shape = copy_of(storage_shape, storage_rank);
+    view.storage_count = product(view.storage_shape);
     view.type = type;
     view.format = format;
     view.data = data;
     return view;
+  });
+}
+
+aclTensorList* aclCreateTensorList(const aclTensor* const* tensors, uint64_t count) {
+  return describe_with<aclTensorList>("aclCreateTensorList", [&] {
+    require(tensors != nullptr || count == 0, code::null_argument, "value is null");
+    return TensorList{{tensors, tensors + count}};
+  });
+}
+
+// The list owns its tensors.
+aclnnStatus aclDestroyTensorList(const aclTensorList* list) {
+  return guarded("aclDestroyTensorList", [&] {
+    if (!list) return;
+    const auto destroyed = destroy<TensorList>(list);
+    for (const aclTensor* tensor : destroyed->tensors) destroy<View>(tensor);
   });
 }
 

@@ -13,6 +13,7 @@ struct View {
   Shape strides;
   int64_t offset = 0;
   int64_t storage_count = 0;
+  Shape storage_shape;
   aclDataType type = ACL_FLOAT;
   aclFormat format = ACL_FORMAT_ND;
   const void* data = nullptr;

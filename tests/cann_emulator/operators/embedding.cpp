@@ -6,7 +6,7 @@ aclnnStatus aclnnEmbeddingGetWorkspaceSize(const aclTensor* weight, const aclTen
                                            uint64_t* size, aclOpExecutor** executor) {
   return prepare("aclnnEmbedding", size, executor, [&](Call& call) -> Work {
     const View table =
-        call.input("weight", weight, {.types = numbers, .min_rank = 2, .max_rank = 2, .in_place = false});
+        call.input("weight", weight, {.types = numbers | bytes, .min_rank = 2, .max_rank = 2, .in_place = false});
     const View ids = call.input("indices", indices, {.types = integers, .in_place = false});
     Shape shape = ids.shape;
     shape.push_back(table.shape[1]);

@@ -1,0 +1,41 @@
+#pragma once
+
+// An expert layer's arithmetic in plain loops, and seeded cases that every rank can make again.
+
+#include <functional>
+
+#include "support/device_test.h"
+#include "upslope/parallel/dispatch_ffn_combine.h"
+
+namespace upslope::test {
+
+struct ExpertCase {
+  std::vector<int64_t> tokens{37};  // of each rank
+  int64_t width = 64;
+  int64_t hidden = 32;
+  int64_t experts = 3;  // of each rank
+  int64_t slots = 2;
+  int64_t cap = INT64_MAX;
+  float limit = 0;
+  bool is_masked = false;
+  bool is_list = false;
+  bool is_fractal = false;
+  bool is_quantized = true;
+  int seed = 0;
+  std::function<int32_t(int rank, int64_t token, int64_t slot)> choice{};  // at random without one
+};
+
+/// One rank's arguments, with NaN or other wrong values in the places for its results. The weights take every int8
+/// value, half of the probabilities are negative, token 1 is all zeros, and token 2 names one expert in all its slots.
+ExpertCall call_for(const ExpertCase& given, int rank, Placement placement);
+
+/// How many copies name one rank's experts.
+int64_t load_of(const ExpertCase& given, int rank);
+
+/// Compares every output and count that one rank's call left.
+void expect_right(const ExpertCase& given, int rank, const ExpertCall& call);
+
+/// Makes the call, with NaN in the memory that it will take, and does so.
+void check_experts(const ExpertCase& given, Communicator& group, Placement placement);
+
+}  // namespace upslope::test
