@@ -49,7 +49,8 @@ test-full: all downloads test-sanitize test-dist test-aarch64 .deps/reference/in
 	ctest --preset full -j $(JOBS)
 	$(MAKE) fixtures FIXTURES=build/fixtures
 	UPSLOPE_TEST_DATA=$(CURDIR)/build/fixtures ctest --preset default -j $(JOBS) \
-		-R 'ModelParts|WholeJob|Tokenizer|Prompt|Sampler|Noise|Formats|Unpack|Layouts|Lora'
+		-R 'ModelParts|WholeJob|Tokenizer|Prompt|Sampler|Noise|Formats|Unpack|Layouts|Lora|FineTuning|Preprocess'
+	.deps/reference/bin/python tests/reference/check_training.py build/bin/upslope
 
 test-dist: all
 	VENDOR_LIBRARIES=0 scripts/dist build upslope-test
@@ -78,6 +79,7 @@ fixtures: downloads .deps/reference/installed
 	.deps/reference/bin/python tests/reference/make_formats.py --output $(FIXTURES)
 	.deps/reference/bin/python tests/reference/make_layouts.py --output $(FIXTURES)
 	.deps/reference/bin/python tests/reference/make_loras.py --output $(FIXTURES)
+	.deps/reference/bin/python tests/reference/make_training.py --output $(FIXTURES)
 
 FUZZ_SECONDS ?= 600
 fuzz: program .deps/tools/installed

@@ -16,4 +16,6 @@ dependencies:
       - nanobind==3.1.0
       - pytest
       - scikit-build-core
+      - pyarrow
       - sentencepiece
+      - tensorboard

@@ -8,11 +8,13 @@
 #include "ranks.h"
 #include "sample_inputs.h"
 #include "shortcut_flags.h"
+#include "training_flags.h"
 #include "upslope/core/error.h"
 #include "upslope/core/profiler.h"
 #include "upslope/io/json.h"
 #include "upslope/models/registry.h"
 #include "upslope/pipelines/noise.h"
+#include "upslope/train/trainer.h"
 
 namespace upslope::cli {
 namespace {
@@ -117,10 +119,20 @@ struct Bench {
     return timer.of([&] { pipeline.decode(latents, settings, [](auto /*frame*/) {}); });
   }
 
+  /// Each run is a step of fine-tuning on one clip, which all ranks share.
+  Json train(Timer& timer) const {
+    const auto model = open({});
+    const auto clips = train::random_clips(*model, settings, prompt_tokens);
+    const Mesh mesh({.ulysses = place->mesh.world().size()}, place->mesh.world());
+    train::Trainer trainer(*model, place->placement, recipe, *clips, mesh);
+    return timer.of([&] { trainer.step(); });
+  }
+
   Open open;
   Settings settings;
   const Place* place;
   std::optional<size_t> budget;
+  train::Recipe recipe;
 };
 
 void print_stage(std::string_view name, const Json& stage) {
@@ -156,11 +168,11 @@ void bench(const Arguments& arguments) {
   };
 
   const std::map<std::string, Json (Bench::*)(Timer&) const> known{
-      {"encode", &Bench::encode}, {"denoise", &Bench::denoise}, {"decode", &Bench::decode}};
+      {"encode", &Bench::encode}, {"denoise", &Bench::denoise}, {"decode", &Bench::decode}, {"train", &Bench::train}};
   const auto stages =
       arguments.has("stages") ? arguments.list("stages") : std::vector<std::string>{"denoise", "decode", "encode"};
   for (const std::string& stage : stages) {
-    require_input(known.contains(stage), "--stages '{}' is unknown. Give any of encode, denoise and decode", stage);
+    require_input(known.contains(stage), "--stages '{}' is unknown. Give any of encode, denoise, decode and train", stage);
   }
   const auto model = open({});
   Settings settings = model->defaults();
@@ -200,7 +212,7 @@ void bench(const Arguments& arguments) {
             {"width", settings.width},
             {"num_frames", settings.num_frames}};
   json.update(Json(settings.shortcuts));
-  const Bench bench{open, settings, &place, arguments.bytes("max_device_memory")};
+  const Bench bench{open, settings, &place, arguments.bytes("max_device_memory"), read_recipe(arguments, 1)};
   const bool reports = place.mesh.world().rank() == 0;
   for (const std::string& stage : stages) {
     Timer timer(arguments, *placement.device);
@@ -218,7 +230,9 @@ Command bench_command() {
           .help = "Time a real-size model on random weights, by stage and by op",
           .flags = with_rank_flags(with_degree_flags(with_shortcut_flags(with_model_flags(with_shared_flags({
               {"model", "NAME", "wan-1.3b (the default), wan-14b, flux-dev, sd3-medium and others, or a folder"},
-              {"stages", "STAGE", "Any of denoise, decode and encode; all by default", Flag::Takes::several},
+              {"stages", "STAGE", "Any of denoise, decode, encode and train; all but train by default", Flag::Takes::several},
+              {"lora_rank", "N", "For train, as in `upslope train`"},
+              {"recompute", "WHAT", "Likewise"},
               {"layers", "N", "Cuts each of a random model's stacks to this many blocks"},
               {"warmups", "N", "Runs of each stage that are not timed; 1 by default"},
               {"repeats", "N", "Timed runs, of which the median is shown; 3 by default"},

@@ -53,6 +53,8 @@ Command devices_command();
 Command bench_command();
 Command selftest_command();
 Command plan_command();
+Command preprocess_command();
+Command train_command();
 
 /// `flags`, and then those that several commands share: the clip's size, and where it is computed.
 std::vector<Flag> with_shared_flags(std::vector<Flag> flags);

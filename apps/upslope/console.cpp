@@ -44,6 +44,11 @@ void Console::progress(Stage stage, double done, int64_t total) {
        done / static_cast<double>(total), fmt::format("{}/{} {}", static_cast<int64_t>(done), total, units[index]));
 }
 
+void Console::tally(std::string_view label, double share, std::string_view counts) {
+  if (share == 0) stage_clock_ = {};
+  draw(label, share, counts);
+}
+
 void Console::download(std::string_view file, uint64_t done, uint64_t total) {
   if (file != downloading_) stage_clock_ = {};
   downloading_ = file;

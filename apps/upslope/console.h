@@ -22,6 +22,8 @@ class Console final : public Listener {
   void note(std::string_view message) override { say(message); }
   void warn(std::string_view message) override { say("upslope: warning: " + std::string(message)); }
   void say(std::string_view line);
+  /// A bar of the caller's own, whose clock starts at a share of 0.
+  void tally(std::string_view label, double share, std::string_view counts);
   void download(std::string_view file, uint64_t done, uint64_t total);
 
   /// With several prompts, the bars say which one is in hand.

@@ -62,11 +62,11 @@ std::vector<Flag> with_rank_flags(std::vector<Flag> flags) {
   return flags;
 }
 
-void start_ranks(int count, const Arguments& arguments) {
+void start_ranks(int count, const Arguments& arguments, bool (*wants_stop)()) {
   require_cards(count, arguments);
   // OpenMP reads this as it loads, so the ranks cannot choose it for themselves.
   if (count * arguments.whole("threads", 1, 1, 1024) > usable_cores()) setenv("OMP_WAIT_POLICY", "passive", 0);
-  const Ending ending = run_ranks(count, own_command_line(), read_timeout(arguments));
+  const Ending ending = run_ranks(count, own_command_line(), read_timeout(arguments), wants_stop);
   ending.print();
   std::exit(ending.status);
 }

@@ -16,8 +16,8 @@ using upslope::launched_ranks;
 std::vector<Flag> with_rank_flags(std::vector<Flag> flags);
 
 /// Runs this same command line as `count` ranks, and ends the program with their status. More ranks than cards are an
-/// InputError, unless they go through the host.
-[[noreturn]] void start_ranks(int count, const Arguments& arguments);
+/// InputError, unless they go through the host. `wants_stop` is as for run_ranks.
+[[noreturn]] void start_ranks(int count, const Arguments& arguments, bool (*wants_stop)() = nullptr);
 
 struct Ranks {
   Placement placement;

@@ -57,6 +57,8 @@ def coverage(shape: str, dx: Tensor, dy: Tensor, radius: float) -> Tensor:
     reach, angle = torch.hypot(dx, dy), torch.atan2(dx, -dy)
     if shape == "ball":
         inside = 0.9 * radius - reach
+    elif shape == "ring":  # wan-shapes has never seen one
+        inside = 0.24 * radius - (reach - 0.82 * radius).abs()
     elif shape == "square":
         inside = 0.8 * radius - torch.maximum(dx.abs(), dy.abs())
     else:

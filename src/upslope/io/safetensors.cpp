@@ -1,6 +1,7 @@
 #include "upslope/io/safetensors.h"
 
 #include <bit>
+#include <utility>
 
 #include "upslope/core/error.h"
 #include "upslope/io/formats/tensor_file.h"
@@ -30,11 +31,19 @@ Weight Safetensors::weight(const std::string& name) const {
 
 std::string safetensors_header(const std::string& name, const Shape& shape,
                                const std::map<std::string, std::string>& metadata) {
+  return safetensors_header(std::array{std::pair{name, shape}}, metadata);
+}
+
+std::string safetensors_header(std::span<const std::pair<std::string, Shape>> tensors,
+                               const std::map<std::string, std::string>& metadata) {
   constexpr size_t length_bytes = sizeof(uint64_t);
-  const Json entry{{"dtype", "F32"},
-                   {"shape", std::vector(shape.begin(), shape.end())},
-                   {"data_offsets", {0, shape.count() * sizeof(float)}}};
-  std::string json = Json{{"__metadata__", metadata}, {name, entry}}.dump();
+  Json entries{{"__metadata__", metadata}};
+  size_t end = 0;
+  for (const auto& [name, shape] : tensors) {
+    const size_t start = std::exchange(end, end + (shape.count() * sizeof(float)));
+    entries[name] = {{"dtype", "F32"}, {"shape", std::vector(shape.begin(), shape.end())}, {"data_offsets", {start, end}}};
+  }
+  std::string json = entries.dump();
   json.append((length_bytes - (json.size() % length_bytes)) % length_bytes, ' ');
   const auto length = std::bit_cast<std::array<char, length_bytes>>(uint64_t{json.size()});
   return std::string(length.begin(), length.end()) + json;

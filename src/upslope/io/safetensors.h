@@ -37,5 +37,8 @@ class Safetensors {
 /// All that comes before the values in a file of one fp32 tensor.
 std::string safetensors_header(const std::string& name, const Shape& shape,
                                const std::map<std::string, std::string>& metadata);
+/// The same for several, whose values follow in this order.
+std::string safetensors_header(std::span<const std::pair<std::string, Shape>> tensors,
+                               const std::map<std::string, std::string>& metadata);
 
 }  // namespace upslope

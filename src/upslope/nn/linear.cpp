@@ -14,6 +14,14 @@ Linear::Linear(std::span<const Parameters> layers, const LinearShape& shape) {
   Shape stored{shape.out, shape.in};
   for (const int64_t size : shape.kernel) stored.push_back(size);
 
+  if (const Tensor learned = first.learned("weight", stored, first.dtype())) {
+    weight_.emplace(learned.flatten(1, -1));
+    const DType bias_type = first.device().traits().maps_weights ? DType::f32 : first.dtype();  // as prepare() gives
+    if (shape.bias) bias_ = first.learned("bias", {shape.out}, bias_type);
+    return;
+  }
+  if (stored.rank() == 2) adapter_ = first.adapter(stored);
+
   std::vector<Weight> weights;
   std::vector<Weight> biases;
   for (const Parameters& layer : layers) {
@@ -40,6 +48,15 @@ Linear::Linear(std::span<const Parameters> layers, const LinearShape& shape) {
   }
 }
 
+// An adapter is merged for each use: a clip has far more tokens than a matrix has rows, so that costs less than further
+// passes over the activations. The epilogue stays fused, and training computes what generation will.
+Tensor Linear::matrix() const {
+  Tensor values = weight_->values();  // NOLINT(bugprone-unchecked-optional-access): the caller has looked
+  const auto& [up, down, scale] = adapter_;
+  if (!up) return values;
+  return linear(scale == 1 ? up : scale * up, down.transpose(0, 1), {}, {.residual = cast(values, up.dtype())});
+}
+
 Tensor Linear::zeros_for(const Operand& x) const {
   return zeros({x.like().shape().with(-1, out_), x.like().dtype()}, x.like().device());
 }
@@ -48,7 +65,7 @@ Tensor Linear::product(const Operand& x, const Epilogue& epilogue) const {
   if (const Tensor& values = quantized_.values) {
     return linear(x.quantized(values.dtype()), quantized_, bias_, epilogue, x.like().dtype());
   }
-  return weight_ ? linear(x.plain(), weight_->values(), bias_, epilogue) : zeros_for(x);
+  return weight_ ? linear(x.plain(), matrix(), bias_, epilogue) : zeros_for(x);
 }
 
 Tensor Linear::operator()(const Operand& x, const Epilogue& epilogue) const {

@@ -32,12 +32,14 @@ class Linear {
   Tensor operator()(const Operand& x, const Epilogue& epilogue = {}) const;
 
  private:
+  Tensor matrix() const;
   Tensor zeros_for(const Operand& x) const;
   Tensor product(const Operand& x, const Epilogue& epilogue) const;
 
   int64_t out_ = 0;
   std::optional<Matrix> weight_;  // or else the next, unless this rank's share is empty
   Quantized quantized_;
+  Adapter adapter_;
   Tensor bias_;
   Communicator* sums_over_ = nullptr;
 };
@@ -47,12 +49,13 @@ inline Range hidden_share(const Parameters& parameters, int64_t hidden) {
   return parameters.share(hidden, std::gcd(hidden, int64_t{32}));
 }
 
-/// Several projections of one input: a single product, unless fusing the weights would copy them out of their file.
+/// Several projections of one input: a single product, unless fusing the weights would copy them out of their file,
+/// or they are trained.
 template <size_t Count>
 class Projections {
  public:
   Projections(const std::array<Parameters, Count>& layers, const LinearShape& shape) {
-    if (layers[0].device().traits().maps_weights) {
+    if (layers[0].device().traits().maps_weights || layers[0].is_taught()) {
       for (const Parameters& layer : layers) products_.emplace_back(layer, shape);
     } else {
       products_.emplace_back(layers, shape);

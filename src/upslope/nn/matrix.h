@@ -12,6 +12,7 @@ class Matrix {
  public:
   Matrix() = default;
   Matrix(const Weight& weight, Placement placement);
+  explicit Matrix(const Tensor& values) : spec_(values.spec()), runs_{{values, Encoding::plain, {}}} {}
 
   /// Floating, though on a device that maps weights perhaps not in the placement's type.
   Tensor values() const;

@@ -35,6 +35,12 @@ Parameters Parameters::quantized(std::optional<DType> type) const {
   return other;
 }
 
+Parameters Parameters::taught_by(Learner& learner) const {
+  Parameters other = *this;
+  other.learner_ = &learner;
+  return other;
+}
+
 Range Parameters::share(int64_t width, int64_t grain) const {
   const Range all{0, width};
   return group_ == nullptr ? all : all.share(group_->rank(), group_->size(), grain);
@@ -55,6 +61,19 @@ Tensor Parameters::prepare(const Weight& weight, WeightUse use) const {
   if (weight.is_plain()) return device().prepare(weight, use, dtype());
   const Tensor values = load(weight, device(), type);
   return use == WeightUse::convolution ? contiguous(values.permute({0, 2, 3, 4, 1})) : values;
+}
+
+Tensor Parameters::precise(std::string_view name, const Shape& shape) const {
+  const Tensor changing = learned(name, shape, DType::f32);
+  return changing ? changing : prepare(weight(name, shape), WeightUse::precise);
+}
+
+Tensor Parameters::learned(std::string_view name, const Shape& shape, DType dtype) const {
+  return is_taught() ? learner_->learned(prefix_ + std::string(name), weight(name, shape), dtype) : Tensor();
+}
+
+Adapter Parameters::adapter(const Shape& matrix) const {
+  return is_taught() ? learner_->adapter(prefix_.substr(0, prefix_.size() - 1), {matrix, dtype()}) : Adapter();
 }
 
 }  // namespace upslope::nn

@@ -7,6 +7,7 @@
 #include "upslope/core/communicator.h"
 #include "upslope/core/device.h"
 #include "upslope/io/weight_source.h"
+#include "upslope/nn/learner.h"
 #include "upslope/parallel/range.h"
 
 namespace upslope::nn {
@@ -27,6 +28,8 @@ class Parameters {
   Parameters shared_among(Communicator& group) const;
   /// The same place, for layers whose products have 8-bit factors of this type, or none.
   Parameters quantized(std::optional<DType> type) const;
+  /// The same place, for linear layers, norms and tables that are to be trained. They are whole, and stay loaded.
+  Parameters taught_by(Learner& learner) const;
 
   Placement placement() const { return placement_; }
   Device& device() const { return *placement_.device; }
@@ -46,9 +49,12 @@ class Parameters {
   /// For any use but a matrix, which nn::Matrix loads.
   Tensor prepare(const Weight& weight, WeightUse use) const;
   /// A norm's weight or a table, in fp32.
-  Tensor precise(std::string_view name, const Shape& shape) const {
-    return prepare(weight(name, shape), WeightUse::precise);
-  }
+  Tensor precise(std::string_view name, const Shape& shape) const;
+
+  bool is_taught() const { return learner_ != nullptr; }
+  /// These two are absent unless a Learner says otherwise.
+  Tensor learned(std::string_view name, const Shape& shape, DType dtype) const;
+  Adapter adapter(const Shape& matrix) const;
 
  private:
   WeightSource* source_;
@@ -56,6 +62,7 @@ class Parameters {
   std::string prefix_;
   bool is_streamed_ = false;
   Communicator* group_ = nullptr;
+  Learner* learner_ = nullptr;
   std::optional<DType> quantized_;
   std::shared_ptr<size_t> kept_bytes_ = std::make_shared<size_t>(0);
 };

@@ -88,7 +88,7 @@ class Launch {
     }
   }
 
-  Ending supervise(double timeout) {
+  Ending supervise(double timeout, std::function<bool()> wants_stop) {
     while (true) {
       throw_if_interrupted();
       const std::optional<Ending> seen = reap();
@@ -96,6 +96,10 @@ class Launch {
       if (told) return *told;
       if (seen) return *seen;
       if (std::ranges::none_of(ranks_, &Rank::is_running)) return {};
+      if (wants_stop && wants_stop()) {
+        wants_stop = nullptr;
+        signal_ranks(SIGTERM);
+      }
       // The ranks watch each other too, but only from when they meet until they part.
       for (size_t i = 0; i < ranks_.size(); ++i) {
         if (const auto& stopped = ranks_[i].stopped; stopped && stopped->seconds() > timeout) {
@@ -156,6 +160,12 @@ class Launch {
     return std::nullopt;
   }
 
+  void signal_ranks(int signal) const {
+    for (const Rank& rank : ranks_) {
+      if (rank.is_running) kill(rank.id, signal);
+    }
+  }
+
   void end_everyone() {
     lines_.first.hang_up();
     if (have_met_ && ranks_[0].is_running) kill(ranks_[0].id, SIGCONT);
@@ -167,9 +177,7 @@ class Launch {
     const Stopwatch killing;
     for (siginfo_t child{}; waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT) == 0 &&
                             killing.seconds() < seconds_for_the_killed_to_go;) {
-      for (const Rank& rank : ranks_) {
-        if (rank.is_running) kill(rank.id, SIGKILL);
-      }
+      signal_ranks(SIGKILL);
       std::ifstream children(fmt::format("/proc/self/task/{}/children", getpid()));
       for (pid_t orphan = 0; children >> orphan;) kill(orphan, SIGKILL);
       std::this_thread::sleep_for(tick);
@@ -185,11 +193,11 @@ class Launch {
 
 }  // namespace
 
-Ending run_ranks(int count, const std::vector<std::string>& words, double timeout) {
+Ending run_ranks(int count, const std::vector<std::string>& words, double timeout, const std::function<bool()>& wants_stop) {
   std::signal(SIGCHLD, SIG_DFL);  // if whoever started us ignores it, statuses are lost
   Launch launch;
   launch.start(count, words);
-  const Ending ending = launch.supervise(timeout);
+  const Ending ending = launch.supervise(timeout, wants_stop);
   throw_if_interrupted();  // Ctrl-C reaches the ranks too, and one of them may have told of it first
   return ending;
 }

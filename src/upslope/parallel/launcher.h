@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,8 @@ namespace upslope {
 /// Ending. No process of the job is left on return, nor when Interrupted is thrown. A rank that stays stopped for
 /// `timeout` seconds fails the job.
 /// It works once in a process, whose only children must be these.
-Ending run_ranks(int count, const std::vector<std::string>& words, double timeout);
+/// Once `wants_stop` is true, each rank is sent SIGTERM and left to end by itself.
+Ending run_ranks(int count, const std::vector<std::string>& words, double timeout,
+                 const std::function<bool()>& wants_stop = nullptr);
 
 }  // namespace upslope

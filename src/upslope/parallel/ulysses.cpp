@@ -3,9 +3,24 @@
 #include <numeric>
 
 #include "upslope/core/copy.h"
+#include "upslope/ops/tape.h"
 
 namespace upslope {
 namespace {
+
+/// An all-to-all, whose gradient goes back the way that it came.
+Pending trade(Communicator& group, const Tensor& sent, const std::vector<int64_t>& given, const Tensor& arrived,
+              const std::vector<int64_t>& taken) {
+  if (Tape* tape = Tape::following({sent})) {
+    tape->record({&sent, 1}, {&arrived, 1}, 0, [&group, given, taken](Flow& flow) {
+      const Tensor returned(flow.input(0).spec(), flow.input(0).device());
+      group.all_to_all(contiguous(flow.gradient()), taken, returned, given).wait();
+      flow.give(0, returned);
+    });
+  }
+  const Tape::Pause pause;
+  return group.all_to_all(sent, given, arrived, taken);
+}
 
 /// One round's share of the heads, as it travels. Each token has `parts` rows for each head: q, k and v, or a result.
 class Round {
@@ -25,7 +40,7 @@ class Round {
     });
     const std::vector<int64_t> counts = from_each_peer(3);
     arrived_ = buffer(counts);
-    pending_ = group_->all_to_all(sent, sent_counts, arrived_, counts);
+    pending_ = trade(*group_, sent, sent_counts, arrived_, counts);
   }
 
   void answer(const std::function<Tensor(const Qkv&)>& attend) {
@@ -35,7 +50,7 @@ class Round {
     const Tensor results = contiguous(attend({all.select(2, 0), all.select(2, 1), all.select(2, 2)}));
     const std::vector<int64_t> counts = for_each_peer(1);
     arrived_ = buffer(counts);
-    pending_ = group_->all_to_all(results, from_each_peer(1), arrived_, counts);
+    pending_ = trade(*group_, results, from_each_peer(1), arrived_, counts);
   }
 
   void collect(const Tensor& y) {

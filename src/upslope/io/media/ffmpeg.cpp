@@ -3,6 +3,7 @@
 #include "upslope/core/environment.h"
 #include "upslope/core/error.h"
 #include "upslope/core/platform.h"
+#include "upslope/io/media/clip_reader.h"
 #include "upslope/io/media/clip_writer.h"
 #include "upslope/io/media/subprocess.h"
 #include "upslope/io/pending_file.h"
@@ -12,12 +13,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using Arguments = std::vector<std::string>;
-
-std::string ffmpeg_program() {
-  if (const std::string_view named = environment("UPSLOPE_FFMPEG"); !named.empty()) return std::string(named);
-  const fs::path own = install_root() / "libexec/upslope/ffmpeg";
-  return fs::exists(own) ? own.string() : "ffmpeg";
-}
 
 /// Tags go in a file, where they can be of any length and are never read as options.
 std::string metadata_file(const ClipFormat& format) {
@@ -96,6 +91,12 @@ class GifWriter final : public FfmpegWriter {
 };
 
 }  // namespace
+
+std::string ffmpeg_program() {
+  if (const std::string_view named = environment("UPSLOPE_FFMPEG"); !named.empty()) return std::string(named);
+  const fs::path own = install_root() / "libexec/upslope/ffmpeg";
+  return fs::exists(own) ? own.string() : "ffmpeg";
+}
 
 void require_ffmpeg(const std::string& encoder) {
   constexpr std::string_view remedy =

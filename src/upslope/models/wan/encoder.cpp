@@ -116,27 +116,31 @@ class Encoder {
 
 }  // namespace
 
-Tensor encode_clip(const VaeConfig& config, WeightSource& weights, const Picture& first, int64_t frames,
+Tensor encode_clip(const VaeConfig& config, WeightSource& weights, std::span<const Picture> given, int64_t frames,
                    const Workshop& workshop) {
   const nn::Parameters vae(weights, workshop.placement);
   const Encoder encoder(config, vae, vae / "encoder", config.encoder_dim * config.dim_mult.back());
   weights.require_all_taken(std::array<std::string_view, 2>{"decoder.", "post_quant_conv."});
 
-  std::vector<float> values(first.pixels.size());
-  std::ranges::transform(first.pixels, values.begin(), [](float value) { return (value / 127.5F) - 1; });
-  const Tensor pixels = cast(Tensor::from_host(values, {first.height, first.width, 3}, vae.device()), vae.dtype());
+  const Picture& first = given.front();
+  const auto pixels_of = [&](const Picture& picture) {
+    std::vector<float> values(picture.pixels.size());
+    std::ranges::transform(picture.pixels, values.begin(), [](float value) { return (value / 127.5F) - 1; });
+    return cast(Tensor::from_host(values, {first.height, first.width, 3}, vae.device()), vae.dtype());
+  };
 
   const int64_t scale = config.spatial_scale();
   const Shape shape{((frames - 1) / config.temporal_scale()) + 1, first.height / scale, first.width / scale,
                     config.latent_channels};
   nn::Mosaic mosaic(shape, 1);
   for (const nn::Tile& tile : nn::cover(shape[1], shape[2], workshop.tile)) {
-    const Tensor part =
-        pixels.narrow(0, tile.top * scale, tile.height * scale).narrow(1, tile.left * scale, tile.width * scale);
-    const Tensor grey = zeros(part.spec(), vae.device());
+    const Range rows{tile.top * scale, tile.height * scale};
+    const Range columns{tile.left * scale, tile.width * scale};
+    const Tensor grey = zeros({{rows.count, columns.count, 3}, vae.dtype()}, vae.device());
     Progress progress = encoder.start();
     for (int64_t frame = 0; frame < frames; ++frame) {
-      const Tensor latent = encoder(frame == 0 ? part : grey, progress);
+      const Tensor part = frame < std::ssize(given) ? columns.of(rows.of(pixels_of(given[frame]), 0), 1) : grey;
+      const Tensor latent = encoder(part, progress);
       if (latent) mosaic.add(tile, frame / config.temporal_scale(), latent.to_host());
     }
   }

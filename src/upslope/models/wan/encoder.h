@@ -5,8 +5,8 @@
 
 namespace upslope::wan {
 
-/// The likeliest latents of a clip that starts with `first` and goes on in mid-grey, through the encoder of Wan's VAE.
-Tensor encode_clip(const VaeConfig& config, WeightSource& weights, const Picture& first, int64_t frames,
+/// The likeliest latents of a clip that starts with `given` and goes on in mid-grey, through the encoder of Wan's VAE.
+Tensor encode_clip(const VaeConfig& config, WeightSource& weights, std::span<const Picture> given, int64_t frames,
                    const Workshop& workshop);
 
 }  // namespace upslope::wan

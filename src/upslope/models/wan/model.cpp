@@ -6,6 +6,7 @@
 #include "upslope/io/text/prompt.h"
 #include "upslope/models/clip/image_encoder.h"
 #include "upslope/models/t5/encoder.h"
+#include "upslope/models/trainable.h"
 #include "upslope/models/wan/decoder.h"
 #include "upslope/models/wan/encoder.h"
 #include "upslope/models/wan/transformer.h"
@@ -13,13 +14,14 @@
 namespace upslope::wan {
 namespace {
 
-class Wan final : public Model {
+class Wan final : public Model, public Trainable {
  public:
   explicit Wan(const ModelFiles& files)
       : Model(files),
         t5_{files.tokenizer("tokenizer"), t5::EncoderConfig::read(files.config("text_encoder")),
             &open(files, "text_encoder")},
-        vae_(VaeConfig::read(files.config("vae"))) {
+        vae_(VaeConfig::read(files.config("vae"))),
+        stored_config_(files.config("transformer")) {
     const Config index = files.index();
     takes_first_frame_ = index.flag("expand_timesteps", false);
     is_distilled_ = index.text("_class_name", "") == "WanDMDPipeline";
@@ -68,7 +70,7 @@ class Wan final : public Model {
     const Tensor tokens = clip_ ? (*clip_)(image, workshop) : Tensor();
     const Picture first = resize(image, settings.height, settings.width, Resampling::lanczos);
     const bool is_whole_clip = image_use() == ImageUse::needed;
-    const Tensor latents = encode_clip(vae_, weights("vae"), first, is_whole_clip ? settings.num_frames : 1, workshop);
+    const Tensor latents = encode_clip(vae_, weights("vae"), {&first, 1}, is_whole_clip ? settings.num_frames : 1, workshop);
     if (!is_whole_clip) return {.latents = latents};
     // A channel for each frame of a latent frame says whether that frame is given.
     const Tensor known = zeros({latents.shape().with(1, vae_.temporal_scale()), DType::f32}, latents.device());
@@ -100,6 +102,18 @@ class Wan final : public Model {
 
   std::unique_ptr<Decoder> load_decoder(Placement placement) const override {
     return wan::load_decoder(vae_, weights("vae"), placement);
+  }
+
+  Facts facts() const override { return {stored_config_, t5_.config.width, vae_.latents_mean, vae_.latents_std}; }
+
+  Tensor encode_frames(std::span<const Picture> frames, const Workshop& workshop) const override {
+    return encode_clip(vae_, weights("vae"), frames, std::ssize(frames), workshop);
+  }
+
+  // The text's keys and values are made for all blocks at once.
+  bool is_used_early(std::string_view weight) const override {
+    return std::ranges::any_of(std::array{".attn2.to_k.", ".attn2.to_v.", ".attn2.norm_k."},
+                               [&](const char* part) { return weight.find(part) != std::string_view::npos; });
   }
 
  private:
@@ -143,6 +157,7 @@ class Wan final : public Model {
 
   t5::TextEncoder t5_;
   VaeConfig vae_;
+  Config stored_config_;  // of the first transformer
   std::vector<TransformerConfig> transformers_;
   std::optional<clip::ImageEncoder> clip_;
   std::optional<double> boundary_;  // the timestep below which the second transformer takes over

@@ -1,0 +1,189 @@
+#include <atomic>
+#include <cmath>
+#include <csignal>
+#include <numeric>
+
+#include "degree_flags.h"
+#include "model_flags.h"
+#include "ranks.h"
+#include "training_flags.h"
+#include "upslope/core/interrupt.h"
+#include "upslope/io/json.h"
+#include "upslope/parallel/host_values.h"
+#include "upslope/pipelines/job.h"
+#include "upslope/train/data/preprocess.h"
+#include "upslope/train/run.h"
+
+namespace upslope::cli {
+namespace {
+
+std::atomic<int> deferred_signal{0};
+
+bool was_told_to_stop() { return deferred_signal != 0; }
+
+/// From here on a run ends between steps, with a checkpoint. A second Ctrl-C still ends it at once. A second SIGTERM does
+/// not, since a rank may get one from a scheduler and another from its launcher.
+void defer_stop_signals() {
+  struct sigaction action = {};
+  action.sa_handler = [](int signal) { deferred_signal = signal; };
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGTERM, &action, nullptr);
+  action.sa_flags = static_cast<int>(SA_RESTART | SA_RESETHAND);
+  sigaction(SIGINT, &action, nullptr);
+}
+
+[[noreturn]] void end_as_told() {
+  if (launched_ranks() <= 1) {
+    std::signal(deferred_signal, SIG_DFL);
+    std::raise(deferred_signal);
+  }
+  throw Interrupted();
+}
+
+/// Whole clips go to as many groups as a step keeps busy, since those exchange least.
+Degrees training_degrees(const Arguments& arguments, const train::Recipe& recipe, int ranks) {
+  const int asked = ranks_asked_for(arguments);
+  require_input(asked == 0 || asked == ranks, "the flags ask for {} ranks, but {} were started. Give --num_devices {}", asked, ranks, ranks);
+  if (const auto degrees = read_degrees(arguments)) return *degrees;
+  const auto data = static_cast<int>(std::gcd(int64_t{ranks}, recipe.clips_in_a_step()));
+  return {.ulysses = ranks / data, .data = data};
+}
+
+/// Makes what `upslope generate` would of the saved result, at the size of the largest clip.
+class Validation {
+ public:
+  Validation(const Arguments& arguments, const train::Trainer& trainer, Console& console)
+      : arguments_(&arguments), settings_(trainer.model().defaults()), has_lora_(trainer.recipe().lora_rank > 0) {
+    settings_.prompt = arguments.list("validation_prompt");
+    if (settings_.prompt.empty()) return;
+    const Shape shape = train::Loader::used_shape(std::ranges::max(trainer.clips().shapes(), {}, &Shape::count), trainer.recipe());
+    const Geometry geometry = trainer.model().geometry();
+    settings_.num_frames = ((shape[2] - 1) * geometry.temporal_scale) + 1;
+    settings_.height = shape[3] * geometry.spatial_scale;
+    settings_.width = shape[4] * geometry.spatial_scale;
+    settings_ = trainer.model().fit(settings_, console);
+  }
+
+  void run(int64_t step, const std::filesystem::path& result, const Ranks& ranks, const Mesh& mesh, Console& console) const {
+    std::map<std::string, std::vector<std::string>> flags;
+    for (const Flag& flag : with_model_flags({{"model", "", ""}})) {
+      if (arguments_->has(flag.name)) flags[flag.name] = arguments_->list(flag.name);
+    }
+    if (step > 0 && has_lora_) flags["lora"].push_back(result);
+    if (step > 0 && !has_lora_) {
+      flags["transformer"] = {result};
+      flags.erase("lora");  // those are in it
+    }
+    const std::filesystem::path folder = result.parent_path() / "samples";
+    if (mesh.world().rank() == 0) train::make_output_folder(folder);
+    const Job::Plan plan{.settings = settings_,
+                         .output = folder / fmt::format("step-{}.{}", step, settings_.num_frames == 1 ? "png" : "mp4"),
+                         .ranks_on_device = ranks.on_this_device};
+    Listener silent;
+    const Job::Report report = Job(read_model(Arguments(flags), console), ranks.placement, plan, mesh).run(silent);
+    for (const std::filesystem::path& file : report.files) console.say("Wrote " + file.string());
+    ranks.placement.device->pool().trim();
+  }
+
+ private:
+  const Arguments* arguments_;
+  Settings settings_;
+  bool has_lora_;
+};
+
+void describe_training(train::Trainer& trainer, Placement placement, const Degrees& degrees, Console& console) {
+  const train::Recipe& recipe = trainer.recipe();
+  int64_t values = 0;
+  for (const train::LearnedWeight& weight : trainer.optimiser().weights()) values += weight.values.count();
+  console.say(fmt::format("{} on {} in {}: {} ({} values); {} clips, {} in a step, {} steps at a rate of {}",
+                          trainer.model().name(), placement.device->name(), placement.dtype,
+                          recipe.lora_rank > 0 ? fmt::format("a LoRA of rank {}", recipe.lora_rank) : "all weights", values,
+                          trainer.clips().shapes().size(), recipe.clips_in_a_step(), recipe.max_train_steps, recipe.learning_rate));
+  if (degrees.ranks() > 1) console.say(fmt::format("{} ranks: {}", degrees.ranks(), degrees.flags()));
+  if (recipe.clips_in_a_step() % degrees.data == 0) return;
+  console.warn(fmt::format("some ranks will wait: --train_batch_size counts the clips of all ranks. Give a multiple of {}", degrees.data));
+}
+
+void run_training(const Arguments& arguments) {
+  const Stopwatch clock;
+  Console console;
+  const std::string data = needed_folder(arguments, "data");
+  const std::string folder = needed_folder(arguments, "output_dir");
+  const int64_t checkpointing_steps = arguments.whole("checkpointing_steps", 100, 1, INT32_MAX);
+  const int64_t validation_steps = arguments.whole("validation_steps", checkpointing_steps, 1, INT32_MAX);
+  require_input(arguments.has("validation_prompt") || !arguments.has("validation_steps"),
+                "--validation_steps has nothing to make. Give --validation_prompt TEXT too");
+  const auto model = read_model(arguments, console);
+  Trainable::of(*model);
+  const train::Recipe recipe = read_recipe(arguments, model->sampler().shift);
+  if (const int count = ranks_asked_for(arguments); launched_ranks() == 0 && count > 1) {
+    defer_stop_signals();
+    start_ranks(count, arguments, was_told_to_stop);
+  }
+  const auto clips = train::open_clips(data, *model, console);
+  const Ranks ranks = join_ranks(arguments);
+  const Mesh mesh(training_degrees(arguments, recipe, ranks.world->size()), *ranks.world);
+
+  train::Trainer trainer(*model, ranks.placement, recipe, *clips, mesh);
+  const Validation validation(arguments, trainer, console);
+  describe_training(trainer, ranks.placement, mesh.degrees(), console);
+  train::Run run(trainer, folder, console);
+  const int64_t first = trainer.position().steps;
+  std::optional<double> recent_loss;  // one step's says more of its noise level than of the model
+  const auto on_step = [&](const train::StepReport& report) {
+    recent_loss = std::lerp(recent_loss.value_or(0), report.loss, std::max(0.05, 1 / static_cast<double>(report.step - first)));
+    console.tally("train", static_cast<double>(report.step - first) / static_cast<double>(recipe.max_train_steps - first),
+                  fmt::format("{}/{} steps, loss {:.4f}", report.step, recipe.max_train_steps, *recent_loss));
+  };
+  defer_stop_signals();
+  console.tally("train", 0, fmt::format("{}/{} steps", first, recipe.max_train_steps));
+  const bool has_ended = run.go({checkpointing_steps, arguments.has("validation_prompt") ? validation_steps : 0, was_told_to_stop, on_step,
+                                 [&](int64_t step) { validation.run(step, run.result(), ranks, mesh, console); }});
+  if (!has_ended) {
+    console.say(fmt::format("Stopped after step {}. The same command goes on from {}", trainer.position().steps, run.checkpoint().string()));
+    ranks.world->barrier();
+    end_as_told();
+  }
+
+  Device& device = *ranks.placement.device;
+  const auto peak = static_cast<size_t>(std::ranges::max(from_each(static_cast<double>(device.peak_memory()), *ranks.world, device)));
+  console.say(fmt::format("Wrote {} in {}; peak memory {}", run.result().string(), duration_text(clock.seconds()), bytes_text(peak)));
+  if (!arguments.has("json") || ranks.world->rank() > 0) return;
+  Json json = recipe;
+  json.update({{"model", model->name()}, {"data", data}, {"output_dir", folder}, {"device", device.name()},
+               {"dtype", format_as(ranks.placement.dtype)}, {"ranks", ranks.world->size()},
+               {"data_parallel_degree", mesh.degrees().data}, {"ulysses_degree", mesh.degrees().ulysses},
+               {"files", {run.result().string()}}, {"steps", trainer.position().steps}, {"peak_memory_bytes", peak},
+               {"seconds", {{"total", clock.seconds()}}}});
+  fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
+}
+
+void train_or_advise(const Arguments& arguments) {
+  try {
+    run_training(arguments);
+  } catch (const OutOfMemory& error) {
+    throw OutOfMemory("{}. Training takes less with --recompute full, a --num_latent_t, or a --ulysses_degree", error.what());
+  }
+}
+
+}  // namespace
+
+Command train_command() {
+  const std::vector<Flag> own{
+      {"data", "DIR", "What `upslope preprocess` or FastVideo wrote"},
+      {"output_dir", "DIR", "For the result, the log and the checkpoint. A run goes on from one that it finds there"},
+      {"model", "DIR|ORG/NAME", "A Wan text-to-video model; by default, a small demo model"},
+      {"checkpointing_steps", "N", "Steps between checkpoints; 100 by default"},
+      {"validation_prompt", "TEXT", "Prompts to make sample clips of", Flag::Takes::several},
+      {"validation_steps", "N", "Steps between those; as between checkpoints by default"},
+      {"num_devices", "N", "Use this many; or give the degrees below"},
+      {"data_parallel_degree", "N", "Groups that take a step's clips in turn"},
+      {"ulysses_degree", "N", "Splits each clip's tokens, and in attention the heads"}};
+  return {.name = "train",
+          .help = "Fine-tune Wan on preprocessed clips, as a LoRA or on all weights",
+          .flags = without_flags(with_rank_flags(with_model_flags(with_shared_flags(with_recipe_flags(own)))),
+                                 {"height", "width", "num_frames", "max_device_memory", "lora_high_noise", "lora_low_noise"}),
+          .run = train_or_advise};
+}
+
+}  // namespace upslope::cli

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "upslope/models/model.h"
+
+namespace upslope::train {
+
+struct Clip {
+  Weight latents;  // as the VAE gives them: [channels, frames, height, width]
+  Weight text;     // [tokens, width]
+};
+
+/// What a model is trained on. One thread at a time may read it.
+class Clips {
+ public:
+  virtual ~Clips() = default;
+
+  /// Of each clip's latents.
+  virtual const std::vector<Shape>& shapes() const = 0;
+  /// Of the clips' names, captions and shapes, by which a run knows its data again.
+  virtual uint64_t digest() const = 0;
+  virtual Clip read(int64_t index) = 0;
+};
+
+/// The rows of a Parquet file, or of all in a folder and below it, in FastVideo's schema. An InputError unless all are
+/// of shapes that `model` takes.
+std::unique_ptr<Clips> open_clips(const std::filesystem::path& path, const Model& model, Listener& listener);
+
+/// One clip of noise, for timing.
+std::unique_ptr<Clips> random_clips(const Model& model, const Settings& size, int64_t text_tokens);
+
+}  // namespace upslope::train

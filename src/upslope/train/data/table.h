@@ -1,0 +1,50 @@
+#pragma once
+
+// Parquet files. Apache Arrow is large, so it lies in a module of its own, which is opened on first use.
+
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace upslope::train {
+
+/// Nothing stands for a null, a column that is not there, or a type that is none of these.
+using Cell = std::variant<std::monostate, std::string, int64_t, double, std::vector<int64_t>>;
+
+struct Column {
+  enum class Kind : uint8_t { text, bytes, whole, real, wholes };
+  const char* name;
+  Kind kind;
+};
+
+/// A file that cannot be read is an InputError.
+class TableReader {
+ public:
+  virtual ~TableReader() = default;
+  virtual int64_t rows() const = 0;
+  virtual std::vector<Cell> row(int64_t index, const std::vector<std::string>& columns) = 0;
+};
+
+/// Each row is a group of its own, so that it can be read without the others.
+class TableWriter {
+ public:
+  virtual ~TableWriter() = default;
+  virtual void add(std::span<const Cell> row) = 0;
+  virtual void finish() = 0;
+};
+
+struct TableModule {
+  const char* build_id;
+  std::unique_ptr<TableReader> (*read)(const std::filesystem::path& path);
+  /// Messages call the file `name`.
+  std::unique_ptr<TableWriter> (*write)(const std::filesystem::path& path, const std::string& name,
+                                        std::span<const Column> columns);
+};
+
+/// An InputError where this build has none.
+const TableModule& parquet_tables();
+
+}  // namespace upslope::train

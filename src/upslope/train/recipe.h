@@ -1,0 +1,56 @@
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace upslope::train {
+
+enum class RateSchedule : uint8_t { constant, linear, cosine };
+enum class TimestepWeighting : uint8_t { uniform, logit_normal };
+
+/// What the backward pass works out again, in place of keeping it.
+enum class Recompute : uint8_t {
+  automatic,  // nothing where that takes little memory, and else the next
+  selective,  // each block, but for its self-attention
+  full,
+  none,
+};
+
+/// What decides a run's result, under the names of its flags. The number of ranks is no part of it.
+struct Recipe {
+  int64_t lora_rank = 32;  // 0 trains all the weights
+  double lora_alpha = 32;
+  std::vector<std::string> lora_target_modules{"to_k", "to_out.0", "to_q", "to_v"};
+  uint64_t seed = 42;
+
+  int64_t max_train_steps = 1000;
+  int64_t train_batch_size = 1;  // over all ranks
+  int64_t gradient_accumulation_steps = 1;
+  double learning_rate = 1e-4;
+  RateSchedule lr_scheduler = RateSchedule::constant;
+  int64_t lr_warmup_steps = 0;
+  double weight_decay = 1e-4;
+  double max_grad_norm = 1;  // 0 never clips
+
+  double training_cfg_rate = 0.1;  // the share of clips that lose their prompt
+  TimestepWeighting weighting_scheme = TimestepWeighting::uniform;
+  double flow_shift = 1;
+  int64_t num_latent_t = 0;  // clips are cut to this many latent frames, unless it is 0
+  Recompute recompute = Recompute::automatic;
+
+  int64_t clips_in_a_step() const { return train_batch_size * gradient_accumulation_steps; }
+  /// For the step that follows `done` others, as diffusers' schedules give it.
+  double rate_after(int64_t done) const;
+};
+
+// In the order of the enums.
+std::vector<std::string> schedule_names();
+std::vector<std::string> weighting_names();
+std::vector<std::string> recompute_names();
+
+void to_json(nlohmann::json& json, const Recipe& recipe);
+
+}  // namespace upslope::train

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "upslope/ops/tape.h"
+#include "upslope/parallel/gradient_buckets.h"
+#include "upslope/train/learned_weights.h"
+
+namespace upslope::train {
+
+/// AdamW on fp32 master weights. Each rank holds and updates an equal share of those and of their moments.
+/// All ranks make the same calls.
+class ShardedAdam {
+ public:
+  enum class State : uint8_t { weight, mean, square };
+  static constexpr std::array all_states{State::weight, State::mean, State::square};
+
+  /// `weights` are in the order in which their gradients become final. This gives them their first values.
+  ShardedAdam(std::vector<LearnedWeight> weights, Communicator& group, Device& device);
+
+  const std::vector<LearnedWeight>& weights() const { return weights_; }
+
+  void begin_step() { gradients_.clear(); }
+  /// Has a pass add to the gradients. Behind this rank's last pass of the step, they are summed over the ranks.
+  void watch(Tape& tape, bool is_last_pass);
+  /// The sum of the squares of this rank's share of the gradient, [1].
+  Tensor finish_gradients();
+  /// The gradient counts times `factor`. `step` is from 1.
+  void update(int64_t step, double rate, double weight_decay, double factor);
+
+  // These are for between steps. They go through the weights in order, and whole.
+  void visit(State state, const std::function<void(const LearnedWeight&, const Tensor&)>& visitor);
+  void load(State state, const std::function<Weight(const LearnedWeight&)>& source);
+
+ private:
+  const Tensor& share_of(State state, size_t bucket) const { return shares_[bucket][static_cast<size_t>(state)]; }
+  void publish();
+
+  std::vector<LearnedWeight> weights_;
+  Device* device_;
+  GradientBuckets gradients_;
+  std::vector<std::array<Tensor, all_states.size()>> shares_;  // of each bucket
+};
+
+}  // namespace upslope::train

@@ -1,0 +1,60 @@
+#pragma once
+
+#include "upslope/parallel/mesh.h"
+#include "upslope/train/flow_matching.h"
+#include "upslope/train/sharded_adam.h"
+
+namespace upslope::train {
+
+/// How far a run has come. With the optimiser's state, it is all that the next step depends on.
+struct Position {
+  int64_t steps = 0;
+  int64_t examples = 0;
+};
+
+struct StepReport {
+  int64_t step;  // from 1
+  double loss;
+  double grad_norm;  // before clipping
+  double learning_rate;
+  bool should_stop;  // some rank wants to
+};
+
+/// A model on a device, and the steps that teach it. All ranks make the same calls. The mesh's replicas take a step's
+/// clips in turn, and its Ulysses ranks share each clip's tokens.
+class Trainer {
+ public:
+  /// The model, the clips and the mesh must outlive this.
+  Trainer(const Model& model, Placement placement, Recipe recipe, Clips& clips, const Mesh& mesh);
+
+  /// Throws, and changes nothing, where the loss or the gradient is not finite. `wants_stop` is asked late in the step.
+  StepReport step(const std::function<bool()>& wants_stop = nullptr);
+
+  const Model& model() const { return *model_; }
+  const Recipe& recipe() const { return recipe_; }
+  const Clips& clips() const { return *clips_; }
+  Device& device() const { return *device_; }
+  Communicator& world() const { return mesh_->world(); }
+  ShardedAdam& optimiser() { return optimiser_; }
+  const Position& position() const { return position_; }
+  void resume_at(const Position& position) { position_ = position; }
+
+ private:
+  std::vector<LearnedWeight> load_network(Placement placement);
+  void require_shareable() const;
+  Tensor add_gradients();
+
+  const Model* model_;
+  Device* device_;
+  Recipe recipe_;
+  const Clips* clips_;
+  const Mesh* mesh_;
+  nn::Residency residency_{nn::Residency::Options()};
+  std::unique_ptr<Network> network_;
+  ShardedAdam optimiser_;
+  FlowMatching objective_;
+  Loader loader_;
+  Position position_;
+};
+
+}  // namespace upslope::train
