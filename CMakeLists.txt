@@ -3,6 +3,7 @@ project(upslope VERSION 0.1.0 LANGUAGES CXX)
 
 option(UPSLOPE_TESTS "Build the tests" ON)
 option(UPSLOPE_DOWNLOADS "Build the module that downloads models, with libcurl and OpenSSL" ON)
+option(UPSLOPE_SERVER "Build `upslope serve`, with cpp-httplib" ON)
 option(UPSLOPE_MPI "Build the module that joins several ranks, with Open MPI" ON)
 option(UPSLOPE_PARQUET "Build the module that holds training data, with Apache Arrow" ON)
 option(UPSLOPE_TORCH_FILES "Read PyTorch's .pth files, with miniz" ON)

@@ -23,6 +23,6 @@ dependencies:
   - openssl=3
   - openmpi=5
   - gtest>=1.17
-  - cpp-httplib
+  - cpp-httplib>=0.43
   - libonnx=1.22
   - libparquet=25.*=*cpu

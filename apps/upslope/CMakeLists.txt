@@ -8,6 +8,9 @@ set_target_properties(upslope_program PROPERTIES OUTPUT_NAME upslope)
 target_link_libraries(upslope_program PRIVATE upslope CLI11::CLI11)
 add_dependencies(upslope_program upslope_platforms)
 install(TARGETS upslope_program RUNTIME DESTINATION bin)
+if(UPSLOPE_SERVER)
+  add_subdirectory(serve)
+endif()
 
 # The program finds the demo model, and the ffmpeg that was installed for it, relative to itself.
 set(demo_model ${PROJECT_SOURCE_DIR}/models/wan-shapes)

@@ -7,7 +7,6 @@
 #include "model_flags.h"
 #include "ranks.h"
 #include "sample_inputs.h"
-#include "shortcut_flags.h"
 #include "training_flags.h"
 #include "upslope/core/error.h"
 #include "upslope/core/profiler.h"
@@ -15,6 +14,7 @@
 #include "upslope/models/registry.h"
 #include "upslope/pipelines/noise.h"
 #include "upslope/train/trainer.h"
+#include "upslope/pipelines/shortcut_flags.h"
 
 namespace upslope::cli {
 namespace {

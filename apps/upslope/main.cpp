@@ -97,8 +97,11 @@ Arguments arguments_of(const CLI::App& parser, const Command& command) {
 }
 
 void run(std::span<char*> words) {
-  const std::vector<Command> commands{generate_command(), devices_command(), bench_command(), plan_command(),
-                                      selftest_command(), preprocess_command(), train_command()};
+  std::vector<Command> commands{generate_command(), devices_command(), bench_command(), plan_command(),
+                                selftest_command(), preprocess_command(), train_command(), export_command()};
+#ifdef UPSLOPE_SERVER
+  commands.insert(commands.begin() + 1, serve_command());
+#endif
   CLI::App app("Upslope generates video and pictures with diffusion transformers, on whatever device you have.",
                "upslope");
   app.set_version_flag("--version", "upslope " UPSLOPE_VERSION);

@@ -2,14 +2,17 @@
 
 #include "command.h"
 #include "console.h"
-#include "upslope/models/model.h"
+#include "upslope/pipelines/model_flags.h"
 
 namespace upslope::cli {
 
-/// `flags`, and then those that say where a model's parts and LoRAs are. `--model` is among the caller's.
-std::vector<Flag> with_model_flags(std::vector<Flag> flags);
+inline constexpr std::string_view demo_notice =
+    "Using wan-shapes, the small bundled demo model. It knows only prompts such as \"a red ball moving left in the "
+    "snow\".\nFor a real model, pass --model with a folder or a name such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers.";
 
-/// The model that `--model` and those flags name; the bundled one by default.
+/// Shows the progress of any download.
+ModelRequest find_model_files(const Arguments& arguments, Console& console);
+/// The model that `--model` and the model flags name; the bundled one by default.
 std::shared_ptr<const Model> read_model(const Arguments& arguments, Console& console);
 
 }  // namespace upslope::cli

@@ -83,6 +83,8 @@ Ranks join_ranks(const Arguments& arguments) {
   return {placement, world->connect(seat, *placement.device, read_transport(arguments)), seat.on_this_device};
 }
 
+HostCommunicator* job_hosts() { return world == nullptr ? nullptr : &world->hosts(); }
+
 void enter_job(const Command& command, const Arguments& arguments) {
   if (std::ranges::count(command.flags, "transport", &Flag::name) == 0) return;
   read_transport(arguments);

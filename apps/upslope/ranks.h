@@ -4,6 +4,7 @@
 
 #include "command.h"
 #include "upslope/core/communicator.h"
+#include "upslope/core/host_communicator.h"
 #include "upslope/parallel/ending.h"
 #include "upslope/parallel/launched.h"
 
@@ -27,6 +28,9 @@ struct Ranks {
 
 /// Opens this rank's device and connects it to the others'. Outside a job, the world is this process alone.
 Ranks join_ranks(const Arguments& arguments);
+
+/// All ranks, from host to host; null outside a job.
+HostCommunicator* job_hosts();
 
 // For main(). Outside a job these do nothing; inside one, the last ends the process.
 void enter_job(const Command& command, const Arguments& arguments);

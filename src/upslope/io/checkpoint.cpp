@@ -28,14 +28,21 @@ Weight Checkpoint::take(const std::string& name, const Shape& shape) {
   const StoredRows& stored = found->second.base;
   require_input(stored.fits(shape), "{} in {} is {}, but {} asks for {}. Use the config and the weights of one model",
                 name, stored.tensor.file, stored.shape, config_, shape);
+  const std::scoped_lock lock(mutex_);
   taken_.insert(name);
   return found->second.weight(shape);
 }
 
+std::set<std::string> Checkpoint::taken() const {
+  const std::scoped_lock lock(mutex_);
+  return taken_;
+}
+
 void Checkpoint::require_all_taken(std::span<const std::string_view> unneeded) const {
+  const std::set<std::string> used = taken();
   for (const auto& entry : weights_) {
     const std::string& name = entry.first;
-    if (taken_.contains(name) || std::ranges::any_of(unneeded, [&](auto start) { return name.starts_with(start); })) {
+    if (used.contains(name) || std::ranges::any_of(unneeded, [&](auto start) { return name.starts_with(start); })) {
       continue;
     }
     const StoredTensor& stored = entry.second.base.tensor;
@@ -45,7 +52,7 @@ void Checkpoint::require_all_taken(std::span<const std::string_view> unneeded) c
 }
 
 void Checkpoint::require_finite() const {
-  for (const std::string& name : taken_) {
+  for (const std::string& name : taken()) {
     throw_if_interrupted();
     const PartWeight& weight = weights_.at(name);
     require_finite_values(weight.base);

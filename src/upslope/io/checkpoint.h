@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <mutex>
 #include <set>
 
 #include "upslope/io/layouts/part_weights.h"
@@ -23,8 +24,11 @@ class Checkpoint final : public WeightSource {
   void require_finite() const override;
 
  private:
+  std::set<std::string> taken() const;
+
   PartWeights weights_;
   std::string config_;
+  mutable std::mutex mutex_;  // a job is rehearsed while another runs
   std::set<std::string> taken_;
 };
 

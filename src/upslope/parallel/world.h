@@ -32,6 +32,9 @@ class World {
   /// Every rank calls it, with the device of its seat, and gets a group of them all.
   std::unique_ptr<Communicator> connect(const Seat& seat, Device& device, Transport transport);
 
+  /// All ranks, for messages that need no device. A rank that waits on it sleeps.
+  HostCommunicator& hosts() { return everyone_; }
+
   /// Waits until every rank has called it, and leaves the job.
   void finish();
   /// Fails the job, unless something else already has, and waits for `end_process`.

@@ -8,7 +8,7 @@
 namespace upslope {
 
 BandedLatents::BandedLatents(const Start& start, const Runner& runner, int bands)
-    : shape_(start.shape), patch_(start.patch) {
+    : shape_(start.shape), patch_(start.patch), sigmas_(start.foresees ? start.schedule.sigmas : std::vector<float>()) {
   // All of the noise is drawn everywhere, so that a seed means the same on any number of ranks.
   const auto draw = [shape = shape_, patch = patch_, device = start.device,
                      is_drawn = start.seed.has_value()](Noise& noise) {
@@ -41,6 +41,9 @@ void BandedLatents::step(int64_t index, int band, const Tensor& wanted, const Te
     Tensor velocity = rows.of(wanted, 1);
     if (unwanted) own.guidance = velocity - rows.of(unwanted, 1);
     if (weight != 1) velocity = velocity + (weight - 1) * own.guidance;
+    if (!sigmas_.empty()) {
+      own.foreseen = [from = own.patches, velocity, sigma = sigmas_[index]] { return from - sigma * velocity; };
+    }
     own.patches = own.sampler->step(static_cast<size_t>(index), own.patches, velocity);
   }
 }
@@ -51,11 +54,17 @@ void BandedLatents::put_back_given(const Runner& runner) {
   }
 }
 
-Tensor BandedLatents::gathered(const Mesh& mesh) const {
+Tensor BandedLatents::gathered(const Mesh& mesh) const { return gathered(mesh, &Band::patches); }
+
+Tensor BandedLatents::foreseen(const Mesh& mesh) const {
+  return gathered(mesh, [](const Band& band) { return band.foreseen(); });
+}
+
+Tensor BandedLatents::gathered(const Mesh& mesh, const std::function<Tensor(const Band&)>& patches_of) const {
   const Tensor& like = bands_[0].patches;
   const Tensor all = zeros({like.shape().with(1, shape_.count() / like.size(2)), DType::f32}, like.device());
   if (mesh.is_first_stage() && mesh.tensor().rank() == 0 && mesh.cfg().rank() == 0) {
-    for (const Band& band : bands_) copy(band.patches, band.rows.of(all, 1));
+    for (const Band& band : bands_) copy(patches_of(band), band.rows.of(all, 1));
   }
   mesh.replica().all_reduce(all).wait();
   return nn::from_patches(all, shape_, patch_);

@@ -16,6 +16,7 @@ class BandedLatents {
     Schedule schedule;
     std::optional<uint64_t> seed;  // none where the values do not matter
     Device* device;
+    bool foresees = false;
   };
 
   /// `runner` says how the tokens are dealt out.
@@ -29,6 +30,8 @@ class BandedLatents {
 
   /// The whole latents, on every rank of the replica.
   Tensor gathered(const Mesh& mesh) const;
+  /// Likewise, where the last velocity would take them if it held to the end. It needs `foresees`.
+  Tensor foreseen(const Mesh& mesh) const;
 
  private:
   struct Band {
@@ -36,10 +39,14 @@ class BandedLatents {
     Tensor patches;
     Tensor guidance;
     std::unique_ptr<Sampler> sampler;
+    std::function<Tensor()> foreseen{};
   };
+
+  Tensor gathered(const Mesh& mesh, const std::function<Tensor(const Band&)>& patches_of) const;
 
   Shape shape_;
   int64_t patch_;
+  std::vector<float> sigmas_;  // empty unless it foresees
   std::vector<Band> bands_;
 };
 

@@ -1,16 +1,12 @@
 #pragma once
 
-#include <array>
 #include <filesystem>
 #include <vector>
 
-#include "upslope/core/device.h"
-#include "upslope/models/model.h"
 #include "upslope/parallel/mesh.h"
+#include "upslope/pipelines/job_plan.h"
 
 namespace upslope {
-
-class Pipeline;
 
 /// Latents that a job left behind, with the settings that made them.
 struct SavedLatents {
@@ -25,24 +21,8 @@ struct SavedLatents {
 /// From prompts, or saved latents, to files. Every rank runs it, and the first writes them.
 class Job {
  public:
-  struct Plan {
-    Settings settings{};  // as Model::fit gives them
-    std::filesystem::path output{};
-    bool outputs_latents = false;
-    std::optional<Weight> saved_latents{};
-    std::optional<Picture> image{};
-    std::optional<size_t> max_device_memory{};
-    int ranks_on_device = 1;
-  };
-
-  struct Report {
-    std::vector<std::filesystem::path> files{};
-    std::array<double, stage_names.size()> seconds{};
-    size_t parameter_bytes = 0;    // of a transformer, on the rank that has most
-    size_t peak_memory_bytes = 0;  // likewise
-    double step_bytes_sent = 0;    // by all ranks
-    int64_t passes = 0;            // on this rank
-  };
+  using Plan = JobPlan;
+  using Report = JobReport;
 
   /// Latents whose result could not be written, and the file that it was meant for.
   struct Rescue {
@@ -58,8 +38,6 @@ class Job {
   const std::optional<Rescue>& rescue() const { return rescue_; }
 
  private:
-  void generate(Pipeline& pipeline, const std::function<void(size_t, const Weight&)>& on_latents) const;
-  void sum_up(const Pipeline& pipeline, Report& report) const;
   void save_unwritten(size_t first, const std::filesystem::path& meant_for, Listener& listener);
 
   std::shared_ptr<const Model> model_;

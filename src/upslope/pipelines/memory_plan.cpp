@@ -167,19 +167,24 @@ std::string in_gibibytes(size_t bytes) {
 
 }  // namespace
 
-MemoryPlan MemoryPlan::make(const std::shared_ptr<const Model>& model, Placement placement, const Work& work,
-                            const Mesh& mesh) {
+MemoryPlan::Room MemoryPlan::Room::of(Device& device, int sharers, const Mesh& mesh) {
   // A card's driver and libraries take about as much again as they do at the start, once they have loaded their
   // kernels.
-  Device& device = *placement.device;
   const size_t reserved = device.pool().statistics().reserved;
   const size_t at_start = device.traits().maps_weights ? 0 : std::min(device.peak_memory() - reserved, 640 * mebibyte);
-  const size_t own_free = (device.free_memory() + reserved + at_start) / work.sharers;
+  const size_t own_free = (device.free_memory() + reserved + at_start) / sharers;
   const auto free =
       static_cast<size_t>(std::ranges::min(from_each(static_cast<double>(own_free), mesh.world(), device)));
-  const size_t allowed = std::min(work.budget.value_or(SIZE_MAX), free);
   const auto overhead =
       static_cast<size_t>(2 * std::ranges::max(from_each(static_cast<double>(at_start), mesh.world(), device)));
+  return {free, overhead};
+}
+
+MemoryPlan MemoryPlan::make(const std::shared_ptr<const Model>& model, Placement placement, const Work& work,
+                            const Mesh& mesh) {
+  Device& device = *placement.device;
+  const auto [free, overhead] = work.room ? *work.room : Room::of(device, work.sharers, mesh);
+  const size_t allowed = std::min(work.budget.value_or(SIZE_MAX), free);
   const size_t room = allowed - std::min(allowed, overhead);
 
   const Settings& settings = *work.settings;
@@ -221,6 +226,7 @@ MemoryPlan MemoryPlan::make(const std::shared_ptr<const Model>& model, Placement
     used = plan.bytes.weights + plan.bytes.steps + plan.bytes.on_copy_stream;
   }
   plan.keeps_transformer = used + plan.bytes.decoding <= room;
+  plan.stays_loaded = plan.keeps_transformer && plan.bytes.weights + plan.bytes.decoding + plan.bytes.encoding <= room;
   return plan;
 }
 

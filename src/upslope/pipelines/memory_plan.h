@@ -9,6 +9,15 @@ namespace upslope {
 
 /// How a job fits its device. It is found before any weight is loaded, by rehearsing the job with shapes alone.
 struct MemoryPlan {
+  /// What every rank's device can give to this program.
+  struct Room {
+    size_t free;
+    size_t overhead;  // of that, what the driver and its libraries will take
+
+    /// All ranks measure at the same time. `sharers` are the ranks that use this device.
+    static Room of(Device& device, int sharers, const Mesh& mesh);
+  };
+
   /// What the job has to do.
   struct Work {
     const Settings* settings;
@@ -17,6 +26,7 @@ struct MemoryPlan {
     bool decodes = true;
     std::optional<size_t> budget{};  // for all that this program takes on the device
     int sharers = 1;                 // the ranks that use this device
+    std::optional<Room> room{};      // measured now unless it is given
   };
 
   /// An InputError tells of weights that disagree with their config, or of a job that cannot fit. All ranks plan
@@ -28,6 +38,7 @@ struct MemoryPlan {
   int64_t encoder_tile = INT64_MAX;
   int64_t decoder_tile = INT64_MAX;
   bool keeps_transformer = true;  // while the VAE decodes
+  bool stays_loaded = true;       // both of them, while the next job's encoders run
   bool replays = false;
   bool side_by_side = false;  // the negative prompt's passes go on the copy stream
 

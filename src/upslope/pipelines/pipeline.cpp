@@ -70,6 +70,14 @@ Pipeline::Pipeline(std::shared_ptr<const Model> model, Placement placement, List
                    Mesh mesh)
     : model_(std::move(model)), placement_(placement), listener_(&listener), plan_(plan), mesh_(std::move(mesh)) {}
 
+void Pipeline::begin_job(Listener& listener, const MemoryPlan& plan) {
+  if (!plan.stays_loaded || plan.bytes.decoding == 0) decoder_.reset();
+  if (!plan.stays_loaded || plan.resident_share != plan_.resident_share) unload_transformer();
+  listener_ = &listener;
+  plan_ = plan;
+  totals_ = {.parameter_bytes = network_ ? totals_.parameter_bytes : 0};
+}
+
 void Pipeline::make_room(size_t bytes) {
   if (bytes > 0) device().pool().reserve(bytes, device().stream());
 }
@@ -175,7 +183,7 @@ std::unique_ptr<Runner> Pipeline::bind(const Settings& settings, const Inputs& i
       mesh_, options);
 }
 
-Weight Pipeline::denoise(const Settings& settings, const Inputs& inputs) {
+Weight Pipeline::denoise(const Settings& settings, const Inputs& inputs, const AfterStep& on_step) {
   const auto [config, schedule] = sampling_of(*model_, settings);
   const std::span<const float> timesteps = schedule.timesteps;
   if (!plan_.keeps_transformer) decoder_.reset();
@@ -188,11 +196,15 @@ Weight Pipeline::denoise(const Settings& settings, const Inputs& inputs) {
                                    config,
                                    schedule,
                                    plan_.is_rehearsal ? std::nullopt : std::optional(settings.seed),
-                                   &device()};
+                                   &device(),
+                                   on_step != nullptr};
   std::unique_ptr<BandedLatents> latents;
   const auto after_step = [&](int64_t step) {
-    if (!all_finite(latents->of(all_bands)))
-      fail_on_non_finite(fmt::format("the latents after step {}", step + 1), "transformer");
+    const auto require_finite = [&] {
+      if (!all_finite(latents->of(all_bands)))
+        fail_on_non_finite(fmt::format("the latents after step {}", step + 1), "transformer");
+    };
+    on_step ? on_step({require_finite, [&] { return latents->foreseen(mesh_); }}) : require_finite();
     listener_->steps_done(step + 1);
     stage.reach(static_cast<double>(step + 1));
   };

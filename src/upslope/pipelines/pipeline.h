@@ -37,7 +37,16 @@ class Pipeline {
     Parked image{};
   };
 
-  /// Of this rank, so far.
+  /// A step that has just been taken.
+  struct StepView {
+    std::function<void()> require_finite;  // of this rank's latents
+    /// The whole latents as this step expects them to end. All ranks of the replica call it, or none.
+    std::function<Tensor()> foreseen;
+  };
+  /// Called on the first stage, in place of the check that the latents are finite.
+  using AfterStep = std::function<void(const StepView&)>;
+
+  /// Of this rank, so far in the job.
   struct Totals {
     std::array<double, stage_names.size()> seconds{};
     size_t parameter_bytes = 0;  // of the largest transformer
@@ -48,11 +57,14 @@ class Pipeline {
   Pipeline(std::shared_ptr<const Model> model, Placement placement, Listener& listener, MemoryPlan plan = {},
            Mesh mesh = Mesh());
 
+  /// Turns to another job, and keeps what is loaded where its plan allows.
+  void begin_job(Listener& listener, const MemoryPlan& plan);
+
   std::vector<Parked> encode(std::span<const std::string> texts, const Settings& settings);
   Parked encode(const Picture& image, const Settings& settings);
 
   /// The final latents for the seed of `settings`, as diffusers returns them.
-  Weight denoise(const Settings& settings, const Inputs& inputs);
+  Weight denoise(const Settings& settings, const Inputs& inputs, const AfterStep& on_step = nullptr);
 
   /// Hands over each frame in host memory, as [height, width, 3] from 0 to 1, while the device works on the next.
   /// Only the first rank gets them.

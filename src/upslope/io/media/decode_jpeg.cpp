@@ -27,7 +27,7 @@ class JpegReader {
   JpegReader& operator=(const JpegReader&) = delete;
   ~JpegReader() { jpeg_destroy_decompress(&jpeg_); }
 
-  StoredPicture read(std::string_view bytes) {
+  StoredPicture read(std::string_view bytes, int64_t most_pixels) {
     attempt([&] {
       jpeg_create_decompress(&jpeg_);
       jpeg_.progress = &progress_;
@@ -39,7 +39,7 @@ class JpegReader {
                          .exif = note("Exif\0\0"sv),
                          .xmp = note("http://ns.adobe.com/xap/1.0/")};
     Picture& picture = stored.picture;
-    require_size_within_limit(picture.height, picture.width);
+    require_size_within_limit(picture.height, picture.width, most_pixels);
 
     const bool in_inks = jpeg_.out_color_space == JCS_CMYK;
     if (!in_inks) jpeg_.out_color_space = JCS_RGB;
@@ -107,6 +107,6 @@ class JpegReader {
 
 }  // namespace
 
-StoredPicture decode_jpeg(std::string_view bytes) { return JpegReader().read(bytes); }
+StoredPicture decode_jpeg(std::string_view bytes, int64_t most_pixels) { return JpegReader().read(bytes, most_pixels); }
 
 }  // namespace upslope

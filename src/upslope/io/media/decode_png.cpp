@@ -36,7 +36,7 @@ class PngReader {
   PngReader& operator=(const PngReader&) = delete;
   ~PngReader() { png_destroy_read_struct(&png_, &info_, nullptr); }
 
-  StoredPicture read() {
+  StoredPicture read(int64_t most_pixels) {
     if (info_ == nullptr) throw std::bad_alloc();
     attempt([&] {
       constexpr png_uint_32 most_notes = 64;  // each may unpack to 8 MB
@@ -46,7 +46,7 @@ class PngReader {
     });
     const int64_t height = png_get_image_height(png_, info_);
     const int64_t width = png_get_image_width(png_, info_);
-    require_size_within_limit(height, width);
+    require_size_within_limit(height, width, most_pixels);
 
     // Not zeroed, so that a cut file costs only what it holds.
     const auto rgba = std::make_unique_for_overwrite<uint8_t[]>(height * width * 4);  // NOLINT(*-avoid-c-arrays)
@@ -104,6 +104,6 @@ class PngReader {
 
 }  // namespace
 
-StoredPicture decode_png(std::string_view bytes) { return PngReader(bytes).read(); }
+StoredPicture decode_png(std::string_view bytes, int64_t most_pixels) { return PngReader(bytes).read(most_pixels); }
 
 }  // namespace upslope

@@ -19,13 +19,13 @@ std::string chunk(const WebPDemuxer* file, const char* name) {
 }  // namespace
 
 // The decoder of animations reads still pictures too, and gives the first frame of either.
-StoredPicture decode_webp(std::string_view bytes) {
+StoredPicture decode_webp(std::string_view bytes, int64_t most_pixels) {
   const WebPData data{.bytes = reinterpret_cast<const uint8_t*>(bytes.data()), .size = bytes.size()};
   const std::unique_ptr<WebPDemuxer, decltype(&WebPDemuxDelete)> file(WebPDemux(&data), WebPDemuxDelete);
   require<Error>(file != nullptr, "it is cut short or damaged");
   const int64_t height = WebPDemuxGetI(file.get(), WEBP_FF_CANVAS_HEIGHT);
   const int64_t width = WebPDemuxGetI(file.get(), WEBP_FF_CANVAS_WIDTH);
-  require_size_within_limit(height, width);
+  require_size_within_limit(height, width, most_pixels);
 
   const std::unique_ptr<WebPAnimDecoder, decltype(&WebPAnimDecoderDelete)> decoder(WebPAnimDecoderNew(&data, nullptr),
                                                                                    WebPAnimDecoderDelete);

@@ -17,9 +17,9 @@ struct StoredPicture {
 };
 
 // Each throws an Error that says what is wrong with the bytes.
-StoredPicture decode_png(std::string_view bytes);
-StoredPicture decode_jpeg(std::string_view bytes);
-StoredPicture decode_webp(std::string_view bytes);
+StoredPicture decode_png(std::string_view bytes, int64_t most_pixels);
+StoredPicture decode_jpeg(std::string_view bytes, int64_t most_pixels);
+StoredPicture decode_webp(std::string_view bytes, int64_t most_pixels);
 
 /// A size in a header that is past the limit.
 class PictureTooLarge : public std::runtime_error {
@@ -27,7 +27,7 @@ class PictureTooLarge : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-void require_size_within_limit(int64_t height, int64_t width);
+void require_size_within_limit(int64_t height, int64_t width, int64_t most_pixels);
 
 /// From four bytes a pixel, the last of which is opacity.
 Picture over_white(int64_t height, int64_t width, const uint8_t* rgba);

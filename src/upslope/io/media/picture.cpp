@@ -10,6 +10,7 @@
 #include "upslope/io/descriptor.h"
 #include "upslope/io/media/decoders.h"
 #include "upslope/io/media/orientation.h"
+#include "upslope/io/media/picture_bytes.h"
 
 namespace upslope {
 namespace {
@@ -17,7 +18,7 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr size_t most_bytes = size_t{256} << 20;
-constexpr int64_t most_pixels = 200'000'000;
+constexpr int64_t most_pixels_in_a_file = 200'000'000;
 
 // Not mapped, since it may be a pipe.
 std::string read_bytes(const std::filesystem::path& path) {
@@ -43,7 +44,7 @@ struct Format {
   size_t offset;
   std::string_view signature;
   std::string_view name;
-  StoredPicture (*decode)(std::string_view) = nullptr;
+  StoredPicture (*decode)(std::string_view, int64_t) = nullptr;
 };
 
 constexpr auto formats = std::to_array<Format>({{0, "\x89PNG", "PNG", decode_png},
@@ -66,7 +67,7 @@ constexpr auto formats = std::to_array<Format>({{0, "\x89PNG", "PNG", decode_png
 
 }  // namespace
 
-void require_size_within_limit(int64_t height, int64_t width) {
+void require_size_within_limit(int64_t height, int64_t width, int64_t most_pixels) {
   if (height * width <= most_pixels) return;
   throw PictureTooLarge(fmt::format("{}x{} pixels; the limit is {} million", width, height, most_pixels / 1'000'000));
 }
@@ -80,23 +81,24 @@ Picture over_white(int64_t height, int64_t width, const uint8_t* rgba) {
 }
 
 Picture read_picture(const std::filesystem::path& path) {
-  const std::string bytes = read_bytes(path);
-  require_input(!bytes.empty(), "--image {} is empty. Copy or save it again", path.string());
+  return decode_picture(read_bytes(path), "--image " + path.native(), most_pixels_in_a_file);
+}
+
+Picture decode_picture(std::string_view bytes, std::string_view origin, int64_t most_pixels) {
+  require_input(!bytes.empty(), "{} is empty. Copy or save it again", origin);
   const auto* format = std::ranges::find_if(formats, [&](const Format& each) {
-    return bytes.size() > each.offset && std::string_view(bytes).substr(each.offset).starts_with(each.signature);
+    return bytes.size() > each.offset && bytes.substr(each.offset).starts_with(each.signature);
   });
-  require_input(format != formats.end(), "--image {} is not a PNG, JPEG or WebP picture. Save it as one of those",
-                path.string());
-  require_input(format->decode != nullptr, "--image {} is {}, which is not supported. Save it as PNG, JPEG or WebP",
-                path.string(), format->name);
+  require_input(format != formats.end(), "{} is not a PNG, JPEG or WebP picture. Save it as one of those", origin);
+  require_input(format->decode != nullptr, "{} is {}, which is not supported. Save it as PNG, JPEG or WebP", origin,
+                format->name);
   try {
-    StoredPicture stored = format->decode(bytes);
+    StoredPicture stored = format->decode(bytes, most_pixels);
     return turn_upright(std::move(stored.picture), orientation(stored.exif, stored.xmp));
   } catch (const PictureTooLarge& error) {
-    throw InputError("--image {} has {}. Scale it down", path.string(), error.what());
+    throw InputError("{} has {}. Scale it down", origin, error.what());
   } catch (const Error& error) {
-    throw InputError("--image {} cannot be decoded as {}: {}. Copy or save it again", path.string(), format->name,
-                     error.what());
+    throw InputError("{} cannot be decoded as {}: {}. Copy or save it again", origin, format->name, error.what());
   }
 }
 

@@ -8,6 +8,7 @@
 
 #include "upslope/core/error.h"
 #include "upslope/io/media/clip_writer.h"
+#include "upslope/io/media/picture_bytes.h"
 #include "upslope/io/pending_file.h"
 
 namespace upslope {
@@ -25,12 +26,27 @@ std::string words(std::initializer_list<int64_t> values) {
   return bytes;
 }
 
+std::string compress_rgb(int64_t height, int64_t width, const void* pixels) {
+  png_image image{};
+  image.version = PNG_IMAGE_VERSION;
+  image.width = static_cast<png_uint_32>(width);
+  image.height = static_cast<png_uint_32>(height);
+  image.format = PNG_FORMAT_RGB;
+  png_alloc_size_t size = PNG_IMAGE_PNG_SIZE_MAX(image);
+  std::string picture(size, 0);
+  if (png_image_write_to_memory(&image, picture.data(), &size, 0, pixels, 0, nullptr) == 0) {
+    throw Error("a PNG cannot be made: {}", &image.message[0]);
+  }
+  picture.resize(size);
+  return picture;
+}
+
 class PngWriter final : public ClipWriter {
  public:
   PngWriter(const std::filesystem::path& path, ClipFormat format) : file_(path), format_(std::move(format)) {}
 
   void add(std::span<const float> frame) override {
-    const std::string picture = compress(frame);
+    const std::string picture = compress_rgb(format_.height, format_.width, to_bytes(frame).data());
     const bool first = frames_++ == 0;
     if (first) file_.write(picture.substr(0, signature_bytes));
     std::string pixels;
@@ -57,21 +73,6 @@ class PngWriter final : public ClipWriter {
   }
 
  private:
-  std::string compress(std::span<const float> frame) const {
-    png_image image{};
-    image.version = PNG_IMAGE_VERSION;
-    image.width = static_cast<png_uint_32>(format_.width);
-    image.height = static_cast<png_uint_32>(format_.height);
-    image.format = PNG_FORMAT_RGB;
-    png_alloc_size_t size = PNG_IMAGE_PNG_SIZE_MAX(image);
-    std::string picture(size, 0);
-    if (png_image_write_to_memory(&image, picture.data(), &size, 0, to_bytes(frame).data(), 0, nullptr) == 0) {
-      throw Error("writing {} failed: {}", file_.path().string(), &image.message[0]);
-    }
-    picture.resize(size);
-    return picture;
-  }
-
   void write_text() {
     const std::string uncompressed_in_no_language(5, '\0');
     write_chunk("iTXt", "Title" + uncompressed_in_no_language + format_.title);
@@ -97,6 +98,10 @@ class PngWriter final : public ClipWriter {
 };
 
 }  // namespace
+
+std::string encode_png(const Picture& picture) {
+  return compress_rgb(picture.height, picture.width, picture.pixels.data());
+}
 
 std::unique_ptr<ClipWriter> write_png(const std::filesystem::path& path, const ClipFormat& format) {
   return std::make_unique<PngWriter>(path, format);

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "command.h"
 #include "upslope/models/model.h"
 #include "upslope/parallel/mesh.h"
+#include "upslope/pipelines/arguments.h"
 
-namespace upslope::cli {
+namespace upslope {
 
 /// `flags`, and then those that trade accuracy for time.
 std::vector<Flag> with_shortcut_flags(std::vector<Flag> flags);
@@ -13,4 +13,4 @@ std::vector<Flag> with_shortcut_flags(std::vector<Flag> flags);
 Settings with_shortcuts(const Arguments& arguments, const Model& model, Settings settings, Placement placement,
                         const Degrees& degrees, Listener& listener);
 
-}  // namespace upslope::cli
+}  // namespace upslope

@@ -1,9 +1,9 @@
-#include "shortcut_flags.h"
+#include "upslope/pipelines/shortcut_flags.h"
 
 #include "upslope/core/error.h"
 #include "upslope/pipelines/presets.h"
 
-namespace upslope::cli {
+namespace upslope {
 
 std::vector<Flag> with_shortcut_flags(std::vector<Flag> flags) {
   constexpr auto nothing = Flag::Takes::nothing;
@@ -60,4 +60,4 @@ Settings with_shortcuts(const Arguments& arguments, const Model& model, Settings
   return settings;
 }
 
-}  // namespace upslope::cli
+}  // namespace upslope

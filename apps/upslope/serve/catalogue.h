@@ -1,0 +1,27 @@
+#pragma once
+
+#include "serve/order.h"
+#include "upslope/parallel/mesh.h"
+#include "upslope/pipelines/job_plan.h"
+
+namespace upslope::serve {
+
+/// What a server can make: its model, alone and with each named LoRA. Any thread may use it.
+struct Catalogue {
+  std::string name;
+  std::map<std::string, std::shared_ptr<const Model>> models;  // by LoRA; the empty name has none
+  Arguments::Values usual_shortcuts;                           // for an order that names none
+  std::optional<size_t> max_device_memory;
+  int64_t max_pixels;
+  Placement placement{};
+  Degrees degrees{};
+
+  const Model& base() const { return *models.at(""); }
+  std::vector<std::string> loras() const;
+
+  /// These throw an InputError that names a flag.
+  const std::shared_ptr<const Model>& model_for(const Order& order) const;
+  JobPlan plan_for(const Order& order, Listener& listener) const;
+};
+
+}  // namespace upslope::serve

@@ -1,0 +1,231 @@
+#include "serve/fields.h"
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+#include <set>
+
+#include "upslope/pipelines/device_flags.h"
+#include "upslope/pipelines/sampling_flags.h"
+#include "upslope/pipelines/shortcut_flags.h"
+
+namespace upslope::serve {
+namespace {
+
+constexpr size_t most_json_bytes = size_t{2} << 20;
+constexpr size_t longest_word = 200;
+constexpr int64_t most_pictures = 10;
+
+const std::vector<Flag>& setting_flags() {
+  static const std::vector<Flag> flags = with_shortcut_flags(with_size_flags(with_sampling_flags({})));
+  return flags;
+}
+
+bool is_setting(std::string_view name) { return std::ranges::count(setting_flags(), name, &Flag::name) > 0; }
+
+bool is_field(const std::string& name) {
+  static const std::set<std::string> others{
+      "model", "n", "size", "seconds", "lora", "response_format", "output_format", "stream",
+      // OpenAI's, which mean nothing here.
+      "user", "quality", "style", "background", "moderation", "output_compression", "safety_identifier"};
+  return is_setting(name) || others.contains(name);
+}
+
+std::string word_of(const std::string& name, const Json& value) {
+  if (value.is_structured() || (value.is_string() && value.get_ref<const std::string&>().size() > longest_word)) {
+    throw Refusal(400, name, "{} is {}, but must be a number or a short word", name, excerpt(value));
+  }
+  return value.is_string() ? value.get<std::string>() : value.dump();
+}
+
+/// Empty for a switch that is off.
+std::vector<std::string> words_of(const Flag& flag, const Json& value) {
+  const std::string& name = flag.name;
+  if (name.ends_with("prompt")) {
+    if (!value.is_string()) throw Refusal(400, name, "{} is {}, but must be text", name, excerpt(value));
+    return {value.get<std::string>()};
+  }
+  if (flag.takes == Flag::Takes::several && value.is_array()) {
+    std::vector<std::string> words;
+    for (const Json& each : value) words.push_back(word_of(name, each));
+    return words;
+  }
+  const std::string word = word_of(name, value);
+  if (flag.takes != Flag::Takes::nothing || word == "true") return {word};
+  if (word != "false") throw Refusal(400, name, "{} is {}, but must be true or false", name, excerpt(value));
+  return {};
+}
+
+/// Calls `replace` with each flag in a message that a request could have set, and puts what it gives in its place.
+std::string with_flags_replaced(std::string message, const std::function<std::string(const std::string&)>& replace) {
+  for (size_t at = message.find("--"); at != std::string::npos; at = message.find("--", at + 1)) {
+    const size_t end =
+        std::min(message.find_first_not_of("abcdefghijklmnopqrstuvwxyz_0123456789", at + 2), message.size());
+    const std::string flag = message.substr(at + 2, end - at - 2);
+    if (is_setting(flag) || flag == "lora" || flag == "image") message.replace(at, end - at, replace(flag));
+  }
+  return message;
+}
+
+}  // namespace
+
+Fields::Fields(const HttpRequest& request) {
+  if (request.form.empty()) read_json(request.body);
+  for (const HttpRequest::Part& part : request.form) read_part(part);
+  require_known();
+}
+
+void Fields::read_json(std::string_view body) {
+  if (body.size() > most_json_bytes) {
+    throw Refusal(413, "", "the body is {} bytes of JSON; the limit is {}. Shorten the prompt", body.size(),
+                  most_json_bytes);
+  }
+  Json given;
+  try {
+    given = parse_json_object(body, "the body");
+  } catch (const InputError& error) {
+    const std::string_view message = error.what();  // its last sentence is advice about files
+    throw Refusal(400, "", "{}. Send an object with a prompt", message.substr(0, message.rfind(". ")));
+  }
+  for (const auto& [name, value] : given.items()) {
+    if (value.is_null()) continue;
+    // vLLM-Omni's form, less the path.
+    const bool is_named = name == "lora" && value.is_object() && value.size() == 1 && value.contains("name");
+    values_[name] = is_named ? value["name"] : value;
+  }
+}
+
+void Fields::read_part(const HttpRequest::Part& part) {
+  if (part.is_file) {
+    if (part.name != "input_reference" || !image_.empty() || part.content.empty()) {
+      throw Refusal(400, part.name.substr(0, longest_word),
+                    "{:.200?} cannot be used. Upload one picture, which is not empty, as input_reference", part.name);
+    }
+    image_ = part.content;
+  } else if (part.name == "timesteps[]") {
+    if (!values_["timesteps"].is_array()) values_["timesteps"] = Json::array();
+    values_["timesteps"].push_back(part.content);
+  } else {
+    values_[part.name == "lora[name]" ? "lora" : part.name] = part.content;
+  }
+}
+
+void Fields::require_known() const {
+  for (const auto& [name, value] : values_.items()) {
+    if (name.starts_with("input_reference")) {
+      throw Refusal(400, "input_reference",
+                    "input_reference must be a file in a multipart form: this server opens no path and no URL");
+    }
+    if (!is_field(name)) {
+      throw Refusal(400, name.substr(0, longest_word), "{:.200?} is no field of this server. Leave it out", name);
+    }
+  }
+  if (!values_.contains("prompt")) throw Refusal(400, "prompt", "prompt is missing. Say what to show");
+  for (const auto& [name, only] : {std::pair{"output_format", "png"}, {"stream", "false"}}) {
+    if (values_.contains(name) && text(name) != only) throw Refusal(400, name, "{} can only be {}", name, only);
+  }
+}
+
+std::string Fields::text(const std::string& name) const {
+  return values_.contains(name) ? word_of(name, values_[name]) : "";
+}
+
+void Fields::require_model(const Catalogue& catalogue) const {
+  const std::string name = text("model");
+  // Programs that were written for OpenAI name its models.
+  const bool is_openais = name.starts_with("sora-") || name.starts_with("dall-e-") || name.starts_with("gpt-image-");
+  if (name.empty() || name == catalogue.name || name == catalogue.base().name() || is_openais) return;
+  throw Refusal(404, "model", "model {:?} is not here. Give {:?}, or leave the field out", name, catalogue.name);
+}
+
+Arguments::Values Fields::settings() const {
+  Arguments::Values flags;
+  for (const Flag& flag : setting_flags()) {
+    if (!values_.contains(flag.name)) continue;
+    if (auto words = words_of(flag, values_[flag.name]); !words.empty()) flags[flag.name] = std::move(words);
+  }
+  if (text("seed") == "random") flags["seed"] = {std::to_string(std::random_device()())};
+  return flags;
+}
+
+void Fields::read_size(Arguments::Values& flags) const {
+  const std::string size = text("size");
+  if (size.empty() || size == "auto") return;
+  const size_t cross = size.find('x');
+  if (cross == std::string::npos) throw Refusal(400, "size", "size {:?} must be WIDTHxHEIGHT, such as 832x480", size);
+  flags.insert({{"width", {size.substr(0, cross)}}, {"height", {size.substr(cross + 1)}}});
+}
+
+void Fields::read_length(Arguments::Values& flags, const Model& model) const {
+  const int64_t group = model.geometry().temporal_scale;
+  if (group == 0) throw Refusal(400, "model", "this model makes pictures. Ask /v1/images/generations");
+  if (!values_.contains("seconds")) return;
+  const std::string word = text("seconds");
+  char* end = nullptr;
+  const double seconds = std::strtod(word.c_str(), &end);
+  if (*end != 0 || !std::isfinite(seconds) || seconds <= 0 || seconds > 4096) {
+    throw Refusal(400, "seconds", "seconds {:?} must be a number above 0, and at most 4096", word);
+  }
+  const auto fps = static_cast<double>(Arguments(flags).whole("fps", model.defaults().fps, 1, 240));
+  flags.insert({"num_frames", {std::to_string((std::llround(seconds * fps) / group * group) + 1)}});
+}
+
+void Fields::read_count(Order& order) const {
+  const int64_t most = order.is_video ? 1 : most_pictures;
+  for (int64_t count = 1; count <= most; ++count) {
+    if (values_.contains("n") && text("n") != std::to_string(count)) continue;
+    order.flags["prompt"].assign(static_cast<size_t>(count), values_["prompt"].get<std::string>());
+    return;
+  }
+  throw Refusal(400, "n", "n {} is out of range. Give a whole number from 1 to {}", excerpt(values_["n"]), most);
+}
+
+Order Fields::order(bool is_video, const Catalogue& catalogue) const {
+  require_model(catalogue);
+  if (values_.contains("lora") && !values_["lora"].is_string()) {
+    throw Refusal(400, "lora", "lora must be one of the names that this server was started with, and nothing more");
+  }
+  Order order{.is_video = is_video, .flags = settings(), .lora = text("lora"), .image = image_};
+  read_size(order.flags);
+  read_count(order);
+  if (is_video) {
+    read_length(order.flags, catalogue.base());
+    return order;
+  }
+  for (const char* name : {"seconds", "num_frames"}) {
+    if (!values_.contains(name) || (name == std::string_view("num_frames") && text(name) == "1")) continue;
+    throw Refusal(400, name, "{} cannot be used for a picture. Ask /v1/videos", name);
+  }
+  order.flags["num_frames"] = {"1"};
+  return order;
+}
+
+bool Fields::wants_urls() const {
+  const std::string format = text("response_format");
+  if (format.empty() || format == "b64_json" || format == "url") return format == "url";
+  throw Refusal(400, "response_format", "response_format {:?} is unknown. Give b64_json or url", format);
+}
+
+std::string Fields::field_behind(const std::string& flag) const {
+  if (flag == "image") return "input_reference";
+  if (values_.contains(flag)) return flag;
+  if ((flag == "width" || flag == "height") && values_.contains("size")) return "size";
+  return flag == "num_frames" && values_.contains("seconds") ? "seconds" : flag;
+}
+
+std::string Fields::reworded(std::string message) const {
+  return with_flags_replaced(std::move(message), [&](const std::string& flag) {
+    const std::string field = field_behind(flag);
+    return field == flag || flag == "image" ? field : fmt::format("{} (from {})", flag, field);
+  });
+}
+
+Refusal Fields::refusal_for(const InputError& error) const {
+  std::vector<std::string> named;
+  with_flags_replaced(error.what(), [&](const std::string& flag) { return named.emplace_back(field_behind(flag)); });
+  const auto given = std::ranges::find_if(named, [&](const std::string& field) { return values_.contains(field); });
+  named.emplace_back(given == named.end() ? "" : *given);
+  return {400, named.back().empty() ? named.front() : named.back(), "{}", reworded(error.what())};
+}
+
+}  // namespace upslope::serve

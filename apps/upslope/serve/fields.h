@@ -1,0 +1,36 @@
+#pragma once
+
+#include "serve/catalogue.h"
+
+namespace upslope::serve {
+
+/// The body of a request for a video or for pictures, as JSON or as a form. What is wrong with it is a Refusal.
+class Fields {
+ public:
+  explicit Fields(const HttpRequest& request);
+
+  Order order(bool is_video, const Catalogue& catalogue) const;
+  bool wants_urls() const;
+
+  /// A message about flags, said of the fields that gave them.
+  std::string reworded(std::string message) const;
+  Refusal refusal_for(const InputError& error) const;
+
+ private:
+  void read_json(std::string_view body);
+  void read_part(const HttpRequest::Part& part);
+  void require_known() const;
+  void require_model(const Catalogue& catalogue) const;
+  /// Those of a number or a word.
+  std::string text(const std::string& name) const;
+  Arguments::Values settings() const;
+  void read_size(Arguments::Values& flags) const;
+  void read_length(Arguments::Values& flags, const Model& model) const;
+  void read_count(Order& order) const;
+  std::string field_behind(const std::string& flag) const;
+
+  Json values_ = Json::object();
+  std::string image_;
+};
+
+}  // namespace upslope::serve

@@ -1,0 +1,51 @@
+#include "serve/guard.h"
+
+#include <arpa/inet.h>
+#include <strings.h>
+
+namespace upslope::serve {
+namespace {
+
+/// The time that it takes does not tell how much of a guess is right.
+bool is_same_secret(std::string_view guess, std::string_view secret) {
+  size_t difference = guess.size() ^ secret.size();
+  for (size_t i = 0; i < guess.size(); ++i) difference |= static_cast<uint8_t>(guess[i] ^ secret[i % secret.size()]);
+  return difference == 0;
+}
+
+std::string without_port(const std::string& authority) {
+  if (authority.starts_with('[')) return authority.substr(1, authority.find(']') - 1);
+  return authority.substr(0, authority.find(':'));
+}
+
+}  // namespace
+
+bool is_loopback(const std::string& host) {
+  in_addr address{};
+  if (inet_pton(AF_INET, host.c_str(), &address) == 1) return ntohl(address.s_addr) >> 24 == 127;
+  return host == "localhost" || host == "::1";
+}
+
+void Guard::operator()(const HttpRequest& request) const {
+  if (request.path == "/health" || request.path == "/") return;
+  if (!api_key.empty()) {
+    constexpr std::string_view scheme = "Bearer ";
+    const std::string given = request.header("Authorization");
+    if (strncasecmp(given.c_str(), scheme.data(), scheme.size()) == 0 &&
+        is_same_secret(std::string_view(given).substr(scheme.size()), api_key)) {
+      return;
+    }
+    throw Refusal(401, "", "this server needs its API key, in the header `Authorization: Bearer KEY`");
+  }
+  const std::string host = request.header("Host");
+  const std::string origin = request.header("Origin");
+  if (!origin.empty() && origin != "http://" + host && origin != "https://" + host) {
+    throw Refusal(403, "", "a page of another site may not use this server, unless it is started with --api_key");
+  }
+  // Another site can make its own name stand for this machine.
+  if (listens_on_loopback && !host.empty() && !is_loopback(without_port(host))) {
+    throw Refusal(403, "", "Host {:.80?} is not this machine. To serve through a proxy, start with --api_key", host);
+  }
+}
+
+}  // namespace upslope::serve

@@ -1,0 +1,108 @@
+#include "serve/job_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <random>
+
+#include "upslope/io/pending_file.h"
+
+namespace upslope::serve {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_job_id(std::string_view name) {
+  return (name.starts_with("video_") || name.starts_with("image_")) && name.size() == 38 &&
+         name.find_first_not_of("0123456789abcdef", 6) == std::string_view::npos;
+}
+
+void write_whole(const fs::path& path, std::string_view bytes) {
+  PendingFile file(path);
+  file.write(bytes);
+  file.commit();
+}
+
+JobRecord read_record(const fs::path& folder) {
+  const Json stored = read_json_object(folder / "job.json");
+  require_input(stored.value("version", 0) == JobRecord::stored_version,
+                "it is not of version {}, so another release of Upslope may have stored it", JobRecord::stored_version);
+  auto job = stored.get<JobRecord>();
+  const bool is_pending = job.status == JobRecord::queued || job.status == JobRecord::in_progress;
+  const auto is_count = [&](const char* name) { return job.settings.value(name, 0) > 0; };
+  require_input(job.id == folder.filename() && (is_pending || job.is_finished()) && job.results() > 0 &&
+                    is_count("width") && is_count("height") && is_count("num_frames") && is_count("fps") &&
+                    std::ranges::none_of(job.order.flags, [](const auto& flag) { return flag.second.empty(); }),
+                "its job.json is damaged");
+  return job;
+}
+
+}  // namespace
+
+JobFolder::JobFolder(fs::path root) : root_(std::move(root)) {
+  std::error_code error;
+  if (fs::create_directories(root_, error)) fs::permissions(root_, fs::perms::owner_all, error);
+  if (!error) lock_ = Descriptor(open((root_ / "upslope.lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
+  require_input(static_cast<bool>(lock_), "--output_dir {} cannot be written: {}. Name another folder", root_.string(),
+                error ? error.message() : system_reason());
+  // Where the file system has no locks, it goes unguarded.
+  require_input(flock(lock_.number(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK,
+                "--output_dir {} is in use by another server. Give each its own", root_.string());
+}
+
+std::string JobFolder::new_id(bool is_video) {
+  std::random_device random;
+  return fmt::format("{}_{:08x}{:08x}{:08x}{:08x}", is_video ? "video" : "image", random(), random(), random(),
+                     random());
+}
+
+std::vector<JobRecord> JobFolder::read_all(Listener& listener) const {
+  std::vector<JobRecord> jobs;
+  for (const fs::directory_entry& entry : fs::directory_iterator(root_)) {
+    const std::string id = entry.path().filename();
+    if (!is_job_id(id)) continue;
+    try {
+      if (fs::exists(entry.path() / "job.json")) {
+        jobs.push_back(read_record(entry.path()));
+      } else {
+        remove(id);  // it was being made or removed
+      }
+    } catch (const std::exception& error) {
+      listener.warn(fmt::format("{} is passed over: {}", entry.path().string(), error.what()));
+    }
+  }
+  return jobs;
+}
+
+void JobFolder::create(const JobRecord& job, std::string_view image) const {
+  try {
+    fs::create_directory(root_ / job.id);
+    if (job.has_image) write_whole(image_of(job), image);
+    save(job);
+  } catch (const std::exception& error) {
+    remove(job.id);
+    throw Error("the job cannot be stored: {}", error.what());
+  }
+}
+
+void JobFolder::save(const JobRecord& job) const {
+  Json stored = job;
+  stored["version"] = JobRecord::stored_version;
+  write_whole(root_ / job.id / "job.json", stored.dump(1, ' ', false, Json::error_handler_t::replace));
+}
+
+void JobFolder::remove(const std::string& id) const {
+  std::error_code left_for_the_next_start;
+  fs::remove(root_ / id / "job.json", left_for_the_next_start);
+  fs::remove_all(root_ / id, left_for_the_next_start);
+}
+
+fs::path JobFolder::output_of(const JobRecord& job) const {
+  return root_ / job.id / fmt::format("result.{}", job.order.ending());
+}
+
+fs::path JobFolder::result_of(const JobRecord& job, size_t index) const {
+  return job.results() == 1 ? output_of(job) : root_ / job.id / fmt::format("result_{}.{}", index, job.order.ending());
+}
+
+}  // namespace upslope::serve

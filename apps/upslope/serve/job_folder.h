@@ -1,0 +1,32 @@
+#pragma once
+
+#include "serve/job_record.h"
+#include "upslope/io/descriptor.h"
+#include "upslope/models/listener.h"
+
+namespace upslope::serve {
+
+/// The jobs on disk: a folder for each, with job.json, any first frame, and the results. One server has it at a time.
+class JobFolder {
+ public:
+  explicit JobFolder(std::filesystem::path root);
+
+  static std::string new_id(bool is_video);
+
+  /// Warns of those that cannot be read, and leaves them where they are.
+  std::vector<JobRecord> read_all(Listener& listener) const;
+  void create(const JobRecord& job, std::string_view image) const;
+  void save(const JobRecord& job) const;
+  void remove(const std::string& id) const;
+
+  std::filesystem::path image_of(const JobRecord& job) const { return root_ / job.id / "input_reference"; }
+  /// As `--output` would name it.
+  std::filesystem::path output_of(const JobRecord& job) const;
+  std::filesystem::path result_of(const JobRecord& job, size_t index) const;
+
+ private:
+  std::filesystem::path root_;
+  Descriptor lock_;
+};
+
+}  // namespace upslope::serve

@@ -1,0 +1,212 @@
+#include "serve/job_store.h"
+
+#include <algorithm>
+#include <chrono>
+
+namespace upslope::serve {
+namespace {
+
+constexpr auto short_while = std::chrono::milliseconds(100);
+constexpr double seconds_between_previews = 0.25;
+constexpr double seconds_of_interest = 3;
+
+double now() { return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count(); }
+
+bool is_older(const JobRecord& a, const JobRecord& b) {
+  return std::tie(a.created_at, a.id) < std::tie(b.created_at, b.id);
+}
+
+Refusal stopping() { return {503, "", "the server is stopping"}; }
+
+}  // namespace
+
+JobStore::JobStore(const std::filesystem::path& root, Limits limits, Listener& log)
+    : folder_(root), limits_(limits), log_(&log) {
+  std::vector<JobRecord> found = folder_.read_all(log);
+  std::ranges::sort(found, is_older);
+  for (JobRecord& job : found) {
+    if (job.status == JobRecord::queued) queue_.push_back(job.id);
+    // It may be what ended the server, so it is not tried again.
+    if (job.status == JobRecord::in_progress) {
+      job.status = JobRecord::failed;
+      job.error = "the server ended while this job ran";
+      job.finished_at = now();
+      try_to_save(job);
+    }
+    jobs_.emplace(job.id, job);
+  }
+  sweep();
+}
+
+bool JobStore::has_expired(const JobRecord& job) const {
+  return job.is_finished() && now() >= job.finished_at + limits_.seconds_kept;
+}
+
+const JobRecord& JobStore::known(const std::string& id) const {
+  const auto found = jobs_.find(id);
+  if (found != jobs_.end() && !has_expired(found->second)) return found->second;
+  throw Refusal(404, "id", "there is no job {:.80?}. It may have expired or been deleted", id);
+}
+
+void JobStore::try_to_save(const JobRecord& job) const {
+  try {
+    folder_.save(job);
+  } catch (const std::exception& error) {
+    log_->warn(fmt::format("{} will not be as it is now after a restart: {}", job.id, error.what()));
+  }
+}
+
+void JobStore::sweep() {
+  swept_at_ = now();
+  std::erase_if(jobs_, [&](const auto& entry) {
+    const bool goes = has_expired(entry.second);
+    if (goes) folder_.remove(entry.first);
+    return goes;
+  });
+}
+
+JobRecord JobStore::add(JobRecord job) {
+  const std::string image = std::exchange(job.order.image, {});
+  job.has_image = !image.empty();
+  job.id = JobFolder::new_id(job.order.is_video);
+  const std::scoped_lock lock(mutex_);
+  if (is_closed_) throw stopping();
+  if (queue_.size() >= limits_.queue) {
+    throw Refusal(429, "", "the queue is full, with {} jobs waiting. Try again later", queue_.size());
+  }
+  job.created_at = now();
+  folder_.create(job, image);
+  jobs_.emplace(job.id, job);
+  queue_.push_back(job.id);
+  changed_.notify_all();
+  return job;
+}
+
+JobRecord JobStore::find(const std::string& id) const {
+  const std::scoped_lock lock(mutex_);
+  return known(id);
+}
+
+JobRecord JobStore::await(const std::string& id) {
+  std::unique_lock lock(mutex_);
+  if (!changed_.wait_for(lock, short_while, [&] { return known(id).is_finished(); }) && is_closed_) throw stopping();
+  return known(id);
+}
+
+std::vector<JobRecord> JobStore::list(const Page& page) const {
+  const std::scoped_lock lock(mutex_);
+  const auto comes_first = [&](const JobRecord* a, const JobRecord* b) {
+    return page.is_oldest_first ? is_older(*a, *b) : is_older(*b, *a);
+  };
+  const JobRecord* const after = page.after.empty() ? nullptr : &known(page.after);
+  std::vector<const JobRecord*> chosen;
+  for (const auto& [id, job] : jobs_) {
+    if (job.order.is_video != page.is_video || has_expired(job)) continue;
+    if (after == nullptr || comes_first(after, &job)) chosen.push_back(&job);
+  }
+  std::ranges::sort(chosen, comes_first);
+  std::vector<JobRecord> jobs(std::min(chosen.size(), page.limit + 1));
+  for (size_t i = 0; i < jobs.size(); ++i) jobs[i] = *chosen[i];
+  return jobs;
+}
+
+void JobStore::remove(const std::string& id) {
+  const std::scoped_lock lock(mutex_);
+  if (!known(id).is_finished()) ++counts_.ended["cancelled"];
+  folder_.remove(id);
+  std::erase(queue_, id);
+  jobs_.erase(id);
+  changed_.notify_all();
+}
+
+std::string JobStore::preview(const std::string& id) {
+  const std::scoped_lock lock(mutex_);
+  if (known(id).status != JobRecord::in_progress) return "";
+  preview_asked_at_ = now();
+  return preview_;
+}
+
+JobStore::Counts JobStore::counts() const {
+  const std::scoped_lock lock(mutex_);
+  Counts counts = counts_;
+  counts.queued = queue_.size();
+  counts.running = running_.empty() ? 0 : 1;
+  counts.stored = jobs_.size();
+  return counts;
+}
+
+void JobStore::close() {
+  const std::scoped_lock lock(mutex_);
+  is_closed_ = true;
+}
+
+std::optional<JobRecord> JobStore::take() {
+  std::unique_lock lock(mutex_);
+  if (std::abs(now() - swept_at_) > 1) sweep();
+  if (!changed_.wait_for(lock, short_while, [&] { return !queue_.empty(); })) return std::nullopt;
+  running_ = queue_.front();
+  queue_.pop_front();
+  JobRecord& job = jobs_.at(running_);
+  job.status = JobRecord::in_progress;
+  job.started_at = now();
+  try_to_save(job);
+  return job;
+}
+
+bool JobStore::is_cancelled() const {
+  const std::scoped_lock lock(mutex_);
+  return !jobs_.contains(running_);
+}
+
+void JobStore::report(std::string_view stage, int progress) {
+  const std::scoped_lock lock(mutex_);
+  const auto job = jobs_.find(running_);
+  if (job == jobs_.end()) return;
+  job->second.stage = stage;
+  job->second.progress = std::max(job->second.progress, progress);
+}
+
+bool JobStore::wants_preview() {
+  const std::scoped_lock lock(mutex_);
+  return now() - preview_asked_at_ < seconds_of_interest && now() - preview_made_at_ > seconds_between_previews;
+}
+
+void JobStore::show(std::string preview) {
+  const std::scoped_lock lock(mutex_);
+  preview_ = std::move(preview);
+  preview_made_at_ = now();
+}
+
+void JobStore::finish(const std::string& error) {
+  const std::scoped_lock lock(mutex_);
+  const std::string id = std::exchange(running_, {});
+  preview_.clear();
+  if (!jobs_.contains(id)) {
+    folder_.remove(id);  // a result may have come in since
+    log_->note(id + " was cancelled");
+    return;
+  }
+  JobRecord& job = jobs_.at(id);
+  job.status = error.empty() ? JobRecord::completed : JobRecord::failed;
+  job.error = error;
+  job.stage.clear();
+  job.finished_at = now();
+  try_to_save(job);
+  ++counts_.ended[job.status];
+  ++counts_.runs;
+  counts_.running_seconds += job.finished_at - job.started_at;
+  counts_.waiting_seconds += job.started_at - job.created_at;
+  changed_.notify_all();
+  log_->note(fmt::format("{} {} in {:.2f} s{}", id, job.status, job.finished_at - job.started_at,
+                         error.empty() ? "" : fmt::format(": {:?}", error)));
+}
+
+void JobStore::put_back() {
+  const std::scoped_lock lock(mutex_);
+  const auto job = jobs_.find(std::exchange(running_, {}));
+  if (job == jobs_.end()) return;
+  job->second.status = JobRecord::queued;
+  try_to_save(job->second);
+}
+
+}  // namespace upslope::serve

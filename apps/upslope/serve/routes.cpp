@@ -1,0 +1,276 @@
+#include "serve/routes.h"
+
+#include <cmath>
+
+#include "serve/fields.h"
+#include "upslope/core/interrupt.h"
+#include "upslope/core/platform.h"
+#include "upslope/io/mapped_file.h"
+
+namespace upslope::serve {
+namespace {
+
+constexpr size_t most_body_bytes = size_t{32} << 20;
+constexpr size_t spare_connections = 64;  // beside those that wait for their jobs
+
+struct Remarks final : Listener {
+  std::vector<std::string> warnings;
+
+  void warn(std::string_view message) override { warnings.emplace_back(message); }
+};
+
+HttpReply as_reply(const Json& json) {
+  return {.type = "application/json", .body = json.dump(-1, ' ', false, Json::error_handler_t::replace)};
+}
+
+Json or_null(bool is_there, Json value) { return is_there ? std::move(value) : Json(); }
+
+HttpReply explain(const Refusal& refusal) {
+  static const std::map<int, const char*> types{
+      {401, "authentication_error"}, {403, "permission_error"}, {429, "rate_limit_error"}};
+  const char* const usual_type = refusal.status >= 500 ? "server_error" : "invalid_request_error";
+  HttpReply reply = as_reply({{"error",
+                               {{"message", refusal.what()},
+                                {"type", types.contains(refusal.status) ? types.at(refusal.status) : usual_type},
+                                {"param", or_null(!refusal.field.empty(), refusal.field)},
+                                {"code", nullptr}}}});
+  reply.status = refusal.status;
+  if (refusal.status == 401) reply.headers["WWW-Authenticate"] = "Bearer";
+  if (refusal.status == 429) reply.headers["Retry-After"] = "1";
+  return reply;
+}
+
+std::string query_text(const HttpRequest& request, const std::string& name, const std::string& otherwise) {
+  return request.query.contains(name) ? request.query.at(name) : otherwise;
+}
+
+size_t query_count(const HttpRequest& request, const std::string& name, size_t otherwise, size_t least, size_t most) {
+  const std::string text = query_text(request, name, std::to_string(otherwise));
+  for (size_t count = least; count <= most; ++count) {
+    if (text == std::to_string(count)) return count;
+  }
+  throw Refusal(400, name, "{} {:.80?} is out of range. Give a number from {} to {}", name, text, least, most);
+}
+
+}  // namespace
+
+Routes::Routes(HttpServer& server, const Guard& guard, const Catalogue& catalogue, Session& session, JobStore& store)
+    : server_(&server),
+      catalogue_(&catalogue),
+      session_(&session),
+      store_(&store),
+      page_(MappedFile(install_root() / "share/upslope/page.html").text()) {
+  server.route("GET", "/", [this](const HttpRequest& /*request*/) { return page(); });
+  server.route("GET", "/health", [](const HttpRequest& /*request*/) { return as_reply({{"status", "ok"}}); });
+  server.route("GET", "/metrics", [this](const HttpRequest& /*request*/) { return metrics(); });
+  server.route("GET", "/v1/models", [this](const HttpRequest& /*request*/) { return models(); });
+  server.route("POST", "/v1/images/generations", [this](const HttpRequest& request) { return pictures(request); });
+  server.route("POST", "/v1/images/edits", [](const HttpRequest& /*request*/) -> HttpReply {
+    throw Refusal(400, "image", "no model here edits an image. To start a video from one, see /v1/videos");
+  });
+  server.route("POST", "/v1/videos/sync", [this](const HttpRequest& request) {
+    return content(await(admit(Fields(request), true), request), {});
+  });
+  add_job_routes(true);
+  add_job_routes(false);
+  const auto count = [this](int status) {
+    const std::scoped_lock lock(counting_);
+    ++replies_[status];
+  };
+  server.start({store.limits().queue + spare_connections, most_body_bytes, guard, explain, count});
+}
+
+Routes::~Routes() {
+  store_->close();
+  server_->stop();
+}
+
+void Routes::add_job_routes(bool is_video) {
+  const std::string jobs = is_video ? "/v1/videos" : "/v1/images";
+  server_->route("POST", jobs, [=, this](const HttpRequest& request) {
+    return as_reply(describe(admit(Fields(request), is_video)));
+  });
+  server_->route("GET", jobs, [=, this](const HttpRequest& request) { return list(request, is_video); });
+  server_->route("GET", jobs + "/:id",
+                 [=, this](const HttpRequest& request) { return as_reply(describe(find(request, is_video))); });
+  server_->route("DELETE", jobs + "/:id", [=, this](const HttpRequest& request) {
+    store_->remove(find(request, is_video).id);
+    return as_reply({{"id", request.id}, {"object", is_video ? "video.deleted" : "image.deleted"}, {"deleted", true}});
+  });
+  server_->route("GET", jobs + "/:id/content",
+                 [=, this](const HttpRequest& request) { return content(find(request, is_video), request); });
+  server_->route("GET", jobs + "/:id/preview", [=, this](const HttpRequest& request) {
+    const std::string picture = store_->preview(find(request, is_video).id);
+    return HttpReply{.type = "image/png", .body = picture, .status = picture.empty() ? 204 : 200};
+  });
+}
+
+JobRecord Routes::admit(const Fields& fields, bool is_video) {
+  JobRecord job{.model = catalogue_->name};
+  Remarks remarks;
+  try {
+    job.order = fields.order(is_video, *catalogue_);
+    const std::scoped_lock lock(admitting_);
+    const JobPlan plan = catalogue_->plan_for(job.order, remarks);
+    const MemoryPlan memory = session_->rehearse(catalogue_->model_for(job.order), plan);
+    if (std::min(memory.encoder_tile, memory.decoder_tile) < INT64_MAX) {
+      remarks.warn("to fit the device, the VAE works in tiles, which changes the result a little");
+    }
+    job.settings = plan.settings.part(0, 1);
+  } catch (const InputError& error) {
+    throw fields.refusal_for(error);
+  } catch (const Interrupted&) {
+    request_interrupt();  // it was meant for the worker
+    throw Refusal(503, "", "the server is stopping");
+  }
+  if (!job.order.lora.empty()) job.settings["lora"] = job.order.lora;
+  if (job.order.flags.contains("preset")) job.settings["preset"] = job.order.flags["preset"][0];
+  for (const std::string& warning : remarks.warnings) job.warnings.push_back(fields.reworded(warning));
+  return store_->add(std::move(job));
+}
+
+JobRecord Routes::await(const JobRecord& admitted, const HttpRequest& request) {
+  while (true) {
+    JobRecord job = store_->await(admitted.id);
+    if (job.status == JobRecord::failed) throw Error("{}", job.error);
+    if (job.is_finished()) return job;
+    if (request.has_hung_up()) {
+      store_->remove(job.id);
+      throw Refusal(499, "", "the client hung up");
+    }
+  }
+}
+
+JobRecord Routes::find(const HttpRequest& request, bool is_video) const {
+  JobRecord job = store_->find(request.id);
+  if (job.order.is_video != is_video) throw Refusal(404, "id", "{} is not of this route's kind", job.id);
+  return job;
+}
+
+Json Routes::describe(const JobRecord& job) const {
+  const auto whole = [](double seconds) { return static_cast<int64_t>(seconds); };
+  const auto setting = [&](const char* name) { return job.settings.at(name).get<double>(); };
+  Json json{{"id", job.id},
+            {"object", job.order.is_video ? "video" : "image"},
+            {"model", job.model},
+            {"status", job.status},
+            {"progress", job.status == JobRecord::completed ? 100 : job.progress},
+            {"stage", or_null(!job.stage.empty(), job.stage)},
+            {"prompt", job.order.flags.at("prompt")[0]},
+            {"size", fmt::format("{}x{}", setting("width"), setting("height"))},
+            {"n", job.results()},
+            {"created_at", whole(job.created_at)},
+            {"completed_at", or_null(job.is_finished(), whole(job.finished_at))},
+            {"expires_at", or_null(job.is_finished(), whole(job.finished_at + store_->limits().seconds_kept))},
+            {"inference_time_s", or_null(job.is_finished(), job.finished_at - job.started_at)},
+            {"error", or_null(!job.error.empty(), {{"code", "generation_failed"}, {"message", job.error}})},
+            {"has_input_reference", job.has_image},
+            {"settings", job.settings},
+            {"warnings", job.warnings}};
+  if (job.order.is_video) json["seconds"] = fmt::format("{:g}", setting("num_frames") / setting("fps"));
+  return json;
+}
+
+HttpReply Routes::pictures(const HttpRequest& request) {
+  const Fields fields(request);
+  const bool wants_urls = fields.wants_urls();
+  const JobRecord job = await(admit(fields, false), request);
+  Json json = describe(job);
+  json["created"] = json["created_at"];
+  json["output_format"] = "png";
+  const char* const scheme = request.header("X-Forwarded-Proto") == "https" ? "https" : "http";
+  for (size_t i = 0; i < job.results(); ++i) {
+    json["data"][i][wants_urls ? "url" : "b64_json"] =
+        wants_urls ? fmt::format("{}://{}/v1/images/{}/content?index={}", scheme, request.header("Host"), job.id, i)
+                   : to_base64(std::string(MappedFile(store_->folder().result_of(job, i)).text()));
+  }
+  return as_reply(json);
+}
+
+HttpReply Routes::list(const HttpRequest& request, bool is_video) const {
+  const std::string order = query_text(request, "order", "desc");
+  if (order != "asc" && order != "desc") throw Refusal(400, "order", "order {:.80?} must be asc or desc", order);
+  const size_t limit = query_count(request, "limit", 20, 1, 100);
+  const std::vector<JobRecord> jobs = store_->list({is_video, query_text(request, "after", ""), limit, order == "asc"});
+  Json data = Json::array();
+  for (size_t i = 0; i < std::min(jobs.size(), limit); ++i) data.push_back(describe(jobs[i]));
+  return as_reply({{"object", "list"},
+                   {"data", data},
+                   {"first_id", data.empty() ? Json() : data.front()["id"]},
+                   {"last_id", data.empty() ? Json() : data.back()["id"]},
+                   {"has_more", jobs.size() > limit}});
+}
+
+HttpReply Routes::content(const JobRecord& job, const HttpRequest& request) const {
+  const std::string variant = query_text(request, "variant", "video");
+  if (variant == "input_reference" && job.has_image) {
+    return {.type = "application/octet-stream", .file = store_->folder().image_of(job)};
+  }
+  if (variant != "video") throw Refusal(400, "variant", "{} has no variant {:.80?}", job.id, variant);
+  if (job.status != JobRecord::completed) throw Refusal(409, "id", "{} has no content: it is {}", job.id, job.status);
+  return {.type = std::string(job.order.media_type()),
+          .file = store_->folder().result_of(job, query_count(request, "index", 0, 0, job.results() - 1))};
+}
+
+HttpReply Routes::models() const {
+  constexpr std::array image_uses{"none", "optional", "needed"};
+  const Model& model = catalogue_->base();
+  Json defaults = model.defaults();
+  defaults.erase("prompt");
+  const Json entry{{"id", catalogue_->name},
+                   {"object", "model"},
+                   {"created", started_at_},
+                   {"owned_by", "upslope"},
+                   {"makes_video", model.geometry().temporal_scale > 0},
+                   {"input_reference", image_uses[static_cast<size_t>(model.image_use())]},
+                   {"loras", catalogue_->loras()},
+                   {"defaults", defaults}};
+  return as_reply({{"object", "list"}, {"data", Json::array({entry})}});
+}
+
+HttpReply Routes::metrics() {
+  std::string text;
+  const auto open = [&](const char* name, const char* type, const char* help) {
+    text += fmt::format("# HELP upslope_{0} {1}\n# TYPE upslope_{0} {2}\n", name, help, type);
+  };
+  const auto sample = [&](const std::string& name, auto value) { text += fmt::format("upslope_{} {}\n", name, value); };
+  const auto gauge = [&](const char* name, const char* help, size_t value) {
+    open(name, "gauge", help);
+    sample(name, value);
+  };
+  const JobStore::Counts counts = store_->counts();
+  const auto summary = [&](const std::string& name, const char* help, double seconds) {
+    open(name.c_str(), "summary", help);
+    sample(name + "_sum", seconds);
+    sample(name + "_count", counts.runs);
+  };
+  gauge("jobs_queued", "Jobs that wait.", counts.queued);
+  gauge("jobs_running", "Jobs that run.", counts.running);
+  gauge("jobs_stored", "Jobs that have neither expired nor been deleted.", counts.stored);
+  const MemoryPool::Statistics memory = catalogue_->placement.device->pool().statistics();
+  gauge("device_memory_used_bytes", "In tensors, on the first rank.", memory.in_use);
+  gauge("device_memory_reserved_bytes", "Held for tensors, on the first rank.", memory.reserved);
+  summary("job_running_seconds", "The time that finished jobs ran.", counts.running_seconds);
+  summary("job_waiting_seconds", "The time that finished jobs waited.", counts.waiting_seconds);
+  open("jobs_total", "counter", "Jobs that have ended.");
+  for (const auto& [status, count] : counts.ended) sample(fmt::format("jobs_total{{status=\"{}\"}}", status), count);
+  open("http_responses_total", "counter", "Replies sent.");
+  const std::scoped_lock lock(counting_);
+  for (const auto& [code, count] : replies_) sample(fmt::format("http_responses_total{{code=\"{}\"}}", code), count);
+  return {.type = "text/plain; version=0.0.4; charset=utf-8", .body = text};
+}
+
+// The browser runs the page's own script and no other, and fetches from nowhere else.
+HttpReply Routes::page() const {
+  constexpr std::string_view blank = "NONCE";
+  const std::string nonce = JobFolder::new_id(false);
+  std::string html = page_;
+  html.replace(html.find(blank), blank.size(), nonce);
+  const std::string policy = fmt::format(
+      "default-src 'none'; script-src 'nonce-{}'; style-src 'unsafe-inline'; img-src blob: data:; media-src blob:; "
+      "connect-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'",
+      nonce);
+  return {.type = "text/html; charset=utf-8", .body = html, .headers = {{"Content-Security-Policy", policy}}};
+}
+
+}  // namespace upslope::serve

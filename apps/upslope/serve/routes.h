@@ -1,0 +1,48 @@
+#pragma once
+
+#include "serve/catalogue.h"
+#include "serve/guard.h"
+#include "serve/job_store.h"
+#include "upslope/pipelines/session.h"
+
+namespace upslope::serve {
+
+class Fields;
+
+/// Answers a server's requests for as long as it lives. docs/serving.md has the routes.
+class Routes {
+ public:
+  Routes(HttpServer& server, const Guard& guard, const Catalogue& catalogue, Session& session, JobStore& store);
+  Routes(const Routes&) = delete;
+  Routes& operator=(const Routes&) = delete;
+  ~Routes();
+
+ private:
+  void add_job_routes(bool is_video);
+  /// Checks all that can be checked, and queues the job.
+  JobRecord admit(const Fields& fields, bool is_video);
+  /// The job is cancelled if the client goes away first.
+  JobRecord await(const JobRecord& admitted, const HttpRequest& request);
+  JobRecord find(const HttpRequest& request, bool is_video) const;
+  Json describe(const JobRecord& job) const;
+
+  HttpReply pictures(const HttpRequest& request);
+  HttpReply list(const HttpRequest& request, bool is_video) const;
+  HttpReply content(const JobRecord& job, const HttpRequest& request) const;
+  HttpReply models() const;
+  HttpReply metrics();
+  HttpReply page() const;
+
+  HttpServer* server_;
+  const Catalogue* catalogue_;
+  Session* session_;
+  JobStore* store_;
+  std::string page_;
+  int64_t started_at_ = std::time(nullptr);
+
+  std::mutex admitting_;  // one at a time, since decoding a picture and rehearsing take memory
+  std::mutex counting_;
+  std::map<int, int64_t> replies_;  // by status
+};
+
+}  // namespace upslope::serve

@@ -1,0 +1,139 @@
+#include <algorithm>
+
+#include "degree_flags.h"
+#include "model_flags.h"
+#include "ranks.h"
+#include "serve/routes.h"
+#include "serve/worker.h"
+#include "upslope/core/environment.h"
+#include "upslope/io/media/clip_writer.h"
+#include "upslope/pipelines/shortcut_flags.h"
+
+namespace upslope::cli {
+namespace {
+
+using namespace serve;
+
+constexpr int64_t usual_max_pixels = int64_t{1} << 28;
+
+Catalogue read_catalogue(const Arguments& arguments, Console& console) {
+  const ModelRequest files = find_model_files(arguments, console);
+  Catalogue catalogue{.name = arguments.text("model", ""),
+                      .models = {{"", open_requested_model(files, console)}},
+                      .usual_shortcuts = {},
+                      .max_device_memory = arguments.bytes("max_device_memory"),
+                      .max_pixels = arguments.whole("max_pixels", usual_max_pixels, 1, INT64_MAX)};
+  // Clients hear a hub's name, but nothing of this machine's folders.
+  if (catalogue.name.empty() || std::filesystem::exists(catalogue.name)) catalogue.name = catalogue.base().name();
+  for (const std::string& word : arguments.list("lora_modules")) {
+    const std::string name = word.substr(0, word.find('='));
+    require_input(name != word && !catalogue.models.contains(name),
+                  "--lora_modules '{}' cannot be used. Give NAME=FILE, with a name of its own", word);
+    ModelRequest adapted = files;
+    adapted.loras.push_back(read_lora("lora_modules", word.substr(name.size() + 1)));
+    catalogue.models[name] = open_requested_model(adapted, console);
+  }
+  for (const Flag& flag : with_shortcut_flags({})) {
+    if (arguments.has(flag.name)) catalogue.usual_shortcuts[flag.name] = arguments.list(flag.name);
+  }
+  return catalogue;
+}
+
+Settings usual_job(const Model& model) {
+  Settings settings = model.defaults();
+  settings.prompt = {""};
+  Listener nobody;
+  return model.fit(settings, nobody);
+}
+
+Guard read_guard(const Arguments& arguments, const std::string& host) {
+  const Guard guard{arguments.text("api_key", std::string(environment("UPSLOPE_API_KEY"))), is_loopback(host)};
+  require_input(!arguments.has("api_key") || !guard.api_key.empty(), "--api_key is empty. Give a key, or leave it out");
+  require_input(std::ranges::all_of(guard.api_key, [](char c) { return c > ' ' && c <= '~'; }),
+                "--api_key cannot go in a header. Give one of ASCII letters, digits and signs, with no spaces");
+  return guard;
+}
+
+std::filesystem::path read_job_folder(const Arguments& arguments, int port) {
+  if (arguments.has("output_dir")) return arguments.text("output_dir", "");
+  const std::string_view home = environment("HOME");
+  std::filesystem::path state = environment("XDG_STATE_HOME");
+  if (state.empty() && !home.empty()) state = std::filesystem::path(home) / ".local/state";
+  return state / "upslope" / fmt::format("jobs-{}", port);
+}
+
+void warn_if_no_ffmpeg(const Model& model, Console& console) {
+  try {
+    if (model.geometry().temporal_scale > 0) require_ffmpeg("libx264");
+  } catch (const InputError&) {
+    console.warn("videos will fail: there is no ffmpeg with libx264. Install one, or name it in UPSLOPE_FFMPEG");
+  }
+}
+
+void run_server(const Arguments& arguments) {
+  const std::string host = arguments.text("host", "127.0.0.1");
+  require_input(!host.empty(), "--host is empty. Give an address, or 0.0.0.0 for all of this machine's");
+  const auto port = static_cast<int>(arguments.whole("port", 8000, 0, 65535));
+  const Guard guard = read_guard(arguments, host);
+  const JobStore::Limits limits{static_cast<size_t>(arguments.whole("max_queue", 32, 1, 1024)),
+                                static_cast<double>(arguments.whole("expire_after", 86400, 1, 10'000'000'000))};
+  Console console;
+  std::optional<Catalogue> read;
+  const auto opened = [&]() -> Catalogue& { return read ? *read : read.emplace(read_catalogue(arguments, console)); };
+  const auto workload = [&](DType dtype) {
+    const auto& model = opened().models.at("");
+    return Workload::of(model, usual_job(*model), dtype, model->image_use() == ImageUse::needed);
+  };
+  start_ranks_if_asked(arguments, workload);
+
+  // The port and the folder come before the model, which may take an hour to fetch.
+  std::unique_ptr<HttpServer> server;
+  std::unique_ptr<JobStore> store;
+  if (launched_rank() == 0) {
+    server = std::make_unique<HttpServer>(host, port);
+    store = std::make_unique<JobStore>(read_job_folder(arguments, server->port()), limits, console);
+  }
+  Catalogue& catalogue = opened();
+  const Place place = take_place(arguments, workload, console);
+  catalogue.placement = place.placement;
+  catalogue.degrees = place.mesh.degrees();
+  const Model& model = catalogue.base();
+  with_shortcuts(arguments, model, usual_job(model), place.placement, catalogue.degrees, console);
+  Session session(place.placement, place.mesh, {.ranks_on_device = place.ranks_on_device, .hosts = job_hosts()});
+  session.load(catalogue.models.at(""), catalogue.max_device_memory, console);
+  Worker worker(catalogue, session, job_hosts());
+  if (!server) worker.follow();
+
+  if (!arguments.has("model")) console.say(demo_notice);
+  warn_if_no_ffmpeg(model, console);
+  if (guard.api_key.empty() && !guard.listens_on_loopback) {
+    console.warn("whoever can reach this machine can use the server and see its jobs. Give --api_key");
+  }
+  const Routes routes(*server, guard, catalogue, session, *store);
+  console.say(fmt::format("Jobs are kept in {}", read_job_folder(arguments, server->port()).string()));
+  console.say(fmt::format("Serving {} on {} in {} at http://{}:{}", catalogue.name, place.placement.device->name(),
+                          place.placement.dtype, host.find(':') == std::string::npos ? host : "[" + host + "]",
+                          server->port()));
+  worker.lead(*store);
+}
+
+}  // namespace
+
+Command serve_command() {
+  const std::vector<Flag> own{
+      {"model", "DIR|ORG/NAME", "Wan, FLUX.1 or SD3; by default, a small demo model"},
+      {"host", "ADDRESS", "127.0.0.1 by default, which only this machine can reach"},
+      {"port", "N", "8000 by default; 0 takes any that is free"},
+      {"api_key", "KEY", "What clients must send; UPSLOPE_API_KEY by default"},
+      {"lora_modules", "NAME=FILE[:STRENGTH]", "LoRAs that a request may ask for by name", Flag::Takes::several},
+      {"output_dir", "DIR", "Where jobs are kept; ~/.local/state/upslope/jobs-PORT by default"},
+      {"expire_after", "SECONDS", "How long a finished job is kept; a day by default"},
+      {"max_queue", "N", "The jobs that may wait; 32 by default"},
+      {"max_pixels", "N", "In all frames of a job; 268435456 by default"}};
+  return {.name = "serve",
+          .help = "Keep a model loaded, and serve OpenAI's image and video routes and a page to use them from",
+          .flags = with_rank_flags(with_degree_flags(with_shortcut_flags(with_model_flags(with_device_flags(own))))),
+          .run = run_server};
+}
+
+}  // namespace upslope::cli

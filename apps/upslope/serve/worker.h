@@ -1,0 +1,32 @@
+#pragma once
+
+#include "serve/catalogue.h"
+#include "serve/job_store.h"
+#include "upslope/pipelines/session.h"
+
+namespace upslope::serve {
+
+/// Runs a server's jobs, one at a time, on the main thread of every rank. It ends only by throwing: Interrupted, or
+/// whatever leaves the device or the ranks unfit for another job.
+class Worker {
+ public:
+  /// `hosts` is null for a lone rank.
+  Worker(const Catalogue& catalogue, Session& session, HostCommunicator* hosts)
+      : catalogue_(&catalogue), session_(&session), hosts_(hosts) {}
+
+  /// On the first rank.
+  [[noreturn]] void lead(JobStore& store);
+  /// On the others.
+  [[noreturn]] void follow();
+
+ private:
+  void run(JobRecord job, JobStore& store);
+  /// The first rank's `bytes`.
+  std::string from_leader(std::string bytes);
+
+  const Catalogue* catalogue_;
+  Session* session_;
+  HostCommunicator* hosts_;
+};
+
+}  // namespace upslope::serve

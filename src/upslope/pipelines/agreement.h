@@ -1,0 +1,37 @@
+#pragma once
+
+#include <exception>
+#include <functional>
+
+#include "upslope/core/error.h"
+#include "upslope/core/host_communicator.h"
+
+namespace upslope {
+
+class Cancelled : public Error {
+ public:
+  Cancelled() : Error("cancelled") {}
+};
+
+/// Lets all ranks leave a job at the same point when one of them cannot go on, so that they can begin another.
+class Agreement {
+ public:
+  /// Without `hosts` there is nobody to wait for, and a failure is thrown where it happens.
+  explicit Agreement(HostCommunicator* hosts) : hosts_(hosts) {}
+
+  /// Does work that involves no other rank. If it fails, later work is passed over until the ranks meet.
+  void attempt(const std::function<void()>& work);
+  /// Every rank calls it. It throws on all of them if any has failed, and else tells whether any has the `wish`.
+  bool meet(bool wish = false);
+
+  /// Whether meet() has thrown.
+  bool has_parted() const { return has_parted_; }
+
+ private:
+  HostCommunicator* hosts_;
+  std::exception_ptr failure_;
+  std::string reason_;
+  bool has_parted_ = false;
+};
+
+}  // namespace upslope
