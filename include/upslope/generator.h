@@ -1,0 +1,81 @@
+#pragma once
+
+// Upslope's public C++ interface: `upslope generate` with the model kept loaded. docs/library.md describes it.
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace upslope {
+
+/// A model on one device. It makes one result at a time.
+///
+/// A wrong flag or file throws std::invalid_argument, whose message names it. Other failures are std::runtime_error.
+class Generator {
+ public:
+  /// Those of `upslope generate`, without the dashes. A name may come again for each of several values, and a switch
+  /// is on with the value "true".
+  using Flags = std::multimap<std::string, std::string>;
+
+  /// Each is called on the caller's thread, and may be null. What one throws stops the work, and reaches the caller.
+  struct Callbacks {
+    /// The stages are "download", "load", "encode", "denoise" and "decode".
+    std::function<void(std::string_view stage, double done, int64_t total)> progress{};
+    /// After each step of each prompt, counted from 0.
+    std::function<void(int64_t step, double timestep)> step{};
+    std::function<void(std::string_view message)> warning{};
+  };
+
+  /// A first frame, in place of the file that the flag `image` names. Eight bits for each of red, green and blue.
+  struct Image {
+    int64_t height;
+    int64_t width;
+    std::span<const uint8_t> pixels;
+  };
+
+  class Result {
+   public:
+    /// [prompts, frames, height, width, 3], from 0 to 1; or with `output_type` latent, as diffusers returns them.
+    const std::vector<int64_t>& shape() const;
+    std::span<float> values() const;
+    /// Those in force, as a JSON object.
+    std::string settings() const;
+    /// Writes what `--output` would, and gives the files' names.
+    std::vector<std::filesystem::path> save(const std::filesystem::path& path) const;
+
+   private:
+    friend class Generator;
+    struct Contents;
+
+    explicit Result(std::shared_ptr<Contents> contents);
+
+    std::shared_ptr<Contents> contents_;
+  };
+
+  /// Takes the flags that name the model, its parts, its LoRAs and the device, and loads it.
+  explicit Generator(const Flags& flags = {});
+  Generator(const Flags& flags, const Callbacks& callbacks);
+  Generator(Generator&& other) noexcept;
+  Generator& operator=(Generator&& other) noexcept;
+  ~Generator();
+
+  /// Takes the flags that say what to make.
+  Result generate(const Flags& flags);
+  Result generate(const Flags& flags, const Callbacks& callbacks, const Image* image = nullptr);
+
+  /// Such as "cuda:0".
+  std::string device() const;
+
+ private:
+  struct Loaded;
+
+  std::unique_ptr<Loaded> loaded_;
+};
+
+}  // namespace upslope
