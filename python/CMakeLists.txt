@@ -11,7 +11,7 @@ nanobind_add_module(upslope_bindings STABLE_ABI NB_SUPPRESS_WARNINGS ${sources})
 upslope_compile_by_folder(upslope_bindings)
 set_target_properties(upslope_bindings PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package}
   INSTALL_RPATH "$ORIGIN/../..;${CMAKE_INSTALL_RPATH}")
-target_link_libraries(upslope_bindings PRIVATE upslope)
+target_link_libraries(upslope_bindings PRIVATE upslope upslope_generator)
 target_link_options(upslope_bindings PRIVATE LINKER:--exclude-libs,ALL)
 add_dependencies(upslope_bindings upslope_platforms)
 

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <map>
 
+#include "inspection.h"
 #include "upslope/core/copy.h"
 #include "upslope/core/error.h"
 #include "upslope/core/platform.h"
@@ -306,7 +307,7 @@ Tensor Caller::update(nb::handle tensor) {
 
 void Caller::run(const std::function<void()>& work) {
   const nb::gil_scoped_release released;
-  work();
+  run_inspected(work);
   for (const Update& update : updates_) copy(download_packed(update.computed), update.host);
 }
 

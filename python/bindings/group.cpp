@@ -1,5 +1,6 @@
 #include "group.h"
 
+#include <nanobind/stl/vector.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -12,62 +13,16 @@
 #include "upslope/parallel/device_transport.h"
 #include "upslope/parallel/host_transport.h"
 #include "upslope/parallel/launched.h"
-#include "upslope/parallel/links_module.h"
+#include "upslope/parallel/socket_links.h"
 
 namespace upslope::python {
 namespace {
-
-/// The messages of upslope._groups.Links, which are Gloo's. They move by themselves but cannot be asked whether they
-/// have, so asking waits.
-class GlooLinks final : public HostLinks {
- public:
-  GlooLinks(nb::object links, int rank, int size) : links_(std::move(links)), rank_(rank), size_(size) {}
-
-  int rank() const override { return rank_; }
-  int size() const override { return size_; }
-  void close() override {}
-
-  std::unique_ptr<Request> send(std::span<const std::byte> bytes, int peer, int tag) override {
-    return start("send", {const_cast<std::byte*>(bytes.data()), bytes.size()}, peer, tag);
-  }
-  std::unique_ptr<Request> receive(std::span<std::byte> bytes, int peer, int tag) override {
-    return start("receive", bytes, peer, tag);
-  }
-
- private:
-  struct Message final : Request {
-    bool is_done() override {
-      if (!work) return true;
-      const nb::gil_scoped_acquire gil;
-      nb::handle(static_cast<const PyObject*>(work.get())).attr("wait")();
-      work.reset();
-      return true;
-    }
-
-    std::shared_ptr<const void> work;
-  };
-
-  std::unique_ptr<Request> start(const char* verb, std::span<std::byte> bytes, int peer, int tag) {
-    const nb::gil_scoped_acquire gil;
-    const nb::object memory =
-        nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes), PyBUF_WRITE));
-    auto message = std::make_unique<Message>();
-    message->work = hold(links_.attr(verb)(memory, peer, tag));
-    return message;
-  }
-
-  nb::object links_;
-  int rank_;
-  int size_;
-};
 
 Group* group_on(HostLinks& links) { return new Group(HostGroup(*new Switchboard(links))); }
 
 Group* launched_group() {
   if (launched_ranks() <= 1) return new Group();
-  HostLinks& links = links_module().join();
-  require_input(links.size() == launched_ranks(), "MPI finds {} of the {} ranks. Launch them with Open MPI 5 or PMIx",
-                links.size(), launched_ranks());
+  HostLinks& links = join_launched();
   // A rank that fails must not wait for the others: its launcher ends them.
   on_exit([](int status, void* joined) { status == 0 ? static_cast<HostLinks*>(joined)->close() : void(); }, &links);
   return group_on(links);
@@ -94,12 +49,12 @@ const Bindings group_bindings([](nb::module_& module) {
           "from_torch",
           [](nb::handle group) { return nb::module_::import_("upslope._groups").attr("from_torch")(group); },
           nb::arg("process_group").none(), nb::sig("def from_torch(process_group: object) -> Group"),
-          "The ranks of a torch.distributed group; None is its default one.")
+          "The ranks of a torch.distributed group; None is its default one. All of them call it.")
       .def("__deepcopy__", [](nb::handle group, nb::handle /*memo*/) { return nb::borrow(group); });
   module.def("launched_group", launched_group, lasts, WithoutGil());
   module.def(
       "linked_group",
-      [](nb::object links, int rank, int size) { return group_on(*new GlooLinks(std::move(links), rank, size)); },
+      [](const std::vector<int>& sockets) { return group_on(*socket_links(sockets).release()); },
       lasts);
   module.def("sum_over", [](Group* group) {
     return Function{"sum_over", [group](const Tensors& in) {

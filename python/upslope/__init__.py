@@ -6,11 +6,8 @@ Nothing here needs PyTorch. Its modules and optimisers are in `upslope.torch`.
 from upslope._core import Group
 from upslope._core import version as __version__
 from upslope._devices import compute_on
+from upslope._experts import dispatch_ffn_combine, format_cast
 from upslope._groups import world
+from upslope._pipeline import Pipeline, Result
 
-__all__ = [
-    "Group",
-    "__version__",
-    "compute_on",
-    "world",
-]
+__all__ = ["Group", "Pipeline", "Result", "__version__", "compute_on", "dispatch_ffn_combine", "format_cast", "world"]

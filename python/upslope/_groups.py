@@ -1,38 +1,11 @@
 """Groups of ranks, from a launcher or from torch.distributed."""
 
-import os
 import sys
-from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
-from upslope import _core
+from upslope import _core, _sockets
 from upslope._core import Group
-
-
-class Links:
-    """Messages between hosts over a Gloo group of our own, whatever the caller's backend. It connects on first use."""
-
-    def __init__(self, store: Callable[[], Any], rank: int, size: int) -> None:
-        self._store, self._rank, self._size = store, rank, size
-
-    @cached_property
-    def _gloo(self) -> Any:
-        import torch.distributed as dist
-
-        return dist.ProcessGroupGloo(self._store(), self._rank, self._size)
-
-    def send(self, memory: memoryview, peer: int, tag: int) -> Any:
-        return self._gloo.send([_as_tensor(memory)], peer, tag)
-
-    def receive(self, memory: memoryview, peer: int, tag: int) -> Any:
-        return self._gloo.recv([_as_tensor(memory)], peer, tag)
-
-
-def _as_tensor(memory: memoryview) -> Any:
-    import torch
-
-    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def world() -> Group:
@@ -45,21 +18,8 @@ def world() -> Group:
 
 @cache
 def _launched() -> Group:
-    size = int(os.environ.get("WORLD_SIZE") or 1)
-    if size <= 1:
-        return _core.launched_group()
-
-    # The default group is left for the caller to make.
-    def store() -> Any:
-        import torch.distributed as dist
-
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        return dist.PrefixStore(f"upslope/launched/{restart}", next(dist.rendezvous("env://"))[0])
-
-    if "RANK" not in os.environ:
-        raise ValueError(f"WORLD_SIZE is {size}, but RANK is not set. Set both, as torchrun does, or neither")
-    rank = int(os.environ["RANK"])
-    return _core.linked_group(Links(store, rank, size), rank, size)
+    sockets = _sockets.connect_launched()
+    return _core.linked_group(sockets) if sockets else _core.launched_group()
 
 
 def from_torch(process_group: Any) -> Group:
@@ -77,8 +37,7 @@ def _of_process_group(process_group: Any) -> Group:
     import torch.distributed as dist
 
     store = dist.PrefixStore("upslope", dist.distributed_c10d._get_process_group_store(process_group))
-    rank, size = process_group.rank(), process_group.size()
-    return _core.linked_group(Links(lambda: store, rank, size), rank, size)
+    return _core.linked_group(_sockets.connect(store, process_group.rank(), process_group.size()))
 
 
 def as_group(group: Any) -> Group | None:

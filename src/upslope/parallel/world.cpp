@@ -9,7 +9,6 @@
 #include "upslope/parallel/device_transport.h"
 #include "upslope/parallel/host_transport.h"
 #include "upslope/parallel/launched.h"
-#include "upslope/parallel/links_module.h"
 
 namespace upslope {
 namespace {
@@ -40,14 +39,6 @@ bool overlap(const cpu_set_t& a, const cpu_set_t& b) {
   return CPU_COUNT(&both) > 0;
 }
 
-HostLinks& join_links() {
-  HostLinks& links = links_module().join();
-  require_input(links.size() == launched_ranks(),
-                "MPI finds {} of the {} ranks that were launched. Use Open MPI 5's mpirun, or `srun --mpi=pmix`",
-                links.size(), launched_ranks());
-  return links;
-}
-
 }  // namespace
 
 int usable_cores() {
@@ -56,7 +47,7 @@ int usable_cores() {
 }
 
 World::World(double timeout, std::function<void(int)> end_process)
-    : board_(std::make_shared<Switchboard>(join_links())),
+    : board_(std::make_shared<Switchboard>(join_launched())),
       everyone_(*board_),
       watch_(board_->links(), HostGroup::spare_tag, timeout, std::move(end_process)) {
   watch_.follow(board_);

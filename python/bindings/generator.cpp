@@ -1,0 +1,61 @@
+#include "upslope/generator.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "module.h"
+
+namespace upslope::python {
+namespace {
+
+using FlagList = std::vector<std::pair<std::string, std::string>>;
+using Pixels = nb::ndarray<const uint8_t, nb::shape<-1, -1, 3>, nb::c_contig, nb::device::cpu>;
+
+/// Each also lets Python handle its signals, so that Ctrl-C stops the work.
+Generator::Callbacks callbacks_of(nb::handle listener) {
+  const auto relay = [listener](const char* method) {
+    return [listener, method](auto... values) {
+      const nb::gil_scoped_acquire gil;
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      listener.attr(method)(values...);
+    };
+  };
+  return {relay("progress"), relay("step"), relay("warning")};
+}
+
+Generator::Result generate_with(Generator& generator, const FlagList& flags, nb::handle listener,
+                                const std::optional<Pixels>& pixels) {
+  Generator::Image image{};
+  if (pixels) image = {pixels->shape_ptr()[0], pixels->shape_ptr()[1], {pixels->data(), pixels->size()}};
+  const nb::gil_scoped_release released;
+  return generator.generate({flags.begin(), flags.end()}, callbacks_of(listener), pixels ? &image : nullptr);
+}
+
+const Bindings generator_bindings([](nb::module_& module) {
+  nb::class_<Generator::Result>(module, "Result")
+      .def(
+          "values",
+          [](const Generator::Result& result) {
+            const std::vector<size_t> shape(result.shape().begin(), result.shape().end());
+            return nb::ndarray<nb::numpy, float>(result.values().data(), shape.size(), shape.data());
+          },
+          nb::rv_policy::reference_internal)
+      .def("settings", &Generator::Result::settings)
+      .def("save", &Generator::Result::save, nb::call_guard<nb::gil_scoped_release>());
+  nb::class_<Generator>(module, "Generator")
+      .def("__init__",
+           [](Generator* place, const FlagList& flags, nb::handle listener) {
+             const nb::gil_scoped_release released;
+             new (place) Generator({flags.begin(), flags.end()}, callbacks_of(listener));
+           })
+      .def("generate", generate_with, nb::arg(), nb::arg(), nb::arg().none())
+      .def("device", &Generator::device);
+});
+
+}  // namespace
+}  // namespace upslope::python

@@ -1,0 +1,158 @@
+"""Generating video and pictures, as with diffusers' pipelines."""
+
+import json
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from upslope import _core
+from upslope._ffmpeg import name_ffmpeg
+
+Progress = Callable[[str, float, int], object]
+TORCH_TYPES = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
+
+
+class Result:
+    """What one call made. `settings` has those that were in force."""
+
+    def __init__(self, made: Any, output_type: str) -> None:
+        self._made, self._output_type = made, output_type
+        self.settings: dict[str, Any] = json.loads(made.settings())
+
+    @property
+    def video(self) -> NDArray[np.float32]:
+        """[prompts, frames, height, width, 3], from 0 to 1. A picture has one frame."""
+        if self._output_type == "latent":
+            raise ValueError('this result has only latents, since output_type was "latent"')
+        return self._made.values()
+
+    @property
+    def latents(self) -> NDArray[np.float32]:
+        if self._output_type != "latent":
+            raise ValueError('this result has no latents. Give output_type="latent" for them')
+        return self._made.values()
+
+    @property
+    def frames(self) -> Any:
+        """A clip for each prompt, in the form that `output_type` names."""
+        if self._output_type != "pil":
+            return self._made.values()
+        from PIL import Image
+
+        return [[Image.fromarray(frame) for frame in clip] for clip in _as_bytes(self.video)]
+
+    @property
+    def images(self) -> Any:
+        """Each prompt's first frame, likewise."""
+        if self._output_type == "pil":
+            return [clip[0] for clip in self.frames]
+        return self.latents if self._output_type == "latent" else self.video[:, 0]
+
+    def save(self, path: str | os.PathLike[str]) -> list[Path]:
+        """Writes what `--output` would: .mp4, .gif, .png or .safetensors. Gives the files' names."""
+        name_ffmpeg()
+        return self._made.save(path)
+
+
+class Pipeline:
+    """A model that stays loaded on one device. Other threads run while it works, and Ctrl-C stops it."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        device: object = "auto",
+        dtype: object = None,
+        torch_dtype: object = None,
+        progress: Progress | None = None,
+        **flags: object,
+    ) -> Self:
+        """Loads a folder, a hub's model, or the bundled one. `flags` are the program's, such as `lora` and `vae`."""
+        dtype = dtype or torch_dtype
+        flags |= {"model": model, "device": device, "dtype": TORCH_TYPES.get(str(dtype), dtype)}
+        return cls(_core.Generator(_as_flags(flags), _Listener(progress)))
+
+    @property
+    def device(self) -> str:
+        return self._generator.device()
+
+    def __call__(
+        self,
+        prompt: str | Sequence[str],
+        *,
+        image: Any = None,
+        generator: Any = None,
+        output_type: str = "np",
+        progress: Progress | None = None,
+        callback_on_step_end: Callable[["Pipeline", int, float, dict[str, Any]], object] | None = None,
+        **flags: object,
+    ) -> Result:
+        """`flags` are those of `upslope generate`, such as `num_inference_steps`, `seed` and `preset`.
+
+        `image` is a path, a PIL image, or an array [height, width, 3] of bytes or from 0 to 1. A `torch.Generator`
+        stands for the seed that it was given. `progress` gets the stage, how much of it is done, and its total.
+        """
+        if output_type not in ("np", "pil", "latent"):
+            raise ValueError(f'output_type is {output_type!r}, but must be "np", "pil" or "latent"')
+        if generator is not None:
+            if "seed" in flags or not hasattr(generator, "initial_seed"):
+                raise ValueError("give either a seed or one torch.Generator. Prompt i gets that seed plus i")
+            flags["seed"] = generator.initial_seed()
+        if isinstance(image, str | os.PathLike):
+            flags["image"], image = image, None
+        flags |= {"prompt": prompt, "output_type": "latent" if output_type == "latent" else None}
+        on_step = callback_on_step_end
+        listener = _Listener(progress, on_step and (lambda step, timestep: on_step(self, step, timestep, {})))
+        pixels = None if image is None else _as_pixels(image)
+        return Result(self._generator.generate(_as_flags(flags), listener, pixels), output_type)
+
+
+@dataclass
+class _Listener:
+    on_progress: Progress | None
+    on_step: Any = None
+
+    def progress(self, stage: str, done: float, total: int) -> None:
+        if self.on_progress:
+            self.on_progress(stage, done, total)
+
+    def step(self, step: int, timestep: float) -> None:
+        if self.on_step:
+            self.on_step(step, timestep)
+
+    def warning(self, message: str) -> None:
+        warnings.warn(message, stacklevel=3)
+
+
+def _as_flags(flags: Mapping[str, object]) -> list[tuple[str, str]]:
+    return [
+        (name, str(value).lower() if isinstance(value, bool) else str(value))
+        for name, given in flags.items()
+        for value in (given if isinstance(given, list | tuple | np.ndarray) else [given])
+        if value is not None
+    ]
+
+
+def _as_bytes(values: NDArray[Any]) -> NDArray[np.uint8]:
+    return (values.clip(0, 1) * 255).round().astype(np.uint8)
+
+
+def _as_pixels(image: Any) -> NDArray[np.uint8]:
+    if hasattr(image, "getexif"):
+        from PIL import ImageOps
+
+        image = ImageOps.exif_transpose(image).convert("RGB")
+    array = np.asarray(image)
+    if array.ndim != 3 or array.shape[2] != 3 or not (array.dtype == np.uint8 or array.dtype.kind == "f"):
+        raise ValueError(f"image is {array.dtype} {list(array.shape)}, but must be uint8 or floats [height, width, 3]")
+    return np.ascontiguousarray(array if array.dtype == np.uint8 else _as_bytes(array))

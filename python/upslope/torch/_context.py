@@ -1,0 +1,68 @@
+"""Preparing packed sequences for context parallelism. Of 2N pieces of each, rank r has pieces r and 2N - 1 - r."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from upslope._groups import as_group
+
+
+def _padded_lengths(cu_seqlens: Tensor, divisibility_factor: int) -> list[int]:
+    return [length + -length % divisibility_factor for length in cu_seqlens.diff().tolist()]
+
+
+def pad_thd_sequences_for_cp(
+    input_ids: Tensor,
+    labels: Tensor,
+    cu_seqlens: Tensor,
+    divisibility_factor: int,
+    padding_token_id: int = 0,
+    padding_label_id: int = -100,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The ids, labels and cumulative lengths, with each sequence padded to a multiple of the factor."""
+    rooms = _padded_lengths(cu_seqlens, divisibility_factor)
+
+    def padded(tokens: Tensor, value: int) -> Tensor:
+        sequences = tokens.flatten().split(cu_seqlens.diff().tolist())
+        return torch.cat([pad(x, (0, room - len(x)), value=value) for x, room in zip(sequences, rooms, strict=True)])
+
+    ends = cu_seqlens.new_tensor([0, *rooms]).cumsum(0, dtype=cu_seqlens.dtype)
+    return padded(input_ids, padding_token_id), padded(labels, padding_label_id), ends
+
+
+def generate_positional_ids_for_cp(
+    cu_seqlens: Tensor, divisibility_factor: int, dtype: torch.dtype = torch.long
+) -> Tensor:
+    rooms = _padded_lengths(cu_seqlens, divisibility_factor)
+    return torch.cat([torch.arange(room, dtype=dtype, device=cu_seqlens.device) for room in rooms])
+
+
+def get_batch_on_this_cp_rank(
+    cu_seqlens_padded: Tensor,
+    input_ids_padded: Tensor | None,
+    labels_padded: Tensor | None,
+    position_ids_padded: Tensor | None,
+    cp_group: Any = None,
+    qvk_format: str = "thd",
+) -> tuple[Tensor | None, ...]:
+    """This rank's tokens of the three, which are [tokens], [tokens, ...] or [batch, tokens]."""
+    if qvk_format != "thd":
+        raise ValueError(f"qvk_format is {qvk_format!r}, but only thd is served")
+    tensors = (input_ids_padded, labels_padded, position_ids_padded)
+    group = as_group(cp_group)
+    if group is None or group.size == 1:
+        return tensors
+    tokens, rooms = int(cu_seqlens_padded[-1]), cu_seqlens_padded.diff().tolist()
+    if any(room % (2 * group.size) for room in rooms):
+        raise ValueError(f"the sequences take {rooms} tokens, but {group.size} ranks need multiples of {2 * group.size}")
+    pieces = [places.view(2 * group.size, -1) for places in torch.arange(tokens).split(rooms) if len(places)]
+    own = torch.cat([piece[[group.rank, -1 - group.rank]].flatten() for piece in pieces])
+
+    def share(x: Tensor) -> Tensor:
+        if tokens not in x.shape[:2]:
+            raise ValueError(f"a tensor is {list(x.shape)}, but one of its first two axes must have {tokens} tokens")
+        return x.index_select(1 if x.shape[1:2] == (tokens,) else 0, own.to(x.device))
+
+    return tuple(None if x is None else share(x) for x in tensors)

@@ -1,0 +1,124 @@
+"""Liger-Kernel's norms, rotary embedding and gated MLPs.
+
+Norms always compute in fp32 and round once, and never write to a gradient that they are given. So `casting_mode`,
+`in_place` and `row_mode` are taken and change nothing.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from upslope import _core
+from upslope.torch._autograd import call
+
+
+def _gain(size: int, init_fn: str) -> nn.Parameter:
+    if init_fn not in ("ones", "zeros"):
+        raise ValueError(f'init_fn is {init_fn!r}, but must be "ones" or "zeros"')
+    return nn.Parameter(getattr(torch, init_fn)(size))
+
+
+def _bias(size: int, is_drawn: bool) -> nn.Parameter:
+    """Liger's norms have one either way."""
+    return nn.Parameter(torch.randn(size) if is_drawn else torch.zeros(size))
+
+
+class _RMSNorm(nn.Module):
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-6,
+        offset: float = 0.0,
+        casting_mode: str = "llama",
+        init_fn: str = "ones",
+        in_place: bool = True,
+        *,
+        row_mode: bool | None = None,
+        elementwise_affine: bool = True,
+    ) -> None:
+        super().__init__()
+        self.weight = _gain(hidden_size, init_fn) if elementwise_affine else None
+        self.variance_epsilon, self.offset = eps, offset
+
+
+class RMSNorm(_RMSNorm):
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return call(_core.plain_rms_norm(self.variance_epsilon, self.offset), hidden_states, self.weight)[0]
+
+
+class FusedAddRMSNorm(_RMSNorm):
+    def forward(self, hidden_states: Tensor, residual: Tensor) -> tuple[Tensor, ...]:
+        """The norm of the sum, and the sum."""
+        return call(_core.add_rms_norm(self.variance_epsilon, self.offset), hidden_states, residual, self.weight)
+
+
+class ModulatedRMSNorm(_RMSNorm):
+    def forward(self, hidden_states: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
+        """(1 + scale) * norm + shift."""
+        function = _core.modulated_rms_norm(self.variance_epsilon, self.offset)
+        return call(function, hidden_states, self.weight, scale, shift)[0]
+
+
+class LayerNorm(nn.Module):
+    def __init__(self, hidden_size: int, eps: float = 1e-6, bias: bool = False, init_fn: str = "ones") -> None:
+        super().__init__()
+        self.weight, self.bias = _gain(hidden_size, init_fn), _bias(hidden_size, bias)
+        self.variance_epsilon = eps
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return call(_core.plain_layer_norm(self.variance_epsilon), hidden_states, self.weight, self.bias)[0]
+
+
+class GroupNorm(nn.Module):
+    def __init__(
+        self, num_channels: int, num_groups: int, eps: float = 1e-6, bias: bool = False, init_fn: str = "ones"
+    ) -> None:
+        super().__init__()
+        self.weight, self.bias = _gain(num_channels, init_fn), _bias(num_channels, bias)
+        self.num_groups, self.variance_epsilon = num_groups, eps
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return call(_core.group_norm(self.num_groups, self.variance_epsilon), hidden_states, self.weight, self.bias)[0]
+
+
+def rotary_pos_emb(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, position_ids: object = None, unsqueeze_dim: int = 1
+) -> tuple[Tensor, ...]:
+    """As transformers' `apply_rotary_pos_emb`: q and k are [batch, heads, tokens, dim], and the tables lack the heads."""
+    if unsqueeze_dim != 1:
+        raise ValueError(f"rotary_pos_emb: unsqueeze_dim is {unsqueeze_dim}, but only 1 is served")
+    return call(_core.rotate_heads_first(cos.shape[-1] // 2), q, k, cos, sin)
+
+
+def swiglu(a: Tensor, b: Tensor) -> Tensor:
+    """silu(a) * b."""
+    return call(_core.swiglu(), a, b)[0]
+
+
+def geglu(a: Tensor, b: Tensor) -> Tensor:
+    """gelu(a) * b, in the tanh form."""
+    return call(_core.geglu(), a, b)[0]
+
+
+class _GatedMLP(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+
+
+class SwiGLUMLP(_GatedMLP):
+    def __init__(self, config: Any) -> None:
+        if config.hidden_act not in ("silu", "swish"):
+            raise ValueError(f'SwiGLUMLP: hidden_act is {config.hidden_act!r}, but must be "silu" or "swish"')
+        super().__init__(config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
+
+
+class GEGLUMLP(_GatedMLP):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(geglu(self.gate_proj(x), self.up_proj(x)))

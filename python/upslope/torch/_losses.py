@@ -1,0 +1,166 @@
+"""Liger-Kernel's losses. They are fp32 whatever comes in."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from upslope import _core
+from upslope.torch._autograd import autocast, call
+
+
+@dataclass
+class CrossEntropyOutput:
+    loss: Tensor
+    z_loss: Tensor | None = None
+    token_accuracy: Tensor | None = None
+    predicted_tokens: Tensor | None = None
+
+
+class _Targets:
+    """A batch's classes, and what a mean over it divides by. One that is all ignored has a loss of 0."""
+
+    def __init__(self, loss: "_CrossEntropy", target: Tensor, logits_shape: tuple[int, ...]) -> None:
+        name = type(loss).__name__
+        if target.dtype not in (torch.int64, torch.int32) or len(logits_shape) != 2 or target.shape != logits_shape[:1]:
+            raise ValueError(
+                f"{name}: the target is {target.dtype} {list(target.shape)} and the logits {list(logits_shape)}, "
+                "but they must be integers [rows] and [rows, classes]"
+            )
+        self.kept = target != loss.ignore_index
+        classes = target * self.kept
+        is_outside = classes.clamp(0, logits_shape[1] - 1) != classes
+        if is_outside.any():
+            wrong = int(classes[is_outside][0])
+            raise ValueError(f"{name}: a target is {wrong}, but must be ignore_index or from 0 to {logits_shape[1] - 1}")
+        self.ids = target.where(self.kept, -1).int()
+        self.class_weights = None if loss.class_weights is None else loss.class_weights.detach().float()
+        self.count: Any = 1
+        self.weight: Any = 1
+        if loss.reduction == "mean":
+            self.count = self.weight = self.kept.sum().clamp(min=1)
+            if self.class_weights is not None:
+                self.weight = (self.class_weights[classes] * self.kept).sum().clamp(min=1e-30)
+
+
+class _CrossEntropy(nn.Module):
+    class_weights: Tensor | None
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+    ) -> None:
+        super().__init__()
+        if reduction not in ("mean", "sum", "none"):
+            raise ValueError(f'{type(self).__name__}: reduction is {reduction!r}, but must be "mean", "sum" or "none"')
+        self.register_buffer("class_weights", weight, persistent=False)
+        self.ignore_index, self.lse_square_scale, self.reduction = ignore_index, lse_square_scale, reduction
+        self.label_smoothing, self.softcap = label_smoothing, softcap
+        self.return_z_loss = return_z_loss
+        self.return_token_accuracy, self.return_predicted_tokens = return_token_accuracy, return_predicted_tokens
+
+    @property
+    def _predicts(self) -> bool:
+        return self.return_token_accuracy or self.return_predicted_tokens
+
+    def _reduced(self, values: Tensor, divisor: Any) -> Tensor:
+        return values if self.reduction == "none" else values.sum() / divisor
+
+    def _z_loss(self, lse: Tensor, targets: _Targets) -> Tensor:
+        return self._reduced(self.lse_square_scale * lse.square(), targets.count)
+
+    def _loss(self, losses: Tensor, lse: Tensor, targets: _Targets) -> Tensor:
+        loss = self._reduced(losses, targets.weight)
+        return loss + self._z_loss(lse, targets) if self.lse_square_scale else loss
+
+    def _output(self, loss: Tensor, lse: Tensor, best: Any, targets: _Targets) -> Any:
+        if not self.return_z_loss and not self._predicts:
+            return loss
+        output = CrossEntropyOutput(loss, self._z_loss(lse.detach(), targets) if self.return_z_loss else None)
+        if self.return_token_accuracy:
+            output.token_accuracy = self._reduced((best == targets.ids).float(), targets.kept.sum().clamp(min=1))
+        if self.return_predicted_tokens:
+            output.predicted_tokens = best.long().where(targets.kept, -1)
+        return output
+
+
+class CrossEntropyLoss(_CrossEntropy):
+    def forward(self, _input: Tensor, target: Tensor) -> Any:
+        """The loss, or a CrossEntropyOutput where more is asked for."""
+        targets = _Targets(self, target, _input.shape)
+        function = _core.cross_entropy(self.label_smoothing, self.softcap or 0)
+        losses, lse = call(function, _input, targets.ids, targets.class_weights)
+        best = _input.argmax(1) if self._predicts else None
+        return self._output(self._loss(losses, lse, targets), lse, best, targets)
+
+
+class FusedLinearCrossEntropyLoss(_CrossEntropy):
+    """The logits exist `chunk_rows` at a time. The weight's gradient is summed in fp32, whatever `accum_dtype` says."""
+
+    def __init__(
+        self,
+        ce_weight: Tensor | None = None,
+        *arguments: Any,
+        accum_dtype: torch.dtype | None = None,
+        use_token_scaling: bool = False,
+        chunk_rows: int | None = None,
+        **options: Any,
+    ) -> None:
+        if use_token_scaling:
+            raise ValueError("FusedLinearCrossEntropyLoss: use_token_scaling is not served")
+        super().__init__(ce_weight, *arguments, **options)
+        self.chunk_rows = chunk_rows
+
+    def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Any:
+        targets = _Targets(self, target, (*_input.shape[:-1], len(lin_weight)))
+        sums = self.reduction != "none"
+        lse_factor = None
+        if sums and self.lse_square_scale:
+            lse_factor = torch.full((1,), self.lse_square_scale, device=target.device) * targets.weight / targets.count
+        function = _core.linear_cross_entropy(
+            self.label_smoothing, self.softcap or 0, sums, self._predicts, self.chunk_rows or 0
+        )
+        losses, lse, best, total = call(
+            function, *autocast(_input, lin_weight), bias, targets.ids, targets.class_weights, lse_factor
+        )
+        loss = total[0] / targets.weight if sums else self._loss(losses, lse, targets)
+        return self._output(loss, lse, best, targets)
+
+
+class KLDIVLoss(nn.KLDivLoss):
+    def __init__(self, eps: float = 1e-10, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        if self.reduction not in ("none", "sum", "mean", "batchmean"):
+            raise ValueError(f"KLDIVLoss: reduction is {self.reduction!r}, but must be none, sum, mean or batchmean")
+        self.eps = eps
+
+    def forward(self, y_pred: Tensor, y_true: Tensor) -> Tensor:
+        (terms,) = call(_core.kl_divergence(self.log_target, self.eps, self.reduction != "none"), y_pred, y_true)
+        if self.reduction == "none":
+            return terms
+        return terms.sum() / {"sum": 1, "mean": y_pred.numel(), "batchmean": len(y_pred)}[self.reduction]
+
+
+class JSD(nn.Module):
+    def __init__(self, beta: float = 0.5, ignore_index: int = -100) -> None:
+        super().__init__()
+        self.beta, self.ignore_index = beta, ignore_index
+
+    def forward(self, log_q: Tensor, log_p: Tensor, shift_labels: Tensor | None = None) -> Tensor:
+        """The mean over the rows that are not ignored. q is the student's distribution."""
+        rows = call(_core.js_divergence(self.beta), log_q, log_p)[0].squeeze(-1)
+        if shift_labels is None:
+            return rows.mean()
+        if shift_labels.shape != rows.shape:
+            raise ValueError(f"JSD: shift_labels is {list(shift_labels.shape)}, but must be {list(rows.shape)}")
+        kept = shift_labels != self.ignore_index
+        return rows.where(kept, 0).sum() / kept.sum().clamp(min=1)
