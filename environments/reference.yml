@@ -13,9 +13,15 @@ dependencies:
       - gguf==0.19.0
       - peft==0.22.0
       - protobuf
-      - nanobind==3.1.0
-      - pytest
-      - scikit-build-core
-      - pyarrow
       - sentencepiece
+      - nanobind==3.1.0
+      - scikit-build-core
+      # The tests' outside readers and clients.
+      - httpx
+      - onnxruntime
+      - openai
+      - playwright
+      - prometheus_client
+      - pyarrow
+      - pytest
       - tensorboard

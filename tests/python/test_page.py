@@ -1,0 +1,44 @@
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from server import Server
+
+PROMPT = "a red ball moving left in the snow <img src=x onerror=alert(1)>"
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="there is no chromium on PATH")
+def test_a_video_is_made_played_and_restored(tmp_path):
+    with Server(tmp_path, key="secret") as server, sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        fetched, faults = [], []
+        page.on("request", lambda request: fetched.append(request.url))
+        page.on("pageerror", lambda fault: faults.append(fault))
+        expect.set_options(timeout=60_000)
+        page.goto(server.url)
+        page.get_by_label("API key").fill("secret")
+        page.get_by_role("button", name="Continue").click()
+
+        generate = page.get_by_role("button", name="Generate")
+        page.get_by_label("Prompt", exact=True).fill(PROMPT)
+        page.get_by_label("Steps").fill("1001")
+        generate.click()
+        expect(page.get_by_role("alert")).to_contain_text("num_inference_steps")
+        page.get_by_label("Steps").fill("1000")
+        generate.click()
+        expect(page.get_by_alt_text("Preview")).to_be_visible()
+        page.get_by_role("button", name="Cancel").click()
+        expect(page.locator("article")).to_have_count(0)
+
+        page.get_by_label("Steps").fill("8")
+        page.get_by_label("Seed").fill("5")
+        generate.click()
+        expect(page.locator("video")).to_have_js_property("readyState", 4)
+        expect(page.locator("video")).to_have_js_property("paused", False)
+        expect(page.locator(".prompt")).to_have_text(PROMPT)
+        page.reload()
+        page.get_by_role("button", name="Use settings").click()
+        expect(page.get_by_label("Seed")).to_have_value("5")
+        expect(page.get_by_label("Prompt", exact=True)).to_have_value(PROMPT)
+        page.screenshot(path=tmp_path / "page.png")
+        assert not faults and all(url.removeprefix("blob:").startswith((server.url, "data:")) for url in fetched)

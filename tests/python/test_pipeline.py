@@ -1,0 +1,86 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.numpy import load_file
+from support import DATA, PROGRAM
+
+import upslope
+
+JOB = {"prompt": "a red ball moving left in the snow", "num_inference_steps": 3, "num_frames": 5, "seed": 7}
+
+
+@pytest.fixture(scope="module")
+def pipe():
+    return upslope.Pipeline.from_pretrained(device="cpu")
+
+
+def test_a_result_is_the_programs_whatever_ran_before(pipe, tmp_path):
+    pipe(["a blue star", ""], num_inference_steps=2, num_frames=1, width=32, preset="fastest")
+    result = pipe(**JOB)
+    for name in ("out.safetensors", "out.mp4"):
+        flags = [word for flag, value in JOB.items() for word in (f"--{flag}", str(value))]
+        subprocess.run([PROGRAM, "generate", "--device", "cpu", *flags, "--output", tmp_path / name], check=True)
+    assert np.array_equal(result.video, load_file(tmp_path / "out.safetensors")["video"])
+    assert result.save(tmp_path / "saved.mp4") == [tmp_path / "saved.mp4"]
+    assert (tmp_path / "saved.mp4").read_bytes() == (tmp_path / "out.mp4").read_bytes()
+
+
+def test_it_is_called_as_diffusers_is(pipe):
+    steps, stages = [], set()
+    result = pipe(
+        JOB["prompt"],
+        num_inference_steps=3,
+        num_frames=5,
+        generator=torch.Generator().manual_seed(7),
+        output_type="pil",
+        callback_on_step_end=lambda pipe, step, timestep, tensors: steps.append(step),
+        progress=lambda stage, done, total: stages.add(stage),
+    )
+    assert steps == [0, 1, 2] and stages >= {"encode", "denoise", "decode"}
+    assert np.array_equal(result.frames[0][4], (pipe(**JOB).frames[0, 4] * 255).round())
+    assert result.settings["seed"] == 7 and pipe(**JOB, output_type="latent").latents.shape[2] == 2
+
+
+def test_a_first_frame_may_be_a_path_a_picture_or_an_array():
+    pipe = upslope.Pipeline.from_pretrained(DATA / "wan-i2v-odd", device="cpu", torch_dtype=torch.float32)
+    picture = Image.open(DATA / "photo.png")
+    images = (DATA / "photo.png", picture, np.asarray(picture.convert("RGB")) / 255)
+    first, *others = (pipe(**JOB, image=image, width=32, height=32).video for image in images)
+    assert all(np.array_equal(first, other) for other in others)
+
+
+def test_other_threads_run_and_ctrl_c_stops_it(pipe):
+    denoising = threading.Event()
+
+    def press_ctrl_c():
+        denoising.wait()
+        time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    reached = []
+    threading.Thread(target=press_ctrl_c).start()
+    with pytest.raises(KeyboardInterrupt):
+        pipe("a", num_inference_steps=1000, callback_on_step_end=lambda _, i, *rest: (reached.append(i), denoising.set()))
+    assert reached[-1] < 999 and np.isfinite(pipe(**JOB).video).all()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [({"widht": 32}, "widht"), ({"width": "wide"}, "width.*wide"), ({"lora": "x"}, "lora belongs to loading")],
+)
+def test_mistakes_are_named(pipe, flags, words):
+    with pytest.raises(ValueError, match=words):
+        pipe("a", **flags)
+
+
+def test_it_needs_no_pytorch():
+    script = "import sys; sys.modules['torch'] = None; import upslope; print(upslope.Pipeline.from_pretrained(device='cpu').device)"
+    assert subprocess.run([sys.executable, "-c", script], check=True, capture_output=True).stdout == b"cpu\n"

@@ -1,0 +1,183 @@
+import base64
+import io
+import json
+import random
+import shutil
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+from server import CLIP, ENDLESS, PICTURE, Server, until
+from support import DATA, PROGRAM
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("server"), "--max_queue", "16", key="secret") as running:
+        yield running
+
+
+def generated(folder, *flags):
+    job = ["--prompt", "a red ball", "--width", "32", "--height", "32", "--num_frames", "5", "--num_inference_steps", "2"]
+    subprocess.run([PROGRAM, "generate", "--device", "cpu", *job, *flags, "--output", folder / "own.mp4"], check=True)
+    return (folder / "own.mp4").read_bytes()
+
+
+def test_openais_client_makes_an_image_and_a_video(server, tmp_path):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="secret", http_client=httpx.Client(trust_env=False))
+    assert [model.id for model in client.models.list()] == ["wan-shapes"]
+    made = client.images.generate(prompt="a blue star", size="48x32", n=2, extra_body={"num_inference_steps": 2})
+    assert [Image.open(io.BytesIO(base64.b64decode(image.b64_json))).size for image in made.data] == [(48, 32)] * 2
+
+    more = {"num_inference_steps": 2, "num_frames": 5, "seed": 3}
+    video = client.videos.create_and_poll(prompt="a red ball", size="32x32", extra_body=more, poll_interval_ms=20)
+    assert (video.status, video.progress) == ("completed", 100)
+    assert client.videos.download_content(video.id).read() == generated(tmp_path, "--seed", "3")
+    assert video.id in [each.id for each in client.videos.list()]
+    assert client.videos.delete(video.id).deleted
+    with pytest.raises(openai.NotFoundError):
+        client.videos.retrieve(video.id)
+
+
+def test_the_key_guards_all_but_health_and_the_page(server):
+    assert server.url.startswith("http://127.0.0.1:")
+    routes = ["/metrics", "/v1/models", "/v1/videos", "/v1/images", "/v1/videos/x/content", "/v1/images/generations"]
+    for header in ("", "Bearer secre", "Bearer secrets", "Basic secret"):
+        headers = {"Authorization": header}
+        assert {server.request(way, path, headers=headers).status_code for path in routes for way in ("GET", "POST", "DELETE")} == {401}
+        assert {server.get(path, headers=headers).status_code for path in ("/", "/health")} == {200}
+
+
+BAD = [
+    ({"prompt": None}, "prompt"),
+    ({"prompt": ["a"]}, "prompt"),
+    ({"prompt": "a" * 100_001}, "prompt"),
+    ({"size": "large"}, "size"),
+    ({"size": "99999x32"}, "size"),
+    ({"size": "8192x8192", "num_frames": 4001}, None),
+    ({"num_frames": None, "seconds": "long"}, "seconds"),
+    ({"num_inference_steps": 0}, "num_inference_steps"),
+    ({"seed": 1.5}, "seed"),
+    ({"n": 2}, "n"),
+    ({"model": "/tmp"}, "model"),
+    ({"lora": "lora.safetensors"}, "lora"),
+    ({"lora": {"name": "x", "path": "lora.safetensors"}}, "lora"),
+    ({"input_reference": "photo.png"}, "input_reference"),
+    ({"input_reference": {"image_url": "http://example.invalid/photo.png"}}, "input_reference"),
+    ({"output": "out.mp4"}, "output"),
+    ({"image": "photo.png"}, "image"),
+]
+
+
+@pytest.mark.parametrize(("fields", "name"), BAD, ids=range(len(BAD)))
+def test_a_bad_request_names_its_field(server, fields, name):
+    reply = server.post("/v1/videos", json=CLIP | fields)
+    problem = reply.json()["error"]
+    assert reply.status_code in (400, 404) and problem["param"] in ([name] if name else fields), problem
+    assert problem["param"] in problem["message"]
+
+
+def test_bodies_that_cannot_be_read(server):
+    for body in (b"", b"[]", b'{"prompt": "\xff"}', b'{"a":' * 1000):
+        assert server.post("/v1/videos", content=body, headers={"Content-Type": "application/json"}).status_code == 400
+    with connection(server, "POST /v1/videos", 2**30) as peer:
+        assert peer.recv(12) == b"HTTP/1.1 413"
+
+
+def connection(server, request, length, body=b""):
+    peer = socket.create_connection(("127.0.0.1", server.base_url.port), 30)
+    headers = f"Host: localhost\r\nAuthorization: Bearer secret\r\nContent-Type: application/json\r\nContent-Length: {length}"
+    peer.sendall(f"{request} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + body)
+    return peer
+
+
+def test_progress_previews_a_full_queue_and_cancelling(server):
+    running = server.order(ENDLESS)
+    until(lambda: server.job(running)["progress"] > 0 and server.get(f"/v1/videos/{running}/preview").content)
+    assert server.get(f"/v1/videos/{running}/preview").content.startswith(b"\x89PNG")
+    waiting = [server.order(CLIP) for _ in range(16)]
+    assert server.post("/v1/videos", json=CLIP).status_code == 429
+    families = text_string_to_metric_families(server.get("/metrics").text)
+    samples = {sample.name: sample.value for family in families for sample in family.samples}
+    assert (samples["upslope_jobs_queued"], samples["upslope_jobs_running"]) == (16, 1)
+    for name in [*waiting[1:], running]:
+        server.delete(f"/v1/videos/{name}").raise_for_status()
+    assert server.video(waiting[0])[4:8] == b"ftyp"
+
+
+def test_a_prompt_stays_text(server):
+    prompt = '-i x\n\x1b[2J"; $(true) <script>{}%s 猫'
+    reply = server.post("/v1/images/generations", json=PICTURE | {"prompt": prompt}).json()
+    assert Image.open(io.BytesIO(base64.b64decode(reply["data"][0]["b64_json"]))).text["Title"] == prompt
+    assert server.video(server.order(CLIP | {"prompt": prompt})) and "\x1b" not in server.log.read_text()
+
+
+def test_two_hundred_mixed_requests_from_sixteen_clients(server):
+    wanted = [server.video(server.order(CLIP | {"seed": seed})) for seed in range(3)]
+
+    def act(number):
+        draw = random.Random(number)
+        kind, seed = draw.choice(["video", "image", "bad", "cancelled", "dropped"]), draw.randrange(3)
+        if kind == "bad":
+            assert server.post("/v1/videos", json=CLIP | draw.choice(BAD)[0]).is_client_error
+        elif kind == "dropped":
+            body = json.dumps(PICTURE).encode()
+            connection(server, "POST /v1/images/generations", len(body), body[: draw.choice([9, None])]).close()
+        elif kind == "image":
+            assert server.post("/v1/images/generations", json=PICTURE).status_code in (200, 429)
+        elif (reply := server.post("/v1/videos", json=CLIP | {"seed": seed})).status_code != 429:
+            name = reply.json()["id"]
+            assert server.delete(f"/v1/videos/{name}").is_success if kind == "cancelled" else server.video(name) == wanted[seed]
+
+    with ThreadPoolExecutor(16) as clients:
+        list(clients.map(act, range(100)))
+        warm = server.anonymous_bytes()
+        list(clients.map(act, range(100, 200)))
+    assert server.anonymous_bytes() < warm + 16 * 2**20
+
+
+def test_jobs_survive_a_restart_and_expire(tmp_path):
+    with Server(tmp_path) as first:
+        video = first.video(finished := first.order(CLIP))
+        running, waiting = first.order(ENDLESS), first.order(CLIP)
+        until(lambda: first.job(running)["progress"] > 0)
+        first.process.kill()
+    with Server(tmp_path) as second:
+        assert second.video(finished) == video == second.video(waiting)
+        assert "the server ended" in second.job(running)["error"]["message"]
+        assert second.post("/v1/videos", json=CLIP, headers={"Origin": "http://example.invalid"}).status_code == 403
+    with Server(tmp_path, "--expire_after", "1") as third:
+        until(lambda: not list((tmp_path / "jobs").glob("video_*")))
+        assert third.get(f"/v1/videos/{finished}").status_code == 404
+
+
+def test_jobs_of_the_first_format_open(tmp_path):
+    (stored,) = shutil.copytree(DATA / "jobs-1", tmp_path / "jobs").glob("video_*")
+    with Server(tmp_path, "--expire_after", "10000000000") as server:
+        assert server.video(stored.name) == (stored / "result.mp4").read_bytes()
+        assert server.job(stored.name)["prompt"] == "a red ball"
+
+
+def test_loras_by_name_on_two_ranks(tmp_path):
+    lora, flags = DATA / "loras/musubi.safetensors", ["--model", DATA / "wan-odd", "--ulysses_degree", "2"]
+    with Server(tmp_path, *flags, "--lora_modules", f"style={lora}") as server:
+        running = server.order(ENDLESS | {"size": "64x64", "num_frames": 5})
+        until(lambda: server.job(running)["progress"] > 0)
+        server.delete(f"/v1/videos/{running}")
+        adapted, plain = (server.video(server.order(CLIP | {"lora": name})) for name in ("style", None))
+    assert adapted == generated(tmp_path, *flags, "--lora", lora) != plain == generated(tmp_path, *flags)
+
+
+def test_a_first_frame_is_uploaded(tmp_path):
+    with Server(tmp_path, "--model", DATA / "wan-i2v-odd") as server:
+        replies = [
+            server.post("/v1/videos/sync", data=CLIP, files={"input_reference": ("a.png", content)})
+            for content in ((DATA / "photo.png").read_bytes(), b"not a picture")
+        ]
+    assert replies[0].content == generated(tmp_path, "--model", DATA / "wan-i2v-odd", "--image", DATA / "photo.png")
+    assert replies[1].json()["error"]["param"] == "input_reference"
