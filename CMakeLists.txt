@@ -13,6 +13,9 @@ option(UPSLOPE_COVERAGE "Count the lines that run, for gcov" OFF)
 option(UPSLOPE_WERROR "Treat warnings as errors" OFF)
 set(UPSLOPE_PYTHON "" CACHE STRING "A Python with nanobind. The Python package is built where that file exists")
 
+if(SKBUILD)
+  include(cmake/Wheel.cmake)
+endif()
 include(cmake/Settings.cmake)
 include(cmake/Platforms.cmake)
 

@@ -13,22 +13,24 @@ ARCHIVE := upslope-linux-$(shell uname -m)
 JOBS := $(shell nproc)
 
 export PATH := $(DEPS)/bin:$(PATH)
-export CCACHE_BASEDIR := $(CURDIR)
 export UPSLOPE_TEST_FLAN_T5 ?= $(DEPS)/flan-t5-small
 export UPSLOPE_TEST_T5_TOKENIZER ?= $(UPSLOPE_TEST_FLAN_T5)
 
-BUILD_DEPS := .deps/host/installed .deps/bin/ffmpeg
+LIBRARIES := .deps/host/installed
 ifneq ($(filter ON AUTO/%,$(CUDA) $(CUDA)$(NVCC)),)
-BUILD_DEPS += .deps/cuda/installed
+LIBRARIES += .deps/cuda/installed
 endif
+BUILD_DEPS := $(LIBRARIES) .deps/bin/ffmpeg
+PYTHON := .deps/reference/bin/python
 
 .PHONY: default program all demo test test-sanitize test-full test-dist test-aarch64 ci coverage lint format fixtures \
-	dist check-cann bench-cpu dependencies downloads fuzz clean
+	dist wheel test-wheel check-cann bench-cpu libraries dependencies downloads fuzz clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
 default: TARGETS := --target upslope_program cann_emulator
 program: TARGETS := --target upslope_program
+all: .deps/reference/installed
 default program all: $(BUILD_DEPS)
 	@cmake --preset default --log-level=NOTICE -DUPSLOPE_CUDA=$(CUDA) -DUPSLOPE_APART='$(APART)' $(CMAKE_FLAGS)
 	@cmake --build --preset default -j $(JOBS) $(TARGETS)
@@ -45,16 +47,22 @@ test-sanitize: $(BUILD_DEPS)
 	ctest --preset sanitize -j $(JOBS)
 
 # Everything, and then the suite's outside answers again as the reference gives them today.
-test-full: all downloads test-sanitize test-dist test-aarch64 .deps/reference/installed
+test-full: all downloads test-sanitize test-dist test-wheel test-aarch64
 	ctest --preset full -j $(JOBS)
 	$(MAKE) fixtures FIXTURES=build/fixtures
 	UPSLOPE_TEST_DATA=$(CURDIR)/build/fixtures ctest --preset default -j $(JOBS) \
 		-R 'ModelParts|WholeJob|Tokenizer|Prompt|Sampler|Noise|Formats|Unpack|Layouts|Lora|FineTuning|Preprocess'
-	.deps/reference/bin/python tests/reference/check_training.py build/bin/upslope
+	$(PYTHON) tests/reference/check_training.py build/bin/upslope
 
 test-dist: all
 	VENDOR_LIBRARIES=0 scripts/dist build upslope-test
 	tests/check-archive dist/upslope-test.tar.xz
+	tests/check-install build
+
+test-wheel: export CUDAARCHS := 80
+test-wheel: wheel
+	tests/check-wheel $(PYTHON) $(CURDIR)/dist/upslope-*.whl
+	tests/check-wheel $(PYTHON) git+file://$(CURDIR)
 
 # An aarch64 host has just run the whole suite itself.
 ifneq ($(shell uname -m),aarch64)
@@ -72,14 +80,14 @@ coverage: .deps/tools/installed
 
 FIXTURES ?= tests/data
 fixtures: downloads .deps/reference/installed
-	.deps/reference/bin/python tests/reference/make_fixtures.py --flan_t5 $(UPSLOPE_TEST_FLAN_T5) --output $(FIXTURES)
-	.deps/reference/bin/python tests/reference/make_tokens.py --t5_tokenizer $(UPSLOPE_TEST_FLAN_T5) --output $(FIXTURES)
-	.deps/reference/bin/python tests/reference/make_pictures.py --output $(FIXTURES)
-	.deps/reference/bin/python tests/reference/make_models.py --output $(FIXTURES)
-	.deps/reference/bin/python tests/reference/make_formats.py --output $(FIXTURES)
-	.deps/reference/bin/python tests/reference/make_layouts.py --output $(FIXTURES)
-	.deps/reference/bin/python tests/reference/make_loras.py --output $(FIXTURES)
-	.deps/reference/bin/python tests/reference/make_training.py --output $(FIXTURES)
+	$(PYTHON) tests/reference/make_fixtures.py --flan_t5 $(UPSLOPE_TEST_FLAN_T5) --output $(FIXTURES)
+	$(PYTHON) tests/reference/make_tokens.py --t5_tokenizer $(UPSLOPE_TEST_FLAN_T5) --output $(FIXTURES)
+	$(PYTHON) tests/reference/make_pictures.py --output $(FIXTURES)
+	$(PYTHON) tests/reference/make_models.py --output $(FIXTURES)
+	$(PYTHON) tests/reference/make_formats.py --output $(FIXTURES)
+	$(PYTHON) tests/reference/make_layouts.py --output $(FIXTURES)
+	$(PYTHON) tests/reference/make_loras.py --output $(FIXTURES)
+	$(PYTHON) tests/reference/make_training.py --output $(FIXTURES)
 
 FUZZ_SECONDS ?= 600
 fuzz: program .deps/tools/installed
@@ -98,16 +106,22 @@ dist: $(BUILD_DEPS)
 	@cmake --build --preset release -j $(JOBS)
 	scripts/dist build/release $(ARCHIVE)
 
+wheel: .deps/reference/installed
+	@rm -f dist/*.whl
+	$(PYTHON) -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
+
 check-cann:
 	platforms/ascend/check/run "$(CANN_INCLUDE)"
 
 bench-cpu: program .deps/reference/installed
-	.deps/reference/bin/python bench/wan_cpu.py build/bin/upslope
+	$(PYTHON) bench/wan_cpu.py build/bin/upslope
 
 clean:
-	rm -rf build dist
+	rm -rf build dist .wheel
 
-dependencies: $(BUILD_DEPS) .deps/tools/installed downloads
+libraries: $(LIBRARIES)
+
+dependencies: $(BUILD_DEPS) .deps/tools/installed .deps/reference/installed downloads
 
 downloads: .deps/flan-t5-small/installed
 

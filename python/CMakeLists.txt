@@ -24,3 +24,11 @@ list(TRANSFORM files PREPEND ${package}/)
 add_custom_command(OUTPUT ${package}/_core.pyi DEPENDS upslope_bindings ${files} WORKING_DIRECTORY ${package}/..
   COMMAND ${UPSLOPE_PYTHON} -B -m nanobind.stubgen --quiet --module upslope._core --output-file ${package}/_core.pyi)
 add_custom_target(upslope_python ALL DEPENDS ${package}/_core.pyi)
+
+# This is the last folder, so all else has been installed by then.
+if(SKBUILD)
+  install(TARGETS upslope_bindings LIBRARY DESTINATION .)
+  install(FILES ${package}/_core.pyi DESTINATION .)
+  install(CODE "execute_process(COMMAND env \"PATH=${PROJECT_SOURCE_DIR}/.deps/bin:$ENV{PATH}\"
+    \"${PROJECT_SOURCE_DIR}/scripts/bundle-wheel\" \"${PROJECT_BINARY_DIR}\" \"\${CMAKE_INSTALL_PREFIX}\" COMMAND_ERROR_IS_FATAL ANY)")
+endif()

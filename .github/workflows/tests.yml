@@ -61,6 +61,15 @@ jobs:
           path: build/reports
           overwrite: true
 
+  packages:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: make test-dist test-wheel
+
   coverage:
     needs: test
     if: ${{ !cancelled() }}

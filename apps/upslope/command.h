@@ -26,6 +26,7 @@ Command selftest_command();
 Command plan_command();
 Command preprocess_command();
 Command train_command();
+Command export_command();
 
 /// `flags`, and then those that several commands share: the clip's size, and where it is computed.
 std::vector<Flag> with_shared_flags(std::vector<Flag> flags);

@@ -55,3 +55,6 @@ if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
 endif()
 list(JOIN opened_by_name "\n" lines)
 file(WRITE ${PROJECT_BINARY_DIR}/opened-by-name/cuda.txt "${lines}\n")
+
+# Where the wheels of the extra [cuda] put them, in site-packages.
+file(WRITE ${PROJECT_BINARY_DIR}/wheel-folders/cuda.txt "nvidia/cu13/lib\nnvidia/cudnn/lib\nnvidia/nccl/lib\n")

@@ -11,25 +11,6 @@ namespace {
 
 constexpr uintmax_t largest_text_file = uintmax_t{256} << 20;
 
-/// What is no character becomes a NUL, which is then refused.
-std::string from_utf16(std::string_view bytes) {
-  const size_t high = bytes[0] == '\xfe' ? 0 : 1;
-  const auto unit = [&](size_t at) -> char32_t {
-    if (at + 2 > bytes.size()) return 0;
-    return (static_cast<uint8_t>(bytes[at + high]) * 256U) + static_cast<uint8_t>(bytes[at + 1 - high]);
-  };
-  std::string text;
-  for (size_t at = 0; at < bytes.size(); at += 2) {
-    char32_t code = unit(at);
-    if (code >> 10 == 0x36 && unit(at + 2) >> 10 == 0x37) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3ff) << 10) + (unit(at) & 0x3ff);
-    }
-    text += code == 0 || code >> 11 == 0x1b ? std::string(1, 0) : to_utf8(code);
-  }
-  return text;
-}
-
 std::string with_plain_line_ends(std::string_view text) {
   std::string plain;
   for (size_t i = 0; i < text.size(); ++i) {
@@ -104,11 +85,10 @@ std::string read_text_file(const std::filesystem::path& path) {
   const bool was_read = std::ifstream(path, std::ios::binary).read(text.data(), std::ssize(text)).good();
   require_input(was_read, "{} cannot be read. Check its permissions", path.string());
 
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = from_utf16(text);
   if (text.starts_with("\ufeff")) text.erase(0, std::string_view("\ufeff").size());
   text = with_plain_line_ends(text);
   const size_t valid = valid_utf8_prefix(text);
-  require_input(valid == text.size(), "line {} of {} is not UTF-8 text: it may be GBK or Windows-1252. Save it as UTF-8",
+  require_input(valid == text.size(), "line {} of {} is not UTF-8 text: it may be UTF-16, GBK or Windows-1252. Save it as UTF-8",
                 1 + std::ranges::count(std::string_view(text).substr(0, valid), '\n'), path.string());
   return text;
 }

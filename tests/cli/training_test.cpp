@@ -1,0 +1,153 @@
+#include <algorithm>
+#include <csignal>
+#include <sstream>
+#include <thread>
+
+#include "cli/program.h"
+#include "support/ranks.h"
+#include "upslope/io/json.h"
+
+namespace upslope::test {
+namespace {
+
+/// The runs are those of tests/reference/make_training.py.
+class FineTuning : public Program {
+ protected:
+  static Words training(const std::string& kind, const std::string& folder, const Words& flags = {}) {
+    const Words lora{"--lora_rank=3", "--lora_alpha=6", "--learning_rate=1e-2", "--lr_scheduler=cosine", "--max_grad_norm=0.05",
+                     "--lora_target_modules", "to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj"};
+    const Words full{"--lora_rank=0", "--learning_rate=1e-3", "--lr_scheduler=linear", "--weighting_scheme=logit_normal"};
+    return Words{"train", "--model", model_folder("wan-odd"), "--data", data("training.parquet"), "--output_dir", folder,
+                 "--device=cpu", "--dtype=fp32", "--max_train_steps=10", "--train_batch_size=2", "--seed=7", "--flow_shift=3",
+                 "--training_cfg_rate=0.25", "--weight_decay=0.1", "--lr_warmup_steps=2"} +
+           (kind == "lora" ? lora : full) + flags;
+  }
+
+  void train(const std::string& kind, const std::string& folder, const Words& flags = {}) const {
+    const auto outcome = run(training(kind, folder, flags), {"ASCEND_HOME_PATH=" + (install_root() / "cann_emulator").string()});
+    ASSERT_EQ(outcome.status, 0) << outcome.errors;
+  }
+
+  Exact logged(const std::string& folder, const char* name) const {
+    Exact values;
+    std::istringstream lines(read_file(here_ / folder / "log.jsonl"));
+    for (std::string line; std::getline(lines, line);) values.push_back(Json::parse(line).at(name));
+    return values;
+  }
+
+  /// Every trained tensor, in the order of the names.
+  Exact weights_of(const std::string& folder) const {
+    Exact all;
+    const Safetensors file(here_ / folder / "checkpoint.safetensors");
+    for (const auto& [name, entry] : file.entries()) {
+      if (!name.starts_with("weight/")) continue;
+      const Exact values = tensor_in(folder + "/checkpoint.safetensors", name);
+      all.insert(all.end(), values.begin(), values.end());
+    }
+    return all;
+  }
+
+  void expect_pytorchs_steps(const std::string& kind, const std::string& folder) const {
+    for (const char* name : {"loss", "grad_norm"}) {
+      const Exact wanted = Stored("training").values(kind + "." + name);
+      const Exact found = logged(folder, name);
+      ASSERT_EQ(found.size(), wanted.size());
+      for (size_t i = 0; i < found.size(); ++i) EXPECT_NEAR(found[i] / wanted[i], 1, 1e-3) << name << " of step " << i + 1;
+    }
+  }
+
+  /// Sends a signal once the log has so many lines.
+  Subprocess::Outcome signalled(const Words& arguments, const std::string& folder, int64_t steps, int signal) const {
+    Subprocess process(command(arguments));
+    const fs::path log = here_ / folder / "log.jsonl";
+    for (int tries = 0; tries < 100'000 && (!fs::exists(log) || std::ranges::count(read_file(log), '\n') < steps); ++tries) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    kill(process.id(), signal);
+    return process.finish();
+  }
+};
+
+class FineTuningOn : public FineTuning, public testing::WithParamInterface<std::string> {
+ protected:
+  void SetUp() override {
+    if (const std::string obstacle = obstacle_to({.ranks = 2, .platform = GetParam()}); !obstacle.empty()) GTEST_SKIP() << obstacle;
+  }
+
+  static Words on_device(const Words& flags = {}) { return Words{"--device", GetParam()} + flags; }
+};
+
+TEST_P(FineTuningOn, TenStepsFollowPytorch) {
+  for (const auto& [kind, recompute] : {std::pair("lora", "selective"), {"lora", "none"}, {"full", "full"}}) {
+    train(kind, recompute, on_device({"--recompute", recompute}));
+    expect_pytorchs_steps(kind, recompute);
+  }
+  train("lora", "bf16", on_device({"--dtype", "bf16", "--recompute", "selective"}));
+  EXPECT_TRUE(Stored("training").matches("lora.grad_norm", logged("bf16", "grad_norm"), DType::bf16, 0));
+}
+
+TEST_P(FineTuningOn, TwoRanksGiveOneRanksWeights) {
+  const Words shared = GetParam() == "cuda" ? Words{"--transport", "host"} : Words();
+  for (const std::string kind : {"lora", "full"}) {
+    train(kind, kind, on_device({"--max_train_steps", "4"}));
+    for (const std::string split : {"--data_parallel_degree", "--ulysses_degree"}) {
+      train(kind, "two" + kind + split, on_device({"--max_train_steps", "4", "--recompute", "selective", split, "2"}) + shared);
+      EXPECT_LE(relative_error(weights_of("two" + kind + split), weights_of(kind)), 1e-4) << kind << " " << split;
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, FineTuningOn, testing::ValuesIn(platform_names()), [](const auto& given) { return given.param; });
+
+TEST_F(FineTuning, ARunThatIsKilledResumesBitForBit) {
+  const Words flags{"--checkpointing_steps", "1", "--max_train_steps", "24"};  // so much of its time goes on saving
+  train("full", "whole", flags);
+  for (const int64_t steps : {1, 4, 7, 11}) signalled(training("full", "killed", flags), "killed", steps, SIGKILL);
+  train("full", "killed", flags);
+  for (const char* file : {"checkpoint.safetensors", "transformer/diffusion_pytorch_model.safetensors"}) {
+    EXPECT_TRUE(read_file(here_ / "killed" / file) == read_file(here_ / "whole" / file)) << file;
+  }
+  EXPECT_EQ(logged("killed", "loss"), logged("whole", "loss"));
+}
+
+TEST_F(FineTuning, SigtermSavesAndAnotherRankCountGoesOn) {
+  if (const std::string obstacle = obstacle_to({.ranks = 2}); !obstacle.empty()) GTEST_SKIP() << obstacle;
+  const Words endless{"--lr_scheduler", "constant", "--checkpointing_steps", "100000", "--max_train_steps", "100000"};
+  const auto outcome = signalled(training("lora", "stopped", endless + Words{"--num_devices", "2"}), "stopped", 2, SIGTERM);
+  EXPECT_TRUE(contains_all(outcome.errors, {"Stopped after step", "checkpoint.safetensors"}));
+  const Words to_the_end{"--max_train_steps", std::to_string(logged("stopped", "step").size() + 3)};
+  train("lora", "stopped", endless + to_the_end + Words{"--ulysses_degree", "3"});
+  train("lora", "whole", endless + to_the_end);
+  EXPECT_LE(relative_error(weights_of("stopped"), weights_of("whole")), 1e-4);
+}
+
+TEST_F(FineTuning, ACheckpointOfTheFirstFormatGoesOn) {
+  fs::create_directory(here_ / "run");
+  fs::copy(fs::path(install_root()) / "share/upslope/test-data/checkpoint-1.safetensors", here_ / "run/checkpoint.safetensors");
+  train("lora", "run");
+  const Exact wanted = Stored("training").values("lora.loss");
+  EXPECT_LE(relative_error(logged("run", "loss"), {wanted.begin() + 2, wanted.end()}), 1e-3);
+}
+
+TEST_F(FineTuning, AFullDiskOrANonFiniteLossLeavesTheLastCheckpoint) {
+  train("lora", "run", {"--max_train_steps", "2"});
+  const std::string saved = read_file(here_ / "run/checkpoint.safetensors");
+  const auto full = Subprocess(Words{"prlimit", "--fsize=8000"} + command(training("lora", "run"))).finish();
+  EXPECT_EQ(full.status, 1);
+  EXPECT_TRUE(contains_all(full.errors, {"checkpoint.safetensors", "File too large"}));
+  const auto diverged = run(training("lora", "run", {"--learning_rate", "1e30"}));
+  EXPECT_EQ(diverged.status, 1);
+  EXPECT_TRUE(contains_all(diverged.errors, {"non-finite", "--learning_rate"}));
+  EXPECT_TRUE(read_file(here_ / "run/checkpoint.safetensors") == saved);
+}
+
+TEST_F(FineTuning, ARunOfAnotherRecipeIsNotOverwritten) {
+  train("lora", "run", {"--max_train_steps", "1", "--validation_prompt", "a"});
+  EXPECT_TRUE(fs::exists(here_ / "run/samples/step-1.mp4"));
+  const auto outcome = run(training("lora", "run", {"--lora_rank", "4"}));
+  EXPECT_EQ(outcome.status, 2);
+  EXPECT_TRUE(contains_all(outcome.errors, {"--lora_rank 3, not 4", "--output_dir"}));
+}
+
+}  // namespace
+}  // namespace upslope::test
