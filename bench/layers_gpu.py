@@ -15,7 +15,9 @@ import upslope.torch as up
 TOKENS, WIDTH, VOCABULARY = 32768, 4096, 128256
 
 
-def both_ways(forward: Callable[..., Any], inputs: Sequence[Tensor], weights: Sequence[Tensor] = ()) -> Callable[[], None]:
+def both_ways(
+    forward: Callable[..., Any], inputs: Sequence[Tensor], weights: Sequence[Tensor] = ()
+) -> Callable[[], None]:
     def outputs() -> tuple[Tensor, ...]:
         found = forward(*inputs)
         return found if isinstance(found, tuple) else (found,)
@@ -78,7 +80,10 @@ def kernels() -> None:
             for f in (ours, theirs)
         )
         share = passes * inputs[0].nbytes / our_time / bandwidth
-        print(f"{name}: {our_time * 1e3:.3f} ms, {share:.0%} of a copy; Liger {their_time * 1e3:.3f} ms: {their_time / our_time:.2f}x", flush=True)
+        print(
+            f"{name}: {our_time * 1e3:.3f} ms, {share:.0%} of a copy; Liger {their_time * 1e3:.3f} ms: {their_time / our_time:.2f}x",
+            flush=True,
+        )
 
     compare("RMSNorm", up.liger.RMSNorm(WIDTH), liger.LigerRMSNorm(WIDTH), [x], 5)
     compare("add and RMSNorm", up.FusedAddRMSNorm(WIDTH), liger.LigerFusedAddRMSNorm(WIDTH), [x, other], 8)
@@ -99,11 +104,16 @@ def fused_linear_cross_entropy() -> None:
 
     weight, x, target = normal(VOCABULARY, WIDTH), normal(TOKENS, WIDTH), torch.randint(VOCABULARY, (TOKENS,))
     weight.data *= 0.02
-    for name, loss in {"upslope": up.FusedLinearCrossEntropyLoss(), "Liger": LigerFusedLinearCrossEntropyLoss()}.items():
+    for name, loss in {
+        "upslope": up.FusedLinearCrossEntropyLoss(),
+        "Liger": LigerFusedLinearCrossEntropyLoss(),
+    }.items():
         torch.cuda.empty_cache()
         seconds = seconds_of(both_ways(lambda w, x, loss=loss: loss(w, x, target), [weight, x]), 1)
         free, total = torch.cuda.mem_get_info()
-        print(f"fused linear cross entropy, {name}: {seconds * 1e3:.0f} ms in {(total - free) / GIB:.2f} GiB", flush=True)
+        print(
+            f"fused linear cross entropy, {name}: {seconds * 1e3:.0f} ms in {(total - free) / GIB:.2f} GiB", flush=True
+        )
 
 
 def main() -> None:

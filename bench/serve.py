@@ -25,7 +25,9 @@ def main() -> None:
         server = subprocess.Popen(line, stderr=subprocess.PIPE, text=True)
         try:
             url = next(found[0] for text in server.stderr or () if (found := re.findall(r"http://\S+", text)))
-            request = urllib.request.Request(f"{url}/v1/videos/sync", json.dumps(JOB).encode(), {"Content-Type": "application/json"})
+            request = urllib.request.Request(
+                f"{url}/v1/videos/sync", json.dumps(JOB).encode(), {"Content-Type": "application/json"}
+            )
             client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             served, direct = [], []
             for _ in range(args.rounds):

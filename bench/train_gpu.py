@@ -63,7 +63,9 @@ def main() -> None:
     ours = {}
     for kind in args.recompute:
         flags = {"layers": args.layers, "warmups": 1, "repeats": args.repeats, "lora_rank": RANK, "recompute": kind}
-        stage = ours[kind] = upslope(args.program, "bench", device="cuda", stages="train", **SIZE, **flags)["stages"]["train"]
+        stage = ours[kind] = upslope(args.program, "bench", device="cuda", stages="train", **SIZE, **flags)["stages"][
+            "train"
+        ]
         print(f"upslope, {kind}: {stage['seconds']:.3f} s in {stage['peak_memory_bytes'] / GIB:.2f} GiB", flush=True)
     print_ops(ours[args.recompute[0]])
 

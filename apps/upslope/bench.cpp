@@ -13,8 +13,8 @@
 #include "upslope/io/json.h"
 #include "upslope/models/registry.h"
 #include "upslope/pipelines/noise.h"
-#include "upslope/train/trainer.h"
 #include "upslope/pipelines/shortcut_flags.h"
+#include "upslope/train/trainer.h"
 
 namespace upslope::cli {
 namespace {
@@ -172,7 +172,8 @@ void bench(const Arguments& arguments) {
   const auto stages =
       arguments.has("stages") ? arguments.list("stages") : std::vector<std::string>{"denoise", "decode", "encode"};
   for (const std::string& stage : stages) {
-    require_input(known.contains(stage), "--stages '{}' is unknown. Give any of encode, denoise, decode and train", stage);
+    require_input(known.contains(stage), "--stages '{}' is unknown. Give any of encode, denoise, decode and train",
+                  stage);
   }
   const auto model = open({});
   Settings settings = model->defaults();
@@ -230,7 +231,8 @@ Command bench_command() {
           .help = "Time a real-size model on random weights, by stage and by op",
           .flags = with_rank_flags(with_degree_flags(with_shortcut_flags(with_model_flags(with_shared_flags({
               {"model", "NAME", "wan-1.3b (the default), wan-14b, flux-dev, sd3-medium and others, or a folder"},
-              {"stages", "STAGE", "Any of denoise, decode, encode and train; all but train by default", Flag::Takes::several},
+              {"stages", "STAGE", "Any of denoise, decode, encode and train; all but train by default",
+               Flag::Takes::several},
               {"lora_rank", "N", "For train, as in `upslope train`"},
               {"recompute", "WHAT", "Likewise"},
               {"layers", "N", "Cuts each of a random model's stacks to this many blocks"},

@@ -97,7 +97,7 @@ Arguments arguments_of(const CLI::App& parser, const Command& command) {
 }
 
 void run(std::span<char*> words) {
-  std::vector<Command> commands{generate_command(), devices_command(), bench_command(), plan_command(),
+  std::vector<Command> commands{generate_command(), devices_command(),    bench_command(), plan_command(),
                                 selftest_command(), preprocess_command(), train_command(), export_command()};
 #ifdef UPSLOPE_SERVER
   commands.insert(commands.begin() + 1, serve_command());

@@ -25,15 +25,23 @@ void run_preprocess(const Arguments& arguments) {
                           placement.dtype, settings.width, settings.height, settings.num_frames, settings.fps));
 
   const auto on_clip = [&](int64_t done, int64_t total) {
-    console.tally("encode", static_cast<double>(done) / static_cast<double>(total), fmt::format("{}/{} clips", done, total));
+    console.tally("encode", static_cast<double>(done) / static_cast<double>(total),
+                  fmt::format("{}/{} clips", done, total));
   };
   const train::Preprocessed made = train::preprocess(*model, placement, {data, folder, settings, on_clip}, console);
-  console.say(fmt::format("Wrote {} in {}: {} clips, and {} skipped", made.file.string(), duration_text(clock.seconds()),
-                          made.clips, made.skipped.size()));
+  console.say(fmt::format("Wrote {} in {}: {} clips, and {} skipped", made.file.string(),
+                          duration_text(clock.seconds()), made.clips, made.skipped.size()));
   if (!arguments.has("json")) return;
-  const Json json{{"model", model->name()}, {"device", placement.device->name()}, {"dtype", format_as(placement.dtype)},
-                  {"height", settings.height}, {"width", settings.width}, {"num_frames", settings.num_frames}, {"fps", settings.fps},
-                  {"files", {made.file.string()}}, {"clips", made.clips}, {"skipped", made.skipped},
+  const Json json{{"model", model->name()},
+                  {"device", placement.device->name()},
+                  {"dtype", format_as(placement.dtype)},
+                  {"height", settings.height},
+                  {"width", settings.width},
+                  {"num_frames", settings.num_frames},
+                  {"fps", settings.fps},
+                  {"files", {made.file.string()}},
+                  {"clips", made.clips},
+                  {"skipped", made.skipped},
                   {"seconds", {{"total", clock.seconds()}}}};
   fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
@@ -43,12 +51,14 @@ void run_preprocess(const Arguments& arguments) {
 Command preprocess_command() {
   return {.name = "preprocess",
           .help = "Encode a folder of captioned clips or stills, for `upslope train`",
-          .flags = without_flags(with_model_flags(with_shared_flags({
-              {"data", "DIR", "Clips, each with a .txt of its name, or all in metadata.csv or metadata.jsonl"},
-              {"output_dir", "DIR", "Where clips.parquet goes"},
-              {"model", "DIR|ORG/NAME", "A Wan text-to-video model; by default, a small demo model"},
-              {"fps", "N", "The rate that clips are resampled to; the model's by default"},
-          })), {"max_device_memory", "lora", "lora_high_noise", "lora_low_noise"}),
+          .flags = without_flags(
+              with_model_flags(with_shared_flags({
+                  {"data", "DIR", "Clips, each with a .txt of its name, or all in metadata.csv or metadata.jsonl"},
+                  {"output_dir", "DIR", "Where clips.parquet goes"},
+                  {"model", "DIR|ORG/NAME", "A Wan text-to-video model; by default, a small demo model"},
+                  {"fps", "N", "The rate that clips are resampled to; the model's by default"},
+              })),
+              {"max_device_memory", "lora", "lora_high_noise", "lora_low_noise"}),
           .run = run_preprocess};
 }
 

@@ -5,6 +5,7 @@
 #include "command.h"
 #include "console.h"
 #include "sample_inputs.h"
+#include "selftest_experts.h"
 #include "selftest_ranks.h"
 #include "selftest_training.h"
 #include "upslope/core/build_id.h"
@@ -124,7 +125,10 @@ void selftest(const Arguments& arguments) {
   std::ranges::sort(names, {}, [](const std::string& name) { return std::pair(!name.starts_with("small"), name); });
 
   // On small shapes, threads would only wait for each other.
-  CrossCheck check(open_device("cpu", {.threads = arguments.has("quick") ? 1 : 0}));
+  Device& trusted = open_device("cpu", {.threads = arguments.has("quick") ? 1 : 0});
+  const auto expert_rows = check_expert_layer(device, arguments.has("quick") || arguments.has("model"));
+  CrossCheck check(trusted);
+  for (const CrossCheck::Row& row : expert_rows) check.add(row);
   const std::array types{DType::f32, DType::bf16, DType::f16};
   for (const DType dtype : types) check.watch([&] { unpack_every_encoding({&device, dtype}); }, false);
   check.watch([&] { attend_to_few_blocks({&device, DType::bf16}); }, false);

@@ -21,8 +21,8 @@ std::atomic<int> deferred_signal{0};
 
 bool was_told_to_stop() { return deferred_signal != 0; }
 
-/// From here on a run ends between steps, with a checkpoint. A second Ctrl-C still ends it at once. A second SIGTERM does
-/// not, since a rank may get one from a scheduler and another from its launcher.
+/// From here on a run ends between steps, with a checkpoint. A second Ctrl-C still ends it at once. A second SIGTERM
+/// does not, since a rank may get one from a scheduler and another from its launcher.
 void defer_stop_signals() {
   struct sigaction action = {};
   action.sa_handler = [](int signal) { deferred_signal = signal; };
@@ -43,7 +43,8 @@ void defer_stop_signals() {
 /// Whole clips go to as many groups as a step keeps busy, since those exchange least.
 Degrees training_degrees(const Arguments& arguments, const train::Recipe& recipe, int ranks) {
   const int asked = ranks_asked_for(arguments);
-  require_input(asked == 0 || asked == ranks, "the flags ask for {} ranks, but {} were started. Give --num_devices {}", asked, ranks, ranks);
+  require_input(asked == 0 || asked == ranks, "the flags ask for {} ranks, but {} were started. Give --num_devices {}",
+                asked, ranks, ranks);
   if (const auto degrees = read_degrees(arguments)) return *degrees;
   const auto data = static_cast<int>(std::gcd(int64_t{ranks}, recipe.clips_in_a_step()));
   return {.ulysses = ranks / data, .data = data};
@@ -56,7 +57,8 @@ class Validation {
       : arguments_(&arguments), settings_(trainer.model().defaults()), has_lora_(trainer.recipe().lora_rank > 0) {
     settings_.prompt = arguments.list("validation_prompt");
     if (settings_.prompt.empty()) return;
-    const Shape shape = train::Loader::used_shape(std::ranges::max(trainer.clips().shapes(), {}, &Shape::count), trainer.recipe());
+    const Shape shape =
+        train::Loader::used_shape(std::ranges::max(trainer.clips().shapes(), {}, &Shape::count), trainer.recipe());
     const Geometry geometry = trainer.model().geometry();
     settings_.num_frames = ((shape[2] - 1) * geometry.temporal_scale) + 1;
     settings_.height = shape[3] * geometry.spatial_scale;
@@ -64,7 +66,8 @@ class Validation {
     settings_ = trainer.model().fit(settings_, console);
   }
 
-  void run(int64_t step, const std::filesystem::path& result, const Ranks& ranks, const Mesh& mesh, Console& console) const {
+  void run(int64_t step, const std::filesystem::path& result, const Ranks& ranks, const Mesh& mesh,
+           Console& console) const {
     std::map<std::string, std::vector<std::string>> flags;
     for (const Flag& flag : with_model_flags({{"model", "", ""}})) {
       if (arguments_->has(flag.name)) flags[flag.name] = arguments_->list(flag.name);
@@ -97,11 +100,13 @@ void describe_training(train::Trainer& trainer, Placement placement, const Degre
   for (const train::LearnedWeight& weight : trainer.optimiser().weights()) values += weight.values.count();
   console.say(fmt::format("{} on {} in {}: {} ({} values); {} clips, {} in a step, {} steps at a rate of {}",
                           trainer.model().name(), placement.device->name(), placement.dtype,
-                          recipe.lora_rank > 0 ? fmt::format("a LoRA of rank {}", recipe.lora_rank) : "all weights", values,
-                          trainer.clips().shapes().size(), recipe.clips_in_a_step(), recipe.max_train_steps, recipe.learning_rate));
+                          recipe.lora_rank > 0 ? fmt::format("a LoRA of rank {}", recipe.lora_rank) : "all weights",
+                          values, trainer.clips().shapes().size(), recipe.clips_in_a_step(), recipe.max_train_steps,
+                          recipe.learning_rate));
   if (degrees.ranks() > 1) console.say(fmt::format("{} ranks: {}", degrees.ranks(), degrees.flags()));
   if (recipe.clips_in_a_step() % degrees.data == 0) return;
-  console.warn(fmt::format("some ranks will wait: --train_batch_size counts the clips of all ranks. Give a multiple of {}", degrees.data));
+  console.warn(fmt::format(
+      "some ranks will wait: --train_batch_size counts the clips of all ranks. Give a multiple of {}", degrees.data));
 }
 
 void run_training(const Arguments& arguments) {
@@ -131,29 +136,42 @@ void run_training(const Arguments& arguments) {
   const int64_t first = trainer.position().steps;
   std::optional<double> recent_loss;  // one step's says more of its noise level than of the model
   const auto on_step = [&](const train::StepReport& report) {
-    recent_loss = std::lerp(recent_loss.value_or(0), report.loss, std::max(0.05, 1 / static_cast<double>(report.step - first)));
-    console.tally("train", static_cast<double>(report.step - first) / static_cast<double>(recipe.max_train_steps - first),
+    recent_loss =
+        std::lerp(recent_loss.value_or(0), report.loss, std::max(0.05, 1 / static_cast<double>(report.step - first)));
+    console.tally("train",
+                  static_cast<double>(report.step - first) / static_cast<double>(recipe.max_train_steps - first),
                   fmt::format("{}/{} steps, loss {:.4f}", report.step, recipe.max_train_steps, *recent_loss));
   };
   defer_stop_signals();
   console.tally("train", 0, fmt::format("{}/{} steps", first, recipe.max_train_steps));
-  const bool has_ended = run.go({checkpointing_steps, arguments.has("validation_prompt") ? validation_steps : 0, was_told_to_stop, on_step,
-                                 [&](int64_t step) { validation.run(step, run.result(), ranks, mesh, console); }});
+  const bool has_ended =
+      run.go({checkpointing_steps, arguments.has("validation_prompt") ? validation_steps : 0, was_told_to_stop, on_step,
+              [&](int64_t step) { validation.run(step, run.result(), ranks, mesh, console); }});
   if (!has_ended) {
-    console.say(fmt::format("Stopped after step {}. The same command goes on from {}", trainer.position().steps, run.checkpoint().string()));
+    console.say(fmt::format("Stopped after step {}. The same command goes on from {}", trainer.position().steps,
+                            run.checkpoint().string()));
     ranks.world->barrier();
     end_as_told();
   }
 
   Device& device = *ranks.placement.device;
-  const auto peak = static_cast<size_t>(std::ranges::max(from_each(static_cast<double>(device.peak_memory()), *ranks.world, device)));
-  console.say(fmt::format("Wrote {} in {}; peak memory {}", run.result().string(), duration_text(clock.seconds()), bytes_text(peak)));
+  const auto peak =
+      static_cast<size_t>(std::ranges::max(from_each(static_cast<double>(device.peak_memory()), *ranks.world, device)));
+  console.say(fmt::format("Wrote {} in {}; peak memory {}", run.result().string(), duration_text(clock.seconds()),
+                          bytes_text(peak)));
   if (!arguments.has("json") || ranks.world->rank() > 0) return;
   Json json = recipe;
-  json.update({{"model", model->name()}, {"data", data}, {"output_dir", folder}, {"device", device.name()},
-               {"dtype", format_as(ranks.placement.dtype)}, {"ranks", ranks.world->size()},
-               {"data_parallel_degree", mesh.degrees().data}, {"ulysses_degree", mesh.degrees().ulysses},
-               {"files", {run.result().string()}}, {"steps", trainer.position().steps}, {"peak_memory_bytes", peak},
+  json.update({{"model", model->name()},
+               {"data", data},
+               {"output_dir", folder},
+               {"device", device.name()},
+               {"dtype", format_as(ranks.placement.dtype)},
+               {"ranks", ranks.world->size()},
+               {"data_parallel_degree", mesh.degrees().data},
+               {"ulysses_degree", mesh.degrees().ulysses},
+               {"files", {run.result().string()}},
+               {"steps", trainer.position().steps},
+               {"peak_memory_bytes", peak},
                {"seconds", {{"total", clock.seconds()}}}});
   fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
@@ -162,7 +180,8 @@ void train_or_advise(const Arguments& arguments) {
   try {
     run_training(arguments);
   } catch (const OutOfMemory& error) {
-    throw OutOfMemory("{}. Training takes less with --recompute full, a --num_latent_t, or a --ulysses_degree", error.what());
+    throw OutOfMemory("{}. Training takes less with --recompute full, a --num_latent_t, or a --ulysses_degree",
+                      error.what());
   }
 }
 
@@ -181,8 +200,9 @@ Command train_command() {
       {"ulysses_degree", "N", "Splits each clip's tokens, and in attention the heads"}};
   return {.name = "train",
           .help = "Fine-tune Wan on preprocessed clips, as a LoRA or on all weights",
-          .flags = without_flags(with_rank_flags(with_model_flags(with_shared_flags(with_recipe_flags(own)))),
-                                 {"height", "width", "num_frames", "max_device_memory", "lora_high_noise", "lora_low_noise"}),
+          .flags = without_flags(
+              with_rank_flags(with_model_flags(with_shared_flags(with_recipe_flags(own)))),
+              {"height", "width", "num_frames", "max_device_memory", "lora_high_noise", "lora_low_noise"}),
           .run = train_or_advise};
 }
 

@@ -10,7 +10,8 @@ namespace {
 
 double number_within(const Arguments& arguments, const std::string& flag, double otherwise, double least, double most) {
   const double value = arguments.number(flag, otherwise);
-  require_input(value >= least && value <= most, "--{} {} is out of range. Give a number from {} to {}", flag, value, least, most);
+  require_input(value >= least && value <= most, "--{} {} is out of range. Give a number from {} to {}", flag, value,
+                least, most);
   return value;
 }
 
@@ -38,25 +39,25 @@ void read_adapters(const Arguments& arguments, train::Recipe& recipe) {
 }  // namespace
 
 std::vector<Flag> with_recipe_flags(std::vector<Flag> flags) {
-  flags.insert(
-      flags.end(),
-      {{"lora_rank", "N", "32 by default; 0 trains all of the transformer's weights"},
-       {"lora_alpha", "X", "The LoRA counts times this over its rank; the rank by default"},
-       {"lora_target_modules", "NAME", "The ends of layers' names; to_q, to_k, to_v and to_out.0 by default", Flag::Takes::several},
-       {"max_train_steps", "N", "1000 by default"},
-       {"train_batch_size", "N", "Clips at a time, over all devices; 1 by default"},
-       {"gradient_accumulation_steps", "N", "Batches in a step; 1 by default"},
-       {"learning_rate", "X", "1e-4 by default, or 1e-5 for all weights"},
-       {"lr_scheduler", "NAME", "constant (the default), linear or cosine"},
-       {"lr_warmup_steps", "N", "In which the rate rises from 0; none by default"},
-       {"weight_decay", "X", "AdamW's; 1e-4 by default"},
-       {"max_grad_norm", "X", "A longer gradient is scaled to this; 1 by default, and 0 for no limit"},
-       {"training_cfg_rate", "X", "The share of clips that lose their caption; 0.1 by default"},
-       {"weighting_scheme", "NAME", "How noise levels are drawn: uniform (the default) or logit_normal"},
-       {"flow_shift", "X", "Higher values draw more high noise; the model's own by default"},
-       {"num_latent_t", "N", "Cuts clips to this many latent frames"},
-       {"recompute", "WHAT", "To save memory: selective, full, none, or auto, the default"},
-       {"seed", "N", "For the order, the noise and the LoRA's start; 42 by default"}});
+  flags.insert(flags.end(),
+               {{"lora_rank", "N", "32 by default; 0 trains all of the transformer's weights"},
+                {"lora_alpha", "X", "The LoRA counts times this over its rank; the rank by default"},
+                {"lora_target_modules", "NAME", "The ends of layers' names; to_q, to_k, to_v and to_out.0 by default",
+                 Flag::Takes::several},
+                {"max_train_steps", "N", "1000 by default"},
+                {"train_batch_size", "N", "Clips at a time, over all devices; 1 by default"},
+                {"gradient_accumulation_steps", "N", "Batches in a step; 1 by default"},
+                {"learning_rate", "X", "1e-4 by default, or 1e-5 for all weights"},
+                {"lr_scheduler", "NAME", "constant (the default), linear or cosine"},
+                {"lr_warmup_steps", "N", "In which the rate rises from 0; none by default"},
+                {"weight_decay", "X", "AdamW's; 1e-4 by default"},
+                {"max_grad_norm", "X", "A longer gradient is scaled to this; 1 by default, and 0 for no limit"},
+                {"training_cfg_rate", "X", "The share of clips that lose their caption; 0.1 by default"},
+                {"weighting_scheme", "NAME", "How noise levels are drawn: uniform (the default) or logit_normal"},
+                {"flow_shift", "X", "Higher values draw more high noise; the model's own by default"},
+                {"num_latent_t", "N", "Cuts clips to this many latent frames"},
+                {"recompute", "WHAT", "To save memory: selective, full, none, or auto, the default"},
+                {"seed", "N", "For the order, the noise and the LoRA's start; 42 by default"}});
   return flags;
 }
 
@@ -67,7 +68,8 @@ train::Recipe read_recipe(const Arguments& arguments, double flow_shift) {
   r.seed = static_cast<uint64_t>(arguments.whole("seed", static_cast<int64_t>(r.seed), 0, INT64_MAX));
   r.max_train_steps = arguments.whole("max_train_steps", r.max_train_steps, 1, most_steps);
   r.train_batch_size = arguments.whole("train_batch_size", r.train_batch_size, 1, 65536);
-  r.gradient_accumulation_steps = arguments.whole("gradient_accumulation_steps", r.gradient_accumulation_steps, 1, 65536);
+  r.gradient_accumulation_steps =
+      arguments.whole("gradient_accumulation_steps", r.gradient_accumulation_steps, 1, 65536);
   r.learning_rate = number_within(arguments, "learning_rate", r.learning_rate, 0, 1e38);
   r.lr_scheduler = chosen<train::RateSchedule>(arguments, "lr_scheduler", train::schedule_names());
   r.lr_warmup_steps = arguments.whole("lr_warmup_steps", r.lr_warmup_steps, 0, most_steps);

@@ -138,6 +138,7 @@ UPSLOPE_FUNCTION(aclDestroyTensorList, Status(const aclTensorList*));  // and it
 UPSLOPE_FUNCTION(HcclGetRootInfo, Status(RootInfo*));
 UPSLOPE_FUNCTION(HcclCommInitRootInfo, Status(uint32_t ranks, const RootInfo*, uint32_t rank, Handle*));
 UPSLOPE_FUNCTION(HcclCommDestroy, Status(Handle));
+UPSLOPE_FUNCTION(HcclGetCommName, Status(Handle, char*));
 UPSLOPE_FUNCTION(HcclAllReduce, Status(void* from, void* to, uint64_t count, Enum type, Enum op, Handle, Handle));
 UPSLOPE_FUNCTION(HcclReduceScatter, Status(void* from, void* to, uint64_t share, Enum type, Enum op, Handle, Handle));
 UPSLOPE_FUNCTION(HcclAllGather, Status(void* from, void* to, uint64_t share, Enum type, Handle, Handle));

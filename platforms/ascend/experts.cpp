@@ -48,8 +48,8 @@ void multiply_stack(const Tensor& x, Tensor weights, const Tensor& scales, std::
                     const Tensor& y) {
   const Shape shape{weights.size(0), x.size(1), y.size(1)};
   if (weights.rank() == 5 && weights.count() != shape.count()) {  // the operator takes no padding
-    weights = contiguous(
-        weights.flatten(2, 3).transpose(1, 2).flatten(2, 3).narrow(1, 0, shape[1]).narrow(2, 0, shape[2]));
+    weights =
+        contiguous(weights.flatten(2, 3).transpose(1, 2).flatten(2, 3).narrow(1, 0, shape[1]).narrow(2, 0, shape[2]));
   }
   std::vector<int32_t> halves;
   for (const int32_t end : ends) halves.insert(halves.end(), {end, 0});

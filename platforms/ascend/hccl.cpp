@@ -51,6 +51,12 @@ class Hccl final : public Collectives {
 
   Stream& stream() override { return *stream_; }
 
+  std::string name() const override {
+    std::array<char, 128> text{};
+    call(cann::HcclGetCommName, group_, text.data());
+    return text.data();
+  }
+
   void all_reduce(const Tensor& x) override {
     queue(cann::HcclAllReduce, x.data(), x.data(), x.count(), summed_type(x), cann::hccl_sum);
   }

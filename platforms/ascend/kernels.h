@@ -7,6 +7,7 @@ namespace upslope::ascend {
 
 void add_elementwise_kernels(KernelTable& table);
 void add_expert_kernels(KernelTable& table);
+void add_fused_expert_kernels(KernelTable& table);
 void add_product_kernels(KernelTable& table);
 void add_lossy_kernels(KernelTable& table);
 

@@ -47,11 +47,26 @@ void* hccl_library() {
   return library;
 }
 
+/// A project's own operators. Its set_env.bash adds their folder to this variable.
+void* custom_library() {
+  static void* const library = [] {
+    const std::string_view folders = environment("ASCEND_CUSTOM_OPP_PATH");
+    const fs::path file = fs::path(folders.substr(0, folders.find(':'))) / "op_api/lib/libcust_opapi.so";
+    void* opened = folders.empty() ? nullptr : dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL);
+    if (opened != nullptr) return opened;
+    throw InputError(
+        "the fused expert operator does not load: {}. Put its package's folder first in ASCEND_CUSTOM_OPP_PATH",
+        folders.empty() ? "no folder is named" : dlerror());
+  }();
+  return library;
+}
+
 }  // namespace
 
 void* find_symbol(const char* name) {
   static const std::vector<void*> libraries = open_libraries();
   if (std::string_view(name).starts_with("Hccl")) return dlsym(hccl_library(), name);
+  if (std::string_view(name).starts_with("aclnnDispatchFFNCombine")) return dlsym(custom_library(), name);
   thread_local std::unordered_map<std::string_view, void*> known;
   const auto [entry, is_new] = known.try_emplace(name);
   for (size_t i = 0; is_new && entry->second == nullptr && i < libraries.size(); ++i) {

@@ -17,7 +17,7 @@ struct Volume {
   Tensor channels_last;
 };
 
-/// A fresh int32 tensor that is to be seen as int64, with half as long a last axis.
+/// A fresh tensor of 32-bit words that is to be seen as int64, with half as long a last axis.
 struct Longs {
   Tensor halves;
 };

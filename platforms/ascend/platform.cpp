@@ -71,6 +71,7 @@ struct Kernels {
     add_training_kernels({&table, &composed});
     add_elementwise_kernels(table);
     add_expert_kernels(table);
+    add_fused_expert_kernels(table);
     add_product_kernels(table);
     add_lossy_kernels(table);
   }

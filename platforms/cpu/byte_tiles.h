@@ -131,7 +131,7 @@ class SafeRows {
 
 /// Writes quad_rows of sums, task_columns apart.
 inline HWY_NOINLINE void multiply_quads(std::array<const int32_t*, quad_rows> rows, const int32_t* panel, int64_t depth,
-                                 int32_t* sums) {
+                                        int32_t* sums) {
   Ints totals[quad_rows * panel_vectors];  // NOLINT(modernize-avoid-c-arrays): as above
   HWY_UNROLL(16)
   for (Ints& total : totals) total = hn::Zero(ints);

@@ -76,8 +76,8 @@ struct Matrix {
         const auto at = [&](int64_t byte) HWY_ATTR {
           return hn::PromoteTo(words, hn::LoadU(bytes, from + (byte * layout.row_stride)));
         };
-        const auto joined = hn::Or(hn::Or(at(0), hn::ShiftLeft<8>(at(1))),
-                                   hn::Or(hn::ShiftLeft<16>(at(2)), hn::ShiftLeft<24>(at(3))));
+        const auto joined =
+            hn::Or(hn::Or(at(0), hn::ShiftLeft<8>(at(1))), hn::Or(hn::ShiftLeft<16>(at(2)), hn::ShiftLeft<24>(at(3))));
         hn::StoreU(hn::Xor(joined, hn::Set(words, lifted_quad)), words, to);
       }
     }
@@ -123,9 +123,9 @@ void finish_row(const op::ExpertProduct& op, const int32_t* sums, const float* c
     const Vector scaled =
         hn::Mul(hn::ConvertTo(floats, hn::LoadU(ints, sums + i)), hn::LoadU(floats, column_scales + i));
     // Without F16C, Highway's conversion does not keep an infinity.
-    const Vector rounded = hn::IfThenElse(hn::Lt(hn::Abs(scaled), splat(65520)),
-                                          hn::PromoteTo(floats, hn::DemoteTo(halves, scaled)),
-                                          hn::Mul(scaled, hn::Inf(floats)));
+    const Vector rounded =
+        hn::IfThenElse(hn::Lt(hn::Abs(scaled), splat(65520)), hn::PromoteTo(floats, hn::DemoteTo(halves, scaled)),
+                       hn::Mul(scaled, hn::Inf(floats)));
     return hn::Mul(rounded, splat(row_scale));
   };
   const Vector limit = splat(op.limit);

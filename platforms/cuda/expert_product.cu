@@ -27,7 +27,8 @@ __device__ uint4 fetch_piece(int count, At at) {
   uint64_t low = 0;
   uint64_t high = 0;
 #pragma unroll 1
-  for (int i = 0; i < min(count, 16); ++i) (i < 8 ? low : high) |= uint64_t{static_cast<uint8_t>(*at(i))} << (i % 8 * 8);
+  for (int i = 0; i < min(count, 16); ++i)
+    (i < 8 ? low : high) |= uint64_t{static_cast<uint8_t>(*at(i))} << (i % 8 * 8);
   return {static_cast<uint32_t>(low), static_cast<uint32_t>(low >> 32), static_cast<uint32_t>(high),
           static_cast<uint32_t>(high >> 32)};
 }

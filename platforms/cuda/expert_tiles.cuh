@@ -144,8 +144,8 @@ class ExpertEpilogue {
   __device__ ExpertEpilogue(const ExpertWork& work, const ExpertJob& job)
       : work_(work), first_row_(job.first_row + static_cast<int>(threadIdx.x % 4 * 2)), end_row_(job.end_row) {
     const int own = static_cast<int>((threadIdx.x / warp_threads * 16) + (threadIdx.x % warp_threads / 4 * 2));
-    const float* scales = work.column_scales[job.expert / work.stack_experts] +
-                          (job.expert % work.stack_experts * work.scale_strides[0]);
+    const float* scales =
+        work.column_scales[job.expert / work.stack_experts] + (job.expert % work.stack_experts * work.scale_strides[0]);
     const int last = (work.is_gated ? 2 * work.outputs : work.outputs) - 1;
     column_ = work.first_column(job.slab, 0) + own;
 #pragma unroll

@@ -124,7 +124,8 @@ __global__ void __launch_bounds__(routing_warps* warp_threads) route_kernel(Rout
     for (int row = first_row + static_cast<int>(threadIdx.x); row < routing.rows; row += routing_warps * warp_threads) {
       routing.sources[row] = 0;
     }
-    if (threadIdx.x < 2) routing.report[threadIdx.x] = threadIdx.x == 0 ? max(0, first_row - routing.rows) : any_wrong_id;
+    if (threadIdx.x < 2)
+      routing.report[threadIdx.x] = threadIdx.x == 0 ? max(0, first_row - routing.rows) : any_wrong_id;
   } else if (threadIdx.x == 0) {
     routing.counts[expert] = count;
     routing.ends[expert] = min(first_row + count, routing.rows);

@@ -278,8 +278,9 @@ Tensor Caller::view_of(nb::handle tensor, bool is_written) {
   Device& home = origin_.is_host ? device_named("cpu") : device();
   if (Torch::owns(tensor)) {
     const nb::object place = tensor.attr("device");
-    require_together(origin_.torch_device ? place.equal(origin_.torch_device) : origin_.is_host && text_of(place) == "cpu",
-                     [&] { return text_of(place); });
+    require_together(
+        origin_.torch_device ? place.equal(origin_.torch_device) : origin_.is_host && text_of(place) == "cpu",
+        [&] { return text_of(place); });
     const Foreign foreign = describe_torch(tensor);
     Tensor view = foreign.on(home);
     known_.push_back({view, nb::borrow(tensor), foreign.type == &element_types[place_of_type(view.dtype())]});

@@ -29,9 +29,8 @@ Tensors read_scales(Caller& caller, nb::handle list) {
   Tensors scales;
   for (const nb::handle object : list) {
     const Tensor x = caller.read(object);
-    scales.push_back(x.dtype() == DType::i32
-                         ? same_memory(x, {{x.extent()}, DType::f32}).strided(x.shape(), x.strides(), 0)
-                         : x);
+    scales.push_back(
+        x.dtype() == DType::i32 ? same_memory(x, {{x.extent()}, DType::f32}).strided(x.shape(), x.strides(), 0) : x);
   }
   return scales;
 }

@@ -67,7 +67,8 @@ const Bindings fused_op_bindings([](nb::module_& module) {
   });
   module.def("add_rms_norm", [](float epsilon, float offset) {
     return Function{"add_rms_norm", [=](const Tensors& in) {
-                      const auto [y, sum] = add_rms_norm(in.at(0), in.at(1), norm_gain(in[0], in.at(2), offset), epsilon);
+                      const auto [y, sum] =
+                          add_rms_norm(in.at(0), in.at(1), norm_gain(in[0], in.at(2), offset), epsilon);
                       return Tensors{y, sum};
                     }};
   });
@@ -76,9 +77,10 @@ const Bindings fused_op_bindings([](nb::module_& module) {
                     [=](const Tensors& in) { return Tensors{modulated_rms_norm(in, epsilon, offset)}; }};
   });
   module.def("plain_layer_norm", [](float epsilon) {
-    return Function{"layer_norm", [=](const Tensors& in) {
-                      return Tensors{layer_norm(in.at(0), cast(in.at(1), DType::f32), cast(in.at(2), DType::f32), epsilon)};
-                    }};
+    return Function{
+        "layer_norm", [=](const Tensors& in) {
+          return Tensors{layer_norm(in.at(0), cast(in.at(1), DType::f32), cast(in.at(2), DType::f32), epsilon)};
+        }};
   });
   module.def("group_norm", [](int64_t groups, float epsilon) {
     return Function{"group_norm",

@@ -53,8 +53,7 @@ const Bindings group_bindings([](nb::module_& module) {
       .def("__deepcopy__", [](nb::handle group, nb::handle /*memo*/) { return nb::borrow(group); });
   module.def("launched_group", launched_group, lasts, WithoutGil());
   module.def(
-      "linked_group",
-      [](const std::vector<int>& sockets) { return group_on(*socket_links(sockets).release()); },
+      "linked_group", [](const std::vector<int>& sockets) { return group_on(*socket_links(sockets).release()); },
       lasts);
   module.def("sum_over", [](Group* group) {
     return Function{"sum_over", [group](const Tensors& in) {

@@ -9,8 +9,8 @@
 namespace upslope::python {
 
 /// upslope.Group: some ranks, before it is known which devices they use. One lasts as long as the process, so a binding
-/// takes a Group* (with nb::arg().none(), if None is allowed) and may keep it. In Python, upslope._groups.as_group turns
-/// a torch.distributed group into one.
+/// takes a Group* (with nb::arg().none(), if None is allowed) and may keep it. In Python, upslope._groups.as_group
+/// turns a torch.distributed group into one.
 class Group {
  public:
   /// This process alone.

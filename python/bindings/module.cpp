@@ -40,12 +40,13 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 Bindings::Bindings(Add add) noexcept : add_(add), next_(std::exchange(last_bindings, this)) {}
 
 void Bindings::add_all(nb::module_& module) {
-  for (const Bindings* bindings = last_bindings; bindings != nullptr; bindings = bindings->next_) bindings->add_(module);
+  for (const Bindings* bindings = last_bindings; bindings != nullptr; bindings = bindings->next_)
+    bindings->add_(module);
 }
 
 }  // namespace upslope::python
 
-NB_MODULE(_core, module) {  // NOLINT(readability-identifier-naming,performance-unnecessary-value-param)
+NB_MODULE(_core, module) {             // NOLINT(readability-identifier-naming,performance-unnecessary-value-param)
   nanobind::set_leak_warnings(false);  // groups and devices last as long as the process
   nanobind::register_exception_translator(upslope::python::translate);
   module.attr("version") = UPSLOPE_VERSION;

@@ -136,8 +136,8 @@ class Writer final : public TableWriter {
     properties.enable_page_checksum();
     attempt([&] {
       sink_ = checked(arrow::io::FileOutputStream::Open(path));
-      file_ = checked(
-          parquet::arrow::FileWriter::Open(*schema_, arrow::default_memory_pool(), sink_, properties.build()));
+      file_ =
+          checked(parquet::arrow::FileWriter::Open(*schema_, arrow::default_memory_pool(), sink_, properties.build()));
     });
   }
 

@@ -54,6 +54,12 @@ cann_library(cann_emulator opapi_nn cann_nn cann_later_nn ${below})
 cann_library(cann_emulator opapi_transformer cann_transformer cann_later_transformer ${below})
 cann_library(cann_emulator_8 opapi cann_math cann_nn cann_transformer cann_emulator_8_nnopbase cann_emulator_8_ascendcl)
 
+# Laid out as a project's package of operators is.
+cann_objects(custom operators/dispatch_ffn_combine.cpp)
+cann_library(cann_emulator cust_opapi cann_custom cann_emulator_hccl ${below})
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/cann_emulator/opp/op_api)
+file(CREATE_LINK ../../lib64 ${PROJECT_BINARY_DIR}/cann_emulator/opp/op_api/lib SYMBOLIC)
+
 add_executable(cann_emulator_tests capture_test.cpp experts_test.cpp hccl_test.cpp limits_test.cpp rules_test.cpp
   training_test.cpp values_test.cpp)
 upslope_compile_by_folder(cann_emulator_tests)

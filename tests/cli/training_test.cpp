@@ -14,17 +14,41 @@ namespace {
 class FineTuning : public Program {
  protected:
   static Words training(const std::string& kind, const std::string& folder, const Words& flags = {}) {
-    const Words lora{"--lora_rank=3", "--lora_alpha=6", "--learning_rate=1e-2", "--lr_scheduler=cosine", "--max_grad_norm=0.05",
-                     "--lora_target_modules", "to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj"};
-    const Words full{"--lora_rank=0", "--learning_rate=1e-3", "--lr_scheduler=linear", "--weighting_scheme=logit_normal"};
-    return Words{"train", "--model", model_folder("wan-odd"), "--data", data("training.parquet"), "--output_dir", folder,
-                 "--device=cpu", "--dtype=fp32", "--max_train_steps=10", "--train_batch_size=2", "--seed=7", "--flow_shift=3",
-                 "--training_cfg_rate=0.25", "--weight_decay=0.1", "--lr_warmup_steps=2"} +
+    const Words lora{"--lora_rank=3",
+                     "--lora_alpha=6",
+                     "--learning_rate=1e-2",
+                     "--lr_scheduler=cosine",
+                     "--max_grad_norm=0.05",
+                     "--lora_target_modules",
+                     "to_q",
+                     "to_k",
+                     "to_v",
+                     "to_out.0",
+                     "ffn.net.0.proj"};
+    const Words full{"--lora_rank=0", "--learning_rate=1e-3", "--lr_scheduler=linear",
+                     "--weighting_scheme=logit_normal"};
+    return Words{"train",
+                 "--model",
+                 model_folder("wan-odd"),
+                 "--data",
+                 data("training.parquet"),
+                 "--output_dir",
+                 folder,
+                 "--device=cpu",
+                 "--dtype=fp32",
+                 "--max_train_steps=10",
+                 "--train_batch_size=2",
+                 "--seed=7",
+                 "--flow_shift=3",
+                 "--training_cfg_rate=0.25",
+                 "--weight_decay=0.1",
+                 "--lr_warmup_steps=2"} +
            (kind == "lora" ? lora : full) + flags;
   }
 
   void train(const std::string& kind, const std::string& folder, const Words& flags = {}) const {
-    const auto outcome = run(training(kind, folder, flags), {"ASCEND_HOME_PATH=" + (install_root() / "cann_emulator").string()});
+    const auto outcome =
+        run(training(kind, folder, flags), {"ASCEND_HOME_PATH=" + (install_root() / "cann_emulator").string()});
     ASSERT_EQ(outcome.status, 0) << outcome.errors;
   }
 
@@ -52,7 +76,8 @@ class FineTuning : public Program {
       const Exact wanted = Stored("training").values(kind + "." + name);
       const Exact found = logged(folder, name);
       ASSERT_EQ(found.size(), wanted.size());
-      for (size_t i = 0; i < found.size(); ++i) EXPECT_NEAR(found[i] / wanted[i], 1, 1e-3) << name << " of step " << i + 1;
+      for (size_t i = 0; i < found.size(); ++i)
+        EXPECT_NEAR(found[i] / wanted[i], 1, 1e-3) << name << " of step " << i + 1;
     }
   }
 
@@ -60,7 +85,8 @@ class FineTuning : public Program {
   Subprocess::Outcome signalled(const Words& arguments, const std::string& folder, int64_t steps, int signal) const {
     Subprocess process(command(arguments));
     const fs::path log = here_ / folder / "log.jsonl";
-    for (int tries = 0; tries < 100'000 && (!fs::exists(log) || std::ranges::count(read_file(log), '\n') < steps); ++tries) {
+    for (int tries = 0; tries < 100'000 && (!fs::exists(log) || std::ranges::count(read_file(log), '\n') < steps);
+         ++tries) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
     kill(process.id(), signal);
@@ -71,7 +97,8 @@ class FineTuning : public Program {
 class FineTuningOn : public FineTuning, public testing::WithParamInterface<std::string> {
  protected:
   void SetUp() override {
-    if (const std::string obstacle = obstacle_to({.ranks = 2, .platform = GetParam()}); !obstacle.empty()) GTEST_SKIP() << obstacle;
+    if (const std::string obstacle = obstacle_to({.ranks = 2, .platform = GetParam()}); !obstacle.empty())
+      GTEST_SKIP() << obstacle;
   }
 
   static Words on_device(const Words& flags = {}) { return Words{"--device", GetParam()} + flags; }
@@ -91,13 +118,15 @@ TEST_P(FineTuningOn, TwoRanksGiveOneRanksWeights) {
   for (const std::string kind : {"lora", "full"}) {
     train(kind, kind, on_device({"--max_train_steps", "4"}));
     for (const std::string split : {"--data_parallel_degree", "--ulysses_degree"}) {
-      train(kind, "two" + kind + split, on_device({"--max_train_steps", "4", "--recompute", "selective", split, "2"}) + shared);
+      train(kind, "two" + kind + split,
+            on_device({"--max_train_steps", "4", "--recompute", "selective", split, "2"}) + shared);
       EXPECT_LE(relative_error(weights_of("two" + kind + split), weights_of(kind)), 1e-4) << kind << " " << split;
     }
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, FineTuningOn, testing::ValuesIn(platform_names()), [](const auto& given) { return given.param; });
+INSTANTIATE_TEST_SUITE_P(, FineTuningOn, testing::ValuesIn(platform_names()),
+                         [](const auto& given) { return given.param; });
 
 TEST_F(FineTuning, ARunThatIsKilledResumesBitForBit) {
   const Words flags{"--checkpointing_steps", "1", "--max_train_steps", "24"};  // so much of its time goes on saving
@@ -113,7 +142,8 @@ TEST_F(FineTuning, ARunThatIsKilledResumesBitForBit) {
 TEST_F(FineTuning, SigtermSavesAndAnotherRankCountGoesOn) {
   if (const std::string obstacle = obstacle_to({.ranks = 2}); !obstacle.empty()) GTEST_SKIP() << obstacle;
   const Words endless{"--lr_scheduler", "constant", "--checkpointing_steps", "100000", "--max_train_steps", "100000"};
-  const auto outcome = signalled(training("lora", "stopped", endless + Words{"--num_devices", "2"}), "stopped", 2, SIGTERM);
+  const auto outcome =
+      signalled(training("lora", "stopped", endless + Words{"--num_devices", "2"}), "stopped", 2, SIGTERM);
   EXPECT_TRUE(contains_all(outcome.errors, {"Stopped after step", "checkpoint.safetensors"}));
   const Words to_the_end{"--max_train_steps", std::to_string(logged("stopped", "step").size() + 3)};
   train("lora", "stopped", endless + to_the_end + Words{"--ulysses_degree", "3"});
@@ -123,7 +153,8 @@ TEST_F(FineTuning, SigtermSavesAndAnotherRankCountGoesOn) {
 
 TEST_F(FineTuning, ACheckpointOfTheFirstFormatGoesOn) {
   fs::create_directory(here_ / "run");
-  fs::copy(fs::path(install_root()) / "share/upslope/test-data/checkpoint-1.safetensors", here_ / "run/checkpoint.safetensors");
+  fs::copy(fs::path(install_root()) / "share/upslope/test-data/checkpoint-1.safetensors",
+           here_ / "run/checkpoint.safetensors");
   train("lora", "run");
   const Exact wanted = Stored("training").values("lora.loss");
   EXPECT_LE(relative_error(logged("run", "loss"), {wanted.begin() + 2, wanted.end()}), 1e-3);

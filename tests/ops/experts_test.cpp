@@ -43,7 +43,8 @@ TEST_P(OneRankExperts, LoadsOfEveryKind) {
   check({.experts = 17, .slots = 8, .is_list = true});
   check({.tokens = {20}, .width = 32, .experts = 128, .slots = 8, .cap = 150, .is_fractal = true});
   check({.tokens = {700}, .width = 32, .is_fractal = true, .choice = [](int, int64_t, int64_t) { return 1; }});
-  check({.tokens = {1100}, .width = 32, .experts = 2, .choice = [](int, int64_t token, int64_t) { return token == 5; }});
+  check(
+      {.tokens = {1100}, .width = 32, .experts = 2, .choice = [](int, int64_t token, int64_t) { return token == 5; }});
 }
 
 TEST_P(OneRankExperts, MistakesAreNamed) {

@@ -1,6 +1,8 @@
 #include "support/experts.h"
+#include "support/files.h"
 #include "support/maths.h"
 #include "support/ranks.h"
+#include "upslope/core/dispatch.h"
 #include "upslope/core/platform.h"
 #include "upslope/nn/moe.h"
 
@@ -98,7 +100,7 @@ void check_layer(Communicator& experts, Communicator& sharers, Device& device) {
     return relative_error(values_of(layer(cast(x, dtype))), exact);
   };
   EXPECT_LT(error_in(DType::f32, {}), 1e-5);
-  EXPECT_LT(error_in(DType::bf16, {}), 5e-3);         // four roundings of 1.7e-3 add up to 3.3e-3
+  EXPECT_LT(error_in(DType::bf16, {}), 5e-3);           // four roundings of 1.7e-3 add up to 3.3e-3
   EXPECT_LT(error_in(DType::bf16, DType::i8), 2.5e-2);  // and five of 7e-3 to 1.6e-2
 }
 
@@ -113,6 +115,27 @@ TEST_P(DistributedExperts, MatchThePlainArithmetic) {
     check_layer(*experts, *world.split(world.rank() / 2), device);
     LoneRank alone;
     check_layer(alone, alone, device);
+  });
+}
+
+TEST(DistributedExpertsOnEmulatedAscend, TakeTheVendorsOperatorWhereItServes) {
+  if (!fs::exists(install_root() / "cann_emulator/opp/op_api")) GTEST_SKIP() << "this needs the emulator";
+  on_ranks({.ranks = 2, .platform = "npu"}, [](Communicator& world, Device& device) {
+    const auto is_fused = [&](const ExpertCase& given) {
+      struct Lookout final : Observer {
+        void begin(const Call& call, Device& /*device*/) override { has_seen |= call.name == "fused_experts"; }
+        bool has_seen = false;
+      } lookout;
+      check_experts(given, world, {&device, DType::bf16});
+      return lookout.has_seen;
+    };
+    EXPECT_FALSE(is_fused({.tokens = {9, 9}, .is_fractal = true}));
+    setenv("ASCEND_CUSTOM_OPP_PATH", (install_root() / "cann_emulator/opp").c_str(), 1);
+    setenv("UPSLOPE_ASCEND_FUSED_MOE", "vllm-ascend", 1);
+    EXPECT_TRUE(is_fused({.tokens = {9, 9}, .is_fractal = true}));
+    EXPECT_TRUE(is_fused({.tokens = {9, 9}, .is_list = true, .is_fractal = true}));
+    EXPECT_FALSE(is_fused({.tokens = {9, 9}, .cap = 12, .is_fractal = true}));
+    EXPECT_FALSE(is_fused({.tokens = {9, 4}, .is_fractal = true}));
   });
 }
 

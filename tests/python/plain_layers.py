@@ -26,7 +26,9 @@ def activated(x, name):
 def norm(m, x, options, stem="layer_norm_", eps=1e-5):
     weight, bias = getattr(m, stem + "weight"), getattr(m, stem + "bias", None)
     weight = weight + 1 if options.get("zero_centered_gamma") else weight
-    return F.rms_norm(x, weight.shape, weight, eps) if bias is None else F.layer_norm(x, weight.shape, weight, bias, eps)
+    return (
+        F.rms_norm(x, weight.shape, weight, eps) if bias is None else F.layer_norm(x, weight.shape, weight, bias, eps)
+    )
 
 
 def linear(m, x, stem=""):

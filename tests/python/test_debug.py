@@ -76,7 +76,9 @@ def test_generate_writes_statistics(tmp_path):
         return [json.loads(line) for line in (tmp_path / "stats").read_text().splitlines()]
 
     alone, shared = rows(), rows("--use_cfg_parallel")
-    assert {row["step"] for row in alone} == {2} and all(row["layer"].startswith("transformer.blocks.1") for row in alone)
+    assert {row["step"] for row in alone} == {2} and all(
+        row["layer"].startswith("transformer.blocks.1") for row in alone
+    )
     assert shared[0] == pytest.approx(alone[0], rel=1e-4)
 
 

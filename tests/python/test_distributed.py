@@ -9,7 +9,13 @@ from support import DATA, PROGRAM, ROOT, Device, error, on_ranks
 import upslope
 import upslope.torch as up
 
-LAYER = {"hidden_size": 32, "ffn_hidden_size": 48, "num_attention_heads": 4, "num_gqa_groups": 2, "activation": "swiglu"}
+LAYER = {
+    "hidden_size": 32,
+    "ffn_hidden_size": 48,
+    "num_attention_heads": 4,
+    "num_gqa_groups": 2,
+    "activation": "swiglu",
+}
 
 
 def gradients(place, rows=slice(None), prepare=lambda layer: layer, **options):
@@ -33,11 +39,15 @@ def compare_with_one_rank(rank, device_name):
             errors += map(error, found, (y[rows], dx[rows], dnorm, dweight.chunk(2, 1)[rank]))
         rows = up.get_batch_on_this_cp_rank(torch.tensor([0, 8]), torch.arange(8), None, None, group)[0]
         for traffic in ("p2p", "all_gather", "a2a"):
-            found = gradients(place, rows, lambda layer, kind=traffic: layer.set_context_parallel_group(group, cp_comm_type=kind))
+            found = gradients(
+                place, rows, lambda layer, kind=traffic: layer.set_context_parallel_group(group, cp_comm_type=kind)
+            )
             for gradient in found[2:]:
                 dist.all_reduce(gradient)
             errors += map(error, found, (y[rows], dx[rows], dnorm, dweight))
-        errors += map(error, gradients(place, prepare=torch.nn.parallel.DistributedDataParallel), (y, dx, dnorm, dweight))
+        errors += map(
+            error, gradients(place, prepare=torch.nn.parallel.DistributedDataParallel), (y, dx, dnorm, dweight)
+        )
         return errors, rows.tolist()
 
 
@@ -57,7 +67,9 @@ def test_padding_for_context_parallelism():
 
 def torchrun(count, *words):
     line = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1"]
-    return subprocess.run([*line, f"--nproc_per_node={count}", "-m", "upslope", *words], capture_output=True, text=True, timeout=200)
+    return subprocess.run(
+        [*line, f"--nproc_per_node={count}", "-m", "upslope", *words], capture_output=True, text=True, timeout=200
+    )
 
 
 def test_torchrun_runs_xdits_launch(tmp_path):
@@ -68,11 +80,15 @@ def test_torchrun_runs_xdits_launch(tmp_path):
     run = torchrun(4, *job, tmp_path / "joined.png")
     assert run.returncode == 0, run.stderr
     subprocess.run([PROGRAM, *job, tmp_path / "own.png"], check=True)
-    assert all((tmp_path / f"joined_{i}.png").read_bytes() == (tmp_path / f"own_{i}.png").read_bytes() for i in range(3))
+    assert all(
+        (tmp_path / f"joined_{i}.png").read_bytes() == (tmp_path / f"own_{i}.png").read_bytes() for i in range(3)
+    )
 
 
 def test_a_failure_under_torchrun_is_told_once():
-    run = torchrun(2, "generate", "--device", "cpu", "--prompt", "a", "--ulysses_degree", "2", "--lora", "absent.safetensors")
+    run = torchrun(
+        2, "generate", "--device", "cpu", "--prompt", "a", "--ulysses_degree", "2", "--lora", "absent.safetensors"
+    )
     assert run.returncode != 0 and run.stderr.count("absent.safetensors") == 1, run.stderr
 
 
@@ -85,5 +101,9 @@ print(group.rank, group.size, total[0], "torch" in sys.modules, file=open(f"{gro
 """
     mpirun = [ROOT / ".deps/host/bin/mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "3"]
     subprocess.run([*mpirun, sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=200)
-    assert [(tmp_path / f"{i}.txt").read_text() for i in range(3)] == ["0 3 4.0 False\n", "1 3 2.0 False\n", "2 3 4.0 False\n"]
+    assert [(tmp_path / f"{i}.txt").read_text() for i in range(3)] == [
+        "0 3 4.0 False\n",
+        "1 3 2.0 False\n",
+        "2 3 4.0 False\n",
+    ]
     assert (upslope.world().rank, upslope.world().size) == (0, 1)

@@ -25,9 +25,13 @@ def test_norms(device, dtype):
     check(stirred(up.FusedAddRMSNorm(40)), lambda m, x, r: (rms(m, x + r), x + r), [x, other], device, dtype)
     modulated = stirred(up.ModulatedRMSNorm(40))
     check(modulated, lambda m, x, a, b: rms(m, x) * (1 + a[:, None]) + b[:, None], [x, scale, shift], device, dtype)
-    check(stirred(up.liger.LayerNorm(40)), lambda m, x: F.layer_norm(x, (40,), m.weight, m.bias, 1e-6), [x], device, dtype)
+    check(
+        stirred(up.liger.LayerNorm(40)), lambda m, x: F.layer_norm(x, (40,), m.weight, m.bias, 1e-6), [x], device, dtype
+    )
     picture = torch.randn(2, 12, 5, 3)
-    check(stirred(up.GroupNorm(12, 3)), lambda m, x: F.group_norm(x, 3, m.weight, m.bias, 1e-6), [picture], device, dtype)
+    check(
+        stirred(up.GroupNorm(12, 3)), lambda m, x: F.group_norm(x, 3, m.weight, m.bias, 1e-6), [picture], device, dtype
+    )
 
 
 @TYPES
@@ -41,14 +45,18 @@ def test_rotary_embedding(device, dtype):
     def ours(m, q, k):
         return up.rotary_pos_emb(q, k, cos.to(device), sin.to(device))
 
-    check(nn.Module(), reference, [torch.randn(2, 7, heads, 16).transpose(1, 2) for heads in (4, 2)], device, dtype, ours)
+    check(
+        nn.Module(), reference, [torch.randn(2, 7, heads, 16).transpose(1, 2) for heads in (4, 2)], device, dtype, ours
+    )
 
 
 @TYPES
 @pytest.mark.parametrize(("kind", "curve"), [(up.SwiGLUMLP, F.silu), (up.GEGLUMLP, nn.GELU("tanh"))])
 def test_gated_mlps(device, dtype, kind, curve):
     module = kind(SimpleNamespace(hidden_size=16, intermediate_size=27, hidden_act="silu"))
-    check(module, lambda m, x: m.down_proj(curve(m.gate_proj(x)) * m.up_proj(x)), [torch.randn(3, 5, 16)], device, dtype)
+    check(
+        module, lambda m, x: m.down_proj(curve(m.gate_proj(x)) * m.up_proj(x)), [torch.randn(3, 5, 16)], device, dtype
+    )
 
 
 LOSSES = {
@@ -90,7 +98,12 @@ def test_accuracy_and_predictions(device):
     weight, x = torch.randn(11, 8, device=device), torch.randn(30, 8, device=device)
     best = (x @ weight.T).argmax(1)
     target = torch.cat([best[:10], (best[10:25] + 1) % 11, torch.full_like(best[25:], -100)])
-    asked = {"return_token_accuracy": True, "return_predicted_tokens": True, "return_z_loss": True, "lse_square_scale": 2}
+    asked = {
+        "return_token_accuracy": True,
+        "return_predicted_tokens": True,
+        "return_z_loss": True,
+        "lse_square_scale": 2,
+    }
     for output in (
         up.CrossEntropyLoss(**asked)(x @ weight.T, target),
         up.FusedLinearCrossEntropyLoss(**asked)(weight, x, target),
@@ -108,7 +121,10 @@ def test_a_batch_that_is_all_ignored_has_no_loss(device):
 
 
 def test_a_bf16_weight_gradient_does_not_depend_on_the_chunks(device):
-    weight, x = torch.randn(40, 16, device=device).bfloat16().requires_grad_(), torch.randn(256, 16).to(device).bfloat16()
+    weight, x = (
+        torch.randn(40, 16, device=device).bfloat16().requires_grad_(),
+        torch.randn(256, 16).to(device).bfloat16(),
+    )
     target = targets(256, 40).to(device)
     losses = (up.FusedLinearCrossEntropyLoss(chunk_rows=rows)(weight, x, target) for rows in (256, 2))
     whole, chunked = (torch.autograd.grad(loss, weight)[0] for loss in losses)
@@ -145,7 +161,10 @@ def test_js_divergence(device, beta):
         (lambda: up.CrossEntropyLoss()(torch.randn(2, 5), torch.tensor([1, 5])), "target is 5.*0 to 4"),
         (lambda: up.CrossEntropyLoss()(torch.randn(2, 5), torch.tensor([1, 2**32])), "target is 4294967296"),
         (lambda: up.CrossEntropyLoss()(torch.randn(2, 5), torch.tensor([1.0, 2])), "float32.*integers"),
-        (lambda: up.FusedLinearCrossEntropyLoss()(torch.randn(5, 3), torch.randn(1, 4), torch.tensor([1])), r"\[5, 3\]"),
+        (
+            lambda: up.FusedLinearCrossEntropyLoss()(torch.randn(5, 3), torch.randn(1, 4), torch.tensor([1])),
+            r"\[5, 3\]",
+        ),
         (lambda: up.liger.RMSNorm(8)(torch.randn(2, 6)), r"rms_norm: weight is .*\[8\].*\[2, 6\]"),
         (lambda: up.swiglu(torch.randn(2, 6), torch.randn(2, 5)), r"\[2, 5\].*\[2, 6\]"),
     ],
@@ -162,7 +181,11 @@ def test_slow_tensors_past_two_to_the_31_elements(device):
     x = torch.randn(rows, width, device=device, dtype=torch.bfloat16, requires_grad=True)
     target = torch.randint(width, (rows,), device=device)
     norm = up.liger.RMSNorm(width).to(device, torch.bfloat16)
-    for work in (lambda x: norm(x), lambda x: up.swiglu(x, x), lambda x: up.CrossEntropyLoss(reduction="none")(x, target[-len(x) :])):
+    for work in (
+        lambda x: norm(x),
+        lambda x: up.swiglu(x, x),
+        lambda x: up.CrossEntropyLoss(reduction="none")(x, target[-len(x) :]),
+    ):
         tail = x[-4:].detach().clone().requires_grad_()
         whole, part = work(x), work(tail)
         assert torch.equal(whole[-4:], part)

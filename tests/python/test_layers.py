@@ -31,7 +31,9 @@ def test_slices_have_their_own_names(device):
 @pytest.mark.parametrize("centred", [False, True])
 def test_norms(device, dtype, kind, centred):
     options = {"zero_centered_gamma": centred}
-    check(stirred(kind(40, **options)), lambda m, x: plain.norm(m, x, options, ""), [torch.randn(7, 3, 40)], device, dtype)
+    check(
+        stirred(kind(40, **options)), lambda m, x: plain.norm(m, x, options, ""), [torch.randn(7, 3, 40)], device, dtype
+    )
 
 
 @TYPES
@@ -66,12 +68,20 @@ def attention_cases():
     return {
         "no_mask": ({"attn_mask_type": "no_mask", "softmax_scale": 0.2}, None, {"scale": 0.2}),
         "causal": ({}, None, {"hidden": distance < 0}),
-        "window": ({"attn_mask_type": "no_mask", "window_size": (2, 1)}, None, {"hidden": (distance > 2) | (distance < -1)}),
+        "window": (
+            {"attn_mask_type": "no_mask", "window_size": (2, 1)},
+            None,
+            {"hidden": (distance > 2) | (distance < -1)},
+        ),
         "padding": ({"attn_mask_type": "padding_causal"}, padding, {"hidden": padding | padding.mT | (distance < 0)}),
         "arbitrary": ({"attn_mask_type": "arbitrary"}, arbitrary, {"hidden": arbitrary}),
         "off_by_one": ({"softmax_type": "off-by-one"}, None, {"hidden": distance < 0, "sinks": torch.zeros(4)}),
         "learnable": ({"softmax_type": "learnable"}, None, {"hidden": distance < 0}),
-        "alibi": ({"core_attention_bias_type": "alibi"}, None, {"hidden": distance < 0, "bias": -slopes[:, None, None] * distance}),
+        "alibi": (
+            {"core_attention_bias_type": "alibi"},
+            None,
+            {"hidden": distance < 0, "bias": -slopes[:, None, None] * distance},
+        ),
     }
 
 
@@ -213,7 +223,9 @@ def test_autocast_and_recomputation(device):
 def test_checkpoints_have_transformer_engines_names():
     layer = up.TransformerLayer(**SIZES)
     ends = ("weight", "bias")
-    names = {f"self_attention.layernorm_qkv.{stem}_{end}" for stem in ("layer_norm", "query", "key", "value") for end in ends}
+    names = {
+        f"self_attention.layernorm_qkv.{stem}_{end}" for stem in ("layer_norm", "query", "key", "value") for end in ends
+    }
     names |= {f"layernorm_mlp.{stem}_{end}" for stem in ("layer_norm", "fc1", "fc2") for end in ends}
     assert layer.state_dict().keys() == names | {f"self_attention.proj.{end}" for end in ends}
 

@@ -42,7 +42,10 @@ CASES = {
     "swiglu": (lambda: up.LayerNormMLP(24, 20, activation="swiglu", normalization="RMSNorm"), rows),
     "DotProductAttention": (lambda: up.DotProductAttention(4, 8, 2, window_size=(3, 0)), heads),
     "masked": (lambda: up.DotProductAttention(4, 8, 2, attn_mask_type="arbitrary"), masked),
-    "MultiheadAttention": (lambda: up.MultiheadAttention(32, 4, attn_mask_type="padding", fuse_qkv_params=True), padded),
+    "MultiheadAttention": (
+        lambda: up.MultiheadAttention(32, 4, attn_mask_type="padding", fuse_qkv_params=True),
+        padded,
+    ),
     "TransformerLayer": (lambda: up.TransformerLayer(**LAYER, num_gqa_groups=2, qk_norm_type="RMSNorm"), states),
     "decoder": (
         lambda: up.TransformerLayer(**LAYER, layer_type="decoder"),
@@ -84,7 +87,16 @@ def test_the_program_exports(tmp_path):
     model = stirred(torch.nn.Sequential(up.TransformerLayer(**LAYER))).eval()
     save_file(model.state_dict(), tmp_path / "weights.safetensors")
     (tmp_path / "config.json").write_text(json.dumps(LAYER))
-    line = [PROGRAM, "export", "--layer", "TransformerLayer", "--config", "config.json", "--weights", "weights.safetensors"]
+    line = [
+        PROGRAM,
+        "export",
+        "--layer",
+        "TransformerLayer",
+        "--config",
+        "config.json",
+        "--weights",
+        "weights.safetensors",
+    ]
     refused = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
     assert refused.returncode == 2 and "--prefix" in refused.stderr and not (tmp_path / "output.onnx").exists()
     subprocess.run([*line, "--prefix", "0."], cwd=tmp_path, check=True)

@@ -68,7 +68,9 @@ def test_other_threads_run_and_ctrl_c_stops_it(pipe):
     reached = []
     threading.Thread(target=press_ctrl_c).start()
     with pytest.raises(KeyboardInterrupt):
-        pipe("a", num_inference_steps=1000, callback_on_step_end=lambda _, i, *rest: (reached.append(i), denoising.set()))
+        pipe(
+            "a", num_inference_steps=1000, callback_on_step_end=lambda _, i, *rest: (reached.append(i), denoising.set())
+        )
     assert reached[-1] < 999 and np.isfinite(pipe(**JOB).video).all()
 
 

@@ -57,7 +57,12 @@ def test_clips_are_fitted_and_bad_ones_named(tmp_path):
         frames[0].save(folder / f"{name}.gif", save_all=True, append_images=frames[1:], duration=milliseconds)
     for name in ("0", "broken", "other size", "short", "slow"):
         (folder / f"{name}.txt").write_text("a")
-    assert sorted(json.loads(preprocess(folder, "--json").stdout)["skipped"]) == ["1.png", "2.png", "broken.mp4", "short.gif"]
+    assert sorted(json.loads(preprocess(folder, "--json").stdout)["skipped"]) == [
+        "1.png",
+        "2.png",
+        "broken.mp4",
+        "short.gif",
+    ]
     found = {row["file_name"]: row["vae_latent_shape"] for row in rows_of(folder)}
     assert found == {"0.png": [16, 1, 2, 4], "other size.mp4": [16, 2, 2, 4], "slow.gif": [16, 2, 2, 4]}
 

@@ -23,7 +23,18 @@ def server(tmp_path_factory):
 
 
 def generated(folder, *flags):
-    job = ["--prompt", "a red ball", "--width", "32", "--height", "32", "--num_frames", "5", "--num_inference_steps", "2"]
+    job = [
+        "--prompt",
+        "a red ball",
+        "--width",
+        "32",
+        "--height",
+        "32",
+        "--num_frames",
+        "5",
+        "--num_inference_steps",
+        "2",
+    ]
     subprocess.run([PROGRAM, "generate", "--device", "cpu", *job, *flags, "--output", folder / "own.mp4"], check=True)
     return (folder / "own.mp4").read_bytes()
 
@@ -49,7 +60,11 @@ def test_the_key_guards_all_but_health_and_the_page(server):
     routes = ["/metrics", "/v1/models", "/v1/videos", "/v1/images", "/v1/videos/x/content", "/v1/images/generations"]
     for header in ("", "Bearer secre", "Bearer secrets", "Basic secret"):
         headers = {"Authorization": header}
-        assert {server.request(way, path, headers=headers).status_code for path in routes for way in ("GET", "POST", "DELETE")} == {401}
+        assert {
+            server.request(way, path, headers=headers).status_code
+            for path in routes
+            for way in ("GET", "POST", "DELETE")
+        } == {401}
         assert {server.get(path, headers=headers).status_code for path in ("/", "/health")} == {200}
 
 
@@ -91,7 +106,9 @@ def test_bodies_that_cannot_be_read(server):
 
 def connection(server, request, length, body=b""):
     peer = socket.create_connection(("127.0.0.1", server.base_url.port), 30)
-    headers = f"Host: localhost\r\nAuthorization: Bearer secret\r\nContent-Type: application/json\r\nContent-Length: {length}"
+    headers = (
+        f"Host: localhost\r\nAuthorization: Bearer secret\r\nContent-Type: application/json\r\nContent-Length: {length}"
+    )
     peer.sendall(f"{request} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + body)
     return peer
 
@@ -132,7 +149,11 @@ def test_two_hundred_mixed_requests_from_sixteen_clients(server):
             assert server.post("/v1/images/generations", json=PICTURE).status_code in (200, 429)
         elif (reply := server.post("/v1/videos", json=CLIP | {"seed": seed})).status_code != 429:
             name = reply.json()["id"]
-            assert server.delete(f"/v1/videos/{name}").is_success if kind == "cancelled" else server.video(name) == wanted[seed]
+            assert (
+                server.delete(f"/v1/videos/{name}").is_success
+                if kind == "cancelled"
+                else server.video(name) == wanted[seed]
+            )
 
     with ThreadPoolExecutor(16) as clients:
         list(clients.map(act, range(100)))

@@ -56,7 +56,15 @@ def main():
         upslope(program, "preprocess", data=ROOT / "examples/rings", output_dir=here / "data", **SIZE)
         check_data(here / "data/clips.parquet")
         for run, flags in {"lora": {"lora_rank": 4, "lora_alpha": 12}, "full": {"lora_rank": 0}}.items():
-            upslope(program, "train", data=here / "data", output_dir=here / run, max_train_steps=10, learning_rate=2e-3, **flags)
+            upslope(
+                program,
+                "train",
+                data=here / "data",
+                output_dir=here / run,
+                max_train_steps=10,
+                learning_rate=2e-3,
+                **flags,
+            )
             check_log(here / run)
         pipeline = WanPipeline.from_pretrained(MODEL, dtype=torch.float32)
         pipeline.load_lora_weights(here / "lora/lora.safetensors")

@@ -56,7 +56,9 @@ def get_batch_on_this_cp_rank(
         return tensors
     tokens, rooms = int(cu_seqlens_padded[-1]), cu_seqlens_padded.diff().tolist()
     if any(room % (2 * group.size) for room in rooms):
-        raise ValueError(f"the sequences take {rooms} tokens, but {group.size} ranks need multiples of {2 * group.size}")
+        raise ValueError(
+            f"the sequences take {rooms} tokens, but {group.size} ranks need multiples of {2 * group.size}"
+        )
     pieces = [places.view(2 * group.size, -1) for places in torch.arange(tokens).split(rooms) if len(places)]
     own = torch.cat([piece[[group.rank, -1 - group.rank]].flatten() for piece in pieces])
 

@@ -33,7 +33,9 @@ class _Targets:
         is_outside = classes.clamp(0, logits_shape[1] - 1) != classes
         if is_outside.any():
             wrong = int(classes[is_outside][0])
-            raise ValueError(f"{name}: a target is {wrong}, but must be ignore_index or from 0 to {logits_shape[1] - 1}")
+            raise ValueError(
+                f"{name}: a target is {wrong}, but must be ignore_index or from 0 to {logits_shape[1] - 1}"
+            )
         self.ids = target.where(self.kept, -1).int()
         self.class_weights = None if loss.class_weights is None else loss.class_weights.detach().float()
         self.count: Any = 1

@@ -116,7 +116,9 @@ class DotProductAttention(_Attending):
 
 
 class MultiheadAttention(_Attending):
-    def __init__(self, hidden_size: int, num_attention_heads: int, kv_channels: int | None = None, **options: Any) -> None:
+    def __init__(
+        self, hidden_size: int, num_attention_heads: int, kv_channels: int | None = None, **options: Any
+    ) -> None:
         sizes = {"hidden_size": hidden_size, "num_attention_heads": num_attention_heads, "kv_channels": kv_channels}
         super().__init__("MultiheadAttention", sizes | options)
 
@@ -142,7 +144,9 @@ class RotaryPositionEmbedding(nn.Module):
 
     inv_freq: Tensor
 
-    def __init__(self, dim: int, rotary_percent: float = 1.0, *, rotary_base: float = 1e4, interleaved: bool = False) -> None:
+    def __init__(
+        self, dim: int, rotary_percent: float = 1.0, *, rotary_base: float = 1e4, interleaved: bool = False
+    ) -> None:
         super().__init__()
         dim = int(dim * min(rotary_percent, 1))
         self.interleaved = interleaved

@@ -12,6 +12,7 @@ class Collectives {
 
   /// The same for all of a device's groups, so that their calls keep one order.
   virtual Stream& stream() = 0;
+  virtual std::string name() const { return {}; }
 
   virtual void all_reduce(const Tensor& x) = 0;
   virtual void all_gather(const Tensor& part, const Tensor& whole) = 0;

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "upslope/core/tensor.h"
@@ -65,6 +66,9 @@ class Communicator {
 
   /// The ranks that name the same `colour`, in their order here.
   virtual std::unique_ptr<Communicator> split(int colour) = 0;
+
+  /// What the vendor's library calls the group, for an operator that does its own transfers. Empty where there is none.
+  virtual std::string vendor_name() const { return {}; }
 
   /// What this rank has handed to other ranks, with sums counted as a ring makes them.
   double bytes_sent() const { return bytes_sent_; }

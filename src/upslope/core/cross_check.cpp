@@ -36,18 +36,6 @@ Tensor moved_to(Device& host, const Tensor& tensor) {
   return is_floating(moved.dtype()) ? cast(moved, DType::f32) : moved;
 }
 
-/// Where the right result is not finite, an earlier kernel has already failed.
-double relative_error(std::span<const float> values, std::span<const float> right) {
-  double off = 0;
-  double size = 0;
-  for (size_t i = 0; i < right.size(); ++i) {
-    if (!std::isfinite(right[i])) continue;
-    off += (double{values[i]} - right[i]) * (double{values[i]} - right[i]);
-    size += double{right[i]} * right[i];
-  }
-  return off == 0 ? 0 : std::sqrt(off / size);
-}
-
 /// Values times scales, in fp32, on the device that both are on: the host.
 Tensor dequantized(const Tensor& values, const Tensor& scales) {
   Tensor y({values.shape(), DType::f32}, values.device());
@@ -98,6 +86,17 @@ double allowance_for(const Call& call) {
 }
 
 }  // namespace
+
+double CrossCheck::relative_error(std::span<const float> values, std::span<const float> right) {
+  double off = 0;
+  double size = 0;
+  for (size_t i = 0; i < right.size(); ++i) {
+    if (!std::isfinite(right[i])) continue;
+    off += (double{values[i]} - right[i]) * (double{values[i]} - right[i]);
+    size += double{right[i]} * right[i];
+  }
+  return off == 0 ? 0 : std::sqrt(off / size);
+}
 
 void CrossCheck::watch(const std::function<void()>& work, bool composed) {
   composes_ = composed;

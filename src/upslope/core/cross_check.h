@@ -30,6 +30,10 @@ class CrossCheck final : public Observer {
   /// Runs `work`. If a kernel throws, that is its row's result, and the rest of the work is left out.
   void watch(const std::function<void()>& work, bool composed);
 
+  /// Where the right result is not finite, an earlier kernel has already failed.
+  static double relative_error(std::span<const float> values, std::span<const float> right);
+  /// For what has been compared by other means.
+  void add(Row row) { rows_.push_back(std::move(row)); }
   const std::vector<Row>& rows() const { return rows_; }
 
   bool wants_composed(const Call& /*call*/) const override { return composes_; }

@@ -115,4 +115,21 @@ struct CombineRows {
   int64_t blank;
 };
 
+/// A question: has the user named a vendor's operator for FusedExperts?
+struct OffersFusedExperts {
+  static constexpr std::string_view name = "offers_fused_experts";
+  using Tensors = Arity<0, 0>;
+};
+
+/// x [tokens, width], int32 ids and fp32 weights [tokens, slots] -> y like x: the whole layer, with its transfers.
+/// Every rank has as many tokens, and takes all rows that come to it. The stacks are i8 and fractal, with no padding.
+struct FusedExperts {
+  static constexpr std::string_view name = "fused_experts";
+  using Tensors = Arity<3>;
+  std::span<const ExpertStack> first;
+  std::span<const ExpertStack> second;
+  const char* group;  // Communicator::vendor_name()
+  int64_t most_rows;  // that any rank takes
+};
+
 }  // namespace upslope::op

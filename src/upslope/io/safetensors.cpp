@@ -41,7 +41,8 @@ std::string safetensors_header(std::span<const std::pair<std::string, Shape>> te
   size_t end = 0;
   for (const auto& [name, shape] : tensors) {
     const size_t start = std::exchange(end, end + (shape.count() * sizeof(float)));
-    entries[name] = {{"dtype", "F32"}, {"shape", std::vector(shape.begin(), shape.end())}, {"data_offsets", {start, end}}};
+    entries[name] = {
+        {"dtype", "F32"}, {"shape", std::vector(shape.begin(), shape.end())}, {"data_offsets", {start, end}}};
   }
   std::string json = entries.dump();
   json.append((length_bytes - (json.size() % length_bytes)) % length_bytes, ' ');

@@ -43,8 +43,8 @@ Moe::Moe(const Parameters& parameters, const MoeShape& shape)
   require_input(shape.hidden >= sharers, "{} hidden channels cannot be dealt among {} ranks", shape.hidden, sharers);
 
   const Range own = Range{0, shape.experts}.share(ranks > 1 ? shape.expert_group->rank() : 0, ranks);
-  const Range hidden = shape.hidden >= 32 * sharers ? hidden_share(parameters, shape.hidden)
-                                                    : parameters.share(shape.hidden, 1);
+  const Range hidden =
+      shape.hidden >= 32 * sharers ? hidden_share(parameters, shape.hidden) : parameters.share(shape.hidden, 1);
   const auto loaded = [&](const Weight& weight) { return load(weight, parameters.device(), parameters.dtype()); };
   const auto first = stack_experts(parameters, own, {2 * hidden.count, shape.width}, [&](const Parameters& expert) {
     const auto own_rows = [&](std::string_view name) {

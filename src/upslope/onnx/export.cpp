@@ -46,12 +46,14 @@ Graph traced(const layers::Layer& layer, DType dtype, const layers::Extents& ext
   layers::Tensors tensors;
   for (const layers::Input& input : inputs) {
     using Kind = layers::Input::Kind;
-    require_input(input.kind != Kind::offsets, "packed sequences, in the thd format, cannot be exported. Use bshd or sbhd");
+    require_input(input.kind != Kind::offsets,
+                  "packed sequences, in the thd format, cannot be exported. Use bshd or sbhd");
     const DType floating = input.kind == Kind::table ? DType::f32 : dtype;
     tensors[input.name] = trace.add_input(input.name, {input.shape, input.kind == Kind::mask ? DType::u8 : floating});
   }
   for (const layers::Parameter& parameter : layer.parameters()) {
-    require_input(parameter.sharded_axis < 0, "one rank's shard cannot be exported. Make the layer with a tp_size of 1");
+    require_input(parameter.sharded_axis < 0,
+                  "one rank's shard cannot be exported. Make the layer with a tp_size of 1");
     tensors[parameter.name] = trace.add_weight(parameter.name, {parameter.shape, dtype});
   }
   return trace.finish(layer.outputs(), layer.run(tensors));

@@ -105,6 +105,10 @@ static Spec infer(const CombineRows& /*op*/, const Tensor& rows, const Tensor& p
   return {{places.size(0), rows.size(1)}, rows.dtype()};
 }
 
+static Spec infer(const FusedExperts& /*op*/, const Tensor& x, const Tensor& /*ids*/, const Tensor& /*weights*/) {
+  return x.spec();
+}
+
 }  // namespace op
 
 ExpertChoice top_experts(const Tensor& logits, int64_t slots, bool renormalizes) {
@@ -163,6 +167,17 @@ void Experts::run(const ScaledRows& x, const Tensor& ends, std::span<const int32
   }
   dispatch_into(y, op::ExpertProduct{second, known_ends, y.size(1), false, INFINITY, y.dtype()}, inner.values,
                 inner.scales, ends);
+}
+
+bool Experts::can_be_fused(int64_t width) const {
+  constexpr int64_t strip = op::ExpertStack::strip_bytes;
+  return is_quantized() && limit == 0 && first[0].is_fractal() && second[0].is_fractal() && width % strip == 0 &&
+         hidden % (strip / 2) == 0;
+}
+
+Tensor Experts::run_fused(const std::array<Tensor, 3>& tokens, const std::string& group, int64_t most_rows,
+                          const Tensor& y) const {
+  return dispatch_into(y, op::FusedExperts{first, second, group.c_str(), most_rows}, tokens[0], tokens[1], tokens[2]);
 }
 
 Tensor combine_rows(const Tensor& rows, const Tensor& places, const Tensor& weights, int64_t blank, const Tensor& y) {

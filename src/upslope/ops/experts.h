@@ -53,6 +53,11 @@ struct Experts {
 
   /// Runs each expert on its rows of x. `ends` and `known_ends` are as op::ExpertProduct takes them.
   void run(const ScaledRows& x, const Tensor& ends, std::span<const int32_t> known_ends, const Tensor& y) const;
+
+  bool can_be_fused(int64_t width) const;
+  /// op::FusedExperts on its three inputs, into `y` unless that is absent.
+  Tensor run_fused(const std::array<Tensor, 3>& tokens, const std::string& group, int64_t most_rows,
+                   const Tensor& y) const;
 };
 
 /// op::CombineRows, into `y` unless that is absent.

@@ -135,14 +135,15 @@ LinearLosses linear_cross_entropy_total(const Tensor& x, const Tensor& weight, c
 
   // These are the gradients of the sum. Those of a mean would vanish in fp16, so any factor waits for the backward.
   const Tape::Pause pause;
-  LinearLosses all = losses_by_chunk(layer, targets, options, [&](RowChunk chunk, const Tensor& logits, const Tensor& lse) {
-    if (tape == nullptr) return;
-    const Tensor ones(lse.spec(), lse.device());
-    fill(ones, 1);
-    const Tensor dlse = lse_factor ? (2 * lse_factor) * lse : Tensor();
-    cross_entropy_backward(ones, dlse, logits, chunk.of(targets), lse, options.loss, logits);
-    add_chunk_gradients(gradients, layer, chunk, logits);
-  });
+  LinearLosses all =
+      losses_by_chunk(layer, targets, options, [&](RowChunk chunk, const Tensor& logits, const Tensor& lse) {
+        if (tape == nullptr) return;
+        const Tensor ones(lse.spec(), lse.device());
+        fill(ones, 1);
+        const Tensor dlse = lse_factor ? (2 * lse_factor) * lse : Tensor();
+        cross_entropy_backward(ones, dlse, logits, chunk.of(targets), lse, options.loss, logits);
+        add_chunk_gradients(gradients, layer, chunk, logits);
+      });
   all.total = total(lse_factor ? all.losses + (lse_factor * all.lse * all.lse) : all.losses);
   if (tape == nullptr) return all;
 

@@ -40,6 +40,8 @@ class DeviceTransport final : public Communicator {
 
   void barrier() override { ranks_->gather(std::byte{}); }
 
+  std::string vendor_name() const override { return collectives_->name(); }
+
   // A vendor's group takes hundreds of megabytes of the card, so none is made that need not be.
   std::unique_ptr<Communicator> split(int colour) override {
     std::unique_ptr<HostCommunicator> part = ranks_->split(colour);

@@ -1,5 +1,8 @@
 #include "upslope/parallel/dispatch_ffn_combine.h"
 
+#include <algorithm>
+#include <numeric>
+
 #include "upslope/core/copy.h"
 #include "upslope/core/error.h"
 #include "upslope/ops/offers.h"
@@ -89,8 +92,32 @@ void run_among_ranks(const ScaledRows& tokens, const Experts& experts, const Exp
   for (Pending& pending : returns) pending.wait();
 }
 
+/// The most rows that a rank takes, if a vendor's operator can serve them all; else 0. It leaves stale values for the
+/// rows that it drops, and its builds differ in masks and limits.
+int64_t rows_for_fusing(const ExpertCall& call, const Experts& experts, const ExpertRoutes& routes,
+                        Communicator& group) {
+  constexpr int most_ranks = 32;
+  Device& device = call.x.device();
+  if (!offers(device, op::OffersFusedExperts{}) || group.vendor_name().empty() || group.size() > most_ranks) return 0;
+  const bool serves = experts.can_be_fused(call.x.size(1)) && !call.x_active_mask && routes.dropped == 0;
+  const std::array own{serves ? static_cast<int32_t>(call.x.size(0)) : -1,
+                       std::reduce(routes.counts.begin(), routes.counts.end())};
+  const std::vector<int32_t> all = numbers_of_all(own, group, device);
+  int32_t most_rows = 0;
+  for (size_t i = 0; i < all.size(); i += own.size()) {
+    if (all[i] < 0 || all[i] != all[0]) return 0;
+    most_rows = std::max(most_rows, all[i + 1]);
+  }
+  return most_rows;
+}
+
 Tensor run_routes(const ExpertCall& call, const Experts& experts, const ExpertRoutes& routes, Communicator& group) {
   Device& device = call.x.device();
+  if (call.expert_token_nums) write_counters(on_device(routes.counts, device), call.expert_token_nums);
+  if (call.dropped) write_counters(on_device(std::span(&routes.dropped, 1), device), call.dropped);
+  if (const int64_t most_rows = rows_for_fusing(call, experts, routes, group); most_rows > 0) {
+    return experts.run_fused({call.x, call.expert_idx, call.probs}, group.vendor_name(), most_rows, call.out);
+  }
   const ScaledRows tokens = tokens_for(experts, call.x);
   const Tensor results({{call.expert_idx.count(), call.x.size(1)}, call.x.dtype()}, device);
   const int64_t rows = std::ssize(routes.sources);
@@ -102,8 +129,6 @@ Tensor run_routes(const ExpertCall& call, const Experts& experts, const ExpertRo
     experts.run(take_rows(tokens, on_device(routes.sources, device)), on_device(ends, device), ends,
                 results.narrow(0, 0, rows));
   }
-  if (call.expert_token_nums) write_counters(on_device(routes.counts, device), call.expert_token_nums);
-  if (call.dropped) write_counters(on_device(std::span(&routes.dropped, 1), device), call.dropped);
   return combine_rows(results, Tensor::from_host(routes.places, call.expert_idx.shape(), device), call.probs, rows,
                       call.out);
 }

@@ -20,10 +20,10 @@ struct ExpertCall {
   /// Without scales the weights have x's type, which may then be fp32 too, and nothing is quantised.
   std::vector<Tensor> scale1{};
   std::vector<Tensor> scale2{};
-  Tensor probs;                          // fp32 [M, slots]
-  int64_t max_output_size = INT64_MAX;   // the most rows that this rank takes
-  Tensor x_active_mask{};                // u8 [M]; a token at 0 is not sent, and gets zeros
-  float swiglu_limit = 0;                // none at 0
+  Tensor probs;                         // fp32 [M, slots]
+  int64_t max_output_size = INT64_MAX;  // the most rows that this rank takes
+  Tensor x_active_mask{};               // u8 [M]; a token at 0 is not sent, and gets zeros
+  float swiglu_limit = 0;               // none at 0
 
   // Places for the results, each of which may be absent.
   Tensor out{};                // like x

@@ -7,6 +7,7 @@
 #include "upslope/core/device.h"
 #include "upslope/core/error.h"
 #include "upslope/ops/fractal.h"
+#include "upslope/ops/offers.h"
 
 namespace upslope {
 namespace {
@@ -168,12 +169,15 @@ void require_agreement(const std::string& problem, const ExpertCall& call, const
     line = fmt::format("={} tokens of width {} with {} slots, and {} {} experts of hidden width {}", call.x.dtype(),
                        call.x.size(1), call.expert_idx.size(1), experts.count(), experts.first[0].weights.dtype(),
                        experts.hidden);
+    if (offers(device, op::OffersFusedExperts{})) line += ", for a vendor's operator";
   }
   std::array<int32_t, line_words> words{};
   std::memcpy(words.data(), line.data(), std::min(line.size(), sizeof words - 1));
   const std::vector<int32_t> all = numbers_of_all(words, group, device);
   require(problem.empty(), "dispatch_ffn_combine: {}", problem);
-  const auto line_of = [&](int rank) { return std::string_view(reinterpret_cast<const char*>(&all[rank * line_words])); };
+  const auto line_of = [&](int rank) {
+    return std::string_view(reinterpret_cast<const char*>(&all[rank * line_words]));
+  };
   for (int rank = 0; rank < group.size(); ++rank) {
     require(line_of(rank).starts_with('='), "dispatch_ffn_combine: on rank {}, {}", rank, line_of(rank).substr(1));
   }

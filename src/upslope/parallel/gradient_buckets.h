@@ -8,8 +8,8 @@
 namespace upslope {
 
 /// The fp32 gradients of many tensors, laid end to end in a few buckets. A bucket is summed over the ranks as soon as
-/// all in it are final, behind the rest of the backward pass. Each rank gets an equal share of each sum, so an optimiser
-/// that works on the shares holds only its part of the state (Rajbhandari et al. 2020).
+/// all in it are final, behind the rest of the backward pass. Each rank gets an equal share of each sum, so an
+/// optimiser that works on the shares holds only its part of the state (Rajbhandari et al. 2020).
 class GradientBuckets {
  public:
   struct Bucket {

@@ -193,7 +193,8 @@ class Launch {
 
 }  // namespace
 
-Ending run_ranks(int count, const std::vector<std::string>& words, double timeout, const std::function<bool()>& wants_stop) {
+Ending run_ranks(int count, const std::vector<std::string>& words, double timeout,
+                 const std::function<bool()>& wants_stop) {
   std::signal(SIGCHLD, SIG_DFL);  // if whoever started us ignores it, statuses are lost
   Launch launch;
   launch.start(count, words);

@@ -4,8 +4,8 @@
 
 namespace upslope {
 
-/// Links over connected stream sockets, which they own: one to each rank, and -1 in this rank's place. This is how ranks
-/// talk that met through torch.distributed.
+/// Links over connected stream sockets, which they own: one to each rank, and -1 in this rank's place. This is how
+/// ranks talk that met through torch.distributed.
 std::unique_ptr<HostLinks> socket_links(const std::vector<int>& sockets);
 
 }  // namespace upslope

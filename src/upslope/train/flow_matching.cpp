@@ -33,7 +33,8 @@ class BlockAttention final : public AttentionStrategy {
 
     const auto [y, log_sum_exp] = kept_.front();
     kept_.pop_front();
-    if (Tape* tape = Tape::following({q, k, v})) tape->record(std::array{q, k, v, log_sum_exp}, {&y, 1}, ~0U, pass_back);
+    if (Tape* tape = Tape::following({q, k, v}))
+      tape->record(std::array{q, k, v, log_sum_exp}, {&y, 1}, ~0U, pass_back);
     return y;
   }
 

@@ -10,7 +10,8 @@ namespace upslope::train {
 /// the network's velocity against noise - latents. Each rank of `group` takes a run of the tokens.
 class FlowMatching {
  public:
-  FlowMatching(const Model& model, const Network& network, Placement placement, Communicator& group, Recompute recompute);
+  FlowMatching(const Model& model, const Network& network, Placement placement, Communicator& group,
+               Recompute recompute);
 
   /// This rank's part of `weight` times the loss, [1]. Its gradient goes to whatever `tape` watches.
   Tensor forward_and_backward(Tape& tape, const Example& example, float weight) const;

@@ -33,7 +33,8 @@ nn::Adapter WeightChooser::adapter(const std::string& name, const Spec& matrix) 
   const uint64_t first = draw_bits(recipe_->seed, Draw::adapter, digest_of(name));
   const double bound = 1 / std::sqrt(static_cast<double>(down[1]));
   std::vector<float> values(static_cast<size_t>(down.count()));
-  for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(bound * ((2 * as_fraction(mixed(first + i))) - 1));
+  for (size_t i = 0; i < values.size(); ++i)
+    values[i] = static_cast<float>(bound * ((2 * as_fraction(mixed(first + i))) - 1));
   return {.up = add(name + std::string(adapter_up_ending), {up, std::vector<float>(up.count())}, matrix.dtype),
           .down = add(name + ".lora_A.weight", {down, std::move(values)}, matrix.dtype),
           .scale = static_cast<float>(recipe_->lora_alpha / static_cast<double>(rank))};
@@ -43,7 +44,8 @@ std::vector<LearnedWeight> WeightChooser::take() {
   for (const std::string& target : recipe_->lora_target_modules) {
     require_input(recipe_->lora_rank == 0 || matched_.contains(target),
                   "--lora_target_modules '{}' ends the name of no linear layer. Give names such as to_q, to_k, to_v, "
-                  "to_out.0, ffn.net.0.proj and ffn.net.2", target);
+                  "to_out.0, ffn.net.0.proj and ffn.net.2",
+                  target);
   }
   return std::move(weights_);
 }

@@ -29,7 +29,8 @@ int64_t Loader::clip_at(int64_t place) {
     order_.resize(static_cast<size_t>(count));
     std::iota(order_.begin(), order_.end(), 0);
     // std::shuffle differs from one standard library to the next.
-    std::ranges::sort(order_, {}, [&](int64_t i) { return draw_bits(recipe_.seed, Draw::order, (epoch_ * count) + i); });
+    std::ranges::sort(order_, {},
+                      [&](int64_t i) { return draw_bits(recipe_.seed, Draw::order, (epoch_ * count) + i); });
   }
   return order_[place % count];
 }
@@ -49,8 +50,8 @@ float Loader::sigma_at(int64_t place) const {
 Example Loader::make(int64_t place) {
   Clip clip = clips_->read(clip_at(place));
   const Shape shape = used_shape(clip.latents.shape(), recipe_);
-  return {std::move(clip), shape, Noise(draw_bits(recipe_.seed, Draw::noise, place)).draw(shape.count()), sigma_at(place),
-          as_fraction(draw_bits(recipe_.seed, Draw::dropout, place)) < recipe_.training_cfg_rate};
+  return {std::move(clip), shape, Noise(draw_bits(recipe_.seed, Draw::noise, place)).draw(shape.count()),
+          sigma_at(place), as_fraction(draw_bits(recipe_.seed, Draw::dropout, place)) < recipe_.training_cfg_rate};
 }
 
 }  // namespace upslope::train

@@ -49,7 +49,9 @@ Run::Run(Trainer& trainer, std::filesystem::path folder, Listener& listener)
     listener.note(fmt::format("Going on from {}, after step {}", checkpoint().string(), trainer.position().steps));
   } else {
     // A run writes its checkpoint first, so this is somebody's finished work, or a model's own folder.
-    require_input(!is_named(result()), "{} is there already, with no checkpoint to go on from. Give another --output_dir", result().string());
+    require_input(!is_named(result()),
+                  "{} is there already, with no checkpoint to go on from. Give another --output_dir",
+                  result().string());
   }
   if (world.rank() == 0) log_.emplace(folder_, trainer.position().steps);
 }
@@ -89,12 +91,15 @@ bool Run::go(const Plan& plan) {
     if (log_) log_->add(log_entry(report, clock.seconds()));
     plan.on_step(report);
 
-    const auto is_due = [&](int64_t interval) { return interval > 0 && (report.step % interval == 0 || report.step == last); };
+    const auto is_due = [&](int64_t interval) {
+      return interval > 0 && (report.step % interval == 0 || report.step == last);
+    };
     if (report.should_stop || is_due(plan.checkpointing_steps) || is_due(plan.validation_steps)) save();
     if (report.should_stop) return false;
     if (!is_due(plan.validation_steps)) continue;
     // Kept beside its samples, since the best step is often not the last.
-    if (trainer_->recipe().lora_rank > 0) save_lora(*trainer_, folder_ / fmt::format("lora-{}.safetensors", report.step));
+    if (trainer_->recipe().lora_rank > 0)
+      save_lora(*trainer_, folder_ / fmt::format("lora-{}.safetensors", report.step));
     plan.validate(report.step);
   }
   return true;

@@ -7,7 +7,8 @@
 
 namespace upslope::train {
 
-/// A trainer and its folder: the checkpoint that it goes on from, its log and its results. All ranks make the same calls.
+/// A trainer and its folder: the checkpoint that it goes on from, its log and its results. All ranks make the same
+/// calls.
 class Run {
  public:
   struct Plan {

@@ -30,7 +30,8 @@ std::string varint(uint64_t value) {
 enum class Wire : uint8_t { varint = 0, eight_bytes = 1, counted = 2, four_bytes = 5 };
 
 std::string field(unsigned number, Wire wire, const std::string& bytes) {
-  return varint((number << 3) | static_cast<unsigned>(wire)) + (wire == Wire::counted ? varint(bytes.size()) : "") + bytes;
+  return varint((number << 3) | static_cast<unsigned>(wire)) + (wire == Wire::counted ? varint(bytes.size()) : "") +
+         bytes;
 }
 
 std::string with_masked_crc32c(const std::string& bytes) {
@@ -50,7 +51,8 @@ std::string event_of(const Json& entry) {
   std::string summary;
   for (const auto& [tag, value] : entry.items()) {
     if (tag == "step" || tag == "time" || !value.is_number()) continue;
-    summary += field(1, Wire::counted, field(1, Wire::counted, tag) + field(2, Wire::four_bytes, bytes_of(value.get<float>())));
+    summary += field(1, Wire::counted,
+                     field(1, Wire::counted, tag) + field(2, Wire::four_bytes, bytes_of(value.get<float>())));
   }
   return record_of(field(1, Wire::eight_bytes, bytes_of(entry["time"].get<double>())) +
                    field(2, Wire::varint, varint(entry["step"].get<uint64_t>())) + field(5, Wire::counted, summary));
@@ -73,7 +75,9 @@ RunLog::RunLog(const std::filesystem::path& folder, int64_t steps) : folder_(fol
   std::ifstream earlier(folder / "log.jsonl");
   for (std::string line; std::getline(earlier, line);) {
     Json entry = Json::parse(line, nullptr, false);  // a killed run may have left half a line
-    if (!entry.is_object() || !entry["step"].is_number_unsigned() || !entry["time"].is_number() || entry["step"] > steps) continue;
+    if (!entry.is_object() || !entry["step"].is_number_unsigned() || !entry["time"].is_number() ||
+        entry["step"] > steps)
+      continue;
     lines += line + "\n";
     events += event_of(entry);
   }

@@ -22,9 +22,13 @@ struct Section {
   std::string prefix;
 };
 
-std::vector<Section> checkpoint_sections() { return {{State::weight, "weight/"}, {State::mean, "mean/"}, {State::square, "square/"}}; }
+std::vector<Section> checkpoint_sections() {
+  return {{State::weight, "weight/"}, {State::mean, "mean/"}, {State::square, "square/"}};
+}
 
-std::string as_text(const Json& json, int indent = -1) { return json.dump(indent, ' ', false, Json::error_handler_t::replace); }
+std::string as_text(const Json& json, int indent = -1) {
+  return json.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
 
 /// `up_scale` multiplies the adapters' second factors.
 void write_tensors(Trainer& trainer, const std::filesystem::path& path, const std::vector<Section>& sections,
@@ -60,7 +64,8 @@ std::string model_digest(const Trainer& trainer) {
   const Shape shape{sizes.patch * sizes.patch * sizes.channels};
   const Weight bias = model.weights(model.experts()[0]).take("proj_out.bias", shape);
   const std::vector<float> values = nn::load(bias, trainer.device(), DType::f32).to_host();
-  return fmt::format("{:016x}", digest_of({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)}));
+  return fmt::format("{:016x}",
+                     digest_of({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)}));
 }
 
 /// What a run must keep from its first step to its last.
@@ -68,38 +73,43 @@ Json identity_of(const Trainer& trainer) {
   return {{"model", model_digest(trainer)}, {"data", fmt::format("{:016x}", trainer.clips().digest())}};
 }
 
-void compare_with_saved(const Trainer& trainer, const Json& saved, const std::filesystem::path& path, Listener& listener) {
+void compare_with_saved(const Trainer& trainer, const Json& saved, const std::filesystem::path& path,
+                        Listener& listener) {
   constexpr std::string_view remedy = "Give the same to go on with it, or another --output_dir to start anew";
   const Json identity = identity_of(trainer);
   for (const auto& [flag, digest] : identity.items()) {
-    require_input(saved.at("identity").at(flag) == digest, "{} is of a run with another --{}. {}", path.string(), flag, remedy);
+    require_input(saved.at("identity").at(flag) == digest, "{} is of a run with another --{}. {}", path.string(), flag,
+                  remedy);
   }
   const Json recipe = trainer.recipe();
   const Json& before = saved.at("recipe");
   for (const char* flag : {"lora_rank", "lora_alpha", "lora_target_modules", "seed"}) {
     require_input(before.value(flag, Json()) == recipe.value(flag, Json()), "{} is of a run with --{} {}, not {}. {}",
-                  path.string(), flag, excerpt(before.value(flag, Json())), excerpt(recipe.value(flag, Json())), remedy);
+                  path.string(), flag, excerpt(before.value(flag, Json())), excerpt(recipe.value(flag, Json())),
+                  remedy);
   }
   for (const auto& [flag, value] : recipe.items()) {
     const Json earlier = before.value(flag, value);
-    if (earlier != value) listener.note(fmt::format("--{} was {}, and is now {}", flag, excerpt(earlier), excerpt(value)));
+    if (earlier != value)
+      listener.note(fmt::format("--{} was {}, and is now {}", flag, excerpt(earlier), excerpt(value)));
   }
 }
 
 Position saved_position(const Trainer& trainer, const Safetensors& file, Listener& listener) {
   const std::string name = file.path();
   const auto found = file.metadata().find(checkpoint_key);
-  require_input(found != file.metadata().end(), "{} is no checkpoint of `upslope train`. Give another --output_dir", name);
+  require_input(found != file.metadata().end(), "{} is no checkpoint of `upslope train`. Give another --output_dir",
+                name);
   const Json saved = parse_json_object(found->second, name);
   try {
     require_input(saved.at("version") == checkpoint_version,
-                  "{} is a checkpoint of version {}, but this Upslope reads version {}. Use the one that wrote it", name,
-                  excerpt(saved.at("version")), checkpoint_version);
+                  "{} is a checkpoint of version {}, but this Upslope reads version {}. Use the one that wrote it",
+                  name, excerpt(saved.at("version")), checkpoint_version);
     compare_with_saved(trainer, saved, file.path(), listener);
     const auto count_of = [&](const char* key) {
       const Json& count = saved.at(key);
-      require_input(count.is_number_unsigned() && count < uint64_t{1} << 60, "{} is damaged: its {} are {}. Restore it, or remove it to start anew",
-                    name, key, excerpt(count));
+      require_input(count.is_number_unsigned() && count < uint64_t{1} << 60,
+                    "{} is damaged: its {} are {}. Restore it, or remove it to start anew", name, key, excerpt(count));
       return count.get<int64_t>();
     };
     return {count_of("steps"), count_of("examples")};
@@ -125,7 +135,8 @@ void load_checkpoint(Trainer& trainer, const std::filesystem::path& path, Listen
   for (const Section& section : checkpoint_sections()) {
     trainer.optimiser().load(section.state, [&](const LearnedWeight& weight) {
       Weight saved = file.weight(section.prefix + weight.name);
-      require_input(saved.shape() == weight.values.shape(), "{} has {} as {}, but this model needs {}. Give the --model that it was trained from",
+      require_input(saved.shape() == weight.values.shape(),
+                    "{} has {} as {}, but this model needs {}. Give the --model that it was trained from",
                     path.string(), weight.name, saved.shape(), weight.values.shape());
       return saved;
     });

@@ -37,7 +37,8 @@ void ShardedAdam::watch(Tape& tape, bool is_last_pass) {
 Tensor ShardedAdam::finish_gradients() {
   gradients_.finish();
   Tensor squares = zeros({{1}, DType::f32}, *device_);
-  for (const GradientBuckets::Bucket& bucket : gradients_.buckets()) squares = squares + total(bucket.share, bucket.share);
+  for (const GradientBuckets::Bucket& bucket : gradients_.buckets())
+    squares = squares + total(bucket.share, bucket.share);
   return squares;
 }
 

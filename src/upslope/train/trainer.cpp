@@ -22,16 +22,19 @@ void Trainer::require_shareable() const {
   const Geometry geometry = model_->geometry();
   int64_t fewest = INT64_MAX;
   for (const Shape& shape : clips_->shapes()) {
-    fewest = std::min(fewest, Loader::used_shape(shape, recipe_).without(1).count() / (geometry.patch * geometry.patch));
+    fewest =
+        std::min(fewest, Loader::used_shape(shape, recipe_).without(1).count() / (geometry.patch * geometry.patch));
   }
   require_input(mesh_->degrees().ulysses <= std::min(geometry.heads, fewest),
                 "--ulysses_degree {} is too high: this model has {} heads, and the smallest clip {} tokens. Lower it, "
-                "and give the other devices to --data_parallel_degree", mesh_->degrees().ulysses, geometry.heads, fewest);
+                "and give the other devices to --data_parallel_degree",
+                mesh_->degrees().ulysses, geometry.heads, fewest);
 }
 
 std::vector<LearnedWeight> Trainer::load_network(Placement placement) {
   const Trainable& trainable = Trainable::of(*model_);
-  require_input(placement.dtype != DType::f16, "--dtype fp16 cannot be trained in: its gradients underflow. Give bf16 or fp32");
+  require_input(placement.dtype != DType::f16,
+                "--dtype fp16 cannot be trained in: its gradients underflow. Give bf16 or fp32");
   require_shareable();
   WeightSource& source = model_->weights(model_->experts()[0]);
   WeightChooser chooser(recipe_, *device_);
@@ -40,7 +43,8 @@ std::vector<LearnedWeight> Trainer::load_network(Placement placement) {
 
   std::vector<LearnedWeight> weights = chooser.take();
   std::ranges::reverse(weights);
-  std::ranges::stable_partition(weights, [&](const LearnedWeight& weight) { return !trainable.is_used_early(weight.name); });
+  std::ranges::stable_partition(weights,
+                                [&](const LearnedWeight& weight) { return !trainable.is_used_early(weight.name); });
   return weights;
 }
 
@@ -72,10 +76,13 @@ StepReport Trainer::step(const std::function<bool()>& wants_stop) {
                           totals[2] > 0};
   if (!std::isfinite(report.loss) || !std::isfinite(report.grad_norm)) {
     model_->require_finite("transformer");
-    throw Error("step {} has a non-finite loss or gradient (loss {}, gradient norm {}), and was not taken. Try a lower "
-                "--learning_rate", report.step, report.loss, report.grad_norm);
+    throw Error(
+        "step {} has a non-finite loss or gradient (loss {}, gradient norm {}), and was not taken. Try a lower "
+        "--learning_rate",
+        report.step, report.loss, report.grad_norm);
   }
-  const double factor = recipe_.max_grad_norm > 0 ? std::min(recipe_.max_grad_norm / (report.grad_norm + 1e-6), 1.0) : 1;
+  const double factor =
+      recipe_.max_grad_norm > 0 ? std::min(recipe_.max_grad_norm / (report.grad_norm + 1e-6), 1.0) : 1;
   optimiser_.update(report.step, report.learning_rate, recipe_.weight_decay, factor);
   position_ = {report.step, position_.examples + recipe_.clips_in_a_step()};
   return report;

@@ -43,6 +43,7 @@ extern "C" {
 HcclResult HcclGetRootInfo(HcclRootInfo* root);
 HcclResult HcclCommInitRootInfo(uint32_t ranks, const HcclRootInfo* root, uint32_t rank, HcclComm* comm);
 HcclResult HcclCommDestroy(HcclComm comm);
+HcclResult HcclGetCommName(HcclComm comm, char* name);
 
 HcclResult HcclAllReduce(void* from, void* to, uint64_t count, HcclDataType type, HcclReduceOp op, HcclComm comm,
                          aclrtStream stream);

@@ -125,3 +125,12 @@ HcclResult HcclCommDestroy(HcclComm comm) {
     destroy<Group>(comm);
   });
 }
+
+HcclResult HcclGetCommName(HcclComm comm, char* name) {
+  return hccl_guarded("HcclGetCommName", [&] {
+    find_group(comm);
+    require(name != nullptr, HCCL_E_PTR, "commName is null");
+    const std::string own = text(reinterpret_cast<uintptr_t>(comm));
+    std::copy_n(own.c_str(), own.size() + 1, name);
+  });
+}

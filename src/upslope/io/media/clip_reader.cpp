@@ -45,8 +45,10 @@ Subprocess::Outcome decode_video(const std::filesystem::path& path, const ClipFi
         .finish();
     // clang-format on
   } catch (const std::system_error& error) {
-    throw Error("reading videos needs the ffmpeg program, but {} does not start: {}. Install it, or name one in "
-                "UPSLOPE_FFMPEG", ffmpeg_program(), error.what());
+    throw Error(
+        "reading videos needs the ffmpeg program, but {} does not start: {}. Install it, or name one in "
+        "UPSLOPE_FFMPEG",
+        ffmpeg_program(), error.what());
   }
 }
 
@@ -54,7 +56,8 @@ Subprocess::Outcome decode_video(const std::filesystem::path& path, const ClipFi
 
 Medium medium_of(const std::filesystem::path& path) {
   // Some of these stills cannot be read. They count so that the user is told.
-  static const std::set<std::string> stills{".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".heic", ".avif"};
+  static const std::set<std::string> stills{".png", ".jpg",  ".jpeg", ".webp", ".bmp",
+                                            ".tif", ".tiff", ".heic", ".avif"};
   static const std::set<std::string> videos{".mp4", ".m4v",  ".mov", ".mkv", ".webm", ".avi", ".gif",
                                             ".mpg", ".mpeg", ".ts",  ".mts", ".flv",  ".ogv", ".wmv"};
   std::string ending = path.extension();

@@ -19,7 +19,8 @@ enum class Medium : uint8_t { none, still, video };
 /// By the name's ending.
 Medium medium_of(const std::filesystem::path& path);
 
-/// One frame of a still, or all the frames asked for. An InputError says why not, but leaves the caller to name the file.
+/// One frame of a still, or all the frames asked for. An InputError says why not, but leaves the caller to name the
+/// file.
 std::vector<Picture> read_clip(const std::filesystem::path& path, const ClipFit& fit);
 
 /// The one in UPSLOPE_FFMPEG, or that was installed with this program, or else on the PATH.

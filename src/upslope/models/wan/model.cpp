@@ -70,7 +70,8 @@ class Wan final : public Model, public Trainable {
     const Tensor tokens = clip_ ? (*clip_)(image, workshop) : Tensor();
     const Picture first = resize(image, settings.height, settings.width, Resampling::lanczos);
     const bool is_whole_clip = image_use() == ImageUse::needed;
-    const Tensor latents = encode_clip(vae_, weights("vae"), {&first, 1}, is_whole_clip ? settings.num_frames : 1, workshop);
+    const Tensor latents =
+        encode_clip(vae_, weights("vae"), {&first, 1}, is_whole_clip ? settings.num_frames : 1, workshop);
     if (!is_whole_clip) return {.latents = latents};
     // A channel for each frame of a latent frame says whether that frame is given.
     const Tensor known = zeros({latents.shape().with(1, vae_.temporal_scale()), DType::f32}, latents.device());

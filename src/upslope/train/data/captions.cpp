@@ -31,7 +31,8 @@ std::string trimmed(std::string_view text) {
 
 Captioned listed(std::string file, std::string_view caption, const std::string& origin) {
   require_valid_prompt(caption, origin);
-  require_input(!file.empty() && valid_utf8_prefix(file) == file.size(), "{} names no file. Give each caption one", origin);
+  require_input(!file.empty() && valid_utf8_prefix(file) == file.size(), "{} names no file. Give each caption one",
+                origin);
   std::ranges::replace(file, '\\', '/');
   return {fs::path(file).lexically_normal(), trimmed(caption)};
 }
@@ -41,8 +42,8 @@ size_t place_of(Keys keys, const std::vector<std::string>& names, const std::str
     const auto found = std::ranges::find(names, key, [](const std::string& name) { return to_lower(trimmed(name)); });
     if (found != names.end()) return static_cast<size_t>(found - names.begin());
   }
-  throw InputError("{} has none of {}, but {:.200}. Name the columns file_name and caption", origin, fmt::join(keys, ", "),
-                   fmt::format("{}", names));
+  throw InputError("{} has none of {}, but {:.200}. Name the columns file_name and caption", origin,
+                   fmt::join(keys, ", "), fmt::format("{}", names));
 }
 
 std::vector<Captioned> read_csv_captions(const fs::path& path) {

@@ -46,7 +46,8 @@ class ParquetClips final : public Clips {
   bool add(const fs::path& path) {
     files_.push_back(path);
     TableReader& table = table_of(files_.size() - 1);
-    require_input(table.rows() <= most_clips - std::ssize(rows_), "--data has more than {} clips. Give fewer", most_clips);
+    require_input(table.rows() <= most_clips - std::ssize(rows_), "--data has more than {} clips. Give fewer",
+                  most_clips);
     for (int64_t i = 0; i < table.rows(); ++i) {
       throw_if_interrupted();
       auto cells = table.row(i, {"vae_latent_shape", "text_embedding_shape", "file_name", "caption"});
@@ -94,12 +95,16 @@ class ParquetClips final : public Clips {
   void require_fits(const Row& row, const Shape& latents) const {
     const int64_t patch = geometry_.patch;
     const auto fits = [&](int64_t side) { return side % patch == 0 && side / patch <= geometry_.most_patches; };
-    require_input(latents.rank() == 4 && latents[0] == geometry_.channels && fits(latents[1] * patch) && fits(latents[2]) && fits(latents[3]),
-                  "{} has latents {}, but this model takes [{}, frames, height, width] with sides that are multiples of "
-                  "{}. Preprocess the clips with this --model", origin(row), latents, geometry_.channels, patch);
-    require_input(row.text.rank() == 2 && row.text[1] == text_width_,
-                  "{} has a text embedding {}, but this model takes [tokens, {}]. Preprocess the clips with this --model",
-                  origin(row), row.text, text_width_);
+    require_input(
+        latents.rank() == 4 && latents[0] == geometry_.channels && fits(latents[1] * patch) && fits(latents[2]) &&
+            fits(latents[3]),
+        "{} has latents {}, but this model takes [{}, frames, height, width] with sides that are multiples of "
+        "{}. Preprocess the clips with this --model",
+        origin(row), latents, geometry_.channels, patch);
+    require_input(
+        row.text.rank() == 2 && row.text[1] == text_width_,
+        "{} has a text embedding {}, but this model takes [tokens, {}]. Preprocess the clips with this --model",
+        origin(row), row.text, text_width_);
   }
 
   // FastVideo reads fp32 whatever the type's column says, so four bytes to a value count as that.
@@ -109,11 +114,14 @@ class ParquetClips final : public Clips {
     const int64_t size = std::ssize(memory->bytes);
     const bool is_half = size == 2 * shape.count() && type.ends_with("float16");
     require_input(is_half || size == 4 * shape.count(),
-                  "{} has {} bytes of {:.20} for its {} {}, which must be float32, float16 or bfloat16. Preprocess the clips again",
+                  "{} has {} bytes of {:.20} for its {} {}, which must be float32, float16 or bfloat16. Preprocess the "
+                  "clips again",
                   origin(row), size, type, name, shape);
     const DType half = type.ends_with("bfloat16") ? DType::bf16 : DType::f16;
-    Weight tensor({shape, is_half ? half : DType::f32}, reinterpret_cast<const std::byte*>(memory->bytes.data()), memory);
-    require_input(tensor.is_finite(), "{} has a NaN or an infinity in its {}. Preprocess the clips again", origin(row), name);
+    Weight tensor({shape, is_half ? half : DType::f32}, reinterpret_cast<const std::byte*>(memory->bytes.data()),
+                  memory);
+    require_input(tensor.is_finite(), "{} has a NaN or an infinity in its {}. Preprocess the clips again", origin(row),
+                  name);
     return tensor;
   }
 
@@ -156,7 +164,8 @@ std::unique_ptr<Clips> open_clips(const fs::path& path, const Model& model, List
     }
   }
   require_input(!clips->shapes().empty(),
-                "--data {} holds no .parquet file of latents. Give the --output_dir of `upslope preprocess`", path.string());
+                "--data {} holds no .parquet file of latents. Give the --output_dir of `upslope preprocess`",
+                path.string());
   return clips;
 }
 

@@ -61,8 +61,9 @@ std::vector<Cell> row_of(const Model& model, const Captioned& clip, std::span<co
   add_tensor(row, raw_latents(Trainable::of(model), frames, workshop), model, "vae");
   add_tensor(row, cast(text.select(0, 0), DType::f32), model, "text_encoder");
   const auto rate = static_cast<double>(fps);
-  row.insert(row.end(), {clip.file, clip.caption, medium_of(clip.file) == Medium::still ? "image" : "video",
-                         frames[0].width, frames[0].height, std::ssize(frames), static_cast<double>(frames.size()) / rate, rate});
+  row.insert(row.end(),
+             {clip.file, clip.caption, medium_of(clip.file) == Medium::still ? "image" : "video", frames[0].width,
+              frames[0].height, std::ssize(frames), static_cast<double>(frames.size()) / rate, rate});
   return row;
 }
 
@@ -88,7 +89,8 @@ Preprocessed preprocess(const Model& model, Placement placement, const Preproces
   for (const std::string& file : found.uncaptioned) skip(file, "it has no caption");
   require_input(!found.clips.empty(),
                 "--data {} holds no clip or still with a caption. Put each caption in a .txt of the same name, or all "
-                "in metadata.csv", work.clips.string());
+                "in metadata.csv",
+                work.clips.string());
 
   make_output_folder(work.output_folder);
   PendingFile file(result.file);

@@ -32,7 +32,8 @@ class CsvParser {
     while (skip(stops_[0])) next.fields.push_back(field());
     require_input(skip('\n') || is_done(),
                   "line {} of {} has text after a closing quote. Put the whole caption in quotes, and double each "
-                  "quote in it", line_, origin_);
+                  "quote in it",
+                  line_, origin_);
     ++line_;
     return next;
   }
@@ -88,7 +89,8 @@ std::string read_text_file(const std::filesystem::path& path) {
   if (text.starts_with("\ufeff")) text.erase(0, std::string_view("\ufeff").size());
   text = with_plain_line_ends(text);
   const size_t valid = valid_utf8_prefix(text);
-  require_input(valid == text.size(), "line {} of {} is not UTF-8 text: it may be UTF-16, GBK or Windows-1252. Save it as UTF-8",
+  require_input(valid == text.size(),
+                "line {} of {} is not UTF-8 text: it may be UTF-16, GBK or Windows-1252. Save it as UTF-8",
                 1 + std::ranges::count(std::string_view(text).substr(0, valid), '\n'), path.string());
   return text;
 }
