@@ -73,15 +73,11 @@ def main() -> None:
         theirs = [partial(peer, x.to(dtype), ids, probs, *plain) for peer in peers]
         wanted = theirs[0]().float()
         our_time, their_time = seconds_of(ours, device), min(seconds_of(peer, device) for peer in theirs)
-        print(
-            f"{tokens} tokens: {our_time * 1e3:.3f} ms against {their_time * 1e3:.3f} ms: {their_time / our_time:.2f}x;",
-            end=" ",
-        )
-        print(f"off by {(ours() - wanted).norm() / wanted.norm():.3f}")
+        error = (ours() - wanted).norm() / wanted.norm()
+        print(f"{tokens} tokens: {our_time * 1e3:.3f} ms against {their_time * 1e3:.3f} ms", end=": ")
+        print(f"{their_time / our_time:.2f}x; off by {error:.3f}")
         if bandwidth:
-            print(
-                f"  the weights are read at {sum(w.nbytes for w in weights) / our_time / bandwidth:.0%} of a copy's rate"
-            )
+            print(f"  weights are read at {sum(w.nbytes for w in weights) / our_time / bandwidth:.0%} of a copy's rate")
 
 
 if __name__ == "__main__":

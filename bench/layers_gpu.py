@@ -1,4 +1,4 @@
-"""The training layers on one NVIDIA card, forward and backward in bf16: Upslope beside compiled PyTorch and Liger-Kernel."""
+"""The training layers on one NVIDIA card, both ways in bf16: Upslope beside compiled PyTorch and Liger-Kernel."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -80,10 +80,8 @@ def kernels() -> None:
             for f in (ours, theirs)
         )
         share = passes * inputs[0].nbytes / our_time / bandwidth
-        print(
-            f"{name}: {our_time * 1e3:.3f} ms, {share:.0%} of a copy; Liger {their_time * 1e3:.3f} ms: {their_time / our_time:.2f}x",
-            flush=True,
-        )
+        peer = f"Liger {their_time * 1e3:.3f} ms: {their_time / our_time:.2f}x"
+        print(f"{name}: {our_time * 1e3:.3f} ms, {share:.0%} of a copy; {peer}", flush=True)
 
     compare("RMSNorm", up.liger.RMSNorm(WIDTH), liger.LigerRMSNorm(WIDTH), [x], 5)
     compare("add and RMSNorm", up.FusedAddRMSNorm(WIDTH), liger.LigerFusedAddRMSNorm(WIDTH), [x, other], 8)

@@ -55,8 +55,9 @@ def dispatch_ffn_combine(
 
 
 def format_cast(tensor: Any, format: int, shape: Sequence[int] | None = None) -> Any:
-    """Matrices [..., rows, columns] as FRACTAL_NZ, format 29, which is [..., strips, blocks, 16, 32 bytes]; or back, with
-    format 2. That keeps the padding, unless `shape` ends in the rows and columns.
+    """Matrices [..., rows, columns] as format 29, FRACTAL_NZ: [..., strips, blocks, 16, 32 bytes].
+
+    Format 2 undoes it, and keeps the padding unless `shape` ends in the rows and columns.
     """
     if format == FRACTAL_NZ:
         return _core.to_fractal()(tensor)[0]

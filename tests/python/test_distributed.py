@@ -1,7 +1,6 @@
 import subprocess
 import sys
 
-import pytest
 import torch
 import torch.distributed as dist
 from support import DATA, PROGRAM, ROOT, Device, error, on_ranks

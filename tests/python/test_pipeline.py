@@ -84,5 +84,6 @@ def test_mistakes_are_named(pipe, flags, words):
 
 
 def test_it_needs_no_pytorch():
-    script = "import sys; sys.modules['torch'] = None; import upslope; print(upslope.Pipeline.from_pretrained(device='cpu').device)"
+    script = "import sys; sys.modules['torch'] = None; import upslope\n"
+    script += "print(upslope.Pipeline.from_pretrained(device='cpu').device)"
     assert subprocess.run([sys.executable, "-c", script], check=True, capture_output=True).stdout == b"cpu\n"

@@ -1,4 +1,4 @@
-"""Checks that other tools read what `upslope preprocess` and `upslope train` write: pyarrow, TensorBoard and diffusers."""
+"""Checks that other tools read what `preprocess` and `train` write: pyarrow, TensorBoard and diffusers."""
 
 import argparse
 import json

@@ -85,7 +85,7 @@ class GroupNorm(nn.Module):
 def rotary_pos_emb(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, position_ids: object = None, unsqueeze_dim: int = 1
 ) -> tuple[Tensor, ...]:
-    """As transformers' `apply_rotary_pos_emb`: q and k are [batch, heads, tokens, dim], and the tables lack the heads."""
+    """As transformers' `apply_rotary_pos_emb`: q and k are [batch, heads, tokens, dim]; the tables have no heads."""
     if unsqueeze_dim != 1:
         raise ValueError(f"rotary_pos_emb: unsqueeze_dim is {unsqueeze_dim}, but only 1 is served")
     return call(_core.rotate_heads_first(cos.shape[-1] // 2), q, k, cos, sin)

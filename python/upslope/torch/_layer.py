@@ -13,6 +13,8 @@ from upslope import _core
 from upslope._groups import as_group
 from upslope.torch._autograd import autocast, call
 
+# ruff: noqa: SIM905 (a name on each line would fill a screen)
+
 # These tune how TransformerEngine works, and never what it gives.
 HINTS = frozenset(
     "checkpoint_core_attention cp_global_ranks cp_stream fast_zero_fill get_rng_state_tracker layer_number "
@@ -153,7 +155,7 @@ class Layer(nn.Module):
 def export_onnx(module: Layer, path: str | os.PathLike[str], **call_options: object) -> None:
     """Writes the module's forward pass, with a dynamic batch size and length, in the type of its parameters.
 
-    `call_options` are such as `attn_mask_type` and `core_attention_bias_type`, or `rotary_channels` for a rotary embedding.
+    `call_options` are such as `attn_mask_type`, or `rotary_channels` for a rotary embedding.
     """
     if not isinstance(module, Layer):
         raise TypeError(f"export_onnx takes one of TransformerEngine's modules from here, not {type(module).__name__}")
