@@ -81,7 +81,9 @@ void unary(const op::Unary& op, const float* x, float* y, int64_t n) {
     case UnaryFunction::tanh: std::transform(x, x + n, y, [](float v) { return std::tanh(v); }); break;
     case UnaryFunction::erf: std::transform(x, x + n, y, [](float v) { return std::erf(v); }); break;
     case UnaryFunction::sqrt: apply([](Vector v) HWY_ATTR { return hn::Sqrt(v); }); break;
-    case UnaryFunction::step: apply([&](Vector v) HWY_ATTR { return hn::IfThenElseZero(hn::Gt(v, a), splat(1)); }); break;
+    case UnaryFunction::step:
+      apply([&](Vector v) HWY_ATTR { return hn::IfThenElseZero(hn::Gt(v, a), splat(1)); });
+      break;
     case UnaryFunction::gelu:
       std::transform(x, x + n, y, [](float v) { return v / 2 * std::erfc(-v / std::numbers::sqrt2_v<float>); });
       break;

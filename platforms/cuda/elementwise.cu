@@ -68,7 +68,8 @@ template <class From, class To = From>
 void move_bits(const StridedLayout<2>& layout, const Tensor& from, const Tensor& to) {
   const auto* in = from.data<From>();
   auto* out = to.data<To>();
-  for_each_element(layout, stream_of(to), [=] __device__(const int64_t* at) { out[at[1]] = static_cast<To>(in[at[0]]); });
+  for_each_element(layout, stream_of(to),
+                   [=] __device__(const int64_t* at) { out[at[1]] = static_cast<To>(in[at[0]]); });
 }
 
 void copy(const op::Copy& /*op*/, const Tensor& from, const Tensor& to) {

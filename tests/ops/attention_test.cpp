@@ -134,7 +134,7 @@ TEST_P(SlowAttention, MemoryIsLinearInTheTokens) {
   EXPECT_LT(peak_for(6000), peak_for(4200) * 60 / 42 * 11 / 10);
 }
 
-TEST_P(Attention, ManyBandsOfQueries) {
+TEST_P(SlowAttention, ManyBandsOfQueries) {
   for (const int64_t dim : {128, 64}) {
     check(random({1, 9000, 5, dim}), random({1, 270, 5, dim}), random({1, 270, 5, dim}), {}, 90);
   }

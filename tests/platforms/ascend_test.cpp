@@ -82,7 +82,7 @@ TEST_F(EmulatedAscend, SelftestChecksEveryOp) {
 }
 
 TEST_F(EmulatedAscend, SelftestNamesABadKernelAndItsSwitch) {
-  const Words selftest{"selftest", "--device", "npu", "--quick"};
+  const Words selftest{"selftest", "--device", "npu", "--quick", "--model", "small-wan"};
   const Words broken{home(), "CANN_EMULATOR_WRONG=aclnnRotaryPositionEmbedding", "CANN_EMULATOR_EXACT_CONVOLUTION=1"};
   const auto outcome = run(selftest, broken);
   EXPECT_EQ(outcome.status, 1);
@@ -91,9 +91,10 @@ TEST_F(EmulatedAscend, SelftestNamesABadKernelAndItsSwitch) {
   EXPECT_EQ(run(selftest, broken + Words{"UPSLOPE_COMPOSE=qk_norm_rotate"}).status, 0);
 }
 
-// One layer has every shape of a model, and random weights for all 40 would take 28 GB.
-TEST_F(EmulatedAscend, RealShapesPassTheArgumentRules) {
-  for (const std::string model : {"wan-1.3b", "wan-14b", "wan-ti2v-5b", "flux-dev", "sd3-medium"}) {
+class EmulatedAscendRealShapes : public EmulatedAscend {
+ protected:
+  // One layer has every shape of a model, and random weights for all 40 would take 28 GB.
+  void expect_to_pass_the_argument_rules(const std::string& model) const {
     const auto outcome = run(
         {"bench", "--device", "npu", "--model", model, "--layers", "1", "--warmups", "0", "--repeats", "1", "--width",
          "1280", "--height", model == "wan-ti2v-5b" ? "704" : "720", "--stages", "denoise", "decode", "--json"},
@@ -107,6 +108,16 @@ TEST_F(EmulatedAscend, RealShapesPassTheArgumentRules) {
       }
     }
   }
+};
+
+TEST_F(EmulatedAscendRealShapes, OfWanPassTheArgumentRules) {
+  for (const char* model : {"wan-1.3b", "wan-14b"}) expect_to_pass_the_argument_rules(model);
+}
+
+using SlowRealShapes = EmulatedAscendRealShapes;
+
+TEST_F(SlowRealShapes, OfTheOtherModelsPassOnTheEmulator) {
+  for (const char* model : {"wan-ti2v-5b", "flux-dev", "sd3-medium"}) expect_to_pass_the_argument_rules(model);
 }
 
 using AscendSteps = DeviceTest;

@@ -8,7 +8,7 @@ namespace op {
 static Spec infer_into(const Copy& /*op*/, const Tensor& from, const Tensor& to) {
   const bool converts = from.dtype() == to.dtype() || (is_floating(from.dtype()) && is_floating(to.dtype())) ||
                         (from.dtype() == DType::u8 && to.dtype() == DType::i32) ||
-((from.dtype() == DType::u8 || from.dtype() == DType::i32) && to.dtype() == DType::f32);
+                        ((from.dtype() == DType::u8 || from.dtype() == DType::i32) && to.dtype() == DType::f32);
   require(converts, "{} does not convert to {}", from.dtype(), to.dtype());
   return to.spec();
 }

@@ -56,7 +56,7 @@ enum class Curve : uint8_t {
   sigmoid,
   relu,
   squared_relu,
-  clamped,  // y = m * sigmoid(sharpness * m) * (clamp(b, -limit, limit) + 1), where m = min(a, limit)
+  clamped,     // y = m * sigmoid(sharpness * m) * (clamp(b, -limit, limit) + 1), where m = min(a, limit)
   quick_gelu,  // a * sigmoid(sharpness * a)
 };
 

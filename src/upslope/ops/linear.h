@@ -8,7 +8,8 @@ namespace upslope {
 /// a [batch, m, k] times b [batch, k, n], as `output`: their own type or fp32.
 Tensor matmul(const Tensor& a, const Tensor& b, DType output);
 
-/// residual + gate * x, for x [batch, tokens, width], an fp32 gate [batch, 1, width], and a residual that may be absent.
+/// residual + gate * x, for x [batch, tokens, width], an fp32 gate [batch, 1, width], and a residual that may be
+/// absent.
 Tensor gated_add(const Tensor& x, const Tensor& gate, const Tensor& residual);
 
 /// What follows a linear layer's product: residual + gate * activation(product + bias).

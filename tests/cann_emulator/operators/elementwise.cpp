@@ -188,23 +188,20 @@ aclnnStatus aclnnRsqrtGetWorkspaceSize(const aclTensor* self, aclTensor* out, ui
 CANN_SECOND_PHASE(aclnnRsqrt)
 
 aclnnStatus aclnnSqrtGetWorkspaceSize(const aclTensor* self, aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
-  return prepare("aclnnSqrt", size, executor, [&](Call& call) {
-    return unary(call, self, floats, out, {}, [](double x) { return std::sqrt(x); });
-  });
+  return prepare("aclnnSqrt", size, executor,
+                 [&](Call& call) { return unary(call, self, floats, out, {}, [](double x) { return std::sqrt(x); }); });
 }
 CANN_SECOND_PHASE(aclnnSqrt)
 
 aclnnStatus aclnnTanhGetWorkspaceSize(const aclTensor* self, aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
-  return prepare("aclnnTanh", size, executor, [&](Call& call) {
-    return unary(call, self, floats, out, {}, [](double x) { return std::tanh(x); });
-  });
+  return prepare("aclnnTanh", size, executor,
+                 [&](Call& call) { return unary(call, self, floats, out, {}, [](double x) { return std::tanh(x); }); });
 }
 CANN_SECOND_PHASE(aclnnTanh)
 
 aclnnStatus aclnnErfGetWorkspaceSize(const aclTensor* self, aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
-  return prepare("aclnnErf", size, executor, [&](Call& call) {
-    return unary(call, self, floats, out, {}, [](double x) { return std::erf(x); });
-  });
+  return prepare("aclnnErf", size, executor,
+                 [&](Call& call) { return unary(call, self, floats, out, {}, [](double x) { return std::erf(x); }); });
 }
 CANN_SECOND_PHASE(aclnnErf)
 

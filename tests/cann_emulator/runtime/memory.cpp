@@ -4,6 +4,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstring>
 
 namespace cann_emulator {
@@ -22,7 +23,8 @@ void* allocate(int device, size_t size) {
   require(size > 0, code::bad_parameter, "the size is 0");
   const bool dry_run = state().settings.dry_run;
   std::byte* backing = device == host || !dry_run ? map_pages(size, PROT_READ | PROT_WRITE) : nullptr;
-  if (backing && !dry_run) std::memset(backing, poison, size);
+  // Staging buffers are large, and small jobs use only their start.
+  if (backing && !dry_run) std::memset(backing, poison, device == host ? std::min(size, size_t{1} << 20) : size);
   std::byte* address = device == host ? backing : map_pages(size, PROT_NONE);
   state().allocations[reinterpret_cast<uintptr_t>(address)] =
       std::make_shared<Allocation>(Allocation{device, size, backing});
