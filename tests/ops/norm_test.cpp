@@ -67,7 +67,9 @@ TEST_P(Norm, RmsNorm) {
 TEST_P(Norm, GroupNorm) {
   // [batch, pixels, channels, groups]
   for (const Shape& size : {Shape{2, 35, 6, 3}, {1, 3001, 128, 32}, {1, 77, 512, 32}}) {
-    const auto [pixels, channels, run] = std::array{size[1], size[2], size[2] / size[3]};
+    const int64_t pixels = size[1];
+    const int64_t channels = size[2];
+    const int64_t run = channels / size[3];
     const Tensor x = random(size.without(3), 0.3, 5);
     const auto [weight, bias] = random_f32({2 * channels}).chunk<2>(0);
     const Exact weights = values_of(weight);

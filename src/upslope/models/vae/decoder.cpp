@@ -71,7 +71,7 @@ class ImageDecoder final : public Decoder {
       : scale_(c.scale), shift_(c.shift), dtype_(vae.dtype()) {
     const nn::Parameters decoder = vae / "decoder";
     const auto add = [&](Layer layer) { layers_.push_back(std::move(layer)); };
-    const auto add_plain = [&](auto layer) {
+    const auto add_plain = [&](const auto& layer) {
       add([layer](const Tensor& x, nn::Strip& /*strip*/) { return layer(x); });
     };
     if (c.mixes_latents) {
