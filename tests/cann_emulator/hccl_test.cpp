@@ -68,14 +68,16 @@ class CannEmulatorHccl : public CannEmulator {
     return HcclAllReduce(data, data, count, fp32, HCCL_REDUCE_SUM, comm, on);
   }
 
-  /// The first rank to see the circle leaves it, and the others may then wait for a peer that never comes.
+  /// The first rank to see the circle leaves it. The others then wait for a peer that never comes, unless its next call
+  /// is the one that they wait for.
   void expect_deadlock(uint32_t count, const std::function<void()>& issue) {
     const int finders = eventfd(0, EFD_NONBLOCK);
     on_ranks(count, [&] {
       issue();
       setenv("HCCL_EXEC_TIMEOUT", "2", 1);
-      EXPECT_EQ(wait(), task_timeout);
-      if (refused(0, 0, "in a circle of " + std::to_string(count))) eventfd_write(finders, 1);
+      const int status = wait();
+      EXPECT_TRUE(status == task_timeout || status == 0) << status;
+      if (refused(status, task_timeout, "in a circle of " + std::to_string(count))) eventfd_write(finders, 1);
     });
     eventfd_t found = 0;
     EXPECT_EQ(eventfd_read(finders, &found), 0) << "no rank found the circle";
