@@ -96,11 +96,11 @@ void print_table(const std::vector<CrossCheck::Row>& rows) {
   std::map<std::pair<std::string, std::string>, std::vector<CrossCheck::Row>> groups;
   for (const CrossCheck::Row& row : rows)
     groups[{row.op, row.arguments.substr(0, row.arguments.find('['))}].push_back(row);
-  fmt::print("{:<16}{:<6}{:>7}{:>13}{:>13}{:>14}\n", "op", "type", "shapes", "worst error", "slowest ms",
+  fmt::print("{:<18}{:<6}{:>7}{:>13}{:>13}{:>14}\n", "op", "type", "shapes", "worst error", "slowest ms",
              "its TFLOP/s");
   for (const auto& [key, group] : groups) {
     const CrossCheck::Row& slowest = *std::ranges::max_element(group, {}, &CrossCheck::Row::seconds);
-    fmt::print("{:<16}{:<6}{:>7}{:>13.1e}{:>13.3f}{:>14}  {}\n", key.first, key.second, group.size(),
+    fmt::print("{:<18}{:<6}{:>7}{:>13.1e}{:>13.3f}{:>14}  {}\n", key.first, key.second, group.size(),
                std::ranges::max_element(group, {}, &CrossCheck::Row::error)->error, slowest.seconds * 1000,
                slowest.flops > 0 ? fmt::format("{:.3g}", slowest.flops / slowest.seconds / 1e12) : "",
                std::ranges::all_of(group, &CrossCheck::Row::passed) ? "ok" : "FAILED");

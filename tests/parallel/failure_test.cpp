@@ -55,7 +55,7 @@ class DistributedFailure : public testing::TestWithParam<std::string> {
           say(fmt::format("at {}", now()));
           mishap.happen();
         }
-        sum_something(world, device);
+        while (true) sum_something(world, device);  // a rank that was stopped may yet finish one
       } catch (const std::exception&) {
         if (world.rank() == 0) say("unwound");
         throw;
