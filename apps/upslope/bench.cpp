@@ -81,7 +81,7 @@ class Timer final : public Listener {
 };
 
 struct Bench {
-  using Open = std::function<std::shared_ptr<const Model>(std::optional<int64_t> layers)>;
+  using Open = std::function<std::shared_ptr<const Model>(RandomModelOptions)>;
 
   Json encode(Timer& timer) const {
     Pipeline pipeline(open({}), place->placement, timer, {}, place->mesh);
@@ -90,14 +90,17 @@ struct Bench {
 
   /// Each run is a step of a job.
   Json denoise(Timer& timer) const {
-    Pipeline encoders(open(1), place->placement, timer);
+    // The encoders' random weights would outweigh the transformer's, so few are drawn, and none are kept.
     const auto model = open({});
-    const Pipeline::Inputs inputs = sample_inputs(encoders, *model, settings);
+    const Pipeline::Inputs inputs = [&] {
+      Pipeline encoders(open({.layers = 1}), place->placement, timer);
+      return sample_inputs(encoders, *model, settings);
+    }();
     Settings steps = settings;
     steps.num_inference_steps = timer.runs();
     steps.timesteps.clear();
     const MemoryPlan::Work work{&steps, 1, inputs.image.latents.has_value(), false, budget, place->ranks_on_device};
-    const MemoryPlan plan = MemoryPlan::make(model, place->placement, work, place->mesh);
+    const MemoryPlan plan = MemoryPlan::make(open({.is_blank = true}), place->placement, work, place->mesh);
     Pipeline pipeline(model, place->placement, timer, plan, place->mesh);
     pipeline.denoise(steps, inputs);
     Json result = timer.result();
@@ -150,9 +153,9 @@ void bench(const Arguments& arguments) {
                 "--layers applies to models with random weights only. Leave it out");
   Console console;
   // Opened anew for each stage, so that one stage's weights do not count towards the next one's memory.
-  const Bench::Open open = [&](std::optional<int64_t> layers) {
-    if (!layers && arguments.has("layers")) layers = arguments.whole("layers", 1, 1, 1000);
-    return is_random ? open_random_model(name, {.layers = layers}) : read_model(arguments, console);
+  const Bench::Open open = [&](RandomModelOptions options) {
+    if (!options.layers && arguments.has("layers")) options.layers = arguments.whole("layers", 1, 1, 1000);
+    return is_random ? open_random_model(name, options) : read_model(arguments, console);
   };
 
   const std::map<std::string, Json (Bench::*)(Timer&) const> known{
