@@ -23,6 +23,3 @@ dependencies:
   - openssl=3
   - openmpi=5
   - gtest>=1.17
-  - cpp-httplib
-  - libonnx=1.22
-  - libparquet=25.*=*cpu
