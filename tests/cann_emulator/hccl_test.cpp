@@ -69,14 +69,14 @@ class CannEmulatorHccl : public CannEmulator {
   }
 
   /// The first rank to see the circle leaves it. The others then wait for a peer that never comes, unless its next call
-  /// is the one that they wait for.
-  void expect_deadlock(uint32_t count, const std::function<void()>& issue) {
+  /// is the one that they wait for, and so `frees_the_others`.
+  void expect_deadlock(uint32_t count, const std::function<void()>& issue, bool frees_the_others = false) {
     const int finders = eventfd(0, EFD_NONBLOCK);
     on_ranks(count, [&] {
       issue();
       setenv("HCCL_EXEC_TIMEOUT", "2", 1);
       const int status = wait();
-      EXPECT_TRUE(status == task_timeout || status == 0) << status;
+      EXPECT_TRUE(status == task_timeout || (frees_the_others && status == 0)) << status;
       if (refused(status, task_timeout, "in a circle of " + std::to_string(count))) eventfd_write(finders, 1);
     });
     eventfd_t found = 0;
@@ -120,13 +120,14 @@ TEST_F(CannEmulatorHccl, NotEvenTheSmallestSendIsBuffered) {
 }
 
 TEST_F(CannEmulatorHccl, CommunicatorsShareOneOrderEvenOnTwoStreams) {
-  expect_deadlock(2, [&] {
+  const auto cross_the_calls = [&] {
     const std::array comms{join(0), join(1)};
     aclrtStream other = nullptr;
     EXPECT_EQ(aclrtCreateStream(&other), 0);
     EXPECT_EQ(sum(own_number(), comms.at(rank), stream), 0);
     EXPECT_EQ(sum(own_number(), comms.at(1 - rank), other), 0);
-  });
+  };
+  expect_deadlock(2, cross_the_calls, /*frees_the_others=*/true);
 }
 
 TEST_F(CannEmulatorHccl, CallsOfOneCommunicatorMustNotOverlap) {
