@@ -8,6 +8,7 @@ find_package(nanobind 3 CONFIG REQUIRED)
 set(package ${PROJECT_BINARY_DIR}/lib/python/upslope)
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(upslope_bindings STABLE_ABI NB_SUPPRESS_WARNINGS ${sources})
+target_compile_options(nanobind-static-abi3 PRIVATE -w)
 upslope_compile_by_folder(upslope_bindings)
 set_target_properties(upslope_bindings PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package}
   INSTALL_RPATH "$ORIGIN/../..;${CMAKE_INSTALL_RPATH}")

@@ -52,11 +52,17 @@ HWY_INLINE auto pair_products(Ints weights, Ints x) {
   return hn::SatWidenMulPairwiseAdd(shorts, hn::BitCast(unsigned_bytes, weights), hn::BitCast(signed_bytes, x));
 }
 
-HWY_INLINE Ints quad_products(Ints weights, Ints x) {
-  return hn::WidenMulPairwiseAdd(ints, pair_products(weights, x), hn::Set(shorts, 1));
+constexpr bool has_vnni = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL;
+
+HWY_INLINE Ints with_quad_products(Ints sums, Ints weights, Ints x) {
+  if constexpr (has_vnni) {
+    return hn::SumOfMulQuadAccumulate(ints, hn::BitCast(unsigned_bytes, weights), hn::BitCast(signed_bytes, x), sums);
+  } else {
+    return hn::Add(sums, hn::WidenMulPairwiseAdd(ints, pair_products(weights, x), hn::Set(shorts, 1)));
+  }
 }
 
-/// Rows of activations as quads whose pairs add up to 128 at most, which cannot saturate.
+/// Rows of activations as quads whose pairs add up to 128 at most, which cannot saturate. With VNNI any quad is safe.
 class SafeRows {
  public:
   explicit SafeRows(const Tensor& x)
@@ -87,7 +93,7 @@ class SafeRows {
       HWY_UNROLL(4)
       for (int64_t i = 0; i < panel_vectors; ++i) {
         const Ints weights = hn::LoadU(ints, panel + (at * panel_width) + (i * lanes));
-        totals[i] = hn::Add(totals[i], quad_products(weights, hn::BitCast(ints, second)));
+        totals[i] = with_quad_products(totals[i], weights, hn::BitCast(ints, second));
       }
     }
     HWY_UNROLL(4)
@@ -112,11 +118,11 @@ class SafeRows {
     for (int64_t at = 0; at < stride_; at += lanes) {
       const auto values = hn::LoadN(signed_bytes, values_of(row) + (at * quad), width - (at * quad));
       const Ints whole = hn::BitCast(ints, values);
-      const auto is_large = hn::Gt(hn::Abs(pair_products(ones, whole)), hn::Set(shorts, lift));
+      const auto is_large = hn::Gt(hn::Abs(pair_products(ones, whole)), hn::Set(shorts, has_vnni ? INT16_MAX : lift));
       const auto is_halved = hn::Ne(hn::BitCast(ints, hn::VecFromMask(shorts, is_large)), hn::Zero(ints));
       hn::StoreU(hn::IfThenElse(is_halved, hn::BitCast(ints, hn::ShiftRight<1>(values)), whole), ints, safe + at);
       count += hn::CompressStore(hn::Iota(ints, at), is_halved, ints, halved + count);
-      sums = hn::Add(sums, quad_products(ones, whole));
+      sums = with_quad_products(sums, ones, whole);
     }
     notes_.data<Notes>()[row] = {hn::ReduceSum(ints, sums), static_cast<int32_t>(count)};
   }
@@ -139,7 +145,7 @@ inline HWY_NOINLINE void multiply_quads(std::array<const int32_t*, quad_rows> ro
     HWY_UNROLL(16)
     for (int64_t at = 0; at < quad_rows * panel_vectors; ++at) {
       const Ints weights = hn::LoadU(ints, panel + (at % panel_vectors * lanes));
-      totals[at] = hn::Add(totals[at], quad_products(weights, hn::Set(ints, rows[at / panel_vectors][i])));
+      totals[at] = with_quad_products(totals[at], weights, hn::Set(ints, rows[at / panel_vectors][i]));
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
       asm volatile("" : "+v"(totals[at].raw));  // or GCC makes all the products first, and spills
 #endif

@@ -15,6 +15,8 @@ class Group {
  public:
   /// This process alone.
   Group() = default;
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
   explicit Group(HostGroup ranks) : ranks_(std::move(ranks)) {}
 
   int rank() const { return ranks_ ? ranks_->rank() : 0; }

@@ -140,7 +140,7 @@ TEST(DistributedExpertsOnEmulatedAscend, TakeTheVendorsOperatorWhereItServes) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, DistributedExperts, testing::ValuesIn(platform_names()),
-                         [](const auto& info) { return info.param; });
+                         [](const auto& given) { return given.param; });
 
 }  // namespace
 }  // namespace upslope::test

@@ -6,7 +6,6 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import pyarrow.parquet as pq
 import torch
 from diffusers import WanPipeline, WanTransformer3DModel
 from safetensors.torch import load_file
@@ -24,6 +23,8 @@ def upslope(program, command, **flags):
 
 
 def check_data(path):
+    import pyarrow.parquet as pq  # after PyTorch, which needs a newer C++ library than this would load
+
     ours, theirs = pq.read_table(path), pq.read_schema(ROOT / "tests/data/training.parquet")
     assert ours.schema.equals(theirs), (ours.schema, theirs)
     row = ours.to_pylist()[0]

@@ -4,8 +4,6 @@ import argparse
 import math
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 from common import seeded
 from diffusers import WanPipeline, WanTransformer3DModel
@@ -96,6 +94,9 @@ def train(folder, vae, clips, run, in_bf16):
 
 def write_as_fastvideo(clips, path):
     """Its columns, in one group of rows. The last clip is in 16 bits."""
+    import pyarrow as pa  # after PyTorch, which needs a newer C++ library than this would load
+    import pyarrow.parquet as pq
+
     rows = []
     for i, clip in enumerate(clips):
         row = {"id": f"clip{i}"}

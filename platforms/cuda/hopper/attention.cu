@@ -19,6 +19,7 @@
 #include "cuda/hopper/launch.h"
 #include "cuda/runtime.h"
 #include "upslope/core/copy.h"
+#include "upslope/core/environment.h"
 
 namespace upslope::cuda::hopper {
 namespace {
@@ -298,14 +299,30 @@ bool attention(const op::Attention& op, const Tensor& q, const Tensor& k, const 
   return true;
 }
 
+/// Narrower heads can be padded for the 8-bit kernel. That loses time, but tells what a small model loses in quality.
+bool widens_heads() { return switched_on("UPSLOPE_CUDA_WIDEN_HEADS"); }
+
+Tensor widened(const Tensor& x) {
+  Tensor wide({x.shape().with(3, 128), x.dtype()}, x.device());
+  check(cudaMemsetAsync(wide.data(), 0, wide.bytes(), stream_of(wide)), "clearing memory");
+  copy(x, wide.narrow(3, 0, x.size(3)));
+  return wide;
+}
+
 bool offers(const op::OffersLossyAttention& question) {
-  return takes_heads(question.dtype, question.dim) && (!question.eight_bit || question.dim == 128) &&
+  return takes_heads(question.dtype, question.dim) && (!question.eight_bit || question.dim == 128 || widens_heads()) &&
          (question.kept_share == 1 || question.blocks == op::Blocks{cluster_queries(question.dim), tile_keys});
 }
 
 bool lossy_attention(const op::LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
                      const Tensor& kept, const Tensor& y) {
   if (!takes(q, k, v, y) || (kept && op.blocks != op::Blocks{cluster_queries(q.size(3)), tile_keys})) return false;
+  if (op.eight_bit && !kept && q.size(3) < 128 && widens_heads()) {
+    const Tensor wide({q.shape().with(3, 128), q.dtype()}, q.device());
+    if (!lossy_attention(op, widened(q), widened(k), widened(v), {}, wide)) return false;
+    copy(wide.narrow(3, 0, q.size(3)), y);
+    return true;
+  }
   const Tensor tiles = contiguous(kept);
   const Schedule schedule(q, k.size(1), tiles, y);
   if (op.eight_bit && q.size(3) == 128) {

@@ -1,10 +1,14 @@
 #include "upslope/pipelines/pipeline.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
+#include <future>
 
 #include "upslope/core/copy.h"
+#include "upslope/core/dispatch.h"
 #include "upslope/core/error.h"
+#include "upslope/core/interrupt.h"
 #include "upslope/core/stopwatch.h"
 #include "upslope/nn/tiles.h"
 #include "upslope/ops/layer_scope.h"
@@ -66,6 +70,47 @@ class Pipeline::StageScope {
   Stopwatch clock_;
 };
 
+/// Loads the first transformer in another thread. Meanwhile this thread's work goes on the copy stream.
+class Pipeline::EarlyLoad {
+ public:
+  EarlyLoad(Pipeline& pipeline, const Settings& settings)
+      : pipeline_(&pipeline),
+        expert_(pipeline.model_->expert_at(sampling_of(*pipeline.model_, settings).second.timesteps[0])),
+        beside_(pipeline.device(), pipeline.device().copy_stream()) {
+    Device& device = pipeline.device();
+    device.pool().trim();
+    device.pool().reserve(pipeline.plan_.bytes.weights, device.compute_stream());
+    loading_ = std::async(std::launch::async, [this, quantize = settings.shortcuts.quantize] {
+      pipeline_->load_network(expert_, quantize, [this] {
+        if (is_abandoned_) throw Interrupted();
+        ++blocks_;
+      });
+      pipeline_->device().stream().synchronize();
+    });
+  }
+  EarlyLoad(const EarlyLoad&) = delete;
+  EarlyLoad& operator=(const EarlyLoad&) = delete;
+  ~EarlyLoad() { is_abandoned_ = true; }
+
+  /// Only what is left of the load counts as that stage.
+  void finish() {
+    pipeline_->device().stream().synchronize();
+    StageScope stage(*pipeline_, Stage::load, pipeline_->model_->depth(expert_));
+    while (loading_.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) stage.reach(blocks_);
+    loading_.get();
+    pipeline_->device().pool().trim();
+    stage.finish();
+  }
+
+ private:
+  Pipeline* pipeline_;
+  size_t expert_;
+  StreamScope beside_;
+  std::atomic<int> blocks_ = 0;
+  std::atomic<bool> is_abandoned_ = false;
+  std::future<void> loading_;  // last, since its end waits for the thread
+};
+
 Pipeline::Pipeline(std::shared_ptr<const Model> model, Placement placement, Listener& listener, MemoryPlan plan,
                    Mesh mesh)
     : model_(std::move(model)), placement_(placement), listener_(&listener), plan_(plan), mesh_(std::move(mesh)) {}
@@ -98,6 +143,8 @@ Parked Pipeline::checked(const Encoded& encoded, std::string_view what) const {
 std::vector<Parked> Pipeline::encode(std::span<const std::string> texts, const Settings& settings) {
   StageScope stage(*this, Stage::encode, model_->text_layers());
   const LayerScope scope("text_encoder");
+  std::optional<EarlyLoad> early;
+  if (plan_.loads_early && !network_ && !Observer::any()) early.emplace(*this, settings);
   std::vector<Parked> parked(texts.size());
   if (mesh_.replica().rank() == 0) {
     make_room(plan_.bytes.encoding);
@@ -106,6 +153,7 @@ std::vector<Parked> Pipeline::encode(std::span<const std::string> texts, const S
   }
   for (Parked& text : parked) text = text.from_first(mesh_.replica(), device());
   stage.finish();
+  if (early) early->finish();
   return parked;
 }
 
@@ -131,17 +179,21 @@ const Network& Pipeline::network(size_t expert, std::optional<DType> quantize) {
   if (!replaces) device().pool().trim();
   StageScope stage(*this, Stage::load, model_->depth(expert));
   make_room(plan_.bytes.weights);
+  load_network(expert, quantize, [&] { stage.advance(); });
+  stage.finish();
+  return *network_;
+}
+
+void Pipeline::load_network(size_t expert, std::optional<DType> quantize, std::function<void()> on_block) {
   Range blocks = stage_blocks(model_->depth(expert), mesh_);
   if (mesh_.is_last_stage()) ++blocks.count;  // for what the head has beside the blocks
   residency_ = std::make_unique<nn::Residency>(
-      nn::Residency::Options{plan_.resident_share, blocks, &mesh_.tensor(), quantize, [&] { stage.advance(); }});
+      nn::Residency::Options{plan_.resident_share, blocks, &mesh_.tensor(), quantize, std::move(on_block)});
   const nn::Parameters parameters(model_->weights(model_->experts()[expert]), placement_);
   network_ = model_->load(expert, parameters, *residency_);
   totals_.parameter_bytes = std::max(totals_.parameter_bytes, parameters.kept_bytes());
   expert_ = expert;
   quantize_ = quantize;
-  stage.finish();
-  return *network_;
 }
 
 void Pipeline::unload_transformer() {
@@ -169,7 +221,8 @@ std::unique_ptr<Runner> Pipeline::bind(const Settings& settings, const Inputs& i
                           .steps = std::ssize(timesteps),
                           .shortcuts = settings.shortcuts,
                           .fit = model_->teacache(),
-                          .replays = plan_.replays && steps.count > 4};
+                          .replays = plan_.replays && steps.count > 4,
+                          .beside = plan_.forks_text ? &device().copy_stream() : nullptr};
   // A card is far behind the host, which can only tell of whole steps.
   if (device().traits().maps_weights && degrees.bands == 1) {
     const int64_t branches = model_->cfg_scale(settings, expert) == 1 || degrees.cfg > 1 ? 1 : 2;

@@ -80,10 +80,12 @@ class Pipeline {
 
  private:
   class StageScope;
+  class EarlyLoad;
 
   Device& device() const { return *placement_.device; }
   double& seconds(Stage stage) { return totals_.seconds[static_cast<size_t>(stage)]; }
   void make_room(size_t bytes);
+  void load_network(size_t expert, std::optional<DType> quantize, std::function<void()> on_block);
   /// Takes what the plan says that the steps need, so that none of them asks the driver for memory.
   void make_room_for_steps();
   std::unique_ptr<Runner> bind(const Settings& settings, const Inputs& inputs, Branch branch,

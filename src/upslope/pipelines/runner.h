@@ -28,6 +28,7 @@ class Runner {
     Shortcuts shortcuts{};
     TeaCacheFit fit{};
     bool replays = false;  // the blocks are captured as a graph
+    Stream* beside = nullptr;
     std::function<void()> after_block = nullptr;
   };
 
