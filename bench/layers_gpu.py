@@ -104,7 +104,8 @@ def fused_linear_cross_entropy() -> None:
     weight.data *= 0.02
     for name, loss in {
         "upslope": up.FusedLinearCrossEntropyLoss(),
-        "Liger": LigerFusedLinearCrossEntropyLoss(),
+        "Liger, with fp32 sums like ours": LigerFusedLinearCrossEntropyLoss(accum_dtype=torch.float32),
+        "Liger, with bf16 sums": LigerFusedLinearCrossEntropyLoss(),
     }.items():
         torch.cuda.empty_cache()
         seconds = seconds_of(both_ways(lambda w, x, loss=loss: loss(w, x, target), [weight, x]), 1)

@@ -44,6 +44,8 @@ class TrainingSamples {
       both_ways({x}, [&] { return activate(halves[0], halves[1], {static_cast<op::Curve>(curve)}); });
     }
     both_ways({x}, [&] { return activate(x, {}, {op::Curve::silu}); });
+    const Tensor weight = 0.02F * draw({width_, width_});
+    both_ways({x}, [&] { return linear(x, weight, draw({width_}), {.activation = Activation::gelu_tanh}); });
     both_ways({x}, [&] { return dropout(x, 0.1F, 1, rows()); });
   }
 

@@ -11,11 +11,25 @@
 namespace upslope::ascend {
 namespace {
 
+void round_ties_to_even(const Tensor& x, const Tensor& y) {
+  constexpr float no_fractions = 0x1.8p23F;
+  run(cann::aclnnAdds, x, no_fractions, 1, y);
+  run(cann::aclnnAdds, y, -no_fractions, 1, y);
+}
+
+/// What the first rounding leaves is exact, so the least push away from zero tips only a tie.
+void round_ties_away(const Tensor& x) {
+  const Tensor even = temporary_like(x);
+  const Tensor push = temporary_like(x);
+  round_ties_to_even(x, even);
+  run(cann::aclnnClamp, x, -0x1p-24F, 0x1p-24F, push);
+  run(cann::aclnnAdd, x, even, -1, x);
+  run(cann::aclnnAdd, x, push, 1, x);
+  round_ties_to_even(x, x);
+  run(cann::aclnnAdd, x, even, 1, x);
+}
+
 void quantize_rows(const op::QuantizeRows& op, const Tensor& x, const Tensor& values, const Tensor& scales) {
-  if (op.are_tokens) {
-    run(cann::aclnnDynamicQuant, x, /*smoothing*/ {}, values, scales);
-    return;
-  }
   const Tensor wide = cast(x, DType::f32);
   const Tensor scaled = temporary_like(wide);
   const Tensor extremes({{2, x.size(0)}, DType::f32}, x.device());
@@ -29,11 +43,15 @@ void quantize_rows(const op::QuantizeRows& op, const Tensor& x, const Tensor& va
   fill(factors, 127);
   run(cann::aclnnDiv, peaks, factors, scales);
   run(cann::aclnnClamp, peaks, op::QuantizeRows::least_peak, INFINITY, peaks);
-  run(cann::aclnnDiv, factors, peaks, factors);
-  run(cann::aclnnMul, wide, factors.unsqueeze(1), scaled);
-  constexpr float no_fractions = 0x1.8p23F;
-  run(cann::aclnnAdds, scaled, no_fractions, 1, scaled);
-  run(cann::aclnnAdds, scaled, -no_fractions, 1, scaled);
+  if (op.are_tokens) {
+    run(cann::aclnnDiv, peaks, factors, factors);
+    run(cann::aclnnDiv, wide, factors.unsqueeze(1), scaled);
+    round_ties_away(scaled);
+  } else {
+    run(cann::aclnnDiv, factors, peaks, factors);
+    run(cann::aclnnMul, wide, factors.unsqueeze(1), scaled);
+    round_ties_to_even(scaled, scaled);
+  }
   run(cann::aclnnInplaceCopy, values, scaled);
 }
 

@@ -90,7 +90,7 @@ cublasLtHandle_t handle_for(const Device* device) {
   return handle;
 }
 
-/// The heuristic's first choice. Timing the candidates would make results differ from run to run.
+/// The heuristic's first choice. Timing the others gains nothing, and would make results differ from run to run.
 class Plan {
  public:
   explicit Plan(const Problem& problem)
@@ -104,6 +104,10 @@ class Plan {
     set(cublasLtMatmulDescSetAttribute, &operation_, CUBLASLT_MATMUL_DESC_TRANSA, turn(problem.b));
     set(cublasLtMatmulDescSetAttribute, &operation_, CUBLASLT_MATMUL_DESC_TRANSB, turn(problem.a));
     set(cublasLtMatmulDescSetAttribute, &operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, problem.epilogue);
+
+    if (problem.epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS) {
+      set(cublasLtMatmulDescSetAttribute, &operation_, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, problem.y.outer_stride);
+    }
 
     cublasLtMatmulPreferenceOpaque_t wishes{};
     check_cublas(cublasLtMatmulPreferenceInit(&wishes));
@@ -121,8 +125,12 @@ class Plan {
     if (status != CUBLAS_STATUS_NOT_SUPPORTED) check_cublas(status);
   }
 
-  bool run(const Tensor& a, const Tensor& b, const Tensor& bias, const Tensor& residual, const Tensor& y) {
+  bool run(const Tensor& a, const Tensor& b, const Tensor& bias, const Tensor& residual, const Tensor& y,
+           const Tensor& before_gelu = {}) {
     if (choices_ == 0) return false;
+    if (before_gelu) {
+      set(cublasLtMatmulDescSetAttribute, &operation_, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, before_gelu.data());
+    }
     if (bias) set(cublasLtMatmulDescSetAttribute, &operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data());
     const auto one = y.dtype() == DType::i32 ? 1 : std::bit_cast<int32_t>(1.0F);  // in the type of the sums
     const float keep = residual ? 1 : 0;
@@ -143,14 +151,18 @@ class Plan {
   int choices_ = 0;
 };
 
+Plan& plan_for(const Tensor& a, const Tensor& b, const Tensor& y, cublasLtEpilogue_t epilogue) {
+  const Problem problem{&y.device(), Operand::of(a), Operand::of(b), Operand::of(y), epilogue};
+  thread_local std::map<Problem, Plan> plans;
+  return plans.try_emplace(problem, problem).first->second;
+}
+
 /// y = gelu?(a b + residual + bias). The residual is laid out as y is. False where cuBLASLt has no kernel.
 bool multiply(const Tensor& a, const Tensor& b, const Tensor& bias, bool gelu, const Tensor& residual,
               const Tensor& y) {
   const cublasLtEpilogue_t plain = bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
   const cublasLtEpilogue_t activated = bias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
-  const Problem problem{&y.device(), Operand::of(a), Operand::of(b), Operand::of(y), gelu ? activated : plain};
-  thread_local std::map<Problem, Plan> plans;
-  return plans.try_emplace(problem, problem).first->second.run(a, b, bias, residual, y);
+  return plan_for(a, b, y, gelu ? activated : plain).run(a, b, bias, residual, y);
 }
 
 bool matmul(const op::Matmul& /*op*/, const Tensor& a, const Tensor& b, const Tensor& y) {
@@ -205,6 +217,16 @@ bool linear(const op::Linear& op, const Tensor& x, const Tensor& weight, const T
   return true;
 }
 
+bool linear_gelu(const op::LinearGelu& /*op*/, const Tensor& x, const Tensor& weight, const Tensor& bias,
+                 const Tensor& y, const Tensor& z) {
+  const Tensor out = as_rows(y).unsqueeze(0);
+  if (x.dtype() == DType::f32 || !bias || !has_aligned_rows(out) || !has_aligned_rows(z)) return false;
+  const Tensor rows = as_rows(x).unsqueeze(0);
+  const Tensor columns = packed(weight, x.dtype()).unsqueeze(0).transpose(1, 2);
+  return plan_for(rows, columns, out, CUBLASLT_EPILOGUE_GELU_AUX_BIAS)
+      .run(rows, columns, packed(bias, x.dtype()), {}, out, z);
+}
+
 }  // namespace
 
 bool matrix_product(const Tensor& a, const Tensor& b, const Tensor& y) {
@@ -213,6 +235,7 @@ bool matrix_product(const Tensor& a, const Tensor& b, const Tensor& y) {
 
 void add_cublas_kernels(KernelTable& table) {
   table.add(matmul);
+  table.add(linear_gelu);
   table.add(add_product, KernelTable::Outputs::any_strides);
   table.add(linear, KernelTable::Outputs::any_strides);
 }

@@ -1,5 +1,5 @@
-// The blocks stay on the card and take rows in turn, so that each thread keeps its columns' sums in registers. That
-// leaves none for the rows: the next is prefetched, and the present one is read again from the cache.
+// The blocks stay on the card and take rows in turn, so that each thread keeps its columns' weights and sums in
+// registers. The next row is on its way there while the present one is worked on.
 
 #include <bit>
 
@@ -12,7 +12,6 @@
 namespace upslope::cuda {
 namespace {
 
-constexpr int octets_owned = 4;
 constexpr int resident_threads = 512;  // on a multiprocessor, at 128 registers each
 
 template <class T>
@@ -40,50 +39,51 @@ struct RowTerms {
 };
 
 /// Calls body(slot, column) for each of this thread's octets, be it inside the row or not.
-template <class Body>
+template <int Octets, class Body>
 __device__ void for_each_owned(int group, Body body) {
 #pragma unroll
-  for (int slot = 0; slot < octets_owned; ++slot) {
+  for (int slot = 0; slot < Octets; ++slot) {
     body(slot, ((slot * group) + static_cast<int>(threadIdx.x & (group - 1))) * octet_size);
   }
 }
 
-template <class T>
-__device__ void prefetch_row(const NormRows<T>& rows, const T* row) {
-  constexpr int sector = 32 / sizeof(T);  // what the cache fetches at a time
-#pragma unroll
-  for (int turn = 0; turn < octets_owned * octet_size / sector; ++turn) {
-    prefetch(row +
-             min(((turn * rows.group) + static_cast<int>(threadIdx.x & (rows.group - 1))) * sector, rows.width - 1));
-  }
-}
+/// A thread's part of a row, with zeros outside the tensors.
+template <class T, int Octets>
+struct Fetched {
+  OctetOf<T> x[Octets];
+  OctetOf<T> dy[Octets];
+  OctetOf<T> added[Octets];
+  int end;
 
-/// Every thread of the block calls it. `end` is the width, or 0 past the last row.
-template <class T>
-__device__ RowTerms measure(const NormRows<T>& rows, const T* x, const T* dy, const float* weights, int end) {
-  OctetOf<T> xs[octets_owned];
-  OctetOf<T> dys[octets_owned];
-  for_each_owned(rows.group, [&](int slot, int column) {
-    xs[slot] = fetch_octet(x + column, column < end);
-    dys[slot] = fetch_octet(dy + column, column < end);
-  });
+  __device__ Fetched(const NormRows<T>& rows, unsigned sample, int64_t token)
+      : end(token < rows.tokens ? rows.width : 0) {
+    for_each_owned<Octets>(rows.group, [&](int slot, int column) {
+      x[slot] = fetch_octet(rows.x.at(sample, token) + column, column < end);
+      dy[slot] = fetch_octet(rows.dy.at(sample, token) + column, column < end);
+      added[slot] = fetch_octet(rows.added.at(sample, token) + column, column < end && rows.added.data != nullptr);
+    });
+  }
+};
+
+/// Every thread of the block calls it.
+template <class T, int Octets>
+__device__ RowTerms measure(const NormRows<T>& rows, const Fetched<T, Octets>& row, const Octet (&weights)[Octets]) {
   const float share = 1 / static_cast<float>(rows.width);
   float mean = 0;
   if (rows.op.centres) {
-    for_each_owned(rows.group, [&](int slot, int /*column*/) {
-      for (const float value : widened(xs[slot]).at) mean += value;
+    for_each_owned<Octets>(rows.group, [&](int slot, int /*column*/) {
+      for (const float value : widened(row.x[slot]).at) mean += value;
     });
     mean = sum_across(mean, rows.group) * share;
   }
   float sums[3] = {};
-  for_each_owned(rows.group, [&](int slot, int column) {
-    if (column >= end) return;
-    const Octet values = widened(xs[slot]);
-    const Octet gradients = widened(dys[slot]);
-    const Octet weight = load_octet(weights + column);
+  for_each_owned<Octets>(rows.group, [&](int slot, int column) {
+    if (column >= row.end) return;
+    const Octet values = widened(row.x[slot]);
+    const Octet gradients = widened(row.dy[slot]);
     for (int i = 0; i < octet_size; ++i) {
       const float centred = values.at[i] - mean;
-      const float weighted = gradients.at[i] * weight.at[i];
+      const float weighted = gradients.at[i] * weights[slot].at[i];
       sums[0] += centred * centred;
       sums[1] += weighted;
       sums[2] += weighted * centred;
@@ -94,10 +94,10 @@ __device__ RowTerms measure(const NormRows<T>& rows, const T* x, const T* dy, co
   return {mean, inverse, rows.op.centres ? sums[1] * share : 0, sums[2] * share * inverse};
 }
 
-template <class T>
-__device__ void write_part(const NormRows<T>& rows, Octet (&sums)[octets_owned], float* parts) {
+template <class T, int Octets>
+__device__ void write_part(const NormRows<T>& rows, Octet (&sums)[Octets], float* parts) {
   if (parts == nullptr) return;
-  for_each_owned(rows.group, [&](int slot, int column) {
+  for_each_owned<Octets>(rows.group, [&](int slot, int column) {
     sum_down(sums[slot], rows.group);
     if (static_cast<int>(threadIdx.x) < rows.group && column < rows.width) {
       store_octet(parts + (int64_t{blockIdx.x} * rows.width) + column, sums[slot]);
@@ -105,40 +105,33 @@ __device__ void write_part(const NormRows<T>& rows, Octet (&sums)[octets_owned],
   });
 }
 
-template <class T, bool SumsBias>
+template <class T, int Octets, bool SumsBias>
 __global__ void __launch_bounds__(resident_threads, 1) norm_backward_kernel(const __grid_constant__ NormRows<T> rows) {
   const unsigned sample = blockIdx.x / rows.slices;
   const unsigned abreast = blockDim.x / rows.group;
   const unsigned step = abreast * rows.slices;
-  const bool adds = rows.added.data != nullptr;
-  const float* weights = rows.weights.at(sample, 0);
-  Octet weight_sums[octets_owned] = {};
-  Octet bias_sums[octets_owned] = {};
-  for (int64_t first = int64_t{blockIdx.x % rows.slices} * abreast; first < rows.tokens; first += step) {
-    const int64_t token = first + (threadIdx.x / rows.group);
-    if (token + step < rows.tokens) {
-      prefetch_row(rows, rows.x.at(sample, token + step));
-      prefetch_row(rows, rows.dy.at(sample, token + step));
-      if (adds) prefetch_row(rows, rows.added.at(sample, token + step));
-    }
-    const int end = token < rows.tokens ? rows.width : 0;
-    const T* x = rows.x.at(sample, token);
-    const T* dy = rows.dy.at(sample, token);
-    const RowTerms row = measure(rows, x, dy, weights, end);
-
-    const T* so_far = rows.added.at(sample, token);
-    T* result = rows.dx + (((sample * rows.tokens) + token) * rows.width);
-    for_each_owned(rows.group, [&](int slot, int column) {
-      if (column >= end) return;
-      const OctetOf<T> added = fetch_octet(so_far + column, adds);
-      const Octet values = load_octet(x + column);
-      const Octet gradients = load_octet(dy + column);
-      const Octet weight = load_octet(weights + column);
-      Octet dx = widened(added);
+  const unsigned own = threadIdx.x / rows.group;
+  Octet weights[Octets];
+  for_each_owned<Octets>(rows.group, [&](int slot, int column) {
+    weights[slot] = fetch_octet(rows.weights.at(sample, 0) + column, column < rows.width);
+  });
+  Octet weight_sums[Octets] = {};
+  Octet bias_sums[Octets] = {};
+  int64_t first = int64_t{blockIdx.x % rows.slices} * abreast;
+  for (Fetched<T, Octets> next(rows, sample, first + own); first < rows.tokens; first += step) {
+    const Fetched<T, Octets> row = next;
+    next = Fetched<T, Octets>(rows, sample, first + own + step);
+    const RowTerms terms = measure(rows, row, weights);
+    T* result = rows.dx + (((sample * rows.tokens) + first + own) * rows.width);
+    for_each_owned<Octets>(rows.group, [&](int slot, int column) {
+      if (column >= row.end) return;
+      const Octet values = widened(row.x[slot]);
+      const Octet gradients = widened(row.dy[slot]);
+      Octet dx = widened(row.added[slot]);
       for (int i = 0; i < octet_size; ++i) {
-        const float normalised = (values.at[i] - row.mean) * row.inverse;
-        dx.at[i] +=
-            row.inverse * ((gradients.at[i] * weight.at[i]) - row.mean_gradient - (normalised * row.mean_product));
+        const float normalised = (values.at[i] - terms.mean) * terms.inverse;
+        dx.at[i] += terms.inverse *
+                    ((gradients.at[i] * weights[slot].at[i]) - terms.mean_gradient - (normalised * terms.mean_product));
         weight_sums[slot].at[i] += gradients.at[i] * normalised;
         if (SumsBias) bias_sums[slot].at[i] += gradients.at[i];
       }
@@ -153,7 +146,8 @@ bool norm_backward(const op::NormBackward& op, const Tensor& dy, const Tensor& x
                    const Tensor& added, const Tensor& dx, const Tensor& dweight, const Tensor& dbias) {
   const int64_t batch = x.size(0);
   const int64_t width = x.size(2);
-  const auto group = static_cast<int64_t>(std::bit_ceil<uint64_t>(divide_up(width, octets_owned * octet_size)));
+  const int64_t octets = width <= 2 * octet_size * resident_threads ? 2 : 4;  // four spill out of the registers
+  const auto group = static_cast<int64_t>(std::bit_ceil<uint64_t>(divide_up(width, octets * octet_size)));
   if (width % octet_size != 0 || group > resident_threads || batch * width > INT32_MAX) return false;
   if (x.count() == 0 || !has_aligned_rows(dx.flatten(0, 2))) return false;
   const int64_t threads = std::max<int64_t>(group, block_threads);
@@ -179,7 +173,8 @@ bool norm_backward(const op::NormBackward& op, const Tensor& dy, const Tensor& x
                            .group = static_cast<int>(group),
                            .slices = static_cast<unsigned>(slices),
                            .op = op};
-    const auto kernel = dbias ? norm_backward_kernel<T, true> : norm_backward_kernel<T, false>;
+    const auto usual = dbias ? norm_backward_kernel<T, 2, true> : norm_backward_kernel<T, 2, false>;
+    const auto kernel = octets == 2 ? usual : norm_backward_kernel<T, 4, true>;
     kernel<<<batch * slices, threads, 0, stream_of(dx)>>>(rows);
   });
   if (dweight) sum_parts(weight_parts, dweight);

@@ -8,7 +8,7 @@
 namespace upslope::cuda {
 namespace {
 
-constexpr int heads_per_thread = 2;  // they share what is read of the tables
+constexpr int heads_per_thread = 4;  // they share what is read of the tables
 
 /// A thread turns eight pairs in each of its heads.
 struct Turns {

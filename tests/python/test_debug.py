@@ -79,14 +79,16 @@ def test_generate_writes_statistics(tmp_path):
     assert {row["step"] for row in alone} == {2} and all(
         row["layer"].startswith("transformer.blocks.1") for row in alone
     )
-    assert shared[0] == pytest.approx(alone[0], rel=1e-4)
+    near = {name: pytest.approx(x, rel=1e-4) if isinstance(x, float) else x for name, x in alone[0].items()}
+    assert shared[0] == near
 
 
 def test_generate_names_the_layer(tmp_path):
     model = shutil.copytree(DATA / "wan-odd", tmp_path / "model")
-    (file,) = model.glob("transformer/*.safetensors")
+    name = "blocks.1.ffn.net.2.weight"
+    (file,) = (file for file in model.glob("transformer/*.safetensors") if name in load_file(file))
     weights = {name: x.clone() for name, x in load_file(file).items()}
-    weights["blocks.1.ffn.net.2.weight"][0, 0] = torch.inf
+    weights[name][0, 0] = torch.inf
     save_file(weights, file)
     run = generate(tmp_path, model, "--stop_on_non_finite")
     assert run.returncode == 1 and "in transformer.blocks.1 at step 1" in run.stderr

@@ -97,8 +97,7 @@ def test_the_upstream_case(device_name):
         for out, counted, dropped in results:
             assert counted == counts[rank].tolist() + [-1] * (UPSTREAM.tokens - UPSTREAM.experts)
             assert dropped == max(0, counts[rank].sum() - UPSTREAM.cap)
-            # Stock operators round in other places, which moves some values by one of int8's steps.
-            assert max(map(error, out, outputs[rank])) < (2e-2 if device_name == "npu" else 2**-8)
+            assert max(map(error, out, outputs[rank])) < 2**-8
 
 
 SMALL = Case(ranks=2, tokens=5, width=64, top=2, experts=3, cap=100)

@@ -204,10 +204,10 @@ void expect_right(const ExpertCase& given, int rank, const ExpertCall& call) {
   for (double& sum : sums) sum = rounded_to(dtype, sum);
 
   // With the same roundings, only a value that lies on a boundary can differ. Quantising itself costs 1.5e-2. One
-  // token can differ by an int8 step, but not by a whole row. CANN rounds a token's ties its own way.
+  // token can differ by an int8 step, but not by a whole row.
   const Exact found = values_of(call.out);
   const double bound = dtype == DType::f32 ? 1e-5 : 1e-3;
-  EXPECT_LE(relative_error(found, sums), call.x.device().name().starts_with("npu") ? 3 * bound : bound);
+  EXPECT_LE(relative_error(found, sums), bound);
   for (size_t first = 0; first < sums.size(); first += given.width) {
     ASSERT_LE(relative_error(std::span(found).subspan(first, given.width), std::span(sums).subspan(first, given.width)),
               30 * bound)

@@ -97,6 +97,10 @@ void HttpServer::start(const Policy& policy) {
   server.set_payload_max_length(policy.most_body_bytes);
   server.set_default_headers({{"X-Content-Type-Options", "nosniff"}, {"Cache-Control", "no-store"}});
   server.set_pre_routing_handler([policy](const Request& request, Response& /*response*/) {
+    // Such a request has no body (RFC 9112), but the library would take the connection's next one for it.
+    if (!request.has_header("Content-Length") && !request.has_header("Transfer-Encoding")) {
+      const_cast<Request&>(request).set_header("Content-Length", "0");
+    }
     policy.guard(view_of(request));
     if (request.get_header_value_u64("Content-Length") > policy.most_body_bytes)
       throw too_large(policy.most_body_bytes);

@@ -30,13 +30,11 @@ class _Targets:
             )
         self.kept = target != loss.ignore_index
         classes = target * self.kept
-        is_outside = classes.clamp(0, logits_shape[1] - 1) != classes
-        if is_outside.any():
-            wrong = int(classes[is_outside][0])
-            raise ValueError(
-                f"{name}: a target is {wrong}, but must be ignore_index or from 0 to {logits_shape[1] - 1}"
-            )
-        self.ids = target.where(self.kept, -1).int()
+        self._name, self._last = name, logits_shape[1] - 1
+        self._extremes = (torch.stack(classes.aminmax()) if len(classes) else classes).to("cpu", non_blocking=True)
+        self._arrived = None if target.is_cpu else torch.accelerator.current_stream(target.device).record_event()
+        classes = classes.clamp(0, self._last)
+        self.ids = classes.where(self.kept, -1).int()
         self.class_weights = None if loss.class_weights is None else loss.class_weights.detach().float()
         self.count: Any = 1
         self.weight: Any = 1
@@ -44,6 +42,16 @@ class _Targets:
             self.count = self.weight = self.kept.sum().clamp(min=1)
             if self.class_weights is not None:
                 self.weight = (self.class_weights[classes] * self.kept).sum().clamp(min=1e-30)
+
+    def check(self) -> None:
+        """Called once the loss is queued, so that the device has work while the host waits."""
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        for given in self._extremes.tolist():
+            if not 0 <= given <= self._last:
+                raise ValueError(
+                    f"{self._name}: a target is {given}, but must be ignore_index or from 0 to {self._last}"
+                )
 
 
 class _CrossEntropy(nn.Module):
@@ -85,6 +93,7 @@ class _CrossEntropy(nn.Module):
         return loss + self._z_loss(lse, targets) if self.lse_square_scale else loss
 
     def _output(self, loss: Tensor, lse: Tensor, best: Any, targets: _Targets) -> Any:
+        targets.check()
         if not self.return_z_loss and not self._predicts:
             return loss
         output = CrossEntropyOutput(loss, self._z_loss(lse.detach(), targets) if self.return_z_loss else None)

@@ -18,6 +18,12 @@ struct AddProduct {
   using Tensors = Arity<3>;
 };
 
+/// x [..., in], weight [out, in], bias? [out] -> gelu_tanh(z), and z = linear(x, weight, bias) for the backward.
+struct LinearGelu {
+  static constexpr std::string_view name = "linear_gelu";
+  using Tensors = Arity<3, 2>;
+};
+
 /// x [batch, tokens, width], fp32 gate [batch, 1, width], residual? like x -> residual + gate * x
 struct GatedAdd {
   static constexpr std::string_view name = "gated_add";

@@ -39,8 +39,7 @@ Tensor Mlp::products(const Tensor& x, const Given& given, const Tensor& residual
     const auto [gate, value] = first_(x, given).chunk<2>(-1);
     return last_(activate(gate, value, how), given, residual);
   }
-  // A backward needs what goes into the curve, which an epilogue would not keep.
-  const bool in_epilogue = how.curve == op::Curve::gelu_tanh && !given.is_followed();
+  const bool in_epilogue = how.curve == op::Curve::gelu_tanh;
   return last_(in_epilogue ? first_(x, given, {}, Activation::gelu_tanh) : activate(first_(x, given), {}, how), given,
                residual);
 }

@@ -4,7 +4,6 @@
 
 #include "upslope/ops/checks.h"
 #include "upslope/ops/seeds.h"
-#include "upslope/ops/tape.h"
 #include "upslope/parallel/tracked.h"
 
 namespace upslope::layers {
@@ -57,10 +56,6 @@ Tensor Given::rows(std::string_view name, int64_t width) const {
 
 Tensor Given::replicated(std::string_view name, bool for_a_part) const {
   return for_a_part ? used_by_all(tensor_group(), (*this)[name]) : (*this)[name];
-}
-
-bool Given::is_followed() const {
-  return std::ranges::any_of(*tensors_, [](const auto& named) { return Tape::following({named.second}) != nullptr; });
 }
 
 Communicator* Given::context_group() const {

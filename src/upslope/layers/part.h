@@ -57,9 +57,6 @@ class Given {
   /// A parameter that every rank has whole. If each uses it `for_a_part` of the work, its gradient is summed over them.
   Tensor replicated(std::string_view name, bool for_a_part) const;
 
-  /// Whether a tape follows any of them.
-  bool is_followed() const;
-
   Communicator& tensor_group() const { return *pass_.tensor_group; }
   int tensor_rank() const { return pass_.tensor_group != nullptr ? tensor_group().rank() : 0; }
   /// Null where the context is not divided.

@@ -87,9 +87,7 @@ static Tensor compose(const Linear& op, const Tensor& x, const Tensor& weight, c
 
 static uint32_t saved(Saves<Linear> /*op*/) { return 0b11; }
 
-// Under a tape, linear() has split off the activation and the gate.
-static void backward(const Linear& /*op*/, Flow& flow) {
-  const Tensor dy = flow.gradient();
+static void give_for_product(Flow& flow, const Tensor& dy) {
   const Tensor rows = as_rows(dy);
   const Tensor weight = flow.input(1);
   if (flow.wants(0)) flow.give(0, linear(dy, weight.transpose(0, 1), {}, {.residual = flow.take(0)}));
@@ -100,7 +98,33 @@ static void backward(const Linear& /*op*/, Flow& flow) {
     flow.give(1, matmul(rows.transpose(0, 1).unsqueeze(0), as_rows(flow.input(0)).unsqueeze(0), type).select(0, 0));
   }
   if (flow.wants(2)) flow.give(2, column_sum(rows.unsqueeze(0)).flatten(0, 2));
-  flow.give(4, dy);
+}
+
+// Under a tape, linear() has split off the activation and the gate.
+static void backward(const Linear& /*op*/, Flow& flow) {
+  give_for_product(flow, flow.gradient());
+  flow.give(4, flow.gradient());
+}
+
+static Specs<2> infer(const LinearGelu& /*op*/, const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  const Spec y = infer(Linear{}, x, weight, bias, {}, {});
+  return {y, y};
+}
+
+static double flops(const LinearGelu& /*op*/, const Tensor& x, const Tensor& weight, const Tensor& /*bias*/) {
+  return flops(Linear{}, x, weight);
+}
+
+static std::array<Tensor, 2> compose(const LinearGelu& /*op*/, const Tensor& x, const Tensor& weight,
+                                     const Tensor& bias) {
+  const Tensor z = linear(x, weight, bias);
+  return {activate(z, {}, {Curve::gelu_tanh}), z};
+}
+
+static uint32_t saved(Saves<LinearGelu> /*op*/) { return 0b10'011; }
+
+static void backward(const LinearGelu& /*op*/, Flow& flow) {
+  give_for_product(flow, activate_backward(flow.gradient(), flow.output(1), {}, {Curve::gelu_tanh})[0]);
 }
 
 }  // namespace op
@@ -115,8 +139,9 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const E
   const auto& [activation, gate, residual, into] = epilogue;
   // The backwards of these two read what comes before them.
   if ((activation != Activation::none || gate) && Tape::following({x, weight, bias, gate, residual, into}) != nullptr) {
-    Tensor y = linear(x, weight, bias);
-    if (activation != Activation::none) y = activate(y, {}, {curve_of(activation)});
+    const bool is_gelu = activation == Activation::gelu_tanh;
+    Tensor y = is_gelu ? dispatch(op::LinearGelu{}, x, weight, bias)[0] : linear(x, weight, bias);
+    if (activation != Activation::none && !is_gelu) y = activate(y, {}, {curve_of(activation)});
     if (residual) y = gate ? gated_add(y, gate, residual) : residual + y;
     if (into) copy(y, into);
     return into ? into : y;

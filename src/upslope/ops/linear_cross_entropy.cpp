@@ -81,7 +81,7 @@ LinearLosses losses_by_chunk(const Classifier& layer, const Tensor& targets, con
   return all;
 }
 
-/// Gives `gradient` times the fp32 `factor` [1], which is rounded only afterwards, and in little more memory.
+/// Gives `gradient` times the fp32 `factor` [1], in little more memory.
 void give_scaled(Flow& flow, size_t input, const Tensor& gradient, const Tensor& factor) {
   if (!flow.wants(input)) return;
   const Tensor sums = flow.sums(input);
@@ -131,7 +131,7 @@ LinearLosses linear_cross_entropy_total(const Tensor& x, const Tensor& weight, c
   check_classifier(layer, targets);
   Tape* tape = Tape::following({x, weight, bias});
   const auto is_followed = [](const Tensor& tensor) { return Tape::following({tensor}) != nullptr; };
-  const Classifier gradients = room_for_gradients(layer, is_followed(x), is_followed(weight), is_followed(bias));
+  Classifier gradients = room_for_gradients(layer, is_followed(x), is_followed(weight), is_followed(bias));
 
   // These are the gradients of the sum. Those of a mean would vanish in fp16, so any factor waits for the backward.
   const Tape::Pause pause;
@@ -147,6 +147,8 @@ LinearLosses linear_cross_entropy_total(const Tensor& x, const Tensor& weight, c
   all.total = total(lse_factor ? all.losses + (lse_factor * all.lse * all.lse) : all.losses);
   if (tape == nullptr) return all;
 
+  // This takes the logits' memory, and leaves that of the sums to the backward. fp16 lacks the range for it.
+  if (gradients.weight && weight.dtype() == DType::bf16) gradients.weight = cast(gradients.weight, DType::bf16);
   tape->record(std::array{x, weight, bias, gradients.x, gradients.weight, gradients.bias}, {&all.total, 1}, 0b111'000,
                [](Flow& flow) {
                  for (size_t i = 0; i < 3; ++i) give_scaled(flow, i, flow.input(3 + i), flow.gradient());

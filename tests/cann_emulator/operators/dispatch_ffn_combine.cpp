@@ -119,7 +119,6 @@ extern "C" aclnnStatus aclnnDispatchFFNCombineGetWorkspaceSize(const aclTensor* 
     second.take(call, weight2, scale2, *all);
     const View y = call.output("out", out, {rows.shape[0], second.width}, {.types = only(rows.type), .strided = false});
     const View loads = call.output("expertTokenNums", counts, {first.experts}, {.types = only(ACL_INT32)});
-    call.reserve(all->bytes);
     return [=] {
       std::vector<double> load(first.experts);
       for (int64_t i = 0, taken = 0; i < all->ranks * choices.count(); ++i) {
@@ -143,7 +142,9 @@ extern "C" aclnnStatus aclnnDispatchFFNCombineGetWorkspaceSize(const aclTensor* 
       write(y, sums);
     };
   });
-  if (status == 0) planned[*executor] = all;
+  if (status != 0) return status;
+  *size = all->bytes;  // and not by reserve(), which would have it poisoned after the gathering
+  planned[*executor] = all;
   return status;
 }
 
