@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import random
 import tempfile
 from pathlib import Path
@@ -53,6 +54,7 @@ def main() -> None:
 
         exact_report, exact = run({})
         for mode in args.modes or MODES:
+            os.environ["UPSLOPE_CUDA_WIDEN_HEADS"] = "1" if mode == "attention-8" else "0"
             report, video = run(MODES[mode])
             psnr = -10 * np.log10(np.square(video - exact).reshape(len(video), -1).mean(axis=1))
             gain = exact_report["seconds"]["denoise"] / report["seconds"]["denoise"]

@@ -5,6 +5,7 @@
 
 #include "cuda/column_sums.cuh"
 #include "cuda/kernels.h"
+#include "cuda/rows.cuh"
 #include "cuda/runtime.h"
 #include "cuda/strided_rows.cuh"
 #include "upslope/core/training_attributes.h"
@@ -28,6 +29,7 @@ struct NormRows {
   int group;  // the threads that share a row
   unsigned slices;
   op::NormBackward op;
+  bool ahead = getenv("AHEAD");
 };
 
 /// With g = dy * weight and n the normalised x, dx = inverse * (g - mean(g) - n * mean(g * n)).
@@ -53,10 +55,12 @@ struct Fetched {
   OctetOf<T> x[Octets];
   OctetOf<T> dy[Octets];
   OctetOf<T> added[Octets];
+  OctetOf<T> first;  // of x
   int end;
 
   __device__ Fetched(const NormRows<T>& rows, unsigned sample, int64_t token)
-      : end(token < rows.tokens ? rows.width : 0) {
+      : first(fetch_octet(rows.x.at(sample, token), token < rows.tokens && rows.op.centres)),
+        end(token < rows.tokens ? rows.width : 0) {
     for_each_owned<Octets>(rows.group, [&](int slot, int column) {
       x[slot] = fetch_octet(rows.x.at(sample, token) + column, column < end);
       dy[slot] = fetch_octet(rows.dy.at(sample, token) + column, column < end);
@@ -69,29 +73,31 @@ struct Fetched {
 template <class T, int Octets>
 __device__ RowTerms measure(const NormRows<T>& rows, const Fetched<T, Octets>& row, const Octet (&weights)[Octets]) {
   const float share = 1 / static_cast<float>(rows.width);
-  float mean = 0;
-  if (rows.op.centres) {
+  float guess = sizeof(T) == 2 ? near_mean_of(row.first) : 0;
+  if (rows.op.centres && sizeof(T) > 2) {
     for_each_owned<Octets>(rows.group, [&](int slot, int /*column*/) {
-      for (const float value : widened(row.x[slot]).at) mean += value;
+      for (const float value : widened(row.x[slot]).at) guess += value;
     });
-    mean = sum_across(mean, rows.group) * share;
+    guess = sum_across(guess, rows.group) * share;
   }
-  float sums[3] = {};
+  float sums[4] = {};
   for_each_owned<Octets>(rows.group, [&](int slot, int column) {
     if (column >= row.end) return;
     const Octet values = widened(row.x[slot]);
     const Octet gradients = widened(row.dy[slot]);
     for (int i = 0; i < octet_size; ++i) {
-      const float centred = values.at[i] - mean;
+      const float centred = values.at[i] - guess;
       const float weighted = gradients.at[i] * weights[slot].at[i];
       sums[0] += centred * centred;
       sums[1] += weighted;
       sums[2] += weighted * centred;
+      sums[3] += centred;
     }
   });
   sum_each_across(sums, rows.group);
-  const float inverse = rsqrtf((sums[0] * share) + rows.op.epsilon);
-  return {mean, inverse, rows.op.centres ? sums[1] * share : 0, sums[2] * share * inverse};
+  const float miss = rows.op.centres ? sums[3] * share : 0;
+  const float inverse = rsqrtf(fabsf((sums[0] * share) - (miss * miss)) + rows.op.epsilon);
+  return {guess + miss, inverse, rows.op.centres ? sums[1] * share : 0, (sums[2] - (miss * sums[1])) * share * inverse};
 }
 
 template <class T, int Octets>
@@ -121,6 +127,11 @@ __global__ void __launch_bounds__(resident_threads, 1) norm_backward_kernel(cons
   for (Fetched<T, Octets> next(rows, sample, first + own); first < rows.tokens; first += step) {
     const Fetched<T, Octets> row = next;
     next = Fetched<T, Octets>(rows, sample, first + own + step);
+    if (const int64_t later = first + own + (2 * step); rows.ahead && later < rows.tokens) {
+      const int column = min(static_cast<int>(threadIdx.x & (rows.group - 1)) * Octets * octet_size, rows.width - 1);
+      prefetch(rows.x.at(sample, later) + column);
+      prefetch(rows.dy.at(sample, later) + column);
+    }
     const RowTerms terms = measure(rows, row, weights);
     T* result = rows.dx + (((sample * rows.tokens) + first + own) * rows.width);
     for_each_owned<Octets>(rows.group, [&](int slot, int column) {

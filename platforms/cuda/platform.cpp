@@ -11,7 +11,6 @@
 #include "upslope/core/build_id.h"
 #include "upslope/core/environment.h"
 #include "upslope/core/error.h"
-#include "upslope/core/side_by_side.h"
 
 namespace upslope::cuda {
 namespace {
@@ -89,7 +88,6 @@ class CudaDevice final : public Device {
     add_cudnn_kernels(portable_);
     add_block_choice_kernels(portable_);
     add_expert_kernels(portable_);
-    portable_.add(+[](const op::OffersForks& /*question*/) { return true; });
     const cudaDeviceProp properties = properties_of(index);
     add_quantized_kernels(portable_, std::pair(properties.major, properties.minor) >= std::pair(8, 9));
     if (uses_hopper_kernels(properties)) add_hopper_kernels(tuned_);

@@ -33,6 +33,15 @@ struct Vectors {
   __device__ const float* of(int64_t row) const { return data + (row < rows ? 0 : row / rows * stride); }
 };
 
+/// Sums about the mean of a row's first octet give its mean and its variance in one round. Of fp32's 24 bits, that
+/// loses at most log2(width / 8), which a 16-bit row can spare.
+template <class T>
+__device__ float near_mean_of(const OctetOf<T>& first) {
+  float sum = 0;
+  for (const float value : widened(first).at) sum += value;
+  return sum / octet_size;
+}
+
 /// This thread's part of its row.
 template <class T>
 class Row {
@@ -40,12 +49,14 @@ class Row {
   __device__ explicit Row(const Rows<T>& rows) : rows_(rows), index_(index_among(rows)) {
     OctetOf<T> fetched[octets_per_thread];
     fetch(rows_.x, rows_.stride, fetched);
+    const OctetOf<T> first = fetch_octet(rows_.x + (index_ * rows_.stride), index_ < rows_.count);
     // A block this large is alone on its multiprocessor, whose reads would pause while it computes.
     if (rows_.group == most_threads && index_ + rows_ahead < rows_.count) {
       for_each([&](int column, Octet& /*x*/) { prefetch(rows_.x + ((index_ + rows_ahead) * rows_.stride) + column); });
     }
 #pragma unroll
     for (int i = 0; i < octets_per_thread; ++i) values_[i] = widened(fetched[i]);
+    near_mean_ = near_mean_of(first);
   }
 
   /// The row of rows + others, rounded as it is written to the others' results.
@@ -82,8 +93,20 @@ class Row {
   /// Makes the row (x - mean) / deviation * (scale_offset + scale) + shift. The mean is 0 unless it `centres`.
   __device__ void layer_norm(const Vectors& scales, float scale_offset, const Vectors& shifts, float epsilon,
                              bool centres = true) {
-    const float mean = centres ? mean_of([](float x) { return x; }) : 0;
-    const float inverse = inverse_deviation(mean, epsilon);
+    float guess = 0;
+    if (centres) guess = sizeof(T) == 2 ? near_mean_ : mean_of([](float x) { return x; });
+    float sums[2] = {};
+    for_each([&](int /*column*/, const Octet& values) {
+      for (const float value : values.at) {
+        sums[0] += value - guess;
+        sums[1] += (value - guess) * (value - guess);
+      }
+    });
+    sum_each_across(sums, rows_.group);
+    const float share = 1 / static_cast<float>(rows_.width);
+    const float miss = centres ? sums[0] * share : 0;
+    const float mean = guess + miss;
+    const float inverse = rsqrtf(fabsf((sums[1] * share) - (miss * miss)) + epsilon);
     const float* row_scale = scales.of(index_);
     const float* row_shift = shifts.of(index_);
     for_each([&](int column, Octet& x) {
@@ -132,6 +155,7 @@ class Row {
   Rows<T> rows_;
   int64_t index_;
   Octet values_[octets_per_thread];
+  float near_mean_ = 0;
 };
 
 /// How the rows of x are spread over threads.

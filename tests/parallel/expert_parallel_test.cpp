@@ -106,16 +106,22 @@ void check_layer(Communicator& experts, Communicator& sharers, Device& device) {
 
 class DistributedExperts : public testing::TestWithParam<std::string> {};
 
+void check_everything(Communicator& world, Device& device) {
+  check_loads(world, device);
+  check_mistakes(world, device);
+  const auto experts = world.split(world.rank() % 2);
+  check_experts({.tokens = {9, 20}, .cap = 25, .seed = world.rank() % 2}, *experts, {&device, DType::bf16});
+  check_layer(*experts, *world.split(world.rank() / 2), device);
+  LoneRank alone;
+  check_layer(alone, alone, device);
+}
+
 TEST_P(DistributedExperts, MatchThePlainArithmetic) {
-  on_ranks({.ranks = 4, .platform = GetParam()}, [](Communicator& world, Device& device) {
-    check_loads(world, device);
-    check_mistakes(world, device);
-    const auto experts = world.split(world.rank() % 2);
-    check_experts({.tokens = {9, 20}, .cap = 25, .seed = world.rank() % 2}, *experts, {&device, DType::bf16});
-    check_layer(*experts, *world.split(world.rank() / 2), device);
-    LoneRank alone;
-    check_layer(alone, alone, device);
-  });
+  on_ranks({.ranks = 4, .platform = GetParam()}, check_everything);
+}
+
+TEST_P(DistributedExperts, DoSoUnderMpirun) {
+  on_ranks({.ranks = 4, .platform = GetParam(), .by_mpirun = true}, check_everything);
 }
 
 TEST(DistributedExpertsOnEmulatedAscend, TakeTheVendorsOperatorWhereItServes) {

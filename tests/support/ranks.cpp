@@ -37,6 +37,8 @@ std::vector<std::string> test_command() {
   return {std::filesystem::read_symlink("/proc/self/exe"), "--gtest_filter=" + test_name(), "--gtest_brief=1"};
 }
 
+std::filesystem::path mpirun() { return install_root() / "libexec/upslope/mpirun"; }
+
 [[noreturn]] void end_process(int status) {
   std::fflush(stdout);
   std::_Exit(status);
@@ -84,6 +86,7 @@ void pose_as_a_host_of_its_own() {
 
 std::string obstacle_to(const Launch& launch) {
   if (!std::filesystem::exists(install_root() / "lib/libupslope_links.so")) return "this build has no MPI";
+  if (launch.by_mpirun && !std::filesystem::exists(mpirun())) return "there is no mpirun";
   setenv("ASCEND_HOME_PATH", (install_root() / "cann_emulator").c_str(), 0);  // unless a real CANN is set up
   try {
     const bool is_short_of_cards = count_devices(launch.platform) < launch.ranks;
@@ -99,13 +102,17 @@ std::string obstacle_to(const Launch& launch) {
 Subprocess::Outcome outcome_on_ranks(const Launch& launch, const RankBody& body) {
   const std::string number = next_launch();
   if (environment(launch_variable) == number) {
-    if (environment(launcher_line_variable).empty()) be_launcher(launch);
+    if (environment(launcher_line_variable).empty() && !launch.by_mpirun) be_launcher(launch);
     be_rank(launch, body);
   }
   if (!environment(launch_variable).empty()) return {};  // an earlier launch than ours
 
   const Scratch temporary;  // the others end inside the test, and so remove nothing
   std::vector<std::string> command = test_command();
+  if (launch.by_mpirun) {
+    command.insert(command.begin(), {mpirun(), "--allow-run-as-root", "--oversubscribe", "-n",
+                                     std::to_string(launch.ranks), "--mca", "pml", "ob1", "--mca", "btl", "self,sm"});
+  }
   command.insert(command.begin(), {"env", "-u", "GTEST_TOTAL_SHARDS", "-u", "GTEST_SHARD_INDEX", "-u", "GTEST_OUTPUT",
                                    fmt::format("{}={}", launch_variable, number), "OMP_WAIT_POLICY=passive",
                                    "TMPDIR=" + temporary.path().string()});

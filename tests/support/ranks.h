@@ -16,6 +16,7 @@ struct Launch {
   std::string platform = "cpu";
   std::string transport = "auto";  // as --transport takes it
   double timeout = 120;
+  bool by_mpirun = false;  // and not by the program's own launcher
 };
 
 using RankBody = std::function<void(Communicator& world, Device& device)>;

@@ -51,7 +51,7 @@ void StagedStream::download(void* to, const void* from, size_t bytes) {
     queue_copy(pinned, static_cast<const std::byte*>(from) + done, part, Direction::to_host);
     synchronize();
     throw_if_interrupted();  // a failed job abandons its collectives, and what they leave is no result
-    std::memcpy(static_cast<std::byte*>(to) + done, pinned, part);
+    copy_on_host(static_cast<std::byte*>(to) + done, pinned, part);
     used_ = 0;
   }
 }

@@ -186,7 +186,8 @@ Tape* Tape::following(std::initializer_list<Tensor> tensors) {
   return std::ranges::any_of(tensors, [&](const Tensor& x) { return tape->find(x) != nullptr; }) ? tape : nullptr;
 }
 
-Tensor Tape::recomputed(const std::function<Tensor(const Tensor&)>& block, const Tensor& x) {
+Tensor Tape::recomputed(const std::function<Tensor(const Tensor&)>& block, const Tensor& x,
+                        const std::function<Tensor()>& x_again) {
   if (innermost_recording == nullptr || innermost_recording->pauses_ > 0) return block(x);
   struct Reads final : Observer {
     Tape* tape = innermost_recording->tape_;
@@ -196,14 +197,16 @@ Tensor Tape::recomputed(const std::function<Tensor(const Tensor&)>& block, const
   } reads;
   const Pause pause;
   const Tensor y = unknown_twin(block(x));
-  reads.tape->record({&x, 1}, {&y, 1}, 1, [tape = reads.tape, block](Flow& flow) { tape->run_again(block, flow); });
+  reads.tape->record({&x, 1}, {&y, 1}, x_again ? 0 : 1, [tape = reads.tape, block, x_again](Flow& flow) {
+    tape->run_again(block, x_again ? x_again() : flow.input(0), flow);
+  });
   return y;
 }
 
 // On this same tape, so that gradients reach whatever else the block reads.
-void Tape::run_again(const std::function<Tensor(const Tensor&)>& block, Flow& flow) {
+void Tape::run_again(const std::function<Tensor(const Tensor&)>& block, const Tensor& input, Flow& flow) {
   const size_t first = entries_.size();
-  const Tensor x = unknown_twin(flow.input(0));
+  const Tensor x = unknown_twin(input);
   if (flow.wants(0)) watch(x);
   Mark y;
   {

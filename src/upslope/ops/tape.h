@@ -50,7 +50,9 @@ class Tape {
   void record(std::span<const Tensor> inputs, std::span<const Tensor> outputs, uint32_t saved, Backward backward);
 
   /// block(x), of which a tape keeps only x: the backward runs it again. What it refers to must last until then.
-  static Tensor recomputed(const std::function<Tensor(const Tensor&)>& block, const Tensor& x);
+  /// It does not keep x either where `x_again` will give its values.
+  static Tensor recomputed(const std::function<Tensor(const Tensor&)>& block, const Tensor& x,
+                           const std::function<Tensor()>& x_again = nullptr);
 
  private:
   struct Entry {
@@ -73,7 +75,7 @@ class Tape {
            Backward backward);
   void note_reader(const Tensor& x);
   static void run(Entry& entry);
-  void run_again(const std::function<Tensor(const Tensor&)>& block, Flow& flow);
+  void run_again(const std::function<Tensor(const Tensor&)>& block, const Tensor& input, Flow& flow);
 
   std::map<std::weak_ptr<const void>, std::shared_ptr<Gradient>, std::owner_less<>> gradients_;
   std::deque<Entry> entries_;

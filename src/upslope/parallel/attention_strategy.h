@@ -33,7 +33,6 @@ struct Piece {
   Range image;  // the others, counted from the image's first
   AttentionStrategy* attention = nullptr;
   AttentionStrategy* image_attention = nullptr;  // in which the text has no part
-  Stream* beside = nullptr;                      // for the text's own layers, which cannot fill a card alone
 };
 
 }  // namespace upslope

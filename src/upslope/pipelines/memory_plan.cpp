@@ -6,8 +6,6 @@
 #include "upslope/core/environment.h"
 #include "upslope/core/error.h"
 #include "upslope/core/shape_device.h"
-#include "upslope/core/side_by_side.h"
-#include "upslope/ops/offers.h"
 #include "upslope/parallel/host_values.h"
 #include "upslope/pipelines/pipeline.h"
 
@@ -224,10 +222,7 @@ MemoryPlan MemoryPlan::make(const std::shared_ptr<const Model>& model, Placement
                  plan.bytes.steps < 1024 * mebibyte && used + (3 * plan.bytes.steps) <= room;
   if (plan.replays) {
     plan.side_by_side = mesh.replica().size() == 1 && model->cfg_scale(settings, 0) != 1;
-    plan.forks_text = mesh.replica().size() == 1 && !plan.side_by_side && offers(device, op::OffersForks{}) &&
-                      !switched_on("NO_FORK");
-    plan.bytes.on_copy_stream = plan.forks_text ? plan.bytes.steps / 2 : 0;
-    if (plan.side_by_side) plan.bytes.on_copy_stream = 2 * plan.bytes.steps;
+    plan.bytes.on_copy_stream = plan.side_by_side ? 2 * plan.bytes.steps : 0;
     plan.bytes.steps *= plan.side_by_side ? 2 : 3;
     used = plan.bytes.weights + plan.bytes.steps + plan.bytes.on_copy_stream;
   }

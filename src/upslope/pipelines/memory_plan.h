@@ -41,7 +41,6 @@ struct MemoryPlan {
   bool stays_loaded = true;       // both of them, while the next job's encoders run
   bool replays = false;
   bool side_by_side = false;  // the negative prompt's passes go on the copy stream
-  bool forks_text = false;    // or else the text's own layers do
   bool loads_early = false;   // the transformer, while the text encoder runs
 
   /// What to take from the driver ahead of each part of the work, so that the work itself takes nothing.

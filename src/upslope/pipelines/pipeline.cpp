@@ -221,8 +221,7 @@ std::unique_ptr<Runner> Pipeline::bind(const Settings& settings, const Inputs& i
                           .steps = std::ssize(timesteps),
                           .shortcuts = settings.shortcuts,
                           .fit = model_->teacache(),
-                          .replays = plan_.replays && steps.count > 4,
-                          .beside = plan_.forks_text ? &device().copy_stream() : nullptr};
+                          .replays = plan_.replays && steps.count > 4};
   // A card is far behind the host, which can only tell of whole steps.
   if (device().traits().maps_weights && degrees.bands == 1) {
     const int64_t branches = model_->cfg_scale(settings, expert) == 1 || degrees.cfg > 1 ? 1 : 2;

@@ -1,7 +1,6 @@
 #include "upslope/pipelines/runner.h"
 
 #include "upslope/core/copy.h"
-#include "upslope/core/dispatch.h"
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/layer_scope.h"
 
@@ -51,7 +50,6 @@ Tensor Runner::run(const Tensor& input, int64_t step, int band) {
   const Shortcuts& shortcuts = options_.shortcuts;
   const AttentionLoss loss{shortcuts.attention_bits == 8, static_cast<float>(shortcuts.attention_share)};
   piece_ = sequence_.begin(band, is_exact_step(step) ? AttentionLoss() : loss);
-  if (!Observer::any()) piece_.beside = options_.beside;
   const Tensor time = denoiser_->time(step - options_.first_step, piece_);
   Tensor x = mesh_->is_first_stage() ? in_layer("embed", [&] { return denoiser_->embed(input, piece_); })
                                      : input.narrow(1, 0, piece_.tokens.count);

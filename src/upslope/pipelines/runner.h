@@ -28,7 +28,6 @@ class Runner {
     Shortcuts shortcuts{};
     TeaCacheFit fit{};
     bool replays = false;  // the blocks are captured as a graph
-    Stream* beside = nullptr;
     std::function<void()> after_block = nullptr;
   };
 

@@ -25,14 +25,21 @@ class BlockAttention final : public AttentionStrategy {
     return attend_by_heads(*group_, lengths_, qkv, into, [&](const Qkv& all) { return attend_here(all, {}); });
   }
 
+  /// What the first run has left for the second: each result, and then its log-sum-exp.
+  std::vector<Tensor> kept;
+
  private:
   Tensor attend_here(const Qkv& qkv, const Tensor& into) {
     const auto& [q, k, v] = qkv;
     if (!keeps_ || into) return attention(q, k, v, {.into = into});
-    if (runs_ == 1) return kept_.emplace_back(attention_with_log_sum_exp(q, k, v))[0];
-
-    const auto [y, log_sum_exp] = kept_.front();
-    kept_.pop_front();
+    if (runs_ == 1) {
+      const auto results = attention_with_log_sum_exp(q, k, v);
+      kept.insert(kept.end(), results.begin(), results.end());
+      return results[0];
+    }
+    const Tensor y = kept[0];
+    const Tensor log_sum_exp = kept[1];
+    kept.erase(kept.begin(), kept.begin() + 2);
     if (Tape* tape = Tape::following({q, k, v}))
       tape->record(std::array{q, k, v, log_sum_exp}, {&y, 1}, ~0U, pass_back);
     return y;
@@ -49,8 +56,22 @@ class BlockAttention final : public AttentionStrategy {
   std::span<const int64_t> lengths_;
   bool keeps_;
   int runs_ = 0;
-  std::deque<std::array<Tensor, 2>> kept_;
 };
+
+/// block(x), whose input and attention's results wait in the stash for its second run.
+Tensor stashed(const std::function<Tensor(const Tensor&)>& block, const Tensor& x, BlockAttention& attention,
+               Stash& stash) {
+  const Tensor y = Tape::recomputed(block, x, [&attention, &stash] {
+    attention.kept = stash.pop();
+    const Tensor input = attention.kept.back();
+    attention.kept.pop_back();
+    return input;
+  });
+  const Tape::Pause pause;
+  attention.kept.push_back(x);
+  stash.push(std::exchange(attention.kept, {}));
+  return y;
+}
 
 Tensor for_channels(const std::vector<float>& values, Device& device) {
   return Tensor::from_host(values, {std::ssize(values), 1, 1, 1}, device);
@@ -64,6 +85,7 @@ FlowMatching::FlowMatching(const Model& model, const Network& network, Placement
       placement_(placement),
       group_(&group),
       recompute_(recompute),
+      stash_(*placement.device),
       patch_(model.geometry().patch),
       text_length_(model.defaults().max_sequence_length),
       last_timestep_(static_cast<float>(model.sampler().train_timesteps)),
@@ -85,7 +107,7 @@ Tensor FlowMatching::text_of(const Example& example) const {
   return text.rows(0, std::min(text.shape()[0], text_length_)).upload(*placement_.device, DType::f32).unsqueeze(0);
 }
 
-Tensor FlowMatching::forward_and_backward(Tape& tape, const Example& example, float weight) const {
+Tensor FlowMatching::forward_and_backward(Tape& tape, const Example& example, float weight) {
   Device& device = *placement_.device;
   const Tensor stored = example.clip.latents.upload(device, DType::f32).narrow(1, 0, example.shape[2]);
   const Tensor all_clean = nn::to_patches(((stored - mean_) / deviation_).unsqueeze(0), patch_);
@@ -101,6 +123,7 @@ Tensor FlowMatching::forward_and_backward(Tape& tape, const Example& example, fl
   const std::array timesteps{example.sigma * last_timestep_};
   std::unique_ptr<Denoiser> denoiser;
   std::deque<BlockAttention> attentions;
+  stash_.clear();
   Tensor velocity;
   {
     const Tape::Recording recording(tape);
@@ -112,11 +135,17 @@ Tensor FlowMatching::forward_and_backward(Tape& tape, const Example& example, fl
       // The last block's backward comes first, so nothing is gained by forgetting what it saves.
       const bool forgets = recompute != Recompute::none && i + 1 < denoiser->depth();
       Piece attending = piece;
-      attending.attention = &attentions.emplace_back(*group_, lengths, forgets && recompute == Recompute::selective);
+      const bool stashes = forgets && recompute == Recompute::selective;
+      BlockAttention& attention = attentions.emplace_back(*group_, lengths, stashes);
+      attending.attention = &attention;
       const auto block = [&denoiser, i, time, attending](const Tensor& input) {
         return denoiser->block(i, input, time, attending);
       };
-      x = forgets ? Tape::recomputed(block, x) : block(x);
+      if (stashes) {
+        x = stashed(block, x, attention, stash_);
+      } else {
+        x = forgets ? Tape::recomputed(block, x) : block(x);
+      }
     }
     velocity = denoiser->head(x, time, piece);
   }

@@ -3,6 +3,7 @@
 #include "upslope/models/trainable.h"
 #include "upslope/ops/tape.h"
 #include "upslope/train/loader.h"
+#include "upslope/train/stash.h"
 
 namespace upslope::train {
 
@@ -14,7 +15,7 @@ class FlowMatching {
                Recompute recompute);
 
   /// This rank's part of `weight` times the loss, [1]. Its gradient goes to whatever `tape` watches.
-  Tensor forward_and_backward(Tape& tape, const Example& example, float weight) const;
+  Tensor forward_and_backward(Tape& tape, const Example& example, float weight);
 
  private:
   Recompute recompute_for(const Denoiser& denoiser, int64_t tokens) const;
@@ -24,6 +25,7 @@ class FlowMatching {
   Placement placement_;
   Communicator* group_;
   Recompute recompute_;
+  Stash stash_;
   int64_t patch_;
   int64_t text_length_;
   float last_timestep_;

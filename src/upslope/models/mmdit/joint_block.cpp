@@ -1,7 +1,6 @@
 #include "upslope/models/mmdit/joint_block.h"
 
 #include "upslope/core/copy.h"
-#include "upslope/core/side_by_side.h"
 #include "upslope/ops/norm.h"
 
 namespace upslope::mmdit {
@@ -94,12 +93,9 @@ Tensor JointBlock::operator()(const Tensor& x, const Tensor& modulation, const S
   const auto [text_rotation, image_rotation] = sequence.split(sequence.rotation, 0);
 
   const Heads::Room room = image_heads_.room_for(x);
-  const auto text_heads = [&] {
-    text_heads_(text_tail_ ? modulated(text, of_text) : nn::modulated(text, row(0), row(1), epsilon), text_rotation,
-                room, 0);
-  };
-  side_by_side(x.device(), sequence.piece->beside, text_heads,
-               [&] { image_heads_(modulated(image, of_image), image_rotation, room, text.size(1)); });
+  text_heads_(text_tail_ ? modulated(text, of_text) : nn::modulated(text, row(0), row(1), epsilon), text_rotation, room,
+              0);
+  image_heads_(modulated(image, of_image), image_rotation, room, text.size(1));
   const auto [text_mixed, image_mixed] = sequence.split(sequence.piece->attention->attend(room.qkv, {}).flatten(2, 3));
 
   Tensor y(x.spec(), x.device());
@@ -108,18 +104,14 @@ Tensor JointBlock::operator()(const Tensor& x, const Tensor& modulation, const S
     const Tensor rows = tail.project(mixed, {.gate = row(at + 2), .residual = before});
     tail.feed_forward(modulated(rows, at + 3), {.gate = row(at + 5), .residual = rows, .into = out});
   };
-  const auto finish_text = [&] {
-    text_tail_ ? finish(*text_tail_, text_mixed, text, of_text, text_out) : copy(text, text_out);
-  };
-  side_by_side(x.device(), sequence.piece->beside, finish_text, [&] {
-    Tensor attended = image;
-    if (image_attention_) {
-      const auto& [heads, project] = *image_attention_;
-      attended = project(heads.attend(modulated(image, of_image + 6), image_rotation, *sequence.piece->image_attention),
-                         {.gate = row(of_image + 8), .residual = image});
-    }
-    finish(image_tail_, image_mixed, attended, of_image, image_out);
-  });
+  text_tail_ ? finish(*text_tail_, text_mixed, text, of_text, text_out) : copy(text, text_out);
+  Tensor attended = image;
+  if (image_attention_) {
+    const auto& [heads, project] = *image_attention_;
+    attended = project(heads.attend(modulated(image, of_image + 6), image_rotation, *sequence.piece->image_attention),
+                       {.gate = row(of_image + 8), .residual = image});
+  }
+  finish(image_tail_, image_mixed, attended, of_image, image_out);
   return y;
 }
 
