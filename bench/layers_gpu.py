@@ -1,6 +1,7 @@
 """The training layers on one NVIDIA card, both ways in bf16: Upslope beside compiled PyTorch and Liger-Kernel."""
 
 import argparse
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,6 +36,11 @@ def seconds_of(run: Callable[[], object], repeats: int = 10) -> float:
     return median_seconds(lambda: [run() for _ in range(repeats)], 1, 3) / repeats
 
 
+def in_turn(runs: Sequence[Callable[[], None]]) -> list[float]:
+    rounds = [[seconds_of(run, 5) for run in runs] for _ in range(3)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
 def normal(*shape: int) -> Tensor:
     return torch.randn(shape, requires_grad=True)
 
@@ -58,8 +64,7 @@ def transformer_layer() -> None:
     ours, theirs, x = up.TransformerLayer(WIDTH, 4 * WIDTH, 32, **options), PlainLayer(), normal(8, 2048, WIDTH)
     runs = [both_ways(layer, [x], list(layer.parameters())) for layer in (ours, theirs)]
     runs[1] = at_its_best([theirs], runs[1])
-    rounds = [[seconds_of(run, 5) for run in runs] for _ in range(3)]
-    our_time, their_time = torch.tensor(rounds, dtype=torch.float64).median(0).values.tolist()
+    our_time, their_time = in_turn(runs)
     print(f"TransformerLayer: {our_time * 1e3:.2f} ms against {their_time * 1e3:.2f} ms: {their_time / our_time:.2f}x")
 
 
@@ -68,17 +73,15 @@ def kernels() -> None:
     from liger_kernel.ops.geglu import LigerGELUMulFunction
     from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 
-    x, other = normal(2 * TOKENS, WIDTH), normal(2 * TOKENS, WIDTH)
+    x, other = normal(8 * TOKENS, WIDTH), normal(8 * TOKENS, WIDTH)  # so large that the host keeps up
     place = torch.empty_like(x)
     bandwidth = 2 * x.nbytes / seconds_of(lambda: place.copy_(x.detach()))
     print(f"copy: {bandwidth / 1e9:.0f} GB/s")
 
     # `passes` counts the least that must be read and written, in sizes of the first input.
     def compare(name: str, ours: Any, theirs: Any, inputs: list[Tensor], passes: float) -> None:
-        our_time, their_time = (
-            seconds_of(both_ways(f, inputs, list(f.parameters()) if isinstance(f, nn.Module) else []))
-            for f in (ours, theirs)
-        )
+        runs = [both_ways(f, inputs, list(f.parameters()) if isinstance(f, nn.Module) else []) for f in (ours, theirs)]
+        our_time, their_time = in_turn(runs)
         share = passes * inputs[0].nbytes / our_time / bandwidth
         peer = f"Liger {their_time * 1e3:.3f} ms: {their_time / our_time:.2f}x"
         print(f"{name}: {our_time * 1e3:.3f} ms, {share:.0%} of a copy; {peer}", flush=True)
@@ -88,7 +91,7 @@ def kernels() -> None:
     compare("LayerNorm", up.liger.LayerNorm(WIDTH), liger.LigerLayerNorm(WIDTH), [x], 5)
     compare("SwiGLU", up.swiglu, LigerSiLUMulFunction.apply, [x, other], 8)
     compare("GeGLU", up.geglu, LigerGELUMulFunction.apply, [x, other], 8)
-    q, k = (normal(32, 2048, heads, 128).transpose(1, 2) for heads in (32, 8))
+    q, k = (normal(128, 2048, heads, 128).transpose(1, 2) for heads in (32, 8))
     cos, sin = torch.randn(2, 1, 2048, 128)
     ours, theirs = (lambda q, k, f=f: f(q, k, cos, sin) for f in (up.rotary_pos_emb, liger.liger_rotary_pos_emb))
     compare("RoPE", ours, theirs, [q, k], 5)

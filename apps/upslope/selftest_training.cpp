@@ -84,7 +84,7 @@ class TrainingSamples {
     const Tensor square = zeros(weight.spec(), weight.device());
     for (const int64_t step : {1, 2}) {
       adam_step({1e-2F, {0.9, 0.999}, 1e-8F, 0.1F, step == 1, step}, draw(weight.shape()), weight, mean, square,
-                step == 1 ? Tensor() : draw({1}, DType::f32));
+                step == 1 ? Tensor() : draw({16}, DType::f32).narrow(0, 0, 1));
     }
   }
 

@@ -29,7 +29,6 @@ struct NormRows {
   int group;  // the threads that share a row
   unsigned slices;
   op::NormBackward op;
-  bool ahead = getenv("AHEAD");
 };
 
 /// With g = dy * weight and n the normalised x, dx = inverse * (g - mean(g) - n * mean(g * n)).
@@ -127,7 +126,8 @@ __global__ void __launch_bounds__(resident_threads, 1) norm_backward_kernel(cons
   for (Fetched<T, Octets> next(rows, sample, first + own); first < rows.tokens; first += step) {
     const Fetched<T, Octets> row = next;
     next = Fetched<T, Octets>(rows, sample, first + own + step);
-    if (const int64_t later = first + own + (2 * step); rows.ahead && later < rows.tokens) {
+    // With more to work out, the loads alone leave gaps.
+    if (const int64_t later = first + own + (2 * step); rows.op.centres && later < rows.tokens) {
       const int column = min(static_cast<int>(threadIdx.x & (rows.group - 1)) * Octets * octet_size, rows.width - 1);
       prefetch(rows.x.at(sample, later) + column);
       prefetch(rows.dy.at(sample, later) + column);

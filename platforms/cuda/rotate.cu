@@ -8,6 +8,8 @@
 namespace upslope::cuda {
 namespace {
 
+constexpr int heads_per_thread = 2;  // they share what is read of the tables
+
 /// A thread turns eight pairs in each of its heads.
 struct Turns {
   StridedRows<const float> cosines;
@@ -20,7 +22,7 @@ struct Turns {
   float sign;
 };
 
-template <class T, bool Interleaved, int heads_per_thread>
+template <class T, bool Interleaved>
 __global__ void __launch_bounds__(block_threads) rotate_kernel(StridedRows<const T> x, StridedRows<T> y, Turns turns) {
   uint32_t rest = (blockIdx.x * block_threads) + threadIdx.x;
   if (rest >= turns.threads) return;
@@ -66,7 +68,6 @@ __global__ void __launch_bounds__(block_threads) rotate_kernel(StridedRows<const
 
 bool rotate(const op::Rotate& op, const Tensor& x, const Tensor& cosines, const Tensor& sines, const Tensor& y) {
   const int64_t pairs = cosines.size(2);
-  const int heads_per_thread = getenv("HEADS") ? atoi(getenv("HEADS")) : 4;
   const int64_t teams = divide_up(x.size(2), heads_per_thread);
   const int64_t threads = x.size(0) * x.size(1) * teams * (pairs / octet_size);
   if (pairs == 0 || pairs % octet_size != 0 || x.size(3) % octet_size != 0 || threads > INT32_MAX) return false;
@@ -82,11 +83,7 @@ bool rotate(const op::Rotate& op, const Tensor& x, const Tensor& cosines, const 
                     .heads = static_cast<uint32_t>(x.size(2)),
                     .sign = op.backwards ? -1.0F : 1.0F};
   with_type(x.dtype(), [&]<class T>(T /*type*/) {
-    const auto kernel = op.interleaved          ? rotate_kernel<T, true, 4>
-                        : heads_per_thread == 8 ? rotate_kernel<T, false, 8>
-                        : heads_per_thread == 2 ? rotate_kernel<T, false, 2>
-                        : heads_per_thread == 1 ? rotate_kernel<T, false, 1>
-                                                : rotate_kernel<T, false, 4>;
+    const auto kernel = op.interleaved ? rotate_kernel<T, true> : rotate_kernel<T, false>;
     kernel<<<divide_up(threads, block_threads), block_threads, 0, stream_of(y)>>>(StridedRows<const T>(from),
                                                                                   StridedRows<T>(to), turns);
   });

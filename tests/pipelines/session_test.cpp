@@ -71,7 +71,7 @@ UPSLOPE_ON_EVERY_DEVICE(Sessions, false);
 TEST(WanShapesPreview, LooksLikeTheResultHalfWayThrough) {
   const auto model = stored_model("wan-shapes");
   const JobPlan plan{.settings = small_plan(*model, R"({"prompt": "a red ball moving left over the sea", "height": 128,
-      "width": 192, "num_inference_steps": 6, "guidance_scale": 2, "max_sequence_length": 512})")
+      "width": 192, "num_frames": 17, "num_inference_steps": 6, "guidance_scale": 2, "max_sequence_length": 512})")
                                      .settings};
   Listener nobody;
   Session session({&open_device("cpu"), DType::f32}, Mesh(), {});
@@ -79,14 +79,14 @@ TEST(WanShapesPreview, LooksLikeTheResultHalfWayThrough) {
   std::vector<Picture> previews;
   Picture result{128, 192};
   const auto keep = [&](std::span<const float> frame) {
+    if (!result.pixels.empty()) return;
     for (const float value : frame) result.pixels.push_back(static_cast<uint8_t>(255 * value));
   };
   session.run(model, plan, nobody,
               {.on_values = keep,
                .wants_preview = [] { return true; },
                .on_preview = [&](const Picture& picture) { previews.push_back(picture); }});
-  const Picture small = resize(result, 16, 24, Resampling::bicubic);
-  const Exact wanted(small.pixels.begin(), small.pixels.end());
+  const Exact wanted(result.pixels.begin(), result.pixels.end());
   const Exact seen(previews.at(2).pixels.begin(), previews.at(2).pixels.end());
   const Exact grey(wanted.size(), 128);
   EXPECT_LT(relative_error(seen, wanted), relative_error(grey, wanted) / 2);

@@ -6,6 +6,7 @@
 #include "upslope/io/json.h"
 #include "upslope/parallel/host_values.h"
 #include "upslope/pipelines/pipeline.h"
+#include "upslope/pipelines/preview.h"
 
 namespace upslope {
 namespace {
@@ -53,6 +54,7 @@ class Session::Run final : public Listener {
     meet();
     tell_of(memory, model_->geometry().spatial_scale, *listener_);
     pipeline_ = &session_->pipeline_for(model_, memory, *this);
+    has_room_for_previews_ = memory.keeps_transformer && !plan_->outputs_latents;
     const double checked = checking.seconds();
 
     const size_t prompts = plan_->settings.prompt.size();
@@ -96,10 +98,9 @@ class Session::Run final : public Listener {
     if (session_->options_.is_for_one_job || degrees.pipeline > 1 || degrees.data > 1) return nullptr;
     return [this](const Pipeline::StepView& step) {
       agreement_.attempt(step.require_finite);
-      const auto& colours = session_->colours_;
-      if (!meet(colours && hooks_.wants_preview && hooks_.wants_preview())) return;
+      if (!meet(has_room_for_previews_ && hooks_.wants_preview && hooks_.wants_preview())) return;
       const Tensor latents = step.foreseen();
-      if (colours) agreement_.attempt([&] { call_if_set(hooks_.on_preview, colours->picture_of(latents)); });
+      if (hooks_.on_preview) agreement_.attempt([&] { hooks_.on_preview(preview_of(latents, pipeline_->decoder())); });
     };
   }
 
@@ -174,6 +175,7 @@ class Session::Run final : public Listener {
   Hooks hooks_;
   Agreement agreement_;
   Pipeline* pipeline_ = nullptr;
+  bool has_room_for_previews_ = false;
 };
 
 Session::Session(Placement placement, Mesh mesh, Options options)
@@ -240,7 +242,7 @@ void Session::load(const std::shared_ptr<const Model>& model, std::optional<size
 
   const MemoryPlan memory = rehearse(model, plan);
   Pipeline& pipeline = pipeline_for(model, memory, listener);
-  if (mesh_.world().rank() == 0) colours_.emplace(pipeline.decoder(), geometry.channels, *placement_.device);
+  pipeline.decoder();
   if (memory.stays_loaded) pipeline.network(0);
 }
 

@@ -4,7 +4,6 @@
 
 #include "upslope/pipelines/agreement.h"
 #include "upslope/pipelines/job_plan.h"
-#include "upslope/pipelines/latent_colours.h"
 #include "upslope/pipelines/memory_plan.h"
 
 namespace upslope {
@@ -70,7 +69,6 @@ class Session {
   MemoryPlan::Room room_;  // as it was before anything was loaded
   std::shared_ptr<const Model> model_;
   std::unique_ptr<Pipeline> pipeline_;
-  std::optional<LatentColours> colours_;
   bool is_usable_ = true;
 
   std::mutex mutex_;
