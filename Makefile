@@ -23,7 +23,7 @@ endif
 BUILD_DEPS := $(LIBRARIES) .deps/bin/ffmpeg
 PYTHON := .deps/reference/bin/python
 
-.PHONY: default program all demo test test-sanitize test-full test-dist test-aarch64 ci coverage lint format fixtures \
+.PHONY: default program all demo test test-long test-sanitize test-full test-dist test-aarch64 ci coverage lint format fixtures \
 	dist wheel test-wheel check-cann bench-cpu libraries dependencies downloads fuzz clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
@@ -41,6 +41,9 @@ demo: program
 test: all
 	ctest --preset default -j $(JOBS)
 
+test-long: all
+	ctest --preset long -j $(JOBS)
+
 test-sanitize: $(BUILD_DEPS)
 	@cmake --preset sanitize --log-level=NOTICE
 	@cmake --build --preset sanitize -j $(JOBS)
@@ -51,7 +54,7 @@ test-full: all downloads test-sanitize test-dist test-wheel test-aarch64
 	ctest --preset full -j $(JOBS)
 	$(MAKE) fixtures FIXTURES=build/fixtures
 	UPSLOPE_TEST_DATA=$(CURDIR)/build/fixtures ctest --preset default -j $(JOBS) \
-		-R 'ModelParts|WholeJob|Tokenizer|Prompt|Sampler|Noise|Formats|Unpack|Layouts|Lora|FineTuning|Preprocess'
+		-R 'ModelParts|WholeJob|Tokenizer|Prompt|Sampler|Noise|Formats|Unpack|Layouts|Lora|TenSteps'
 	$(PYTHON) tests/reference/check_training.py build/bin/upslope
 
 test-dist: all

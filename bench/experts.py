@@ -69,7 +69,7 @@ def main() -> None:
     for tokens in sizes:
         x = torch.randn(tokens, width, device=device).bfloat16()
         probs, ids = torch.randn(tokens, experts, device=device).softmax(1).topk(TOP)
-        ours = partial(upslope.dispatch_ffn_combine, x, *weights, ids.int(), *scales, probs)
+        ours = partial(upslope.dispatch_ffn_combine, x, weights[0], weights[1], ids.int(), scales[0], scales[1], probs)
         theirs = [partial(peer, x.to(dtype), ids, probs, *plain) for peer in peers]
         wanted = theirs[0]().float()
         our_time, their_time = seconds_of(ours, device), min(seconds_of(peer, device) for peer in theirs)

@@ -96,8 +96,8 @@ def kernels() -> None:
     ours, theirs = (lambda q, k, f=f: f(q, k, cos, sin) for f in (up.rotary_pos_emb, liger.liger_rotary_pos_emb))
     compare("RoPE", ours, theirs, [q, k], 5)
     target = torch.randint(VOCABULARY, (16384,))
-    ours, theirs = (lambda z, f=f: f(z, target) for f in (up.CrossEntropyLoss(), liger.LigerCrossEntropyLoss()))
-    compare("cross entropy", ours, theirs, [normal(len(target), VOCABULARY)], 3)
+    losses = [lambda z, f=f: f(z, target) for f in (up.CrossEntropyLoss(), liger.LigerCrossEntropyLoss())]
+    compare("cross entropy", losses[0], losses[1], [normal(len(target), VOCABULARY)], 3)
 
 
 def fused_linear_cross_entropy() -> None:

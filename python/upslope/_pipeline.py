@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -111,8 +112,7 @@ class Pipeline:
         if isinstance(image, str | os.PathLike):
             flags["image"], image = image, None
         flags |= {"prompt": prompt, "output_type": "latent" if output_type == "latent" else None}
-        on_step = callback_on_step_end
-        listener = _Listener(progress, on_step and (lambda step, timestep: on_step(self, step, timestep, {})))
+        listener = _Listener(progress, partial(callback_on_step_end, self) if callback_on_step_end else None)
         pixels = None if image is None else _as_pixels(image)
         return Result(self._generator.generate(_as_flags(flags), listener, pixels), output_type)
 
@@ -128,7 +128,7 @@ class _Listener:
 
     def step(self, step: int, timestep: float) -> None:
         if self.on_step:
-            self.on_step(step, timestep)
+            self.on_step(step, timestep, {})
 
     def warning(self, message: str) -> None:
         warnings.warn(message, stacklevel=3)

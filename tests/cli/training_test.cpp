@@ -153,8 +153,7 @@ TEST_F(FineTuning, SigtermSavesAndAnotherRankCountGoesOn) {
 
 TEST_F(FineTuning, ACheckpointOfTheFirstFormatGoesOn) {
   fs::create_directory(here_ / "run");
-  fs::copy(fs::path(install_root()) / "share/upslope/test-data/checkpoint-1.safetensors",
-           here_ / "run/checkpoint.safetensors");
+  fs::copy(data("checkpoint-1.safetensors"), here_ / "run/checkpoint.safetensors");
   train("lora", "run");
   const Exact wanted = Stored("training").values("lora.loss");
   EXPECT_LE(relative_error(logged("run", "loss"), {wanted.begin() + 2, wanted.end()}), 1e-3);

@@ -1,6 +1,7 @@
 // What is particular to the npu platform, on the emulator. The op and model suites run on it as on any other.
 
 #include <dlfcn.h>
+#include <fmt/ranges.h>
 
 #include <set>
 
@@ -75,10 +76,12 @@ TEST_F(EmulatedAscend, SelftestChecksEveryOp) {
   const Json report = Json::parse(outcome.output);
   std::set<std::string> ops;
   for (const Json& call : report["calls"]) ops.insert(call["op"].get<std::string>());
-  EXPECT_EQ(ops,
-            (std::set<std::string>{"attention", "binary", "convolution", "copy", "fill", "gather", "group_norm",
-                                   "keep_blocks", "layer_norm", "linear", "matmul", "norm_modulate", "qk_norm_rotate",
-                                   "quantize", "quantized_linear", "reduce", "rms_norm", "unary"}));
+  EXPECT_EQ(
+      fmt::format("{}", fmt::join(ops, " ")),
+      "activate activate_backward adam_step add_product add_rms_norm attention attention_backward binary column_sum "
+      "convolution copy dispatch_ffn_combine fill gated_add gather group_norm keep_blocks layer_norm linear "
+      "masked_attention masked_softmax matmul norm_backward norm_modulate qk_norm_rotate quantize quantized_linear "
+      "reduce rms_modulate rms_norm rotate softmax_backward unary");
 }
 
 TEST_F(EmulatedAscend, SelftestNamesABadKernelAndItsSwitch) {

@@ -71,7 +71,7 @@ def torchrun(count, *words):
     )
 
 
-def test_torchrun_runs_xdits_launch(tmp_path):
+def test_long_torchrun_runs_xdits_launch(tmp_path):
     job = ["generate", "--device", "cpu", "--model", DATA / "sd3-odd", "--height", "32", "--width", "48"]
     job += ["--no_use_resolution_binning", "--guidance_scale", "3.5", "--num_inference_steps", "50"]
     job += ["--max_sequence_length", "8", "--warmup_steps", "1", "--prompt", "A", "B", "C"]
@@ -84,7 +84,7 @@ def test_torchrun_runs_xdits_launch(tmp_path):
     )
 
 
-def test_a_failure_under_torchrun_is_told_once():
+def test_long_a_failure_under_torchrun_is_told_once():
     run = torchrun(
         2, "generate", "--device", "cpu", "--prompt", "a", "--ulysses_degree", "2", "--lora", "absent.safetensors"
     )

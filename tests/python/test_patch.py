@@ -10,7 +10,7 @@ import upslope.torch as up
 
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3"])
-def test_a_patched_model_gives_the_same(device, family):
+def test_long_a_patched_model_gives_the_same(device, family):
     sizes = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = getattr(transformers, f"{family}Config")(vocab_size=50, num_hidden_layers=2, head_dim=8, **sizes)
     plain = transformers.AutoModelForCausalLM.from_config(config).to(device)

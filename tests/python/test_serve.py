@@ -134,7 +134,7 @@ def test_a_prompt_stays_text(server):
     assert server.video(server.order(CLIP | {"prompt": prompt})) and "\x1b" not in server.log.read_text()
 
 
-def test_two_hundred_mixed_requests_from_sixteen_clients(server):
+def test_long_two_hundred_mixed_requests_from_sixteen_clients(server):
     wanted = [server.video(server.order(CLIP | {"seed": seed})) for seed in range(3)]
 
     def act(number):

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from upslope._groups import as_group
 from upslope.torch._layer import Layer
 
-Mask = Tensor | tuple[Tensor, Tensor] | None  # True hides. Cross-attention's padding has the queries' and the keys'
+# True hides. Cross-attention's padding has the queries' and the keys'.
+type Mask = Tensor | tuple[Tensor, Tensor] | None
 
 
 class _OneInput(Layer):
