@@ -109,6 +109,35 @@ void print_table(const std::vector<CrossCheck::Row>& rows) {
   }
 }
 
+/// Tells of the failures as it goes.
+Json listed(const std::vector<CrossCheck::Row>& rows, Console& console) {
+  Json calls = Json::array();
+  for (const CrossCheck::Row& row : rows) {
+    calls.push_back({{"op", row.op},
+                     {"arguments", row.arguments},
+                     {"error", row.error},
+                     {"bound", row.bound},
+                     {"seconds", row.seconds},
+                     {"flops", row.flops},
+                     {"passed", row.passed()}});
+    if (row.passed()) continue;
+    calls.back()["failure"] = verdict(row);
+    console.say(verdict(row));
+  }
+  return calls;
+}
+
+/// The small ones first.
+std::vector<std::string> models_to_check(const Arguments& arguments) {
+  std::vector<std::string> names = arguments.has("model") ? arguments.list("model") : random_model_names();
+  for (const std::string& name : names) {
+    require_input(std::ranges::count(random_model_names(), name) > 0, "--model {} is unknown. Give any of {}", name,
+                  fmt::join(random_model_names(), ", "));
+  }
+  std::ranges::sort(names, {}, [](const std::string& name) { return std::pair(!name.starts_with("small"), name); });
+  return names;
+}
+
 void selftest(const Arguments& arguments) {
   if (arguments.has("num_devices") || launched_ranks() > 1) {
     selftest_ranks(arguments);
@@ -117,16 +146,12 @@ void selftest(const Arguments& arguments) {
   Device& device = open_device(arguments.text("device", "auto"));
   Console console;
   console.say(fmt::format("Checking {} ({}) against the CPU", device.name(), device.traits().description));
-  std::vector<std::string> names = arguments.has("model") ? arguments.list("model") : random_model_names();
-  for (const std::string& name : names) {
-    require_input(std::ranges::count(random_model_names(), name) > 0, "--model {} is unknown. Give any of {}", name,
-                  fmt::join(random_model_names(), ", "));
-  }
-  std::ranges::sort(names, {}, [](const std::string& name) { return std::pair(!name.starts_with("small"), name); });
+  const std::vector<std::string> names = models_to_check(arguments);
 
   // On small shapes, threads would only wait for each other.
   Device& trusted = open_device("cpu", {.threads = arguments.has("quick") ? 1 : 0});
-  const auto expert_rows = check_expert_layer(device, arguments.has("quick") || arguments.has("model"));
+  const bool has_real_ops = !arguments.has("quick") && !arguments.has("model");
+  const auto expert_rows = check_expert_layer(device, !has_real_ops);
   CrossCheck check(trusted);
   for (const CrossCheck::Row& row : expert_rows) check.add(row);
   const std::array types{DType::f32, DType::bf16, DType::f16};
@@ -138,8 +163,7 @@ void selftest(const Arguments& arguments) {
   for (const DType dtype : types) {
     console.say(fmt::format("  training in {}", dtype));
     check_training_ops({&device, dtype}, true, check);
-    if (!arguments.has("quick") && !arguments.has("model") && !is_left_out(dtype))
-      check_training_ops({&device, dtype}, false, check);
+    if (has_real_ops && !is_left_out(dtype)) check_training_ops({&device, dtype}, false, check);
   }
   for (const std::string& name : names) {
     const auto model =
@@ -153,19 +177,7 @@ void selftest(const Arguments& arguments) {
     }
   }
 
-  Json calls = Json::array();
-  for (const CrossCheck::Row& row : check.rows()) {
-    calls.push_back({{"op", row.op},
-                     {"arguments", row.arguments},
-                     {"error", row.error},
-                     {"bound", row.bound},
-                     {"seconds", row.seconds},
-                     {"flops", row.flops},
-                     {"passed", row.passed()}});
-    if (row.passed()) continue;
-    calls.back()["failure"] = verdict(row);
-    console.say(verdict(row));
-  }
+  const Json calls = listed(check.rows(), console);
   const auto failures = std::ranges::count(check.rows(), false, &CrossCheck::Row::passed);
   if (arguments.has("json")) {
     const Json report{{"upslope", UPSLOPE_VERSION},

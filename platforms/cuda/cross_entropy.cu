@@ -55,6 +55,16 @@ struct Classes {
   }
 
   __device__ float capped(float logit) const { return op.softcap * tanhf(logit * (1 / op.softcap)); }
+
+  __device__ void cap(Octet& z) const {
+    for (float& value : z.at) value = capped(value);
+  }
+
+  /// Takes `dz` from after the cap, which gave `z`, to before it.
+  __device__ void pass_back_cap(const Octet& z, Octet& dz) const {
+    const float inverse = 1 / (op.softcap * op.softcap);
+    for (int i = 0; i < octet_size; ++i) dz.at[i] *= 1 - (z.at[i] * z.at[i] * inverse);
+  }
 };
 
 template <class S>
@@ -70,9 +80,7 @@ __global__ void __launch_bounds__(widest_sweep, 2)
   ExponentialSum sum;
   float weighted = 0;
   sweep.over(logits, span, [&](int64_t column, Octet* z) {
-    if (caps) {
-      for (float& value : z->at) value = classes.capped(value);
-    }
+    if (caps) classes.cap(*z);
     if (smooths) {
       const Octet weights = classes.weights_from(column);
       for (int i = 0; i < octet_size; ++i) weighted += weights.at[i] * z->at[i];
@@ -99,6 +107,14 @@ __global__ void __launch_bounds__(widest_sweep, 2)
 }
 
 template <class S>
+__device__ void clear_row(const Sweep& sweep, const S& row) {
+  for (int64_t column = row.boundary(0) + (sweep.lane() * octet_size); column < sweep.width;
+       column += sweep.group * octet_size) {
+    row.store(column, {0, sweep.width}, {});
+  }
+}
+
+template <class S>
 __global__ void __launch_bounds__(widest_sweep, 2)
     cross_entropy_backward_kernel(const __grid_constant__ Classes<S> classes, Strand dlosses, Strand dlse,
                                   Strand log_sum_exp, S dlogits, int64_t dlogits_stride) {
@@ -113,10 +129,7 @@ __global__ void __launch_bounds__(widest_sweep, 2)
   const S logits[] = {classes.logits.moved(row * classes.logits_stride)};
   const S result = dlogits.moved(row * dlogits_stride);
   if (target < 0) {
-    for (int64_t column = result.boundary(0) + (sweep.lane() * octet_size); column < sweep.width;
-         column += sweep.group * octet_size) {
-      result.store(column, whole, {});
-    }
+    clear_row(sweep, result);
     return;
   }
 
@@ -127,9 +140,7 @@ __global__ void __launch_bounds__(widest_sweep, 2)
   const float on_share = on_target + (dloss * classes.op.smoothing * mean_weight) + (dlse ? dlse.at(row) : 0);
   const float lse = log_sum_exp.at(row);
   sweep.over(logits, whole, [&](int64_t column, Octet* z) {
-    if (caps) {
-      for (float& value : z->at) value = classes.capped(value);
-    }
+    if (caps) classes.cap(*z);
     Octet dz;
     for (int i = 0; i < octet_size; ++i) dz.at[i] = on_share * quick_exp(z->at[i] - lse);
     if (Span{column, column + octet_size}.holds(target)) {
@@ -140,10 +151,7 @@ __global__ void __launch_bounds__(widest_sweep, 2)
       const Octet weights = classes.weights_from(column);
       for (int i = 0; i < octet_size; ++i) dz.at[i] -= on_weight * weights.at[i];
     }
-    if (caps) {
-      const float inverse = 1 / (classes.op.softcap * classes.op.softcap);
-      for (int i = 0; i < octet_size; ++i) dz.at[i] *= 1 - (z->at[i] * z->at[i] * inverse);
-    }
+    if (caps) classes.pass_back_cap(*z, dz);
     result.store(column, whole, dz);
   });
 }

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <numbers>
 #include <type_traits>
 
 #include "upslope/core/tensor.h"
@@ -56,7 +57,7 @@ template <class To, class From>
 __device__ To with_bits(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof(To));
   return to;
 }
 
@@ -166,7 +167,7 @@ struct Elements {
 
 /// __expf in half the instructions: a result below the normal range is 0.
 __device__ inline float quick_exp(float x) {
-  float y = x * 1.44269504F;
+  float y = x * std::numbers::log2e_v<float>;
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(y));
   return y;
 }

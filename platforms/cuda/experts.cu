@@ -74,6 +74,17 @@ struct Routing {
     const int id = ids[copy];
     return id >= 0 && id < experts && is_active(copy) ? id : experts;
   }
+
+  /// False where the copy's id is out of range.
+  __device__ bool place(int copy, int expert, int row) const {
+    if (expert == experts) {
+      places[copy] = is_active(copy) ? -1 : rows;
+      return !is_active(copy);
+    }
+    places[copy] = min(row, rows);
+    if (row < rows) sources[row] = copy / slots;
+    return true;
+  }
 };
 
 /// A stable counting sort. A block finds one expert's copies, and each of its warps looks through a run of them all.
@@ -108,16 +119,10 @@ __global__ void __launch_bounds__(routing_warps* warp_threads) route_kernel(Rout
   for (int first = warp * run; own > 0 && first < end; first += warp_threads) {
     const int copy = first + lane;
     const bool is_own = copy < end && routing.expert_of(copy) == expert;
-    const unsigned owners = __ballot_sync(whole_warp, is_own);
+    const unsigned owners = __ballot_sync(whole_warp, static_cast<int>(is_own));
     const int row = next_row + __popc(owners & ((1U << lane) - 1));
     next_row += __popc(owners);
-    if (is_own && expert == routing.experts) {
-      has_wrong_id = has_wrong_id || routing.is_active(copy);
-      routing.places[copy] = routing.is_active(copy) ? -1 : routing.rows;
-    } else if (is_own) {
-      routing.places[copy] = min(row, routing.rows);
-      if (row < routing.rows) routing.sources[row] = copy / routing.slots;
-    }
+    if (is_own) has_wrong_id = !routing.place(copy, expert, row) || has_wrong_id;
   }
   const int any_wrong_id = __syncthreads_or(static_cast<int>(has_wrong_id));
   if (expert == routing.experts) {

@@ -11,10 +11,8 @@
 namespace upslope::python {
 namespace {
 
-const Bindings* last_bindings = nullptr;
-
 /// A message may quote a user's bytes, which need not be UTF-8.
-void raise_as(PyObject* type, const std::string_view message) {
+void raise_as(PyObject* type, const std::string& message) {
   const nb::object text = nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
   PyErr_SetObject(type, text.ptr());
 }
@@ -37,11 +35,13 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 }  // namespace
 
-Bindings::Bindings(Add add) noexcept : add_(add), next_(std::exchange(last_bindings, this)) {}
+const Bindings*& Bindings::last() noexcept {
+  static const Bindings* bindings = nullptr;
+  return bindings;
+}
 
 void Bindings::add_all(nb::module_& module) {
-  for (const Bindings* bindings = last_bindings; bindings != nullptr; bindings = bindings->next_)
-    bindings->add_(module);
+  for (const Bindings* bindings = last(); bindings != nullptr; bindings = bindings->next_) bindings->add_(module);
 }
 
 }  // namespace upslope::python

@@ -17,6 +17,7 @@
 
 #include <functional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "upslope/core/tensor.h"
@@ -30,10 +31,13 @@ class Bindings {
  public:
   using Add = void (*)(nb::module_&);
 
-  explicit Bindings(Add add) noexcept;
+  template <class Lambda>
+  explicit Bindings(Lambda add) noexcept : add_(add), next_(std::exchange(last(), this)) {}
   static void add_all(nb::module_& module);
 
  private:
+  static const Bindings*& last() noexcept;
+
   Add add_;
   const Bindings* next_;
 };

@@ -37,7 +37,7 @@ Cell cell_of(const arrow::Scalar& scalar) {
   if (const auto* real = dynamic_cast<const arrow::DoubleScalar*>(&scalar)) return real->value;
   const auto* list = dynamic_cast<const arrow::BaseListScalar*>(&scalar);
   if (list == nullptr || list->value->type_id() != arrow::Type::INT64 || list->value->null_count() > 0) return {};
-  const int64_t* values = list->value->data()->GetValues<int64_t>(1);
+  const auto* values = list->value->data()->GetValues<int64_t>(1);
   return std::vector<int64_t>(values, values + list->value->length());
 }
 

@@ -118,9 +118,9 @@ TEST_P(FineTuningOn, TwoRanksGiveOneRanksWeights) {
   for (const std::string kind : {"lora", "full"}) {
     train(kind, kind, on_device({"--max_train_steps", "4"}));
     for (const std::string split : {"--data_parallel_degree", "--ulysses_degree"}) {
-      train(kind, "two" + kind + split,
-            on_device({"--max_train_steps", "4", "--recompute", "selective", split, "2"}) + shared);
-      EXPECT_LE(relative_error(weights_of("two" + kind + split), weights_of(kind)), 1e-4) << kind << " " << split;
+      const std::string folder = kind + split;
+      train(kind, folder, on_device({"--max_train_steps", "4", "--recompute", "selective", split, "2"}) + shared);
+      EXPECT_LE(relative_error(weights_of(folder), weights_of(kind)), 1e-4) << kind << " " << split;
     }
   }
 }

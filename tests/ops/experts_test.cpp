@@ -12,7 +12,7 @@ namespace {
 class OneRankExperts : public DeviceTest {
  protected:
   /// fp32 tokens have floating experts alone.
-  ExpertCase typed(ExpertCase given) const {
+  static ExpertCase typed(ExpertCase given) {
     if (dtype() == DType::f32) given.is_quantized = given.is_fractal = false;
     return given;
   }
@@ -97,13 +97,14 @@ TEST_P(OneRankExperts, SumsOfTheLargestProductsAreExact) {
   const auto bytes = [&](const Shape& shape, const auto& value_at) {
     std::vector<int8_t> values(shape.count());
     for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<int8_t>(value_at(i));
-    const Tensor tensor({shape, DType::i8}, device());
+    Tensor tensor({shape, DType::i8}, device());
     device().stream().upload(tensor.data(), values.data(), values.size());
     return tensor;
   };
   // The halves of the depth cancel but for one product, which any saturation would drown.
   const Tensor x = bytes({2, depth}, [](size_t i) { return i < depth ? 127 : -127; });
-  const Tensor weights = bytes({1, depth, 32}, [](size_t i) { return i < 32 ? 126 : i < depth * 16 ? 127 : -127; });
+  const Tensor weights =
+      bytes({1, depth, 32}, [](size_t i) { return (i < depth * 16 ? 127 : -127) - (i < 32 ? 1 : 0); });
   const Tensor ones = Tensor::from_host(std::vector(32, 1.0F), {1, 32}, device());
   const std::array stacks{op::ExpertStack{weights, ones}};
   const std::vector ends{2};

@@ -46,6 +46,7 @@ ExpertLayer layer_of(const ExpertCase& given, int64_t expert, int layer) {
   const int64_t width = layer == 0 ? 2 * given.hidden : given.width;
   std::minstd_rand random((((given.seed * 1000) + expert) * 2) + layer + 1);
   ExpertLayer made{std::vector<int8_t>(depth * width), std::vector<float>(width)};
+  values.reserve(made.weights.size());
   for (int8_t& weight : made.weights) weight = static_cast<int8_t>(random() >> 8);
   for (float& scale : made.scales) {
     scale = static_cast<float>((static_cast<double>(random() % 1000) - 300) / 3e4 / std::sqrt(depth));
@@ -102,11 +103,13 @@ void add_layer(const ExpertCase& given, int rank, int layer, Placement placement
     const Shape shape{1, std::ssize(made.weights) / width, width};
     if (given.is_quantized) {
       std::vector<int64_t> wide;
+      wide.reserve(made.scales.size());
       for (const float scale : made.scales) wide.push_back(std::bit_cast<int32_t>(scale));
       weights.push_back(uploaded(made.weights, {shape, DType::i8}, *placement.device));
       scales.push_back(uploaded(wide, {{1, 2 * width}, DType::i32}, *placement.device));
     } else {
       std::vector<float> values;
+      values.reserve(made.weights.size());
       for (const int8_t weight : made.weights) {
         values.push_back(static_cast<float>(weight) * made.scales[values.size() % width]);
       }
@@ -127,6 +130,7 @@ void add_layer(const ExpertCase& given, int rank, int layer, Placement placement
 std::vector<std::vector<int32_t>> ids_of_all(ExpertCase given) {
   given.width = 0;
   std::vector<std::vector<int32_t>> ids;
+  ids.reserve(given.tokens.size());
   for (int rank = 0; rank < std::ssize(given.tokens); ++rank) ids.push_back(inputs_of(given, rank, DType::f32).ids);
   return ids;
 }

@@ -188,7 +188,7 @@ Tensor CoreAttention::packed(const Triple& qkv, const Given& given, uint64_t see
   for (size_t i = 0; i < queries.size(); ++i) {
     if (queries[i].length == 0 || keys[i].length == 0) continue;
     // Across ranks the padding is attended with the rest, so a causal mask must hide it.
-    require_input(!group || keys[i].length == keys[i].room * group->size() ||
+    require_input(group == nullptr || keys[i].length == keys[i].room * group->size() ||
                       (sight.masking.window.after == 0 && keys[i].length == queries[i].length),
                   "context parallelism is not served with padding between sequences, unless attention is causal");
     Tensor part = attend({tokens_of(q, queries[i]), tokens_of(k, keys[i]), tokens_of(v, keys[i])}, sight, given,

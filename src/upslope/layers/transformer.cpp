@@ -25,8 +25,9 @@ Transformer::Transformer(const Site& site, const TransformerOptions& options)
       mlp_drops_{options.drop_path, site.declare_draw(), site.declare_draw()} {
   require_input(options.drop_path == 0 || options.self_attention.core.format != Format::thd,
                 "drop_path_rate is not served in the thd format");
-  require_input(!options.side_by_side || !(options.cross_attention || options.residual_after_norm ||
-                                           options.output_norm.kind != NormKind::none),
+  const bool needs_order =
+      options.cross_attention || options.residual_after_norm || options.output_norm.kind != NormKind::none;
+  require_input(!options.side_by_side || !needs_order,
                 "parallel_attention_mlp does not go with a decoder, apply_residual_connection_post_layernorm or "
                 "output_layernorm");
 }

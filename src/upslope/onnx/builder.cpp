@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 #include "upslope/core/error.h"
@@ -122,8 +123,8 @@ Graph Builder::pruned() const {
   Graph graph = graph_;
   std::set<Value> needed;
   for (const Port& output : graph.outputs) needed.insert(output.name);
-  for (auto made = graph.nodes.rbegin(); made != graph.nodes.rend(); ++made) {
-    if (needed.contains(made->output)) needed.insert(made->inputs.begin(), made->inputs.end());
+  for (const Node& made : std::views::reverse(graph.nodes)) {
+    if (needed.contains(made.output)) needed.insert(made.inputs.begin(), made.inputs.end());
   }
   std::erase_if(graph.nodes, [&](const Node& made) { return !needed.contains(made.output); });
   std::erase_if(graph.constants, [&](const Constant& made) { return !needed.contains(made.name); });

@@ -70,7 +70,7 @@ std::string bytes_of(const Tensor& weight) {
 
 void export_layer(const layers::Layer& layer, std::string_view kind, DType dtype,
                   const std::function<Tensor(const layers::Parameter&)>& values_of, const std::filesystem::path& path) {
-  static const Encoder& encoder = open_optional_module<Encoder>(
+  static const auto& encoder = open_optional_module<Encoder>(
       "onnx", "upslope_onnx_encoder", "this build cannot write ONNX", "Build it with -DUPSLOPE_ONNX=ON");
   double bytes = 0;
   for (const layers::Parameter& parameter : layer.parameters()) {

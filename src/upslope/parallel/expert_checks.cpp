@@ -86,6 +86,7 @@ std::vector<op::ExpertStack> paired_stacks(int layer, const std::vector<Tensor>&
     return std::ssize(stacks) == count ? stacks[i] : stacks.front().narrow(0, i, 1);
   };
   std::vector<op::ExpertStack> stacks;
+  stacks.reserve(count);
   for (int64_t i = 0; i < count; ++i) {
     stacks.push_back(scales.empty() ? op::ExpertStack{entry(weights, i), {}}
                                     : op::ExpertStack{contiguous(entry(weights, i)), entry(scales, i)});
@@ -96,7 +97,7 @@ std::vector<op::ExpertStack> paired_stacks(int layer, const std::vector<Tensor>&
 void require_tokens(const ExpertCall& call, bool is_quantized) {
   const Tensor& x = call.x;
   require(static_cast<bool>(x), "x is absent");
-  require(x.rank() == 2 && x.size(1) > 0 && is_floating(x.dtype()) && !(is_quantized && x.dtype() == DType::f32),
+  require(x.rank() == 2 && x.size(1) > 0 && is_floating(x.dtype()) && (!is_quantized || x.dtype() != DType::f32),
           "x is {} {}, but must be bf16 or fp16 [tokens, width]", x.dtype(), x.shape());
   require_beside("expert_idx", call.expert_idx, x);
   const Shape& copies = call.expert_idx.shape();

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "upslope/core/environment.h"
 #include "upslope/core/error.h"
 #include "upslope/core/shape_device.h"
 #include "upslope/parallel/host_values.h"
@@ -228,8 +227,7 @@ MemoryPlan MemoryPlan::make(const std::shared_ptr<const Model>& model, Placement
   }
   plan.keeps_transformer = used + plan.bytes.decoding <= room;
   plan.stays_loaded = plan.keeps_transformer && plan.bytes.weights + plan.bytes.decoding + plan.bytes.encoding <= room;
-  plan.loads_early =
-      !device.traits().maps_weights && mesh.world().size() == 1 && plan.stays_loaded && !switched_on("NO_EARLY");
+  plan.loads_early = !device.traits().maps_weights && mesh.world().size() == 1 && plan.stays_loaded;
   return plan;
 }
 

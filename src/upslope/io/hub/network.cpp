@@ -5,7 +5,7 @@
 namespace upslope {
 
 const HttpModule& network() {
-  static const HttpModule& module =
+  static const auto& module =
       open_optional_module<HttpModule>("downloads", "upslope_network", "this build cannot download",
                                        "Fetch the model with `hf download` or `modelscope download`");
   return module;

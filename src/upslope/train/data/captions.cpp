@@ -131,7 +131,7 @@ CaptionedClips find_clips(const fs::path& folder) {
   } else {
     found.clips = is_named(jsonl) ? read_jsonl_captions(jsonl) : read_captions_beside(folder, media);
   }
-  std::ranges::stable_sort(found.clips, {}, &Captioned::file);
+  std::ranges::sort(found.clips, {}, [](const Captioned& clip) { return std::tie(clip.file, clip.caption); });
   for (const std::string& file : media) {
     if (!std::ranges::binary_search(found.clips, file, {}, &Captioned::file)) found.uncaptioned.push_back(file);
   }
