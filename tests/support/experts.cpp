@@ -46,7 +46,6 @@ ExpertLayer layer_of(const ExpertCase& given, int64_t expert, int layer) {
   const int64_t width = layer == 0 ? 2 * given.hidden : given.width;
   std::minstd_rand random((((given.seed * 1000) + expert) * 2) + layer + 1);
   ExpertLayer made{std::vector<int8_t>(depth * width), std::vector<float>(width)};
-  values.reserve(made.weights.size());
   for (int8_t& weight : made.weights) weight = static_cast<int8_t>(random() >> 8);
   for (float& scale : made.scales) {
     scale = static_cast<float>((static_cast<double>(random() % 1000) - 300) / 3e4 / std::sqrt(depth));
