@@ -11,6 +11,7 @@ target_sources(upslope_public INTERFACE FILE_SET HEADERS BASE_DIRS ${PROJECT_SOU
 target_compile_features(upslope_public INTERFACE cxx_std_20)
 target_link_libraries(upslope_public PRIVATE $<BUILD_INTERFACE:upslope>)
 target_link_options(upslope_public PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+set_property(TARGET upslope_public PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 add_dependencies(upslope_public upslope_platforms)
 
 # A wheel has no use for it.
