@@ -12,6 +12,12 @@ target_compile_features(upslope_public INTERFACE cxx_std_20)
 target_link_libraries(upslope_public PRIVATE $<BUILD_INTERFACE:upslope>)
 target_link_options(upslope_public PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_property(TARGET upslope_public PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+# A program that links it must load our libraries' libstdc++, and not the system's older one.
+foreach(folder IN LISTS CMAKE_INSTALL_RPATH)
+  if(EXISTS ${folder}/libstdc++.so.6)
+    target_link_options(upslope_public INTERFACE LINKER:-rpath,${folder})
+  endif()
+endforeach()
 add_dependencies(upslope_public upslope_platforms)
 
 # A wheel has no use for it.
