@@ -138,6 +138,10 @@ std::vector<std::string> models_to_check(const Arguments& arguments) {
   return names;
 }
 
+bool is_left_out(DType dtype, const Arguments& arguments) {
+  return arguments.has("dtype") && arguments.choice("dtype", {"bf16", "fp16", "fp32"}) != format_as(dtype);
+}
+
 void selftest(const Arguments& arguments) {
   if (arguments.has("num_devices") || launched_ranks() > 1) {
     selftest_ranks(arguments);
@@ -157,20 +161,17 @@ void selftest(const Arguments& arguments) {
   const std::array types{DType::f32, DType::bf16, DType::f16};
   for (const DType dtype : types) check.watch([&] { unpack_every_encoding({&device, dtype}); }, false);
   check.watch([&] { attend_to_few_blocks({&device, DType::bf16}); }, false);
-  const auto is_left_out = [&](DType dtype) {
-    return arguments.has("dtype") && arguments.choice("dtype", {"bf16", "fp16", "fp32"}) != format_as(dtype);
-  };
   for (const DType dtype : types) {
     console.say(fmt::format("  training in {}", dtype));
     check_training_ops({&device, dtype}, true, check);
-    if (has_real_ops && !is_left_out(dtype)) check_training_ops({&device, dtype}, false, check);
+    if (has_real_ops && !is_left_out(dtype, arguments)) check_training_ops({&device, dtype}, false, check);
   }
   for (const std::string& name : names) {
     const auto model =
         open_random_model(name, {.layers = 2});  // the first and the last layer have every shape of a stack
     if (!is_small(*model) && arguments.has("quick")) continue;
     for (const DType dtype : types) {
-      if (!is_small(*model) && is_left_out(dtype)) continue;
+      if (!is_small(*model) && is_left_out(dtype, arguments)) continue;
       console.say(fmt::format("  {} in {}", name, dtype));
       run_stages(model, {&device, dtype}, false, check);
       if (is_small(*model)) run_stages(model, {&device, dtype}, true, check);  // reaches the plain ops too

@@ -59,7 +59,7 @@ Tensors rotate_heads_first(const Tensors& in, int64_t pairs) {
   return {turned(in[0]), turned(in[1])};
 }
 
-const Bindings fused_op_bindings([](nb::module_& module) {
+void add_fused_ops(nb::module_& module) {
   module.def("plain_rms_norm", [](float epsilon, float offset) {
     return Function{"rms_norm", [=](const Tensors& in) {
                       return Tensors{rms_norm(in.at(0), norm_gain(in[0], in.at(1), offset), epsilon)};
@@ -94,7 +94,9 @@ const Bindings fused_op_bindings([](nb::module_& module) {
       return Function{label, [=](const Tensors& in) { return Tensors{activate(in.at(0), in.at(1), how)}; }};
     });
   }
-});
+}
+
+const Bindings fused_op_bindings(add_fused_ops);
 
 }  // namespace
 }  // namespace upslope::python
