@@ -162,7 +162,7 @@ def test_long_two_hundred_mixed_requests_from_sixteen_clients(server):
     assert server.anonymous_bytes() < warm + 16 * 2**20
 
 
-def test_jobs_survive_a_restart_and_expire(tmp_path):
+def test_long_jobs_survive_a_restart_and_expire(tmp_path):
     with Server(tmp_path) as first:
         video = first.video(finished := first.order(CLIP))
         running, waiting = first.order(ENDLESS), first.order(CLIP)
@@ -184,7 +184,7 @@ def test_jobs_of_the_first_format_open(tmp_path):
         assert server.job(stored.name)["prompt"] == "a red ball"
 
 
-def test_loras_by_name_on_two_ranks(tmp_path):
+def test_long_loras_by_name_on_two_ranks(tmp_path):
     lora, flags = DATA / "loras/musubi.safetensors", ["--model", DATA / "wan-odd", "--ulysses_degree", "2"]
     with Server(tmp_path, *flags, "--lora_modules", f"style={lora}") as server:
         running = server.order(ENDLESS | {"size": "64x64", "num_frames": 5})
