@@ -46,8 +46,6 @@ class DistributedProgram : public Program {
     EXPECT_TRUE(comes_true([&] { return std::ranges::all_of(ranks, is_gone); }, 10));
     return launcher.finish();
   }
-
-  static fs::path mpirun() { return install_root() / "libexec/upslope/mpirun"; }
 };
 
 std::string after_first_line(const std::string& text) { return text.substr(text.find('\n') + 1); }
@@ -105,13 +103,11 @@ TEST_F(DistributedProgram, LatentsSurviveARankThatDiesInDecoding) {
 
 TEST_F(DistributedProgram, JoinsMpirunAndFailsThereWithOneMessage) {
   if (!fs::exists(mpirun())) GTEST_SKIP() << "there is no mpirun";
-  const Words launcher{
-      mpirun(), "--allow-run-as-root", "--oversubscribe", "-n", "3", "--mca", "pml", "ob1", "--mca", "btl", "self,sm"};
-  const auto passed = Subprocess(launcher + command(selftest({"--json"}))).finish();
+  const auto passed = Subprocess(under_mpirun(3, command(selftest({"--json"})))).finish();
   ASSERT_EQ(passed.status, 0) << passed.errors;
   EXPECT_EQ(Json::parse(passed.output)["ranks"], 3);
 
-  const auto failed = Subprocess(launcher + command(selftest({"--num_devices", "2"}))).finish();
+  const auto failed = Subprocess(under_mpirun(3, command(selftest({"--num_devices", "2"})))).finish();
   EXPECT_EQ(failed.status, 2);
   EXPECT_TRUE(contains_all(failed.errors, {"upslope: error: rank ", "the 3 ranks that were launched"}));
   EXPECT_EQ(failed.errors.find("upslope: "), failed.errors.rfind("upslope: ")) << failed.errors;

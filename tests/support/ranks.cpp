@@ -37,8 +37,6 @@ std::vector<std::string> test_command() {
   return {std::filesystem::read_symlink("/proc/self/exe"), "--gtest_filter=" + test_name(), "--gtest_brief=1"};
 }
 
-std::filesystem::path mpirun() { return install_root() / "libexec/upslope/mpirun"; }
-
 [[noreturn]] void end_process(int status) {
   std::fflush(stdout);
   std::_Exit(status);
@@ -84,6 +82,14 @@ void pose_as_a_host_of_its_own() {
 
 }  // namespace
 
+std::filesystem::path mpirun() { return install_root() / "libexec/upslope/mpirun"; }
+
+std::vector<std::string> under_mpirun(int ranks, std::vector<std::string> command) {
+  command.insert(command.begin(), {mpirun(), "--allow-run-as-root", "--oversubscribe", "-n", std::to_string(ranks),
+                                   "--mca", "pml", "ob1", "--mca", "btl", "self,sm"});
+  return command;
+}
+
 std::string obstacle_to(const Launch& launch) {
   if (!std::filesystem::exists(install_root() / "lib/libupslope_links.so")) return "this build has no MPI";
   if (launch.by_mpirun && !std::filesystem::exists(mpirun())) return "there is no mpirun";
@@ -108,11 +114,7 @@ Subprocess::Outcome outcome_on_ranks(const Launch& launch, const RankBody& body)
   if (!environment(launch_variable).empty()) return {};  // an earlier launch than ours
 
   const Scratch temporary;  // the others end inside the test, and so remove nothing
-  std::vector<std::string> command = test_command();
-  if (launch.by_mpirun) {
-    command.insert(command.begin(), {mpirun(), "--allow-run-as-root", "--oversubscribe", "-n",
-                                     std::to_string(launch.ranks), "--mca", "pml", "ob1", "--mca", "btl", "self,sm"});
-  }
+  std::vector<std::string> command = launch.by_mpirun ? under_mpirun(launch.ranks, test_command()) : test_command();
   command.insert(command.begin(), {"env", "-u", "GTEST_TOTAL_SHARDS", "-u", "GTEST_SHARD_INDEX", "-u", "GTEST_OUTPUT",
                                    fmt::format("{}={}", launch_variable, number), "OMP_WAIT_POLICY=passive",
                                    "TMPDIR=" + temporary.path().string()});

@@ -29,6 +29,9 @@ void on_ranks(const Launch& launch, const RankBody& body);
 /// The same for a job that is meant to fail: it gives the job's status and what it printed, and judges nothing.
 Subprocess::Outcome outcome_on_ranks(const Launch& launch, const RankBody& body);
 
+std::filesystem::path mpirun();
+std::vector<std::string> under_mpirun(int ranks, std::vector<std::string> command);
+
 /// Why `launch` cannot run here; empty where it can.
 std::string obstacle_to(const Launch& launch);
 
