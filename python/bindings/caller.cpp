@@ -208,14 +208,16 @@ auto naming(std::string_view op, const Work& work) {
   }
 }
 
-const Bindings caller_bindings([](nb::module_& module) {
+void bind_caller(nb::module_& module) {
   module.def("compute_on", [](const std::string& name) {
     Device* device = &device_named(name);
     if (device == &device_named("cpu")) device = nullptr;
     const Device* before = std::exchange(device_for_host_tensors, device);
     return before == nullptr ? std::string("cpu") : before->name();
   });
-});
+}
+
+const Bindings caller_bindings(bind_caller);
 
 }  // namespace
 

@@ -73,14 +73,16 @@ nb::object run_experts(nb::handle x, nb::handle prepare, Group* group) {
   return call.out ? nb::none() : caller.result(out);
 }
 
-const Bindings expert_bindings([](nb::module_& module) {
+void bind_experts(nb::module_& module) {
   module.def("dispatch_ffn_combine", run_experts, nb::arg().none(), nb::arg(), nb::arg().none());
   module.def("to_fractal",
              [] { return Function{"format_cast", [](const Tensors& in) { return Tensors{to_fractal(in.at(0))}; }}; });
   module.def("from_fractal", [](int64_t rows, int64_t columns) {
     return Function{"format_cast", [=](const Tensors& in) { return Tensors{from_fractal(in.at(0), rows, columns)}; }};
   });
-});
+}
+
+const Bindings expert_bindings(bind_experts);
 
 }  // namespace
 }  // namespace upslope::python

@@ -135,7 +135,7 @@ class Recorded {
   Tensors saved_on_device_;  // where PyTorch cannot reach them
 };
 
-const Bindings function_bindings([](nb::module_& module) {
+void bind_function(nb::module_& module) {
   nb::class_<Function>(module, "Function").def("__call__", [](const Function& function, const nb::args& inputs) {
     Caller caller(function.name, origin_of_first(function, inputs));
     Tensors tensors = read_all(caller, inputs);
@@ -146,7 +146,9 @@ const Bindings function_bindings([](nb::module_& module) {
       .def(nb::init<Function>())
       .def("forward", &Recorded::forward)
       .def("backward", &Recorded::backward);
-});
+}
+
+const Bindings function_bindings(bind_function);
 
 }  // namespace
 }  // namespace upslope::python

@@ -36,7 +36,7 @@ Generator::Result generate_with(Generator& generator, const FlagList& flags, nb:
   return generator.generate({flags.begin(), flags.end()}, callbacks_of(listener), pixels ? &image : nullptr);
 }
 
-const Bindings generator_bindings([](nb::module_& module) {
+void bind_generator(nb::module_& module) {
   nb::class_<Generator::Result>(module, "Result")
       .def(
           "values",
@@ -55,7 +55,9 @@ const Bindings generator_bindings([](nb::module_& module) {
            })
       .def("generate", generate_with, nb::arg(), nb::arg(), nb::arg().none())
       .def("device", &Generator::device);
-});
+}
+
+const Bindings generator_bindings(bind_generator);
 
 }  // namespace
 }  // namespace upslope::python

@@ -37,7 +37,7 @@ bool each_has_its_own_card(HostGroup& ranks, Platform& platform, const Device& d
   return std::ranges::adjacent_find(cards) == cards.end();
 }
 
-const Bindings group_bindings([](nb::module_& module) {
+void bind_group(nb::module_& module) {
   constexpr auto lasts = nb::rv_policy::reference;
   using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<Group>(module, "Group", "Ranks that compute together. See upslope.world().")
@@ -63,7 +63,9 @@ const Bindings group_bindings([](nb::module_& module) {
                       return Tensors{sum};
                     }};
   });
-});
+}
+
+const Bindings group_bindings(bind_group);
 
 }  // namespace
 

@@ -41,7 +41,7 @@ std::shared_ptr<Inspection> make_inspection(std::vector<std::string> layers, con
   return std::make_shared<Inspection>(std::move(options));
 }
 
-const Bindings inspection_bindings([](nb::module_& module) {
+void bind_inspection(nb::module_& module) {
   nb::class_<Inspection>(module, "Inspection")
       .def(
           "lines",
@@ -56,7 +56,9 @@ const Bindings inspection_bindings([](nb::module_& module) {
       "inspect", [](std::shared_ptr<Inspection> inspection) { opened().set(std::move(inspection)); }, nb::arg().none());
   module.def("name_step", [](int64_t step) { opened().step = step; });
   module.def("name_layer", [](std::string name) { Whereabouts::current().layer = std::move(name); });
-});
+}
+
+const Bindings inspection_bindings(bind_inspection);
 
 }  // namespace
 

@@ -57,14 +57,16 @@ struct NamedLayer {
   std::shared_ptr<const layers::Layer> layer;
 };
 
-const Bindings layer_bindings([](nb::module_& module) {
+void bind_layers(nb::module_& module) {
   nb::class_<NamedLayer>(module, "Layer")
       .def(nb::init<std::string, const std::string&>())
       .def("parameters", &NamedLayer::parameters)
       .def("stateful_paths", [](const NamedLayer& named) { return named.layer->stateful_paths(); })
       .def("function", &NamedLayer::function, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
       .def("export_onnx", &NamedLayer::export_onnx);
-});
+}
+
+const Bindings layer_bindings(bind_layers);
 
 }  // namespace
 }  // namespace upslope::python

@@ -5,7 +5,7 @@
 namespace upslope::python {
 namespace {
 
-const Bindings loss_bindings([](nb::module_& module) {
+void bind_losses(nb::module_& module) {
   module.def("cross_entropy", [](float smoothing, float softcap) {
     return Function{"cross_entropy", [=](const Tensors& in) {
                       const auto [losses, lse] = cross_entropy(in.at(0), in.at(1), {in.at(2), smoothing, softcap});
@@ -31,7 +31,9 @@ const Bindings loss_bindings([](nb::module_& module) {
     return Function{"js_divergence",
                     [=](const Tensors& in) { return Tensors{js_divergence(in.at(0), in.at(1), beta)}; }};
   });
-});
+}
+
+const Bindings loss_bindings(bind_losses);
 
 }  // namespace
 }  // namespace upslope::python

@@ -2,11 +2,12 @@
 
 // Each file here adds one subject to the private module upslope._core, which the package's Python files wrap:
 //
-//   const Bindings norm_bindings([](nb::module_& module) {
+//   void bind_norms(nb::module_& module) {
 //     module.def("rms_norm", [](float epsilon) {
 //       return Function{"rms_norm", [=](const Tensors& in) { return Tensors{rms_norm(in.at(0), in.at(1), epsilon)}; }};
 //     });
-//   });
+//   }
+//   const Bindings norm_bindings(bind_norms);
 //
 //   (y,) = call(_core.rms_norm(1e-6), x, weight)  # upslope.torch._autograd.call, which has gradients
 //
@@ -31,8 +32,7 @@ class Bindings {
  public:
   using Add = void (*)(nb::module_&);
 
-  template <class Lambda>
-  explicit Bindings(Lambda add) noexcept : add_(add), next_(std::exchange(last(), this)) {}
+  explicit Bindings(Add add) noexcept : add_(add), next_(std::exchange(last(), this)) {}
   static void add_all(nb::module_& module);
 
  private:

@@ -37,7 +37,7 @@ nb::object scale_lists(const nb::list& from, const nb::list& to, float scale) {
   return caller.result(taint);
 }
 
-const Bindings optimiser_bindings([](nb::module_& module) {
+void bind_optimisers(nb::module_& module) {
   nb::class_<op::AdamStep>(module, "AdamStep")
       .def(nb::init<float, std::array<double, 2>, float, float, bool, int64_t>());
   nb::class_<SgdStep>(module, "SgdStep").def(nb::init<float, float, float, float, bool, bool, bool>());
@@ -47,7 +47,9 @@ const Bindings optimiser_bindings([](nb::module_& module) {
   module.def("squared_norms", [] {
     return Function{"multi_tensor_l2norm", [](const Tensors& in) { return Tensors{squared_norms(in)}; }};
   });
-});
+}
+
+const Bindings optimiser_bindings(bind_optimisers);
 
 }  // namespace
 }  // namespace upslope::python
