@@ -42,7 +42,8 @@ void export_to_onnx(const Arguments& arguments) {
 Command export_command() {
   return {.name = "export",
           .help = "Write one of the training layers as an ONNX model, with a dynamic batch size and length",
-          .flags = {{"layer", "KIND", "TransformerEngine's name for it, such as LayerNormMLP or TransformerLayer"},
+          .flags = {{"layer", "KIND",
+                     "Its name in TransformerEngine or Liger-Kernel, such as TransformerLayer or LigerRMSNorm"},
                     {"config", "FILE", "A JSON object of its arguments"},
                     {"weights", "FILE", "Its state_dict, or a whole model's: safetensors or .pth"},
                     {"prefix", "TEXT", "What its names begin with there, such as layers.0."},

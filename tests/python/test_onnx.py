@@ -1,5 +1,6 @@
 import json
 import subprocess
+from types import SimpleNamespace
 
 import onnxruntime
 import pytest
@@ -54,6 +55,88 @@ CASES = {
 }
 
 
+GATED = SimpleNamespace(hidden_size=24, intermediate_size=20, hidden_act="silu")
+CLASSES = {"num_classes": 11}
+SHAPED = {"label_smoothing": 0.1, "softcap": 2.0, "lse_square_scale": 0.01}
+
+
+def with_residual(batch, tokens):
+    return {name: torch.randn(batch, tokens, 24) for name in ("hidden_states", "residual")}
+
+
+def modulated(*names):
+    return lambda batch, tokens: (
+        {"hidden_states": torch.randn(batch, tokens, 24)} | {x: torch.randn(batch, 24) for x in names}
+    )
+
+
+def turning(batch, tokens):
+    angles = torch.randn(batch, tokens, 4).repeat(1, 1, 2)
+    return {
+        "q": torch.randn(batch, 4, tokens, 8),
+        "k": torch.randn(batch, 2, tokens, 8),
+        "cos": angles.cos(),
+        "sin": angles.sin(),
+    }
+
+
+def labels(tokens, ignored=-100):
+    return torch.randint(11, (tokens,)).where(torch.arange(tokens) % 3 != 1, ignored)
+
+
+def classified(_, tokens):
+    return {"_input": torch.randn(tokens, 11), "target": labels(tokens)}
+
+
+def projected(_, tokens):
+    return {
+        "lin_weight": torch.randn(11, 6),
+        "_input": torch.randn(tokens, 6),
+        "target": labels(tokens, 5),
+        "bias": torch.randn(11),
+    }
+
+
+def distributions(*names):
+    return lambda _, tokens: {name: torch.randn(tokens, 11).log_softmax(1) for name in names}
+
+
+LIGER_CASES = {
+    "RMSNorm": (lambda: up.liger.RMSNorm(24, offset=1.0), rows, {}),
+    "unweighted": (lambda: up.liger.RMSNorm(24, elementwise_affine=False), rows, {}),
+    "FusedAddRMSNorm": (lambda: up.FusedAddRMSNorm(24), with_residual, {}),
+    "ModulatedRMSNorm": (lambda: up.ModulatedRMSNorm(24), modulated("scale", "shift"), {}),
+    "unshifted": (lambda: up.ModulatedRMSNorm(24), modulated("scale"), {"shift": False}),
+    "LayerNorm": (lambda: up.liger.LayerNorm(24, eps=0.1), rows, {}),
+    "GroupNorm": (lambda: up.GroupNorm(12, 3), lambda batch, tokens: {"input": torch.randn(batch, 12, tokens)}, {}),
+    "rotary": (lambda: up.rotary_pos_emb, turning, {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}),
+    "SwiGLUMLP": (lambda: up.SwiGLUMLP(GATED), rows, {}),
+    "GEGLUMLP": (lambda: up.GEGLUMLP(GATED), rows, {}),
+    "CrossEntropyLoss": (lambda: up.CrossEntropyLoss(torch.rand(11), **SHAPED), classified, CLASSES),
+    "summed": (lambda: up.CrossEntropyLoss(reduction="sum"), classified, CLASSES),
+    "by_token": (lambda: up.CrossEntropyLoss(reduction="none", **SHAPED), classified, CLASSES),
+    "FusedLinear": (
+        lambda: up.FusedLinearCrossEntropyLoss(ignore_index=5),
+        projected,
+        CLASSES | {"hidden_size": 6, "bias": True},
+    ),
+    **{
+        f"KL_{how}": (
+            lambda how=how: up.KLDIVLoss(reduction=how, log_target=True),
+            distributions("y_pred", "y_true"),
+            CLASSES,
+        )
+        for how in ("mean", "batchmean", "sum", "none")
+    },
+    "JSD": (lambda: up.JSD(0.3), distributions("log_q", "log_p"), CLASSES),
+    "labelled": (
+        up.JSD,
+        lambda _, tokens: distributions("log_q", "log_p")(_, tokens) | {"shift_labels": labels(tokens)},
+        CLASSES | {"shift_labels": True},
+    ),
+}
+
+
 def expect_the_same(module, path, inputs_of):
     session = onnxruntime.InferenceSession(path)
     for sizes in ((1, 1), (3, 7), (2, 33)):
@@ -70,6 +153,15 @@ def test_onnx_runtime_reproduces(tmp_path, case):
     make, inputs_of = CASES[case]
     module = stirred(make()).eval()
     up.export_onnx(module, tmp_path / "layer.onnx")
+    expect_the_same(module, tmp_path / "layer.onnx", inputs_of)
+
+
+@pytest.mark.parametrize("case", LIGER_CASES)
+def test_onnx_runtime_reproduces_ligers(tmp_path, case):
+    torch.manual_seed(0)
+    make, inputs_of, options = LIGER_CASES[case]
+    module = make() if case == "rotary" else stirred(make())
+    up.export_onnx(module, tmp_path / "layer.onnx", **options)
     expect_the_same(module, tmp_path / "layer.onnx", inputs_of)
 
 
@@ -103,6 +195,19 @@ def test_the_program_exports(tmp_path):
     expect_the_same(model[0], tmp_path / "output.onnx", states)
 
 
+def test_the_program_exports_ligers(tmp_path):
+    module = stirred(up.SwiGLUMLP(GATED))
+    save_file(module.state_dict(), tmp_path / "weights.safetensors")
+    (tmp_path / "config.json").write_text('{"hidden_size": 24, "intermediate_size": 20}')
+    flags = ["--layer", "LigerSwiGLUMLP", "--config", "config.json", "--weights", "weights.safetensors"]
+    subprocess.run([PROGRAM, "export", *flags], cwd=tmp_path, check=True)
+    expect_the_same(module, tmp_path / "output.onnx", rows)
+
+
 def test_what_has_no_form_is_named(tmp_path):
     with pytest.raises(ValueError, match="thd"):
         up.export_onnx(up.DotProductAttention(4, 8, qkv_format="thd"), tmp_path / "layer.onnx")
+    with pytest.raises(ValueError, match="num_classes"):
+        up.export_onnx(up.JSD(), tmp_path / "layer.onnx")
+    with pytest.raises(ValueError, match="return_z_loss"):
+        up.export_onnx(up.CrossEntropyLoss(return_z_loss=True), tmp_path / "layer.onnx", **CLASSES)

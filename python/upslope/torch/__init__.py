@@ -2,6 +2,7 @@
 
 from upslope.torch import liger
 from upslope.torch._context import generate_positional_ids_for_cp, get_batch_on_this_cp_rank, pad_thd_sequences_for_cp
+from upslope.torch._export import export_onnx
 from upslope.torch._fused import (
     GEGLUMLP,
     FusedAddRMSNorm,
@@ -13,7 +14,6 @@ from upslope.torch._fused import (
     swiglu,
 )
 from upslope.torch._inspection import Inspection
-from upslope.torch._layer import export_onnx
 from upslope.torch._losses import JSD, CrossEntropyLoss, CrossEntropyOutput, FusedLinearCrossEntropyLoss, KLDIVLoss
 from upslope.torch._modules import (
     DotProductAttention,

@@ -39,7 +39,7 @@ class _RMSNorm(nn.Module):
     ) -> None:
         super().__init__()
         self.weight = _gain(hidden_size, init_fn) if elementwise_affine else None
-        self.variance_epsilon, self.offset = eps, offset
+        self.hidden_size, self.variance_epsilon, self.offset = hidden_size, eps, offset
 
 
 class RMSNorm(_RMSNorm):

@@ -1,7 +1,6 @@
 """What TransformerEngine's modules share. Their maths, options and parameter names are in src/upslope/layers."""
 
 import json
-import os
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any
@@ -150,15 +149,3 @@ class Layer(nn.Module):
         for path in self._layer().stateful_paths():
             state_dict.pop(f"{prefix}{path}_extra_state", None)
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
-
-
-def export_onnx(module: Layer, path: str | os.PathLike[str], **call_options: object) -> None:
-    """Writes the module's forward pass, with a dynamic batch size and length, in the type of its parameters.
-
-    `call_options` are such as `attn_mask_type`, or `rotary_channels` for a rotary embedding.
-    """
-    if not isinstance(module, Layer):
-        raise TypeError(f"export_onnx takes one of TransformerEngine's modules from here, not {type(module).__name__}")
-    parameters = {name: module._tensor(name).detach() for name in module._names}
-    like = next(iter(parameters.values()), torch.empty(0))
-    module._layer(**call_options).export_onnx(parameters, like, path)

@@ -1,6 +1,6 @@
 #pragma once
 
-// TransformerEngine's layers, under its names for them, their options and their parameters. A layer holds no tensors,
+// TransformerEngine's layers and Liger-Kernel's, under their names, options and parameters. A layer holds no tensors,
 // and is forward code alone: a Tape gives its gradients.
 
 #include <map>
@@ -51,6 +51,7 @@ struct Input {
     table,    // floating, of any type
     mask,     // u8; 1 hides
     offsets,  // int32
+    classes,  // int32
   };
   std::string name;
   Shape shape;
@@ -79,18 +80,17 @@ class Layer {
   /// What the options call for, at these sizes. A layer with no attention lists [batch, tokens, width], and takes any
   /// leading axes.
   virtual std::vector<Input> inputs(const Extents& extents) const = 0;
-  /// "output", and then "bias" and "layernorm_output" where the options ask for them.
+  /// "output", and then such as "bias" and "layernorm_output" where the options ask for them.
   virtual std::vector<std::string> outputs() const = 0;
 
   /// Gives the outputs in their order. The bias of a layer that has none is absent.
   virtual std::vector<Tensor> run(const Tensors& tensors, const Pass& pass = {}) const = 0;
 };
 
-/// Linear, LayerNorm, RMSNorm, LayerNormLinear, LayerNormMLP, DotProductAttention, MultiheadAttention,
-/// TransformerLayer and ScaledSoftmax.
+/// Such as TransformerLayer and LigerRMSNorm.
 std::vector<std::string_view> layer_kinds();
 
-/// `options` are the arguments of TransformerEngine's constructor, and those of its `forward` that are no tensors, as
+/// `options` are the arguments of the module's constructor, and those of its `forward` that are no tensors, as
 /// docs/layers.md lists them. One that is wrong, unknown or not served is an InputError that names it.
 std::unique_ptr<Layer> make_layer(std::string_view kind, const Config& options);
 

@@ -89,6 +89,12 @@ Shape Arguments::sizes(const std::string& key, size_t most) {
   return shape;
 }
 
+int64_t Arguments::integer(const std::string& key, int64_t otherwise) {
+  if (!has(key)) return otherwise;
+  require(is_whole_from(at(key), -largest_option), key, fmt::format("a whole number within {} of 0", largest_option));
+  return at(key).get<int64_t>();
+}
+
 float Arguments::number(const std::string& key, double otherwise) {
   if (!has(key)) return static_cast<float>(otherwise);
   require(at(key).is_number() && at(key).get<double>() >= 0 && at(key).get<double>() < 1e30, key, "a number from 0 up");

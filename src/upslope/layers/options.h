@@ -1,6 +1,6 @@
 #pragma once
 
-// TransformerEngine's arguments, read into the options of the parts.
+// A module's arguments, read into the options of the parts.
 
 #include <nlohmann/json_fwd.hpp>
 
@@ -21,6 +21,8 @@ class Arguments {
   int64_t size(const std::string& key, std::optional<int64_t> otherwise = {});
   /// One such number, or a list of at most `most`.
   Shape sizes(const std::string& key, size_t most);
+  /// Of either sign.
+  int64_t integer(const std::string& key, int64_t otherwise);
   float number(const std::string& key, double otherwise);
   /// From 0 up to, and without, 1.
   float rate(const std::string& key, double otherwise);

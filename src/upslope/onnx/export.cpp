@@ -30,6 +30,13 @@ layers::Extents stand_ins(const layers::Layer& layer, int64_t spacing) {
   return {next(), next(), next()};
 }
 
+DType type_of(layers::Input::Kind kind, DType of_values) {
+  using enum layers::Input::Kind;
+  if (kind == mask) return DType::u8;
+  if (kind == classes) return DType::i32;
+  return kind == table ? DType::f32 : of_values;
+}
+
 /// Its parameters have no bytes.
 Graph traced(const layers::Layer& layer, DType dtype, const layers::Extents& extents) {
   Trace trace;
@@ -45,11 +52,9 @@ Graph traced(const layers::Layer& layer, DType dtype, const layers::Extents& ext
   }
   layers::Tensors tensors;
   for (const layers::Input& input : inputs) {
-    using Kind = layers::Input::Kind;
-    require_input(input.kind != Kind::offsets,
+    require_input(input.kind != layers::Input::Kind::offsets,
                   "packed sequences, in the thd format, cannot be exported. Use bshd or sbhd");
-    const DType floating = input.kind == Kind::table ? DType::f32 : dtype;
-    tensors[input.name] = trace.add_input(input.name, {input.shape, input.kind == Kind::mask ? DType::u8 : floating});
+    tensors[input.name] = trace.add_input(input.name, {input.shape, type_of(input.kind, dtype)});
   }
   for (const layers::Parameter& parameter : layer.parameters()) {
     require_input(parameter.sharded_axis < 0,

@@ -72,9 +72,12 @@ void Trace::Uploads::download(void* /*to*/, const void* /*from*/, size_t /*bytes
 
 Tensor Trace::add_input(const std::string& name, const Spec& spec) {
   Tensor x(spec, *this);
-  const bool is_mask = spec.dtype == DType::u8;
-  graph_.inputs.push_back(port(name, is_mask ? Element::boolean : element_of(spec.dtype), spec.shape));
-  write(x, is_mask ? cast(name, element_of(spec.dtype)) : name);
+  const Element inside = element_of(spec.dtype);
+  Element outside = inside;
+  if (spec.dtype == DType::u8) outside = Element::boolean;
+  if (spec.dtype == DType::i32) outside = Element::i64;
+  graph_.inputs.push_back(port(name, outside, spec.shape));
+  write(x, outside == inside ? name : cast(name, inside));
   return x;
 }
 

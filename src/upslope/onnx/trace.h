@@ -13,7 +13,7 @@ class Trace final : public Device, public Builder {
  public:
   Trace();
 
-  /// One of u8 is a mask, and boolean in the model.
+  /// In the model, one of u8 is boolean and one of int32 is int64, as PyTorch has masks and classes.
   Tensor add_input(const std::string& name, const Spec& spec);
   /// Its constant has no bytes.
   Tensor add_weight(const std::string& name, const Spec& spec);

@@ -88,6 +88,20 @@ void layer_norm(const op::LayerNorm& op, const Tensor& x, const Tensor& weight, 
   t.write(y, t.cast(normed, DType::f32, y.dtype()));
 }
 
+bool group_norm(const op::GroupNorm& op, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& y) {
+  if (op.activation != Activation::none) return false;
+  Trace& t = trace_of(y);
+  const auto mean = [&](const Value& of) { return t.node("ReduceMean", {of, t.integers({1, 3})}); };
+  const Tensor by_group = x.unflatten(2, {op.groups, -1});
+  const Value wide = t.read(by_group, DType::f32);
+  const Value centred = t.node("Sub", {wide, mean(wide)});
+  const Value deviation =
+      t.node("Sqrt", {t.node("Add", {mean(t.node("Mul", {centred, centred})), t.real(op.epsilon)})});
+  const Value normed = t.reshape(t.node("Div", {centred, deviation}), by_group.shape(), x.shape());
+  t.write(y, t.cast(t.node("Add", {t.node("Mul", {normed, t.read(weight)}), t.read(bias)}), DType::f32, y.dtype()));
+  return true;
+}
+
 void rotate(const op::Rotate& op, const Tensor& x, const Tensor& cosines, const Tensor& sines, const Tensor& y) {
   Trace& t = trace_of(y);
   const int64_t width = 2 * cosines.size(2);
@@ -160,7 +174,7 @@ const KernelTable& translations() {
     KernelTable made;
     const auto add = [&](auto... kernels) { (made.add(kernels, KernelTable::Outputs::any_strides), ...); };
     add(copy, fill, unary, binary, reduce, gather, matmul);
-    add(linear, layer_norm, rotate, masked_softmax, masked_attention);
+    add(linear, layer_norm, group_norm, rotate, masked_softmax, masked_attention);
     return made;
   }();
   return table;

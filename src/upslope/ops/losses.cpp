@@ -54,13 +54,7 @@ static Specs<2> infer(const CrossEntropy& op, const Tensor& logits, const Tensor
 
 static std::array<Tensor, 2> compose(const CrossEntropy& op, const Tensor& logits, const Tensor& targets,
                                      const Tensor& weights) {
-  const WeighedTargets wanted(targets, logits.size(1), weights, op.smoothing);
-  const Tensor z = capped_logits(logits, op.softcap);
-  const Tensor largest = row_max(z);
-  const Tensor shifted = clamp(z - largest, -FLT_MAX, 0);  // a class that is masked by -inf must add 0, not NaN
-  const Tensor log_sum = log(row_sum(exp(shifted)));
-  return {row_sum(wanted.shares * (log_sum - shifted)).select(1, 0),
-          (wanted.counts * (largest + log_sum)).select(1, 0)};
+  return composed_cross_entropy(logits, targets, {weights, op.smoothing, op.softcap});
 }
 
 static uint32_t saved(Saves<CrossEntropy> /*op*/) { return 0b10'111; }
@@ -99,6 +93,17 @@ static Tensor compose(const CrossEntropyBackward& op, const Tensor& dlosses, con
 
 std::array<Tensor, 2> cross_entropy(const Tensor& logits, const Tensor& targets, const CrossEntropyOptions& options) {
   return dispatch(op::CrossEntropy{options.smoothing, options.softcap}, logits, targets, options.class_weights);
+}
+
+std::array<Tensor, 2> composed_cross_entropy(const Tensor& logits, const Tensor& targets,
+                                             const CrossEntropyOptions& options) {
+  const WeighedTargets wanted(targets, logits.size(1), options.class_weights, options.smoothing);
+  const Tensor z = capped_logits(logits, options.softcap);
+  const Tensor largest = row_max(z);
+  const Tensor shifted = clamp(z - largest, -FLT_MAX, 0);  // a class that is masked by -inf must add 0, not NaN
+  const Tensor log_sum = log(row_sum(exp(shifted)));
+  return {row_sum(wanted.shares * (log_sum - shifted)).select(1, 0),
+          (wanted.counts * (largest + log_sum)).select(1, 0)};
 }
 
 Tensor cross_entropy_backward(const Tensor& dlosses, const Tensor& dlse, const Tensor& logits, const Tensor& targets,

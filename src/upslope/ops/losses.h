@@ -19,6 +19,10 @@ struct CrossEntropyOptions {
 std::array<Tensor, 2> cross_entropy(const Tensor& logits, const Tensor& targets,
                                     const CrossEntropyOptions& options = {});
 
+/// The same in plain ops and unchecked, for targets that are worked out in fp32.
+std::array<Tensor, 2> composed_cross_entropy(const Tensor& logits, const Tensor& targets,
+                                             const CrossEntropyOptions& options);
+
 /// The gradient of the logits. `dlse` may be absent, and `into` may be the logits.
 Tensor cross_entropy_backward(const Tensor& dlosses, const Tensor& dlse, const Tensor& logits, const Tensor& targets,
                               const Tensor& lse, const CrossEntropyOptions& options, const Tensor& into = {});

@@ -1,0 +1,26 @@
+#pragma once
+
+// Norms and the rotary embedding in Liger-Kernel's shapes. Weights come in any floating type.
+
+#include <array>
+
+#include "upslope/core/tensor.h"
+
+namespace upslope::layers {
+
+/// offset + weight in fp32, or ones where there is no weight.
+Tensor norm_gain(const Tensor& x, const Tensor& weight, float offset);
+
+/// Each row of the scale and the shift serves a run of the rows of x. The weight and the shift may be absent.
+Tensor modulated_rms_norm(const Tensor& x, const Tensor& weight, const Tensor& scale, const Tensor& shift,
+                          float epsilon, float offset);
+
+/// x is [batch, channels, ...].
+Tensor channels_first_group_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t groups,
+                                 float epsilon);
+
+/// q and k are [batch, heads, tokens, dim], and the tables [batch or 1, tokens, pairs or more].
+std::array<Tensor, 2> rotate_heads_first(const Tensor& q, const Tensor& k, const Tensor& cosines, const Tensor& sines,
+                                         int64_t pairs);
+
+}  // namespace upslope::layers
