@@ -1,6 +1,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <set>
 
 #include "command.h"
 #include "console.h"
@@ -89,8 +90,16 @@ void attend_to_few_blocks(Placement placement) {
 std::string verdict(const CrossCheck::Row& row) {
   const std::string what =
       row.failure.empty() ? fmt::format("error {:.2g} is over {:.2g}", row.error, row.bound) : row.failure;
-  return fmt::format("{}({}): {}.{}", row.op, row.arguments, what,
-                     row.can_be_composed ? fmt::format(" UPSLOPE_COMPOSE={} switches this kernel off.", row.op) : "");
+  return fmt::format("{}({}): {}.", row.op, row.arguments, what);
+}
+
+/// One setting for all, as several ops may share a faulty kernel.
+std::string remedy(const std::vector<CrossCheck::Row>& rows) {
+  std::set<std::string> ops;
+  for (const CrossCheck::Row& row : rows) {
+    if (!row.passed() && row.can_be_composed) ops.emplace(row.op);
+  }
+  return ops.empty() ? "" : fmt::format(". UPSLOPE_COMPOSE={} switches those kernels off", fmt::join(ops, ","));
 }
 
 /// A line for each op and type. The JSON has each call.
@@ -190,7 +199,7 @@ void selftest(const Arguments& arguments) {
   } else {
     print_table(check.rows());
   }
-  require<Error>(failures == 0, "{} of {} checks failed", failures, calls.size());
+  require<Error>(failures == 0, "{} of {} checks failed{}", failures, calls.size(), remedy(check.rows()));
   console.say(fmt::format("All {} checks passed", calls.size()));
 }
 

@@ -89,9 +89,9 @@ TEST_F(EmulatedAscend, SelftestNamesABadKernelAndItsSwitch) {
   const Words broken{home(), "CANN_EMULATOR_WRONG=aclnnRotaryPositionEmbedding", "CANN_EMULATOR_EXACT_CONVOLUTION=1"};
   const auto outcome = run(selftest, broken);
   EXPECT_EQ(outcome.status, 1);
-  EXPECT_TRUE(contains_all(outcome.errors, {"UPSLOPE_COMPOSE=qk_norm_rotate"}));
-  EXPECT_EQ(outcome.errors.find("UPSLOPE_COMPOSE=attention"), std::string::npos);
-  EXPECT_EQ(run(selftest, broken + Words{"UPSLOPE_COMPOSE=qk_norm_rotate"}).status, 0);
+  const std::string remedy = "UPSLOPE_COMPOSE=qk_norm_rotate,rotate";
+  EXPECT_TRUE(contains_all(outcome.errors, {remedy + " switches"}));
+  EXPECT_EQ(run(selftest, broken + Words{remedy}).status, 0);
 }
 
 class EmulatedAscendRealShapes : public EmulatedAscend {
