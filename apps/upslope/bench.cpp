@@ -6,11 +6,11 @@
 #include "degree_flags.h"
 #include "model_flags.h"
 #include "ranks.h"
+#include "report.h"
 #include "sample_inputs.h"
 #include "training_flags.h"
 #include "upslope/core/error.h"
 #include "upslope/core/profiler.h"
-#include "upslope/io/json.h"
 #include "upslope/models/registry.h"
 #include "upslope/pipelines/noise.h"
 #include "upslope/pipelines/shortcut_flags.h"
@@ -224,7 +224,7 @@ void bench(const Arguments& arguments) {
     placement.device->pool().trim();
     if (reports && !arguments.has("json")) print_stage(stage, json["stages"][stage]);
   }
-  if (reports && arguments.has("json")) fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
+  if (reports && arguments.has("json")) print_report(json);
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 #include "command.h"
 #include "console.h"
+#include "report.h"
 #include "upslope/core/error.h"
 #include "upslope/core/platform.h"
-#include "upslope/io/json.h"
 
 namespace upslope::cli {
 namespace {
@@ -30,8 +30,11 @@ void devices(const Arguments& arguments) {
       unavailable[name] = error.what();
     }
   }
-  fmt::print("{}",
-             arguments.has("json") ? Json{{"devices", found}, {"unavailable", unavailable}}.dump() + "\n" : table);
+  if (arguments.has("json")) {
+    print_report({{"devices", found}, {"unavailable", unavailable}});
+  } else {
+    fmt::print("{}", table);
+  }
 }
 
 }  // namespace

@@ -8,8 +8,8 @@
 #include "degree_flags.h"
 #include "model_flags.h"
 #include "ranks.h"
+#include "report.h"
 #include "upslope/core/error.h"
-#include "upslope/io/json.h"
 #include "upslope/models/registry.h"
 #include "upslope/pipelines/job.h"
 #include "upslope/pipelines/sampling_flags.h"
@@ -137,7 +137,7 @@ void generate(const Arguments& arguments) {
   if (!arguments.has("json")) return;
   Json json = summary(arguments, plan, place, report);
   json["seconds"]["total"] = clock.seconds();
-  fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
+  print_report(json);
 }
 
 }  // namespace

@@ -2,8 +2,8 @@
 
 #include "degree_flags.h"
 #include "model_flags.h"
+#include "report.h"
 #include "upslope/core/error.h"
-#include "upslope/io/json.h"
 #include "upslope/models/registry.h"
 
 namespace upslope::cli {
@@ -64,7 +64,7 @@ void plan(const Arguments& arguments) {
                               {"step_bytes_sent", cost.step_bytes_sent},
                               {"memory_bytes", cost.memory_bytes}});
   }
-  fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
+  print_report(json);
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 #include "upslope/train/data/preprocess.h"
 
 #include "model_flags.h"
+#include "report.h"
 #include "training_flags.h"
-#include "upslope/io/json.h"
 #include "upslope/models/trainable.h"
 
 namespace upslope::cli {
@@ -43,7 +43,7 @@ void run_preprocess(const Arguments& arguments) {
                   {"clips", made.clips},
                   {"skipped", made.skipped},
                   {"seconds", {{"total", clock.seconds()}}}};
-  fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
+  print_report(json);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include "command.h"
 #include "console.h"
+#include "report.h"
 #include "sample_inputs.h"
 #include "selftest_experts.h"
 #include "selftest_ranks.h"
@@ -13,7 +14,6 @@
 #include "upslope/core/copy.h"
 #include "upslope/core/cross_check.h"
 #include "upslope/core/platform.h"
-#include "upslope/io/json.h"
 #include "upslope/models/registry.h"
 #include "upslope/nn/matrix.h"
 #include "upslope/ops/quantized.h"
@@ -189,18 +189,16 @@ void selftest(const Arguments& arguments) {
 
   const Json calls = listed(check.rows(), console);
   const auto failures = std::ranges::count(check.rows(), false, &CrossCheck::Row::passed);
+  if (!arguments.has("json")) print_table(check.rows());
+  if (failures == 0) console.say(fmt::format("All {} checks passed", calls.size()));
   if (arguments.has("json")) {
-    const Json report{{"upslope", UPSLOPE_VERSION},
-                      {"device", device.name()},
-                      {"hardware", device.traits().description},
-                      {"passed", failures == 0},
-                      {"calls", calls}};
-    fmt::print("{}\n", report.dump(-1, ' ', false, Json::error_handler_t::replace));
-  } else {
-    print_table(check.rows());
+    print_report({{"upslope", UPSLOPE_VERSION},
+                  {"device", device.name()},
+                  {"hardware", device.traits().description},
+                  {"passed", failures == 0},
+                  {"calls", calls}});
   }
   require<Error>(failures == 0, "{} of {} checks failed{}", failures, calls.size(), remedy(check.rows()));
-  console.say(fmt::format("All {} checks passed", calls.size()));
 }
 
 }  // namespace

@@ -4,10 +4,10 @@
 #include <functional>
 
 #include "console.h"
+#include "report.h"
 #include "upslope/core/build_id.h"
 #include "upslope/core/copy.h"
 #include "upslope/core/error.h"
-#include "upslope/io/json.h"
 
 namespace upslope::cli {
 namespace {
@@ -174,14 +174,11 @@ void selftest_ranks(const Arguments& arguments) {
   check_group(*ranks.world->split(ranks.world->rank() % 2), device, 100);
   ranks.world->barrier();  // a rank that saw a wrong value never gets here
   if (ranks.world->rank() != 0) return;
-  if (arguments.has("json")) {
-    const Json report{
-        {"upslope", UPSLOPE_VERSION}, {"device", device.name()}, {"ranks", count}, {"passed", true}, {"calls", rows}};
-    fmt::print("{}\n", report.dump());
-  } else {
-    print_rows(rows);
-  }
+  if (!arguments.has("json")) print_rows(rows);
   console.say("Every collective is right, among all ranks and in sub-groups");
+  if (!arguments.has("json")) return;
+  print_report(
+      {{"upslope", UPSLOPE_VERSION}, {"device", device.name()}, {"ranks", count}, {"passed", true}, {"calls", rows}});
 }
 
 }  // namespace upslope::cli

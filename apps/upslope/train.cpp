@@ -6,9 +6,9 @@
 #include "degree_flags.h"
 #include "model_flags.h"
 #include "ranks.h"
+#include "report.h"
 #include "training_flags.h"
 #include "upslope/core/interrupt.h"
-#include "upslope/io/json.h"
 #include "upslope/parallel/host_values.h"
 #include "upslope/pipelines/job.h"
 #include "upslope/train/data/preprocess.h"
@@ -173,7 +173,7 @@ void run_training(const Arguments& arguments) {
                {"steps", trainer.position().steps},
                {"peak_memory_bytes", peak},
                {"seconds", {{"total", clock.seconds()}}}});
-  fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
+  print_report(json);
 }
 
 void train_or_advise(const Arguments& arguments) {

@@ -101,10 +101,20 @@ TEST_F(DistributedProgram, LatentsSurviveARankThatDiesInDecoding) {
   EXPECT_TRUE(here_.names()[0].ends_with(".latents.safetensors"));
 }
 
+// Otherwise mpirun may move the report's first part to standard error.
+TEST_F(DistributedProgram, NothingIsSaidAfterTheReport) {
+  for (const Words& job : {selftest({"--num_devices", "2"}), quick({"--prompt", "x", "--use_cfg_parallel"})}) {
+    const std::string both = Subprocess(Words{"sh", "-c", R"("$@" --json 2>&1)", "sh"} + command(job)).finish().output;
+    ASSERT_NE(both.find("\n{"), std::string::npos) << both;
+    EXPECT_TRUE(Json::accept(both.substr(both.find("\n{")))) << both;
+  }
+}
+
 TEST_F(DistributedProgram, JoinsMpirunAndFailsThereWithOneMessage) {
   if (!fs::exists(mpirun())) GTEST_SKIP() << "there is no mpirun";
   const auto passed = Subprocess(under_mpirun(3, command(selftest({"--json"})))).finish();
   ASSERT_EQ(passed.status, 0) << passed.errors;
+  ASSERT_TRUE(Json::accept(passed.output)) << passed.output << passed.errors;
   EXPECT_EQ(Json::parse(passed.output)["ranks"], 3);
 
   const auto failed = Subprocess(under_mpirun(3, command(selftest({"--num_devices", "2"})))).finish();

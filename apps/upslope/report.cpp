@@ -1,0 +1,34 @@
+#include "report.h"
+
+#include <fmt/format.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <thread>
+
+#include "upslope/core/environment.h"
+#include "upslope/core/error.h"
+#include "upslope/core/stopwatch.h"
+
+namespace upslope::cli {
+namespace {
+
+/// Notes that are still in the pipe could reach mpirun in the middle of the report.
+void wait_until_notes_are_read() {
+  constexpr double patience = 2;  // seconds: a wrapper script may read only at the end
+  for (const Stopwatch clock; clock.seconds() < patience; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+    int unread = 0;
+    if (ioctl(STDERR_FILENO, FIONREAD, &unread) != 0 || unread == 0) return;
+  }
+}
+
+}  // namespace
+
+void print_report(const Json& report) {
+  if (!environment("PRTE_LAUNCHED").empty()) wait_until_notes_are_read();  // mpirun sets it
+  fmt::print("{}\n", report.dump(-1, ' ', false, Json::error_handler_t::replace));
+  require<Error>(std::fflush(stdout) == 0, "the standard output cannot be written");
+}
+
+}  // namespace upslope::cli

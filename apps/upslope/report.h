@@ -1,0 +1,11 @@
+#pragma once
+
+#include "upslope/io/json.h"
+
+namespace upslope::cli {
+
+/// The result of --json, as one line of standard output. Say nothing on standard error after it: mpirun moves the part
+/// of a line that it has read so far to whichever stream it hears from next.
+void print_report(const Json& report);
+
+}  // namespace upslope::cli
