@@ -136,6 +136,22 @@ Json listed(const std::vector<CrossCheck::Row>& rows, Console& console) {
   return calls;
 }
 
+void conclude(const std::vector<CrossCheck::Row>& rows, const Device& device, const Arguments& arguments,
+              Console& console) {
+  const Json calls = listed(rows, console);
+  const auto failures = std::ranges::count(rows, false, &CrossCheck::Row::passed);
+  if (!arguments.has("json")) print_table(rows);
+  if (failures == 0) console.say(fmt::format("All {} checks passed", calls.size()));
+  if (arguments.has("json")) {
+    print_report({{"upslope", UPSLOPE_VERSION},
+                  {"device", device.name()},
+                  {"hardware", device.traits().description},
+                  {"passed", failures == 0},
+                  {"calls", calls}});
+  }
+  require<Error>(failures == 0, "{} of {} checks failed{}", failures, calls.size(), remedy(rows));
+}
+
 /// The small ones first.
 std::vector<std::string> models_to_check(const Arguments& arguments) {
   std::vector<std::string> names = arguments.has("model") ? arguments.list("model") : random_model_names();
@@ -186,19 +202,7 @@ void selftest(const Arguments& arguments) {
       if (is_small(*model)) run_stages(model, {&device, dtype}, true, check);  // reaches the plain ops too
     }
   }
-
-  const Json calls = listed(check.rows(), console);
-  const auto failures = std::ranges::count(check.rows(), false, &CrossCheck::Row::passed);
-  if (!arguments.has("json")) print_table(check.rows());
-  if (failures == 0) console.say(fmt::format("All {} checks passed", calls.size()));
-  if (arguments.has("json")) {
-    print_report({{"upslope", UPSLOPE_VERSION},
-                  {"device", device.name()},
-                  {"hardware", device.traits().description},
-                  {"passed", failures == 0},
-                  {"calls", calls}});
-  }
-  require<Error>(failures == 0, "{} of {} checks failed{}", failures, calls.size(), remedy(check.rows()));
+  conclude(check.rows(), device, arguments, console);
 }
 
 }  // namespace
