@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <csignal>
-#include <cstdio>
 
 #include "command.h"
 #include "ranks.h"
+#include "report.h"
 #include "upslope/core/build_id.h"
 #include "upslope/core/interrupt.h"
 #include "xdit_flags.h"
@@ -122,7 +122,7 @@ void run(std::span<char*> words) {
   const Arguments arguments = arguments_of(parser, command);
   enter_job(command, arguments);
   command.run(arguments);
-  require<Error>(std::fflush(stdout) == 0, "the standard output cannot be written");
+  flush_output();
   leave_job();
 }
 

@@ -28,7 +28,9 @@ void wait_until_notes_are_read() {
 void print_report(const Json& report) {
   if (!environment("PRTE_LAUNCHED").empty()) wait_until_notes_are_read();  // mpirun sets it
   fmt::print("{}\n", report.dump(-1, ' ', false, Json::error_handler_t::replace));
-  require<Error>(std::fflush(stdout) == 0, "the standard output cannot be written");
+  flush_output();
 }
+
+void flush_output() { require<Error>(std::fflush(stdout) == 0, "the standard output cannot be written"); }
 
 }  // namespace upslope::cli

@@ -8,4 +8,7 @@ namespace upslope::cli {
 /// of a line that it has read so far to whichever stream it hears from next.
 void print_report(const Json& report);
 
+/// Throws where standard output is full or closed.
+void flush_output();
+
 }  // namespace upslope::cli
