@@ -49,7 +49,8 @@ class Ring {
   /// The dynamic shared memory for `count` rings, with room to align the first.
   static constexpr uint32_t room_for(int count) { return (count * bytes) + swizzle_period; }
 
-  __device__ explicit Ring(int index) : address_(shared_start() + (index * bytes)) {
+  /// The shuffle keeps the compiler from working the address out again in every turn, from a slow special register.
+  __device__ explicit Ring(int index) : address_(__shfl_sync(whole_warp, shared_start(), 0) + (index * bytes)) {
     for (int stage = 0; threadIdx.x == 0 && stage < Stages; ++stage) {
       filled(stage).initialise(1);
       drained(stage).initialise(Blocks * Warpgroups * warpgroup_warps);
