@@ -21,7 +21,7 @@ void quantize(const op::Quantize& /*op*/, const Tensor& x, const Tensor& values,
 
 void quantized_linear(const op::QuantizedLinear& op, const Tensor& x, const Tensor& x_scales, const Tensor& weight,
                       const Tensor& weight_scales, const Tensor& bias, const Tensor& gate, const Tensor& residual,
-                      const Tensor& y) {
+                      const Tensor& /*y_scales*/, const Tensor& y) {
   const auto as_vector = [](const Tensor& scales) { return contiguous(scales).flatten(0, -1); };
   const Tensor offsets = contiguous(bias && bias.dtype() != y.dtype() ? cast(bias, DType::f32) : bias);
   with_epilogue(op.activation, gate, residual, y, [&](const Tensor& product) {

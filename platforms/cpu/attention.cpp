@@ -211,9 +211,9 @@ void attend(const op::Attention& op, const Tensor& q, const Tensor& k, const Ten
 
 // Always in fp32.
 bool attend_sparsely(const op::LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
-                     const Tensor& kept, const Tensor& y) {
-  if (block_keys % op.blocks.keys != 0) return false;
-  attend_blocks({op.scale, 1, false}, op.blocks, contiguous(kept), q, k, v, {}, y, {});
+                     const Tensor& kept, const Tensor& /*least*/, const Tensor& y, const Tensor& /*scales*/) {
+  if (op.gives_fp8 || block_keys % op.blocks.keys != 0) return false;
+  attend_blocks({op.scale, op.last_key_copies, false}, op.blocks, contiguous(kept), q, k, v, {}, y, {});
   return true;
 }
 

@@ -84,7 +84,7 @@ Tensor in_panels(const Tensor& weight) {
 
 void quantized_linear(const op::QuantizedLinear& op, const Tensor& x, const Tensor& x_scales, const Tensor& weight,
                       const Tensor& weight_scales, const Tensor& bias, const Tensor& gate, const Tensor& residual,
-                      const Tensor& y) {
+                      const Tensor& /*y_scales*/, const Tensor& y) {
   const SafeRows safe(as_rows(x));
   const Tensor panels = in_panels(as_rows(weight));
   const Tensor row_scales = contiguous(x_scales);

@@ -1,5 +1,7 @@
 // Quantising, and 8-bit products through cuBLASLt, whose 32-bit sums a second pass scales and finishes.
 
+#include <cuda_fp8.h>
+
 #include <numbers>
 
 #include "cuda/cublas.h"
@@ -19,40 +21,78 @@ struct Norm {
 };
 
 template <class T, DType Type>
-__global__ void __launch_bounds__(most_threads) quantize_kernel(Rows<T> rows, Norm norm, uint2* values, float* scales) {
+__global__ void __launch_bounds__(most_threads)
+    quantize_kernel(Rows<T> rows, Norm norm, const float* least, uint2* values, float* scales) {
   Row<T> row(rows);
+  const int64_t index = row.index();
   if (norm.scales.data != nullptr) row.layer_norm(norm.scales, norm.scale_offset, norm.shifts, norm.epsilon);
-  float peak = 0;
+  float peak = least != nullptr && index < rows.count ? least[index] * op::largest_of(Type) : 0;
   row.for_each([&](int /*column*/, const Octet& x) {
     for (const float value : x.at) peak = larger_magnitude(peak, value);
   });
   const Quantizer<Type> quantizer(peak, rows.group);
-  const int64_t index = row.index();
   if (index < rows.count && (threadIdx.x & (rows.group - 1)) == 0) scales[index] = quantizer.scale();
   row.for_each(
       [&](int column, const Octet& x) { values[((index * rows.width) + column) / octet_size] = quantizer.words(x); });
 }
 
-bool quantize_rows(const Tensor& x, const Norm& norm, const Tensor& values, const Tensor& scales) {
+bool quantize_rows(const Tensor& x, const Norm& norm, const Tensor& least, const Tensor& values, const Tensor& scales) {
   const RowLaunch launch(has_aligned_rows(x) ? x : packed(x, x.dtype()), values);
   if (!launch.is_possible()) return false;
   with_type(x.dtype(), [&]<class T>(T /*type*/) {
     const auto kernel = values.dtype() == DType::i8 ? quantize_kernel<T, DType::i8> : quantize_kernel<T, DType::fp8>;
-    kernel<<<launch.blocks(), launch.threads(), 0, stream_of(x)>>>(launch.rows<T>(), norm, values.data<uint2>(),
-                                                                   scales.data<float>());
+    kernel<<<launch.blocks(), launch.threads(), 0, stream_of(x)>>>(launch.rows<T>(), norm, least.data<float>(),
+                                                                   values.data<uint2>(), scales.data<float>());
   });
   return true;
 }
 
 bool quantize(const op::Quantize& /*op*/, const Tensor& x, const Tensor& values, const Tensor& scales) {
-  return quantize_rows(x, {}, values, scales);
+  return quantize_rows(x, {}, {}, values, scales);
+}
+
+bool quantize_above(const op::QuantizeAbove& /*op*/, const Tensor& x, const Tensor& least, const Tensor& values,
+                    const Tensor& scales) {
+  return quantize_rows(x, {}, contiguous(least), values, scales);
 }
 
 bool norm_quantize(const op::NormQuantize& op, const Tensor& x, const Tensor& scale, const Tensor& shift,
                    const Tensor& values, const Tensor& scales) {
   if (!has_aligned_rows(scale) || !has_aligned_rows(shift)) return false;
   const auto vectors = [&](const Tensor& all) { return Vectors{all.data<float>(), all.stride(0), x.size(1)}; };
-  return quantize_rows(x, {vectors(scale), vectors(shift), op.scale_offset, op.epsilon}, values, scales);
+  return quantize_rows(x, {vectors(scale), vectors(shift), op.scale_offset, op.epsilon}, {}, values, scales);
+}
+
+/// Of four e4m3 numbers, over 2^16: each, moved one place, is the high byte of an fp16 number that is 256 times less.
+__device__ float small_squares(uint32_t word) {
+  const float2 odd = __half22float2(with_bits<__half2>((word >> 1) & 0x3f803f80U));
+  const float2 even = __half22float2(with_bits<__half2>((word << 7) & 0x3f803f80U));
+  return (odd.x * odd.x) + (odd.y * odd.y) + (even.x * even.x) + (even.y * even.y);
+}
+
+/// A warp takes a row.
+__global__ void lengths_kernel(const uint4* x, int64_t rows, int vectors, const float* scales, const float* line,
+                               float* lengths) {
+  const int64_t row = ((int64_t{blockIdx.x} * block_threads) + threadIdx.x) / warp_threads;
+  if (row >= rows) return;
+  float sum = 0;
+#pragma unroll 3
+  for (auto i = static_cast<int>(threadIdx.x % warp_threads); i < vectors; i += warp_threads) {
+    const uint4 words = x[(row * vectors) + i];
+    sum += small_squares(words.x) + small_squares(words.y) + small_squares(words.z) + small_squares(words.w);
+  }
+  const float length = 256 * sqrtf(sum_across(sum, warp_threads)) * scales[row];
+  if (threadIdx.x % warp_threads == 0) lengths[row] = line != nullptr ? fmaf(length, line[0], line[1]) : length;
+}
+
+void row_lengths(const op::RowLengths& /*op*/, const Tensor& x, const Tensor& scales, const Tensor& line,
+                 const Tensor& lengths) {
+  const Tensor rows = packed(x, x.dtype());
+  const Tensor row_scales = contiguous(scales);
+  const Tensor terms = contiguous(line);
+  lengths_kernel<<<divide_up(lengths.count() * warp_threads, block_threads), block_threads, 0, stream_of(x)>>>(
+      rows.data<uint4>(), lengths.count(), static_cast<int>(x.size(-1) / vector_bytes), row_scales.data<float>(),
+      terms.data<float>(), lengths.data<float>());
 }
 
 /// Every tensor is contiguous.
@@ -64,6 +104,7 @@ struct Finish {
   Activation activation;
   const float* gates;
   Elements residual;
+  const float* y_scales;  // where y is fp8
   Elements y;
   int64_t tokens;
   int width;
@@ -83,13 +124,18 @@ __global__ void finish_kernel(const int32_t* sums, int64_t first_row, Finish the
     if (then.activation == Activation::gelu) value *= erfcf(-value / std::numbers::sqrt2_v<float>) / 2;
     if (then.gates != nullptr) value *= then.gates[(sample * then.width) + column];
     if (then.residual.data != nullptr) value += then.residual.load((row * then.width) + column);
-    then.y.store((row * then.width) + column, value);
+    if (then.y_scales == nullptr) {
+      then.y.store((row * then.width) + column, value);
+    } else {
+      static_cast<__nv_fp8_e4m3*>(then.y.data)[(row * then.width) + column] =
+          __nv_fp8_e4m3(value * inverse_of(then.y_scales[row]));
+    }
   }
 }
 
 bool quantized_linear(const op::QuantizedLinear& op, const Tensor& x, const Tensor& x_scales, const Tensor& weight,
                       const Tensor& weight_scales, const Tensor& bias, const Tensor& gate, const Tensor& residual,
-                      const Tensor& y) {
+                      const Tensor& y_scales, const Tensor& y) {
   constexpr int64_t most_sums = int64_t{1} << 24;
   const Tensor rows = as_rows(packed(x, x.dtype())).unsqueeze(0);
   const Tensor columns = packed(weight, x.dtype()).unsqueeze(0).transpose(1, 2);
@@ -98,6 +144,7 @@ bool quantized_linear(const op::QuantizedLinear& op, const Tensor& x, const Tens
   const Tensor offsets = contiguous(bias);
   const Tensor gates = contiguous(gate);
   const Tensor added = contiguous(residual);
+  const Tensor result_scales = contiguous(y_scales);
   const Finish then{.is_integer = x.dtype() == DType::i8,
                     .row_scales = row_scales.data<float>(),
                     .column_scales = column_scales.data<float>(),
@@ -105,6 +152,7 @@ bool quantized_linear(const op::QuantizedLinear& op, const Tensor& x, const Tens
                     .activation = op.activation,
                     .gates = gates.data<float>(),
                     .residual = Elements(added),
+                    .y_scales = result_scales.data<float>(),
                     .y = Elements(y),
                     .tokens = y.size(1),
                     .width = static_cast<int>(y.size(2))};
@@ -125,7 +173,9 @@ void add_quantized_kernels(KernelTable& table, bool has_fp8) {
   table.add(has_fp8 ? +[](const Question& /*question*/) { return true; }
                     : +[](const Question& question) { return question.type == DType::i8; });
   table.add(quantize);
+  table.add(quantize_above);
   table.add(norm_quantize);
+  table.add(row_lengths);
   table.add(quantized_linear);
 }
 

@@ -12,14 +12,15 @@ __device__ inline float larger_magnitude(float a, float b) {
   return __int_as_float(max(__float_as_int(fabsf(a)), __float_as_int(fabsf(b))));
 }
 
+__device__ inline float inverse_of(float scale) { return scale > 0 ? 1 / scale : 0; }
+
 /// Rounds values that share a scale to i8 or fp8.
 template <DType Type>
 class Quantizer {
  public:
   /// `peak` is this thread's largest magnitude, and a `group` of threads share the scale, as in combine_across.
   __device__ Quantizer(float peak, int group)
-      : scale_(combine_across(peak, group, larger_magnitude) / op::largest_of(Type)),
-        inverse_(scale_ > 0 ? 1 / scale_ : 0) {}
+      : scale_(combine_across(peak, group, larger_magnitude) / op::largest_of(Type)), inverse_(inverse_of(scale_)) {}
 
   __device__ float scale() const { return scale_; }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "support/maths.h"
+#include "support/quantized.h"
 #include "upslope/core/copy.h"
 #include "upslope/core/cross_check.h"
 #include "upslope/core/platform.h"
@@ -188,11 +188,59 @@ TEST_P(LossyAttention, InEightBitsKeepsAFaintBackground) {
   check_eight_bit(random({1, 16, 1, 128}, 0.01, 1), k, v, 1, 1);
 }
 
+TEST_P(LossyAttention, InFp8IsTheNearestToWhatItGivesOtherwise) {
+  if (!can_quantize(placement(), DType::fp8)) GTEST_SKIP() << "no fp8";
+  for (const Shape& s : {Shape{2, 261, 3, 128}, {1, 2457, 2, 128}, {2, 500, 3, 64}, {1, 37, 2, 24}}) {
+    const auto [q, k, v] = random(s.with(2, 3 * s[2])).chunk<3>(2);
+    const int64_t width = s[2] * s[3];
+    const Tensor least = clamp(random_f32({s[0], s[1], 1}, 0.05), 0, 1);
+    const double most = peak_of(values_of(v)) / 448;
+    for (const AttentionLoss& loss : {AttentionLoss{}, {true, 1}, {false, 0.3F}, {true, 0.3F}}) {
+      SCOPED_TRACE(fmt::format("{}, {}, {}", s, loss.eight_bit, loss.kept_share));
+      const Exact wide = values_of(lossy_attention(q, k, v, loss));
+      const Tensor place = Tensor({{s[0], s[1], width + 32}, DType::fp8}, device()).narrow(2, 16, width);
+      const Tensor scales = attention_in_fp8(q, k, v, loss, {place, least}).scales;
+      expect_rounded({place, scales}, wide, 0x1p-8);
+      const Exact floors = values_of(least);
+      const Exact chosen = values_of(scales);
+      for (size_t i = 0; i < chosen.size(); ++i) {
+        ASSERT_GE(chosen[i], floors[i] * (1 - 1e-6));
+        ASSERT_LE(chosen[i], std::max(floors[i], most) * (1 + 0x1p-8));
+      }
+      expect_rounded(attention_in_fp8(q, k, v, loss), wide, 0x1p-8);
+    }
+    expect_rounded(attention_in_fp8(q, k, v, {}, {}, 300), values_of(attention(q, k, v, {.last_key_copies = 300})),
+                   0x1p-8);
+  }
+}
+
+TEST_P(LossyAttention, InFp8KeepsZeros) {
+  if (!can_quantize(placement(), DType::fp8)) GTEST_SKIP() << "no fp8";
+  const Tensor q = random({1, 70, 1, 128});
+  for (const bool eight_bit : {false, true}) {
+    EXPECT_EQ(meaning_of(attention_in_fp8(q, q, 0 * q, {eight_bit})), Exact(q.count()));
+  }
+}
+
+// The mean of so many values is far below the largest, by which the scale goes.
+TEST_P(LossyAttention, InFp8KeepsAnEvenMeanOfManyValues) {
+  if (!can_quantize(placement(), DType::fp8)) GTEST_SKIP() << "no fp8";
+  const Tensor q = random({1, 16, 1, 128}, 0.5);
+  const auto [k, v] = random({2, 32760, 1, 128}).chunk<2>(0);
+  EXPECT_LT(relative_error(meaning_of(attention_in_fp8(q, k, v, {})), attend(q, k, v, {}, 1).second),
+            0x1p-4 / std::numbers::sqrt3);
+}
+
 TEST_P(LossyAttention, NanIsNotLost) {
   for (const int which : {0, 1, 2}) {
     const auto x = random({1, 300, 3, 128}).chunk<3>(2);
     fill(x[which].narrow(1, 201, 1).narrow(3, 5, 1), NAN);
     EXPECT_FALSE(all_finite(lossy_attention(x[0], x[1], x[2], {true, 0.3F})));
+    if (!can_quantize(placement(), DType::fp8)) continue;
+    for (const bool eight_bit : {false, true}) {
+      const Quantized y = attention_in_fp8(x[0], x[1], x[2], {eight_bit});
+      EXPECT_FALSE(all_finite(linear(y, quantize(random({32, 128}), DType::fp8), {}, {}, dtype())));
+    }
   }
 }
 
@@ -200,6 +248,9 @@ TEST_P(LossyAttention, PassesTheCrossCheck) {
   const auto x = random({1, 2500, 3, wide()}).chunk<3>(2);
   CrossCheck cross_check(open_device("cpu"));
   cross_check.watch([&] { lossy_attention(x[0], x[1], x[2], {true, 0.3F}); }, false);
+  if (can_quantize(placement(), DType::fp8)) {
+    cross_check.watch([&] { attention_in_fp8(x[2], x[1], x[0], {true, 0.5F}); }, false);
+  }
   EXPECT_FALSE(cross_check.rows().empty());
   for (const CrossCheck::Row& row : cross_check.rows()) EXPECT_TRUE(row.passed()) << row.op << row.failure;
 }
@@ -209,6 +260,8 @@ TEST(LossyAttentionShapes, NeedNoMemory) {
   const Tensor x({{1, 32760, 12, 128}, DType::bf16}, device);
   EXPECT_EQ(choose_blocks(x, x, 0.3F).shape(), (Shape{1, 12, 128, 77}));
   EXPECT_EQ(lossy_attention(x, x, x, {true, 0.3F}).shape(), x.shape());
+  EXPECT_EQ(attention_in_fp8(x, x, x, {true, 0.3F}).values.shape(), (Shape{1, 32760, 1536}));
+  EXPECT_THROW(attention_in_fp8(x, x, x, {.eight_bit = true}, {}, 2), ArgumentError);
 }
 
 }  // namespace

@@ -2,10 +2,9 @@
 
 #include <algorithm>
 
-#include "support/maths.h"
+#include "support/quantized.h"
 #include "upslope/core/copy.h"
 #include "upslope/core/cross_check.h"
-#include "upslope/core/decode.h"
 #include "upslope/core/platform.h"
 #include "upslope/core/shape_device.h"
 #include "upslope/ops/elementwise.h"
@@ -15,33 +14,14 @@
 namespace upslope::test {
 namespace {
 
-/// Values times scales.
-Exact meaning_of(const Quantized& x) {
-  const Exact scales = values_of(x.scales);
-  Exact values;
-  for (const uint8_t byte : elements_of<uint8_t>(x.values)) {
-    const double value = x.values.dtype() == DType::i8 ? static_cast<int8_t>(byte) : double{decode::from_e4m3(byte)};
-    values.push_back(value * scales[values.size() / x.values.size(-1)]);
-  }
-  return values;
-}
-
-/// Each scale fits its row, and each value is the nearest, where `exact` may itself be off by `slack` of a row's peak.
+/// Each scale also fits its row.
 void expect_nearest(const Quantized& result, const Exact& exact, double slack) {
-  const bool is_int = result.values.dtype() == DType::i8;
-  const int64_t width = result.values.size(-1);
-  const std::vector<Exact> found = rows_of(meaning_of(result), width);
-  const std::vector<Exact> rows = rows_of(exact, width);
+  ASSERT_NO_FATAL_FAILURE(expect_rounded(result, exact, slack));
+  const std::vector<Exact> rows = rows_of(exact, result.values.size(-1));
   const Exact scales = values_of(result.scales);
-  ASSERT_EQ(found.size(), rows.size());
   for (size_t row = 0; row < rows.size(); ++row) {
-    const double peak = std::max(std::ranges::max(rows[row]), -std::ranges::min(rows[row]));
-    ASSERT_NEAR(scales[row] * (is_int ? 127 : 448), peak, slack * peak);
-    for (int64_t i = 0; i < width; ++i) {
-      const int exponent = std::max(std::ilogb(std::abs(found[row][i] / scales[row]) + 0x1p-20), -6);
-      const double step = scales[row] * (is_int ? 1 : std::ldexp(0.125, exponent));
-      ASSERT_NEAR(found[row][i], rows[row][i], (step / 2) + (slack * peak)) << "row " << row << ", column " << i;
-    }
+    const double peak = peak_of(rows[row]);
+    ASSERT_NEAR(scales[row] * (result.values.dtype() == DType::i8 ? 127 : 448), peak, slack * peak);
   }
 }
 
@@ -174,6 +154,102 @@ TEST_P(Quantize, PassesTheCrossCheck) {
     cross_check.watch(work, false);
     for (const CrossCheck::Row& row : cross_check.rows()) EXPECT_TRUE(row.passed()) << row.op << row.failure;
     EXPECT_EQ(std::ranges::count(cross_check.rows(), "quantized_linear", &CrossCheck::Row::op), 1);
+  }
+}
+
+class BoundedFp8 : public DeviceTest {
+ protected:
+  void SetUp() override {
+    DeviceTest::SetUp();
+    if (!IsSkipped() && !HasFatalFailure() && !can_quantize(placement(), DType::fp8)) GTEST_SKIP() << "no fp8 products";
+  }
+
+  static Quantized fp8(const Tensor& x) { return quantize(x, DType::fp8); }
+
+  static Quantized product(const Quantized& x, const Quantized& weight, const Tensor& bias,
+                           Activation activation = Activation::gelu_tanh, const Tensor& into = {}) {
+    return linear_in_fp8(x, weight, bias, activation, {into, bounding_scales(x, reach_of(weight, bias))});
+  }
+};
+UPSLOPE_ON_EVERY_DEVICE(BoundedFp8, false);
+
+TEST_P(BoundedFp8, ScalesFollowTheLengthsOfRows) {
+  for (const int64_t width : {16, 1552, 8960}) {
+    const Quantized x = fp8(random({2, 7, width}) * random({2, 7, 1}, 20));
+    const Quantized weight = fp8(random({48, width}) * random({48, 1}));
+    double longest = 0;
+    for (const Exact& row : rows_of(meaning_of(weight), width)) longest = std::max(longest, std::sqrt(dot(row, row)));
+    for (const Tensor& bias : {random({48}, 300), Tensor()}) {
+      Exact exact;
+      for (const Exact& row : rows_of(meaning_of(x), width)) {
+        exact.push_back(((std::sqrt(dot(row, row)) * longest) + (bias ? peak_of(values_of(bias)) : 0)) / 448);
+      }
+      EXPECT_TRUE(is_close(bounding_scales(x, reach_of(weight, bias)), exact)) << width;
+    }
+  }
+}
+
+TEST_P(BoundedFp8, ProductsAreTheNearestValues) {
+  // [batch, tokens, in, out]
+  for (const Shape& size : {Shape{2, 19, 16, 48}, {1, 1, 64, 480}, {2, 261, 48, 288}, {1, 37, 1168, 96}}) {
+    const Tensor rows = random({size[0], size[1], size[2]}) * random({size[0], size[1], 1}, 1, 4);
+    const Quantized x = fp8(rows);
+    const Quantized weight = fp8(random({size[3], size[2]}, 1 / std::sqrt(size[2])));
+    const Tensor bias = random({size[3]});
+    const double cuts = static_cast<double>(divide_up(size[2], 32)) * 0x1p-14;
+    for (const Activation activation : {Activation::none, Activation::gelu_tanh, Activation::silu}) {
+      const Exact exact = exact_linear(meaning_of(x), rows.shape(), meaning_of(weight), bias, {activation});
+      expect_rounded(product(x, weight, bias, activation), exact, 0x1p-11 + cuts);
+    }
+  }
+}
+
+// A row of signs times itself reaches the bound, and its sum is short enough to be exact.
+TEST_P(BoundedFp8, HoldsAProductThatReachesTheBound) {
+  const Quantized signs = fp8(affine(above(random({64, 128}), 0), 2, -1));
+  const Quantized y = product(signs, signs, {}, Activation::none);
+  expect_rounded(y, exact_linear(meaning_of(signs), {64, 128}, meaning_of(signs), {}, {}), 1e-6);
+  EXPECT_NEAR(peak_of(meaning_of(y)), 128, 1e-4);
+}
+
+// As in trained models, a few channels are huge, and their weights small.
+TEST_P(BoundedFp8, LosesNothingToOutliers) {
+  const Tensor rows = random({40, 3072});
+  const Tensor matrix = random({256, 3072}, 0.02);
+  fill(rows.narrow(1, 5, 2), 1000);
+  fill(matrix.narrow(1, 5, 2), 0);
+  const Quantized x = fp8(rows);
+  const Quantized weight = fp8(matrix);
+  const Exact exact = exact_linear(meaning_of(x), rows.shape(), meaning_of(weight), {}, {Activation::gelu_tanh});
+  EXPECT_LT(relative_error(meaning_of(product(x, weight, {})), exact), 0x1p-4 / std::numbers::sqrt3);
+}
+
+TEST_P(BoundedFp8, SharesRowsWithAnotherResult) {
+  const Quantized x = fp8(random({2, 21, 32}));
+  const Quantized weight = fp8(random({64, 32}, 0.1));
+  const Tensor other = random({2, 21, 48}) * random({2, 21, 1}, 3);
+  const Tensor both({{2, 21, 112}, DType::fp8}, device());
+  const Tensor least = bounding_scales(x, reach_of(weight, {}));
+  const Quantized left = quantize_to_fp8(other, {both.narrow(2, 0, 48), least});
+  linear_in_fp8(x, weight, {}, Activation::none, {both.narrow(2, 48, 64), left.scales});
+
+  Exact scales = values_of(least);
+  const std::vector<Exact> rows = rows_of(values_of(other), 48);
+  for (size_t i = 0; i < rows.size(); ++i) scales[i] = std::max(scales[i], peak_of(rows[i]) / 448);
+  EXPECT_TRUE(is_close(left.scales, scales));
+  expect_rounded({both.narrow(2, 0, 48), left.scales}, values_of(other), 1e-6);
+  expect_rounded({both.narrow(2, 48, 64), left.scales},
+                 exact_linear(meaning_of(x), {2, 21, 32}, meaning_of(weight), {}, {}), 0x1p-11);
+}
+
+TEST_P(BoundedFp8, ZerosStayAndNanIsNotLost) {
+  const Quantized next = fp8(random({32, 64}));
+  const Quantized nothing = fp8(zeros({{3, 64}, dtype()}, device()));
+  EXPECT_EQ(meaning_of(product(nothing, next, {})), Exact(96));
+  for (const int which : {0, 1, 2}) {
+    const std::array inputs{random({3, 64}), random({64, 64}), random({64})};
+    fill(inputs[which].narrow(0, 1, 1), NAN);
+    EXPECT_FALSE(all_finite(linear(product(fp8(inputs[0]), fp8(inputs[1]), inputs[2]), next, {}, {}, dtype())));
   }
 }
 

@@ -35,7 +35,8 @@ class ParallelModes : public testing::TestWithParam<std::string> {
  protected:
   using Check = std::function<void(const Case&, const Outcome& shared, const Outcome& like)>;
 
-  static void expect_equal_results(const std::vector<Case>& cases, const Check& check = nullptr) {
+  static void expect_equal_results(const std::vector<Case>& cases, const Check& check = nullptr,
+                                   double bound = exact_bound) {
     int ranks = 1;
     for (const Case& job : cases) ranks = std::max(ranks, job.degrees.ranks());
     on_ranks({.ranks = ranks, .platform = GetParam()}, [&](Communicator& world, Device& device) {
@@ -44,7 +45,7 @@ class ParallelModes : public testing::TestWithParam<std::string> {
         const auto shared = outcome_under(job.degrees, job, world, {&device, DType::f32});
         const auto like = outcome_under(job.like, job, world, {&device, DType::f32});
         if (!shared || !like) continue;
-        EXPECT_LE(relative_error(shared->values, like->values), exact_bound);
+        EXPECT_LE(relative_error(shared->values, like->values), bound);
         if (check) check(job, *shared, *like);
       }
     });
@@ -156,6 +157,23 @@ TEST(ParallelModesAtRealSize, EachOfFourRanksHoldsItsShareOfTheWeights) {
       }
     }
   }
+}
+
+// Ranks round differently, so the bound is that of 8 bits against the exact result. small-flux has one head, which
+// leaves a rank with none.
+TEST_P(ParallelModes, StayCloseInEightBits) {
+  if (GetParam() == "npu") GTEST_SKIP() << "no 8-bit products in fp32";
+  const bool has_fp8 = GetParam() == "cuda";
+  const std::string settings = fmt::format(
+      R"({{"quantize": "{}", "attention_bits": 16, "num_inference_steps": 2, "guidance_scale": 1, "true_cfg_scale": 1}})",
+      has_fp8 ? "fp8" : "int8");
+  std::vector<Case> cases;
+  for (const char* model : {"small-wan", "small-flux"}) {
+    for (const Degrees& degrees : {Degrees{.tensor = 2}, {.ulysses = 2}, {.ring = 2, .bands = 2}}) {
+      cases.push_back({model, degrees, settings, false, {.bands = degrees.bands}});
+    }
+  }
+  expect_equal_results(cases, nullptr, has_fp8 ? 0.06 : 0.02);
 }
 
 TEST_P(ParallelModes, AllRanksSkipTheSameSteps) {

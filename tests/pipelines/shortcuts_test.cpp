@@ -1,7 +1,9 @@
 #include "support/jobs.h"
+#include "upslope/ops/lossy_attention.h"
 #include "upslope/ops/quantized.h"
 #include "upslope/pipelines/presets.h"
 #include "upslope/pipelines/step_cache.h"
+#include "upslope/pipelines/workload.h"
 
 namespace upslope::test {
 namespace {
@@ -11,6 +13,19 @@ int64_t scheduled_steps(int64_t steps, double share) {
   for (int64_t step = 0; step < steps; ++step) count += is_scheduled(step, steps, share) ? 1 : 0;
   return count;
 }
+
+/// Counts the passes that only quantise tokens, on one device or on any.
+struct QuantizingPasses final : Observer {
+  explicit QuantizingPasses(const Device* on) : watched(on) {}
+  void begin(const Call& call, Device& device) override {
+    if (watched != nullptr && watched != &device) return;
+    if (call.name == op::Quantize::name && call.inputs[0].rank() > 2) ++plain;
+    if (call.name == op::QuantizeAbove::name) ++after_attention;
+  }
+  const Device* watched;
+  int plain = 0;
+  int after_attention = 0;
+};
 
 using Lossy = DeviceTest;
 UPSLOPE_ON_EVERY_DEVICE(Lossy, false);
@@ -48,6 +63,46 @@ TEST_P(Lossy, EightBitProductsStayCloseAndHalveTheWeights) {
     EXPECT_LT(10 * rough.report.parameter_bytes, 7 * exact.report.parameter_bytes);
   }
   if (types == 0) GTEST_SKIP() << "the device has no 8-bit products in this type";
+}
+
+TEST_P(Lossy, EveryFamilyStaysCloseInEightBits) {
+  if (!can_quantize(placement(), DType::i8)) GTEST_SKIP() << "the device has no 8-bit products in this type";
+  for (const DType type : {DType::i8, DType::fp8}) {
+    if (!can_quantize(placement(), type)) continue;
+    for (const char* name : {"small-wan", "small-flux", "small-sd3"}) {
+      const auto model = open_random_model(name);
+      Job::Plan plan = small_plan(*model, R"({"guidance_scale": 1, "true_cfg_scale": 1, "num_inference_steps": 1})");
+      const Outcome exact = run_job(model, placement(), plan);
+      plan.settings.shortcuts.quantize = type;
+      const double error = relative_error(run_job(model, placement(), plan).values, exact.values);
+      EXPECT_GT(error, 1e-5) << name;
+      EXPECT_LT(error, type == DType::i8 ? 0.02 : 0.06) << name;
+    }
+  }
+}
+
+TEST_P(Lossy, ACardWithItsOwnAttentionQuantisesAsItGoes) {
+  if (!loss_taken({.eight_bit = true}, placement(), 4096, 128).eight_bit) GTEST_SKIP() << "no attention in fp8";
+  for (const char* name : {"small-wan", "small-flux", "small-sd3"}) {
+    const auto model = open_random_model(name);
+    const Job::Plan plan = small_plan(*model, R"({"quantize": "fp8", "attention_bits": 8})");
+    QuantizingPasses passes(&device());
+    run_job(model, placement(), plan);
+    EXPECT_EQ(passes.after_attention, 0) << name;
+  }
+}
+
+TEST(Fp8, NeedsNoPassAfterAnActivation) {
+  for (const char* name : {"wan-1.3b", "flux-schnell", "sd3-medium"}) {
+    const auto model = open_random_model(name, {.layers = 2, .is_blank = true});
+    Settings settings = model->defaults();
+    for (const DType type : {DType::i8, DType::fp8}) {
+      settings.shortcuts.quantize = type;
+      QuantizingPasses passes(nullptr);
+      Workload::of(model, settings, DType::bf16, false);
+      EXPECT_EQ(passes.plain > 0, type == DType::i8) << name;
+    }
+  }
 }
 
 TEST(Guidance, IsReusedBetweenTheNegativePasses) {

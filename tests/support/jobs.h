@@ -6,8 +6,9 @@
 
 namespace upslope::test {
 
-/// A stored model, or one with 12 heads, 8 blocks and random weights.
+/// A stored model, one of the registry's small ones, or one with 12 heads, 8 blocks and random weights.
 inline std::shared_ptr<const Model> small_model(const std::string& name) {
+  if (name.starts_with("small-")) return open_random_model(name);
   if (name != "twelve-heads") return stored_model(name);
   return open_model(*random_model(name, R"({
     "scheduler": {"prediction_type": "flow_prediction", "use_flow_sigmas": true},

@@ -16,6 +16,7 @@
 #include <type_traits>
 
 #include "cuda/hopper/attention.cuh"
+#include "cuda/hopper/byte_tiles.cuh"
 #include "cuda/hopper/launch.h"
 #include "cuda/runtime.h"
 #include "upslope/core/copy.h"
@@ -182,10 +183,11 @@ __device__ void queue_results(float (&results)[Count], Pairs& weights, uint32_t 
   commit_products();
 }
 
-template <int Dim>
+template <int Dim, bool InFp8>
 __device__ void compute(const Problem& problem, const Job<Dim>& job, Tiles<Dim>& keys, Tiles<Dim>& values,
                         int warpgroup) {
   const Schedule& schedule = problem.schedule;
+  const float2 result_scales = job.template choose_scales<InFp8>(schedule);
   std::conditional_t<Dim == box_dim, NarrowQueries, WideQueries> queries(keys.await_tile(), warpgroup);
   keys.release_tile();
 
@@ -222,18 +224,18 @@ __device__ void compute(const Problem& problem, const Job<Dim>& job, Tiles<Dim>&
   values.release_tile();
 
   const float totals[2] = {sum_across(softmax.total[0], 4), sum_across(softmax.total[1], 4)};
-  job.write(schedule, results, totals, band_at<Dim>(0));
+  job.template write<InFp8>(schedule, results, totals, result_scales, band_at<Dim>(0));
   if (problem.log_sum_exp == nullptr || threadIdx.x % 4 != 0) return;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const int query = job.query + (warp_in_block() * warp_queries) + row_in_warp(row);
+    const int query = job.query_of(row);
     if (query >= schedule.queries) continue;
     problem.log_sum_exp[(((int64_t{job.sample} * schedule.heads) + job.head) * schedule.queries) + query] =
         (softmax.reference[row] + log2f(totals[row])) * std::numbers::ln2_v<float>;
   }
 }
 
-template <int Dim>
+template <int Dim, bool InFp8>
 __global__ void __launch_bounds__(threads_for(warpgroups_for(Dim)), 1)
     attention_kernel(const __grid_constant__ Problem problem) {
   const Schedule& schedule = problem.schedule;
@@ -258,8 +260,9 @@ __global__ void __launch_bounds__(threads_for(warpgroups_for(Dim)), 1)
     }
   };
   const auto attend = [&](int warpgroup) {
-    for_each_job<cluster_blocks>(
-        schedule.jobs, [&](int index) { compute<Dim>(problem, Job<Dim>(schedule, index), keys, values, warpgroup); });
+    for_each_job<cluster_blocks>(schedule.jobs, [&](int index) {
+      compute<Dim, InFp8>(problem, Job<Dim>(schedule, index), keys, values, warpgroup);
+    });
     await_stored_boxes();
   };
   specialise<warpgroups_for(Dim)>([&] { for_each_job<cluster_blocks>(schedule.jobs, load); }, attend);
@@ -286,7 +289,8 @@ void launch(const op::Attention& op, const Schedule& schedule, const Tensor& k, 
                         .keys = static_cast<int>(keys_seen),
                         .scale = op.scale * std::numbers::log2e_v<float>,
                         .last_key_bias = std::log2(static_cast<float>(op.last_key_copies))};
-  const auto kernel = is_narrow ? attention_kernel<64> : attention_kernel<128>;
+  auto kernel = is_narrow ? attention_kernel<64, false> : attention_kernel<128, false>;
+  if (schedule.is_in_fp8()) kernel = is_narrow ? attention_kernel<64, true> : attention_kernel<128, true>;
   const uint32_t room = is_narrow ? shared_bytes<64> : shared_bytes<128>;
   launch_resident(reinterpret_cast<const void*>(kernel),
                   {threads_for(warpgroups_for(k.size(3))), cluster_blocks, room, schedule.jobs}, &problem, k);
@@ -315,20 +319,25 @@ bool offers(const op::OffersLossyAttention& question) {
 }
 
 bool lossy_attention(const op::LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
-                     const Tensor& kept, const Tensor& y) {
+                     const Tensor& kept, const Tensor& least, const Tensor& y, const Tensor& scales) {
   if (!takes(q, k, v, y) || (kept && op.blocks != op::Blocks{cluster_queries(q.size(3)), tile_keys})) return false;
   if (op.eight_bit && !kept && q.size(3) < 128 && widens_heads()) {
-    const Tensor wide({q.shape().with(3, 128), q.dtype()}, q.device());
-    if (!lossy_attention(op, widened(q), widened(k), widened(v), {}, wide)) return false;
+    const Tensor wide({q.shape().with(3, 128), y.dtype()}, q.device());
+    if (!lossy_attention(op, widened(q), widened(k), widened(v), {}, least, wide, scales)) return false;
     copy(wide.narrow(3, 0, q.size(3)), y);
     return true;
   }
   const Tensor tiles = contiguous(kept);
-  const Schedule schedule(q, k.size(1), tiles, y);
+  const Tensor value_scale = scales ? zeros({{1}, DType::f32}, v.device()) : Tensor();
+  const Tensor least_scales = contiguous(least);
+  const Schedule schedule(q, k.size(1), tiles, y,
+                          {value_scale.data<float>(), least_scales.data<float>(), scales.data<float>()});
   if (op.eight_bit && q.size(3) == 128) {
     eight_bit_attention(op.scale, schedule, k, v);
   } else {
-    launch({op.scale, 1, false}, schedule, k, v, kept ? op.keys_seen(k.size(1), kept.size(3)) : k.size(1), {});
+    if (scales) raise_to_values(v, value_scale.data<float>());
+    launch({op.scale, op.last_key_copies, false}, schedule, k, v,
+           kept ? op.keys_seen(k.size(1), kept.size(3)) : k.size(1), {});
   }
   return true;
 }

@@ -2,8 +2,11 @@
 
 // How both attention kernels share out their work, and move queries in and results out.
 
+#include <limits>
+
 #include "cuda/hopper/launch.h"
 #include "cuda/hopper/ring.cuh"
+#include "cuda/quantized.cuh"
 #include "upslope/core/lossy_attributes.h"
 
 namespace upslope::cuda::hopper {
@@ -23,6 +26,18 @@ constexpr int cluster_queries(int64_t dim) { return cluster_blocks * block_queri
 /// The shared memory for a block's queries, or for its results.
 constexpr uint32_t band_bytes(int dim) { return block_queries(dim) * dim / box_dim * row_bytes; }
 
+/// Where results are wanted in fp8. Each is a mean of values, so the scale that holds all values holds it too.
+struct ResultScales {
+  float* of_values = nullptr;    // one, from zero, that the kernel before raises
+  const float* least = nullptr;  // for each query, or null
+  float* chosen = nullptr;
+};
+
+/// Scales are not negative, so their bits are in their order, with a NaN above them all.
+__device__ inline void raise_scale(float* scale, float least) {
+  atomicMax(reinterpret_cast<int*>(scale), __float_as_int(fabsf(least)));
+}
+
 /// A job is one band of cluster_queries in one head. Clusters take jobs in turn, so those that run together read the
 /// same head.
 struct Schedule {
@@ -34,17 +49,22 @@ struct Schedule {
   int heads;
   int bands;
   int jobs;
+  ResultScales scales;
 
   /// `blocks` is contiguous, or absent.
-  Schedule(const Tensor& from, int64_t keys, const Tensor& blocks, const Tensor& to)
+  Schedule(const Tensor& from, int64_t keys, const Tensor& blocks, const Tensor& to,
+           const ResultScales& of_results = {})
       : q(boxes_of(from.transpose(1, 2), {1, 1, block_queries(from.size(3)), box_dim})),
-        y(boxes_of(to.transpose(1, 2), {1, 1, warp_queries, box_dim})),
+        y(boxes_of(to.transpose(1, 2), {1, 1, warp_queries, to.dtype() == DType::fp8 ? to.size(3) : box_dim})),
         kept(blocks.data<int32_t>()),
         tiles(static_cast<int>(blocks ? blocks.size(3) : divide_up(keys, tile_keys))),
         queries(static_cast<int>(from.size(1))),
         heads(static_cast<int>(from.size(2))),
         bands(static_cast<int>(divide_up(queries, cluster_queries(from.size(3))))),
-        jobs(static_cast<int>(from.size(0) * heads * bands)) {}
+        jobs(static_cast<int>(from.size(0) * heads * bands)),
+        scales(of_results) {}
+
+  bool is_in_fp8() const { return scales.chosen != nullptr; }
 
   __device__ int tile_of(int job, int turn) const {
     return kept != nullptr ? kept[(int64_t{job} * tiles) + turn] : turn;
@@ -93,22 +113,46 @@ struct Job {
     });
   }
 
-  /// Stores results / totals by way of `band`, which is band_bytes of shared memory.
+  /// Of one of the thread's two rows.
+  __device__ int query_of(int row) const { return query + (warp_in_block() * warp_queries) + row_in_warp(row); }
+
+  /// The scales of the thread's two results. Every head chooses the same, and the first stores them.
+  template <bool InFp8>
+  __device__ float2 choose_scales(const Schedule& schedule) const {
+    if constexpr (!InFp8) return {1, 1};
+    const auto choose = [&, &scales = schedule.scales](int row) {
+      const int64_t at = (int64_t{sample} * schedule.queries) + min(query_of(row), schedule.queries - 1);
+      const float scale = larger_magnitude(*scales.of_values, scales.least != nullptr ? scales.least[at] : 0);
+      if (head == 0) scales.chosen[at] = scale;
+      return fmaxf(scale, std::numeric_limits<float>::min());  // zeros stay zeros
+    };
+    return {choose(0), choose(1)};
+  }
+
+  /// Stores results / totals / scales by way of `band`, which is band_bytes of shared memory.
+  template <bool InFp8>
   __device__ void write(const Schedule& schedule, const float (&results)[Dim / 2], const float (&totals)[2],
-                        uint32_t band) const {
+                        float2 scales, uint32_t band) const {
     const uint32_t own = band + (warp_in_block() * (Dim / box_dim * warp_queries * row_bytes));
-    const float inverses[2] = {__frcp_rn(totals[0]), __frcp_rn(totals[1])};
+    const float inverses[2] = {__frcp_rn(totals[0] * scales.x), __frcp_rn(totals[1] * scales.y)};
     await_stored_boxes();
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < Dim / 2; i += 2) {
-      shared_at<uint32_t>(own + swizzled<warp_queries>(row_in_warp(row_of(i)), column_of(i))) =
-          to_pair(results[i] * inverses[row_of(i)], results[i + 1] * inverses[row_of(i)]);
+      const int row = row_in_warp(row_of(i));
+      const float low = results[i] * inverses[row_of(i)];
+      const float high = results[i + 1] * inverses[row_of(i)];
+      if constexpr (InFp8) {  // one box, of whole heads
+        shared_at<uint16_t>(own + (row * Dim) + (column_of(i) ^ (row * Dim / 128 % (Dim / 16) * 16))) =
+            to_fp8_pair(low, high);
+      } else {
+        shared_at<uint32_t>(own + swizzled<warp_queries>(row, column_of(i))) = to_pair(low, high);
+      }
     }
     fence_shared_writes();
     __syncwarp();
     if (threadIdx.x % warp_threads != 0) return;
-    for (int channel = 0; channel < Dim; channel += box_dim) {
+    for (int channel = 0; channel < Dim; channel += InFp8 ? Dim : box_dim) {
       store_box(own + swizzled<warp_queries>(0, channel), schedule.y,
                 {channel, query + (warp_in_block() * warp_queries), head, sample});
     }

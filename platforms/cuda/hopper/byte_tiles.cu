@@ -17,7 +17,7 @@ __device__ uint2& octet_in(uint8_t (*rows)[128], int row, int octet) {
 
 /// The grid is [tiles, heads, batch]. Each thread takes eight channels of eight keys, and the same of values.
 __global__ void __launch_bounds__(block_threads)
-    pack_kernel(Heads k, Heads v, const float* means, int keys, ByteTile* tiles) {
+    pack_kernel(Heads k, Heads v, const float* means, int keys, ByteTile* tiles, float* value_scale) {
   const int64_t head = (int64_t{blockIdx.z} * gridDim.y) + blockIdx.y;
   ByteTile& tile = tiles[(head * gridDim.x) + blockIdx.x];
   const int first = static_cast<int>(blockIdx.x) * tile_keys;
@@ -57,23 +57,46 @@ __global__ void __launch_bounds__(block_threads)
     octet_in(tile.values, (high * octet_size) + d, low) = value_quantizer.words(held[d]);
   if (high < 8)
     octet_in(tile.values, dim + high, low) = {static_cast<uint32_t>(ones), static_cast<uint32_t>(ones >> 32)};
-  if (threadIdx.x == 0) tile.scales = {key_quantizer.scale(), value_quantizer.scale()};
+  if (threadIdx.x != 0) return;
+  tile.scales = {key_quantizer.scale(), value_quantizer.scale()};
+  if (value_scale != nullptr) raise_scale(value_scale, value_quantizer.scale());
 }
+
+/// On the same grid.
+__global__ void __launch_bounds__(block_threads) peak_kernel(Heads v, int keys, int octets, float* value_scale) {
+  float peak = 0;
+#pragma unroll 4
+  for (auto i = static_cast<int>(threadIdx.x); i < tile_keys * octets; i += block_threads) {
+    const int key = min((static_cast<int>(blockIdx.x) * tile_keys) + (i / octets), keys - 1);
+    for (const float value : load_octet(v.at(blockIdx.z, key, blockIdx.y) + (i % octets * octet_size)).at) {
+      peak = larger_magnitude(peak, value);
+    }
+  }
+  const Quantizer<DType::fp8> quantizer(peak, block_threads);
+  if (threadIdx.x == 0) raise_scale(value_scale, quantizer.scale());
+}
+
+dim3 tiles_of(const Tensor& x) { return dim3(divide_up(x.size(1), tile_keys), x.size(2), x.size(0)); }
 
 }  // namespace
 
-Tensor to_byte_tiles(const Tensor& k, const Tensor& v) {
+Tensor to_byte_tiles(const Tensor& k, const Tensor& v, float* value_scale) {
   // Any vector near the mean serves as well, so evenly spaced keys stand for all.
   const int64_t step = divide_up(k.size(1), 512);
   const int64_t count = k.size(1) / step;
   const Tensor means({{k.size(0), k.size(2), 1, dim}, DType::f32}, k.device());
   pool_tokens({count}, k.narrow(1, 0, count * step).unflatten(1, {count, step}).select(2, 0), means);
 
-  const dim3 grid(divide_up(k.size(1), tile_keys), k.size(2), k.size(0));
+  const dim3 grid = tiles_of(k);
   Tensor tiles = workspace(sizeof(ByteTile) * grid.x * grid.y * grid.z, k.device());
-  pack_kernel<<<grid, block_threads, 0, stream_of(k)>>>(Heads(k), Heads(v), means.data<float>(),
-                                                        static_cast<int>(k.size(1)), tiles.data<ByteTile>());
+  pack_kernel<<<grid, block_threads, 0, stream_of(k)>>>(
+      Heads(k), Heads(v), means.data<float>(), static_cast<int>(k.size(1)), tiles.data<ByteTile>(), value_scale);
   return tiles;
+}
+
+void raise_to_values(const Tensor& v, float* value_scale) {
+  peak_kernel<<<tiles_of(v), block_threads, 0, stream_of(v)>>>(Heads(v), static_cast<int>(v.size(1)),
+                                                               static_cast<int>(v.size(3) / octet_size), value_scale);
 }
 
 }  // namespace upslope::cuda::hopper

@@ -18,7 +18,11 @@ struct alignas(256) ByteTile {
   float2 scales;
 };
 
-/// The ByteTiles [batch, heads, tiles] of aligned bf16 heads.
-Tensor to_byte_tiles(const Tensor& k, const Tensor& v);
+/// The ByteTiles [batch, heads, tiles] of aligned bf16 heads. Unless it is null, `value_scale` is raised to each
+/// tile's.
+Tensor to_byte_tiles(const Tensor& k, const Tensor& v, float* value_scale);
+
+/// That alone, for heads of any width.
+void raise_to_values(const Tensor& v, float* value_scale);
 
 }  // namespace upslope::cuda::hopper

@@ -98,7 +98,9 @@ __device__ float weigh(const uint32_t* scores, int row, float slope, Bytes& weig
   return fmaf(static_cast<float>(top), slope - gentle, level);
 }
 
+template <bool InFp8>
 __device__ void compute(const Problem& problem, const Job<dim>& job, Tiles& tiles) {
+  const float2 result_scales = job.choose_scales<InFp8>(problem.schedule);
   Bytes q;
   const float2 query_scales = round_queries(tiles.await_tile(), q);
   __syncwarp();
@@ -162,9 +164,10 @@ __device__ void compute(const Problem& problem, const Job<dim>& job, Tiles& tile
       totals[row] = fmaf(__uint_as_float(sums[64 + (2 * row)]), factors[row], totals[row]);
     pin(results);
   }
-  job.write(problem.schedule, results, totals, shared_start() + Tiles::bytes);
+  job.write<InFp8>(problem.schedule, results, totals, result_scales, shared_start() + Tiles::bytes);
 }
 
+template <bool InFp8>
 __global__ void __launch_bounds__(threads_for(2), 1)
     eight_bit_attention_kernel(const __grid_constant__ Problem problem) {
   const Schedule& schedule = problem.schedule;
@@ -183,7 +186,8 @@ __global__ void __launch_bounds__(threads_for(2), 1)
     }
   };
   const auto attend = [&](int /*warpgroup*/) {
-    for_each_job<cluster_blocks>(schedule.jobs, [&](int job) { compute(problem, Job<dim>(schedule, job), tiles); });
+    for_each_job<cluster_blocks>(schedule.jobs,
+                                 [&](int job) { compute<InFp8>(problem, Job<dim>(schedule, job), tiles); });
     await_stored_boxes();
   };
   specialise([&] { for_each_job<cluster_blocks>(schedule.jobs, load); }, attend);
@@ -192,12 +196,13 @@ __global__ void __launch_bounds__(threads_for(2), 1)
 }  // namespace
 
 void eight_bit_attention(float scale, const Schedule& schedule, const Tensor& k, const Tensor& v) {
-  const Tensor tiles = to_byte_tiles(k, v);
+  const Tensor tiles = to_byte_tiles(k, v, schedule.scales.of_values);
   const Problem problem{.schedule = schedule,
                         .tiles = tiles.data<ByteTile>(),
                         .head_tiles = static_cast<int>(divide_up(k.size(1), tile_keys)),
                         .scale = scale * std::numbers::log2e_v<float> * codes_per_octave};
-  launch_resident(reinterpret_cast<const void*>(eight_bit_attention_kernel),
+  const auto kernel = schedule.is_in_fp8() ? eight_bit_attention_kernel<true> : eight_bit_attention_kernel<false>;
+  launch_resident(reinterpret_cast<const void*>(kernel),
                   {threads_for(2), cluster_blocks, Tiles::room_for(1) + band_bytes(dim), schedule.jobs}, &problem, k);
 }
 

@@ -133,6 +133,14 @@ __device__ inline void store_if(bool wanted, void* to, uint4 words) {
       "l"(to), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
 }
 
+__device__ inline void store_if(bool wanted, void* to, uint2 words) {
+  asm volatile(
+      "{ .reg .pred wanted;\n"
+      "setp.ne.b32 wanted, %0, 0;\n"
+      "@wanted st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(static_cast<int>(wanted)),
+      "l"(to), "r"(words.x), "r"(words.y));
+}
+
 /// Names a matrix of swizzled rows, whose every eight lie `eight_rows` bytes apart. Where it is transposed, its next 64
 /// columns lie `column_step` bytes on. The swizzle goes by the address alone, so a matrix may start on any row.
 template <uint32_t RowBytes>
@@ -155,6 +163,13 @@ __device__ inline int column_of(int value) {
 __device__ inline uint32_t to_pair(float low, float high) {
   const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
   return *reinterpret_cast<const uint32_t*>(&pair);
+}
+
+/// What is too large becomes the largest, and a NaN stays.
+__device__ inline uint16_t to_fp8_pair(float low, float high) {
+  uint16_t pair = 0;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
 }
 
 /// 64 x 128 fp32 sums.

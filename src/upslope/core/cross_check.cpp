@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "upslope/core/copy.h"
 #include "upslope/core/decode.h"
@@ -39,7 +40,7 @@ Tensor moved_to(Device& host, const Tensor& tensor) {
 /// Values times scales, in fp32, on the device that both are on: the host.
 Tensor dequantized(const Tensor& values, const Tensor& scales) {
   Tensor y({values.shape(), DType::f32}, values.device());
-  const int64_t width = values.size(-1);
+  const int64_t width = values.count() / scales.count();
   for (int64_t i = 0; i < values.count(); ++i) {
     const uint8_t* byte = values.data<uint8_t>() + i;
     const float value =
@@ -54,11 +55,30 @@ bool run_plain(const Op& op, const std::vector<Tensor>& inputs, Tensor y) {
   return y.device().run({Op::name, &op, inputs, std::span(&y, 1)});
 }
 
+void measure_rows(const Tensor& rows, const Tensor& line, const Tensor& lengths) {
+  for (int64_t i = 0; i < lengths.count(); ++i) {
+    const float* row = rows.data<float>() + (i * rows.size(-1));
+    const auto length = static_cast<float>(std::sqrt(std::inner_product(row, row + rows.size(-1), row, 0.0)));
+    lengths.data<float>()[i] = line ? (length * line.data<float>()[0]) + line.data<float>()[1] : length;
+  }
+}
+
 /// The trusted device may have no 8-bit type, so the plain ops stand in, on what the 8-bit values mean.
 bool run_trusted(const Call& call, Device& trusted) {
   const std::span<const Tensor> in = call.inputs;
   const Tensor& y = call.outputs[0];
-  if (call.as<op::Quantize>() != nullptr) return run_plain(op::Copy{}, {in[0]}, y);
+  if (call.name == op::Quantize::name || call.name == op::QuantizeAbove::name) return run_plain(op::Copy{}, {in[0]}, y);
+  if (call.name == op::RowLengths::name) {
+    measure_rows(dequantized(in[0], in[1]), in[2], y);
+    return true;
+  }
+  if (const auto* attention = call.as<op::LossyAttention>(); attention != nullptr && attention->gives_fp8) {
+    op::LossyAttention wide = *attention;
+    wide.gives_fp8 = false;
+    Call changed = call;
+    changed.attributes = &wide;
+    return run_trusted(changed, trusted);
+  }
   if (const auto* norm = call.as<op::NormQuantize>()) {
     const Tensor scale(in[1].spec(), trusted);
     return run_plain(op::Unary{UnaryFunction::affine, 1, norm->scale_offset - 1}, {in[1]}, scale) &&
@@ -77,12 +97,11 @@ bool is_quantized(const Tensor& x) { return x && (x.dtype() == DType::i8 || x.dt
 
 /// What 8 bits add to a call's bound.
 double allowance_for(const Call& call) {
-  if (is_quantized(call.outputs[0])) return 0x1p-4;  // the most that e4m3 rounds by
-  if (call.as<op::QuantizedLinear>() != nullptr && call.inputs[0].dtype() == DType::fp8) {
-    return static_cast<double>(divide_up(call.inputs[0].size(-1), 32)) * 0x1p-14;  // tensor cores cut the sums short
-  }
   const auto* attention = call.as<op::LossyAttention>();
-  return attention != nullptr && attention->eight_bit ? 0x1p-3 : 0;
+  if (attention != nullptr && attention->eight_bit) return 0x1p-3;
+  if (is_quantized(call.outputs[0])) return 0x1p-4;  // the most that e4m3 rounds by
+  if (call.as<op::QuantizedLinear>() == nullptr || call.inputs[0].dtype() != DType::fp8) return 0;
+  return static_cast<double>(divide_up(call.inputs[0].size(-1), 32)) * 0x1p-14;  // tensor cores cut the sums short
 }
 
 }  // namespace
@@ -151,7 +170,9 @@ void CrossCheck::compare(const Call& call, Device& device, Row& row) const {
   std::vector<Tensor> outputs;
   std::vector<Tensor> results;
   for (const Tensor& y : call.outputs) results.push_back(moved_to(*trusted_, y));
-  if (is_quantized(results[0])) results = {dequantized(results[0], results[1])};
+  if (is_quantized(results[0])) {
+    results[0] = dequantized(results[0], results.size() > 1 ? std::exchange(results[1], {}) : inputs.back());
+  }
   outputs.reserve(results.size());
   for (const Tensor& y : results) outputs.push_back(y ? Tensor(y.spec(), *trusted_) : y);
   Call again = call;

@@ -30,6 +30,12 @@ struct Quantize {
   DType type;
 };
 
+/// x [..., n], least? [..., 1] -> what Quantize gives in fp8, but with no scale below the least.
+struct QuantizeAbove {
+  static constexpr std::string_view name = "quantize_above";
+  using Tensors = Arity<2, 2>;
+};
+
 /// x [batch, tokens, width], fp32 scale and shift [batch, 1, width]
 ///   -> what Quantize gives for layer_norm(x) * (scale_offset + scale) + shift.
 struct NormQuantize {
@@ -40,10 +46,18 @@ struct NormQuantize {
   float scale_offset;
 };
 
-/// x [batch, tokens, in] and its scales, weight [out, in] and its scales, bias?, gate?, residual? -> y, as for Linear.
+/// fp8 x [..., n] and its scales, fp32 line? [2] -> fp32 [..., 1]: each row's Euclidean length, times line[0], plus
+/// line[1].
+struct RowLengths {
+  static constexpr std::string_view name = "row_lengths";
+  using Tensors = Arity<3>;
+};
+
+/// x [batch, tokens, in] and its scales, weight [out, in] and its scales, bias?, gate?, residual?, y's scales?
+///   -> y, as for Linear. An fp8 output has no residual, and is the nearest to that over its scales.
 struct QuantizedLinear {
   static constexpr std::string_view name = "quantized_linear";
-  using Tensors = Arity<7>;
+  using Tensors = Arity<8>;
   Activation activation;
   DType output;
 };
@@ -93,14 +107,19 @@ struct KeepBlocks {
   }
 };
 
-/// q, k and v as for Attention, and kept? from KeepBlocks -> y like q. A block of queries sees its kept keys alone.
-/// `eight_bit` allows products of 8-bit factors.
+/// q, k and v as for Attention, kept? from KeepBlocks, least? [batch, queries, 1] -> y like q, and its scales?
+/// A block of queries sees its kept keys alone. `eight_bit` allows products of 8-bit factors.
+///
+/// Where it `gives_fp8`, a query's heads share a scale. That is no less than the least, and may be the one that all of
+/// v would have.
 struct LossyAttention {
   static constexpr std::string_view name = "lossy_attention";
-  using Tensors = Arity<4>;
+  using Tensors = Arity<5, 2>;
   float scale;
   bool eight_bit;
   Blocks blocks;
+  bool gives_fp8 = false;
+  int64_t last_key_copies = 1;  // more only where all keys are kept, in 16 bits
 
   /// How many of `keys` a query sees through `kept` blocks.
   constexpr int64_t keys_seen(int64_t keys, int64_t kept) const {

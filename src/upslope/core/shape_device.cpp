@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "upslope/core/op_attributes.h"
+#include "upslope/core/lossy_attributes.h"
 
 namespace upslope {
 namespace {
@@ -30,8 +30,9 @@ ShapeDevice::ShapeDevice(bool maps_weights)
           {.name = "shapes", .description = "shapes only", .default_dtype = DType::f32, .maps_weights = maps_weights},
           std::make_unique<Addresses>()) {}
 
-// Cards run such attention composed, and its scores take memory that counts.
+// Some cards run such attention composed, and its scores, or its result before quantising, take memory that counts.
 bool ShapeDevice::run(const Call& call) {
+  if (const auto* lossy = call.as<op::LossyAttention>()) return !lossy->gives_fp8;
   if (call.name != op::Attention::name || traits().maps_weights) return true;
   const Tensor& q = call.inputs[0];
   return q.dtype() != DType::f32 && q.size(3) <= 128 && !call.inputs[3];

@@ -46,6 +46,9 @@ Linear::Linear(std::span<const Parameters> layers, const LinearShape& shape) {
   if (shape.bias && (sums_over_ == nullptr || sums_over_->rank() == 0)) {
     bias_ = first.prepare(Weight::stack(biases), WeightUse::bias);
   }
+  if (quantized_.values && quantized_.values.dtype() == DType::fp8 && shape.own_inputs.empty()) {
+    reach_ = reach_of(quantized_, bias_);
+  }
 }
 
 // An adapter is merged for each use: a clip has far more tokens than a matrix has rows, so that costs less than further
@@ -65,7 +68,9 @@ Tensor Linear::product(const Operand& x, const Epilogue& epilogue) const {
   if (const Tensor& values = quantized_.values) {
     return linear(x.quantized(values.dtype()), quantized_, bias_, epilogue, x.like().dtype());
   }
-  return weight_ ? linear(x.plain(), matrix(), bias_, epilogue) : zeros_for(x);
+  if (!weight_) return zeros_for(x);
+  const Tensor& rows = x.plain();  // first, so that no unpacked weight waits in memory meanwhile
+  return linear(rows, matrix(), bias_, epilogue);
 }
 
 Tensor Linear::operator()(const Operand& x, const Epilogue& epilogue) const {

@@ -31,6 +31,14 @@ class Linear {
 
   Tensor operator()(const Operand& x, const Epilogue& epilogue = {}) const;
 
+  /// Whether the next two can be called.
+  bool gives_fp8() const { return static_cast<bool>(reach_); }
+  /// Scales that hold its results.
+  Tensor scales_for(const Operand& x) const { return bounding_scales(x.quantized(DType::fp8), reach_); }
+  Quantized in_fp8(const Operand& x, Activation activation, const Quantized& place) const {
+    return linear_in_fp8(x.quantized(DType::fp8), quantized_, bias_, activation, place);
+  }
+
  private:
   Tensor matrix() const;
   Tensor zeros_for(const Operand& x) const;
@@ -41,6 +49,7 @@ class Linear {
   Quantized quantized_;
   Adapter adapter_;
   Tensor bias_;
+  Tensor reach_;
   Communicator* sums_over_ = nullptr;
 };
 
@@ -100,7 +109,9 @@ class Mlp {
   }
 
   Tensor operator()(const Operand& x, const Epilogue& epilogue = {}) const {
-    return second_(first_(x, {.activation = activation_}), epilogue);
+    const auto plain = [&] { return first_(x, {.activation = activation_}); };
+    const auto in_fp8 = [&] { return first_.in_fp8(x, activation_, {.scales = first_.scales_for(x)}); };
+    return second_(Operand::piecewise(x.like(), plain, first_.gives_fp8(), in_fp8), epilogue);
   }
 
  private:

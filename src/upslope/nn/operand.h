@@ -4,17 +4,25 @@
 
 #include "upslope/ops/norm.h"
 #include "upslope/ops/quantized.h"
+#include "upslope/parallel/attention_strategy.h"
 
 namespace upslope::nn {
 
-/// The input of one or more linear layers. It is worked out once, in the form that a layer asks for, so that a norm
+/// The input of one or more linear layers. It is worked out once, in the form that a layer asks for, so that the kernel
 /// before an 8-bit layer quantises as it goes.
 class Operand {
  public:
   Operand(const Tensor& x) : Operand(x, [x] { return x; }, [x](DType type) { return quantize(x, type); }) {}
-  /// The result has the shape, type and device of `like`.
+  /// The result has the type and device of `like`, and its shape but for the last axis.
   Operand(Tensor like, std::function<Tensor()> plain, std::function<Quantized(DType)> quantized)
       : like_(std::move(like)), make_plain_(std::move(plain)), make_quantized_(std::move(quantized)) {}
+
+  /// From kernels that see only parts of rows, and so can at best write fp8. int8 needs each row's own peak.
+  static Operand piecewise(Tensor like, const std::function<Tensor()>& plain, bool has_fp8,
+                           const std::function<Quantized()>& in_fp8) {
+    return {std::move(like), plain,
+            [=](DType type) { return has_fp8 && type == DType::fp8 ? in_fp8() : quantize(plain(), type); }};
+  }
 
   const Tensor& like() const { return like_; }
 
@@ -26,6 +34,15 @@ class Operand {
   const Quantized& quantized(DType type) const {
     if (!quantized_.values) quantized_ = make_quantized_(type);
     return quantized_;
+  }
+
+  /// A view of some tokens of [1, tokens, width].
+  Operand rows(Range tokens) const& {
+    return {tokens.of(like_, 1), [this, tokens] { return tokens.of(plain(), 1); },
+            [this, tokens](DType type) {
+              const auto& [values, scales] = quantized(type);
+              return Quantized{tokens.of(values, 1), tokens.of(scales, 1)};
+            }};
   }
 
  private:
@@ -40,6 +57,14 @@ class Operand {
 inline Operand modulated(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon) {
   return {x, [=] { return norm_modulate(x, scale, shift, epsilon); },
           [=](DType type) { return norm_modulate_quantized(x, scale, shift, epsilon, type); }};
+}
+
+/// Attention's result, with the heads side by side, and the tokens laid out as those of `like`.
+inline Operand attended(AttentionStrategy& strategy, const Qkv& qkv, const Tensor& like) {
+  const Shape shape = like.shape().with(-1, qkv[0].size(2) * qkv[0].size(3));
+  return Operand::piecewise(
+      like, [=, &strategy] { return strategy.attend(qkv, {}).reshape(shape); }, true,
+      [=, &strategy] { return strategy.attend_in_fp8(qkv, {}).reshape(shape); });
 }
 
 }  // namespace upslope::nn

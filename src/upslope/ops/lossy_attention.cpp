@@ -34,14 +34,19 @@ static Tensor compose(const PoolTokens& op, const Tensor& x) {
 
 static Spec infer(const KeepBlocks& op, const Tensor& scores) { return {scores.shape().with(3, op.kept), DType::i32}; }
 
-static Spec infer(const LossyAttention& /*op*/, const Tensor& q, const Tensor& k, const Tensor& v,
-                  const Tensor& /*kept*/) {
+static Specs<2> infer(const LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& kept,
+                      const Tensor& least) {
   require_attention(q, k, v);
-  return q.spec();
+  require(op.last_key_copies == 1 || (op.last_key_copies > 1 && !op.eight_bit && !kept),
+          "last_key_copies is {}, but must be positive, and 1 where there is a loss", op.last_key_copies);
+  if (!op.gives_fp8) return {q.spec(), std::nullopt};
+  const Spec scales{{q.size(0), q.size(1), 1}, DType::f32};
+  if (least) require_spec("least", least, scales, q);
+  return {Spec{q.shape(), DType::fp8}, scales};
 }
 
-static double flops(const LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& /*v*/,
-                    const Tensor& kept) {
+static double flops(const LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& /*v*/, const Tensor& kept,
+                    const Tensor& /*least*/) {
   const int64_t keys = kept ? op.keys_seen(k.size(1), kept.size(3)) : k.size(1);
   return 4.0 * static_cast<double>(q.count()) * static_cast<double>(keys);
 }
@@ -54,8 +59,8 @@ static Tensor in_blocks(const Tensor& x, int64_t block) {
 }
 
 // A head at a time, each block of queries becomes a sample with a copy of its own keys. Nothing is in 8 bits.
-static Tensor compose(const LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& kept) {
-  if (!kept) return attention(q, k, v, {.scale = op.scale});
+static Tensor attend_to_kept(const LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
+                             const Tensor& kept) {
   Tensor y(q.spec(), q.device());
   const int64_t dim = q.size(3);
   for (int64_t sample = 0; sample < q.size(0); ++sample) {
@@ -74,6 +79,16 @@ static Tensor compose(const LossyAttention& op, const Tensor& q, const Tensor& k
   return y;
 }
 
+static std::array<Tensor, 2> compose(const LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
+                                     const Tensor& kept, const Tensor& least) {
+  const auto dense = [&] { return attention(q, k, v, {.scale = op.scale, .last_key_copies = op.last_key_copies}); };
+  if (!op.gives_fp8) return {kept ? attend_to_kept(op, q, k, v, kept) : dense(), {}};
+  const LossyAttention wide{op.scale, op.eight_bit, op.blocks};
+  const Tensor y = kept || op.eight_bit ? dispatch(wide, q, k, v, kept, Tensor())[0] : dense();
+  const auto [values, scales] = quantize_to_fp8(y.flatten(2, 3), {.least_scales = least});
+  return {values.reshape(q.shape()), scales};
+}
+
 }  // namespace op
 
 namespace {
@@ -86,6 +101,15 @@ int64_t blocks_kept(int64_t tokens, float share) {
   constexpr double slack = 1e-6;  // 0.3F is a little above 0.3
   const auto wanted = static_cast<int64_t>(std::ceil((share - slack) * static_cast<double>(all)));
   return std::min(std::max(wanted, always), all);
+}
+
+/// The op that takes what the device gains by, and its kept blocks.
+std::pair<op::LossyAttention, Tensor> plan_attention(const Tensor& q, const Tensor& k, const AttentionLoss& wanted) {
+  op::require_rank("lossy_attention: q", q, 4, "batch, queries, heads, dim");
+  const AttentionLoss possible{wanted.eight_bit, k.shape() == q.shape() ? wanted.kept_share : 1};
+  const AttentionLoss loss = loss_taken(possible, {&q.device(), q.dtype()}, q.size(1), q.size(3));
+  return {{1 / std::sqrt(static_cast<float>(q.size(3))), loss.eight_bit, blocks_for_tokens(q.size(1))},
+          loss.kept_share < 1 ? choose_blocks(q, k, wanted.kept_share) : Tensor()};
 }
 
 }  // namespace
@@ -114,13 +138,19 @@ AttentionLoss loss_taken(const AttentionLoss& wanted, Placement placement, int64
 
 Tensor lossy_attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionLoss& wanted,
                        const Tensor& into) {
-  op::require_rank("lossy_attention: q", q, 4, "batch, queries, heads, dim");
-  const AttentionLoss possible{wanted.eight_bit, k.shape() == q.shape() ? wanted.kept_share : 1};
-  const AttentionLoss loss = loss_taken(possible, {&q.device(), q.dtype()}, q.size(1), q.size(3));
-  if (!loss.eight_bit && loss.kept_share == 1) return attention(q, k, v, {.into = into});
-  const op::LossyAttention op{1 / std::sqrt(static_cast<float>(q.size(3))), loss.eight_bit,
-                              blocks_for_tokens(q.size(1))};
-  return dispatch_into(into, op, q, k, v, loss.kept_share < 1 ? choose_blocks(q, k, wanted.kept_share) : Tensor());
+  const auto [op, kept] = plan_attention(q, k, wanted);
+  if (!op.eight_bit && !kept) return attention(q, k, v, {.into = into});
+  return dispatch_into(std::array{into, Tensor()}, op, q, k, v, kept, Tensor())[0];
+}
+
+Quantized attention_in_fp8(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionLoss& wanted,
+                           const Fp8Place& place, int64_t last_key_copies) {
+  auto [op, kept] = plan_attention(q, k, wanted);
+  op.gives_fp8 = true;
+  op.last_key_copies = last_key_copies;
+  const Tensor into = place.values ? place.values.unflatten(2, {q.size(2), q.size(3)}) : Tensor();
+  const auto [values, scales] = dispatch_into(std::array{into, Tensor()}, op, q, k, v, kept, place.least_scales);
+  return {values.flatten(2, 3), scales};
 }
 
 }  // namespace upslope

@@ -4,6 +4,7 @@
 
 #include "upslope/core/device.h"
 #include "upslope/core/lossy_attributes.h"
+#include "upslope/ops/quantized.h"
 
 namespace upslope {
 
@@ -19,6 +20,10 @@ AttentionLoss loss_taken(const AttentionLoss& wanted, Placement placement, int64
 /// As `attention`. Only self-attention, with as many keys as queries, is ever sparse.
 Tensor lossy_attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionLoss& wanted,
                        const Tensor& into = {});
+
+/// The same in fp8, with the heads side by side: [batch, queries, heads * dim]. A last key with copies allows no loss.
+Quantized attention_in_fp8(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionLoss& wanted,
+                           const Fp8Place& place = {}, int64_t last_key_copies = 1);
 
 /// The same on every device.
 op::Blocks blocks_for_tokens(int64_t tokens);

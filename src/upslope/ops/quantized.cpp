@@ -1,11 +1,13 @@
 #include "upslope/ops/quantized.h"
 
+#include "upslope/core/copy.h"
 #include "upslope/core/dispatch.h"
 #include "upslope/core/lossy_attributes.h"
 #include "upslope/ops/checks.h"
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/norm.h"
 #include "upslope/ops/offers.h"
+#include "upslope/ops/reduce.h"
 
 namespace upslope {
 namespace op {
@@ -19,11 +21,28 @@ static void require_width(std::string_view name, const Tensor& x, int axis) {
           x.shape(), x.size(axis), quantized_multiple);
 }
 
+static void require_scales(std::string_view name, const Tensor& scales, const Tensor& x) {
+  require_spec(name, scales, {x.shape().with(-1, 1), DType::f32}, x);
+}
+
 static Specs<2> infer(const Quantize& op, const Tensor& x) {
   require_floating("x", x);
   require_products(x, op.type, x.dtype());
   require_width("x", x, -1);
   return {Spec{x.shape(), op.type}, Spec{x.shape().with(-1, 1), DType::f32}};
+}
+
+static Specs<2> infer(const QuantizeAbove& /*op*/, const Tensor& x, const Tensor& least) {
+  if (least) require_scales("least", least, x);
+  return infer(Quantize{DType::fp8}, x);
+}
+
+static Spec infer(const RowLengths& /*op*/, const Tensor& x, const Tensor& scales, const Tensor& line) {
+  require(x.dtype() == DType::fp8, "x is {}, but must be fp8", x.dtype());
+  require_width("x", x, -1);
+  require_scales("x's scales", scales, x);
+  if (line) require_spec("line", line, {{2}, DType::f32}, x);
+  return scales.spec();
 }
 
 static Specs<2> infer(const NormQuantize& op, const Tensor& x, const Tensor& scale, const Tensor& shift) {
@@ -40,15 +59,21 @@ static std::array<Tensor, 2> compose(const NormQuantize& op, const Tensor& x, co
 }
 
 static Spec infer(const QuantizedLinear& op, const Tensor& x, const Tensor& x_scales, const Tensor& weight,
-                  const Tensor& weight_scales, const Tensor& bias, const Tensor& gate, const Tensor& residual) {
+                  const Tensor& weight_scales, const Tensor& bias, const Tensor& gate, const Tensor& residual,
+                  const Tensor& y_scales) {
   require(weight && weight.rank() == 2 && weight.size(1) == x.size(2) && weight.dtype() == x.dtype(),
           "weight is {} {}, but x needs {} [out, {}]", weight.dtype(), weight.shape(), x.dtype(), x.size(2));
-  require_products(x, x.dtype(), op.output);
+  if (op.output == DType::fp8) {
+    require(x.dtype() == DType::fp8 && !residual, "a result in fp8 needs factors in fp8, and no residual");
+    require_scales("y's scales", y_scales, x);
+  } else {
+    require_products(x, x.dtype(), op.output);
+  }
   require_width("weight", weight, 0);
   require_width("weight", weight, 1);
   const int64_t out = weight.size(0);
   const Spec y{x.shape().with(2, out), op.output};
-  require_spec("x's scales", x_scales, {x.shape().with(2, 1), DType::f32}, x);
+  require_scales("x's scales", x_scales, x);
   require_spec("weight's scales", weight_scales, {{out, 1}, DType::f32}, x);
   if (bias) require_shape("bias", bias, {out}, x);
   if (gate) require_spec("gate", gate, {{x.size(0), 1, out}, DType::f32}, x);
@@ -89,7 +114,7 @@ Quantized layer_norm_quantized(const Tensor& x, const Tensor& weight, const Tens
   const Shape shape = samples.shape().with(1, 1);
   const auto [values, scales] =
       dispatch(op::NormQuantize{type, epsilon, 0}, samples, weight.expand(shape), bias.expand(shape));
-  return {values.reshape(x.shape()), scales.reshape(x.shape().with(-1, 1))};
+  return Quantized{values, scales}.reshape(x.shape());
 }
 
 Quantized norm_modulate_quantized(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon,
@@ -103,8 +128,34 @@ Tensor linear(const Quantized& x, const Quantized& weight, const Tensor& bias, c
           "quantized_linear: a place {} of more than three axes must be contiguous", epilogue.into.shape());
   const Tensor y = dispatch_into(as_samples(epilogue.into), op::QuantizedLinear{epilogue.activation, output},
                                  as_samples(x.values), as_samples(x.scales), weight.values, weight.scales, bias,
-                                 epilogue.gate, as_samples(epilogue.residual));
+                                 epilogue.gate, as_samples(epilogue.residual), Tensor());
   return epilogue.into ? epilogue.into : y.reshape(x.values.shape().with(-1, y.size(2)));
+}
+
+Tensor reach_of(const Quantized& weight, const Tensor& bias) {
+  const Tensor longest = row_max(dispatch(op::RowLengths{}, weight.values, weight.scales, Tensor()).flatten(0, 1));
+  const Tensor offsets = bias ? cast(bias, DType::f32) : zeros(longest.spec(), longest.device());
+  return (1 / op::largest_of(DType::fp8)) * concatenate(std::array{longest, sqrt(row_max(offsets * offsets))}, 0);
+}
+
+Tensor bounding_scales(const Quantized& x, const Tensor& reach) {
+  return dispatch(op::RowLengths{}, x.values, x.scales, reach);
+}
+
+Quantized linear_in_fp8(const Quantized& x, const Quantized& weight, const Tensor& bias, Activation activation,
+                        const Quantized& place) {
+  require(!place.values || place.values.rank() <= 3, "quantized_linear: a place {} in fp8 has more than three axes",
+          place.values.shape());
+  const Tensor y = dispatch_into(as_samples(place.values), op::QuantizedLinear{activation, DType::fp8},
+                                 as_samples(x.values), as_samples(x.scales), weight.values, weight.scales, bias,
+                                 Tensor(), Tensor(), as_samples(place.scales));
+  return {place.values ? place.values : y.reshape(x.values.shape().with(-1, y.size(2))), place.scales};
+}
+
+Quantized quantize_to_fp8(const Tensor& x, const Fp8Place& place) {
+  const auto [values, scales] =
+      dispatch_into(std::array{place.values, Tensor()}, op::QuantizeAbove{}, x, place.least_scales);
+  return {values, scales};
 }
 
 }  // namespace upslope

@@ -9,8 +9,10 @@ namespace upslope {
 
 /// Stands for values * scales.
 struct Quantized {
-  Tensor values;  // i8 or fp8 [..., n]
-  Tensor scales;  // fp32 [..., 1]
+  Tensor values{};  // i8 or fp8 [..., n]
+  Tensor scales{};  // fp32 [..., 1]
+
+  Quantized reshape(const Shape& shape) const { return {values.reshape(shape), scales.reshape(shape.with(-1, 1))}; }
 };
 
 /// Whether the device has fast products of `type`, i8 or fp8, for a model of the placement's type. The functions below
@@ -29,5 +31,26 @@ Quantized norm_modulate_quantized(const Tensor& x, const Tensor& scale, const Te
 
 /// x [..., in], weight [out, in], and a floating bias [out] that may be absent.
 Tensor linear(const Quantized& x, const Quantized& weight, const Tensor& bias, const Epilogue& epilogue, DType output);
+
+// fp8 rounds to the same share of a value over 14 octaves, so a scale that is some hundred times too large does no
+// harm. A kernel that never sees a whole row can therefore write it, with scales from a bound that is known beforehand.
+
+/// What bounding_scales needs of an fp8 layer: its longest row and its largest bias.
+Tensor reach_of(const Quantized& weight, const Tensor& bias);
+
+/// Scales that hold every result of such a layer for x, activated or not: |w x + b| <= |w| |x| + |b|.
+Tensor bounding_scales(const Quantized& x, const Tensor& reach);
+
+/// In fp8, with the scales of `place`, and in its values unless they are absent.
+Quantized linear_in_fp8(const Quantized& x, const Quantized& weight, const Tensor& bias, Activation activation,
+                        const Quantized& place);
+
+/// For a result in fp8 that shares its rows with one that is yet to come. Either may be absent.
+struct Fp8Place {
+  Tensor values{};
+  Tensor least_scales{};
+};
+
+Quantized quantize_to_fp8(const Tensor& x, const Fp8Place& place);
 
 }  // namespace upslope

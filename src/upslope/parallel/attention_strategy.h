@@ -1,6 +1,7 @@
 #pragma once
 
 #include "upslope/ops/attention.h"
+#include "upslope/ops/quantized.h"
 #include "upslope/parallel/range.h"
 
 namespace upslope {
@@ -14,6 +15,10 @@ class AttentionStrategy {
  public:
   virtual ~AttentionStrategy() = default;
   virtual Tensor attend(const Qkv& qkv, const Tensor& into) = 0;
+  /// With the heads side by side: [1, tokens, heads * dim].
+  virtual Quantized attend_in_fp8(const Qkv& qkv, const Fp8Place& place) {
+    return quantize_to_fp8(attend(qkv, {}).flatten(2, 3), place);
+  }
 };
 
 /// A transformer's sequence: the text, where that lies in it, and then the image or the clip.

@@ -47,8 +47,17 @@ Tensor DealtSequence::Scoped::attend(const Qkv& qkv, const Tensor& into) {
   return attend_by_heads(group, lengths, qkv, into, [&](const Qkv& gathered) { return attend_gathered(gathered, {}); });
 }
 
+// Results that come from other ranks, or are merged, are quantised afterwards.
+Quantized DealtSequence::Scoped::attend_in_fp8(const Qkv& qkv, const Fp8Place& place) {
+  if (sequence_->mesh_->degrees().sequence() > 1 || qkv[0].count() == 0)
+    return AttentionStrategy::attend_in_fp8(qkv, place);
+  const auto [q, k, v] = with_kept_keys(qkv);
+  return attention_in_fp8(q, k, v, sequence_->loss_, place);
+}
+
 Qkv DealtSequence::Scoped::with_kept_keys(const Qkv& qkv) {
   const Mesh& mesh = *sequence_->mesh_;
+  if (mesh.degrees().bands == 1) return qkv;
   const auto& [q, k, v] = qkv;
   const Range all = all_of(mesh.ring().rank());
   if (next_ == kept_.size()) {
@@ -68,7 +77,7 @@ Qkv DealtSequence::Scoped::with_kept_keys(const Qkv& qkv) {
 
 Tensor DealtSequence::Scoped::attend_gathered(const Qkv& qkv, const Tensor& into) {
   const Mesh& mesh = *sequence_->mesh_;
-  const Qkv all = mesh.degrees().bands > 1 ? with_kept_keys(qkv) : qkv;
+  const Qkv all = with_kept_keys(qkv);
   if (Communicator& ring = mesh.ring(); ring.size() > 1) {
     std::vector<int64_t> lengths(static_cast<size_t>(ring.size()));
     for (int rank = 0; rank < ring.size(); ++rank) lengths[rank] = all_of(rank).count;

@@ -33,6 +33,7 @@ class DealtSequence {
 
     void rewind() { next_ = 0; }
     Tensor attend(const Qkv& qkv, const Tensor& into) override;
+    Quantized attend_in_fp8(const Qkv& qkv, const Fp8Place& place) override;
 
    private:
     Range range_of(int ring_rank, int ulysses_rank, int band) const;

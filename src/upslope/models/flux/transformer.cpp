@@ -18,7 +18,8 @@ using mmdit::JointBlock;
 class SingleBlock {
  public:
   SingleBlock(const mmdit::Sizes& sizes, const nn::Parameters& parameters)
-      : mixed_(sizes.own(parameters)),
+      : head_dim_(sizes.head_dim),
+        mixed_(sizes.own(parameters)),
         hidden_(nn::hidden_share(parameters, 4 * sizes.width())),
         heads_(sizes, parameters / "attn", mmdit::Heads::Of::image),
         up_(parameters / "proj_mlp", {.in = sizes.width(), .out = 4 * sizes.width(), .own_outputs = hidden_}),
@@ -29,13 +30,36 @@ class SingleBlock {
   Tensor operator()(const Tensor& x, const Tensor& modulation, const mmdit::Sequence& sequence) const {
     const auto [shift, scale, gate] = modulation.chunk<3>(1);
     const nn::Operand normed = nn::modulated(x, scale, shift, mmdit::epsilon);
-    const Tensor both({x.shape().with(2, mixed_.count + hidden_.count), x.dtype()}, x.device());
-    heads_.attend(normed, sequence.rotation, *sequence.piece->attention, both.narrow(2, 0, mixed_.count));
-    up_(normed, {.activation = Activation::gelu_tanh, .into = both.narrow(2, mixed_.count, hidden_.count)});
-    return down_(both, {.gate = gate, .residual = x});
+    const auto plain = [&] { return side_by_side(normed, sequence); };
+    const auto in_fp8 = [&] { return side_by_side_in_fp8(normed, sequence); };
+    return down_(nn::Operand::piecewise(x, plain, up_.gives_fp8(), in_fp8), {.gate = gate, .residual = x});
   }
 
  private:
+  /// Room for both results, and then the part of each.
+  std::array<Tensor, 3> room_for(const Tensor& x, DType dtype) const {
+    const Tensor both({x.shape().with(2, mixed_.count + hidden_.count), dtype}, x.device());
+    return {both, both.narrow(2, 0, mixed_.count), both.narrow(2, mixed_.count, hidden_.count)};
+  }
+
+  Tensor side_by_side(const nn::Operand& x, const mmdit::Sequence& sequence) const {
+    const auto [both, mixed, hidden] = room_for(x.like(), x.like().dtype());
+    sequence.piece->attention->attend(heads_(x, sequence.rotation), mixed.unflatten(2, {-1, head_dim_}));
+    up_(x, {.activation = Activation::gelu_tanh, .into = hidden});
+    return both;
+  }
+
+  /// A token has one scale, which must hold both parts.
+  Quantized side_by_side_in_fp8(const nn::Operand& x, const mmdit::Sequence& sequence) const {
+    const auto [both, mixed, hidden] = room_for(x.like(), DType::fp8);
+    Tensor scales = up_.scales_for(x);
+    if (mixed_.count > 0)
+      scales = sequence.piece->attention->attend_in_fp8(heads_(x, sequence.rotation), {mixed, scales}).scales;
+    up_.in_fp8(x, Activation::gelu_tanh, {hidden, scales});
+    return {both, scales};
+  }
+
+  int64_t head_dim_;
   Range mixed_;
   Range hidden_;
   mmdit::Heads heads_;

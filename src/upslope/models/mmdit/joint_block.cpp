@@ -47,11 +47,10 @@ void Heads::operator()(const nn::Operand& x, const Tensor& rotation, const Room&
   qk_norm_rotate(q, k, q_norm_, k_norm_, rotation, epsilon, {own(room.qkv[0]), own(room.qkv[1])});
 }
 
-Tensor Heads::attend(const nn::Operand& x, const Tensor& rotation, AttentionStrategy& strategy,
-                     const Tensor& into) const {
+Qkv Heads::operator()(const nn::Operand& x, const Tensor& rotation) const {
   const Room room = room_for(x.like());
   (*this)(x, rotation, room, 0);
-  return strategy.attend(room.qkv, into ? into.unflatten(2, {-1, head_dim_}) : into).flatten(2, 3);
+  return room.qkv;
 }
 
 JointBlock::Tail::Tail(const Sizes& sizes, const nn::Parameters& out, const nn::Parameters& ffn)
@@ -96,22 +95,23 @@ Tensor JointBlock::operator()(const Tensor& x, const Tensor& modulation, const S
   text_heads_(text_tail_ ? modulated(text, of_text) : nn::modulated(text, row(0), row(1), epsilon), text_rotation, room,
               0);
   image_heads_(modulated(image, of_image), image_rotation, room, text.size(1));
-  const auto [text_mixed, image_mixed] = sequence.split(sequence.piece->attention->attend(room.qkv, {}).flatten(2, 3));
+  const nn::Operand mixed = nn::attended(*sequence.piece->attention, room.qkv, x);
 
   Tensor y(x.spec(), x.device());
   const auto [text_out, image_out] = sequence.split(y);
-  const auto finish = [&](const Tail& tail, const Tensor& mixed, const Tensor& before, int64_t at, const Tensor& out) {
-    const Tensor rows = tail.project(mixed, {.gate = row(at + 2), .residual = before});
+  const auto finish = [&](const Tail& tail, int64_t first, const Tensor& before, int64_t at, const Tensor& out) {
+    const Tensor rows = tail.project(mixed.rows({first, before.size(1)}), {.gate = row(at + 2), .residual = before});
     tail.feed_forward(modulated(rows, at + 3), {.gate = row(at + 5), .residual = rows, .into = out});
   };
-  text_tail_ ? finish(*text_tail_, text_mixed, text, of_text, text_out) : copy(text, text_out);
+  text_tail_ ? finish(*text_tail_, 0, text, of_text, text_out) : copy(text, text_out);
   Tensor attended = image;
   if (image_attention_) {
     const auto& [heads, project] = *image_attention_;
-    attended = project(heads.attend(modulated(image, of_image + 6), image_rotation, *sequence.piece->image_attention),
+    const Qkv qkv = heads(modulated(image, of_image + 6), image_rotation);
+    attended = project(nn::attended(*sequence.piece->image_attention, qkv, image),
                        {.gate = row(of_image + 8), .residual = image});
   }
-  finish(image_tail_, image_mixed, attended, of_image, image_out);
+  finish(image_tail_, text.size(1), attended, of_image, image_out);
   return y;
 }
 

@@ -47,9 +47,8 @@ class Heads {
 
   /// Fills in the room's rows from `first` on.
   void operator()(const nn::Operand& x, const Tensor& rotation, const Room& room, int64_t first) const;
-  /// Attention with no other stream: [1, tokens, this rank's width].
-  Tensor attend(const nn::Operand& x, const Tensor& rotation, AttentionStrategy& strategy,
-                const Tensor& into = {}) const;
+  /// With no other stream.
+  Qkv operator()(const nn::Operand& x, const Tensor& rotation) const;
 
  private:
   int64_t head_dim_;

@@ -1,6 +1,7 @@
 #include "upslope/models/wan/block.h"
 
 #include "upslope/ops/elementwise.h"
+#include "upslope/ops/lossy_attention.h"
 
 namespace upslope::wan {
 namespace {
@@ -42,7 +43,7 @@ Tensor SelfAttention::operator()(const nn::Operand& x, const Tensor& rotation, A
   const auto [queries, keys] = qk_norm_rotate(in_clip(q, head_dim_), in_clip(k, head_dim_), q_norm_.weight(),
                                               k_norm_.weight(), rotation, epsilon_);
   const Qkv qkv{q_norm_.mended(queries, q), k_norm_.mended(keys, k), in_clip(v, head_dim_)};
-  return out_(strategy.attend(qkv, {}).reshape(q.shape()), then);
+  return out_(nn::attended(strategy, qkv, q), then);
 }
 
 // They run once for a prompt, so 8 bits would gain nothing.
@@ -72,9 +73,15 @@ ContextKeys CrossAttention::keys_of(const Context& context) const {
 Tensor CrossAttention::operator()(const nn::Operand& x, const ContextKeys& keys, const Epilogue& then) const {
   const Tensor normed = q_norm_(q_(x));
   const Tensor q = in_clip(normed, head_dim_);
-  Tensor mixed = attention(q, keys.text[0], keys.text[1], {.last_key_copies = keys.last_row_copies});
-  if (image_) mixed = mixed + attention(q, keys.image[0], keys.image[1]);
-  return out_(mixed.reshape(normed.shape()), then);
+  const auto plain = [&] {
+    Tensor mixed = attention(q, keys.text[0], keys.text[1], {.last_key_copies = keys.last_row_copies});
+    if (image_) mixed = mixed + attention(q, keys.image[0], keys.image[1]);
+    return mixed.reshape(normed.shape());
+  };
+  const auto in_fp8 = [&] {
+    return attention_in_fp8(q, keys.text[0], keys.text[1], {}, {}, keys.last_row_copies).reshape(normed.shape());
+  };
+  return out_(nn::Operand::piecewise(normed, plain, !image_, in_fp8), then);
 }
 
 Block::Block(const TransformerConfig& config, const nn::Parameters& parameters)

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "support/maths.h"
+#include "upslope/core/decode.h"
+#include "upslope/ops/quantized.h"
+
+namespace upslope::test {
+
+inline double peak_of(const Exact& values) { return std::max(std::ranges::max(values), -std::ranges::min(values)); }
+
+/// Values times scales.
+inline Exact meaning_of(const Quantized& x) {
+  const Exact scales = values_of(x.scales);
+  Exact values;
+  for (const uint8_t byte : elements_of<uint8_t>(x.values)) {
+    const double value = x.values.dtype() == DType::i8 ? static_cast<int8_t>(byte) : double{decode::from_e4m3(byte)};
+    values.push_back(value * scales[values.size() / x.values.size(-1)]);
+  }
+  return values;
+}
+
+/// Each value is the nearest at its row's scale, where `exact` may itself be off by `slack` of the row's peak.
+inline void expect_rounded(const Quantized& result, const Exact& exact, double slack) {
+  const bool is_int = result.values.dtype() == DType::i8;
+  const int64_t width = result.values.size(-1);
+  const std::vector<Exact> found = rows_of(meaning_of(result), width);
+  const std::vector<Exact> rows = rows_of(exact, width);
+  const Exact scales = values_of(result.scales);
+  ASSERT_EQ(found.size(), rows.size());
+  for (size_t row = 0; row < rows.size(); ++row) {
+    const double peak = peak_of(rows[row]);
+    for (int64_t i = 0; i < width; ++i) {
+      const int exponent = std::max(std::ilogb(std::abs(found[row][i] / scales[row]) + 0x1p-20), -6);
+      const double step = scales[row] * (is_int ? 1 : std::ldexp(0.125, exponent));
+      ASSERT_NEAR(found[row][i], rows[row][i], (step / 2) + (slack * peak)) << "row " << row << ", column " << i;
+    }
+  }
+}
+
+}  // namespace upslope::test
