@@ -94,8 +94,7 @@ __device__ RowTerms measure(const NormRows<T>& rows, const Fetched<T, Octets>& r
     }
   });
   sum_each_across(sums, rows.group);
-  const float miss = rows.op.centres ? sums[3] * share : 0;
-  const float inverse = rsqrtf(fabsf((sums[0] * share) - (miss * miss)) + rows.op.epsilon);
+  const auto [miss, inverse] = spread_of(sums[3] * share, sums[0] * share, rows.op.centres, rows.op.epsilon);
   return {guess + miss, inverse, rows.op.centres ? sums[1] * share : 0, (sums[2] - (miss * sums[1])) * share * inverse};
 }
 

@@ -42,6 +42,17 @@ __device__ float near_mean_of(const OctetOf<T>& first) {
   return sum / octet_size;
 }
 
+struct Spread {
+  float miss;  // of the guess from the mean
+  float inverse;
+};
+
+/// From the means of x - guess and of its square.
+__device__ inline Spread spread_of(float mean, float mean_square, bool centres, float epsilon) {
+  const float miss = centres ? mean : 0;
+  return {miss, rsqrtf(fabsf(mean_square - (miss * miss)) + epsilon)};
+}
+
 /// This thread's part of its row.
 template <class T>
 class Row {
@@ -104,16 +115,15 @@ class Row {
     });
     sum_each_across(sums, rows_.group);
     const float share = 1 / static_cast<float>(rows_.width);
-    const float miss = centres ? sums[0] * share : 0;
-    const float mean = guess + miss;
-    const float inverse = rsqrtf(fabsf((sums[1] * share) - (miss * miss)) + epsilon);
+    const Spread spread = spread_of(sums[0] * share, sums[1] * share, centres, epsilon);
+    const float mean = guess + spread.miss;
     const float* row_scale = scales.of(index_);
     const float* row_shift = shifts.of(index_);
     for_each([&](int column, Octet& x) {
       const Octet scale = load_octet(row_scale + column);
       const Octet shift = load_octet(row_shift + column);
       for (int i = 0; i < octet_size; ++i)
-        x.at[i] = ((x.at[i] - mean) * inverse * (scale_offset + scale.at[i])) + shift.at[i];
+        x.at[i] = ((x.at[i] - mean) * spread.inverse * (scale_offset + scale.at[i])) + shift.at[i];
     });
   }
 
