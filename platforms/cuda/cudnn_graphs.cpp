@@ -1,12 +1,15 @@
 #include "cuda/cudnn_graphs.h"
 
 #include <cudnn_frontend.h>
+#include <fmt/ranges.h>
 
 #include <bit>
 #include <functional>
 #include <map>
 
 #include "cuda/runtime.h"
+#include "cuda/tuning.h"
+#include "upslope/core/device.h"
 #include "upslope/core/error.h"
 
 namespace upslope::cuda {
@@ -65,8 +68,8 @@ class Wiring {
   const std::vector<Tensor>* tensors_;
 };
 
-/// Exact plans are also repeatable, and need little workspace.
-enum class Plans : uint8_t { exact, any };
+/// Exact plans are also repeatable, and need little workspace. Tuned ones are exact too.
+enum class Plans : uint8_t { exact, tuned, any };
 
 /// The heuristic's first choice; null where there is none.
 std::shared_ptr<Graph> build(const std::vector<Tensor>& tensors, Plans plans,
@@ -84,31 +87,105 @@ std::shared_ptr<Graph> build(const std::vector<Tensor>& tensors, Plans plans,
   std::vector<Note> refused{Note::NONDETERMINISTIC, Note::DOWN_CONVERT_INPUTS, Note::REDUCED_PRECISION_REDUCTION,
                             Note::WINOGRAD, Note::FFT};
   if (tensors[0].dtype() == DType::f32) refused.push_back(Note::TENSOR_CORE);  // which would mean TF32
-  if (plans == Plans::exact) graph->deselect_numeric_notes(refused).deselect_workspace_greater_than(most_workspace);
+  if (plans != Plans::any) graph->deselect_numeric_notes(refused).deselect_workspace_greater_than(most_workspace);
   return graph->check_support().is_good() && graph->build_plans().is_good() ? graph : nullptr;
 }
+
+/// A graph, and which of its kernels runs.
+class Plan {
+ public:
+  Plan(std::shared_ptr<Graph> graph, std::string problem) : graph_(std::move(graph)), problem_(std::move(problem)) {
+    std::string first;
+    check_status(graph_->get_plan_name(first));
+    require<Error>(choose(first), "cuDNN has lost its kernel {}", first);
+  }
+
+  void run(const std::vector<Tensor>& tensors) const { check_status(start(kernel_, tensors)); }
+
+  /// For a graph from two dense tensors to a third. Timing takes about a tenth of a second, so it waits for a problem
+  /// that keeps coming.
+  void tune(const std::vector<Tensor>& tensors) {
+    constexpr int64_t timed_call = 32;
+    if (is_tuned_) return;
+    if (++calls_ == 1) is_tuned_ = choose(recalled_choice(problem_));
+    if (calls_ < timed_call) return;
+    is_tuned_ = true;
+    try {
+      const std::vector trial{noise_like(tensors[0]), noise_like(tensors[1]), tensors[2]};
+      kernel_ =
+          quickest_alike(candidates(trial), [&](int64_t kernel) { check_status(start(kernel, trial)); }, tensors[2]);
+    } catch (const OutOfMemory&) {
+      return;  // the job itself still fits
+    }
+    remember_choice(problem_, name_of(kernel_));
+  }
+
+ private:
+  static void check_status(fe::error_t status) {
+    if (status.is_bad()) throw Error("cuDNN failed: {}", status.get_message());
+  }
+
+  std::string name_of(int64_t kernel) const {
+    std::string name;
+    check_status(graph_->get_plan_name_at_index(kernel, name));
+    return name;
+  }
+
+  bool choose(const std::string& name) {
+    for (int64_t kernel = 0; kernel < graph_->get_execution_plan_count(); ++kernel) {
+      if (name_of(kernel) != name || graph_->build_plan_at_index(kernel).is_bad()) continue;
+      kernel_ = kernel;
+      return true;
+    }
+    return false;
+  }
+
+  /// The heuristic's first that work.
+  std::vector<int64_t> candidates(const std::vector<Tensor>& trial) const {
+    constexpr size_t most = 32;
+    std::vector kernels{kernel_};
+    for (int64_t next = kernel_ + 1; next < graph_->get_execution_plan_count() && kernels.size() < most; ++next) {
+      if (graph_->build_plan_at_index(next).is_good() && start(next, trial).is_good()) kernels.push_back(next);
+    }
+    return kernels;
+  }
+
+  fe::error_t start(int64_t kernel, const std::vector<Tensor>& tensors) const {
+    std::unordered_map<int64_t, void*> pointers;
+    for (const Tensor& tensor : tensors) pointers.emplace(std::ssize(pointers) + 1, tensor.data());
+    const auto bytes = static_cast<size_t>(graph_->get_workspace_size_plan_at_index(kernel));
+    const Tensor scratch = workspace(bytes, tensors[0].device());
+    return graph_->execute_plan_at_index(handle_for(tensors[0]), pointers, scratch.data(), kernel);
+  }
+
+  std::shared_ptr<Graph> graph_;
+  std::string problem_;
+  int64_t kernel_ = 0;
+  int64_t calls_ = 0;
+  bool is_tuned_ = false;
+};
 
 /// `key` holds the attributes that `wire` reads.
 bool run(std::vector<int64_t> key, const std::vector<Tensor>& tensors, Plans plans,
          const std::function<void(const Wiring&)>& wire) {
-  std::unordered_map<int64_t, void*> pointers;
   for (const Tensor& tensor : tensors) {
     key.insert(key.end(), {static_cast<int64_t>(tensor.dtype()), tensor.rank()});
     key.insert(key.end(), tensor.shape().begin(), tensor.shape().end());
     key.insert(key.end(), tensor.strides().begin(), tensor.strides().end());
-    pointers.emplace(std::ssize(pointers) + 1, tensor.data());
   }
   // Never freed: at a thread's end the driver may already be gone.
-  thread_local auto& graphs = *new std::map<std::pair<const Device*, std::vector<int64_t>>, std::shared_ptr<Graph>>();
-  auto found = graphs.find({&tensors[0].device(), key});
-  if (found == graphs.end())
-    found = graphs.emplace(std::pair{&tensors[0].device(), key}, build(tensors, plans, wire)).first;
-  const Graph* graph = found->second.get();
-  if (graph == nullptr) return false;
-
-  const Tensor scratch = workspace(static_cast<size_t>(graph->get_workspace_size()), tensors[0].device());
-  auto status = graph->execute(handle_for(tensors[0]), pointers, scratch.data());
-  if (status.is_bad()) throw Error("cuDNN failed: {}", status.get_message());
+  thread_local auto& known = *new std::map<std::pair<const Device*, std::vector<int64_t>>, std::unique_ptr<Plan>>();
+  const Device& device = tensors[0].device();
+  auto found = known.find({&device, key});
+  if (found == known.end()) {
+    const std::shared_ptr<Graph> graph = build(tensors, plans, wire);
+    const std::string problem = fmt::format("{} {} {}", device.traits().description, cudnnGetVersion(), key);
+    found = known.emplace(std::pair{&device, key}, graph ? std::make_unique<Plan>(graph, problem) : nullptr).first;
+  }
+  Plan* plan = found->second.get();
+  if (plan == nullptr) return false;
+  if (plans == Plans::tuned) plan->tune(tensors);
+  plan->run(tensors);
   return true;
 }
 
@@ -171,7 +248,9 @@ bool cudnn_convolution(const op::Convolution& op, const Tensor& x, const Tensor&
   const std::vector<int64_t> padding(op.padding.begin(), op.padding.end());
   std::vector<int64_t> key = stride;
   key.insert(key.end(), padding.begin(), padding.end());
-  return run(key, {x, weight, y}, Plans::exact, [&](const Wiring& wiring) {
+  constexpr int64_t least_tuned = int64_t{1} << 33;  // multiplications, or some tens of microseconds
+  const bool is_large = y.count() * (weight.count() / weight.size(0)) >= least_tuned;
+  return run(key, {x, weight, y}, is_large ? Plans::tuned : Plans::exact, [&](const Wiring& wiring) {
     const auto options =
         fe::graph::Conv_fprop_attributes().set_stride(stride).set_padding(padding).set_dilation({1, 1, 1});
     wiring.output(wiring.graph().conv_fprop(wiring.input(0), wiring.input(1), options), 2);

@@ -34,7 +34,7 @@ bool cudnn_attention(const CudnnAttention& call);
 /// The same. It sums dq with atomics, so its last bits may differ from run to run.
 bool cudnn_attention_backward(const CudnnAttention& call, const Tensor& dy, const std::array<Tensor, 3>& gradients);
 
-/// All name their channels second, wherever those lie in memory. False where cuDNN has no kernel.
+/// All are dense, and name their channels second, wherever those lie in memory. False where cuDNN has no kernel.
 bool cudnn_convolution(const op::Convolution& op, const Tensor& x, const Tensor& weight, const Tensor& y);
 
 }  // namespace upslope::cuda

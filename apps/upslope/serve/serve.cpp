@@ -56,10 +56,7 @@ Guard read_guard(const Arguments& arguments, const std::string& host) {
 
 std::filesystem::path read_job_folder(const Arguments& arguments, int port) {
   if (arguments.has("output_dir")) return arguments.text("output_dir", "");
-  const std::string_view home = environment("HOME");
-  std::filesystem::path state = environment("XDG_STATE_HOME");
-  if (state.empty() && !home.empty()) state = std::filesystem::path(home) / ".local/state";
-  return state / "upslope" / fmt::format("jobs-{}", port);
+  return user_folder("XDG_STATE_HOME", ".local/state") / "upslope" / fmt::format("jobs-{}", port);
 }
 
 void warn_if_no_ffmpeg(const Model& model, Console& console) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdlib>
+#include <filesystem>
 #include <string_view>
 
 namespace upslope {
@@ -13,5 +14,11 @@ inline std::string_view environment(const char* name) {
 
 /// Whether the variable is set to anything but 0.
 inline bool switched_on(const char* name) { return !environment(name).empty() && environment(name) != "0"; }
+
+/// The folder that an XDG variable names, or else its place in the home folder; empty where there is neither.
+inline std::filesystem::path user_folder(const char* name, std::string_view in_home) {
+  if (!environment(name).empty() || environment("HOME").empty()) return environment(name);
+  return std::filesystem::path(environment("HOME")) / in_home;
+}
 
 }  // namespace upslope
