@@ -76,7 +76,10 @@ __global__ void __launch_bounds__(block_threads) peak_kernel(Heads v, int keys, 
   if (threadIdx.x == 0) raise_scale(value_scale, quantizer.scale());
 }
 
-dim3 tiles_of(const Tensor& x) { return dim3(divide_up(x.size(1), tile_keys), x.size(2), x.size(0)); }
+dim3 tiles_of(const Tensor& x) {
+  const dim3 grid(divide_up(x.size(1), tile_keys), x.size(2), x.size(0));
+  return grid;
+}
 
 }  // namespace
 
