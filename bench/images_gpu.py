@@ -6,17 +6,17 @@ and FLUX.1-schnell from starting the process to its first picture, with the file
 
 import argparse
 import gc
+import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
 import torch
 from common import upslope
 from real_models import make
-from timing import at_its_best, compare
+from timing import at_its_best, compare, median_seconds
 
 EAGER_JOB = """
 import sys, torch
@@ -65,12 +65,15 @@ def sd3(program: str) -> None:
 
 
 def start(program: str, folder: Path) -> None:
-    began = time.perf_counter()
-    report = upslope(program, "generate", model=folder, prompt="a red ball", output=folder / "ours.png")
-    ours = time.perf_counter() - began
-    subprocess.run([sys.executable, "-c", EAGER_JOB, folder], check=True)
-    theirs = time.perf_counter() - began - ours
-    print(f"first picture: {ours:.1f} s against {theirs:.1f} s: {theirs / ours:.2f}x", report["seconds"], flush=True)
+    def our_job() -> None:
+        print(upslope(program, "generate", model=folder, prompt="a red ball", output=folder / "ours.png")["seconds"])
+
+    def their_job() -> None:
+        subprocess.run([sys.executable, "-c", EAGER_JOB, folder], check=True)
+
+    turns = [[median_seconds(job, 0, 1) for job in (our_job, their_job)] for _ in range(3)]
+    ours, theirs = map(statistics.median, zip(*turns, strict=True))
+    print(f"first picture: {ours:.1f} s against {theirs:.1f} s: {theirs / ours:.2f}x", turns, flush=True)
 
 
 def main() -> None:
