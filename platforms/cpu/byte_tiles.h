@@ -70,6 +70,7 @@ class SafeRows {
         stride_(round_up(x.size(1) / quad, lanes)),
         quads_({{x.size(0), stride_}, DType::i32}, x.device()),
         halved_(quads_.spec(), x.device()),
+        seconds_(quads_.spec(), x.device()),
         notes_({{x.size(0), 2}, DType::i32}, x.device()) {
     parallel_for(x.device(), x.size(0), x.size(1), 0, [&](int64_t row, float* /*scratch*/) HWY_ATTR { prepare(row); });
   }
@@ -80,20 +81,18 @@ class SafeRows {
   void complete(int64_t row, const int32_t* panel, int32_t* sums) const {
     const Notes& notes = notes_.data<Notes>()[row];
     const int32_t* halved = halved_.data<int32_t>() + (row * stride_);
-    const int32_t* firsts = quads(row);
-    const int8_t* values = values_of(row);
+    const int32_t* seconds = seconds_.data<int32_t>() + (row * stride_);
     Ints totals[panel_vectors];  // NOLINT(modernize-avoid-c-arrays): std::array drops the vector's attributes
     HWY_UNROLL(4)
     for (int64_t i = 0; i < panel_vectors; ++i) {
       totals[i] = hn::Sub(hn::LoadU(ints, sums + (i * lanes)), hn::Mul(hn::Set(ints, notes.sum), hn::Set(ints, lift)));
     }
     for (const int64_t at : std::span(halved, notes.halved)) {
-      const auto second = hn::Sub(hn::BitCast(signed_bytes, hn::Set(ints, quad_at(values + (at * quad)))),
-                                  hn::BitCast(signed_bytes, hn::Set(ints, firsts[at])));
+      const Ints second = hn::Set(ints, *seconds++);
       HWY_UNROLL(4)
       for (int64_t i = 0; i < panel_vectors; ++i) {
         const Ints weights = hn::LoadU(ints, panel + (at * panel_width) + (i * lanes));
-        totals[i] = with_quad_products(totals[i], weights, hn::BitCast(ints, second));
+        totals[i] = with_quad_products(totals[i], weights, second);
       }
     }
     HWY_UNROLL(4)
@@ -106,21 +105,23 @@ class SafeRows {
     int32_t halved;
   };
 
-  const int8_t* values_of(int64_t row) const { return x_.data<int8_t>() + (row * x_stride_); }
-
   void prepare(int64_t row) const {
     const Ints ones = hn::BitCast(ints, hn::Set(unsigned_bytes, 1));
     int32_t* halved = halved_.data<int32_t>() + (row * stride_);
+    int32_t* seconds = seconds_.data<int32_t>() + (row * stride_);
     int32_t* safe = quads_.data<int32_t>() + (row * stride_);
+    const int8_t* source = x_.data<int8_t>() + (row * x_.stride(0));
     const int64_t width = x_.size(1);
     Ints sums = hn::Zero(ints);
     size_t count = 0;
     for (int64_t at = 0; at < stride_; at += lanes) {
-      const auto values = hn::LoadN(signed_bytes, values_of(row) + (at * quad), width - (at * quad));
+      const auto values = hn::LoadN(signed_bytes, source + (at * quad), width - (at * quad));
       const Ints whole = hn::BitCast(ints, values);
       const auto is_large = hn::Gt(hn::Abs(pair_products(ones, whole)), hn::Set(shorts, has_vnni ? INT16_MAX : lift));
       const auto is_halved = hn::Ne(hn::BitCast(ints, hn::VecFromMask(shorts, is_large)), hn::Zero(ints));
-      hn::StoreU(hn::IfThenElse(is_halved, hn::BitCast(ints, hn::ShiftRight<1>(values)), whole), ints, safe + at);
+      const auto firsts = hn::ShiftRight<1>(values);
+      hn::StoreU(hn::IfThenElse(is_halved, hn::BitCast(ints, firsts), whole), ints, safe + at);
+      hn::CompressStore(hn::BitCast(ints, hn::Sub(values, firsts)), is_halved, ints, seconds + count);
       count += hn::CompressStore(hn::Iota(ints, at), is_halved, ints, halved + count);
       sums = with_quad_products(sums, ones, whole);
     }
@@ -128,10 +129,10 @@ class SafeRows {
   }
 
   Tensor x_;
-  int64_t x_stride_ = x_.stride(0);
   int64_t stride_;
   Tensor quads_;
-  Tensor halved_;  // each row's list
+  Tensor halved_;   // each row's list
+  Tensor seconds_;  // in the same order
   Tensor notes_;
 };
 
