@@ -19,6 +19,7 @@ dependencies:
   - libwebp-base=1
   - zlib=1
   - miniz=3
+  - xxhash=0.8
   - libcurl=8
   - openssl=3
   - openmpi=5

@@ -7,6 +7,7 @@ find_package(WebP CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 find_path(PCRE2_INCLUDE_DIR pcre2.h REQUIRED)
 find_library(PCRE2_LIBRARY pcre2-8 REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 find_path(SENTENCEPIECE_INCLUDE_DIR sentencepiece_processor.h REQUIRED)
 find_library(SENTENCEPIECE_LIBRARY sentencepiece REQUIRED)
 
@@ -37,7 +38,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(REMOVE_ITEM sources ${core_sources})
 add_library(upslope STATIC ${sources})
 upslope_compile_by_folder(upslope)
-target_include_directories(upslope SYSTEM PRIVATE ${PCRE2_INCLUDE_DIR} ${SENTENCEPIECE_INCLUDE_DIR})
+target_include_directories(upslope SYSTEM PRIVATE ${PCRE2_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR} ${SENTENCEPIECE_INCLUDE_DIR})
 target_link_libraries(upslope
   PUBLIC upslope_core nlohmann_json::nlohmann_json
   PRIVATE utf8proc::utf8proc PNG::PNG JPEG::JPEG WebP::webpdemux
