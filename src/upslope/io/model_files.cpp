@@ -1,8 +1,11 @@
 #include "upslope/io/model_files.h"
 
+#include <algorithm>
+
 #include "upslope/core/error.h"
 #include "upslope/io/checkpoint.h"
 #include "upslope/io/json.h"
+#include "upslope/io/layouts/part_files.h"
 #include "upslope/io/layouts/wan_folder.h"
 #include "upslope/io/lora/apply.h"
 #include "upslope/io/mapped_file.h"
@@ -15,7 +18,8 @@ namespace fs = std::filesystem;
 class ModelFolder final : public ModelFiles {
  public:
   ModelFolder(const ModelRequest& request, bool is_wans_own)
-      : folder_(request.folder),
+      : request_(request),
+        folder_(request.folder),
         is_wans_own_(is_wans_own),
         index_(is_wans_own ? wan_folder::bare_index(folder_) : Config(folder_ / "model_index.json")),
         paths_(request.parts) {
@@ -65,6 +69,42 @@ class ModelFolder final : public ModelFiles {
 
   std::vector<std::string> warnings() const override { return warnings_; }
 
+  std::vector<ModelSource> sources() const override {
+    std::vector<ModelSource> all{{"model", folder_}};
+    for (const auto& [part, path] : request_.parts) all.push_back({part, path});
+    for (const ModelRequest::Lora& lora : request_.loras) {
+      const char* expert = lora.transformer == "transformer" ? "lora_high_noise" : "lora_low_noise";
+      all.push_back({lora.transformer.empty() ? "lora" : expert, lora.file, lora.strength});
+    }
+    return all;
+  }
+
+  std::vector<fs::path> files() const override {
+    std::vector<fs::path> all;
+    const auto add = [&](const fs::path& file) {
+      std::error_code unreadable;
+      if (fs::is_regular_file(file, unreadable) && std::ranges::count(all, file) == 0) all.push_back(file);
+    };
+    for (const char* name :
+         {"model_index.json", "scheduler/scheduler_config.json", "image_processor/preprocessor_config.json"}) {
+      add(folder_ / name);
+    }
+    for (const std::string& part : replaceable_parts) {
+      if (!has(part) || request_.parts.contains(part)) continue;
+      const fs::path place = paths_.contains(part) ? paths_.at(part) : folder_ / part;
+      add(place / "config.json");
+      std::ranges::for_each(weight_files(place, part), add);
+    }
+    for (const char* part : {"tokenizer", "tokenizer_2", "tokenizer_3"}) {
+      if (!has(part)) continue;
+      for (const char* name : {"tokenizer.json", "spiece.model", "vocab.json", "merges.txt", "tokenizer_config.json",
+                               "special_tokens_map.json"}) {
+        add((is_wans_own_ ? wan_folder::tokenizer(folder_) : folder_ / part) / name);
+      }
+    }
+    return all;
+  }
+
  private:
   bool is_listed(const std::string& part) const {
     return index_.has(part) && index_.json()[part] != Json::array({nullptr, nullptr});
@@ -79,6 +119,7 @@ class ModelFolder final : public ModelFiles {
     }
   }
 
+  ModelRequest request_;
   fs::path folder_;
   bool is_wans_own_;
   Config index_;

@@ -12,6 +12,13 @@
 
 namespace upslope {
 
+/// A file or folder that the user named.
+struct ModelSource {
+  std::string flag;            // without its dashes
+  std::filesystem::path path;  // empty for `none`
+  float strength = 1;          // of a LoRA
+};
+
 /// A model's parts as diffusers would hold them, whatever layout they are stored in. Parts are named as in
 /// model_index.json.
 class ModelFiles {
@@ -28,6 +35,11 @@ class ModelFiles {
   virtual Tokenizer tokenizer(const std::string& part) const = 0;
   /// What the user should hear of, such as a LoRA's keys that fit nothing.
   virtual std::vector<std::string> warnings() const { return {}; }
+
+  /// The model's folder or file, then each part or tokenizer that a flag replaced, then each LoRA.
+  virtual std::vector<ModelSource> sources() const { return {}; }
+  /// Every file that the model itself is read from, in a fixed order: neither LoRAs nor what a flag replaced.
+  virtual std::vector<std::filesystem::path> files() const { return {}; }
 };
 
 /// The parts whose weights a flag of the same name replaces.

@@ -38,7 +38,11 @@ int64_t round_frames(int64_t frames, const Geometry& geometry, Listener& listene
 
 }  // namespace
 
-Model::Model(const ModelFiles& files) : name_(files.name()), sampler_(SamplerConfig::read(files.config("scheduler"))) {}
+Model::Model(const ModelFiles& files)
+    : name_(files.name()),
+      sources_(files.sources()),
+      files_(files.files()),
+      sampler_(SamplerConfig::read(files.config("scheduler"))) {}
 
 WeightSource& Model::open(const ModelFiles& files, const std::string& part) {
   require_input(files.has(part), "{} needs its {}, which is missing. Give --{} FILE, or a --model that has one", name_,

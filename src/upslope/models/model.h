@@ -47,6 +47,9 @@ class Model {
   virtual ~Model() = default;
 
   const std::string& name() const { return name_; }
+  /// Those of the ModelFiles that opened it.
+  const std::vector<ModelSource>& sources() const { return sources_; }
+  const std::vector<std::filesystem::path>& files() const { return files_; }
   virtual Geometry geometry() const = 0;
   virtual SamplerConfig sampler() const { return sampler_; }
   virtual ImageUse image_use() const { return ImageUse::none; }
@@ -99,6 +102,8 @@ class Model {
   virtual void review(Settings& settings, Listener& listener) const;
 
   std::string name_;
+  std::vector<ModelSource> sources_;
+  std::vector<std::filesystem::path> files_;
   SamplerConfig sampler_;
   std::map<std::string, std::shared_ptr<WeightSource>> weights_;
 };

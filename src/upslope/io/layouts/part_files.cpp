@@ -104,15 +104,21 @@ std::map<std::string, StoredTensors> grouped(const StoredTensors& tensors) {
                    fmt::join(held, " and "), part, wanted, part);
 }
 
-}  // namespace
-
-StoredTensors read_part_folder(const fs::path& folder, const std::string& stem) {
+/// Empty where there is none.
+fs::path file_or_index_in(const fs::path& folder, const std::string& stem) {
   for (const std::string_view variant : {"", ".bf16", ".fp16"}) {
     for (const std::string& name :
          {fmt::format("{}.safetensors.index{}.json", stem, variant), fmt::format("{}{}.safetensors", stem, variant)}) {
-      if (is_named(folder / name)) return read_file_or_index(folder / name);
+      if (is_named(folder / name)) return folder / name;
     }
   }
+  return {};
+}
+
+}  // namespace
+
+StoredTensors read_part_folder(const fs::path& folder, const std::string& stem) {
+  if (const fs::path found = file_or_index_in(folder, stem); !found.empty()) return read_file_or_index(found);
   throw InputError(
       "{0}.safetensors is missing, and so is {0}.safetensors.index.json, which would name its shards. "
       "Download this part of the model as safetensors",
@@ -127,6 +133,20 @@ fs::path own_folder_of(const fs::path& path) {
   std::error_code unreadable;
   if (fs::is_directory(path, unreadable)) return path;
   return is_index(path) ? fs::absolute(path).parent_path() : fs::path();
+}
+
+std::vector<fs::path> weight_files(const fs::path& path, const std::string& part) {
+  std::error_code unreadable;
+  const fs::path first = fs::is_directory(path, unreadable) ? file_or_index_in(path, stem_of(part)) : path;
+  if (!fs::exists(first, unreadable)) return {};
+  std::vector<fs::path> files{first};
+  if (!is_index(first)) return files;
+  Names shards;
+  for (const Json& shard : read_json_object(first).value("weight_map", Json())) {
+    if (shard.is_string()) shards.insert(shard.get<std::string>());
+  }
+  for (const std::string& shard : shards) files.push_back(first.parent_path() / shard);
+  return files;
 }
 
 PartWeights read_part(const fs::path& path, const std::string& part, PartKind wanted) {
