@@ -33,6 +33,15 @@ std::vector<Flag> with_debug_flags(std::vector<Flag> flags) {
   return flags;
 }
 
+void require_stats_file_of_its_own(const Arguments& arguments, const std::filesystem::path& output,
+                                   std::span<const std::filesystem::path> inputs) {
+  if (!arguments.has("stats")) return;
+  const std::filesystem::path file = std::filesystem::absolute(arguments.text("stats", "-"));
+  require_no_input("--stats", file, inputs);
+  require_input(weakly_canonical(file) != weakly_canonical(absolute(output)),
+                "--stats and --output are both {}. Name two files", output.string());
+}
+
 void run_inspected(const Arguments& arguments, Communicator& world, Device& device, Listener& listener,
                    const std::function<void()>& work) {
   const Inspection::Options options = read_inspection(arguments);

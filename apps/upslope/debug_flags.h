@@ -1,6 +1,8 @@
 #pragma once
 
+#include <filesystem>
 #include <functional>
+#include <span>
 
 #include "command.h"
 #include "upslope/core/communicator.h"
@@ -10,6 +12,10 @@ namespace upslope::cli {
 
 /// `flags`, and then those that look at a job's tensors.
 std::vector<Flag> with_debug_flags(std::vector<Flag> flags);
+
+/// An InputError where `--stats` would replace the job's output or one of its inputs.
+void require_stats_file_of_its_own(const Arguments& arguments, const std::filesystem::path& output,
+                                   std::span<const std::filesystem::path> inputs);
 
 /// Does the work as those flags ask. Every rank of `world` makes this call.
 void run_inspected(const Arguments& arguments, Communicator& world, Device& device, Listener& listener,

@@ -8,6 +8,7 @@
 #include "upslope/core/platform.h"
 #include "upslope/io/config.h"
 #include "upslope/io/formats/tensor_file.h"
+#include "upslope/io/pending_file.h"
 
 namespace upslope::cli {
 namespace {
@@ -32,7 +33,8 @@ void export_to_onnx(const Arguments& arguments) {
                   path, quote(name));
     return found->second.weight().upload(open_device("cpu"), dtype);
   };
-  const std::string output = arguments.text("output", "output.onnx");
+  const std::string output = arguments.text("output", free_name("output.onnx"));
+  require_no_input("--output", output, std::array<std::filesystem::path, 2>{arguments.text("config", ""), path});
   onnx::export_layer(*layer, kind, dtype, values_of, output);
   Console().say("Wrote " + output);
 }
@@ -48,7 +50,7 @@ Command export_command() {
                     {"weights", "FILE", "Its state_dict, or a whole model's: safetensors or .pth"},
                     {"prefix", "TEXT", "What its names begin with there, such as layers.0."},
                     {"dtype", "TYPE", "fp32 (the default), fp16 or bf16"},
-                    {"output", "FILE", "output.onnx by default"}},
+                    {"output", "FILE", "By default output.onnx, or the next free name"}},
           .run = export_to_onnx};
 }
 

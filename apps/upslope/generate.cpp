@@ -10,8 +10,9 @@
 #include "ranks.h"
 #include "report.h"
 #include "upslope/core/error.h"
-#include "upslope/models/registry.h"
+#include "upslope/pipelines/earlier_job.h"
 #include "upslope/pipelines/job.h"
+#include "upslope/pipelines/job_record.h"
 #include "upslope/pipelines/sampling_flags.h"
 #include "upslope/pipelines/shortcut_flags.h"
 
@@ -23,8 +24,9 @@ std::string describe(const Model& model, const Settings& s, Placement placement)
   if (s.guidance_scale_2) guidance += fmt::format(" and then {}", *s.guidance_scale_2);
   if (s.true_cfg_scale) guidance += fmt::format(", true CFG {}", *s.true_cfg_scale);
   return fmt::format(
-      "{} on {} in {}: {}x{}{}, {} {} steps, guidance {}, {}, {} text tokens, seed {}", model.name(),
-      placement.device->name(), placement.dtype, s.width, s.height,
+      "{} on {} in {}: {}{}x{}{}, {} {} steps, guidance {}, {}, {} text tokens, seed {}", model.name(),
+      placement.device->name(), placement.dtype,
+      s.prompt.size() > 1 ? fmt::format("{} prompts, ", s.prompt.size()) : "", s.width, s.height,
       model.geometry().temporal_scale == 0 ? "" : fmt::format(", {} frames at {} fps", s.num_frames, s.fps),
       s.num_inference_steps, s.sampler, guidance,
       s.timesteps.empty() ? fmt::format("shift {:.4g}", s.flow_shift.value_or(1))
@@ -41,25 +43,34 @@ std::string for_shell(const std::string& word) {
   return quoted + "'";
 }
 
-void explain(const Job::Rescue& rescue, const Arguments& arguments, Console& console) {
-  std::string model;
-  std::vector<std::string> flags{"model", "hub"};
-  flags.insert(flags.end(), replaceable_parts.begin(), replaceable_parts.end());
-  for (const std::string& flag : flags) {
-    if (arguments.has(flag)) model += fmt::format(" --{} {}", flag, for_shell(arguments.text(flag, "")));
+void explain(const Job::Rescue& rescue, const Job::Plan& plan, const Arguments& arguments, Console& console) {
+  std::string command = "upslope generate";
+  for (const Flag& flag : with_model_flags({{"model", "", ""}, {"dtype", "", ""}, {"output_type", "", ""}})) {
+    if (!arguments.has(flag.name) || flag.name.starts_with("lora")) continue;
+    command += fmt::format(" --{} {}", flag.name, for_shell(arguments.text(flag.name, "")));
   }
-  console.say(
-      fmt::format("The latents are saved in {}. To finish from them without denoising again, run\n"
-                  "  upslope generate{} --from_latents {} --output {}",
-                  rescue.latents.string(), model, for_shell(rescue.latents), for_shell(rescue.output)));
+  if (!plan.has_metadata) command += " --no_metadata";
+  command += " --from_latents " + for_shell(rescue.latents);
+  if (plan.replaces_files) command += " --output " + for_shell(rescue.output);
+
+  const size_t all = plan.settings.prompt.size();
+  const size_t done = rescue.first_prompt + rescue.prompts;
+  const auto which = [&](size_t first, size_t end) {
+    return first + 1 == end ? fmt::format("prompt {} of {}", end, all)
+                            : fmt::format("prompts {} to {} of {}", first + 1, end, all);
+  };
+  console.say(fmt::format("The latents are saved in {}. To finish {}from them without denoising again, run\n  {}",
+                          rescue.latents.string(), all > 1 ? which(rescue.first_prompt, done) + " " : "", command));
+  if (done < all) {
+    console.say(fmt::format("That leaves {}: for the same noise, give what is left with --seed {} and another --output",
+                            which(done, all), plan.settings.seed + done));
+  }
 }
 
 Json summary(const Arguments& arguments, const Job::Plan& plan, const Place& place, const Job::Report& report) {
   const Degrees& degrees = place.mesh.degrees();
-  Json json = plan.settings;
-  json.update({{"model", arguments.text("model", demo_folder())},
-               {"device", place.placement.device->name()},
-               {"dtype", format_as(place.placement.dtype)},
+  Json json = plan.record;
+  json.update({{"device", place.placement.device->name()},
                {"output", plan.output.string()},
                {"output_type", plan.outputs_latents ? "latent" : "video"},
                {"preset", arguments.text("preset", "exact")},
@@ -77,22 +88,16 @@ Json summary(const Arguments& arguments, const Job::Plan& plan, const Place& pla
                {"denoising_bytes_sent", report.step_bytes_sent},
                {"parameter_memory_bytes", report.parameter_bytes},
                {"peak_memory_bytes", report.peak_memory_bytes}});
-  std::vector<std::string> files_given = replaceable_parts;
-  files_given.emplace_back("image");
-  for (const std::string& flag : files_given) {
-    if (arguments.has(flag)) json[flag] = arguments.text(flag, "");
-  }
-  for (const char* flag : {"lora", "lora_high_noise", "lora_low_noise"}) {
-    if (arguments.has(flag)) json[flag] = arguments.list(flag);
-  }
   if (plan.max_device_memory) json["max_device_memory"] = *plan.max_device_memory;
   if (arguments.has("threads")) json["threads"] = arguments.whole("threads", 0);
   for (size_t i = 0; i < stage_names.size(); ++i) json["seconds"][stage_names[i]] = report.seconds[i];
   return json;
 }
 
-void generate(const Arguments& arguments) {
+void generate(const Arguments& given) {
   const Stopwatch clock;
+  const EarlierJob earlier(given);
+  const Arguments arguments = earlier.arguments();
   Console console;
   std::shared_ptr<const Model> model;
   Job::Plan plan;
@@ -111,7 +116,11 @@ void generate(const Arguments& arguments) {
   plan.ranks_on_device = place.ranks_on_device;
   if (!plan.saved_latents)
     plan.settings = with_shortcuts(arguments, *model, plan.settings, place.placement, degrees, console);
-  if (degrees.cfg > 1 && model->cfg_scale(plan.settings, 0) == 1) {
+  plan.record = job_record(model_record(*model, arguments), *model, plan, place.placement.dtype, degrees);
+  earlier.require_same_files(plan.record);
+  if (HostCommunicator* hosts = job_hosts()) follow_first_rank(plan, *hosts);
+  require_stats_file_of_its_own(arguments, plan.output, plan.inputs);
+  if (degrees.cfg > 1 && !model->is_guided(plan.settings)) {
     console.warn("--use_cfg_parallel leaves half of the ranks idle: this job has no pass with a negative prompt");
   }
   if (!arguments.has("model")) console.say(demo_notice);
@@ -124,7 +133,7 @@ void generate(const Arguments& arguments) {
   try {
     run_inspected(arguments, place.mesh.world(), *place.placement.device, console, [&] { report = job.run(console); });
   } catch (const std::exception&) {
-    if (const auto& rescue = job.rescue()) explain(*rescue, arguments, console);
+    if (const auto& rescue = job.rescue()) explain(*rescue, plan, arguments, console);
     throw;
   }
   if (place.mesh.world().rank() > 0) return;
@@ -150,7 +159,10 @@ Command generate_command() {
                   {"prompt_file", "FILE", "A UTF-8 text file with a prompt on each line"},
                   {"image", "FILE", "The first frame, for an image-to-video model: PNG, JPEG or WebP"},
                   {"model", "DIR|ORG/NAME", "Wan, FLUX.1 or SD3; by default, a small demo model"},
-                  {"output", "FILE", "Ends in .mp4, .gif, .png or .safetensors; output.mp4 by default"},
+                  {"output", "FILE",
+                   "Ends in .mp4, .gif, .png or .safetensors; by default output.mp4, or the next free name"},
+                  {"no_metadata", "", "Leave the prompt and the settings out of the output", Flag::Takes::nothing},
+                  {"settings_from", "FILE", "Make this result again; other flags change its settings"},
                   {"output_type", "TYPE", "video (the default), or latent to stop before decoding"},
                   {"from_latents", "FILE", "Decode latents that an earlier run saved"},
                   {"no_use_resolution_binning", "", "xDiT's; sizes are never binned", Flag::Takes::nothing},

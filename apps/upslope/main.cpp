@@ -1,6 +1,7 @@
 #include <CLI/CLI.hpp>
 
 #include <algorithm>
+#include <cctype>
 #include <csignal>
 
 #include "command.h"
@@ -42,6 +43,14 @@ std::string flag_named_by(const std::string& word) {
   return name;
 }
 
+/// Such as -o, or --output after a word processor has joined its dashes. A prompt has spaces, and -1 is a number.
+bool looks_like_flag(std::string_view word) {
+  return std::ranges::any_of(std::array<std::string_view, 3>{"-", "–", "—"}, [&](std::string_view dash) {
+    return word.starts_with(dash) && word.size() > dash.size() && word.find(' ') == std::string_view::npos &&
+           (std::isalpha(static_cast<unsigned char>(word[dash.size()])) != 0 || word[dash.size()] == '-');
+  });
+}
+
 /// Spells flags with underscores and guards their values. The result is last first, as CLI11 wants it.
 std::vector<std::string> prepare(std::span<char*> words, const std::vector<Command>& commands) {
   const auto command = std::ranges::find(commands, words.empty() ? "" : words[0], &Command::name);
@@ -57,13 +66,20 @@ std::vector<std::string> prepare(std::span<char*> words, const std::vector<Comma
     const std::string name = flag_named_by(word);
     if (const auto flag = std::ranges::find(flags, name, &Flag::name); flag != flags.end()) {
       require_value_came();
+      require_input(flag->takes != Flag::Takes::nothing || equals == std::string::npos,
+                    "--{} takes no value. Give it alone, or leave it out", name);
       prepared.push_back("--" + name +
                          (equals == std::string::npos ? "" : std::string("=") + guard + word.substr(equals + 1)));
       needs_value = flag->takes != Flag::Takes::nothing && equals == std::string::npos;
       open = flag;
     } else {
       if (!needs_value) refuse_xdit_flag(name);
-      const bool is_further_value = open != flags.end() && open->takes == Flag::Takes::several && name.empty();
+      const bool is_further_value =
+          open != flags.end() && open->takes == Flag::Takes::several && name.empty() && !looks_like_flag(word);
+      if (!needs_value && name.empty() && word != "-h" && command != commands.end() && looks_like_flag(word)) {
+        throw InputError("{} is no flag. Flags begin with two plain dashes: see `upslope {} --help`", word,
+                         command->name);
+      }
       prepared.push_back(needs_value || is_further_value ? guard + word : word);
       if (!needs_value && !is_further_value) open = flags.end();
       needs_value = false;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Upslope's public C++ interface: `upslope generate` with the model kept loaded. docs/library.md describes it.
+// Upslope's public C++ interface: `upslope generate` with the model kept loaded. docs/python.md describes it.
 
 #include <cstdint>
 #include <filesystem>
@@ -30,6 +30,9 @@ class Generator {
     /// After each step of each prompt, counted from 0.
     std::function<void(int64_t step, double timestep)> step{};
     std::function<void(std::string_view message)> warning{};
+    /// May overwrite the standard normal values that the seed gave. Draw 0 is a prompt's first latents, and some
+    /// samplers make one more at each step. Unless `seed` is among the flags, the result then records none.
+    std::function<void(int64_t prompt, int64_t draw, std::span<float> values)> noise{};
   };
 
   /// A first frame, in place of the file that the flag `image` names. Eight bits for each of red, green and blue.
@@ -44,7 +47,7 @@ class Generator {
     /// [prompts, frames, height, width, 3], from 0 to 1; or with `output_type` latent, as diffusers returns them.
     const std::vector<int64_t>& shape() const;
     std::span<float> values() const;
-    /// Those in force, as a JSON object.
+    /// The job's record, as a JSON object: the model and other inputs, and the settings in force.
     std::string settings() const;
     /// Writes what `--output` would, and gives the files' names.
     std::vector<std::filesystem::path> save(const std::filesystem::path& path) const;

@@ -25,15 +25,25 @@ Generator::Callbacks callbacks_of(nb::handle listener) {
       listener.attr(method)(values...);
     };
   };
-  return {relay("progress"), relay("step"), relay("warning")};
+  Generator::Callbacks callbacks{relay("progress"), relay("step"), relay("warning")};
+  if (listener.attr("noise").is_none()) return callbacks;
+  callbacks.noise = [listener](int64_t prompt, int64_t draw, std::span<float> values) {
+    const nb::gil_scoped_acquire gil;
+    const nb::object drawn = listener.attr("noise")(prompt, draw, values.size());
+    if (drawn.is_none()) return;
+    const auto array = nb::cast<nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>>(drawn);
+    std::copy_n(array.data(), std::min(array.size(), values.size()), values.begin());
+  };
+  return callbacks;
 }
 
 Generator::Result generate_with(Generator& generator, const FlagList& flags, nb::handle listener,
                                 const std::optional<Pixels>& pixels) {
   Generator::Image image{};
   if (pixels) image = {pixels->shape_ptr()[0], pixels->shape_ptr()[1], {pixels->data(), pixels->size()}};
+  const Generator::Callbacks callbacks = callbacks_of(listener);
   const nb::gil_scoped_release released;
-  return generator.generate({flags.begin(), flags.end()}, callbacks_of(listener), pixels ? &image : nullptr);
+  return generator.generate({flags.begin(), flags.end()}, callbacks, pixels ? &image : nullptr);
 }
 
 void bind_generator(nb::module_& module) {
@@ -50,8 +60,9 @@ void bind_generator(nb::module_& module) {
   nb::class_<Generator>(module, "Generator")
       .def("__init__",
            [](Generator* place, const FlagList& flags, nb::handle listener) {
+             const Generator::Callbacks callbacks = callbacks_of(listener);
              const nb::gil_scoped_release released;
-             new (place) Generator({flags.begin(), flags.end()}, callbacks_of(listener));
+             new (place) Generator({flags.begin(), flags.end()}, callbacks);
            })
       .def("generate", generate_with, nb::arg(), nb::arg(), nb::arg().none())
       .def("device", &Generator::device);

@@ -14,13 +14,21 @@ from numpy.typing import NDArray
 
 from upslope import _core
 from upslope._ffmpeg import name_ffmpeg
+from upslope._noise import TorchNoise
+from upslope._pictures import as_bytes, as_pixels
 
 Progress = Callable[[str, float, int], object]
 TORCH_TYPES = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
+# What scripts assign to a diffusers pipeline, and what does the same here.
+ASSIGNMENTS = {
+    "scheduler": "Give sampler, flow_shift or timesteps to the call",
+    "_interrupt": "Raise an exception in the callback to stop the job",
+    "_guidance_scale": "Give guidance_scale to the call",
+}
 
 
 class Result:
-    """What one call made. `settings` has those that were in force."""
+    """What one call made. `settings` is the job's record: its model and inputs, and the settings in force."""
 
     def __init__(self, made: Any, output_type: str) -> None:
         self._made, self._output_type = made, output_type
@@ -46,7 +54,7 @@ class Result:
             return self._made.values()
         from PIL import Image
 
-        return [[Image.fromarray(frame) for frame in clip] for clip in _as_bytes(self.video)]
+        return [[Image.fromarray(frame) for frame in clip] for clip in as_bytes(self.video)]
 
     @property
     def images(self) -> Any:
@@ -67,6 +75,12 @@ class Pipeline:
     def __init__(self, generator: Any) -> None:
         self._generator = generator
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ASSIGNMENTS or (type(self) is Pipeline and name != "_generator"):
+            remedy = ASSIGNMENTS.get(name, "Give parts to from_pretrained, and settings to the call")
+            raise AttributeError(f"setting {name} would have no effect on an upslope.Pipeline. {remedy}")
+        super().__setattr__(name, value)
+
     @classmethod
     def from_pretrained(
         cls,
@@ -79,8 +93,10 @@ class Pipeline:
         **flags: object,
     ) -> Self:
         """Loads a folder, a hub's model, or the bundled one. `flags` are the program's, such as `lora` and `vae`."""
-        dtype = dtype or torch_dtype
-        flags |= {"model": model, "device": device, "dtype": TORCH_TYPES.get(str(dtype), dtype)}
+        types = {TORCH_TYPES.get(str(each), each) for each in (dtype, torch_dtype) if each is not None}
+        if len(types) > 1:
+            raise ValueError(f"dtype is {dtype}, but torch_dtype is {torch_dtype}. Give one of them")
+        flags |= {"model": model, "device": device, "dtype": list(types)}
         return cls(_core.Generator(_as_flags(flags), _Listener(progress)))
 
     @property
@@ -100,20 +116,22 @@ class Pipeline:
     ) -> Result:
         """`flags` are those of `upslope generate`, such as `num_inference_steps`, `seed` and `preset`.
 
-        `image` is a path, a PIL image, or an array [height, width, 3] of bytes or from 0 to 1. A `torch.Generator`
-        stands for the seed that it was given. `progress` gets the stage, how much of it is done, and its total.
+        `image` is a path, a PIL image, or an array [height, width, 3] of bytes or from 0 to 1. The noise
+        comes from `seed`, from a `torch.Generator` or a list of them, or else from a fresh seed, which the result
+        reports. `progress` gets the stage, how much of it is done, and its total.
         """
         if output_type not in ("np", "pil", "latent"):
             raise ValueError(f'output_type is {output_type!r}, but must be "np", "pil" or "latent"')
-        if generator is not None:
-            if "seed" in flags or not hasattr(generator, "initial_seed"):
-                raise ValueError("give either a seed or one torch.Generator. Prompt i gets that seed plus i")
-            flags["seed"] = generator.initial_seed()
+        if generator is not None and flags.get("seed") is not None:
+            raise ValueError("give either a seed or a generator")
+        noise = None if generator is None else TorchNoise(generator, 1 if isinstance(prompt, str) else len(prompt))
+        if flags.get("seed") is None:
+            flags["seed"] = noise.seed if noise else "random"
         if isinstance(image, str | os.PathLike):
             flags["image"], image = image, None
         flags |= {"prompt": prompt, "output_type": "latent" if output_type == "latent" else None}
-        listener = _Listener(progress, partial(callback_on_step_end, self) if callback_on_step_end else None)
-        pixels = None if image is None else _as_pixels(image)
+        listener = _Listener(progress, partial(callback_on_step_end, self) if callback_on_step_end else None, noise)
+        pixels = None if image is None else as_pixels(image)
         return Result(self._generator.generate(_as_flags(flags), listener, pixels), output_type)
 
 
@@ -121,14 +139,16 @@ class Pipeline:
 class _Listener:
     on_progress: Progress | None
     on_step: Any = None
+    noise: TorchNoise | None = None
 
     def progress(self, stage: str, done: float, total: int) -> None:
         if self.on_progress:
             self.on_progress(stage, done, total)
 
     def step(self, step: int, timestep: float) -> None:
-        if self.on_step:
-            self.on_step(step, timestep, {})
+        changes = self.on_step(step, timestep, {}) if self.on_step else None
+        if isinstance(changes, Mapping) and changes:
+            raise ValueError(f"callback_on_step_end returned {list(changes)}, but it cannot change a job's tensors")
 
     def warning(self, message: str) -> None:
         warnings.warn(message, stacklevel=3)
@@ -141,18 +161,3 @@ def _as_flags(flags: Mapping[str, object]) -> list[tuple[str, str]]:
         for value in (given if isinstance(given, list | tuple | np.ndarray) else [given])
         if value is not None
     ]
-
-
-def _as_bytes(values: NDArray[Any]) -> NDArray[np.uint8]:
-    return (values.clip(0, 1) * 255).round().astype(np.uint8)
-
-
-def _as_pixels(image: Any) -> NDArray[np.uint8]:
-    if hasattr(image, "getexif"):
-        from PIL import ImageOps
-
-        image = ImageOps.exif_transpose(image).convert("RGB")
-    array = np.asarray(image)
-    if array.ndim != 3 or array.shape[2] != 3 or not (array.dtype == np.uint8 or array.dtype.kind == "f"):
-        raise ValueError(f"image is {array.dtype} {list(array.shape)}, but must be uint8 or floats [height, width, 3]")
-    return np.ascontiguousarray(array if array.dtype == np.uint8 else _as_bytes(array))

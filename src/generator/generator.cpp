@@ -5,6 +5,7 @@
 
 #include "upslope/io/json.h"
 #include "upslope/pipelines/device_flags.h"
+#include "upslope/pipelines/job_record.h"
 #include "upslope/pipelines/model_flags.h"
 #include "upslope/pipelines/output.h"
 #include "upslope/pipelines/pipeline.h"
@@ -18,7 +19,8 @@ namespace {
 std::vector<Flag> loading_flags() { return with_model_flags(with_device_flags({{"model", "", ""}})); }
 
 std::vector<Flag> generating_flags() {
-  return with_shortcut_flags(with_size_flags(with_sampling_flags({{"image", "", ""}, {"output_type", "", ""}})));
+  return with_shortcut_flags(with_size_flags(with_sampling_flags(
+      {{"image", "", ""}, {"output_type", "", ""}, {"no_metadata", "", "", Flag::Takes::nothing}})));
 }
 
 [[noreturn]] void refuse_flag(const std::string& name) {
@@ -84,8 +86,7 @@ struct Relay final : Listener {
 }  // namespace
 
 struct Generator::Result::Contents {
-  Settings settings;
-  Json made_by;
+  JobPlan plan;
   std::optional<Shape> latent_row;
   std::vector<int64_t> shape{};
   std::vector<float> values{};
@@ -97,21 +98,22 @@ const std::vector<int64_t>& Generator::Result::shape() const { return contents_-
 
 std::span<float> Generator::Result::values() const { return contents_->values; }
 
-std::string Generator::Result::settings() const { return Json(contents_->settings).dump(); }
+std::string Generator::Result::settings() const { return contents_->plan.record.dump(); }
 
 std::vector<std::filesystem::path> Generator::Result::save(const std::filesystem::path& path) const {
   const Contents& made = *contents_;
-  Output output = with_standard_errors([&] { return Output(path, made.settings, made.made_by, made.latent_row); });
-  const size_t prompts = made.settings.prompt.size();
-  const size_t pieces = made.latent_row ? 1 : static_cast<size_t>(made.settings.num_frames);
+  JobPlan plan = made.plan;
+  plan.output = path;
+  plan.replaces_files = true;
+  Output output = with_standard_errors([&] { return Output(plan, made.latent_row); });
+  const size_t prompts = plan.settings.prompt.size();
+  const size_t pieces = made.latent_row ? 1 : static_cast<size_t>(plan.settings.num_frames);
   const size_t piece = made.values.size() / prompts / pieces;
-  std::vector<std::filesystem::path> files;
   for (size_t prompt = 0; prompt < prompts; ++prompt) {
     for (size_t i = 0; i < pieces; ++i) output.add(values().subspan(((prompt * pieces) + i) * piece, piece));
     output.finish_prompt();
-    if (output.committed() > prompt) files.push_back(output.path_of(prompt));
   }
-  return files;
+  return output.files();
 }
 
 struct Generator::Loaded {
@@ -122,6 +124,7 @@ struct Generator::Loaded {
       if (progress) progress("download", static_cast<double>(done), static_cast<int64_t>(total));
     };
     model = open_requested_model(read_model_request(arguments, downloaded), relay);
+    record = model_record(*model, arguments);
     session = std::make_unique<Session>(placement, Mesh(), Session::Options());
     session->load(model, max_device_memory, relay);
   }
@@ -133,29 +136,34 @@ struct Generator::Loaded {
   }
 
   std::shared_ptr<Result::Contents> generate(const Arguments& arguments, Relay& relay, const Image* image) const {
+    require_input(image == nullptr || !arguments.has("image"),
+                  "--image is given both as a file and as pixels. Give one");
     JobPlan plan = read_plan(arguments, *model, relay, picture_from(image));
     plan.max_device_memory = max_device_memory;
     const Settings& settings = plan.settings = with_shortcuts(arguments, *model, plan.settings, placement, {}, relay);
+    plan.record = job_record(record, *model, plan, placement.dtype);
+    if (relay.callbacks.noise && !arguments.has("seed")) plan.record.erase("seed");
     relay.timesteps = sampling_of(*model, settings).second.timesteps;
     session->rehearse(model, plan);
 
     const Shape row = plan.outputs_latents ? stored_shape(*model, settings)
                                            : Shape{1, settings.num_frames, settings.height, settings.width, 3};
     const Shape shape = row.with(0, std::ssize(settings.prompt));
-    auto made = std::make_shared<Result::Contents>(Result::Contents{
-        settings, made_by(*model, placement), plan.outputs_latents ? std::optional(row) : std::nullopt});
+    auto made = std::make_shared<Result::Contents>(
+        Result::Contents{plan, plan.outputs_latents ? std::optional(row) : std::nullopt});
     made->shape.assign(shape.begin(), shape.end());
     made->values.reserve(static_cast<size_t>(shape.count()));
     const auto keep = [&](std::span<const float> values) {
       made->values.insert(made->values.end(), values.begin(), values.end());
     };
-    session->run(model, plan, relay, {.on_values = keep});
+    session->run(model, plan, relay, {.on_values = keep, .on_noise = relay.callbacks.noise});
     return made;
   }
 
   Placement placement;
   std::optional<size_t> max_device_memory;
   std::shared_ptr<const Model> model;
+  Json record;  // of the model
   std::unique_ptr<Session> session;
   std::atomic<bool> is_busy = false;
 };

@@ -23,8 +23,12 @@ inline std::shared_ptr<const Model> small_model(const std::string& name) {
 inline Job::Plan small_plan(const Model& model, const std::string& changes = "{}") {
   Job::Plan plan{.settings = model.defaults(), .outputs_latents = true};
   Json::parse(R"({"prompt": "a red ball", "height": 32, "width": 96, "num_frames": 1, "num_inference_steps": 3,
-                  "guidance_scale": 3, "true_cfg_scale": 2, "max_sequence_length": 7})")
+                  "guidance_scale": 3, "max_sequence_length": 7})")
       .get_to(plan.settings);
+  if (!model.is_guided(plan.settings)) {  // FLUX
+    plan.settings.true_cfg_scale = 2;
+    plan.settings.guidance_scale = model.defaults().guidance_scale;
+  }
   Json::parse(changes).get_to(plan.settings);
   Listener nobody;
   plan.settings = model.fit(plan.settings, nobody);

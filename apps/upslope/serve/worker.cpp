@@ -3,6 +3,7 @@
 #include "upslope/core/interrupt.h"
 #include "upslope/io/mapped_file.h"
 #include "upslope/io/media/picture_bytes.h"
+#include "upslope/pipelines/job_record.h"
 #include "upslope/pipelines/output.h"
 
 namespace upslope::serve {
@@ -51,8 +52,12 @@ void Worker::run(JobRecord job, JobStore& store) {
   if (job.has_image) job.order.image = MappedFile(store.folder().image_of(job)).text();
   Gauge gauge(store, job.results());
   const auto& model = catalogue_->model_for(job.order);
-  const JobPlan plan = catalogue_->plan_for(job.order, gauge);
-  Output output(store.folder().output_of(job), plan.settings, made_by(*model, catalogue_->placement), std::nullopt);
+  JobPlan plan = catalogue_->plan_for(job.order, gauge);
+  plan.output = store.folder().output_of(job);
+  plan.replaces_files = true;
+  plan.record =
+      job_record(model_record(*model, Arguments({})), *model, plan, catalogue_->placement.dtype, catalogue_->degrees);
+  Output output(plan, std::nullopt);
   if (hosts_ != nullptr) {
     from_leader(Json(job.order).dump());
     from_leader(job.order.image);

@@ -2,8 +2,9 @@
 
 #include <fmt/format.h>
 
-#include <vector>
+#include <fstream>
 
+#include "upslope/core/error.h"
 #include "upslope/io/mapped_file.h"
 
 #define XXH_INLINE_ALL
@@ -19,16 +20,19 @@ std::string digest_of(std::span<const std::byte> bytes) {
 std::string digest_of_file(const std::filesystem::path& path) { return digest_of(MappedFile(path).bytes()); }
 
 std::string fingerprint_of_file(const std::filesystem::path& path) {
-  constexpr size_t samples = 1024;
+  constexpr size_t samples = 256;
   constexpr size_t sample_size = size_t{1} << 16;
-  const MappedFile file(path);
-  const std::span<const std::byte> bytes = file.bytes();
-  if (bytes.size() <= samples * sample_size) return digest_of(bytes);
-  std::string digests = std::to_string(bytes.size());
-  for (size_t i = 0; i < samples; ++i) {
-    digests += digest_of(bytes.subspan((bytes.size() - sample_size) * i / (samples - 1), sample_size));
+  const size_t size = std::filesystem::file_size(path);
+  if (size > 0 && size <= size_t{64} << 20) return digest_of_file(path);
+  std::ifstream file(path, std::ios::binary);  // a mapping would read far ahead of each sample
+  std::string sampled = std::to_string(size);
+  for (size_t i = 0; size > 0 && i < samples; ++i) {
+    sampled.resize(sampled.size() + sample_size);
+    file.seekg(static_cast<std::streamoff>((size - sample_size) * i / (samples - 1)));
+    file.read(&sampled[sampled.size() - sample_size], sample_size);
   }
-  return digest_of(std::as_bytes(std::span(digests)));
+  require_input(file.good(), "{} cannot be read. Check the path", path.string());
+  return digest_of(std::as_bytes(std::span(sampled)));
 }
 
 }  // namespace upslope

@@ -15,8 +15,8 @@ std::string digest_of(std::span<const std::byte> bytes);
 /// The same, of a whole file.
 std::string digest_of_file(const std::filesystem::path& path);
 
-/// The digest of a file of up to 64 MiB. That of a larger one covers its size and 64 MiB, spread evenly over it, so that
-/// naming a model does not mean reading it. Training a model changes every tensor, and so this too.
+/// The digest of a file of up to 64 MiB. That of a larger one covers its size and 16 MiB, spread evenly over it, so
+/// that naming a model does not mean reading it. Training a model changes every tensor, and so this too.
 std::string fingerprint_of_file(const std::filesystem::path& path);
 
 }  // namespace upslope

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "upslope/core/error.h"
+#include "upslope/io/mapped_file.h"
 
 namespace upslope {
 
@@ -62,6 +63,43 @@ void PendingFile::commit() {
   file_ = Descriptor();
 }
 
+bool PendingFile::commit_as_new(const fs::path& name) {
+  path_.replace_filename(name);
+  // Not every file system has a rename that refuses to replace, so an empty file claims the name.
+  if (!Descriptor(open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666))) {
+    if (errno != EEXIST) fail();
+    return false;
+  }
+  try {
+    commit();
+  } catch (const Error&) {
+    unlink(path_.c_str());
+    throw;
+  }
+  return true;
+}
+
 void PendingFile::fail() const { throw Error("writing {} failed: {}", path_.string(), system_reason()); }
+
+fs::path numbered(const fs::path& path, int64_t number) {
+  if (number == 1) return path;
+  return path.parent_path() / fmt::format("{}-{}{}", path.stem().string(), number, path.extension().string());
+}
+
+fs::path free_name(const fs::path& path) {
+  int64_t number = 1;
+  while (is_named(numbered(path, number))) ++number;
+  return numbered(path, number);
+}
+
+void require_no_input(std::string_view flag, const fs::path& output, std::span<const fs::path> inputs) {
+  if (!is_named(output)) return;
+  for (const fs::path& input : inputs) {
+    std::error_code unreadable;
+    require_input(!fs::equivalent(output, input, unreadable),
+                  "{} {} would replace {}, which this job reads. Name another file", flag, output.string(),
+                  input.string());
+  }
+}
 
 }  // namespace upslope

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <span>
 #include <string_view>
 
 #include "upslope/io/descriptor.h"
@@ -24,6 +25,8 @@ class PendingFile {
   /// Appends, also to what another program wrote.
   void write(std::string_view bytes);
   void commit();
+  /// Takes another name in the same folder, unless a file has that name.
+  [[nodiscard]] bool commit_as_new(const std::filesystem::path& name);
 
  private:
   bool is_named() const { return temporary_.parent_path() == path_.parent_path(); }
@@ -33,5 +36,14 @@ class PendingFile {
   std::filesystem::path temporary_;
   Descriptor file_;
 };
+
+/// `path` for the first, and then NAME-2.ENDING, NAME-3.ENDING and so on.
+std::filesystem::path numbered(const std::filesystem::path& path, int64_t number);
+/// The first of those that no file has.
+std::filesystem::path free_name(const std::filesystem::path& path);
+
+/// An InputError where `output` is one of `inputs`, by whatever name or link.
+void require_no_input(std::string_view flag, const std::filesystem::path& output,
+                      std::span<const std::filesystem::path> inputs);
 
 }  // namespace upslope

@@ -78,25 +78,28 @@ Settings Model::fit(Settings settings, Listener& listener) const {
       "--width {} --height {} --num_frames {} make {} tokens; the limit is {}. Ask for a smaller or shorter clip",
       settings.width, settings.height, settings.num_frames, tokens, most_tokens);
   if (!settings.flow_shift) settings.flow_shift = sampler_.shift_for(tokens);
-  if (settings.guidance_scale_2 && experts().size() == 1) {
-    listener.warn("--guidance_scale_2 has no effect: this model has one transformer");
-    settings.guidance_scale_2.reset();
-  }
+  require_input(!settings.guidance_scale_2 || experts().size() > 1,
+                "--guidance_scale_2 cannot be used: this model has one transformer. Give --guidance_scale");
   review(settings, listener);
   return settings;
 }
 
-void Model::review(Settings& settings, Listener& listener) const {
-  if (settings.true_cfg_scale) listener.warn("--true_cfg_scale has no effect: this model's is --guidance_scale");
-  settings.true_cfg_scale.reset();
-  if (settings.guidance_scale <= 1 && !settings.negative_prompt.empty()) {
+void Model::review(const Settings& settings, Listener& listener) const {
+  require_input(!settings.true_cfg_scale, "--true_cfg_scale is for FLUX. For this model, give --guidance_scale");
+  if (!is_guided(settings) && !settings.negative_prompt.empty()) {
     listener.warn("--negative_prompt has no effect unless --guidance_scale is above 1");
   }
 }
 
 double Model::cfg_scale(const Settings& settings, size_t expert) const {
-  if (settings.guidance_scale <= 1) return 1;
-  return expert == 0 ? settings.guidance_scale : settings.guidance_scale_2.value_or(settings.guidance_scale);
+  const double scale =
+      expert == 0 ? settings.guidance_scale : settings.guidance_scale_2.value_or(settings.guidance_scale);
+  // In a guided job, diffusers takes a second scale below 1 as it is.
+  return settings.guidance_scale > 1 ? scale : std::max(scale, 1.0);
+}
+
+bool Model::is_guided(const Settings& settings) const {
+  return cfg_scale(settings, 0) != 1 || cfg_scale(settings, experts().size() - 1) != 1;
 }
 
 Shape Model::latent_shape(const Settings& settings) const {

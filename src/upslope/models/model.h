@@ -80,6 +80,8 @@ class Model {
   virtual size_t expert_at(float /*timestep*/) const { return 0; }
   /// The weight of the prompt against the negative prompt. At 1 a step is one pass.
   virtual double cfg_scale(const Settings& settings, size_t expert) const;
+  /// Whether any step has a pass with the negative prompt.
+  bool is_guided(const Settings& settings) const;
   virtual TeaCacheFit teacache() const { return {}; }
   virtual int64_t depth(size_t expert) const = 0;
   virtual std::unique_ptr<Network> load(size_t expert, const nn::Parameters& parameters,
@@ -98,8 +100,8 @@ class Model {
 
  private:
   virtual Settings usual_settings() const = 0;
-  /// Warns of what has no effect on this model.
-  virtual void review(Settings& settings, Listener& listener) const;
+  /// Refuses the kinds of guidance that this model lacks.
+  virtual void review(const Settings& settings, Listener& listener) const;
 
   std::string name_;
   std::vector<ModelSource> sources_;

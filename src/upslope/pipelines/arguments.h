@@ -26,6 +26,7 @@ class Arguments {
 
   explicit Arguments(Values values) : values_(std::move(values)) {}
 
+  const Values& values() const { return values_; }
   bool has(const std::string& flag) const { return values_.contains(flag); }
   std::vector<std::string> list(const std::string& flag) const;
   std::string text(const std::string& flag, const std::string& otherwise) const;

@@ -3,7 +3,6 @@
 #include "upslope/nn/patches.h"
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/layer_scope.h"
-#include "upslope/pipelines/noise.h"
 
 namespace upslope {
 
@@ -16,7 +15,7 @@ BandedLatents::BandedLatents(const Start& start, const Runner& runner, int bands
         is_drawn ? Tensor::from_host(noise.draw(shape.count()), shape, *device) : Tensor({shape, DType::f32}, *device),
         patch);
   };
-  Noise noise(start.seed.value_or(0));
+  Noise noise(start.seed.value_or(0), start.on_draw);
   const Tensor first = draw(noise);
   for (int band = 0; band < bands; ++band) {
     const Range rows = runner.piece(band).image;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "upslope/pipelines/noise.h"
 #include "upslope/pipelines/runner.h"
 #include "upslope/pipelines/sampler.h"
 
@@ -17,6 +18,7 @@ class BandedLatents {
     std::optional<uint64_t> seed;  // none where the values do not matter
     Device* device;
     bool foresees = false;
+    Noise::OnDraw on_draw{};
   };
 
   /// `runner` says how the tokens are dealt out.

@@ -27,7 +27,8 @@ SavedLatents SavedLatents::read(const fs::path& path, const Model& model, Settin
   Settings& settings = saved.settings;
   if (const auto stored = file.metadata().find(settings_key); stored != file.metadata().end()) {
     try {
-      parse_json_object(stored->second, "the metadata of " + path.string()).get_to(settings);
+      saved.record = parse_json_object(stored->second, "the metadata of " + path.string());
+      saved.record.get_to(settings);
     } catch (const Json::exception& error) {
       throw InputError("the metadata of {} is damaged ({}). Generate the latents again", path.string(), error.what());
     }
@@ -65,18 +66,14 @@ Job::Report Job::run(Listener& listener) {
   const Stopwatch checking;
   std::unique_ptr<Output> output;
   if (mesh_.world().rank() == 0) {
-    output = std::make_unique<Output>(plan_.output, settings, made_by(*model_, placement_),
-                                      decodes ? std::nullopt : std::optional(stored_shape(*model_, settings)));
+    output = std::make_unique<Output>(plan_, decodes ? std::nullopt : std::optional(stored_shape(*model_, settings)));
   }
   Session session(placement_, mesh_, {.ranks_on_device = plan_.ranks_on_device, .is_for_one_job = true});
   const double checked = checking.seconds();
 
-  std::vector<fs::path> files;
   const auto finish_prompt = [&](size_t index) {
     output->finish_prompt();
-    if (output->committed() <= index) return;
-    unwritten_.clear();
-    files.push_back(output->path_of(index));
+    if (output->committed() > index) unwritten_.clear();
   };
   try {
     Report report = session.run(model_, plan_, listener,
@@ -84,12 +81,17 @@ Job::Report Job::run(Listener& listener) {
                                  .on_values = [&](std::span<const float> values) { output->add(values); },
                                  .on_prompt_done = finish_prompt});
     report.seconds[static_cast<size_t>(Stage::load)] += checked;
-    report.files = std::move(files);
+    if (output) report.files = output->files();
     return report;
   } catch (const std::exception&) {
     if (unwritten_.empty()) throw;
     const size_t first = output->committed();
-    const fs::path meant_for = output->path_of(first);
+    fs::path meant_for = output->path_of(first);
+    if (const size_t rows = unwritten_.size();
+        meant_for == output->path_of(first + 1) && rows < settings.prompt.size()) {
+      meant_for =
+          free_name(meant_for.parent_path() / fmt::format("{}_first_{}.safetensors", meant_for.stem().string(), rows));
+    }
     output.reset();  // a full disk needs the room
     save_unwritten(first, meant_for, listener);
     throw;
@@ -97,18 +99,21 @@ Job::Report Job::run(Listener& listener) {
 }
 
 void Job::save_unwritten(size_t first, const fs::path& meant_for, Listener& listener) {
-  const Settings settings = plan_.settings.part(first, unwritten_.size());
+  Plan rest{.settings = plan_.settings.part(first, unwritten_.size()),
+            .record = plan_.record_of(first, unwritten_.size()),
+            .replaces_files = false};
   const std::string name = fmt::format("{:.40}.{}.latents.safetensors", meant_for.stem().string(), getpid());
   std::error_code no_temporary_folder;
   std::string reason;
   for (const fs::path& folder : {meant_for.parent_path(), fs::path(), fs::temp_directory_path(no_temporary_folder)}) {
     try {
-      Output file(folder / name, settings, made_by(*model_, placement_), unwritten_[0].shape());
+      rest.output = folder / name;
+      Output file(rest, unwritten_[0].shape());
       for (const Weight& latents : unwritten_) {
         file.add(values_of(latents));
         file.finish_prompt();
       }
-      rescue_ = {.latents = folder / name, .output = meant_for};
+      rescue_ = {file.files()[0], meant_for, first, unwritten_.size()};
       return;
     } catch (const std::exception& error) {
       reason = error.what();

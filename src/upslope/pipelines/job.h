@@ -12,6 +12,7 @@ namespace upslope {
 struct SavedLatents {
   Weight latents;  // a row for each prompt, as diffusers returns them
   Settings settings;
+  Json record{};  // null where the file has none
 
   /// The sizes come from the tensor, so latents from diffusers serve too. Where it is a list of patches, they come from
   /// the file's settings, or else from `otherwise`.
@@ -24,10 +25,12 @@ class Job {
   using Plan = JobPlan;
   using Report = JobReport;
 
-  /// Latents whose result could not be written, and the file that it was meant for.
+  /// Latents whose result could not be written, and a file for it that replaces no other prompt's.
   struct Rescue {
     std::filesystem::path latents;
     std::filesystem::path output;
+    size_t first_prompt;
+    size_t prompts;
   };
 
   Job(std::shared_ptr<const Model> model, Placement placement, Plan plan, Mesh mesh = Mesh());

@@ -1,13 +1,17 @@
 #include "upslope/pipelines/job_plan.h"
 
-#include "upslope/core/build_id.h"
 #include "upslope/core/shape_device.h"
-#include "upslope/io/json.h"
 
 namespace upslope {
 
-Json made_by(const Model& model, Placement placement) {
-  return {{"upslope", UPSLOPE_VERSION}, {"model", model.name()}, {"dtype", format_as(placement.dtype)}};
+Json JobPlan::record_of(size_t first, size_t count) const {
+  Json part = settings.part(first, count);
+  if (record.is_null()) return part;
+  Json own = record;
+  for (const char* key : {"prompt", "seed"}) {
+    if (own.contains(key)) own[key] = part[key];
+  }
+  return own;
 }
 
 Shape stored_shape(const Model& model, const Settings& settings) {

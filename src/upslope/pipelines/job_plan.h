@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "upslope/core/device.h"
+#include "upslope/io/json.h"
 #include "upslope/models/model.h"
 
 namespace upslope {
@@ -17,6 +18,16 @@ struct JobPlan {
   std::optional<Picture> image{};
   std::optional<size_t> max_device_memory{};
   int ranks_on_device = 1;
+
+  Json record{};  // see job_record.h
+  bool has_metadata = true;
+  bool replaces_files = true;                   // or else the output takes the next free name
+  std::vector<std::filesystem::path> inputs{};  // no output may be one of these
+  std::filesystem::path image_file{};
+  std::filesystem::path latents_file{};
+
+  /// The record of prompts `first` to `first + count` alone.
+  Json record_of(size_t first, size_t count) const;
 };
 
 struct JobReport {
@@ -27,9 +38,6 @@ struct JobReport {
   double step_bytes_sent = 0;    // by all ranks
   int64_t passes = 0;            // on this rank
 };
-
-/// What a result's metadata tells beside its settings.
-nlohmann::json made_by(const Model& model, Placement placement);
 
 /// Of one prompt's latents, as diffusers returns them.
 Shape stored_shape(const Model& model, const Settings& settings);

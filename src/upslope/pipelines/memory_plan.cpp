@@ -220,7 +220,7 @@ MemoryPlan MemoryPlan::make(const std::shared_ptr<const Model>& model, Placement
   plan.replays = !device.traits().maps_weights && is_one_sequence && plan.resident_share == 1 &&
                  plan.bytes.steps < 1024 * mebibyte && used + (3 * plan.bytes.steps) <= room;
   if (plan.replays) {
-    plan.side_by_side = mesh.replica().size() == 1 && model->cfg_scale(settings, 0) != 1;
+    plan.side_by_side = mesh.replica().size() == 1 && model->is_guided(settings);
     plan.bytes.on_copy_stream = plan.side_by_side ? 2 * plan.bytes.steps : 0;
     plan.bytes.steps *= plan.side_by_side ? 2 : 3;
     used = plan.bytes.weights + plan.bytes.steps + plan.bytes.on_copy_stream;

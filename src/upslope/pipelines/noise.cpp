@@ -35,6 +35,7 @@ std::vector<float> Noise::draw(int64_t count) {
     std::ranges::generate(last, uniform);
     to_normal(last);
   }
+  if (on_draw_) on_draw_(draws_++, values);
   return values;
 }
 

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <random>
+#include <span>
 #include <vector>
 
 namespace upslope {
@@ -9,13 +11,19 @@ namespace upslope {
 /// What torch.randn draws in fp32 from torch.Generator("cpu").manual_seed(seed), call after call.
 class Noise {
  public:
-  explicit Noise(uint64_t seed) : generator_(static_cast<uint32_t>(seed)) {}
+  /// Gets the number of each draw, from 0, and may overwrite its values.
+  using OnDraw = std::function<void(int64_t, std::span<float>)>;
+
+  explicit Noise(uint64_t seed, OnDraw on_draw = nullptr)
+      : generator_(static_cast<uint32_t>(seed)), on_draw_(std::move(on_draw)) {}
 
   /// `count` is 16 or more.
   std::vector<float> draw(int64_t count);
 
  private:
   std::mt19937 generator_;
+  OnDraw on_draw_;
+  int64_t draws_ = 0;
 };
 
 }  // namespace upslope

@@ -1,17 +1,13 @@
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
-
 #include <filesystem>
 #include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
-#include "upslope/core/shape.h"
 #include "upslope/io/media/clip_writer.h"
-#include "upslope/io/pending_file.h"
-#include "upslope/models/settings.h"
+#include "upslope/pipelines/job_plan.h"
 
 namespace upslope {
 
@@ -19,15 +15,14 @@ namespace upslope {
 class Output {
  public:
   /// An InputError, before any work, unless every file can be written. With `latent_row`, the shape of one prompt's
-  /// latents, those are the result. `made_by` holds what the metadata tells beside the settings.
-  Output(std::filesystem::path path, Settings settings, const nlohmann::json& made_by,
-         const std::optional<Shape>& latent_row);
+  /// latents, those are the result. The plan must outlive this.
+  Output(const JobPlan& plan, const std::optional<Shape>& latent_row);
 
-  bool wants_frames() const { return wants_frames_; }
-  /// The file that holds prompt `index`'s result.
+  /// The file that is to hold prompt `index`'s result.
   std::filesystem::path path_of(size_t index) const;
-  /// How many prompts' results are safely in their place.
+  /// How many prompts' results are safely in their place, and in which files.
   size_t committed() const { return committed_; }
+  const std::vector<std::filesystem::path>& files() const { return files_; }
 
   /// The next frame of the current prompt, or all of its latents.
   void add(std::span<const float> values);
@@ -35,20 +30,21 @@ class Output {
   void finish_prompt();
 
  private:
-  std::string metadata(const Settings& settings) const;
+  void choose_clip_writer(const std::string& ending);
+  void find_free_names();
+  void commit();
 
-  std::filesystem::path path_;
-  Settings settings_;
-  std::string made_by_;
-  bool wants_frames_;
+  const JobPlan* plan_;
+  int64_t number_ = 1;                        // of the names that are tried
   decltype(&write_mp4) open_clip_ = nullptr;  // null for .safetensors
+  std::unique_ptr<PendingFile> file_;
   std::unique_ptr<ClipWriter> clip_;
-  std::unique_ptr<PendingFile> tensor_file_;
   size_t current_ = 0;
   size_t committed_ = 0;
+  std::vector<std::filesystem::path> files_;
 };
 
-/// The key in a .safetensors file's metadata that holds its settings, as JSON.
+/// The key in a .safetensors file's metadata that holds its job's record.
 inline constexpr const char* settings_key = "upslope";
 
 }  // namespace upslope

@@ -249,7 +249,8 @@ Weight Pipeline::denoise(const Settings& settings, const Inputs& inputs, const A
                                    schedule,
                                    plan_.is_rehearsal ? std::nullopt : std::optional(settings.seed),
                                    &device(),
-                                   on_step != nullptr};
+                                   on_step != nullptr,
+                                   inputs.on_draw};
   std::unique_ptr<BandedLatents> latents;
   const auto after_step = [&](int64_t step) {
     const auto require_finite = [&] {

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "upslope/pipelines/memory_plan.h"
+#include "upslope/pipelines/noise.h"
 #include "upslope/pipelines/sampler.h"
 #include "upslope/pipelines/timetable.h"
 
@@ -35,6 +36,7 @@ class Pipeline {
     Parked prompt;
     Parked negative{};
     Parked image{};
+    Noise::OnDraw on_draw{};
   };
 
   /// A step that has just been taken.

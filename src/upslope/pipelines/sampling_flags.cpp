@@ -1,12 +1,17 @@
 #include "upslope/pipelines/sampling_flags.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
+#include <cmath>
 #include <random>
 
 #include "upslope/core/error.h"
 #include "upslope/io/text/prompt.h"
 #include "upslope/pipelines/device_flags.h"
 #include "upslope/pipelines/job.h"
+#include "upslope/pipelines/job_record.h"
+#include "upslope/pipelines/shortcut_flags.h"
 
 namespace upslope {
 namespace {
@@ -16,7 +21,7 @@ uint64_t read_seed(const Arguments& arguments, uint64_t otherwise) {
   return static_cast<uint64_t>(arguments.whole("seed", static_cast<int64_t>(otherwise), 0, INT64_MAX));
 }
 
-Settings read_settings(const Arguments& arguments, Settings settings, Listener& listener) {
+Settings read_settings(const Arguments& arguments, Settings settings) {
   settings.prompt = arguments.list("prompt");
   for (const std::string& file : arguments.list("prompt_file")) {
     for (std::string& prompt : read_prompt_file(file)) settings.prompt.push_back(std::move(prompt));
@@ -26,6 +31,9 @@ Settings read_settings(const Arguments& arguments, Settings settings, Listener& 
   read_size(arguments, settings);
   if (arguments.has("timesteps")) {
     settings.timesteps = arguments.numbers("timesteps");
+    require_input(std::ranges::any_of(settings.timesteps, [](float timestep) { return !(timestep <= 1); }),
+                  "--timesteps {} has none above 1. They run from 1000 down: multiply sigmas by 1000",
+                  fmt::join(arguments.list("timesteps"), " "));
     settings.num_inference_steps = std::ssize(settings.timesteps);
     if (settings.sampler == Solver::unipc) settings.sampler = Solver::euler;
   }
@@ -40,10 +48,13 @@ Settings read_settings(const Arguments& arguments, Settings settings, Listener& 
                              {"flow_shift", &settings.flow_shift}}) {
     if (arguments.has(flag)) *value = arguments.number(flag, 0);
   }
-  if (settings.true_cfg_scale > 1 && settings.true_cfg_scale <= 1000 && !arguments.has("negative_prompt")) {
-    listener.warn("--true_cfg_scale has no effect without a --negative_prompt, which may be empty");
-    settings.true_cfg_scale = 1;
-  }
+  require_input(!(settings.true_cfg_scale > 1 && settings.true_cfg_scale <= 1000) || arguments.has("negative_prompt"),
+                "--true_cfg_scale needs a --negative_prompt to steer away from. Give one, which may be empty");
+  require_input(
+      settings.timesteps.empty() || !arguments.has("flow_shift"),
+      "--flow_shift cannot be used with fixed --timesteps, which are taken as they are. Leave it out, or give "
+      "--num_inference_steps in their place");
+  settings.fps = arguments.whole("fps", settings.fps);
   settings.max_sequence_length = arguments.whole("max_sequence_length", settings.max_sequence_length);
   if (arguments.has("sampler")) settings.sampler = solver_named(arguments.text("sampler", ""));
   return settings;
@@ -61,22 +72,35 @@ std::optional<Picture> read_image(const Arguments& arguments, const Model& model
   return given ? std::move(given) : read_picture(arguments.text("image", ""));
 }
 
+/// Where only one side is given, the other keeps the picture's shape.
+void keep_shape(const Picture& image, const Arguments& arguments, const Geometry& geometry, Settings& settings) {
+  const auto multiple = static_cast<double>(geometry.spatial_scale * geometry.patch);
+  const auto side = [&](int64_t given, int64_t own, int64_t other) {
+    const double exact = static_cast<double>(given) * static_cast<double>(own) / static_cast<double>(other);
+    return static_cast<int64_t>(std::clamp(std::round(exact / multiple) * multiple, multiple, 8192.0));
+  };
+  if (arguments.has("width") == arguments.has("height")) return;
+  if (arguments.has("width")) settings.height = side(settings.width, image.height, image.width);
+  if (arguments.has("height")) settings.width = side(settings.height, image.width, image.height);
+}
+
 void warn_of_stretching(const Picture& image, const Settings& settings, Listener& listener) {
   const double stretch =
       static_cast<double>(settings.width * image.height) / static_cast<double>(settings.height * image.width);
   if (std::max(stretch, 1 / stretch) < 1.1) return;
   listener.warn(
-      fmt::format("--image is {}x{}, and is stretched to {}x{}. Without --width and --height it keeps its shape",
+      fmt::format("--image is {}x{}, and is stretched to {}x{}. Without --width or --height it keeps its shape",
                   image.width, image.height, settings.width, settings.height));
 }
 
 JobPlan read_saved_plan(const Arguments& arguments, const Model& model) {
-  const auto refuse = [&](bool is_refused, const char* flag) {
+  const auto refuse = [&](bool is_refused, const std::string& flag) {
     require_input(!is_refused, "--{} cannot change the latents of --from_latents. Leave one of them out", flag);
   };
-  for (const char* flag : {"prompt", "prompt_file", "negative_prompt", "image", "seed", "num_frames",
-                           "num_inference_steps", "timesteps", "guidance_scale", "guidance_scale_2", "true_cfg_scale",
-                           "flow_shift", "sampler", "max_sequence_length", "preset", "quantize"}) {
+  for (const Flag& flag : with_sampling_flags(with_shortcut_flags({}))) {
+    refuse(flag.name != "fps" && arguments.has(flag.name), flag.name);
+  }
+  for (const char* flag : {"prompt_file", "image", "num_frames", "lora", "lora_high_noise", "lora_low_noise"}) {
     refuse(arguments.has(flag), flag);
   }
   Settings given = model.defaults();
@@ -84,7 +108,10 @@ JobPlan read_saved_plan(const Arguments& arguments, const Model& model) {
   SavedLatents saved = SavedLatents::read(arguments.text("from_latents", ""), model, given);
   refuse(arguments.has("height") && given.height != saved.settings.height, "height");
   refuse(arguments.has("width") && given.width != saved.settings.width, "width");
-  return {.settings = std::move(saved.settings), .output = {}, .saved_latents = std::move(saved.latents)};
+  return {.settings = std::move(saved.settings),
+          .saved_latents = std::move(saved.latents),
+          .record = std::move(saved.record),
+          .latents_file = arguments.text("from_latents", "")};
 }
 
 }  // namespace
@@ -110,25 +137,30 @@ std::vector<Flag> with_sampling_flags(std::vector<Flag> flags) {
 }
 
 JobPlan read_plan(const Arguments& arguments, const Model& model, Listener& listener, std::optional<Picture> image) {
-  JobPlan plan{.settings = {}, .output = {}};
-  std::optional<double> saved_shift;  // it may have followed from the size, and be past what a user may ask for
+  JobPlan plan;
   if (arguments.has("from_latents")) {
     plan = read_saved_plan(arguments, model);
-    saved_shift.swap(plan.settings.flow_shift);
+    plan.settings.fps = arguments.whole("fps", std::clamp<int64_t>(plan.settings.fps, 1, 240), 1, 240);
   } else {
     plan.image = read_image(arguments, model, std::move(image));
-    plan.settings = read_settings(arguments, model.defaults(plan.image ? &*plan.image : nullptr), listener);
+    plan.image_file = arguments.text("image", "");
+    plan.settings = read_settings(arguments, model.defaults(plan.image ? &*plan.image : nullptr));
+    if (plan.image) keep_shape(*plan.image, arguments, model.geometry(), plan.settings);
+    plan.settings = model.fit(plan.settings, listener);
+    if (plan.image) warn_of_stretching(*plan.image, plan.settings, listener);
   }
-  plan.settings.fps = arguments.whole("fps", plan.settings.fps);
-  plan.settings = model.fit(plan.settings, listener);
-  if (saved_shift) plan.settings.flow_shift = saved_shift;
-  if (plan.image) warn_of_stretching(*plan.image, plan.settings, listener);
   plan.max_device_memory = arguments.bytes("max_device_memory");
 
   // xDiT calls decoded frames "pil".
   plan.outputs_latents = arguments.choice("output_type", {"video", "latent", "pil"}) == "latent";
   const char* ending = plan.settings.num_frames == 1 ? "png" : "mp4";
   plan.output = arguments.text("output", fmt::format("output.{}", plan.outputs_latents ? "safetensors" : ending));
+  plan.replaces_files = arguments.has("output");
+  plan.has_metadata = !arguments.has("no_metadata");
+  plan.inputs = files_read_by(model);
+  for (const char* flag : {"image", "prompt_file", "from_latents", "settings_from"}) {
+    for (const std::string& file : arguments.list(flag)) plan.inputs.emplace_back(file);
+  }
   return plan;
 }
 

@@ -14,8 +14,6 @@ namespace {
 /// Prompts are encoded this many at a time, so that their encodings take bounded memory.
 constexpr size_t prompts_in_a_round = 32;
 
-bool is_guided(const Model& model, const Settings& settings) { return model.cfg_scale(settings, 0) != 1; }
-
 void tell_of(const MemoryPlan& plan, int64_t cell, Listener& listener) {
   if (plan.resident_share < 1) {
     listener.note(
@@ -104,6 +102,10 @@ class Session::Run final : public Listener {
     };
   }
 
+  Noise::OnDraw on_draw(size_t prompt) const {
+    return hooks_.on_noise ? std::bind_front(hooks_.on_noise, static_cast<int64_t>(prompt)) : Noise::OnDraw();
+  }
+
   // The replicas take the prompts in turn, and each result goes to all ranks.
   void generate() {
     const Settings& settings = plan_->settings;
@@ -122,14 +124,15 @@ class Session::Run final : public Listener {
     const auto own = static_cast<size_t>(mesh_->data_rank());
     std::vector<std::string> texts;
     for (size_t i = start + own; i < end; i += replicas) texts.push_back(settings.prompt[i]);
-    if (!texts.empty() && is_guided(*model_, settings)) texts.push_back(settings.negative_prompt);
+    if (!texts.empty() && model_->is_guided(settings)) texts.push_back(settings.negative_prompt);
     const std::vector<Parked> encoded = texts.empty() ? std::vector<Parked>() : pipeline_->encode(texts, settings);
 
     for (size_t first = start; first < end; first += replicas) {
       std::optional<Weight> made;
       if (first + own < end) {
         made = pipeline_->denoise(settings.part(first + own, 1),
-                                  {encoded[(first - start) / replicas], encoded.back(), image}, after_step());
+                                  {encoded[(first - start) / replicas], encoded.back(), image, on_draw(first + own)},
+                                  after_step());
       }
       const bool is_last = end == settings.prompt.size();
       if (first + replicas >= end && (session_->options_.is_for_one_job || !is_last)) pipeline_->unload_transformer();

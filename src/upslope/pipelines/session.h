@@ -32,6 +32,8 @@ class Session {
     /// Asked after each step that all ranks share, once load() has been called.
     std::function<bool()> wants_preview{};
     std::function<void(const Picture&)> on_preview{};
+    /// For one rank alone: it may overwrite each of a prompt's draws of noise.
+    std::function<void(int64_t prompt, int64_t draw, std::span<float>)> on_noise{};
   };
 
   Session(Placement placement, Mesh mesh, Options options);

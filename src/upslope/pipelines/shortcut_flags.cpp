@@ -34,6 +34,8 @@ Settings with_shortcuts(const Arguments& arguments, const Model& model, Settings
     const std::string type = arguments.choice("quantize", {"none", "fp8", "int8"});
     s.quantize = type == "none" ? std::nullopt : std::optional(type == "fp8" ? DType::fp8 : DType::i8);
     s.attention_bits = s.quantize ? 8 : 16;
+    require_input(type == "fp8" || !arguments.has("use_fp8_gemms"),
+                  "--use_fp8_gemms cannot be used with --quantize {}. Leave one of them out", type);
   }
   s.attention_bits = arguments.whole("attention_bits", s.attention_bits);
   s.attention_share = arguments.number("attention_share", s.attention_share);
@@ -53,6 +55,10 @@ Settings with_shortcuts(const Arguments& arguments, const Model& model, Settings
     s.cache_threshold = s.use_teacache ? model.teacache().threshold : usual_first_block_threshold;
   }
   s.require_within_limits();
+  require_input(preset != "exact" || s.cache_order == 0 || s.watches_for_change() || s.computed_share < 1,
+                "--cache_order needs a cache. Give --computed_share, --use_fbcache or --use_teacache too");
+  require_input(preset != "exact" || s.exact_attention_steps == 0 || s.attention_bits == 8 || s.attention_share < 1,
+                "--exact_attention_steps needs lossy attention. Give --attention_bits 8 or --attention_share too");
   s = useful_shortcuts(model, settings, placement, degrees, listener);
   if (preset != "exact") {
     listener.note(fmt::format("--preset {} is {} here", preset, s == Shortcuts() ? "exact" : s.flags()));

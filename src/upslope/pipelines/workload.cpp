@@ -74,7 +74,7 @@ Workload Workload::of(const std::shared_ptr<const Model>& model, const Settings&
   workload.element_bytes = static_cast<double>(size_of(dtype));
   workload.steps = settings.num_inference_steps;
   workload.prompts = std::ssize(settings.prompt);
-  workload.is_guided = model->cfg_scale(settings, 0) != 1;
+  workload.is_guided = model->is_guided(settings);
   return workload;
 }
 

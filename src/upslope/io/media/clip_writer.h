@@ -1,10 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <memory>
 #include <span>
 #include <string>
+
+#include "upslope/io/pending_file.h"
 
 namespace upslope {
 
@@ -14,10 +15,10 @@ struct ClipFormat {
   int64_t width;
   int64_t fps;
   std::string title;    // the prompt
-  std::string comment;  // the settings, as JSON
+  std::string comment;  // the job's record; with none, the title is left out too
 };
 
-/// Takes frames as they are decoded. Nothing appears at its path until finish().
+/// Takes frames as they are decoded. Its file must outlive it, and is whole after finish().
 class ClipWriter {
  public:
   virtual ~ClipWriter() = default;
@@ -27,10 +28,10 @@ class ClipWriter {
 };
 
 /// H.264 in yuv420p.
-std::unique_ptr<ClipWriter> write_mp4(const std::filesystem::path& path, const ClipFormat& format);
-std::unique_ptr<ClipWriter> write_gif(const std::filesystem::path& path, const ClipFormat& format);
+std::unique_ptr<ClipWriter> write_mp4(PendingFile& file, const ClipFormat& format);
+std::unique_ptr<ClipWriter> write_gif(PendingFile& file, const ClipFormat& format);
 /// Animated, where there are several frames.
-std::unique_ptr<ClipWriter> write_png(const std::filesystem::path& path, const ClipFormat& format);
+std::unique_ptr<ClipWriter> write_png(PendingFile& file, const ClipFormat& format);
 
 /// An InputError unless there is an ffmpeg program that has this encoder.
 void require_ffmpeg(const std::string& encoder);

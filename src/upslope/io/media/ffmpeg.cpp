@@ -6,7 +6,6 @@
 #include "upslope/io/media/clip_reader.h"
 #include "upslope/io/media/clip_writer.h"
 #include "upslope/io/media/subprocess.h"
-#include "upslope/io/pending_file.h"
 
 namespace upslope {
 namespace {
@@ -17,6 +16,7 @@ using Arguments = std::vector<std::string>;
 /// Tags go in a file, where they can be of any length and are never read as options.
 std::string metadata_file(const ClipFormat& format) {
   std::string file = ";FFMETADATA1";  // and no line end after the title, which ffmpeg misreads after a backslash
+  if (format.comment.empty()) return file + "\n";
   for (const auto& [key, value] : {std::pair{"\ncomment=", format.comment}, {"\ntitle=", format.title}}) {
     file += key;
     for (const char c : value) {
@@ -29,8 +29,8 @@ std::string metadata_file(const ClipFormat& format) {
 
 class FfmpegWriter : public ClipWriter {
  public:
-  FfmpegWriter(const fs::path& path, const ClipFormat& format, const Arguments& encoding)
-      : file_(path), ffmpeg_(command(format, encoding), metadata_file(format)) {}
+  FfmpegWriter(PendingFile& file, const ClipFormat& format, const Arguments& encoding)
+      : file_(&file), ffmpeg_(command(format, encoding), metadata_file(format)) {}
 
   void add(std::span<const float> frame) override {
     if (!ffmpeg_.send(to_bytes(frame))) fail(ffmpeg_.finish());
@@ -38,9 +38,8 @@ class FfmpegWriter : public ClipWriter {
 
   void finish() override {
     const Subprocess::Outcome outcome = ffmpeg_.finish();
-    if (outcome.status != 0 || fs::is_empty(file_.temporary())) fail(outcome);
-    amend(file_);
-    file_.commit();
+    if (outcome.status != 0 || fs::is_empty(file_->temporary())) fail(outcome);
+    amend(*file_);
   }
 
  private:
@@ -54,29 +53,30 @@ class FfmpegWriter : public ClipWriter {
                       "-f", "ffmetadata", "-i", "/dev/fd/3", "-map_metadata", "1"};
     // clang-format on
     command.insert(command.end(), encoding.begin(), encoding.end());
-    command.push_back("file:" + file_.temporary().string());
+    command.push_back("file:" + file_->temporary().string());
     return command;
   }
 
   [[noreturn]] void fail(const Subprocess::Outcome& outcome) const {
-    throw Error("writing {} failed: ffmpeg ended with status {}: {:.1000}", file_.path().string(), outcome.status,
+    throw Error("writing {} failed: ffmpeg ended with status {}: {:.1000}", file_->path().string(), outcome.status,
                 outcome.errors.substr(0, outcome.errors.find_last_not_of('\n') + 1));
   }
 
-  PendingFile file_;
+  PendingFile* file_;
   Subprocess ffmpeg_;
 };
 
 class GifWriter final : public FfmpegWriter {
  public:
-  GifWriter(const fs::path& path, const ClipFormat& format)
-      : FfmpegWriter(path, format,
+  GifWriter(PendingFile& file, const ClipFormat& format)
+      : FfmpegWriter(file, format,
                      {"-vf", "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1", "-f", "gif"}),
         comment_(format.comment) {}
 
  private:
   // ffmpeg writes no tags to a GIF, so a comment extension goes in before the trailer.
   void amend(PendingFile& file) override {
+    if (comment_.empty()) return;
     constexpr size_t longest_block = 255;
     std::string extension = "\x21\xfe";
     for (size_t at = 0; at < comment_.size(); at += longest_block) {
@@ -111,18 +111,18 @@ void require_ffmpeg(const std::string& encoder) {
   }
 }
 
-std::unique_ptr<ClipWriter> write_mp4(const fs::path& path, const ClipFormat& format) {
+std::unique_ptr<ClipWriter> write_mp4(PendingFile& file, const ClipFormat& format) {
   // Untagged, players guess the colour matrix from the frame's size.
   const std::string colours =
       "scale=out_color_matrix=bt709:out_range=tv:flags=accurate_rnd,format=yuv420p,"
       "setparams=colorspace=bt709:color_primaries=bt709:color_trc=iec61966-2-1";
   const Arguments encoding{"-vf",     colours, "-c:v",      "libx264",    "-crf", "17",
                            "-preset", "fast",  "-movflags", "+faststart", "-f",   "mp4"};
-  return std::make_unique<FfmpegWriter>(path, format, encoding);
+  return std::make_unique<FfmpegWriter>(file, format, encoding);
 }
 
-std::unique_ptr<ClipWriter> write_gif(const fs::path& path, const ClipFormat& format) {
-  return std::make_unique<GifWriter>(path, format);
+std::unique_ptr<ClipWriter> write_gif(PendingFile& file, const ClipFormat& format) {
+  return std::make_unique<GifWriter>(file, format);
 }
 
 }  // namespace upslope

@@ -9,7 +9,6 @@
 #include "upslope/core/error.h"
 #include "upslope/io/media/clip_writer.h"
 #include "upslope/io/media/picture_bytes.h"
-#include "upslope/io/pending_file.h"
 
 namespace upslope {
 namespace {
@@ -43,12 +42,12 @@ std::string compress_rgb(int64_t height, int64_t width, const void* pixels) {
 
 class PngWriter final : public ClipWriter {
  public:
-  PngWriter(const std::filesystem::path& path, ClipFormat format) : file_(path), format_(std::move(format)) {}
+  PngWriter(PendingFile& file, ClipFormat format) : file_(&file), format_(std::move(format)) {}
 
   void add(std::span<const float> frame) override {
     const std::string picture = compress_rgb(format_.height, format_.width, to_bytes(frame).data());
     const bool first = frames_++ == 0;
-    if (first) file_.write(picture.substr(0, signature_bytes));
+    if (first) file_->write(picture.substr(0, signature_bytes));
     std::string pixels;
     for (size_t at = signature_bytes; at < picture.size();) {
       uint32_t length = 0;
@@ -62,15 +61,12 @@ class PngWriter final : public ClipWriter {
       }
       at += chunk_overhead + data.size();
     }
-    if (first) write_text();
+    if (first && !format_.comment.empty()) write_text();
     if (format_.frames > 1) write_animation_control(first);
     first ? write_chunk("IDAT", pixels) : write_chunk("fdAT", words({sequence_++}) + pixels);
   }
 
-  void finish() override {
-    write_chunk("IEND", "");
-    file_.commit();
-  }
+  void finish() override { write_chunk("IEND", ""); }
 
  private:
   void write_text() {
@@ -88,10 +84,10 @@ class PngWriter final : public ClipWriter {
   void write_chunk(const std::string& type, const std::string& data) {
     const std::string body = type + data;
     const auto checksum = static_cast<int64_t>(crc32_z(0, reinterpret_cast<const Bytef*>(body.data()), body.size()));
-    file_.write(words({std::ssize(data)}) + body + words({checksum}));
+    file_->write(words({std::ssize(data)}) + body + words({checksum}));
   }
 
-  PendingFile file_;
+  PendingFile* file_;
   ClipFormat format_;
   int64_t frames_ = 0;
   int64_t sequence_ = 0;
@@ -103,8 +99,8 @@ std::string encode_png(const Picture& picture) {
   return compress_rgb(picture.height, picture.width, picture.pixels.data());
 }
 
-std::unique_ptr<ClipWriter> write_png(const std::filesystem::path& path, const ClipFormat& format) {
-  return std::make_unique<PngWriter>(path, format);
+std::unique_ptr<ClipWriter> write_png(PendingFile& file, const ClipFormat& format) {
+  return std::make_unique<PngWriter>(file, format);
 }
 
 }  // namespace upslope

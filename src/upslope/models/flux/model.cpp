@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "upslope/core/error.h"
 #include "upslope/models/clip/text_encoder.h"
 #include "upslope/models/flux/transformer.h"
 #include "upslope/models/t5/encoder.h"
@@ -90,10 +91,11 @@ class Flux final : public Model {
             .max_sequence_length = is_dev ? 512 : 256};
   }
 
-  void review(Settings& settings, Listener& listener) const override {
-    if (!transformer_.takes_guidance && settings.guidance_scale > 1) {
-      listener.warn("--guidance_scale has no effect on FLUX.1-schnell");
-    }
+  void review(const Settings& settings, Listener& listener) const override {
+    require_input(transformer_.takes_guidance || settings.guidance_scale <= 1,
+                  "--guidance_scale {} cannot be used: FLUX.1-schnell has no such input. Leave it out, or give "
+                  "--true_cfg_scale and --negative_prompt",
+                  settings.guidance_scale);
     if (cfg_scale(settings, 0) == 1 && !settings.negative_prompt.empty()) {
       listener.warn("--negative_prompt has no effect on FLUX unless --true_cfg_scale is above 1");
     }

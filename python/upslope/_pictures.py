@@ -1,0 +1,37 @@
+"""Between pictures as Python holds them and eight-bit RGB."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def as_bytes(values: NDArray[Any]) -> NDArray[np.uint8]:
+    return (values.clip(0, 1) * 255).round().astype(np.uint8)
+
+
+def as_pixels(image: Any) -> NDArray[np.uint8]:
+    """[height, width, 3], from a PIL image or an array."""
+    array = _from_pillow(image) if hasattr(image, "getexif") else np.asarray(image)
+    if array.ndim != 3 or array.shape[2] != 3 or not (array.dtype == np.uint8 or array.dtype.kind == "f"):
+        raise ValueError(f"image is {array.dtype} {list(array.shape)}, but must be uint8 or floats [height, width, 3]")
+    if array.dtype == np.uint8:
+        return np.ascontiguousarray(array)
+    # Resampling overshoots a little; a scale of 0 to 255, or of -1 to 1, does by far.
+    if not ((array > -0.25) & (array < 1.25)).all():
+        raise ValueError(f"image has values from {array.min():g} to {array.max():g}, but floats must be from 0 to 1")
+    return np.ascontiguousarray(as_bytes(array))
+
+
+def _from_pillow(image: Any) -> NDArray[Any]:
+    """What the library reads from the same file: upright, over white, and with 16 bits scaled rather than clipped."""
+    from PIL import ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    if image.mode == "F" or image.mode.startswith("I"):
+        grey = np.asarray(image)
+        if image.mode != "F":
+            grey = np.where(grey == image.info.get("transparency", -1), 1, grey.astype(np.float64) / 65535)
+        return np.stack([grey] * 3, axis=-1)
+    rgba = np.asarray(image.convert("RGBA"), np.int32)
+    return (255 - ((255 - rgba[..., :3]) * rgba[..., 3:] + 127) // 255).astype(np.uint8)

@@ -1,0 +1,70 @@
+#include "upslope/io/media/comment.h"
+
+#include <endian.h>
+
+#include "upslope/io/formats/byte_reader.h"
+
+namespace upslope {
+namespace {
+
+using namespace std::string_view_literals;
+
+std::string png_comment(ByteReader file) {
+  constexpr std::string_view start = "Comment\0\0\0\0\0"sv;  // not compressed, and in no language
+  file.bytes(8);
+  while (!file.rest().empty()) {
+    const uint32_t length = be32toh(file.number<uint32_t>());
+    const std::string_view type = file.bytes(4);
+    const std::string_view data = file.bytes(length);
+    if (type == "iTXt" && data.starts_with(start)) return std::string(data.substr(start.size()));
+    if (type == "IEND") break;
+    file.bytes(4);
+  }
+  return "";
+}
+
+std::string gif_comment(ByteReader file) {
+  const auto skip_palette = [&](uint8_t flags) { file.bytes((flags & 0x80) == 0 ? 0 : 6U << (flags & 7)); };
+  skip_palette(static_cast<uint8_t>(file.bytes(13)[10]));
+  for (char kind = file.number<char>(); kind != ';'; kind = file.number<char>()) {
+    if (kind == ',') skip_palette(static_cast<uint8_t>(file.bytes(9)[8]));
+    const bool is_comment = file.number<uint8_t>() == 0xfe && kind == '!';
+    std::string text;
+    for (auto block = file.counted<uint8_t>(); !block.empty(); block = file.counted<uint8_t>()) text += block;
+    if (is_comment) return text;
+  }
+  return "";
+}
+
+/// The contents of the first box of this type; empty where there is none.
+std::string_view mp4_box(std::string_view bytes, std::string_view wanted) {
+  for (ByteReader boxes(bytes); !boxes.rest().empty();) {
+    const uint64_t size = be32toh(boxes.number<uint32_t>());
+    const std::string_view type = boxes.bytes(4);
+    if (size == 0) return type == wanted ? boxes.rest() : "";
+    const std::string_view contents = boxes.bytes(size == 1 ? be64toh(boxes.number<uint64_t>()) - 16 : size - 8);
+    if (type == wanted) return contents;
+  }
+  return "";
+}
+
+std::string mp4_comment(std::string_view bytes) {
+  // Some boxes have this many bytes of flags before their contents.
+  for (const auto& [type, flags] :
+       {std::pair{"moov", 0}, {"udta", 0}, {"meta", 4}, {"ilst", 0}, {"\251cmt", 0}, {"data", 8}}) {
+    bytes = mp4_box(bytes, type);
+    bytes.remove_prefix(std::min<size_t>(flags, bytes.size()));
+  }
+  return std::string(bytes);
+}
+
+}  // namespace
+
+std::optional<std::string> comment_in(std::string_view bytes) {
+  if (bytes.starts_with("\x89PNG")) return png_comment(ByteReader(bytes));
+  if (bytes.starts_with("GIF8")) return gif_comment(ByteReader(bytes));
+  if (bytes.size() > 4 && bytes.substr(4).starts_with("ftyp")) return mp4_comment(bytes);
+  return std::nullopt;
+}
+
+}  // namespace upslope
