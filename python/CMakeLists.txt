@@ -1,6 +1,6 @@
 # The package is laid out in lib/python/upslope, so PYTHONPATH=build/lib/python imports it.
 set(Python_EXECUTABLE ${UPSLOPE_PYTHON})
-find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
 execute_process(COMMAND ${UPSLOPE_PYTHON} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
   OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind 3 CONFIG REQUIRED)
@@ -8,7 +8,10 @@ find_package(nanobind 3 CONFIG REQUIRED)
 set(package ${PROJECT_BINARY_DIR}/lib/python/upslope)
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(upslope_bindings STABLE_ABI NB_SUPPRESS_WARNINGS ${sources})
-target_compile_options(nanobind-static-abi3 PRIVATE -w)
+# The stable ABI serves from Python 3.12 on.
+if(TARGET nanobind-static-abi3)
+  target_compile_options(nanobind-static-abi3 PRIVATE -w)
+endif()
 upslope_compile_by_folder(upslope_bindings)
 set_target_properties(upslope_bindings PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package}
   INSTALL_RPATH "$ORIGIN/../..;${CMAKE_INSTALL_RPATH}")

@@ -1,7 +1,7 @@
 """TransformerEngine's modules. `options` are its further arguments, which docs/layers.md lists."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from upslope._groups import as_group
 from upslope.torch._layer import Layer
 
 # True hides. Cross-attention's padding has the queries' and the keys'.
-type Mask = Tensor | tuple[Tensor, Tensor] | None
+Mask: TypeAlias = Tensor | tuple[Tensor, Tensor] | None
 
 
 class _OneInput(Layer):

@@ -3,7 +3,7 @@
 import inspect
 from functools import update_wrapper
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -14,9 +14,10 @@ from upslope.torch._fused import SwiGLUMLP, rotary_pos_emb
 from upslope.torch._losses import FusedLinearCrossEntropyLoss
 
 FAMILIES = ("Llama", "Qwen2", "Qwen3")
+Model = TypeVar("Model", bound=nn.Module)
 
 
-def patch[Model: nn.Module](model: Model, *, fused_linear_cross_entropy: bool = True) -> Model:
+def patch(model: Model, *, fused_linear_cross_entropy: bool = True) -> Model:
     """Changes this Llama, Qwen2 or Qwen3 model in place, and no other. Its parameters and their names stay.
 
     In training mode, a call with labels then gives a loss and no logits, unless `fused_linear_cross_entropy` is off.
