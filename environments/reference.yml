@@ -19,7 +19,7 @@ dependencies:
       # The tests' outside readers and clients.
       - httpx
       - onnxruntime
-      - openai
+      - openai==3.76.1  # its calls for videos are deprecated
       - playwright
       - prometheus_client
       - pyarrow

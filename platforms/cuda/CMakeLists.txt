@@ -1,7 +1,7 @@
 upslope_add_hardware(cuda)
 
 set(UPSLOPE_CUDA AUTO CACHE STRING "Build the cuda platform: ON, OFF, or AUTO for where its libraries are")
-set(UPSLOPE_CUDA_ARCHITECTURES 80 CACHE STRING "What the portable kernels are compiled for; 80 runs on every later card too")
+set(UPSLOPE_CUDA_ARCHITECTURES "" CACHE STRING "What the portable kernels are compiled for; by default, this machine's cards")
 if(NOT UPSLOPE_CUDA)
   return()
 endif()
@@ -19,8 +19,12 @@ foreach(need CUDAToolkit_FOUND CUDNN_INCLUDE_DIR CUDNN_LIBRARY CUDNN_FRONTEND_IN
   endif()
 endforeach()
 
+if(CMAKE_VERSION VERSION_LESS 3.25.2)
+  message(FATAL_ERROR "The cuda platform needs CMake 3.25.2 for C++20. Run `make`, which installs one, or give -DUPSLOPE_CUDA=OFF")
+endif()
+
+include(architectures.cmake)
 set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
-set(CMAKE_CUDA_ARCHITECTURES ${UPSLOPE_CUDA_ARCHITECTURES})
 enable_language(CUDA)
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--extended-lambda;--expt-relaxed-constexpr;-Xcompiler=-fvisibility=hidden>")
 
@@ -34,6 +38,8 @@ target_link_libraries(upslope_cuda_hopper PRIVATE upslope_core CUDA::toolkit)
 upslope_add_platform(cuda ORDER 10 DRIVER libcuda.so.1)
 target_include_directories(upslope_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})
 target_link_libraries(upslope_cuda PRIVATE upslope_cuda_hopper CUDA::cudart_static CUDA::cublasLt CUDA::nvrtc ${CUDNN_LIBRARY})
+list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
+set_source_files_properties(platform.cpp PROPERTIES COMPILE_DEFINITIONS "UPSLOPE_ARCHITECTURES=\"${architectures}\"")
 set_source_files_properties(cudnn_graphs.cpp PROPERTIES COMPILE_DEFINITIONS CUDNN_FRONTEND_SKIP_JSON_LIB COMPILE_OPTIONS -O1)
 
 # Only NCCL's header is needed here: the library is opened for several cards.

@@ -1,9 +1,12 @@
 #include "upslope/core/platform.h"
 
+#include <algorithm>
 #include <bit>
+#include <fstream>
 #include <map>
 #include <mutex>
 
+#include "cuda/architectures.h"
 #include "cuda/experts.h"
 #include "cuda/kernels.h"
 #include "cuda/nccl_group.h"
@@ -34,9 +37,36 @@ DeviceTraits describe(int index) {
           .maps_weights = false};
 }
 
+/// Why the kernels cannot run on this card; empty where they can.
+std::string why_unsupported(int index) {
+  const cudaDeviceProp properties = properties_of(index);
+  const int card = (10 * properties.major) + properties.minor;
+  const std::string name = fmt::format("{} is sm_{}", &properties.name[0], card);
+  if (card < 80) return name + ", but Upslope needs sm_80 (Ampere) or later";
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "asking for the driver's version");
+  const KernelCode code = code_for(card, UPSLOPE_ARCHITECTURES);
+  // A driver compiles no PTX from a toolkit that is newer than itself.
+  if (code == KernelCode::cubin || (code == KernelCode::ptx && driver >= CUDART_VERSION)) return "";
+  const std::string or_update = fmt::format(", or update the driver from CUDA {}.{} to {}.{}", driver / 1000,
+                                            driver % 1000 / 10, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+  return fmt::format("{}, but this build has kernels for {}. Build with -DUPSLOPE_CUDA_ARCHITECTURES={}{}", name,
+                     UPSLOPE_ARCHITECTURES, card, code == KernelCode::ptx ? or_update : "");
+}
+
+/// What the host can give without swapping; 0 where it does not say.
+size_t host_bytes_available() {
+  std::ifstream words("/proc/meminfo");
+  size_t kibibytes = 0;
+  for (std::string word; words >> word;) {
+    if (word == "MemAvailable:") words >> kibibytes;
+  }
+  return kibibytes * 1024;
+}
+
 class CardMemory final : public CardMemorySource {
  public:
-  explicit CardMemory(int device) : device_(device) {}
+  explicit CardMemory(int device) : device_(device), is_integrated_(properties_of(device).integrated != 0) {}
 
   void* allocate(size_t bytes) override {
     check(cudaSetDevice(device_), "choosing the device");
@@ -53,6 +83,8 @@ class CardMemory final : public CardMemorySource {
     check(cudaSetDevice(device_), "choosing the device");
     Usage usage{};
     check(cudaMemGetInfo(&usage.free, &usage.total), "measuring memory");
+    // Such a card shares the host's memory, and CUDA counts the page cache as used.
+    if (is_integrated_) usage.free = std::clamp(host_bytes_available(), usage.free, usage.total);
     return usage;
   }
 
@@ -62,6 +94,7 @@ class CardMemory final : public CardMemorySource {
   }
 
   int device_;
+  bool is_integrated_;
 };
 
 class CudaDevice final : public Device {
@@ -129,6 +162,10 @@ class CudaPlatform final : public Platform {
     require<Error>(status != cudaErrorInsufficientDriver && status != cudaErrorStubLibrary,
                    "there is no NVIDIA driver, or it is too old for CUDA {}", CUDART_VERSION / 1000);
     check(status, "looking for a device");
+    // An old card for the display must not hide the others.
+    for (int index = 1; index < count; ++index) {
+      if (why_unsupported(index).empty()) return count;
+    }
     require_supported(0);
     return count;
   }
@@ -152,9 +189,8 @@ class CudaPlatform final : public Platform {
 
  private:
   static void require_supported(int index) {
-    const cudaDeviceProp properties = properties_of(index);
-    require_input(properties.major >= 8, "{} is sm_{}{}, but Upslope needs sm_80 (Ampere) or later",
-                  &properties.name[0], properties.major, properties.minor);
+    const std::string reason = why_unsupported(index);
+    require_input(reason.empty(), "{}", reason);
   }
 
   std::mutex mutex_;

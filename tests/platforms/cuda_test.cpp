@@ -1,6 +1,7 @@
 #include <fstream>
 #include <future>
 
+#include "../../platforms/cuda/architectures.h"
 #include "support/device_test.h"
 #include "support/files.h"
 #include "upslope/core/environment.h"
@@ -10,6 +11,20 @@ namespace upslope::test {
 namespace {
 
 namespace fs = std::filesystem;
+
+// The rules are those of the CUDA C++ Programming Guide, under "Binary Compatibility" and "PTX Compatibility".
+TEST(CardArchitectures, ACubinServesItsFamilyAndPtxAnyLaterCard) {
+  using cuda::code_for, cuda::KernelCode;
+  EXPECT_EQ(code_for(89, "80"), KernelCode::cubin);
+  EXPECT_EQ(code_for(90, "80"), KernelCode::ptx);
+  EXPECT_EQ(code_for(80, "86"), KernelCode::none);
+  EXPECT_EQ(code_for(80, "80-virtual"), KernelCode::ptx);
+  EXPECT_EQ(code_for(90, "80 90a-real"), KernelCode::cubin);
+  EXPECT_EQ(code_for(103, "80 100-real"), KernelCode::cubin);
+  EXPECT_EQ(code_for(103, "100a"), KernelCode::none);
+  EXPECT_EQ(code_for(120, "89-real 90a 100f"), KernelCode::none);
+  EXPECT_EQ(code_for(110, "80 100-real 120-real"), KernelCode::ptx);
+}
 
 class TunedConvolution : public DeviceTest {
  protected:
