@@ -11,8 +11,8 @@ import sys
 import torch
 from torch import Tensor
 
-type Device = str | torch.device
-type Subject = tuple[str, str, str, str]  # colour, shape, motion, scene
+Device = str | torch.device
+Subject = tuple[str, str, str, str]  # colour, shape, motion, scene
 
 WIDTH, HEIGHT, FRAMES = 192, 128, 17
 COLOURS = {
