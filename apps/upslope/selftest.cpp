@@ -66,13 +66,16 @@ void run_stages(const std::shared_ptr<const Model>& model, Placement placement, 
 
 /// Any bytes will do whose scales and 8-bit floats are finite.
 void unpack_every_encoding(Placement placement) {
-  for (const Encoding encoding : {Encoding::fp8_e4m3, Encoding::fp8_e5m2, Encoding::q8_0, Encoding::q4_0,
-                                  Encoding::q4_k, Encoding::q5_k, Encoding::q6_k}) {
+  for (int number = 1; number <= packed_encodings; ++number) {
+    const auto encoding = static_cast<Encoding>(number);
     const BlockSize block = block_size(encoding);
-    const Shape shape{2 + static_cast<int64_t>(encoding), 512};
+    const Shape shape{2 + number, 512};
     std::vector<std::byte> bytes(shape.count() / block.values * block.bytes);
-    for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<std::byte>((i * 37 % 251) & 0xafU);
-    nn::Matrix(Weight(shape, encoding, bytes.data(), std::make_shared<HostMemory>(), {0.5F}), placement).values();
+    const size_t mask = encoding == Encoding::fp8_e8m0 ? 0x87 : 0xaf;  // so that fp16 holds the values
+    for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<std::byte>((i * 37 % 251) & mask);
+    const Scaling scaling{.rotation = encoding == Encoding::int8 || encoding == Encoding::int4 ? 256 : 0};
+    const Weight weight(shape, encoding, bytes.data(), std::make_shared<HostMemory>(), {0.5F}, scaling);
+    nn::Matrix(weight, placement).values();
   }
 }
 

@@ -97,16 +97,23 @@ void gather(const op::Gather& /*op*/, const Tensor& table, const Tensor& indices
   });
 }
 
-void unpack(const op::Unpack& op, const Tensor& packed, const Tensor& scales, const Tensor& y) {
+void unpack(const op::Unpack& op, const Tensor& packed, const Tensor& row_scales, const Tensor& block_scales,
+            const Tensor& column_scales, const Tensor& y) {
   const Tensor rows = contiguous(packed);
-  const Tensor factors = contiguous(scales);
+  const Tensor factors = contiguous(row_scales);
+  const Tensor blocks = contiguous(block_scales);
+  const Tensor columns = contiguous(column_scales);
   const int64_t width = y.size(1);
   const int64_t row_bytes = rows.size(1);
   parallel_for(y.device(), y.size(0), width, width, [&](int64_t row, float* buffer) {
     const Run out(y, row * width, width);
     float* values = out.target(buffer);
     decode::run(op.encoding, rows.data<uint8_t>() + (row * row_bytes), width, values);
+    const std::span whole(values, width);
+    if (blocks) decode::scale_runs(whole, std::span(blocks.data<float>() + (row * blocks.size(1)), blocks.size(1)));
     if (factors) math::unary({UnaryFunction::affine, factors.data<float>()[row], 0}, values, values, width);
+    decode::rotate_groups(whole, op.rotation);
+    if (columns) decode::scale_runs(whole, std::span(columns.data<float>(), width));
     out.write(values);
   });
 }

@@ -2,10 +2,12 @@
 
 // The values in packed blocks. All of it is constexpr, so that device code can call it too.
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <limits>
-#include <type_traits>
+#include <span>
+#include <utility>
 
 #include "upslope/core/encoding.h"
 
@@ -24,6 +26,14 @@ constexpr float from_e4m3(uint32_t bits) {
   return from_half(((bits & 0x80U) << 8) | ((bits & 0x7fU) << 7)) * 0x1p8F;
 }
 
+/// A power of two, and nothing else.
+constexpr float from_e8m0(uint32_t bits) {
+  if (bits == 0xffU) return std::numeric_limits<float>::quiet_NaN();
+  return bits == 0 ? 0x1p-127F : std::bit_cast<float>(bits << 23);
+}
+
+constexpr float from_e2m1(uint32_t bits) { return from_half(((bits & 8U) << 12) | ((bits & 7U) << 9)) * 0x1p14F; }
+
 constexpr float half_at(const uint8_t* bytes) { return from_half(bytes[0] | (uint32_t{bytes[1]} << 8)); }
 
 constexpr int signed_at(const uint8_t* byte) { return (*byte ^ 0x80) - 0x80; }
@@ -34,6 +44,32 @@ constexpr int field(uint8_t byte, int shift, int width) { return (byte >> shift)
 constexpr int six_bits(const uint8_t* bytes, int eighth, int which) {
   if (eighth < 4) return field(bytes[eighth + (4 * which)], 0, 6);
   return field(bytes[eighth + 4], 4 * which, 4) | (field(bytes[eighth - 4 + (4 * which)], 6, 2) << 4);
+}
+
+/// The uneven levels of IQ4_NL and IQ4_XS. They are picked out of two numbers, which a card keeps in registers.
+constexpr int nonlinear_level(int index) {
+  constexpr auto low = std::bit_cast<uint64_t>(std::array<int8_t, 8>{-127, -104, -83, -65, -49, -35, -22, -10});
+  constexpr auto high = std::bit_cast<uint64_t>(std::array<int8_t, 8>{1, 13, 25, 38, 53, 69, 89, 113});
+  const auto byte = static_cast<uint8_t>((index < 8 ? low : high) >> (index % 8 * 8));
+  return signed_at(&byte);
+}
+
+/// Value `i` of a byte, in the encodings that have no scale of their own.
+template <Encoding E>
+constexpr float number_in(uint8_t byte, int i) {
+  if constexpr (E == Encoding::fp8_e4m3) {
+    return from_e4m3(byte);
+  } else if constexpr (E == Encoding::fp8_e5m2) {
+    return from_half(uint32_t{byte} << 8);
+  } else if constexpr (E == Encoding::fp8_e8m0) {
+    return from_e8m0(byte);
+  } else if constexpr (E == Encoding::fp4_e2m1) {
+    return from_e2m1(field(byte, 4 - (4 * i), 4));
+  } else if constexpr (E == Encoding::int4) {
+    return static_cast<float>((field(byte, 4 * i, 4) ^ 8) - 8);
+  } else {
+    return static_cast<float>(signed_at(&byte));
+  }
 }
 
 /// Within each 16 values of a block, value i is step * level(i) - offset.
@@ -49,9 +85,35 @@ constexpr Scale scale_of(const uint8_t* block, int i) {
             half_at(block + 2) * static_cast<float>(six_bits(block + 4, i / 32, 1))};
   } else if constexpr (E == Encoding::q6_k) {
     return {half_at(block + 208) * static_cast<float>(signed_at(block + 192 + (i / 16))), 0};
+  } else if constexpr (E == Encoding::q2_k) {
+    return {half_at(block + 80) * static_cast<float>(field(block[i / 16], 0, 4)),
+            half_at(block + 82) * static_cast<float>(field(block[i / 16], 4, 4))};
+  } else if constexpr (E == Encoding::q3_k) {
+    const int low = field(block[96 + (i / 16 % 8)], i / 128 * 4, 4);
+    const int high = field(block[104 + (i / 16 % 4)], i / 64 * 2, 2);
+    return {half_at(block + 108) * static_cast<float>((low | (high << 4)) - 32), 0};
+  } else if constexpr (E == Encoding::iq4_xs) {
+    const int low = field(block[4 + (i / 64)], i / 32 % 2 * 4, 4);
+    const int high = field(block[2 + (i / 128)], i / 32 % 4 * 2, 2);
+    return {half_at(block) * static_cast<float>((low | (high << 4)) - 32), 0};
+  } else if constexpr (E == Encoding::q4_1 || E == Encoding::q5_1) {
+    return {half_at(block), -half_at(block + 2)};
   } else {
     return {half_at(block), 0};
   }
+}
+
+/// Of 32 values in 16 bytes, the low nibbles hold the first half.
+constexpr int nibble_of(const uint8_t* bytes, int i) { return field(bytes[i % 16], i / 16 * 4, 4); }
+
+/// The same, after 4 bytes that hold each value's fifth bit.
+constexpr int five_bits(const uint8_t* bytes, int i) {
+  return nibble_of(bytes + 4, i) | (field(bytes[i / 8], i % 8, 1) << 4);
+}
+
+/// Of 256 values in 64 bytes.
+constexpr int two_bits(const uint8_t* bytes, int i) {
+  return field(bytes[(i / 128 * 32) + (i % 32)], i / 32 % 4 * 2, 2);
 }
 
 template <Encoding E>
@@ -59,10 +121,24 @@ constexpr int level_of(const uint8_t* block, int i) {
   if constexpr (E == Encoding::q8_0) {
     return signed_at(block + 2 + i);
   } else if constexpr (E == Encoding::q4_0) {
-    return field(block[2 + (i % 16)], i / 16 * 4, 4) - 8;
+    return nibble_of(block + 2, i) - 8;
+  } else if constexpr (E == Encoding::q4_1) {
+    return nibble_of(block + 4, i);
+  } else if constexpr (E == Encoding::q5_0) {
+    return five_bits(block + 2, i) - 16;
+  } else if constexpr (E == Encoding::q5_1) {
+    return five_bits(block + 4, i);
+  } else if constexpr (E == Encoding::iq4_nl) {
+    return nonlinear_level(nibble_of(block + 2, i));
+  } else if constexpr (E == Encoding::iq4_xs) {
+    return nonlinear_level(nibble_of(block + 8 + (i / 32 * 16), i % 32));
+  } else if constexpr (E == Encoding::q2_k) {
+    return two_bits(block + 16, i);
+  } else if constexpr (E == Encoding::q3_k) {
+    return (two_bits(block + 32, i) | (field(block[i % 32], i / 32, 1) << 2)) - 4;
   } else if constexpr (E == Encoding::q6_k) {
     const int low = field(block[(i / 128 * 64) + (i % 64)], i / 64 % 2 * 4, 4);
-    return (low | (field(block[128 + (i / 128 * 32) + (i % 32)], i / 32 % 4 * 2, 2) << 4)) - 32;
+    return (low | (two_bits(block + 128, i) << 4)) - 32;
   } else {
     constexpr int start = E == Encoding::q5_k ? 48 : 16;
     const int low = field(block[start + (i / 64 * 32) + (i % 32)], i / 32 % 2 * 4, 4);
@@ -75,11 +151,11 @@ template <Encoding E, int Count>
 constexpr void values(const uint8_t* run, int64_t first, float* results) {
   constexpr BlockSize size = block_size(E);
   const uint8_t* block = run + (first / size.values * size.bytes);
-  if constexpr (size.values == 1) {
-    for (int i = 0; i < Count; ++i)
-      results[i] = E == Encoding::fp8_e4m3 ? from_e4m3(block[i]) : from_half(block[i] << 8);
+  const int start = static_cast<int>(first % size.values) / Count * Count;
+  if constexpr (size.bytes == 1) {
+    constexpr auto each = static_cast<int>(size.values);
+    for (int i = 0; i < Count; ++i) results[i] = number_in<E>(block[i / each], (start + i) % each);
   } else {
-    const int start = static_cast<int>(first % size.values) / Count * Count;
     const Scale scale = scale_of<E>(block, start);
     for (int i = 0; i < Count; ++i) {
       results[i] = (scale.step * static_cast<float>(level_of<E>(block, start + i))) - scale.offset;
@@ -87,18 +163,40 @@ constexpr void values(const uint8_t* run, int64_t first, float* results) {
   }
 }
 
+/// ConvRot's matrix is a Kronecker power of [[1, 1, 1, -1], [1, 1, -1, 1], [1, -1, 1, 1], [-1, 1, 1, 1]] / 2, and is
+/// its own inverse. This applies one factor, to each four values that lie `stride` apart.
+constexpr void rotate_fours(float* values, int64_t count, int64_t stride) {
+  for (int64_t start = 0; start < count; start += 4 * stride) {
+    for (int64_t i = start; i < start + stride; ++i) {
+      const float a = values[i];
+      const float b = values[i + stride];
+      const float c = values[i + (2 * stride)];
+      const float d = values[i + (3 * stride)];
+      const float half = ((a + b) + (c + d)) / 2;
+      values[i] = half - d;
+      values[i + stride] = half - c;
+      values[i + (2 * stride)] = half - b;
+      values[i + (3 * stride)] = half - a;
+    }
+  }
+}
+
 /// Calls body.operator()<E>() for a packed `encoding`.
 template <class Body>
 void with_encoding(Encoding encoding, const Body& body) {
-  [&]<Encoding... E>(std::integral_constant<Encoding, E>... /*all*/) {
-    ((encoding == E ? body.template operator()<E>() : void()), ...);
-  }(std::integral_constant<Encoding, Encoding::fp8_e4m3>(), std::integral_constant<Encoding, Encoding::fp8_e5m2>(),
-    std::integral_constant<Encoding, Encoding::q8_0>(), std::integral_constant<Encoding, Encoding::q4_0>(),
-    std::integral_constant<Encoding, Encoding::q4_k>(), std::integral_constant<Encoding, Encoding::q5_k>(),
-    std::integral_constant<Encoding, Encoding::q6_k>());
+  [&]<int... I>(std::integer_sequence<int, I...> /*all*/) {
+    ((encoding == static_cast<Encoding>(I + 1) ? body.template operator()<static_cast<Encoding>(I + 1)>() : void()),
+     ...);
+  }(std::make_integer_sequence<int, packed_encodings>());
 }
 
 /// All `count` values of a packed run, on the host.
 void run(Encoding encoding, const uint8_t* bytes, int64_t count, float* results);
+
+/// Multiplies each of as many equal runs of `row` by its one of `scales`, of which there may be none.
+void scale_runs(std::span<float> row, std::span<const float> scales);
+
+/// Multiplies each `group` of values by ConvRot's matrix, unless that is 0.
+void rotate_groups(std::span<float> row, int64_t group);
 
 }  // namespace upslope::decode

@@ -123,12 +123,15 @@ struct GroupNorm {
   Activation activation;
 };
 
-/// u8 packed [rows, bytes], fp32 scales? [rows] -> y [rows, values], in the type `output`.
+/// u8 packed [rows, bytes], and in fp32 row_scales? [rows], block_scales? [rows, blocks], column_scales? [values]
+///   -> y [rows, values] = rotated(packed values * block_scales * row_scales) * column_scales, in the type `output`.
+/// A row's blocks are of one length.
 struct Unpack {
   static constexpr std::string_view name = "unpack";
-  using Tensors = Arity<2>;
+  using Tensors = Arity<4>;
   Encoding encoding;
   DType output;
+  int64_t rotation;  // the size of ConvRot's groups, or 0: see decode::rotate_fours
 };
 
 /// q and k [batch, tokens, heads, dim], their fp32 weights, fp32 rotation? [tokens, dim / 2, 2] -> q', k'.

@@ -1,6 +1,7 @@
 #include "upslope/core/weight.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -29,13 +30,18 @@ bool is_finite(const Weight::Slice& slice, int64_t row_values) {
   if (slice.encoding == Encoding::plain) {
     return !any_exponent_is_full<uint16_t>(slice.bytes, slice.dtype == DType::bf16 ? 0x7f80 : 0x7c00);
   }
-  const auto finite = [](float value) { return std::isfinite(value); };
-  std::vector<float> row(static_cast<size_t>(row_values));
-  for (size_t at = 0; at < slice.bytes.size(); at += slice.bytes.size() / slice.rows) {
-    decode::run(slice.encoding, reinterpret_cast<const uint8_t*>(&slice.bytes[at]), row_values, row.data());
-    if (!std::ranges::all_of(row, finite)) return false;
+  std::vector<float> values(static_cast<size_t>(row_values));
+  for (int64_t row = 0; row < slice.rows; ++row) {
+    slice.read(row, values);
+    if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) return false;
   }
-  return std::ranges::all_of(slice.scales, finite);
+  return true;
+}
+
+std::vector<float> values_of_row(const Weight& weight, int64_t row) {
+  std::vector<float> values(static_cast<size_t>(weight.shape().without(0).count()));
+  weight.rows(row, 1).slices()[0].read(0, values);
+  return values;
 }
 
 /// Keeps its value alive, and evicts nothing.
@@ -47,13 +53,35 @@ struct Holder final : HostMemory {
 
 }  // namespace
 
+void Scaling::apply(int64_t row, std::span<float> values) const {
+  if (blocks) decode::scale_runs(values, values_of_row(*blocks, row));
+  decode::rotate_groups(values, rotation);
+  if (columns) decode::scale_runs(values, values_of_row(*columns, 0));
+}
+
+void Weight::Slice::read(int64_t row, std::span<float> values) const {
+  const auto* stored = reinterpret_cast<const uint8_t*>(&bytes[row * (bytes.size() / rows)]);
+  if (encoding != Encoding::plain) {
+    decode::run(encoding, stored, std::ssize(values), values.data());
+  } else if (dtype == DType::f32) {
+    std::memcpy(values.data(), stored, values.size_bytes());
+  } else {
+    for (size_t i = 0; i < values.size(); ++i) {
+      const uint32_t bits = stored[2 * i] | (uint32_t{stored[(2 * i) + 1]} << 8);
+      values[i] = dtype == DType::bf16 ? std::bit_cast<float>(bits << 16) : decode::from_half(bits);
+    }
+  }
+  if (!scales.empty()) decode::scale_runs(values, {&scales[row], 1});
+  scaling.apply(row, values);
+}
+
 Weight::Weight(const Spec& spec, const std::byte* data, std::shared_ptr<const HostMemory> memory) : shape_(spec.shape) {
   const size_t bytes = static_cast<size_t>(shape_.count()) * size_of(spec.dtype);
   slices_.push_back({{data, bytes}, spec.dtype, shape_[0], std::move(memory)});
 }
 
 Weight::Weight(const Shape& shape, Encoding encoding, const std::byte* data, std::shared_ptr<const HostMemory> memory,
-               std::vector<float> scales)
+               std::vector<float> scales, Scaling scaling)
     : shape_(shape) {
   const BlockSize block = block_size(encoding);
   require(encoding != Encoding::plain && shape.without(0).count() % block.values == 0,
@@ -62,7 +90,8 @@ Weight::Weight(const Shape& shape, Encoding encoding, const std::byte* data, std
   require(scales.empty() || std::ssize(scales) == shape[0], "{} scales do not fit the rows of {}", scales.size(),
           shape);
   const auto bytes = static_cast<size_t>(shape.count() / block.values * block.bytes);
-  slices_.push_back({{data, bytes}, DType::u8, shape[0], std::move(memory), encoding, std::move(scales)});
+  slices_.push_back(
+      {{data, bytes}, DType::u8, shape[0], std::move(memory), encoding, std::move(scales), std::move(scaling)});
 }
 
 Weight::Weight(const Shape& shape, std::vector<float> values) : shape_(shape) {
@@ -94,10 +123,8 @@ Weight Weight::rows(int64_t start, int64_t count) const {
   part.shape_ = shape_.with(0, count);
   for (const Update& update : updates_) {
     const int64_t first = std::max(start, update.first_row);
-    const int64_t taken = std::min(start + count, update.first_row + update.up->shape_[0]) - first;
-    if (taken <= 0) continue;
-    const auto up = std::make_shared<Weight>(update.up->rows(first - update.first_row, taken));
-    part.updates_.push_back({first - start, update.factor, up, update.down});
+    const int64_t taken = std::min(start + count, update.first_row + update.row_count()) - first;
+    if (taken > 0) part.updates_.push_back(update.rows(first - update.first_row, taken, first - start));
   }
   for (const Slice& slice : slices_) {
     const int64_t first = std::max<int64_t>(start, 0);
@@ -106,7 +133,10 @@ Weight Weight::rows(int64_t start, int64_t count) const {
       const size_t row_bytes = slice.bytes.size() / slice.rows;
       part.slices_.push_back({slice.bytes.subspan(first * row_bytes, taken * row_bytes), slice.dtype, taken,
                               slice.memory, slice.encoding});
-      if (!slice.scales.empty()) part.slices_.back().scales.assign(&slice.scales[first], &slice.scales[first] + taken);
+      Slice& cut = part.slices_.back();
+      if (!slice.scales.empty()) cut.scales.assign(&slice.scales[first], &slice.scales[first] + taken);
+      cut.scaling = slice.scaling;
+      if (cut.scaling.blocks) cut.scaling.blocks = std::make_shared<Weight>(cut.scaling.blocks->rows(first, taken));
     }
     start -= slice.rows;
   }
@@ -122,12 +152,10 @@ Weight Weight::with_row_shape(Shape row_shape) const {
 }
 
 Weight Weight::with_update(Update update) const {
-  const Shape& up = update.up->shape_;
-  const Shape& last = update.down ? update.down->shape_ : up;
-  const bool fits = update.first_row >= 0 && update.first_row + up[0] <= shape_[0] &&
-                    last.without(0).count() == shape_.without(0).count() &&
-                    (!update.down || up.without(0).count() == last[0]);
-  require(fits, "an update of {} and {} at row {} does not fit the weight {}", up, last, update.first_row, shape_);
+  const bool fits = update.first_row >= 0 && update.first_row + update.row_count() <= shape_[0] &&
+                    update.fits(shape_.without(0).count());
+  require(fits, "an update of {} and {} at row {} does not fit the weight {}", update.up->shape_,
+          (update.down ? update.down : update.up)->shape_, update.first_row, shape_);
   Weight updated = *this;
   updated.updates_.push_back(std::move(update));
   return updated;
@@ -136,6 +164,10 @@ Weight Weight::with_update(Update update) const {
 Weight Weight::staying_resident() const {
   Weight same = *this;
   for (Slice& slice : same.slices_) slice.memory = std::make_shared<Holder<decltype(slice.memory)>>(slice.memory);
+  for (Update& update : same.updates_) {
+    std::shared_ptr<const Weight>& direction = update.magnitudes.direction;
+    if (direction) direction = std::make_shared<Weight>(direction->staying_resident());
+  }
   return same;
 }
 
@@ -146,8 +178,7 @@ bool Weight::is_plain() const {
 bool Weight::is_finite() const {
   const int64_t row_values = shape_.without(0).count();
   return std::ranges::all_of(slices_, [&](const Slice& slice) { return upslope::is_finite(slice, row_values); }) &&
-         std::ranges::all_of(updates_,
-                             [](const Update& u) { return u.up->is_finite() && (!u.down || u.down->is_finite()); });
+         std::ranges::all_of(updates_, &Update::is_finite);
 }
 
 Tensor Weight::upload(Device& device, DType dtype) const {

@@ -6,6 +6,7 @@
 
 #include "upslope/core/encoding.h"
 #include "upslope/core/tensor.h"
+#include "upslope/core/weight_update.h"
 
 namespace upslope {
 
@@ -25,6 +26,16 @@ enum class WeightUse : uint8_t {
   precise,  // norm weights and tables: always fp32
 };
 
+/// What some formats do to packed values, beside scaling their rows. op::Unpack has the formula.
+struct Scaling {
+  std::shared_ptr<const Weight> blocks{};   // [rows, blocks]
+  int64_t rotation = 0;                     // the size of ConvRot's groups
+  std::shared_ptr<const Weight> columns{};  // [1, all of a row]
+
+  /// On the host.
+  void apply(int64_t row, std::span<float> values) const;
+};
+
 /// A parameter as it is stored: runs of whole rows in host memory, and the updates that LoRAs make to it. Nothing is
 /// read until a device prepares it.
 class Weight {
@@ -36,20 +47,18 @@ class Weight {
     std::shared_ptr<const HostMemory> memory;
     Encoding encoding = Encoding::plain;
     std::vector<float> scales{};  // of packed values: one for each row, or none
+    Scaling scaling{};
+
+    /// The values of one row, on the host.
+    void read(int64_t row, std::span<float> values) const;
   };
 
-  /// Adds factor * up * down to the rows from `first_row` on, or factor * up where there is no down.
-  struct Update {
-    int64_t first_row;
-    float factor;
-    std::shared_ptr<const Weight> up;    // [rows, rank], or shaped as the rows themselves
-    std::shared_ptr<const Weight> down;  // [rank, all of a row]
-  };
+  using Update = WeightUpdate;
 
   Weight(const Spec& spec, const std::byte* data, std::shared_ptr<const HostMemory> memory);
   /// Packed values, times `scales`: none, one, or one for each row.
   Weight(const Shape& shape, Encoding encoding, const std::byte* data, std::shared_ptr<const HostMemory> memory,
-         std::vector<float> scales = {});
+         std::vector<float> scales = {}, Scaling scaling = {});
   /// Values that no file holds.
   Weight(const Shape& shape, std::vector<float> values);
 

@@ -56,10 +56,7 @@ void Checkpoint::require_finite() const {
     throw_if_interrupted();
     const PartWeight& weight = weights_.at(name);
     require_finite_values(weight.base);
-    for (const PartWeight::Update& update : weight.updates) {
-      require_finite_values(update.up);
-      if (update.down) require_finite_values(StoredRows(*update.down));
-    }
+    for (const StoredTensor& tensor : weight.lora_tensors) require_finite_values(StoredRows(tensor));
   }
 }
 

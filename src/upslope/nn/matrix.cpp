@@ -16,29 +16,42 @@ Shape as_matrix(const Shape& shape) { return {shape[0], shape.without(0).count()
 
 Matrix::Matrix(const Weight& weight, Placement placement) : spec_{as_matrix(weight.shape()), placement.dtype} {
   Device& device = *placement.device;
-  const auto add_run = [&](const Weight& rows, DType dtype, Encoding encoding, const std::vector<float>& scales) {
-    runs_.push_back({device.prepare(rows, WeightUse::matrix, dtype), encoding,
-                     scales.empty() ? Tensor() : Tensor::from_host(scales, {std::ssize(scales)}, device)});
-  };
   if (weight.is_plain()) {
-    add_run(weight.with_row_shape({spec_.shape[1]}), spec_.dtype, Encoding::plain, {});
+    runs_.push_back({device.prepare(weight.with_row_shape({spec_.shape[1]}), WeightUse::matrix, spec_.dtype)});
     return;
   }
-  for (const Weight::Slice& slice : weight.slices()) {
-    const Shape stored{slice.rows, static_cast<int64_t>(slice.bytes.size() / slice.rows / size_of(slice.dtype))};
-    add_run({{stored, slice.dtype}, slice.bytes.data(), slice.memory},
-            slice.encoding == Encoding::plain ? spec_.dtype : DType::u8, slice.encoding, slice.scales);
-  }
+  for (const Weight::Slice& slice : weight.slices()) add_rows(slice, device);
   add_updates(weight, device);
 
   const bool is_packed = std::ranges::any_of(runs_, [](const Rows& run) { return run.encoding != Encoding::plain; });
   if (is_packed || device.traits().maps_weights) return;
-  runs_ = {{values(), Encoding::plain, {}}};
+  runs_ = {{values()}};
   up_ = down_ = delta_ = {};
+  in_turn_.clear();
+}
+
+void Matrix::add_rows(const Weight::Slice& slice, Device& device) {
+  const Shape shape{slice.rows, static_cast<int64_t>(slice.bytes.size() / slice.rows / size_of(slice.dtype))};
+  const Weight stored({shape, slice.dtype}, slice.bytes.data(), slice.memory);
+  Rows run{device.prepare(stored, WeightUse::matrix, slice.encoding == Encoding::plain ? spec_.dtype : DType::u8),
+           slice.encoding};
+  const Scaling& scaling = slice.scaling;
+  if (!slice.scales.empty()) run.row_scales = Tensor::from_host(slice.scales, {slice.rows}, device);
+  if (scaling.blocks) run.block_scales = std::make_shared<Matrix>(*scaling.blocks, Placement{&device, DType::f32});
+  run.rotation = scaling.rotation;
+  if (scaling.columns) run.column_scales = load(*scaling.columns, device, DType::f32).select(0, 0);
+  runs_.push_back(std::move(run));
 }
 
 // Side by side, all updates are one product and one rounding.
 void Matrix::add_updates(const Weight& weight, Device& device) {
+  const auto is_plain = [](const Weight::Update& update) {
+    return update.kind == Weight::Update::Kind::plain && !update.magnitudes.values;
+  };
+  if (!std::ranges::all_of(weight.updates(), is_plain)) {
+    for (const Weight::Update& update : weight.updates()) in_turn_.emplace_back(update, device);
+    return;
+  }
   std::vector<Tensor> ups;
   std::vector<Tensor> downs;
   for (const Weight::Update& update : weight.updates()) {
@@ -57,24 +70,36 @@ void Matrix::add_updates(const Weight& weight, Device& device) {
   down_ = concatenate(downs, 1);
 }
 
-Tensor Matrix::values() const {
-  Tensor whole = runs_[0].stored;
-  if (runs_.size() > 1 || runs_[0].encoding != Encoding::plain) {
-    whole = Tensor(spec_, whole.device());
-    int64_t start = 0;
-    for (const Rows& run : runs_) {
-      const Tensor place = whole.narrow(0, start, run.stored.size(0));
-      run.encoding == Encoding::plain ? copy(run.stored, place) : unpack(run.stored, run.encoding, run.scales, place);
-      start += run.stored.size(0);
+Tensor Matrix::unpacked(DType dtype) const {
+  Tensor whole({spec_.shape, dtype}, runs_[0].stored.device());
+  int64_t start = 0;
+  for (const Rows& run : runs_) {
+    const Tensor place = whole.narrow(0, start, run.stored.size(0));
+    start += run.stored.size(0);
+    if (run.encoding == Encoding::plain) {
+      copy(run.stored, place);
+      continue;
     }
+    const Tensor block_scales = run.block_scales ? cast(run.block_scales->values(), DType::f32) : Tensor();
+    unpack({run.stored, run.encoding, run.row_scales, block_scales, run.rotation, run.column_scales}, place);
   }
+  return whole;
+}
+
+Tensor Matrix::values() const {
+  if (!in_turn_.empty()) {
+    const Tensor wide = unpacked(DType::f32);
+    for (const LoadedUpdate& update : in_turn_) update.apply(wide);
+    return cast(wide, spec_.dtype);
+  }
+  Tensor whole = runs_.size() == 1 && runs_[0].encoding == Encoding::plain ? runs_[0].stored : unpacked(spec_.dtype);
   if (delta_) whole = cast(whole, spec_.dtype) + delta_;
   return up_ ? linear(up_, down_, {}, {.residual = cast(whole, spec_.dtype)}) : whole;
 }
 
 size_t Matrix::bytes() const {
   size_t total = 0;
-  for (const Rows& run : runs_) total += run.stored.bytes();
+  for (const Rows& run : runs_) total += run.stored.bytes() + (run.block_scales ? run.block_scales->bytes() : 0);
   return total;
 }
 

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "upslope/core/device.h"
+#include "upslope/nn/loaded_update.h"
 
 namespace upslope::nn {
 
@@ -12,7 +13,7 @@ class Matrix {
  public:
   Matrix() = default;
   Matrix(const Weight& weight, Placement placement);
-  explicit Matrix(const Tensor& values) : spec_(values.spec()), runs_{{values, Encoding::plain, {}}} {}
+  explicit Matrix(const Tensor& values) : spec_(values.spec()), runs_{{values}} {}
 
   /// Floating, though on a device that maps weights perhaps not in the placement's type.
   Tensor values() const;
@@ -22,17 +23,24 @@ class Matrix {
  private:
   struct Rows {
     Tensor stored;
-    Encoding encoding;
-    Tensor scales;
+    Encoding encoding = Encoding::plain;
+    Tensor row_scales{};
+    std::shared_ptr<const Matrix> block_scales{};  // which may be packed themselves
+    int64_t rotation = 0;
+    Tensor column_scales{};
   };
 
+  void add_rows(const Weight::Slice& slice, Device& device);
   void add_updates(const Weight& weight, Device& device);
+  /// Fresh, and with no update.
+  Tensor unpacked(DType dtype) const;
 
   Spec spec_{};
   std::vector<Rows> runs_;
-  Tensor up_;     // [rows, the ranks of all updates]
-  Tensor down_;   // [columns, those ranks]
-  Tensor delta_;  // the updates that are not of low rank
+  Tensor up_;                          // [rows, the ranks of all updates]
+  Tensor down_;                        // [columns, those ranks]
+  Tensor delta_;                       // the updates that are not of low rank
+  std::vector<LoadedUpdate> in_turn_;  // all of them instead, where any is a LoHa, a LoKr or a DoRA
 };
 
 /// The values of any weight, packed and updated ones too.

@@ -34,12 +34,27 @@ class PackedBlocks {
   }
 
   /// Every field of `width` bits: the lowest of each byte in a run of `run` bytes, then the next lowest, and so on.
-  Tensor fields(int64_t start, int64_t length, int64_t run, int width) const {
+  Tensor fields(int64_t start, int64_t length, int64_t run, int width,
+                const std::function<int(int)>& level = std::identity()) const {
     std::vector<Tensor> layers;
-    for (int shift = 0; shift < 8; shift += width)
-      layers.push_back(field(start, length, shift, width).unflatten(1, {-1, run}));
+    for (int shift = 0; shift < 8; shift += width) {
+      const auto meaning = [&](uint8_t byte) { return static_cast<float>(level(decode::field(byte, shift, width))); };
+      layers.push_back(meanings(start, length, meaning).unflatten(1, {-1, run}));
+    }
     return concatenate(layers, 2).flatten(1, 2);
   }
+
+  /// The values of blocks of one byte.
+  template <Encoding E>
+  Tensor numbers() const {
+    std::vector<Tensor> places;
+    places.reserve(block_size(E).values);
+    for (int i = 0; i < block_size(E).values; ++i)
+      places.push_back(meanings(0, 1, [=](uint8_t byte) { return decode::number_in<E>(byte, i); }));
+    return places.size() == 1 ? places[0] : concatenate(places, 1);
+  }
+
+  Tensor five_bits(int64_t start) const { return fields(start + 4, 16, 16, 4) + 16 * fields(start, 4, 1, 1); }
 
   /// fp32 [count, 1]
   Tensor half(int64_t start) const { return cast(bytes_.narrow(1, start, 2).reinterpret(DType::f16), DType::f32); }
@@ -52,10 +67,31 @@ class PackedBlocks {
 
   Tensor values(Encoding encoding) const {
     switch (encoding) {
-      case Encoding::fp8_e4m3: return meanings(0, 1, decode::from_e4m3);
-      case Encoding::fp8_e5m2: return meanings(0, 1, [](uint8_t byte) { return decode::from_half(byte << 8); });
+      case Encoding::fp8_e4m3: return numbers<Encoding::fp8_e4m3>();
+      case Encoding::fp8_e5m2: return numbers<Encoding::fp8_e5m2>();
+      case Encoding::fp8_e8m0: return numbers<Encoding::fp8_e8m0>();
+      case Encoding::fp4_e2m1: return numbers<Encoding::fp4_e2m1>();
+      case Encoding::int4: return numbers<Encoding::int4>();
+      case Encoding::int8: return numbers<Encoding::int8>();
       case Encoding::q8_0: return half(0) * signed_bytes(2, 32);
       case Encoding::q4_0: return half(0) * (fields(2, 16, 16, 4) + -8);
+      case Encoding::q4_1: return half(0) * fields(4, 16, 16, 4) + half(2);
+      case Encoding::q5_0: return half(0) * (five_bits(2) + -16);
+      case Encoding::q5_1: return half(0) * five_bits(4) + half(2);
+      case Encoding::iq4_nl: return half(0) * fields(2, 16, 16, 4, decode::nonlinear_level);
+      case Encoding::iq4_xs: {
+        const Tensor steps = half(0) * (fields(4, 4, 1, 4) + affine(fields(2, 2, 1, 2), 16, -32));
+        return steps.unsqueeze(2) * fields(8, 128, 16, 4, decode::nonlinear_level).unflatten(1, {8, -1});
+      }
+      case Encoding::q2_k: {
+        const Tensor steps = (half(80) * field(0, 16, 0, 4)).unsqueeze(2);
+        return steps * fields(16, 64, 32, 2).unflatten(1, {16, -1}) - (half(82) * field(0, 16, 4, 4)).unsqueeze(2);
+      }
+      case Encoding::q3_k: {
+        const Tensor steps = half(108) * (fields(96, 8, 8, 4) + affine(fields(104, 4, 4, 2), 16, -32));
+        const Tensor levels = fields(32, 64, 32, 2) + affine(fields(0, 32, 32, 1), 4, -4);
+        return steps.unsqueeze(2) * levels.unflatten(1, {16, -1});
+      }
       case Encoding::q6_k: {
         const Tensor levels = fields(0, 128, 64, 4) + affine(fields(128, 64, 32, 2), 16, -32);
         return (half(208) * signed_bytes(192, 16)).unsqueeze(2) * levels.unflatten(1, {16, -1});
@@ -72,29 +108,56 @@ class PackedBlocks {
   Tensor bytes_;
 };
 
+/// decode::rotate_fours, for each stride below `group`.
+Tensor rotated_groups(Tensor x, int64_t group) {
+  for (int64_t stride = 1; stride < group; stride *= 4) {
+    const auto [a, b, c, d] = x.reshape({x.count() / (4 * stride), 4 * stride}).chunk<4>(1);
+    const Tensor half = 0.5F * ((a + b) + (c + d));
+    x = concatenate(std::array{half - d, half - c, half - b, half - a}, 1).reshape(x.shape());
+  }
+  return x;
+}
+
 }  // namespace
 
 namespace op {
 
-static Spec infer(const Unpack& op, const Tensor& packed, const Tensor& scales) {
+static Spec infer(const Unpack& op, const Tensor& packed, const Tensor& row_scales, const Tensor& block_scales,
+                  const Tensor& column_scales) {
   const BlockSize block = block_size(op.encoding);
   require(op.encoding != Encoding::plain && is_floating(op.output), "it turns packed values into floating ones");
   require(packed.dtype() == DType::u8 && packed.rank() == 2 && packed.size(1) % block.bytes == 0,
           "packed is {} {}, but must be uint8 rows of blocks of {}", packed.dtype(), packed.shape(), block.bytes);
-  if (scales) require_spec("scales", scales, {{packed.size(0)}, DType::f32}, packed);
-  return {packed.shape().with(1, packed.size(1) / block.bytes * block.values), op.output};
+  const int64_t rows = packed.size(0);
+  const int64_t width = packed.size(1) / block.bytes * block.values;
+  if (row_scales) require_spec("row_scales", row_scales, {{rows}, DType::f32}, packed);
+  if (column_scales) require_spec("column_scales", column_scales, {{width}, DType::f32}, packed);
+  if (block_scales) {
+    const int64_t blocks = block_scales.size(-1);
+    require_spec("block_scales", block_scales, {{rows, blocks}, DType::f32}, packed);
+    require(blocks > 0 && width % blocks == 0, "rows of {} values are not {} equal blocks", width, blocks);
+  }
+  require(op.rotation == 0 || is_rotation_group(op.rotation, width),
+          "the rotation is {}, but must be a power of 4 that divides {}", op.rotation, width);
+  return {{rows, width}, op.output};
 }
 
-static Tensor compose(const Unpack& op, const Tensor& packed, const Tensor& scales) {
+static Tensor compose(const Unpack& op, const Tensor& packed, const Tensor& row_scales, const Tensor& block_scales,
+                      const Tensor& column_scales) {
   const PackedBlocks blocks(contiguous(packed).unflatten(1, {-1, block_size(op.encoding).bytes}).flatten(0, 1));
-  const Tensor values = blocks.values(op.encoding).reshape(infer(op, packed, scales).shape);
-  return cast(scales ? values * scales.unsqueeze(1) : values, op.output);
+  Tensor values = blocks.values(op.encoding).reshape(infer(op, packed, row_scales, block_scales, column_scales).shape);
+  if (block_scales)
+    values = (values.unflatten(1, {block_scales.size(1), -1}) * block_scales.unsqueeze(2)).flatten(1, 2);
+  if (row_scales) values = values * row_scales.unsqueeze(1);
+  values = rotated_groups(values, op.rotation);
+  return cast(column_scales ? values * column_scales : values, op.output);
 }
 
 }  // namespace op
 
-void unpack(const Tensor& packed, Encoding encoding, const Tensor& scales, const Tensor& into) {
-  dispatch_into(into, op::Unpack{encoding, into.dtype()}, packed, scales);
+void unpack(const PackedRows& rows, const Tensor& into) {
+  dispatch_into(into, op::Unpack{rows.encoding, into.dtype(), rows.rotation}, rows.bytes, rows.row_scales,
+                rows.block_scales, rows.column_scales);
 }
 
 }  // namespace upslope

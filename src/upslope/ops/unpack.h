@@ -5,8 +5,17 @@
 
 namespace upslope {
 
-/// Writes the values in the u8 rows `packed` to `into` [rows, values]. Each row is multiplied by its fp32 scale, unless
-/// those are absent.
-void unpack(const Tensor& packed, Encoding encoding, const Tensor& scales, const Tensor& into);
+/// Packed rows on a device, as op::Unpack takes them. Any of the scales may be absent.
+struct PackedRows {
+  Tensor bytes;
+  Encoding encoding;
+  Tensor row_scales{};
+  Tensor block_scales{};
+  int64_t rotation = 0;
+  Tensor column_scales{};
+};
+
+/// Writes their values to `into` [rows, values].
+void unpack(const PackedRows& rows, const Tensor& into);
 
 }  // namespace upslope

@@ -116,10 +116,10 @@ class Header {
     std::ranges::reverse(sizes);
     StoredTensor tensor{.dtype = type_name(in_.number<uint32_t>()), .shape = checked_shape(sizes)};
     const int64_t block = block_of(tensor.dtype).values;
-    require_input(block != 0,
-                  "{}: {} is {}, but Upslope reads F32, F16, BF16, Q8_0, Q4_0, Q4_K, Q5_K and Q6_K. Use a file that "
-                  "holds only those",
-                  origin, quote(name), tensor.dtype);
+    if (block == 0) {
+      throw InputError("{}: {} is {}, but Upslope reads F32, F16, BF16, {}. Use a file that holds only those", origin,
+                       quote(name), tensor.dtype, gguf_block_types());
+    }
     require<Error>((sizes.empty() ? 1 : tensor.shape[-1]) % block == 0, "{} {} is not whole blocks of {}", quote(name),
                    tensor.shape, tensor.dtype);
     if (const auto original = original_shapes_.find(name); original != original_shapes_.end()) {

@@ -4,7 +4,8 @@
 
 namespace upslope {
 
-/// Moves each scale of a scaled fp8 checkpoint into its weight, and drops the markers that come with them.
+/// Moves the scales and the marker of each quantised layer into its weight, which then has the type and the shape of
+/// its values. An InputError names a way of quantising that Upslope does not read.
 void join_scales(StoredTensors& tensors);
 
 }  // namespace upslope

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "upslope/core/error.h"
+#include "upslope/io/formats/quantization_marker.h"
 #include "upslope/io/mapped_file.h"
 
 namespace upslope {
@@ -44,6 +45,7 @@ TensorFile read_tensor_file(std::string_view bytes, const std::string& origin,
     tensor.file = origin;
     tensor.memory = memory;
   }
+  attach_markers(file, origin);
   return file;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <variant>
 
 #include "upslope/io/formats/stored_tensor.h"
 
@@ -11,7 +12,8 @@ struct StoredRows {
   explicit StoredRows(StoredTensor whole) : tensor(std::move(whole)), shape(tensor.shape) {}
 
   StoredRows rows(int64_t start, int64_t count) const;
-  /// Whether it is `wanted` but for axes of one value, which converters add and drop freely.
+  /// Whether it is `wanted` but for axes of one value, which converters add and drop freely, or for its format's
+  /// padding.
   bool fits(const Shape& wanted) const;
   Weight weight(const Shape& as) const;
 
@@ -23,17 +25,17 @@ struct StoredRows {
 
 /// One weight, and what LoRAs add to it.
 struct PartWeight {
-  /// factor * up * down, or factor * up.
-  struct Update {
+  /// factor * values, which take the shape that the weight is asked for in.
+  struct Difference {
     float factor;
-    StoredRows up;
-    std::optional<StoredTensor> down;
+    StoredRows values;
   };
 
   Weight weight(const Shape& as) const;
 
   StoredRows base;
-  std::vector<Update> updates{};
+  std::vector<std::variant<Difference, Weight::Update>> updates{};
+  std::vector<StoredTensor> lora_tensors{};  // all that those are made of
 };
 
 /// By diffusers' names.

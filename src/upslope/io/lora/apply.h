@@ -7,8 +7,8 @@
 
 namespace upslope {
 
-/// Adds a LoRA's updates to the weights that they fit, and gives a warning of the keys that fit none. An InputError
-/// where nothing fits.
+/// Adds all of a LoRA's updates to the weights, but for those of a part that the model lacks, of which it gives a
+/// warning. An InputError where any other key fits nothing, or where nothing is left.
 std::optional<std::string> apply_lora(const ModelRequest::Lora& lora, Parts& parts);
 
 }  // namespace upslope

@@ -1,84 +1,25 @@
 #include "upslope/io/lora/lora_file.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "upslope/core/error.h"
 #include "upslope/io/formats/scales.h"
+#include "upslope/io/lora/lora_keys.h"
 #include "upslope/io/lora/peft_scales.h"
 
 namespace upslope {
 namespace {
 
-enum class Role : uint8_t { down, up, up_bias, alpha, diff, bias_diff, modulation_diff, not_plain };
+using LayerTensors = std::map<LoraRole, StoredTensor>;
 
-constexpr auto endings = std::to_array<std::pair<std::string_view, Role>>({
-    {".lora_A.weight", Role::down},
-    {".lora_B.weight", Role::up},
-    {".lora_B.bias", Role::up_bias},
-    {".lora_A.default.weight", Role::down},
-    {".lora_B.default.weight", Role::up},
-    {".lora_down.weight", Role::down},
-    {".lora_up.weight", Role::up},
-    {".lora.down.weight", Role::down},
-    {".lora.up.weight", Role::up},
-    {".lora_linear_layer.down.weight", Role::down},
-    {".lora_linear_layer.up.weight", Role::up},
-    {".down.weight", Role::down},
-    {".up.weight", Role::up},
-    {".alpha", Role::alpha},
-    {".diff", Role::diff},
-    {".diff_b", Role::bias_diff},
-    {".diff_m", Role::modulation_diff},
-    // With DoRA's magnitudes or a third factor, up times down is not the update.
-    {".dora_scale", Role::not_plain},
-    {".lora_magnitude_vector", Role::not_plain},
-    {".lora_magnitude_vector.weight", Role::not_plain},
-    {".lora_mid.weight", Role::not_plain},
-});
-
-struct Prefix {
-  std::string text;
-  std::vector<std::string> parts;
-};
-
-const std::vector<Prefix>& prefixes() {
-  const std::vector<std::string> transformers{"transformer", "transformer_2"};
-  const std::vector<std::string> t5_parts{"text_encoder_3", "text_encoder_2"};
-  static const std::vector<Prefix> all{
-      {"text_encoder.", {"text_encoder"}},
-      {"text_encoder_2.", {"text_encoder_2"}},
-      {"text_encoder_3.", {"text_encoder_3"}},
-      {"lora_te_", {"text_encoder"}},
-      {"lora_te1_", {"text_encoder"}},
-      {"lora_te2_", {"text_encoder_2"}},
-      {"lora_te3_", t5_parts},  // kohya's name for FLUX.1's T5 too
-      {"text_encoders.clip_l.transformer.", {"text_encoder"}},
-      {"text_encoders.clip_g.transformer.", {"text_encoder_2"}},
-      {"text_encoders.t5xxl.transformer.", t5_parts},
-      {"text_encoders.umt5xxl.transformer.", {"text_encoder"}},
-      {"vae.", {"vae"}},
-      {"transformer_2.", {"transformer_2"}},
-      {"transformer.", transformers},
-      {"diffusion_model.", transformers},
-      {"model.diffusion_model.", transformers},
-      {"lora_unet_", transformers},
-      {"lora_transformer_", transformers},
-      {"", transformers},
-  };
-  return all;
-}
-
-using Layer = std::map<Role, StoredTensor>;
-
-std::map<std::string, Layer> by_layer(const StoredTensors& tensors) {
-  std::map<std::string, Layer> layers;
-  for (const auto& entry : tensors) {
-    const std::string& key = entry.first;
-    const auto* ending = std::ranges::find_if(endings, [&](const auto& known) { return key.ends_with(known.first); });
-    if (ending != endings.end())
-      layers[key.substr(0, key.size() - ending->first.size())].emplace(ending->second, entry.second);
+std::map<std::string, LayerTensors> by_layer(const StoredTensors& tensors) {
+  std::map<std::string, LayerTensors> layers;
+  for (const auto& [key, tensor] : tensors) {
+    const LoraKey parsed = parse_lora_key(key);
+    const auto [known, is_new] = layers[parsed.layer].emplace(parsed.role, tensor);
+    require_input(is_new, "{} holds two adapters of one layer, {} and {}. Save each adapter to a file of its own",
+                  tensor.file, quote(known->second.name), quote(key));
   }
   return layers;
 }
@@ -90,31 +31,156 @@ float alpha_in(const StoredTensor& tensor) {
   return alpha;
 }
 
-void add_updates(std::string name, const Layer& layer, const PeftScales& peft, std::vector<LoraUpdate>& updates) {
-  constexpr std::string_view wrapper = "base_model.model.";
-  if (const size_t at = name.find(wrapper); at != std::string::npos) name.erase(at, wrapper.size());
-  const Prefix& prefix = *std::ranges::find_if(prefixes(), [&](const Prefix& p) { return name.starts_with(p.text); });
-  name.erase(0, prefix.text.size());
-  const auto add_whole = [&](Role role, float scale, std::vector<std::string> names) {
-    if (layer.contains(role))
-      updates.push_back({prefix.parts, std::move(names), scale, layer.at(role), {}, {layer.at(role).name}});
-  };
-  add_whole(Role::diff, 1, {name + ".weight", name, name + ".scale"});
-  add_whole(Role::bias_diff, 1, {name + ".bias"});
-  add_whole(Role::modulation_diff, 1, {name + ".modulation"});
+bool has_rows(const StoredTensor& tensor) { return tensor.shape.rank() >= 2 && tensor.shape.count() > 0; }
 
-  if (!layer.contains(Role::up) || !layer.contains(Role::down) || layer.contains(Role::not_plain)) return;
-  const StoredTensor& up = layer.at(Role::up);
-  const StoredTensor& down = layer.at(Role::down);
-  if (down.shape.rank() < 2 || down.shape.count() == 0) return;
-  LoraUpdate update{prefix.parts, {name + ".weight"},  peft.scale(prefix.text, name, down.shape[0]), up,
-                    down,         {up.name, down.name}};
-  if (layer.contains(Role::alpha)) {
-    update.scale = alpha_in(layer.at(Role::alpha)) / static_cast<float>(down.shape[0]);
-    update.keys.push_back(layer.at(Role::alpha).name);
+StoredTensor transposed(const StoredTensor& matrix) {
+  const int64_t width = matrix.shape.without(0).count();
+  StoredTensor turned = matrix.with_values({width, matrix.shape[0]}, matrix.values());
+  turned.strides = {1, width};
+  return turned;
+}
+
+/// A convolution's Tucker core [rank, inner rank, kernel...] times its factor [inner rank, inputs].
+std::optional<StoredTensor> with_core(const StoredTensor& core, const StoredTensor& down) {
+  if (!has_rows(core) || core.shape[1] != down.shape[0]) return {};
+  const int64_t inner = down.shape[0];
+  const int64_t inputs = down.shape.without(0).count();
+  const int64_t taps = core.shape.without(0).without(0).count();
+  constexpr int64_t most_values = int64_t{1} << 26;
+  if (inputs > most_values / (core.shape[0] * taps)) return {};
+  const std::vector<float> cores = core.values();
+  const std::vector<float> downs = down.values();
+  std::vector<float> values(static_cast<size_t>(core.shape[0] * inputs * taps));
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    const int64_t start = (i / taps / inputs * inner * taps) + (i % taps);
+    for (int64_t j = 0; j < inner; ++j)
+      values[i] += cores[start + (j * taps)] * downs[(j * inputs) + (i / taps % inputs)];
   }
-  add_whole(Role::up_bias, update.scale, {name + ".bias"});
-  updates.push_back(std::move(update));
+  return down.with_values(core.shape.with(1, inputs), std::move(values));
+}
+
+/// Makes the updates of one layer. A tensor that lacks its partners is in none of them.
+class LayerReader {
+ public:
+  LayerReader(std::string layer, const LayerTensors& tensors, const PeftScales& peft)
+      : layer_(std::move(layer)), place_(parse_lora_layer(layer_)), tensors_(&tensors), peft_(&peft) {}
+
+  void add_to(std::vector<LoraUpdate>& updates) {
+    const auto add_whole = [&](LoraRole role, float scale, std::initializer_list<const char*> leaves) {
+      keys_.clear();
+      const std::optional<StoredTensor> whole = take(role);
+      if (!whole) return;
+      updates.push_back({place_.parts, names(leaves), scale, *whole, {}, keys_, layer_});
+      updates.back().replaces = role == LoraRole::replacement;
+    };
+    add_whole(LoraRole::replacement, 1, {"", ".weight"});
+    add_whole(LoraRole::diff, 1, {".weight", "", ".scale"});
+    add_whole(LoraRole::bias_diff, 1, {".bias"});
+    add_whole(LoraRole::modulation_diff, 1, {".modulation"});
+    keys_.clear();
+    std::optional<LoraUpdate> update = factored();
+    if (!update) return;
+    update->magnitudes = magnitudes();
+    update->keys = keys_;
+    add_whole(LoraRole::up_bias, update->scale, {".bias"});
+    updates.push_back(std::move(*update));
+  }
+
+ private:
+  bool has(LoraRole role) const { return tensors_->contains(role); }
+
+  std::optional<StoredTensor> take(LoraRole role) {
+    if (!has(role)) return {};
+    keys_.push_back(tensors_->at(role).name);
+    return tensors_->at(role);
+  }
+
+  std::vector<std::string> names(std::initializer_list<const char*> leaves) const {
+    std::vector<std::string> all;
+    for (const std::string& name : place_.names) {
+      for (const char* leaf : leaves) all.push_back(name + leaf);
+    }
+    return all;
+  }
+
+  /// Beside a Tucker core, LoHa and LoKr keep `up` transposed.
+  std::optional<LoraFactors> pair(LoraRole up_role, LoraRole down_role, std::optional<LoraRole> core_role = {}) {
+    const std::optional<StoredTensor> up = take(up_role);
+    const std::optional<StoredTensor> down = take(down_role);
+    if (!up || !down || !has_rows(*up) || !has_rows(*down)) return {};
+    const std::optional<StoredTensor> core = core_role ? take(*core_role) : std::nullopt;
+    if (!core) return LoraFactors{*up, down};
+    const std::optional<StoredTensor> wide = with_core(*core, *down);
+    if (!wide) return {};
+    return LoraFactors{up_role == LoraRole::up ? *up : transposed(*up), wide};
+  }
+
+  std::optional<LoraFactors> whole_or_pair(LoraRole whole_role, LoraRole up_role, LoraRole down_role,
+                                           std::optional<LoraRole> core_role = {}) {
+    const std::optional<StoredTensor> whole = take(whole_role);
+    if (!whole) return pair(up_role, down_role, core_role);
+    return has_rows(*whole) ? std::optional(LoraFactors{*whole}) : std::nullopt;
+  }
+
+  std::optional<LoraUpdate> factored() {
+    using enum LoraRole;
+    using Kind = Weight::Update::Kind;
+    Kind kind = Kind::plain;
+    std::optional<LoraFactors> first;
+    std::optional<LoraFactors> second;
+    if (has(up)) {
+      first = pair(up, down, middle);
+    } else if (has(embedding_up)) {  // PEFT's are those of the transposed table
+      const std::optional<LoraFactors> turned = pair(embedding_up, embedding_down);
+      if (turned && turned->down) first = {transposed(*turned->down), transposed(turned->up)};
+    } else if (has(hada_w1_a)) {
+      kind = Kind::hadamard;
+      first = pair(hada_w1_a, hada_w1_b, hada_t1);
+      second = pair(hada_w2_a, hada_w2_b, hada_t2);
+    } else {
+      kind = Kind::kronecker;
+      first = whole_or_pair(lokr_w1, lokr_w1_a, lokr_w1_b);
+      second = whole_or_pair(lokr_w2, lokr_w2_a, lokr_w2_b, lokr_t2);
+    }
+    if (!first || (kind != Kind::plain && !second)) return {};
+    const std::optional<StoredTensor>& ranked =
+        kind == Kind::kronecker && second && second->down ? second->down : first->down;
+    const float factor = scale(ranked ? ranked->shape[0] : 0);
+    return LoraUpdate{place_.parts, names({".weight"}), factor, first->up, first->down, {}, layer_, kind, second};
+  }
+
+  /// A LoKr of two whole matrices has no rank, and LyCORIS then takes no notice of its alpha.
+  float scale(int64_t rank) {
+    const std::optional<StoredTensor> alpha = take(LoraRole::alpha);
+    if (alpha) return rank == 0 ? 1 : alpha_in(*alpha) / static_cast<float>(rank);
+    return peft_->scale(place_.parts.empty() ? "transformer." : place_.parts[0] + ".", place_.names[0], rank);
+  }
+
+  std::optional<LoraMagnitudes> magnitudes() {
+    if (const std::optional<StoredTensor> values = take(LoraRole::magnitude)) {
+      return LoraMagnitudes{*values, has(LoraRole::embedding_up), false};
+    }
+    const std::optional<StoredTensor> values = take(LoraRole::dora_scale);
+    if (!values) return {};
+    return LoraMagnitudes{*values, values->shape.rank() >= 2 && values->shape[1] > 1, true};
+  }
+
+  std::string layer_;
+  LoraLayer place_;
+  const LayerTensors* tensors_;
+  const PeftScales* peft_;
+  std::vector<std::string> keys_;  // of the update that is being made
+};
+
+/// Keys that name no part are for both of Wan2.2's transformers, unless the second has keys of its own.
+void settle_transformers(std::vector<LoraUpdate>& updates) {
+  std::vector<std::string> parts{"transformer_2"};
+  const bool has_second = std::ranges::any_of(updates, [&](const LoraUpdate& update) { return update.parts == parts; });
+  parts.insert(parts.begin(), "transformer");
+  if (has_second) parts.pop_back();
+  for (LoraUpdate& update : updates) {
+    if (update.parts.empty()) update.parts = parts;
+  }
 }
 
 }  // namespace
@@ -124,8 +190,20 @@ LoraFile read_lora(const std::filesystem::path& path) {
   join_scales(file.tensors);
   const PeftScales peft(path, file);
   LoraFile lora;
-  for (const auto& entry : file.tensors) lora.keys.push_back(entry.first);
-  for (const auto& [name, layer] : by_layer(file.tensors)) add_updates(name, layer, peft, lora.updates);
+  for (const auto& [layer, tensors] : by_layer(file.tensors)) {
+    const size_t earlier = lora.updates.size();
+    LayerReader(layer, tensors, peft).add_to(lora.updates);
+    for (const auto& [role, tensor] : tensors) {
+      // An alpha with no factors scales nothing.
+      const auto is_used = [&name = tensor.name](const LoraUpdate& update) {
+        return std::ranges::count(update.keys, name) > 0;
+      };
+      if (role != LoraRole::alpha || std::ranges::any_of(std::span(lora.updates).subspan(earlier), is_used)) {
+        lora.keys.push_back(tensor.name);
+      }
+    }
+  }
+  settle_transformers(lora.updates);
   return lora;
 }
 

@@ -16,39 +16,61 @@ bool matches(const std::string& pattern, const std::string& layer) {
   return Regex(fmt::format(R"(^(.*\.)?({})$)", pattern)).replace(layer, "").empty();
 }
 
+Config peft_config(const std::filesystem::path& path, const TensorFile& file) {
+  const std::string origin = "the metadata of " + path.string();
+  for (const char* key : {"lora_adapter_metadata", "lora_config"}) {  // diffusers' and finetrainers'
+    const auto text = file.metadata.find(key);
+    if (text != file.metadata.end()) return {parse_json_object(text->second, origin), origin};
+  }
+  const std::filesystem::path beside = path.parent_path() / "adapter_config.json";
+  return path.stem() == "adapter_model" && is_named(beside) ? Config(beside) : Config(Json::object(), origin);
+}
+
+// Not kohya's ss_network_alpha: its files have an alpha for each layer, and converters that fold those into the
+// factors keep the metadata.
+std::optional<double> plain_alpha(const std::filesystem::path& path, const TensorFile& file) {
+  std::optional<double> alpha;
+  for (const char* key : {"alpha", "lora_alpha", "network_alpha"}) {
+    const auto text = file.metadata.find(key);
+    if (text == file.metadata.end() || text->second.empty() || text->second == "None") continue;
+    const Json number = Json::parse(text->second, nullptr, false);
+    require_input(number.is_number() && alpha.value_or(number.get<double>()) == number.get<double>(),
+                  "the metadata of {} sets {} to {}, but must give one number as alpha. Mend it or download it again",
+                  path.string(), key, quote(text->second));
+    alpha = number.get<double>();
+  }
+  return alpha;
+}
+
 }  // namespace
 
-PeftScales::PeftScales(const std::filesystem::path& path, const TensorFile& file) {
-  const std::filesystem::path beside = path.parent_path() / "adapter_config.json";
-  if (const auto text = file.metadata.find("lora_adapter_metadata"); text != file.metadata.end()) {
-    const std::string origin = "the metadata of " + path.string();
-    config_.emplace(parse_json_object(text->second, origin), origin);
-  } else if (path.stem() == "adapter_model" && is_named(beside)) {
-    config_.emplace(beside);
+PeftScales::PeftScales(const std::filesystem::path& path, const TensorFile& file)
+    : config_(peft_config(path, file)), plain_alpha_(plain_alpha(path, file)) {}
+
+double PeftScales::patterned(const std::string& key, const std::string& layer, double otherwise) const {
+  if (!config_.has(key)) return otherwise;
+  for (const auto& [pattern, value] : config_.json()[key].items()) {
+    config_.require(value.is_number(), key, "a number for each pattern");
+    try {
+      if (matches(pattern, layer)) return value.get<double>();
+    } catch (const Error&) {
+      config_.require(false, key, "made of regular expressions");
+    }
   }
+  return otherwise;
 }
 
 float PeftScales::scale(const std::string& prefix, const std::string& layer, int64_t rank) const {
-  if (!config_) return 1;
   // A pipeline saves each part's config under the prefix of its keys, and a lone model under none.
-  const std::string start = config_->has(prefix + "lora_alpha") ? prefix : "";
-  if (!config_->has(start + "lora_alpha")) return 1;
-  double alpha = config_->number(start + "lora_alpha", 0);
-  const std::string key = start + "alpha_pattern";
-  if (config_->has(key)) {
-    for (const auto& [pattern, value] : config_->json()[key].items()) {
-      config_->require(value.is_number(), key, "a number for each pattern");
-      try {
-        if (!matches(pattern, layer)) continue;
-      } catch (const Error&) {
-        config_->require(false, key, "made of regular expressions");
-      }
-      alpha = value.get<double>();
-      break;
-    }
+  for (const std::string& start : {prefix, std::string()}) {
+    const std::string key = start + (config_.has(start + "lora_alpha") ? "lora_alpha" : "alpha");  // LoHa's and LoKr's
+    if (!config_.has(key)) continue;
+    const double alpha = patterned(start + "alpha_pattern", layer, config_.number(key, 0));
+    const double divisor = rank > 0 ? static_cast<double>(rank)
+                                    : patterned(start + "rank_pattern", layer, config_.positive(start + "r", 8));
+    return static_cast<float>(alpha / (config_.flag(start + "use_rslora", false) ? std::sqrt(divisor) : divisor));
   }
-  const auto divisor = static_cast<double>(rank);
-  return static_cast<float>(alpha / (config_->flag(start + "use_rslora", false) ? std::sqrt(divisor) : divisor));
+  return plain_alpha_ && rank > 0 ? static_cast<float>(*plain_alpha_ / static_cast<double>(rank)) : 1;
 }
 
 }  // namespace upslope

@@ -1,0 +1,194 @@
+#include "upslope/io/lora/lora_target.h"
+
+#include <algorithm>
+#include <array>
+
+#include "upslope/core/error.h"
+
+namespace upslope {
+namespace {
+
+/// Wan's image conditioning, FLUX.1-dev's guidance, and the projection of CLIP that only SD3 uses.
+constexpr auto optional_modules =
+    std::to_array<std::string_view>({"image_embedder", "add_k_proj", "add_v_proj", "norm_added_k", "norm_added_q",
+                                     "guidance_embedder", "text_projection"});
+
+std::string flattened(std::string name) {
+  std::ranges::replace(name, '.', '_');
+  return name;
+}
+
+std::shared_ptr<const Weight> shared_weight(const std::optional<StoredTensor>& tensor) {
+  return tensor ? std::make_shared<Weight>(tensor->weight()) : nullptr;
+}
+
+/// Of the whole layer, and without DoRA.
+Weight::Update factors_of(const LoraUpdate& update, float factor) {
+  Weight::Update factors{0, factor, shared_weight(update.up), shared_weight(update.down), update.kind};
+  if (update.second) {
+    factors.second_up = shared_weight(update.second->up);
+    factors.second_down = shared_weight(update.second->down);
+    factors.window.rows = update.up.shape[0] * update.second->up.shape[0];
+  }
+  return factors;
+}
+
+/// The model's own weight, with its rows as the LoRA has them.
+Weight stacked_bases(std::span<PartWeight* const> pieces, bool swaps_halves) {
+  std::vector<Weight> parts;
+  for (const PartWeight* piece : pieces) {
+    StoredRows base = piece->base;
+    base.swaps_halves = base.swaps_halves != swaps_halves;
+    parts.push_back(base.weight(base.shape));
+  }
+  return Weight::stack(parts);
+}
+
+void note_tensors(const LoraUpdate& update, std::vector<StoredTensor>& tensors) {
+  tensors.push_back(update.up);
+  if (update.down) tensors.push_back(*update.down);
+  if (update.second) tensors.push_back(update.second->up);
+  if (update.second && update.second->down) tensors.push_back(*update.second->down);
+  if (update.magnitudes) tensors.push_back(update.magnitudes->values);
+}
+
+}  // namespace
+
+LoraTarget::LoraTarget(Part& part) : tables_(tables_of(part.kind, names_in(part.weights))) {
+  for (auto& [name, weight] : part.weights) weights_[flattened(name)] = &weight;
+}
+
+std::string LoraTarget::add(const LoraUpdate& update, float strength) {
+  const Layer layer = layer_of(update);
+  if (layer.pieces.empty()) return "names no layer of this model";
+  const LoraUpdate own = with_own_channels(update, layer);
+  if (!(own.down || own.second ? add_factored(layer, own, strength) : add_whole(layer, own, strength))) {
+    Shape shape = layer.pieces[0]->base.shape.with(0, 0);
+    for (const PartWeight* piece : layer.pieces) shape[0] += piece->base.shape[0];
+    std::vector<StoredTensor> tensors;
+    note_tensors(update, tensors);
+    std::string shapes;
+    for (const StoredTensor& tensor : tensors)
+      shapes += fmt::format("{}{}", shapes.empty() ? "" : " and ", tensor.shape);
+    return fmt::format("is {}, but this model's weight is {}", shapes, shape);
+  }
+  for (PartWeight* piece : layer.pieces) {
+    if (strength != 0) note_tensors(own, piece->lora_tensors);
+    if (update.replaces) continue;
+    const std::string& first = changed_by_.emplace(piece, update.layer).first->second;
+    require_input(first == update.layer,
+                  "{} holds both {} and {}, which are one layer of this model. Save each adapter to a file of its own",
+                  update.up.file, quote(first), quote(update.layer));
+  }
+  return {};
+}
+
+bool LoraTarget::lacks_place_for(const LoraUpdate& update) const {
+  const auto is_lacking = [&](const std::string& name) {
+    return std::ranges::any_of(optional_modules, [&](std::string_view module) {
+      const auto is_in = [&](const auto& entry) { return entry.first.find(module) != std::string::npos; };
+      return name.find(module) != std::string::npos && std::ranges::none_of(weights_, is_in);
+    });
+  };
+  for (const std::string& name : update.names) {
+    for (const NameRules& table : tables_) {
+      if (std::ranges::any_of(translate(name, table).names, is_lacking)) return true;
+    }
+  }
+  return false;
+}
+
+PartWeight* LoraTarget::weight_named(const std::string& name) const {
+  const auto found = weights_.find(flattened(name));
+  return found != weights_.end() && found->second->base.shape.rank() > 0 ? found->second : nullptr;
+}
+
+LoraTarget::Layer LoraTarget::layer_of(const LoraUpdate& update) const {
+  for (const std::string& name : update.names) {
+    for (const NameRules& table : tables_) {
+      const Translation to = translate(name, table);
+      Layer layer{{}, to.change == Rule::Change::swap_halves};
+      for (const std::string& piece : to.names) layer.pieces.push_back(weight_named(piece));
+      if (!layer.pieces.empty() && std::ranges::count(layer.pieces, nullptr) == 0) return layer;
+    }
+  }
+  return {};
+}
+
+// Wan's image-to-video models take the latents' channels, and then those of the image. A LoRA of one kind of model
+// meets the other kind on the channels that both have.
+LoraUpdate LoraTarget::with_own_channels(LoraUpdate update, const Layer& layer) const {
+  const PartWeight* head = weight_named("proj_out.weight");
+  const Shape& own = layer.pieces[0]->base.shape;
+  StoredTensor& wide = update.down ? *update.down : update.up;
+  if (layer.pieces[0] != weight_named("patch_embedding.weight") || head == nullptr || update.replaces ||
+      update.second || update.magnitudes || own.rank() != 5 || wide.shape.rank() != 5 ||
+      wide.shape == own.with(0, wide.shape[0])) {
+    return update;
+  }
+  const Shape shape = own.with(0, wide.shape[0]);
+  const int64_t stored_width = wide.shape.without(0).count();
+  const int64_t width = own.without(0).count();
+  const int64_t shared = std::min(stored_width, width);
+  if (wide.shape.with(1, own[1]) != shape || shared != head->base.shape[0]) return update;
+  const std::vector<float> stored = wide.values();
+  std::vector<float> values(static_cast<size_t>(shape.count()));
+  for (int64_t row = 0; row < shape[0]; ++row) std::copy_n(&stored[row * stored_width], shared, &values[row * width]);
+  wide = wide.with_values(shape, std::move(values));
+  return update;
+}
+
+bool LoraTarget::add_whole(const Layer& layer, const LoraUpdate& update, float strength) {
+  StoredRows whole(update.up);
+  whole.swaps_halves = layer.swaps_halves;
+  if (whole.shape.rank() == 0) return false;
+  std::vector<StoredRows> cuts;
+  int64_t rows = 0;
+  for (const PartWeight* piece : layer.pieces) {
+    cuts.push_back(layer.pieces.size() == 1 ? whole : whole.rows(rows, piece->base.shape[0]));
+    if (!cuts.back().fits(piece->base.shape)) return false;
+    rows += cuts.back().shape[0];
+  }
+  if (rows != whole.shape[0]) return false;
+  for (size_t i = 0; strength != 0 && i < cuts.size(); ++i) {
+    if (update.replaces) {
+      layer.pieces[i]->base = cuts[i];
+    } else {
+      layer.pieces[i]->updates.emplace_back(PartWeight::Difference{strength * update.scale, cuts[i]});
+    }
+  }
+  return true;
+}
+
+// An update of a fused layer is cut by rows, and its pieces share the factors that span its columns.
+bool LoraTarget::add_factored(const Layer& layer, const LoraUpdate& update, float strength) {
+  const std::optional<LoraMagnitudes>& dora = update.magnitudes;
+  const bool blends = dora && dora->strength_blends;
+  Weight::Update whole = factors_of(update, blends ? update.scale : strength * update.scale);
+  int64_t rows = 0;
+  for (const PartWeight* piece : layer.pieces) {
+    if (!whole.fits(piece->base.shape.without(0).count())) return false;
+    rows += piece->base.shape[0];
+  }
+  if (rows != whole.row_count()) return false;
+  if (dora) {
+    const Shape& shape = layer.pieces[0]->base.shape;
+    if (shape.rank() < 2 || dora->values.shape.count() != (dora->of_inputs ? shape[1] : rows)) return false;
+    whole.magnitudes = {
+        std::make_shared<Weight>(dora->values.weight(dora->of_inputs ? Shape{1, shape[1]} : Shape{rows, 1})),
+        std::make_shared<Weight>(stacked_bases(layer.pieces, layer.swaps_halves).with_update(whole)), dora->of_inputs,
+        blends ? strength : 1};
+  }
+  if (strength == 0 || (whole.factor == 0 && !dora)) return true;
+  int64_t start = 0;
+  for (PartWeight* piece : layer.pieces) {
+    const int64_t count = piece->base.shape[0];
+    const int64_t moved = layer.swaps_halves ? count / 2 : 0;  // from its start to its end
+    piece->updates.emplace_back(whole.rows(start + moved, count - moved, 0));
+    if (moved > 0) piece->updates.emplace_back(whole.rows(start, moved, count - moved));
+    start += count;
+  }
+  return true;
+}
+
+}  // namespace upslope
