@@ -69,7 +69,8 @@ TEST_F(OtherCheckpoints, StabilitysFileOfEveryPart) {
   for (const char* flag : {"--transformer", "--vae", "--text_encoder", "--text_encoder_2", "--text_encoder_3"}) {
     flags = flags + Words{flag, all};
   }
-  EXPECT_LE(relative_error(video(model_folder(model), flags), video(model_folder(model), {})), 1e-5);
+  const Words unprojected{"--text_encoder", file(arrays_of(model, "text_encoder"))};
+  EXPECT_LE(relative_error(video(model_folder(model), flags), video(model_folder(model), unprojected)), 1e-5);
 }
 
 TEST_F(OtherCheckpoints, Gguf) {

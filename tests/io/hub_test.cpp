@@ -118,6 +118,35 @@ class Hubs : public HubTest {
   HubOptions options;
 };
 
+TEST_F(Hubs, OnlyThePartsThatAreAskedForAreFetched) {
+  MockHub::Files files = with(small_model(), {"tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json"});
+  files["model_index.json"] =
+      R"({"vae": ["diffusers", "AutoencoderKL"], "tokenizer": ["transformers", "T5Tokenizer"]})";
+  serve(files);
+  options.only_parts = {"tokenizer"};
+  find();
+  EXPECT_EQ(hub->fetched(), (Names{"model_index.json", "tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json"}));
+  options.only_parts = {};
+  expect_whole();
+}
+
+TEST_F(Hubs, AModelForSparseAttentionIsRefusedBeforeItsWeightsCome) {
+  const std::string gate = R"("blocks.0.to_gate_compress.bias")";
+  const std::string header = "{" + gate + ": {}}";
+  const std::string single = "transformer/diffusion_pytorch_model.safetensors";
+  for (const auto& [name, bytes] : MockHub::Files{
+           {single, static_cast<char>(header.size()) + std::string(7, '\0') + header + std::string(1'000'000, ' ')},
+           {single + ".index.json", R"({"weight_map": {)" + gate + R"(: "shard"}})"}}) {
+    MockHub::Files files = with(small_model(), {"transformer/config.json", "transformer/shard"});
+    files["model_index.json"] =
+        R"({"vae": ["diffusers", "AutoencoderKL"], "transformer": ["diffusers", "WanTransformer3DModel"]})";
+    files[name] = bytes;
+    start_afresh(files);
+    EXPECT_TRUE(refused({name, "to_gate_compress", "sparse attention"}));
+    EXPECT_EQ(hub->fetched(), (Names{"model_index.json", name}));
+  }
+}
+
 class EachHub : public Hubs, public testing::WithParamInterface<std::string> {
  protected:
   EachHub() { options.hub = GetParam(); }

@@ -81,7 +81,7 @@ TEST_F(Layouts, AnIndexNamesShards) {
 
 TEST_F(Layouts, OneFileServesEveryPartOfAFolderWithNoWeights) {
   const std::string model = "sd3-odd";
-  Arrays all = as_stability_file(model);
+  const Arrays all = as_stability_file(model);
   ModelRequest request{scratch_ / "model"};
   fs::copy(model_folder(model), request.folder, fs::copy_options::recursive);
   const fs::path path = file(all);
@@ -92,14 +92,26 @@ TEST_F(Layouts, OneFileServesEveryPartOfAFolderWithNoWeights) {
     fs::copy(model_folder(model) / part / "config.json", request.folder / part);
   }
   const auto files = open_model_files(request);
-  for (const auto& entry : request.parts) expect_same_part(*files, model, entry.first);
+  for (const auto& entry : request.parts) {
+    if (entry.first != "text_encoder") expect_same_part(*files, model, entry.first);
+  }
 
   EXPECT_TRUE(
       refuses("flux-odd", "transformer", path, {"an SD3 transformer", "an image VAE", "is a FLUX.1 transformer"}));
-  all.erase("text_encoders.clip_l.transformer.text_projection.weight");
-  const Array identity = array_of(
-      open(model, "text_encoder", file(all))->weights("text_encoder")->take("text_projection.weight", {14, 14}));
-  for (size_t i = 0; i < identity.values.size(); ++i) EXPECT_EQ(identity.values[i], i % 15 == 0 ? 1 : 0);
+}
+
+TEST_F(Layouts, Sd3HasTheIdentityForTheProjectionOfAClipLFile) {
+  const Arrays own = arrays_of("sd3-odd", "text_encoder");
+  const std::string name = "text_projection.weight";
+  Arrays without = own;
+  without.erase(name);
+  Arrays exact = own;
+  for (size_t i = 0; i < exact[name].values.size(); ++i) exact[name].values[i] = i % 15 == 0 ? 1 : 0;
+  for (const fs::path& path : {file(own), file(without), file(as_stability_file("sd3-odd"))}) {
+    EXPECT_TRUE(are_alike(taken_like(*open("sd3-odd", "text_encoder", path), "text_encoder", exact), exact));
+  }
+  expect_same_part(*open("sd3-odd", "text_encoder", model_folder("sd3-odd") / "text_encoder"), "sd3-odd",
+                   "text_encoder");
 }
 
 TEST_F(Layouts, SizesComeFromShapesWhereTheConfigDisagrees) {
@@ -142,7 +154,8 @@ TEST_F(Layouts, AWanIndexFollowsItsTransformers) {
 }
 
 TEST_F(Layouts, WansOwnFoldersGiveWhatDiffusersConversionsHave) {
-  for (const std::string model : {"wan-i2v-odd", "wan-a14b-odd", "wan-ti2v-odd"}) {
+  for (const auto& [model, shift] :
+       std::map<std::string, double>{{"wan-i2v-odd", 3}, {"wan-a14b-odd", 12}, {"wan-ti2v-odd", 5}}) {
     const fs::path exact = model_folder(model);
     write_wan_folder(scratch_ / model, model);
     const auto files = open_model_files({scratch_ / model});
@@ -154,7 +167,7 @@ TEST_F(Layouts, WansOwnFoldersGiveWhatDiffusersConversionsHave) {
     EXPECT_EQ(files->index().text("_class_name", ""), index.text("_class_name", "?"));
     EXPECT_EQ(files->index().number("boundary_ratio", 0), index.number("boundary_ratio", 0));
     EXPECT_EQ(files->index().flag("expand_timesteps", false), index.flag("expand_timesteps", false));
-    EXPECT_EQ(files->config("scheduler").number("flow_shift", 0), model == "wan-ti2v-odd" ? 5 : 3);
+    EXPECT_EQ(files->config("scheduler").number("flow_shift", 0), shift);
     EXPECT_EQ(files->tokenizer("tokenizer").encode("a red ball"), Tokenizer(exact / "tokenizer").encode("a red ball"));
     if (files->has("image_processor")) {
       EXPECT_TRUE(agrees(files->config("image_processor"), exact / "image_processor/preprocessor_config.json",
@@ -196,11 +209,33 @@ TEST_F(Layouts, LeftoversAreDroppedAndOtherTensorsReported) {
   expect_same_part(*open("wan-odd", "text_encoder", file(t5)), "wan-odd", "text_encoder");
 
   const Arrays exact = arrays_of("wan-odd", "transformer");
-  for (const std::string stray : {"model.diffusion_model.vace_blocks.0.weight", "stray"}) {
+  for (const std::string stray :
+       {"model.diffusion_model.vace_blocks.0.weight", "model.diffusion_model.blocks.0.gate", "stray.bias", "tokens"}) {
     Arrays wan = prefixed("model.diffusion_model.", in_layout("wan_transformer", exact));
-    wan[stray] = one;
+    wan[stray] = stray == "tokens" ? Array{{1, 2}, {1, 1}} : one;
     const auto files = open("wan-odd", "transformer", file(wan));
     EXPECT_TRUE(throws<InputError>([&] { taken_like(*files, "transformer", exact); }, {stray, "no place"}));
+  }
+}
+
+TEST_F(Layouts, WhatTrainingAndMergingLeaveIsDroppedBehindAnyPrefix) {
+  const Arrays exact = arrays_of("flux-odd", "transformer");
+  const Array matrix{{2, 2}, {1, 2, 3, 4}};
+  for (const std::string prefix : {"", "model.diffusion_model.", "module._orig_mod."}) {
+    Arrays arrays = in_layout("flux", exact);
+    for (const char* name : {"double_blocks.0.img_attn.qkv.lora_up.weight", "img_in.lora_A.default.weight",
+                             "img_in.diff", "pe_embedder.freqs_cos"}) {
+      arrays[name] = matrix;
+    }
+    arrays["img_in.alpha"] = {{}, {1}};
+    arrays = prefixed(prefix, arrays);
+    arrays["model_ema.img_in.weight"] = arrays["state.0.exp_avg_sq"] = matrix;
+    arrays["global_step"] = {{1}, {1}};
+    arrays["model_sampling.sigmas"] = {{2}, {1, 0}};
+    const auto files = open("flux-odd", "transformer", file(arrays));
+    expect_same_part(*files, "flux-odd", "transformer");
+    ASSERT_EQ(files->warnings().size(), 1);
+    EXPECT_TRUE(contains_all(files->warnings()[0], {"6 tensors", "left over"}));
   }
 }
 

@@ -10,6 +10,7 @@ import torch
 from common import disturb_norms, save_results, seeded
 from diffusers import (
     AutoencoderKLWan,
+    DPMSolverMultistepScheduler,
     FlowMatchEulerDiscreteScheduler,
     UniPCMultistepScheduler,
     WanPipeline,
@@ -162,6 +163,8 @@ def store_sampling(out):
             for name, scheduler in {
                 "unipc 1": UniPCMultistepScheduler(solver_order=1, **flow),
                 "unipc 2": UniPCMultistepScheduler(solver_order=2, **flow),
+                "unipc 3": UniPCMultistepScheduler(solver_order=3, **flow),
+                **{f"dpm++ {order}": DPMSolverMultistepScheduler(solver_order=order, **flow) for order in (1, 2, 3)},
                 "euler 1": FlowMatchEulerDiscreteScheduler(shift=shift),
             }.items():
                 scheduler.set_timesteps(steps)

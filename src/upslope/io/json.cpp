@@ -27,6 +27,28 @@ bool nests_too_deep(std::string_view text) {
   return false;
 }
 
+// Python writes these three bare, which JSON forbids. As text they are refused by name wherever a number is read.
+std::string with_non_finite_quoted(std::string_view text) {
+  std::string quoted;
+  size_t copied = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '"') in_string = !in_string;
+    if (in_string) {
+      i += text[i] == '\\' ? 1 : 0;
+      continue;
+    }
+    for (const std::string_view word : {"-Infinity", "Infinity", "NaN"}) {
+      if (text[i] != word[0] || !text.substr(i).starts_with(word)) continue;
+      quoted.append(text.substr(copied, i - copied)).append(1, '"').append(word).append(1, '"');
+      copied = i + word.size();
+      i = copied - 1;
+      break;
+    }
+  }
+  return quoted.append(text.substr(copied));
+}
+
 }  // namespace
 
 Json parse_json_object(std::string_view text, std::string_view origin) {
@@ -45,7 +67,9 @@ Json parse_json_object(std::string_view text, std::string_view origin) {
 }
 
 Json read_json_object(const std::filesystem::path& path) {
-  return parse_json_object(MappedFile(path).text(), path.string());
+  const MappedFile file(path);
+  if (file.text().size() > most_bytes) return parse_json_object(file.text(), path.string());  // refused unread
+  return parse_json_object(with_non_finite_quoted(file.text()), path.string());
 }
 
 std::string excerpt(const Json& value) {

@@ -13,6 +13,7 @@ using Json = nlohmann::json;
 /// A JSON object of at most 100 MB and 32 levels; anything else is an InputError that names `origin`.
 Json parse_json_object(std::string_view text, std::string_view origin);
 
+/// Likewise, but Python's bare Infinity, -Infinity and NaN are read, as text.
 Json read_json_object(const std::filesystem::path& path);
 
 /// A value as a message quotes it: on one line, and cut short.

@@ -47,6 +47,10 @@ class ModelFiles {
 inline const std::vector<std::string> replaceable_parts{
     "transformer", "transformer_2", "vae", "text_encoder", "text_encoder_2", "text_encoder_3", "image_encoder"};
 
+/// Likewise, in the order of the text encoders.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): three short strings
+inline const std::vector<std::string> replaceable_tokenizers{"tokenizer", "tokenizer_2", "tokenizer_3"};
+
 struct ModelRequest {
   struct Lora {
     std::filesystem::path file;
@@ -54,9 +58,11 @@ struct ModelRequest {
     std::string transformer{};  // the one of two that it is for; both if this is empty
   };
 
-  std::filesystem::path folder;
+  std::filesystem::path folder;                          // or the single file
   std::map<std::string, std::filesystem::path> parts{};  // an empty path leaves the part out
   std::vector<Lora> loras{};
+  std::map<std::string, std::filesystem::path> tokenizers{};
+  std::filesystem::path published{};  // a diffusers folder with what a single file and the flags lack
 };
 
 /// Checks the header of every file that the request names, and reads no weight. docs/checkpoints.md has the layouts.

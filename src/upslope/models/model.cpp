@@ -77,7 +77,11 @@ Settings Model::fit(Settings settings, Listener& listener) const {
       tokens <= most_tokens,
       "--width {} --height {} --num_frames {} make {} tokens; the limit is {}. Ask for a smaller or shorter clip",
       settings.width, settings.height, settings.num_frames, tokens, most_tokens);
-  if (!settings.flow_shift) settings.flow_shift = sampler_.shift_for(tokens);
+  if (!settings.flow_shift) settings.flow_shift = sampler_.shift_for(tokens, settings.height * settings.width);
+  if (settings.guidance_scale_2 && experts() == std::vector<std::string>{"transformer_2"}) {
+    settings.guidance_scale = *settings.guidance_scale_2;
+    settings.guidance_scale_2.reset();
+  }
   require_input(!settings.guidance_scale_2 || experts().size() > 1,
                 "--guidance_scale_2 cannot be used: this model has one transformer. Give --guidance_scale");
   review(settings, listener);

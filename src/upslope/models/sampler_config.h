@@ -8,9 +8,9 @@
 
 namespace upslope {
 
-enum class Solver : uint8_t { unipc, euler, lcm };
+enum class Solver : uint8_t { unipc, euler, lcm, dpm };
 
-inline constexpr std::array<std::string_view, 3> solver_names{"unipc", "euler", "lcm"};
+inline constexpr std::array<std::string_view, 4> solver_names{"unipc", "euler", "lcm", "dpm++"};
 
 constexpr std::string_view format_as(Solver solver) { return solver_names[static_cast<size_t>(solver)]; }
 
@@ -28,13 +28,14 @@ struct SamplerConfig {
   Solver solver = Solver::unipc;
   double shift = 5;
   int64_t train_timesteps = 1000;
-  int64_t order = 2;  // of UniPC: 1 or 2
+  int64_t order = 2;  // of UniPC and DPM-Solver++: 1 to 3
   std::optional<ShiftByTokens> dynamic{};
   bool has_even_steps = false;  // Euler's last step is as long as the others, as in FLUX
+  std::optional<double> shift_above_480p{};
 
   static SamplerConfig read(const Config& config);
 
-  double shift_for(int64_t tokens) const;
+  double shift_for(int64_t tokens, int64_t pixels_in_frame) const;
 };
 
 }  // namespace upslope

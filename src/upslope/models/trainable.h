@@ -27,7 +27,8 @@ class Trainable {
   /// An InputError unless `model` is a text-to-video model with one transformer, of a family that can be trained.
   static const Trainable& of(const Model& model) {
     const auto* trainable = dynamic_cast<const Trainable*>(&model);
-    require_input(trainable != nullptr && model.image_use() != ImageUse::needed && model.experts().size() == 1,
+    require_input(trainable != nullptr && model.image_use() != ImageUse::needed &&
+                      model.experts() == std::vector<std::string>{"transformer"},
                   "--model {} cannot be fine-tuned. Name a Wan model that works from text and has one transformer",
                   model.name());
     return *trainable;

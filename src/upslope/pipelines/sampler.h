@@ -14,7 +14,7 @@ struct Schedule {
   std::vector<float> timesteps;  // what the model is told at each step
   std::vector<float> sigmas;     // one for each step, and then 0
 
-  /// That of diffusers' UniPCMultistepScheduler or FlowMatchEulerDiscreteScheduler.
+  /// That of diffusers' UniPCMultistepScheduler, DPMSolverMultistepScheduler or FlowMatchEulerDiscreteScheduler.
   static Schedule of(const SamplerConfig& config, int64_t steps);
   /// The timesteps that a model was distilled for. No shift applies to them.
   static Schedule through(const SamplerConfig& config, std::vector<float> timesteps);

@@ -126,7 +126,7 @@ std::vector<Flag> with_sampling_flags(std::vector<Flag> flags) {
                    {"guidance_scale", "X", "How hard to follow the prompt; 1 or less turns guidance off"},
                    {"guidance_scale_2", "X", "The same for the second of Wan2.2's two transformers"},
                    {"true_cfg_scale", "X", "FLUX's guidance against a negative prompt"},
-                   {"sampler", "NAME", "unipc, euler, or lcm for a distilled model"},
+                   {"sampler", "NAME", "unipc, euler, dpm++, or lcm for a distilled model"},
                    {"timesteps", "T", "Those that a model or LoRA was distilled for, such as 1000 757 522",
                     Flag::Takes::several},
                    {"flow_shift", "X", "Higher values spend more of the steps at high noise"},

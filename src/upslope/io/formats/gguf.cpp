@@ -53,6 +53,7 @@ class Header {
 
     const uint64_t start = (whole_.size() - in_.rest().size() + alignment_ - 1) / alignment_ * alignment_;
     TensorFile file;
+    file.metadata = std::move(tokenizer_);
     for (Listed& listed : list) {
       ByteReader values(whole_);
       values.bytes(start);
@@ -82,7 +83,10 @@ class Header {
       const uint64_t width = number_bytes(in_.number<uint32_t>());
       original_shapes_[key.substr(original_shape.size())] = checked_shape(read_sizes(in_.number<uint64_t>(), width));
     } else {
+      const std::string_view value = in_.rest();
       skip(type, 1, 0);
+      if (key.starts_with("tokenizer."))
+        tokenizer_[std::string(key)] = value.substr(0, value.size() - in_.rest().size());
     }
   }
 
@@ -134,6 +138,7 @@ class Header {
   ByteReader in_;
   uint64_t alignment_ = 32;
   std::map<std::string_view, Shape> original_shapes_;
+  std::map<std::string, std::string> tokenizer_;  // each value as the file encodes it
 };
 
 }  // namespace

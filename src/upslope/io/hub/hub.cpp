@@ -4,8 +4,10 @@
 
 #include "upslope/core/environment.h"
 #include "upslope/core/error.h"
+#include "upslope/io/formats/byte_reader.h"
 #include "upslope/io/hub/download.h"
 #include "upslope/io/hub/needed_files.h"
+#include "upslope/io/layouts/leftovers.h"
 #include "upslope/io/text/unicode.h"
 
 namespace upslope {
@@ -33,12 +35,33 @@ std::string flaw_of(const fs::path& folder, const HubOptions& options) {
   };
   const ModelContents contents{.name = folder, .folder = folder, .has = has, .bring = [](const std::string&) {}};
   try {
-    for (const std::string& file : needed_files(contents, options.parts_without_weights)) {
+    for (const std::string& file : needed_files(contents, options)) {
       if (!has(file)) return fmt::format("{} lacks {}", folder.string(), file);
     }
     return "";
   } catch (const InputError& error) {
     return error.what();
+  }
+}
+
+/// The header of a safetensors file on the hub. Empty where that fails: the download will then say why.
+Json header_of(const HubClient& client, const HubFile& file) {
+  constexpr uint64_t largest = 16'000'000;
+  struct Enough : std::exception {};
+  std::string start;
+  const auto length = [&] { return std::min(ByteReader(start).number<uint64_t>(), largest); };
+  try {
+    client.get(file.source, 0, [&](const HttpReply& /*reply*/, std::string_view bytes) {
+      start += bytes;
+      if (start.size() >= sizeof(uint64_t) && start.size() - sizeof(uint64_t) >= length()) throw Enough();
+    });
+    return Json::object();
+  } catch (const Enough&) {
+    try {
+      return parse_json_object(std::string_view(start).substr(sizeof(uint64_t), length()), file.source);
+    } catch (const InputError&) {
+      return Json::object();
+    }
   }
 }
 
@@ -53,8 +76,17 @@ fs::path download_model(const Repository& repository, const HubOptions& options)
     download(client, revision, {file}, options.progress);
     if (file == "model_index.json" && options.check_index) options.check_index(Config(revision.folder / file));
   };
-  const ModelContents contents{.name = client.model, .folder = revision.folder, .has = has, .bring = bring};
-  download(client, revision, needed_files(contents, options.parts_without_weights), options.progress);
+  const auto inspect = [&](const std::string& file) {
+    const Json tensors = file.ends_with(".json")
+                             ? read_json_object(revision.folder / file).value("weight_map", Json::object())
+                             : header_of(client, revision.files.at(file));
+    Names names;
+    for (const auto& tensor : tensors.items()) names.insert(tensor.key());
+    require_dense_attention(names, fmt::format("{} of {}", file, client.model));
+  };
+  const ModelContents contents{
+      .name = client.model, .folder = revision.folder, .has = has, .bring = bring, .inspect = inspect};
+  download(client, revision, needed_files(contents, options), options.progress);
   repository.record(revision);
   return revision.folder;
 }
@@ -65,6 +97,9 @@ fs::path find_model(const std::string& name, const HubOptions& options) {
   require_input(options.hub == "huggingface" || options.hub == "modelscope",
                 "--hub is {:?}, but must be huggingface or modelscope", options.hub);
   if (std::error_code unreadable; fs::exists(name, unreadable)) return name;
+  const fs::path ending = fs::path(name).extension();
+  require_input(ending != ".safetensors" && ending != ".sft" && ending != ".gguf",
+                "--model {} is no file. Check the path", name);
   require_input(is_model_name(name),
                 "--model {} is not a folder, nor a hub's name of the form ORG/NAME. Check the path", name);
 

@@ -12,8 +12,7 @@ namespace {
 // A `folder` here is empty or ends in a slash.
 class Selection {
  public:
-  Selection(const ModelContents& model, const std::set<std::string>& parts_without_weights)
-      : model_(model), parts_without_weights_(parts_without_weights) {}
+  Selection(const ModelContents& model, const HubOptions& options) : model_(model), options_(options) {}
 
   std::set<std::string> files() && {
     model_.has("model_index.json") ? add_diffusers_model() : add_original_wan();
@@ -25,16 +24,18 @@ class Selection {
     const Json index = read("model_index.json");
     for (const auto& [part, entry] : index.items()) {
       if (part.starts_with('_') || !entry.is_array() || entry.size() != 2 || !entry[1].is_string()) continue;
+      if (!options_.only_parts.empty() && !options_.only_parts.contains(part)) continue;
       const std::string folder = plain_name(part, "model_index.json") + '/';
       const auto is = [kind = entry[1].get<std::string>()](const char* word) { return kind.find(word) < kind.size(); };
       if (is("Tokenizer")) {
-        add_tokenizer(folder);
+        add_tokenizer(part, folder);
       } else if (is("Scheduler")) {
         files_.insert(folder + "scheduler_config.json");
       } else if (is("Processor") || is("FeatureExtractor")) {
         files_.insert(folder + "preprocessor_config.json");
       } else {
         add_network(part, folder, entry[0] == "transformers" ? "model" : "diffusion_pytorch_model");
+        if (is("WanTransformer")) inspect(part, folder);
       }
     }
   }
@@ -48,7 +49,7 @@ class Selection {
                   model_.name);
     add_network("transformer", folder, "diffusion_pytorch_model");
     if (has_two) add_network("transformer_2", "low_noise_model/", "diffusion_pytorch_model");
-    add_tokenizer("google/umt5-xxl/");
+    add_tokenizer("tokenizer", "google/umt5-xxl/");
     add_weights("text_encoder", "models_t5_umt5-xxl-enc-bf16.pth");
     const bool has_new_vae = model_.has("Wan2.2_VAE.pth");
     add_weights("vae", has_new_vae ? "Wan2.2_VAE.pth" : "Wan2.1_VAE.pth");
@@ -57,7 +58,8 @@ class Selection {
     }
   }
 
-  void add_tokenizer(const std::string& folder) {
+  void add_tokenizer(const std::string& part, const std::string& folder) {
+    if (options_.parts_without_weights.contains(part)) return;
     files_.insert(folder + "tokenizer_config.json");
     if (model_.has(folder + "special_tokens_map.json")) files_.insert(folder + "special_tokens_map.json");
     if (model_.has(folder + "tokenizer.json") || is_named(model_.folder / folder / "tokenizer.json")) {
@@ -70,18 +72,23 @@ class Selection {
   }
 
   void add_weights(const std::string& part, const std::string& file) {
-    if (!parts_without_weights_.contains(part)) files_.insert(file);
+    if (!options_.parts_without_weights.contains(part)) files_.insert(file);
   }
 
   void add_network(const std::string& part, const std::string& folder, const std::string& stem) {
     files_.insert(folder + "config.json");
-    if (parts_without_weights_.contains(part)) return;
+    if (options_.parts_without_weights.contains(part)) return;
     const std::string file = checkpoint_file(folder + stem);
     files_.insert(file);
     if (!file.ends_with(".json") || !model_.has(file)) return;
     for (const Json& shard : read(file).value("weight_map", Json::object())) {
       files_.insert(folder + plain_name(shard, file));
     }
+  }
+
+  void inspect(const std::string& part, const std::string& folder) const {
+    const std::string file = checkpoint_file(folder + "diffusion_pytorch_model");
+    if (model_.inspect && !options_.parts_without_weights.contains(part) && model_.has(file)) model_.inspect(file);
   }
 
   /// The one that Checkpoint will open. A variant that is already in the folder is kept to.
@@ -110,14 +117,14 @@ class Selection {
   }
 
   const ModelContents& model_;
-  const std::set<std::string>& parts_without_weights_;
+  const HubOptions& options_;
   std::set<std::string> files_;
 };
 
 }  // namespace
 
-std::set<std::string> needed_files(const ModelContents& model, const std::set<std::string>& parts_without_weights) {
-  return Selection(model, parts_without_weights).files();
+std::set<std::string> needed_files(const ModelContents& model, const HubOptions& options) {
+  return Selection(model, options).files();
 }
 
 bool is_plain_name(std::string_view name) {

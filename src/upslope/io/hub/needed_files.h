@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "upslope/io/hub/hub.h"
+
 namespace upslope {
 
 /// The files of a model, in a cache or on a hub.
@@ -14,10 +16,12 @@ struct ModelContents {
   std::filesystem::path folder;  // where they are, or will be
   std::function<bool(const std::string& file)> has;
   std::function<void(const std::string& file)> bring;  // into the folder, so that it can be read
+  /// Sees a transformer's safetensors, or their index, which is in the folder, before any weights are fetched.
+  std::function<void(const std::string& file)> inspect{};
 };
 
 /// The files that a job reads, whether the model has them or not. Every step of each path is a plain name.
-std::set<std::string> needed_files(const ModelContents& model, const std::set<std::string>& parts_without_weights);
+std::set<std::string> needed_files(const ModelContents& model, const HubOptions& options);
 
 /// Whether it is safe as one step of a path or a URL: up to 128 letters, digits and "._-", with no dot first.
 bool is_plain_name(std::string_view name);

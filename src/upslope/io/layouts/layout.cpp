@@ -106,6 +106,20 @@ std::string_view format_as(PartKind kind) {
 
 PartKind kind_of(const Names& names, PartKind wanted) { return layout_of(names, wanted).kind; }
 
+std::string prefix_of(const Names& names, PartKind kind) {
+  std::string shortest;
+  for (const Layout& layout : layouts) {
+    if (layout.kind != kind) continue;
+    const std::string ending = std::string(".") + layout.mark;
+    for (const std::string& name : names) {
+      if (!name.ends_with(ending)) continue;
+      const size_t length = name.size() - ending.size() + 1;
+      if (shortest.empty() || length < shortest.size()) shortest = name.substr(0, length);
+    }
+  }
+  return shortest;
+}
+
 PartWeights in_diffusers_names(const StoredTensors& tensors, PartKind wanted) {
   const Names names = names_in(tensors);
   const Layout layout = layout_of(names, wanted);

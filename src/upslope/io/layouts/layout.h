@@ -23,6 +23,9 @@ std::string_view format_as(PartKind kind);
 /// What tensors of these names are. A whole CLIP is two kinds at once, and `wanted` then decides.
 PartKind kind_of(const Names& names, PartKind wanted = PartKind::unknown);
 
+/// What stands before these names' first part of that `kind`, such as "module.". Empty where there is none.
+std::string prefix_of(const Names& names, PartKind kind);
+
 /// One part's tensors under diffusers' names, less known leftovers. Those that no table knows keep their names.
 PartWeights in_diffusers_names(const StoredTensors& tensors, PartKind wanted = PartKind::unknown);
 

@@ -5,6 +5,7 @@
 
 #include "upslope/core/error.h"
 #include "upslope/io/json.h"
+#include "upslope/io/layouts/leftovers.h"
 #include "upslope/io/layouts/part_files.h"
 #include "upslope/io/layouts/sizes.h"
 #include "upslope/io/layouts/wan_folder.h"
@@ -15,14 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct Slot {
-  std::string_view family;  // how the pipeline's class starts
-  std::string_view part;
-  PartKind kind;
-  const char* config = "{}";  // what shapes cannot tell, for a folder with no config of this part
-};
-
-constexpr auto slots = std::to_array<Slot>({
+constexpr auto slots = std::to_array<PartSlot>({
     {"Wan", "transformer", PartKind::wan_transformer},
     {"Wan", "transformer_2", PartKind::wan_transformer},
     {"Wan", "vae", PartKind::wan_vae},
@@ -39,20 +33,22 @@ constexpr auto slots = std::to_array<Slot>({
     {"StableDiffusion3", "text_encoder_3", PartKind::t5, R"({"model_type": "t5"})"},
 });
 
-Slot slot_for(const Config& index, const std::string& part) {
+PartSlot slot_for(const Config& index, const std::string& part) {
   const std::string pipeline = index.text("_class_name", "");
   const auto* slot =
-      std::ranges::find_if(slots, [&](const Slot& s) { return pipeline.starts_with(s.family) && s.part == part; });
+      std::ranges::find_if(slots, [&](const PartSlot& s) { return pipeline.starts_with(s.family) && s.part == part; });
   require_input(slot != slots.end(), "{} is a {}, for which Upslope knows no {}. Leave out --{}", index.origin(),
                 quote(pipeline), part, part);
   return *slot;
 }
 
 /// The first that is there. Wan's own folders keep the transformer's at the top, or in one folder for each.
-Config first_config(const fs::path& folder, const Slot& slot, const fs::path& beside) {
-  std::vector<fs::path> places{beside, folder / slot.part};
-  if (slot.kind == PartKind::wan_transformer) {
-    places.insert(places.end(), {folder / "transformer", folder / "high_noise_model", folder});
+Config first_config(const fs::path& folder, const PartSlot& slot, const fs::path& beside) {
+  std::vector<fs::path> places{beside};
+  if (!folder.empty()) places.push_back(folder / slot.part);
+  if (!folder.empty() && slot.kind == PartKind::wan_transformer) {
+    places.insert(places.end(),
+                  {folder / "transformer", folder / "transformer_2", folder / "high_noise_model", folder});
   }
   for (const fs::path& place : places) {
     if (!place.empty() && is_named(place / "config.json")) {
@@ -63,7 +59,7 @@ Config first_config(const fs::path& folder, const Slot& slot, const fs::path& be
 }
 
 /// Encoders whose names are alike, but which give a model nonsense in each other's place.
-void require_same_encoder(const Config& own, const Config& fitted, const Slot& slot, const fs::path& path) {
+void require_same_encoder(const Config& own, const Config& fitted, const PartSlot& slot, const fs::path& path) {
   if (slot.kind == PartKind::t5) {
     const bool is_umt5 = fitted.text("model_type", "") == "umt5";
     require_input(is_umt5 == (own.text("model_type", "") == "umt5"),
@@ -85,33 +81,55 @@ PartWeight identity(int64_t size) {
   return {StoredRows({.dtype = "F32", .shape = {size, size}, .data = held.bytes.data(), .memory = held.memory})};
 }
 
-/// FLUX.1 has no use for CLIP's projection. Stability's files leave out CLIP-L's, which is the identity.
-void settle_projection(PartWeights& weights, const Slot& slot) {
+/// FLUX.1 has no use for CLIP's projection. SD3 was trained without CLIP-L's, so diffusers' folders hold the identity
+/// there, while a single file may hold OpenAI's, or none.
+void settle_projection(PartWeights& weights, const PartSlot& slot, const fs::path& path) {
   constexpr int64_t widest = 4096;
   const std::string name = "text_projection.weight";
   const auto norm = weights.find("text_model.final_layer_norm.weight");
   if (slot.family == "Flux") {
     weights.erase(name);
-  } else if (slot.part == "text_encoder" && !weights.contains(name) && norm != weights.end()) {
-    weights.emplace(name, identity(std::min(norm->second.base.shape.count(), widest)));
+  } else if (slot.part == "text_encoder" && (is_single_file(path) || !weights.contains(name)) &&
+             norm != weights.end()) {
+    weights.insert_or_assign(name, identity(std::min(norm->second.base.shape.count(), widest)));
   }
+}
+
+/// The config that the folder has for the part, or else the published models', as far as it tells encoders apart.
+Config expected_config(const fs::path& folder, const PartSlot& slot, const Config& fitted) {
+  constexpr int64_t clip_l = 768;
+  constexpr int64_t clip_g = 1280;
+  Json json = first_config(folder, slot, {}).json();
+  const int64_t width = fitted.size("hidden_size", 0);
+  if (slot.kind == PartKind::clip_text && !json.contains("hidden_size") && (width == clip_l || width == clip_g)) {
+    json["hidden_size"] = slot.part == "text_encoder" ? clip_l : clip_g;
+  }
+  return {json, folder};
 }
 
 }  // namespace
 
+std::span<const PartSlot> part_slots() { return slots; }
+
 Part open_own_part(const fs::path& folder, const std::string& name) {
-  PartWeights weights = in_diffusers_names(read_part_folder(folder / name, stem_of(name)));
+  StoredTensors tensors = read_part_folder(folder / name, stem_of(name));
+  require_dense_attention(names_in(tensors), folder / name);
+  Names leftovers = drop_leftovers(tensors);
+  PartWeights weights = in_diffusers_names(tensors);
   const PartKind kind = kind_of(names_in(weights));
-  return {kind, std::move(weights), Config(folder / name / "config.json")};
+  return {kind, std::move(weights), Config(folder / name / "config.json"), std::move(leftovers)};
 }
 
 Part open_other_part(const fs::path& folder, const Config& index, const std::string& name, const fs::path& path) {
-  const Slot slot = slot_for(index, name);
-  PartWeights weights = read_part(path, name, slot.kind);
-  if (slot.kind == PartKind::clip_text) settle_projection(weights, slot);
-  Config config = fitted_to_shapes(first_config(folder, slot, own_folder_of(path)), slot.kind, weights, path);
-  require_same_encoder(first_config(folder, slot, {}), config, slot, path);
-  return {slot.kind, std::move(weights), std::move(config)};
+  const PartSlot slot = slot_for(index, name);
+  StoredTensors tensors = read_part(path, name, slot.kind);
+  require_dense_attention(names_in(tensors), path);
+  Names leftovers = drop_leftovers(tensors);
+  PartWeights weights = in_diffusers_names(tensors, slot.kind);
+  if (slot.kind == PartKind::clip_text) settle_projection(weights, slot, path);
+  Config config = fitted_to_shapes(first_config(folder, slot, own_folder_of(path, name)), slot.kind, weights, path);
+  require_same_encoder(expected_config(folder, slot, config), config, slot, path);
+  return {slot.kind, std::move(weights), std::move(config), std::move(leftovers)};
 }
 
 }  // namespace upslope

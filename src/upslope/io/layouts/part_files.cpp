@@ -45,12 +45,6 @@ StoredTensors read_shards(const fs::path& index) {
 
 bool is_index(const fs::path& path) { return path.extension() == ".json"; }
 
-StoredTensors read_file_or_index(const fs::path& path) {
-  StoredTensors tensors = is_index(path) ? read_shards(path) : read_tensor_file(path).tensors;
-  join_scales(tensors);
-  return tensors;
-}
-
 /// Where a file of several parts keeps one.
 struct Prefix {
   std::string text;
@@ -84,24 +78,15 @@ std::map<std::string, StoredTensors> grouped(const StoredTensors& tensors) {
   return groups;
 }
 
-[[noreturn]] void refuse_kind(const fs::path& path, const std::string& part, PartKind wanted,
-                              const StoredTensors& tensors) {
-  std::vector<std::string> held;
-  for (const auto& [prefix, group] : grouped(tensors)) {
-    const PartKind kind = kind_of(names_in(group));
-    if (kind != PartKind::unknown)
-      held.push_back(fmt::format("{}{}", kind, prefix.empty() ? "" : " at " + prefix + "*"));
+/// Names that lack the prefix stay as they are.
+StoredTensors without_prefix(const StoredTensors& tensors, const std::string& prefix) {
+  StoredTensors inside;
+  for (const auto& [name, tensor] : tensors) {
+    const auto [known, added] = inside.emplace(name.starts_with(prefix) ? name.substr(prefix.size()) : name, tensor);
+    require_input(added, "{} holds both {} and {}, which are one weight. Use a file in one layout", tensor.file,
+                  quote(known->second.name), quote(tensor.name));
   }
-  const bool is_lora =
-      std::ranges::any_of(tensors, [](const auto& entry) { return entry.first.find("lora") != std::string::npos; });
-  require_input(!held.empty() || !is_lora, "{} seems to be a LoRA, but this model's {} is {}. Name it with --lora",
-                path.string(), part, wanted);
-  if (held.empty()) {
-    held.push_back(fmt::format("{} (its first tensor is {})", PartKind::unknown,
-                               tensors.empty() ? "missing" : quote(tensors.begin()->first)));
-  }
-  throw InputError("{} seems to hold {}, but this model's {} is {}. Name another file with --{}", path.string(),
-                   fmt::join(held, " and "), part, wanted, part);
+  return inside;
 }
 
 /// Empty where there is none.
@@ -117,6 +102,12 @@ fs::path file_or_index_in(const fs::path& folder, const std::string& stem) {
 
 }  // namespace
 
+StoredTensors read_file_or_index(const fs::path& path) {
+  StoredTensors tensors = is_index(path) ? read_shards(path) : read_tensor_file(path).tensors;
+  join_scales(tensors);
+  return tensors;
+}
+
 StoredTensors read_part_folder(const fs::path& folder, const std::string& stem) {
   if (const fs::path found = file_or_index_in(folder, stem); !found.empty()) return read_file_or_index(found);
   throw InputError(
@@ -129,10 +120,16 @@ std::string stem_of(const std::string& part) {
   return part.find("encoder") != std::string::npos ? "model" : "diffusion_pytorch_model";
 }
 
-fs::path own_folder_of(const fs::path& path) {
+fs::path own_folder_of(const fs::path& path, const std::string& part) {
   std::error_code unreadable;
   if (fs::is_directory(path, unreadable)) return path;
-  return is_index(path) ? fs::absolute(path).parent_path() : fs::path();
+  const bool is_diffusers = is_index(path) || path.filename().string().starts_with(stem_of(part) + ".");
+  return is_diffusers ? fs::absolute(path).parent_path() : fs::path();
+}
+
+bool is_single_file(const fs::path& path) {
+  std::error_code unreadable;
+  return !fs::is_directory(path, unreadable) && !is_index(path);
 }
 
 std::vector<fs::path> weight_files(const fs::path& path, const std::string& part) {
@@ -142,28 +139,54 @@ std::vector<fs::path> weight_files(const fs::path& path, const std::string& part
   std::vector<fs::path> files{first};
   if (!is_index(first)) return files;
   Names shards;
-  for (const Json& shard : read_json_object(first).value("weight_map", Json())) {
+  for (const Json& shard : read_json_object(first).value("weight_map", Json::object())) {
     if (shard.is_string()) shards.insert(shard.get<std::string>());
   }
   for (const std::string& shard : shards) files.push_back(first.parent_path() / shard);
   return files;
 }
 
-PartWeights read_part(const fs::path& path, const std::string& part, PartKind wanted) {
-  std::error_code unreadable;
-  const StoredTensors tensors =
-      fs::is_directory(path, unreadable) ? read_part_folder(path, stem_of(part)) : read_file_or_index(path);
+StoredTensors find_part(const StoredTensors& tensors, const std::string& part, PartKind wanted) {
   std::map<std::string, StoredTensors> groups = grouped(tensors);
   StoredTensors& rest = groups[""];
-  if (kind_of(names_in(rest), wanted) == wanted) return in_diffusers_names(rest, wanted);
+  if (kind_of(names_in(rest), wanted) == wanted) return rest;
   for (const Prefix& prefix : prefixes()) {
     StoredTensors& group = groups[prefix.text];
     if (std::ranges::count(prefix.parts, part) == 0 || kind_of(names_in(group), wanted) != wanted) continue;
-    // What belongs to no part is reported with this one.
-    if (kind_of(names_in(rest)) == PartKind::unknown) group.merge(rest);
-    return in_diffusers_names(group, wanted);
+    // What belongs to no part is reported with this one, if it is the main one or the only one.
+    const bool has_transformer = !groups["model.diffusion_model."].empty() || !groups["diffusion_model."].empty();
+    if (kind_of(names_in(rest)) == PartKind::unknown && (part.starts_with("transformer") || !has_transformer))
+      group.merge(rest);
+    return group;
   }
-  refuse_kind(path, part, wanted, tensors);
+  // Wrappers such as DistributedDataParallel and torch.compile put their own names in front.
+  const std::string prefix = prefix_of(names_in(rest), wanted);
+  return prefix.empty() ? StoredTensors() : without_prefix(rest, prefix);
+}
+
+std::string describe_contents(const StoredTensors& tensors) {
+  std::vector<std::string> held;
+  for (const auto& [prefix, group] : grouped(tensors)) {
+    const PartKind kind = kind_of(names_in(group));
+    if (kind != PartKind::unknown)
+      held.push_back(fmt::format("{}{}", kind, prefix.empty() ? "" : " at " + prefix + "*"));
+  }
+  if (!held.empty()) return fmt::format("{}", fmt::join(held, " and "));
+  if (std::ranges::any_of(tensors, [](const auto& entry) { return entry.first.find("lora") != std::string::npos; })) {
+    return "a LoRA, which is for --lora";
+  }
+  return fmt::format("{} (its first tensor is {})", PartKind::unknown,
+                     tensors.empty() ? "missing" : quote(tensors.begin()->first));
+}
+
+StoredTensors read_part(const fs::path& path, const std::string& part, PartKind wanted) {
+  std::error_code unreadable;
+  const StoredTensors tensors =
+      fs::is_directory(path, unreadable) ? read_part_folder(path, stem_of(part)) : read_file_or_index(path);
+  StoredTensors found = find_part(tensors, part, wanted);
+  if (!found.empty()) return found;
+  throw InputError("{} seems to hold {}, but this model's {} is {}. Name another file with --{}", path.string(),
+                   describe_contents(tensors), part, wanted, part);
 }
 
 }  // namespace upslope

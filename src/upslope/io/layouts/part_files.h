@@ -12,14 +12,27 @@ StoredTensors read_part_folder(const std::filesystem::path& folder, const std::s
 /// Of a part's files in diffusers' layout: "model" or "diffusion_pytorch_model".
 std::string stem_of(const std::string& part);
 
-/// Where a part's folder or index may have a config.json of its own. Empty for a single file.
-std::filesystem::path own_folder_of(const std::filesystem::path& path);
+/// Where the `part` at `path` may have a config.json of its own. Empty for a file that is not named as in diffusers'
+/// layout.
+std::filesystem::path own_folder_of(const std::filesystem::path& path, const std::string& part);
+
+/// Whether it is one file of tensors, and not a folder or an index.
+bool is_single_file(const std::filesystem::path& path);
 
 /// The files that hold `part` at `path`, which is a folder, an index or a file: an index comes before its shards.
 std::vector<std::filesystem::path> weight_files(const std::filesystem::path& path, const std::string& part);
 
-/// The weights that a flag names for `part`: a folder, an index, or a file that may hold other parts too. An InputError
+/// All the tensors in a file, or in the shards that an index names.
+StoredTensors read_file_or_index(const std::filesystem::path& path);
+
+/// Those of `tensors` that are the `part`, with no prefix. None where they hold no such part of the kind `wanted`.
+StoredTensors find_part(const StoredTensors& tensors, const std::string& part, PartKind wanted);
+
+/// As a message words it: "a LoRA", or "a Wan VAE and a T5 or umT5 encoder".
+std::string describe_contents(const StoredTensors& tensors);
+
+/// The tensors that a flag names for `part`: a folder, an index, or a file that may hold other parts too. An InputError
 /// says what it seems to be where that is not `wanted`.
-PartWeights read_part(const std::filesystem::path& path, const std::string& part, PartKind wanted);
+StoredTensors read_part(const std::filesystem::path& path, const std::string& part, PartKind wanted);
 
 }  // namespace upslope

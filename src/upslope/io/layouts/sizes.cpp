@@ -59,8 +59,8 @@ class Fitter {
   int64_t head_width(int64_t width, std::initializer_list<int64_t> likely) const {
     const auto* found = std::ranges::find_if(likely, [&](int64_t head) { return head > 0 && width % head == 0; });
     require_input(found != likely.end(),
-                  "{} is {} wide, which does not tell how many heads it has. Name a folder that holds it and its "
-                  "config.json",
+                  "{} is {} wide, which does not tell how many heads it has. Give a part's flag a folder that holds "
+                  "it and its config.json, or give it to that flag with a --model folder that has the config",
                   file_, width);
     return *found;
   }

@@ -1,5 +1,8 @@
 #include "upslope/io/layouts/wan_folder.h"
 
+#include <algorithm>
+#include <array>
+
 #include "upslope/core/error.h"
 #include "upslope/io/json.h"
 #include "upslope/io/mapped_file.h"
@@ -22,7 +25,7 @@ fs::path either_ending(const fs::path& folder, const std::string& stem) {
 }  // namespace
 
 bool is_one(const fs::path& folder) {
-  return is_named(folder / "high_noise_model") || is_named(tokenizer(folder)) ||
+  return is_named(folder / "high_noise_model") || is_named(folder / "low_noise_model") || is_named(tokenizer(folder)) ||
          (is_named(folder / "config.json") && is_wan_model(Config(folder / "config.json")));
 }
 
@@ -36,7 +39,7 @@ std::map<std::string, fs::path> parts(const fs::path& folder) {
   };
   if (is_named(clip)) paths["image_encoder"] = clip;
   if (is_named(folder / "high_noise_model") || is_named(folder / "low_noise_model")) {
-    paths["transformer"] = folder / "high_noise_model";
+    paths["transformer"] = is_named(folder / "high_noise_model") ? folder / "high_noise_model" : "";
     paths["transformer_2"] = folder / "low_noise_model";
   }
   return paths;
@@ -46,6 +49,8 @@ fs::path tokenizer(const fs::path& folder) { return folder / "google/umt5-xxl"; 
 
 Config in_diffusers_keys(const Config& config) {
   if (!is_wan_model(config)) return config;
+  config.require_one_of("window_size", {"[-1, -1]"});
+  config.require_one_of("text_len", {"512"});
   return {Json{{"attention_head_dim", std::max<int64_t>(config.size("dim", 2048) / config.size("num_heads", 16), 1)},
                {"eps", config.positive("eps", 1e-6)},
                {"qk_norm", "rms_norm_across_heads"}},
@@ -62,7 +67,7 @@ Config bare_index(const fs::path& folder) {
           folder};
 }
 
-Config fitted_index(const ModelFiles& files, bool vae_is_new) {
+Config fitted_index(const ModelFiles& files, bool vae_is_new, bool variant_is_new) {
   const Config given = files.index();
   const Config transformer = files.config(files.has("transformer") ? "transformer" : "transformer_2");
   const bool takes_image = transformer.size("in_channels", 16) > transformer.size("out_channels", 16);
@@ -85,19 +90,18 @@ Config fitted_index(const ModelFiles& files, bool vae_is_new) {
   }
   index["expand_timesteps"] = expands;
   index["transformer_2"] = has_two ? entry("diffusers", "WanTransformer3DModel") : none;
-  index["boundary_ratio"] = has_two ? Json(given.number("boundary_ratio", takes_image ? 0.9 : 0.875)) : Json();
+  const double usual = takes_image ? 0.9 : 0.875;
+  // A folder with one transformer has a boundary, if any, that gives it every step.
+  const double boundary = given.number("boundary_ratio", usual);
+  const bool gains_one = std::ranges::any_of(std::array{"transformer", "transformer_2"}, [&](const char* part) {
+    return files.has(part) && given.json().value(part, none) == none;
+  });
+  const bool keeps_boundary = !variant_is_new && (!gains_one || (boundary > 0 && boundary < 1));
+  index["boundary_ratio"] = keeps_boundary ? boundary : usual;
+  if (!has_two) index["boundary_ratio"] = nullptr;
   index["image_encoder"] = sees_image ? entry("transformers", "CLIPVisionModelWithProjection") : none;
   index["image_processor"] = sees_image ? entry("transformers", "CLIPImageProcessor") : none;
   return {index, given.origin()};
-}
-
-Config scheduler(const Config& index) {
-  return {Json{{"_class_name", "UniPCMultistepScheduler"},
-               {"prediction_type", "flow_prediction"},
-               {"use_flow_sigmas", true},
-               {"num_train_timesteps", 1000},
-               {"flow_shift", index.flag("expand_timesteps", false) ? 5.0 : 3.0}},
-          "Wan's scheduler"};
 }
 
 Config image_processor(const Config& image_encoder) {

@@ -20,10 +20,10 @@ Config in_diffusers_keys(const Config& config);
 
 /// An index that names the parts that every Wan model has.
 Config bare_index(const std::filesystem::path& folder);
-/// The index of `files`, put right for the transformers that they now have, and for the VAE if `vae_is_new`.
-Config fitted_index(const ModelFiles& files, bool vae_is_new);
+/// The index of `files`, put right for the transformers that they now have, for the VAE if `vae_is_new`, and
+/// with Wan's own boundary if `variant_is_new`.
+Config fitted_index(const ModelFiles& files, bool vae_is_new, bool variant_is_new);
 
-Config scheduler(const Config& index);
 Config image_processor(const Config& image_encoder);
 
 }  // namespace upslope::wan_folder

@@ -46,8 +46,8 @@ int32_t to_id(const Json& value) {
 Json read_if_there(const fs::path& path) { return is_named(path) ? read_json_object(path) : Json::object(); }
 
 /// `added` is tokenizer.json's list of added tokens.
-Tokenizer::Vocabulary assemble(const fs::path& folder, const Json& pieces, const BytePairs::Merges& merges,
-                               Json added) {
+Tokenizer::Vocabulary assemble(const fs::path& folder, const Json& pieces, const BytePairs::Merges& merges, Json added,
+                               const std::string& padding) {
   Json config = read_if_there(folder / "tokenizer_config.json");
   if (config.contains("added_tokens_decoder")) {
     added = Json::array();
@@ -57,6 +57,7 @@ Tokenizer::Vocabulary assemble(const fs::path& folder, const Json& pieces, const
   } else {
     config.update(read_if_there(folder / "special_tokens_map.json"));
   }
+  if (!padding.empty()) config["pad_token"] = padding;
 
   BytePairs::Ids ids;
   for (const auto& [piece, id] : pieces.items()) ids[piece] = to_id(id);
@@ -78,7 +79,8 @@ Tokenizer::Vocabulary assemble(const fs::path& folder, const Json& pieces, const
                                    .added = {},
                                    .end_of_text = special("eos_token", "<|endoftext|>"),
                                    .start_of_text = special("bos_token", "<|startoftext|>"),
-                                   .padding = special("pad_token", "<|endoftext|>")};
+                                   .padding = special("pad_token", "<|endoftext|>"),
+                                   .size = std::ssize(ids)};
   const auto pairs = std::make_shared<BytePairs>(ids, merges, special("unk_token", "<|endoftext|>"));
 
   Tokenizer::Vocabulary inner = vocabulary;
@@ -104,21 +106,22 @@ Tokenizer::Vocabulary or_refuse(const fs::path& folder, const std::function<Toke
 
 }  // namespace
 
-Tokenizer::Vocabulary read_clip_vocabulary(const fs::path& folder) {
+Tokenizer::Vocabulary read_clip_vocabulary(const fs::path& file, const std::string& padding) {
+  const fs::path folder = file.parent_path();
   return or_refuse(folder, [&] {
     static const Regex line(R"([^\r\n]+)");
     constexpr size_t most_bytes = 16'000'000;
-    const MappedFile file(folder / "merges.txt");
-    require<Error>(file.text().size() <= most_bytes, "merges.txt is over the limit of {} bytes", most_bytes);
+    const MappedFile lines(folder / "merges.txt");
+    require<Error>(lines.text().size() <= most_bytes, "merges.txt is over the limit of {} bytes", most_bytes);
     BytePairs::Merges merges;
-    for (const std::string& each : line.matches(file.text())) {
+    for (const std::string& each : line.matches(lines.text())) {
       if (!each.starts_with("#version")) merges.push_back(split_merge(each));
     }
-    return assemble(folder, read_json_object(folder / "vocab.json"), merges, Json::array());
+    return assemble(folder, read_json_object(file), merges, Json::array(), padding);
   });
 }
 
-Tokenizer::Vocabulary read_clip_vocabulary(const fs::path& folder, const Json& tokenizer) {
+Tokenizer::Vocabulary read_clip_tokenizer(const fs::path& folder, const Json& tokenizer, const std::string& padding) {
   return or_refuse(folder, [&] {
     const Json& model = tokenizer.at("model");
     require<Error>(model.value("end_of_word_suffix", Json()) == "</w>", "its words do not end in </w>");
@@ -127,7 +130,7 @@ Tokenizer::Vocabulary read_clip_vocabulary(const fs::path& folder, const Json& t
       merges.push_back(each.is_string() ? split_merge(each.get<std::string>())
                                         : each.get<BytePairs::Merges::value_type>());
     }
-    return assemble(folder, model.at("vocab"), merges, tokenizer.at("added_tokens"));
+    return assemble(folder, model.at("vocab"), merges, tokenizer.at("added_tokens"), padding);
   });
 }
 

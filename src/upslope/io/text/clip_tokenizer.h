@@ -1,5 +1,7 @@
 #pragma once
 
+// `padding` is the text of the padding token. Where it is empty, the configs in the tokenizer's folder tell.
+
 #include <filesystem>
 
 #include "upslope/io/json.h"
@@ -7,9 +9,10 @@
 
 namespace upslope {
 
-/// From the folder's vocab.json and merges.txt.
-Tokenizer::Vocabulary read_clip_vocabulary(const std::filesystem::path& folder);
-/// From what its tokenizer.json holds.
-Tokenizer::Vocabulary read_clip_vocabulary(const std::filesystem::path& folder, const Json& tokenizer);
+/// From a vocab.json, and the merges.txt beside it.
+Tokenizer::Vocabulary read_clip_vocabulary(const std::filesystem::path& file, const std::string& padding);
+/// From what the folder's tokenizer.json holds.
+Tokenizer::Vocabulary read_clip_tokenizer(const std::filesystem::path& folder, const Json& tokenizer,
+                                          const std::string& padding);
 
 }  // namespace upslope

@@ -1,32 +1,28 @@
+#include "upslope/io/text/sentencepiece_model.h"
+
 #include <sentencepiece_processor.h>
+
+#include <algorithm>
+#include <map>
 
 #include "upslope/core/error.h"
 #include "upslope/io/formats/byte_reader.h"
 #include "upslope/io/json.h"
 #include "upslope/io/mapped_file.h"
-#include "upslope/io/text/character_map.h"
 #include "upslope/io/text/regex.h"
-#include "upslope/io/text/tokenizer.h"
 #include "upslope/io/text/unigram.h"
 
 namespace upslope {
 namespace {
 
-/// The sentinels <extra_id_N> follow the model's own pieces, last first, unless they are among them.
-void add_sentinels(const std::filesystem::path& config, const sentencepiece::SentencePieceProcessor& model,
-                   std::vector<Tokenizer::AddedToken>& added) {
-  constexpr int usual = 100;
+int count_sentinels(const std::filesystem::path& config) {
+  constexpr int usual = SentencePieceModel::usual_sentinels;
   constexpr int most = 10'000;
   const Json count =
       std::filesystem::exists(config) ? read_json_object(config).value("extra_ids", Json(usual)) : Json(usual);
   require_input(count.is_number_unsigned() || count == usual, "{}: extra_ids is {}, but must be a count. Mend the file",
                 config.string(), excerpt(count));
-  const int sentinels = static_cast<int>(std::min<uint64_t>(count.get<uint64_t>(), most));
-  for (int i = 0; i < sentinels; ++i) {
-    const std::string text = fmt::format("<extra_id_{}>", i);
-    const int own = model.PieceToId(text);
-    added.push_back({.text = text, .id = model.IsUnknown(own) ? model.GetPieceSize() + sentinels - 1 - i : own});
-  }
+  return static_cast<int>(std::min<uint64_t>(count.get<uint64_t>(), most));
 }
 
 uint64_t read_varint(ByteReader& in) {
@@ -80,43 +76,59 @@ std::optional<CharacterMap> load_without_rules(std::string_view bytes, sentencep
   return rules;
 }
 
-/// Not the library's: where two splits of a word score the same, it picks another than transformers does.
-auto splitter(const sentencepiece::SentencePieceProcessor& model, const std::optional<CharacterMap>& rules) {
-  std::vector<std::pair<std::string, double>> pieces;
-  bool has_bytes = false;
-  for (int id = 0; id < model.GetPieceSize(); ++id) {
-    pieces.emplace_back(model.IdToPiece(id), model.GetScore(id));
-    has_bytes = has_bytes || model.IsByte(id);
-  }
-  const auto unigram = std::make_shared<Unigram>(pieces, model.unk_id(), has_bytes);
-  return [rules, unigram](std::string_view text, Tokens& tokens) {
-    static const Regex word(R"([^▁\p{White_Space}]+)");
-    for (const std::string& each : word.matches(rules ? rules->apply(text) : text)) unigram->append("▁" + each, tokens);
-  };
-}
-
 }  // namespace
 
-Tokenizer::Vocabulary read_sentencepiece_model(const std::filesystem::path& path) {
+SentencePieceModel SentencePieceModel::parse(std::string_view bytes, const std::string& origin) {
   constexpr size_t most_bytes = 16'000'000;
+  require_input(bytes.size() <= most_bytes, "{} has {} bytes; the limit is {}. Check that it is the right file", origin,
+                bytes.size(), most_bytes);
+  sentencepiece::SentencePieceProcessor stored;
+  SentencePieceModel model;
+  model.rules = load_without_rules(bytes, stored);
+  model.unknown = stored.unk_id();
+  model.end_of_text = stored.eos_id();
+  for (int id = 0; id < stored.GetPieceSize(); ++id) {
+    model.pieces.emplace_back(stored.IdToPiece(id), stored.GetScore(id));
+    model.has_bytes = model.has_bytes || stored.IsByte(id);
+    if (stored.IsControl(id) || stored.IsUnknown(id)) model.controls.push_back(id);
+  }
+  return model;
+}
+
+Tokenizer::Vocabulary SentencePieceModel::vocabulary(int sentinels) const {
+  // Not the library's splitter: where two splits of a word score the same, it picks another than transformers does.
+  const auto unigram = std::make_shared<Unigram>(pieces, unknown, has_bytes);
+  const auto append = [map = rules, unigram](std::string_view text, Tokens& tokens) {
+    static const Regex word(R"([^▁\p{White_Space}]+)");
+    for (const std::string& each : word.matches(map ? map->apply(text) : text)) unigram->append("▁" + each, tokens);
+  };
+  Tokenizer::Vocabulary made{.append = append, .added = {}, .end_of_text = end_of_text, .size = std::ssize(pieces)};
+  for (const int32_t id : controls) made.added.push_back({.text = pieces[id].first, .id = id});
+
+  // The sentinels follow the model's own pieces, last first, unless they are among them.
+  const auto count = static_cast<int32_t>(pieces.size());
+  std::map<std::string, int32_t> own;
+  for (int32_t id = 0; id < count; ++id) {
+    if (pieces[id].first.starts_with("<extra_id_")) own.emplace(pieces[id].first, id);
+  }
+  for (int i = 0; i < sentinels; ++i) {
+    const std::string text = fmt::format("<extra_id_{}>", i);
+    made.added.push_back({.text = text, .id = own.contains(text) ? own.at(text) : count + sentinels - 1 - i});
+  }
+  return made;
+}
+
+Tokenizer::Vocabulary read_sentencepiece_model(const std::filesystem::path& path) {
   const MappedFile file(path);
-  require_input(file.text().size() <= most_bytes, "{} has {} bytes; the limit is {}. Check that it is the right file",
-                path.string(), file.text().size(), most_bytes);
-  sentencepiece::SentencePieceProcessor model;
-  Tokenizer::Vocabulary vocabulary{};
   try {
-    const std::optional<CharacterMap> rules = load_without_rules(file.text(), model);
-    vocabulary.append = splitter(model, rules);
+    return SentencePieceModel::parse(file.text(), path)
+        .vocabulary(count_sentinels(path.parent_path() / "tokenizer_config.json"));
+  } catch (const InputError&) {
+    throw;
   } catch (const Error& error) {
     throw InputError("{} is cut short or is not a T5 SentencePiece model: {}. Download it again", path.string(),
                      error.what());
   }
-  for (int id = 0; id < model.GetPieceSize(); ++id) {
-    if (model.IsControl(id) || model.IsUnknown(id)) vocabulary.added.push_back({.text = model.IdToPiece(id), .id = id});
-  }
-  add_sentinels(path.parent_path() / "tokenizer_config.json", model, vocabulary.added);
-  vocabulary.end_of_text = model.eos_id();
-  return vocabulary;
 }
 
 }  // namespace upslope

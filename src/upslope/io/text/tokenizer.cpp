@@ -6,21 +6,42 @@
 #include "upslope/core/error.h"
 #include "upslope/io/mapped_file.h"
 #include "upslope/io/text/clip_tokenizer.h"
+#include "upslope/io/text/embedded_tokenizer.h"
+#include "upslope/io/text/sentencepiece_model.h"
 
 namespace upslope {
+namespace {
 
-Tokenizer::Tokenizer(const std::filesystem::path& folder) {
-  const auto has = [&](const char* name) { return is_named(file_ = folder / name); };
-  if (has("tokenizer.json")) {
-    vocabulary_ = read_tokenizer_json(file_);
-  } else if (has("spiece.model")) {
-    vocabulary_ = read_sentencepiece_model(file_);
-  } else if (has("vocab.json")) {
-    vocabulary_ = read_clip_vocabulary(folder);
-  } else {
-    throw InputError("{} has neither tokenizer.json nor spiece.model nor vocab.json. Download the model's tokenizer",
-                     folder.string());
+std::filesystem::path tokenizer_file_at(const std::filesystem::path& path) {
+  std::error_code unreadable;
+  if (std::filesystem::is_regular_file(path, unreadable)) {
+    return path.filename() == "merges.txt" ? path.parent_path() / "vocab.json" : path;
   }
+  for (const char* name : {"tokenizer.json", "spiece.model", "vocab.json"}) {
+    if (is_named(path / name)) return path / name;
+  }
+  throw InputError("{} has neither tokenizer.json nor spiece.model nor vocab.json. Download the model's tokenizer",
+                   path.string());
+}
+
+}  // namespace
+
+Tokenizer::Tokenizer(const std::filesystem::path& path, const std::string& clip_padding)
+    : file_(tokenizer_file_at(path)) {
+  if (file_.filename() == "vocab.json") {
+    vocabulary_ = read_clip_vocabulary(file_, clip_padding);
+  } else if (file_.extension() == ".json") {
+    vocabulary_ = read_tokenizer_json(file_, clip_padding);
+  } else if (file_.extension() == ".model") {
+    vocabulary_ = read_sentencepiece_model(file_);
+  } else {
+    vocabulary_ = read_embedded_tokenizer(file_);
+  }
+}
+
+std::vector<std::filesystem::path> tokenizer_files(const std::filesystem::path& folder) {
+  return {folder / "tokenizer.json", folder / "spiece.model",          folder / "vocab.json",
+          folder / "merges.txt",     folder / "tokenizer_config.json", folder / "special_tokens_map.json"};
 }
 
 Tokens Tokenizer::encode(std::string_view text, int64_t most) const {

@@ -28,10 +28,13 @@ class Tokenizer {
     int32_t end_of_text;
     std::optional<int32_t> start_of_text{};
     int32_t padding = 0;
+    int64_t size = 0;
   };
 
-  /// Reads tokenizer.json from the folder, or else spiece.model, or else vocab.json and merges.txt.
-  explicit Tokenizer(const std::filesystem::path& folder);
+  /// Reads tokenizer.json from a folder, or else spiece.model, or else vocab.json and merges.txt. `path` may also be
+  /// such a .json or .model file, or an encoder's weights with the tokenizer inside. `clip_padding` is the text of the
+  /// token that a CLIP tokenizer pads with, whatever its config says.
+  explicit Tokenizer(const std::filesystem::path& path, const std::string& clip_padding = "");
   explicit Tokenizer(Vocabulary vocabulary) : vocabulary_(std::move(vocabulary)) {}
 
   /// The tokens of UTF-8 text, between the start token, if there is one, and the end token. Past `most`, the text's
@@ -39,6 +42,9 @@ class Tokenizer {
   Tokens encode(std::string_view text, int64_t most = INT64_MAX) const;
   /// What a text is filled up with.
   int32_t padding() const { return vocabulary_.padding; }
+
+  bool is_clips() const { return vocabulary_.start_of_text.has_value(); }
+  int64_t size() const { return vocabulary_.size; }
 
   const std::filesystem::path& file() const { return file_; }
 
@@ -50,7 +56,10 @@ class Tokenizer {
 /// Appends the added tokens in `text`, the longest where several fit, and the tokens of what lies between them.
 void append_tokens(const Tokenizer::Vocabulary& vocabulary, std::string_view text, Tokens& tokens);
 
-Tokenizer::Vocabulary read_tokenizer_json(const std::filesystem::path& path);
-Tokenizer::Vocabulary read_sentencepiece_model(const std::filesystem::path& path);
+/// The files in a tokenizer's folder that it may be read from, whether they are there or not.
+std::vector<std::filesystem::path> tokenizer_files(const std::filesystem::path& folder);
+
+/// From a tokenizer.json, or CLIP's vocab.json.
+Tokenizer::Vocabulary read_tokenizer_json(const std::filesystem::path& path, const std::string& clip_padding);
 
 }  // namespace upslope

@@ -34,9 +34,10 @@ Step stripping_the_end() { return replacing(Regex(R"((?<!\p{White_Space})\p{Whit
 void add_metaspace(const Json& json, std::vector<Step>& steps) {
   const auto mark = json.at("replacement").get<std::string>();
   const std::string scheme = json.value("prepend_scheme", json.value("add_prefix_space", true) ? "always" : "never");
-  require<Error>(scheme == "always" || scheme == "never", "prepend_scheme {} is not supported", excerpt(scheme));
+  require<Error>(scheme == "always" || scheme == "first" || scheme == "never", "prepend_scheme {} is not supported",
+                 excerpt(scheme));
   steps.push_back(replacing(Regex(" "), mark));
-  if (scheme == "always") {
+  if (scheme != "never") {  // transformers' T5Tokenizer takes "first" for "always"
     steps.emplace_back([mark](const std::string& text) { return Words{text.starts_with(mark) ? text : mark + text}; });
   }
   const auto code = static_cast<uint32_t>(first_code_point(mark));
@@ -105,16 +106,17 @@ Tokenizer::Vocabulary read_vocabulary(const Json& json) {
   const auto append = [unigram, steps](std::string_view text, Tokens& tokens) {
     for (const std::string& word : run_steps(steps, text)) unigram->append(word, tokens);
   };
-  return {.append = append, .added = added, .end_of_text = end->id};
+  return {.append = append, .added = added, .end_of_text = end->id, .size = std::ssize(model.at("vocab"))};
 }
 
 }  // namespace
 
-Tokenizer::Vocabulary read_tokenizer_json(const std::filesystem::path& path) {
+Tokenizer::Vocabulary read_tokenizer_json(const std::filesystem::path& path, const std::string& clip_padding) {
   const Json json = read_json_object(path);
   if (const Json::json_pointer type("/model/type"); json.contains(type) && json[type] == "BPE") {
-    return read_clip_vocabulary(path.parent_path(), json);
+    return read_clip_tokenizer(path.parent_path(), json, clip_padding);
   }
+  if (json.contains("<|startoftext|>")) return read_clip_vocabulary(path, clip_padding);
   try {
     return read_vocabulary(json);
   } catch (const std::exception& error) {

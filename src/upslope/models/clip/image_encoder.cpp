@@ -1,6 +1,7 @@
 #include "upslope/models/clip/image_encoder.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "upslope/core/error.h"
 #include "upslope/io/json.h"
@@ -20,6 +21,8 @@ ImageEncoder::ImageEncoder(const Config& processor, const Config& config, Weight
   config.require(side_ % patch_ == 0 && side_ <= 4096, "image_size", "a multiple of patch_size, up to 4096");
   for (const char* step : {"do_resize", "do_rescale", "do_normalize"}) processor.require_one_of(step, {"true"});
   processor.require_one_of("resample", {"3"});
+  processor.require(std::abs((processor.number("rescale_factor", 1.0 / 255) * 255) - 1) < 1e-6, "rescale_factor",
+                    "1/255");
   processor.require(mean_.size() == 3, "image_mean", "three numbers");
   processor.require(deviation_.size() == 3, "image_std", "three numbers");
 
@@ -28,6 +31,10 @@ ImageEncoder::ImageEncoder(const Config& processor, const Config& config, Weight
   processor.require(
       keeps_shape_ ? processor.flag("do_center_crop", true) : size == Json{{"height", side_}, {"width", side_}}, "size",
       fmt::format("{} a side, as the image encoder takes", side_));
+  const Json crop = processor.json().value("crop_size", Json(side_));
+  processor.require(
+      !processor.flag("do_center_crop", true) || crop == side_ || crop == Json{{"height", side_}, {"width", side_}},
+      "crop_size", fmt::format("{} a side, as the image encoder takes", side_));
 }
 
 Tensor ImageEncoder::pixels_of(const Picture& image, Device& device) const {

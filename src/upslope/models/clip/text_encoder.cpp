@@ -24,6 +24,7 @@ TextEncoder::TextEncoder(Tokenizer tokenizer, const Config& config, WeightSource
       tower_(TowerConfig::read(config, 512, 8)),
       vocabulary_(config.size("vocab_size", 49408)),
       positions_(config.size("max_position_embeddings", 77)),
+      tokens_(positions_),
       weights_(&weights) {
   config.require_one_of("model_type", {R"("clip_text_model")"});
   config.require(positions_ >= 2 && positions_ <= 2048, "max_position_embeddings", "from 2 to 2048");
@@ -35,19 +36,20 @@ std::vector<Encoded> TextEncoder::operator()(std::span<const std::string> texts,
   const nn::Parameters tower = all / "text_model";
   const Weight table = tower.weight("embeddings.token_embedding.weight", {vocabulary_, tower_.width});
   const Tensor positions = nn::load(tower.weight("embeddings.position_embedding.weight", {positions_, tower_.width}),
-                                    all.device(), all.dtype());
+                                    all.device(), all.dtype())
+                               .narrow(0, 0, tokens_);
 
   std::vector<Tensor> states;
   std::vector<int64_t> ends;
   for (const std::string& text : texts) {
-    Tokens tokens = prompt_tokens(tokenizer_, text, positions_, fmt::format("{} for CLIP", positions_), vocabulary_,
-                                  *workshop.listener);
+    Tokens tokens =
+        prompt_tokens(tokenizer_, text, tokens_, fmt::format("{} for CLIP", tokens_), vocabulary_, *workshop.listener);
     ends.push_back(std::ranges::find(tokens, tokens.back()) - tokens.begin());
-    tokens.resize(static_cast<size_t>(positions_), tokenizer_.padding());
+    tokens.resize(static_cast<size_t>(tokens_), tokenizer_.padding());
     states.push_back(nn::load_rows(table, tokens, workshop.placement) + positions);
   }
 
-  const Tensor mask = causal_mask(positions_, all.device());
+  const Tensor mask = causal_mask(tokens_, all.device());
   std::vector<Encoded> encoded(texts.size());
   for (int64_t index = 0; index < tower_.layers; ++index) {
     const Layer layer(tower_, tower / "encoder.layers" / index);

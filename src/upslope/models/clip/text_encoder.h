@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "upslope/models/clip/layer.h"
 #include "upslope/models/model.h"
 
@@ -14,6 +16,9 @@ class TextEncoder {
   int64_t layers() const { return tower_.layers; }
   int64_t width() const { return tower_.width; }
   int64_t pooled_width() const { return projection_.value_or(tower_.width); }
+  /// How many tokens a text is padded or cut to: at first, as many as there are positions.
+  int64_t tokens() const { return tokens_; }
+  void limit_tokens(int64_t most) { tokens_ = std::min(tokens_, most); }
 
   /// For each padded text, what goes into the last layer, and the final state of its end token.
   std::vector<Encoded> operator()(std::span<const std::string> texts, const Workshop& workshop) const;
@@ -23,6 +28,7 @@ class TextEncoder {
   TowerConfig tower_;
   int64_t vocabulary_;
   int64_t positions_;
+  int64_t tokens_;
   std::optional<int64_t> projection_;
   WeightSource* weights_;
 };

@@ -19,6 +19,9 @@ class StableDiffusion3 final : public Model {
         clip_g_(open_clip(files, "_2")),
         transformer_(TransformerConfig::read(files.config("transformer"))),
         vae_(vae::DecoderConfig::read(files.config("vae"))) {
+    // Their tokens lie side by side, so a Long-CLIP is read as far as the other goes.
+    clip_l_.limit_tokens(clip_g_.tokens());
+    clip_g_.limit_tokens(clip_l_.tokens());
     open(files, "transformer");
     open(files, "vae");
     const Config config = files.config("transformer");

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "upslope/core/copy.h"
+#include "upslope/core/error.h"
 #include "upslope/io/text/prompt.h"
 #include "upslope/models/clip/image_encoder.h"
 #include "upslope/models/t5/encoder.h"
@@ -14,6 +15,19 @@
 namespace upslope::wan {
 namespace {
 
+/// The low-noise transformer takes every step where it is alone. The high-noise one cannot finish a clip, so it is
+/// alone only where the index says so.
+std::vector<std::string> experts_of(const ModelFiles& files) {
+  const Config index = files.index();
+  if (!files.has("transformer") && files.has("transformer_2")) return {"transformer_2"};
+  if (index.number("boundary_ratio", 0) == 0) return {"transformer"};
+  require_input(files.has("transformer_2"),
+                "{} has a boundary_ratio, but its transformer_2 is missing. Give --transformer_2 FILE, or "
+                "--transformer_2 none to take every step with the first",
+                index.origin());
+  return {"transformer", "transformer_2"};
+}
+
 class Wan final : public Model, public Trainable {
  public:
   explicit Wan(const ModelFiles& files)
@@ -21,14 +35,16 @@ class Wan final : public Model, public Trainable {
         t5_{files.tokenizer("tokenizer"), t5::EncoderConfig::read(files.config("text_encoder")),
             &open(files, "text_encoder")},
         vae_(VaeConfig::read(files.config("vae"))),
-        stored_config_(files.config("transformer")) {
+        experts_(experts_of(files)),
+        stored_config_(files.config(experts_[0])) {
     const Config index = files.index();
     takes_first_frame_ = index.flag("expand_timesteps", false);
     is_distilled_ = index.text("_class_name", "") == "WanDMDPipeline";
-    if (index.has("boundary_ratio")) {
+    is_mixture_ = index.has("boundary_ratio") || experts_[0] == "transformer_2";
+    if (experts_.size() == 2) {
       boundary_ = index.positive("boundary_ratio", 1) * static_cast<double>(Model::sampler().train_timesteps);
     }
-    for (const std::string& part : Wan::experts()) {
+    for (const std::string& part : experts_) {
       open(files, part);
       add_transformer(files.config(part));
     }
@@ -36,8 +52,7 @@ class Wan final : public Model, public Trainable {
     if (const int64_t width = transformers_[0].image_dim; width > 0) {
       WeightSource& weights = open(files, "image_encoder");
       clip_.emplace(files.config("image_processor"), files.config("image_encoder"), weights);
-      files.config("transformer")
-          .require_equal("image_dim", width, clip_->width(), "the hidden_size of the image_encoder");
+      stored_config_.require_equal("image_dim", width, clip_->width(), "the hidden_size of the image_encoder");
     }
   }
 
@@ -79,15 +94,13 @@ class Wan final : public Model, public Trainable {
     return {.tokens = tokens, .latents = concatenate(std::array{known, latents}, 1)};
   }
 
-  std::vector<std::string> experts() const override {
-    return boundary_ ? std::vector<std::string>{"transformer", "transformer_2"} : Model::experts();
-  }
+  std::vector<std::string> experts() const override { return experts_; }
   size_t expert_at(float timestep) const override { return boundary_ && timestep < *boundary_ ? 1 : 0; }
 
   // As its authors fitted them to the real Wan2.1 checkpoints. Image-to-video has that of 480P.
   TeaCacheFit teacache() const override {
     const TransformerConfig& c = transformers_[0];
-    if (boundary_) return {};
+    if (is_mixture_) return {};
     if (c.width() == 1536) return {{2396.76752, -1311.10545, 201.331979, -8.29855975, 0.137887774}, 0.08};
     if (c.width() != 5120) return {};
     if (c.image_dim > 0) return {{-302.33167, 223.948934, -52.546397, 5.8734844, -0.201973289}, 0.2};
@@ -142,10 +155,11 @@ class Wan final : public Model, public Trainable {
     Settings settings;
     const bool from_image = image_use() == ImageUse::needed;
     if (takes_first_frame_) settings = {.height = 704, .width = 1280, .num_frames = 121, .fps = 24};
-    if (from_image || boundary_) settings.num_inference_steps = 40;
-    if (boundary_) {
-      settings.guidance_scale = from_image ? 3.5 : 4;
-      settings.guidance_scale_2 = from_image ? 3.5 : 3;
+    if (from_image || is_mixture_) settings.num_inference_steps = 40;
+    if (is_mixture_) {
+      const double low_noise = from_image ? 3.5 : 3;
+      settings.guidance_scale = from_image || experts_[0] == "transformer_2" ? low_noise : 4;
+      if (boundary_) settings.guidance_scale_2 = low_noise;
     }
     if (is_distilled_) {
       settings.timesteps = {1000, 757, 522};
@@ -158,10 +172,12 @@ class Wan final : public Model, public Trainable {
 
   t5::TextEncoder t5_;
   VaeConfig vae_;
+  std::vector<std::string> experts_;
   Config stored_config_;  // of the first transformer
   std::vector<TransformerConfig> transformers_;
   std::optional<clip::ImageEncoder> clip_;
   std::optional<double> boundary_;  // the timestep below which the second transformer takes over
+  bool is_mixture_ = false;         // Wan2.2 A14B, even with one of its experts
   bool takes_first_frame_ = false;
   bool is_distilled_ = false;
 };

@@ -1,0 +1,75 @@
+#include "upslope/io/layouts/leftovers.h"
+
+#include <algorithm>
+
+#include "upslope/core/error.h"
+
+namespace upslope {
+namespace {
+
+std::string_view leaf_of(std::string_view name) { return name.substr(name.rfind('.') + 1); }
+std::string root_of(const std::string& name) { return name.substr(0, name.find('.')); }
+
+bool is_layer_parameter(std::string_view name) { return leaf_of(name) == "weight" || leaf_of(name) == "bias"; }
+
+/// Dots and underscores part a name's words.
+bool has_word(std::string name, std::initializer_list<const char*> words) {
+  std::ranges::replace(name, '_', '.');
+  name = '.' + name + '.';
+  return std::ranges::any_of(
+      words, [&](const char* word) { return name.find(fmt::format(".{}.", word)) != std::string::npos; });
+}
+
+bool is_training_state(const std::string& name) { return has_word(name, {"ema", "optimizer", "optim", "exp.avg"}); }
+
+/// PEFT renames the layers that it has yet to merge into, so a model saved in that state still lacks its weights.
+bool is_of_an_adapter(const std::string& name, const StoredTensor& tensor) {
+  return has_word(name, {"lora", "lokr", "hada", "dora"}) || has_word(std::string(leaf_of(name)), {"diff"}) ||
+         (leaf_of(name) == "alpha" && tensor.shape.count() == 1);
+}
+
+/// Counters, masks and indices: no quantised format keeps its values in these types, but some keep a weight_zero_point.
+bool is_whole_numbers(const std::string& name, const StoredTensor& tensor) {
+  return (tensor.dtype == "I64" || tensor.dtype == "BOOL") && !leaf_of(name).starts_with("weight") &&
+         !is_layer_parameter(name);
+}
+
+bool is_rotary_table(const std::string& name) {
+  return !is_layer_parameter(name) && has_word(name, {"freq", "freqs", "rope", "rotary"});
+}
+
+}  // namespace
+
+Names drop_leftovers(StoredTensors& tensors) {
+  Names modules;  // at the top, with a layer somewhere inside
+  for (const auto& entry : tensors) {
+    if (is_layer_parameter(entry.first)) modules.insert(root_of(entry.first));
+  }
+  Names doubtful;
+  std::erase_if(tensors, [&](const auto& entry) {
+    const std::string& name = entry.first;
+    const StoredTensor& tensor = entry.second;
+    if (is_whole_numbers(name, tensor) || is_rotary_table(name)) return true;
+    // A number or a list that belongs to no module is a note, such as a step or a schedule. Learned tokens and
+    // positions have more axes.
+    const bool is_note = tensor.shape.rank() <= 1 && !modules.contains(root_of(name));
+    if (!is_note && !is_training_state(name) && !is_of_an_adapter(name, tensor)) return false;
+    if (tensor.shape.count() > 1 && tensor.dtype != "U8") doubtful.insert(tensor.name);
+    return true;
+  });
+  return doubtful;
+}
+
+void require_dense_attention(const Names& names, const std::string& origin) {
+  const auto gate =
+      std::ranges::find_if(names, [](const std::string& name) { return has_word(name, {"to.gate.compress"}); });
+  if (gate == names.end()) return;
+  throw InputError(
+      "{} holds {}, a trained gate of FastVideo's sparse attention (VSA), which Upslope does not have. Without its "
+      "gates "
+      "the model gives another result. Use one for dense attention, such as "
+      "FastVideo/FastWan2.2-TI2V-5B-FullAttn-Diffusers",
+      origin, quote(*gate));
+}
+
+}  // namespace upslope

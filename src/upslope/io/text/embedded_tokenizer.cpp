@@ -1,0 +1,90 @@
+#include "upslope/io/text/embedded_tokenizer.h"
+
+#include "upslope/core/error.h"
+#include "upslope/io/formats/byte_reader.h"
+#include "upslope/io/formats/tensor_file.h"
+#include "upslope/io/text/sentencepiece_model.h"
+
+namespace upslope {
+namespace {
+
+std::optional<std::string_view> spiece_tensor(const TensorFile& file) {
+  for (const auto& [name, tensor] : file.tensors) {
+    if (name.ends_with("spiece_model") && tensor.dtype == "U8" && tensor.strides.rank() == 0) {
+      return std::string_view(reinterpret_cast<const char*>(tensor.data), static_cast<size_t>(tensor.shape.count()));
+    }
+  }
+  return {};
+}
+
+bool lists_pieces(const TensorFile& file) {
+  return file.metadata.contains("tokenizer.ggml.tokens") && file.metadata.contains("tokenizer.ggml.scores");
+}
+
+ByteReader gguf_value(const TensorFile& file, const std::string& key) {
+  const auto found = file.metadata.find("tokenizer.ggml." + key);
+  require<Error>(found != file.metadata.end(), "it has no tokenizer.ggml.{}", key);
+  return ByteReader(found->second);
+}
+
+/// Past the type and the number of its values.
+ByteReader gguf_array(const TensorFile& file, const std::string& key) {
+  ByteReader in = gguf_value(file, key);
+  in.bytes(sizeof(uint32_t) + sizeof(uint64_t));
+  return in;
+}
+
+SentencePieceModel listed_pieces(const TensorFile& file) {
+  constexpr int32_t unknown = 2;
+  constexpr int32_t control = 3;
+  constexpr int32_t unused = 5;
+  constexpr int32_t byte = 6;
+  constexpr int32_t most_pieces = 1'000'000;
+  ByteReader texts = gguf_array(file, "tokens");
+  ByteReader scores = gguf_array(file, "scores");
+  ByteReader types = gguf_array(file, "token_type");
+  SentencePieceModel model;
+  size_t used = 0;
+  for (int32_t id = 0; !texts.rest().empty(); ++id) {
+    require<Error>(id < most_pieces, "it has over {} pieces", most_pieces);
+    model.pieces.emplace_back(texts.counted<uint64_t>(), scores.number<float>());
+    const auto type = types.number<int32_t>();
+    if (type == unknown) model.unknown = id;
+    if (type == unknown || type == control) model.controls.push_back(id);
+    if (type != unused) used = model.pieces.size();
+    model.has_bytes = model.has_bytes || type == byte;
+  }
+  model.pieces.resize(used);  // the rest only fill the list up to the embedding's rows
+  model.end_of_text = gguf_value(file, "eos_token_id").number<int32_t>();
+  if (file.metadata.contains("tokenizer.ggml.precompiled_charsmap")) {
+    const std::string_view rules = gguf_array(file, "precompiled_charsmap").rest();
+    if (!rules.empty()) model.rules.emplace(rules);
+  }
+  return model;
+}
+
+}  // namespace
+
+bool has_embedded_tokenizer(const std::filesystem::path& weights) {
+  std::error_code unreadable;
+  if (!std::filesystem::is_regular_file(weights, unreadable) || weights.extension() == ".json") return false;
+  const TensorFile file = read_tensor_file(weights);
+  return spiece_tensor(file) || lists_pieces(file);
+}
+
+Tokenizer::Vocabulary read_embedded_tokenizer(const std::filesystem::path& weights) {
+  const TensorFile file = read_tensor_file(weights);
+  const std::optional<std::string_view> bytes = spiece_tensor(file);
+  require_input(bytes || lists_pieces(file),
+                "{} holds no tokenizer. Name a tokenizer's folder, or its .json or .model file", weights.string());
+  try {
+    return (bytes ? SentencePieceModel::parse(*bytes, "the tokenizer in " + weights.string()) : listed_pieces(file))
+        .vocabulary();
+  } catch (const InputError&) {
+    throw;
+  } catch (const Error& error) {
+    throw InputError("the tokenizer in {} is damaged: {}. Download it again", weights.string(), error.what());
+  }
+}
+
+}  // namespace upslope

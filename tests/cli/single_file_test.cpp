@@ -1,0 +1,217 @@
+#include "upslope/io/layouts/single_file.h"
+
+#include "cli/program.h"
+#include "support/layouts.h"
+#include "upslope/io/json.h"
+
+namespace upslope::test {
+namespace {
+
+class OneFile : public Program {
+ protected:
+  /// With no network, and caches of its own.
+  Subprocess::Outcome generate(const fs::path& model, const Words& flags) const {
+    return run(
+        Words{"generate", "--model", model, "--device", "cpu", "--prompt", "a red ball!", "--width", "48", "--height",
+              "32", "--num_inference_steps", "3", "--max_sequence_length", "16", "--output", "made.safetensors"} +
+            flags,
+        {"HF_HUB_OFFLINE=1", "HF_HUB_CACHE=" + (here_ / "cache").string(),
+         "MODELSCOPE_CACHE=" + (here_ / "other").string()});
+  }
+
+  Exact made(const fs::path& model, const Words& flags) const {
+    fs::remove(here_ / "made.safetensors");
+    const auto outcome = generate(model, flags);
+    EXPECT_EQ(outcome.status, 0) << outcome.errors;
+    return tensor_in("made.safetensors", "video");
+  }
+
+  testing::AssertionResult refused(const fs::path& model, const Words& flags, const Words& message) const {
+    const auto outcome = generate(model, flags);
+    if (outcome.status != 2) return testing::AssertionFailure() << "exit " << outcome.status << ": " << outcome.errors;
+    return contains_all(outcome.errors, message);
+  }
+
+  std::string file(const Arrays& arrays) { return write_safetensors(here_ / std::to_string(++files_), arrays); }
+
+  /// Flags that name these parts and tokenizers in a tiny model's folder.
+  static Words from(const std::string& model, const Words& parts) {
+    Words flags;
+    for (const std::string& part : parts) flags = flags + Words{"--" + part, model_folder(model) / part};
+    return flags;
+  }
+
+  /// It has its config beside it, for the tiny models' heads are not the published ones.
+  static fs::path transformer_of(const std::string& model) {
+    const fs::path single = model_folder(model) / "transformer/diffusion_pytorch_model.safetensors";
+    return fs::exists(single) ? single : fs::path(single.string() + ".index.json");
+  }
+
+  fs::path copy_of(const std::string& model, const std::string& name) const {
+    fs::create_directories((here_ / name).parent_path());
+    fs::copy(model_folder(model), here_ / name, fs::copy_options::recursive);
+    return here_ / name;
+  }
+
+  /// Puts a tiny model in Hugging Face's cache as `repository`, which is ORG--NAME.
+  fs::path cache(const std::string& model, const std::string& repository) const {
+    const std::string commit(40, 'a');
+    const std::string root = "cache/models--" + repository;
+    fs::create_directories(here_ / root / "refs");
+    write_file(here_ / root / "refs/main", commit);
+    return copy_of(model, root + "/snapshots/" + commit);
+  }
+
+  const Words clip_{"--num_frames", "5"};
+  int files_ = 0;
+};
+
+TEST_F(OneFile, EachVariantRunsFromFlagsWithItsPublishedSchedule) {
+  struct Case {
+    std::string model;
+    Words parts;
+    Words flags;
+    Words schedule;  // where the tiny folder's is not the published one
+  };
+  const Words image = clip_ + Words{"--image", data("photo.png")};
+  const Words two_encoders{"text_encoder_2", "tokenizer_2"};
+  for (const Case& each : std::vector<Case>{{"wan-odd", {}, clip_, {}},
+                                            {"wan-i2v-odd", {"image_encoder"}, image, {}},
+                                            {"wan-ti2v-odd", {}, image, {"--flow_shift", "5"}},
+                                            {"wan-a14b-odd", {"transformer_2"}, clip_, {"--flow_shift", "12"}},
+                                            {"flux-odd", two_encoders, {}, {}},
+                                            {"flux-schnell-odd", two_encoders, {}, {}},
+                                            {"sd3-odd", {"text_encoder_2", "text_encoder_3", "tokenizer_3"}, {}, {}}}) {
+    const Words parts = from(each.model, each.parts + Words{"vae", "text_encoder", "tokenizer"});
+    EXPECT_EQ(made(transformer_of(each.model), parts + each.flags),
+              made(model_folder(each.model), each.flags + each.schedule))
+        << each.model;
+  }
+}
+
+TEST_F(OneFile, TheBundledModelIsKnownByItsSizes) {
+  const std::string gguf =
+      write_gguf(here_ / "wan.gguf", in_layout("wan_transformer", arrays_of("wan-shapes", "transformer")));
+  EXPECT_LE(relative_error(made(gguf, clip_), made(model_folder("wan-shapes"), clip_)), 1e-5);
+}
+
+TEST_F(OneFile, OnlyWhatAFileOfSeveralPartsLacksComesFromTheHub) {
+  const std::string model = "flux-odd";
+  Arrays all = prefixed("model.diffusion_model.", in_layout("flux", arrays_of(model, "transformer")));
+  all.merge(prefixed("vae.", in_layout("image_vae", arrays_of(model, "vae"))));
+  all.merge(prefixed("text_encoders.clip_l.transformer.", arrays_of(model, "text_encoder")));
+  const std::string path = file(all);
+  EXPECT_TRUE(refused(path, {},
+                      {"FLUX.1-dev", "--text_encoder_2 FILE --tokenizer FILE --tokenizer_2 FILE,", "HF_HUB_OFFLINE"}));
+
+  const fs::path cached = cache(model, "black-forest-labs--FLUX.1-dev");
+  for (const char* name :
+       {"transformer/diffusion_pytorch_model", "vae/diffusion_pytorch_model", "text_encoder/model"}) {
+    EXPECT_TRUE(fs::remove(cached / (std::string(name) + ".safetensors")));
+  }
+  EXPECT_LE(relative_error(made(path, {}), made(model_folder(model), {})), 1e-5);
+
+  const auto files =
+      open_model_files({.folder = path, .tokenizers = {{"tokenizer", cached / "tokenizer"}}, .published = cached});
+  EXPECT_EQ(files->sources().size(), 2);
+  EXPECT_EQ(
+      files->files(),
+      (std::vector<fs::path>{path, cached / "text_encoder_2/config.json", cached / "text_encoder_2/model.safetensors",
+                             cached / "tokenizer_2/tokenizer.json", cached / "tokenizer_2/tokenizer_config.json"}));
+}
+
+TEST_F(OneFile, EachSd3NamesItsOwnRepository) {
+  for (const auto& [model, repository] : {std::pair{"sd3-odd", "stabilityai/stable-diffusion-3-medium-diffusers"},
+                                          {"sd35-odd", "stabilityai/stable-diffusion-3.5-medium"}}) {
+    const SingleFile single(
+        {.folder = file(in_layout("sd3", arrays_of(model, "transformer"))), .parts = {{"text_encoder_3", ""}}});
+    EXPECT_EQ(single.variant.repository, repository);
+    EXPECT_EQ(single.missing,
+              (std::set<std::string>{"text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2", "vae"}));
+  }
+}
+
+TEST_F(OneFile, WhatCannotRunIsNamedBeforeAnythingIsFetched) {
+  EXPECT_TRUE(refused(file(arrays_of("flux-odd", "vae")), {}, {"an image VAE", "no transformer"}));
+  EXPECT_TRUE(refused(data("loras/musubi.safetensors"), {}, {"a LoRA", "--lora"}));
+  EXPECT_TRUE(refused("models/absent.gguf", {}, {"is no file"}));
+  EXPECT_TRUE(refused(transformer_of("flux-odd"), from("wan-odd", {"vae"}), {"a Wan VAE", "--vae"}));
+
+  Arrays fill = arrays_of("flux-odd", "transformer");
+  fill["x_embedder.weight"] = {{30, 384}, std::vector<float>(size_t{30} * 384)};
+  EXPECT_TRUE(refused(file(fill), {}, {"384 channels", "inpainting"}));
+  Arrays sparse = arrays_of("wan-odd", "transformer");
+  sparse["blocks.0.to_gate_compress.bias"] = sparse.at("patch_embedding.bias");
+  EXPECT_TRUE(refused(file(sparse), {}, {"to_gate_compress", "sparse attention"}));
+}
+
+TEST_F(OneFile, ATokenizerMustBeItsEncoders) {
+  const fs::path flux = model_folder("flux-odd");
+  EXPECT_TRUE(refused(flux, {"--tokenizer", flux / "tokenizer_2"}, {"a T5 tokenizer", "is a CLIP", "--tokenizer"}));
+  EXPECT_TRUE(refused(flux, {"--tokenizer_3", flux / "tokenizer_2"}, {"--tokenizer_3 cannot be used"}));
+  EXPECT_TRUE(refused(flux, {"--tokenizer_2", transformer_of("flux-odd")}, {"holds no tokenizer"}));
+}
+
+TEST_F(OneFile, AFilesVariantWinsOverTheFolders) {
+  for (const auto& [model, other] : {std::pair{"flux-odd", "flux-schnell-odd"}, {"flux-schnell-odd", "flux-odd"}}) {
+    const Words flags = from(model, {"transformer", "vae", "text_encoder", "text_encoder_2"});
+    EXPECT_EQ(made(model_folder(other), flags), made(model_folder(model), {})) << model;
+  }
+  const auto shift = [](const std::string& folder, const std::string& model, const Words& parts) {
+    ModelRequest request{model_folder(folder)};
+    for (const std::string& part : parts) request.parts[part] = model_folder(model) / part;
+    return open_model_files(request)->config("scheduler").number("flow_shift", 0);
+  };
+  EXPECT_EQ(shift("wan-odd", "wan-a14b-odd", {"transformer", "transformer_2"}), 12);
+  EXPECT_EQ(shift("wan-i2v-odd", "wan-ti2v-odd", {"transformer", "vae"}), 5);
+  EXPECT_EQ(shift("wan-a14b-odd", "wan-a14b-odd", {"transformer", "transformer_2"}), 3);
+}
+
+TEST_F(OneFile, EitherOfWansExpertsRunsAlone) {
+  const fs::path folder = copy_of("wan-a14b-odd", "model");
+  const auto set = [&](const char* key, const Json& value) {
+    Json index = read_json_object(folder / "model_index.json");
+    index[key] = value;
+    write_file(folder / "model_index.json", index.dump());
+  };
+  const Json absent = Json::array({nullptr, nullptr});
+  const Words second = clip_ + Words{"--guidance_scale_2", "6"};
+  set("boundary_ratio", 1.0);
+  const Exact low = made(folder, clip_);
+  const Exact guided = made(folder, second);
+  EXPECT_EQ(made(model_folder("wan-a14b-odd"), clip_ + Words{"--transformer", "none"}), low);
+  set("boundary_ratio", 0.001);
+  const Exact high = made(folder, clip_);
+
+  const Json present = read_json_object(folder / "model_index.json")["transformer_2"];
+  set("transformer_2", absent);
+  EXPECT_TRUE(refused(folder, clip_, {"--transformer_2 none"}));
+  set("boundary_ratio", 0);
+  EXPECT_EQ(made(folder, clip_), high);
+
+  set("transformer_2", present);
+  set("transformer", absent);
+  set("boundary_ratio", 1.0);
+  fs::remove_all(folder / "transformer");
+  EXPECT_EQ(made(folder, clip_), low);
+  EXPECT_EQ(made(folder, second), guided);
+
+  write_wan_folder(here_ / "own", "wan-a14b-odd");
+  fs::remove_all(here_ / "own/high_noise_model");
+  EXPECT_LE(relative_error(made(here_ / "own", clip_ + Words{"--flow_shift", "3"}), low), 1e-5);
+}
+
+// Attention is causal, so positions past a prompt's end change nothing.
+TEST_F(OneFile, LongClipGivesWhatItsFirstPositionsDo) {
+  for (const std::string model : {"sd3-odd", "flux-odd"}) {
+    Arrays clip = arrays_of(model, "text_encoder");
+    const Exact exact = made(model_folder(model), {"--text_encoder", file(clip)});
+    Array& positions = clip.at("text_model.embeddings.position_embedding.weight");
+    positions.shape = {248, positions.shape[1]};
+    positions.values.resize(static_cast<size_t>(positions.shape.count()), 0.5);
+    EXPECT_LE(relative_error(made(model_folder(model), {"--text_encoder", file(clip)}), exact), 1e-5) << model;
+  }
+}
+
+}  // namespace
+}  // namespace upslope::test
