@@ -1,19 +1,70 @@
 #include "upslope/train/data/preprocess.h"
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
 #include "model_flags.h"
 #include "report.h"
 #include "training_flags.h"
 #include "upslope/models/trainable.h"
+#include "upslope/train/data/folders.h"
 
 namespace upslope::cli {
 namespace {
+
+namespace fs = std::filesystem;
+
+/// Those that the encoders may be read from.
+std::vector<fs::path> encoder_files(const ModelRequest& request) {
+  std::vector<fs::path> places{request.folder};
+  for (const auto& [part, path] : request.parts) {
+    if (part != "transformer") places.push_back(path);
+  }
+  std::vector<fs::path> files;
+  for (const fs::path& place : places) {
+    if (std::error_code missing; !fs::is_directory(place, missing)) {
+      files.push_back(place);
+      continue;
+    }
+    for (const std::string& file : train::list_folder(place).files) {
+      if (!file.starts_with("transformer/")) files.push_back(place / file);
+    }
+  }
+  return files;
+}
+
+/// A line for each kind of change, with its count and its first files.
+void describe_changes(const train::Accounts& accounts, Console& console) {
+  constexpr size_t most_named = 3;
+  std::map<std::string, std::vector<std::string>> by_kind;
+  for (const auto& [file, account] : accounts) {
+    for (const auto& [kind, detail] : account.changes) by_kind[kind].push_back(fmt::format("{} ({})", file, detail));
+  }
+  for (const auto& [kind, files] : by_kind) {
+    const std::span named = std::span(files).first(std::min(files.size(), most_named));
+    console.say(fmt::format("{} {}: {}{}", files.size(), kind, fmt::join(named, ", "),
+                            files.size() > most_named ? ", ..." : ""));
+  }
+}
+
+Json accounts_json(const train::Accounts& accounts) {
+  Json all = Json::array();
+  for (const auto& [file, account] : accounts) {
+    Json& entry = all.emplace_back(Json{{"file", file}, {"status", account.changes.empty() ? "used" : "changed"}});
+    for (const auto& [kind, detail] : account.changes) entry["changes"].push_back({{"kind", kind}, {"detail", detail}});
+    if (!account.why_skipped.empty()) entry.update({{"status", "skipped"}, {"reason", account.why_skipped}});
+  }
+  return all;
+}
 
 void run_preprocess(const Arguments& arguments) {
   const Stopwatch clock;
   Console console;
   const std::string data = needed_folder(arguments, "data");
   const std::string folder = needed_folder(arguments, "output_dir");
-  const auto model = read_model(arguments, console);
+  const ModelRequest request = find_model_files(arguments, console);
+  const auto model = open_requested_model(request, console);
   Trainable::of(*model);
   Settings settings = model->defaults();
   settings.prompt = {""};
@@ -28,9 +79,19 @@ void run_preprocess(const Arguments& arguments) {
     console.tally("encode", static_cast<double>(done) / static_cast<double>(total),
                   fmt::format("{}/{} clips", done, total));
   };
-  const train::Preprocessed made = train::preprocess(*model, placement, {data, folder, settings, on_clip}, console);
-  console.say(fmt::format("Wrote {} in {}: {} clips, and {} skipped", made.file.string(),
-                          duration_text(clock.seconds()), made.clips, made.skipped.size()));
+  const train::Preprocessed made =
+      train::preprocess(*model, placement,
+                        {data, folder, settings, encoder_files(request), arguments.has("overwrite"), on_clip}, console);
+  describe_changes(made.accounts, console);
+  std::vector<std::string> skipped;
+  for (const auto& [file, account] : made.accounts) {
+    if (!account.why_skipped.empty()) skipped.push_back(file);
+  }
+  console.say(fmt::format("{}: {} clips, and {} skipped",
+                          made.is_new
+                              ? fmt::format("Wrote {} in {}", made.file.string(), duration_text(clock.seconds()))
+                              : made.file.string() + " is up to date",
+                          made.clips, skipped.size()));
   if (!arguments.has("json")) return;
   const Json json{{"model", model->name()},
                   {"device", placement.device->name()},
@@ -41,7 +102,9 @@ void run_preprocess(const Arguments& arguments) {
                   {"fps", settings.fps},
                   {"files", {made.file.string()}},
                   {"clips", made.clips},
-                  {"skipped", made.skipped},
+                  {"encoded", made.encoded},
+                  {"skipped", skipped},
+                  {"inputs", accounts_json(made.accounts)},
                   {"seconds", {{"total", clock.seconds()}}}};
   print_report(json);
 }
@@ -53,8 +116,9 @@ Command preprocess_command() {
           .help = "Encode a folder of captioned clips or stills, for `upslope train`",
           .flags = without_flags(
               with_model_flags(with_shared_flags({
-                  {"data", "DIR", "Clips, each with a .txt of its name, or all in metadata.csv or metadata.jsonl"},
-                  {"output_dir", "DIR", "Where clips.parquet goes"},
+                  {"data", "DIR", "Clips, each with a .txt or .caption of its name, or a row in a metadata.csv"},
+                  {"output_dir", "DIR", "Where clips.parquet goes. The same command goes on where it was stopped"},
+                  {"overwrite", "", "Replace another dataset that is there", Flag::Takes::nothing},
                   {"model", "DIR|ORG/NAME", "A Wan text-to-video model; by default, a small demo model"},
                   {"fps", "N", "The rate that clips are resampled to; the model's by default"},
               })),

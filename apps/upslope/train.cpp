@@ -2,6 +2,8 @@
 #include <cmath>
 #include <csignal>
 #include <numeric>
+#include <random>
+#include <set>
 
 #include "degree_flags.h"
 #include "model_flags.h"
@@ -11,8 +13,9 @@
 #include "upslope/core/interrupt.h"
 #include "upslope/parallel/host_values.h"
 #include "upslope/pipelines/job.h"
-#include "upslope/train/data/preprocess.h"
+#include "upslope/train/data/folders.h"
 #include "upslope/train/run.h"
+#include "upslope/train/saved_run.h"
 
 namespace upslope::cli {
 namespace {
@@ -21,13 +24,14 @@ std::atomic<int> deferred_signal{0};
 
 bool was_told_to_stop() { return deferred_signal != 0; }
 
-/// From here on a run ends between steps, with a checkpoint. A second Ctrl-C still ends it at once. A second SIGTERM
-/// does not, since a rank may get one from a scheduler and another from its launcher.
+/// From here on a run ends between steps, with a checkpoint. A second Ctrl-C still ends it at once. A second SIGTERM or
+/// SIGHUP does not, since a rank may get one from a scheduler or a terminal and another from its launcher or shell.
 void defer_stop_signals() {
   struct sigaction action = {};
   action.sa_handler = [](int signal) { deferred_signal = signal; };
   action.sa_flags = SA_RESTART;
   sigaction(SIGTERM, &action, nullptr);
+  if (std::signal(SIGHUP, SIG_IGN) != SIG_IGN) sigaction(SIGHUP, &action, nullptr);  // nohup has it ignored
   action.sa_flags = static_cast<int>(SA_RESTART | SA_RESETHAND);
   sigaction(SIGINT, &action, nullptr);
 }
@@ -50,11 +54,75 @@ Degrees training_degrees(const Arguments& arguments, const train::Recipe& recipe
   return {.ulysses = ranks / data, .data = data};
 }
 
+/// A run keeps the seed that it began with, and all its ranks take the first one's.
+uint64_t random_seed(const std::optional<train::SavedRun>& saved) {
+  const uint64_t own = saved ? saved->recipe.at("seed").get<uint64_t>() : std::random_device()();
+  return job_hosts() == nullptr ? own : job_hosts()->gather(own)[0];
+}
+
+/// The model and the recipe, as the flags and any checkpoint settle them.
+struct Training {
+  Training(const Arguments& arguments, const std::filesystem::path& folder, Console& console)
+      : request(find_model_files(arguments, console)), model(open_requested_model(request, console)) {
+    Trainable::of(*model);
+    recipe = read_recipe(arguments, model->sampler().shift);
+    const auto saved = train::SavedRun::read(train::Run::checkpoint_in(folder));
+    if (arguments.text("seed", "") == "random") recipe.seed = random_seed(saved);
+    if (request.loras.empty()) return;
+    if (saved && saved->merges_lora()) {
+      if (recipe.lora_rank > 0)
+        console.warn("this run began with --lora in its base weights. Its result works only beside that LoRA");
+      return;
+    }
+    for (const ModelRequest::Lora& lora : request.loras) train::require_transformer_alone(lora.file);
+    if (recipe.lora_rank == 0) return;
+    adopt_lora(arguments, request.loras, recipe);
+    ModelRequest bare = request;
+    bare.loras.clear();
+    Listener has_heard_it_all;
+    adapted = std::exchange(model, open_requested_model(bare, has_heard_it_all));
+    continued = {request.loras[0].file, &adapted->weights(adapted->experts()[0])};
+  }
+
+  std::vector<train::RunInput> inputs() const {
+    std::vector<train::RunInput> all{{"model", request.folder}};
+    if (!request.parts.contains("transformer")) all.push_back({"model", request.folder / "transformer"});
+    for (const auto& [part, path] : request.parts) all.push_back({part, path});
+    for (const ModelRequest::Lora& lora : request.loras) all.push_back({"lora", lora.file});
+    return all;
+  }
+
+  ModelRequest request;
+  std::shared_ptr<const Model> model;
+  train::Recipe recipe;
+  std::shared_ptr<const Model> adapted;  // with the LoRA that is continued, which `model` is without
+  std::optional<train::ContinuedLora> continued;
+};
+
+/// step-100, or step-100.2 and so on where the folder has samples of that name.
+std::string sample_stem(const std::filesystem::path& folder, int64_t step, Communicator& world, Device& device) {
+  const auto stem_of = [&](int count) {
+    return fmt::format("step-{}{}", step, count > 1 ? fmt::format(".{}", count) : "");
+  };
+  std::set<std::string> taken;
+  std::error_code missing;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, missing)) {
+    const std::string stem = entry.path().stem();
+    taken.insert(stem.substr(0, stem.find('_')));  // the prompt's number follows
+  }
+  int count = 1;
+  while (taken.contains(stem_of(count))) ++count;
+  return stem_of(static_cast<int>(from_each(count, world, device)[0]));
+}
+
 /// Makes what `upslope generate` would of the saved result, at the size of the largest clip.
 class Validation {
  public:
   Validation(const Arguments& arguments, const train::Trainer& trainer, Console& console)
-      : arguments_(&arguments), settings_(trainer.model().defaults()), has_lora_(trainer.recipe().lora_rank > 0) {
+      : arguments_(&arguments),
+        settings_(trainer.model().defaults()),
+        has_lora_(trainer.recipe().lora_rank > 0),
+        continues_lora_(trainer.continues_lora()) {
     settings_.prompt = arguments.list("validation_prompt");
     if (settings_.prompt.empty()) return;
     const Shape shape =
@@ -72,15 +140,14 @@ class Validation {
     for (const Flag& flag : with_model_flags({{"model", "", ""}})) {
       if (arguments_->has(flag.name)) flags[flag.name] = arguments_->list(flag.name);
     }
+    if (step > 0 && (continues_lora_ || !has_lora_)) flags.erase("lora");  // those are in the result
     if (step > 0 && has_lora_) flags["lora"].push_back(result);
-    if (step > 0 && !has_lora_) {
-      flags["transformer"] = {result};
-      flags.erase("lora");  // those are in it
-    }
+    if (step > 0 && !has_lora_) flags["transformer"] = {result};
     const std::filesystem::path folder = result.parent_path() / "samples";
     if (mesh.world().rank() == 0) train::make_output_folder(folder);
+    const std::string stem = sample_stem(folder, step, mesh.world(), *ranks.placement.device);
     const Job::Plan plan{.settings = settings_,
-                         .output = folder / fmt::format("step-{}.{}", step, settings_.num_frames == 1 ? "png" : "mp4"),
+                         .output = folder / (stem + (settings_.num_frames == 1 ? ".png" : ".mp4")),
                          .ranks_on_device = ranks.on_this_device};
     Listener silent;
     const Job::Report report = Job(read_model(Arguments(flags), console), ranks.placement, plan, mesh).run(silent);
@@ -92,17 +159,19 @@ class Validation {
   const Arguments* arguments_;
   Settings settings_;
   bool has_lora_;
+  bool continues_lora_;
 };
 
 void describe_training(train::Trainer& trainer, Placement placement, const Degrees& degrees, Console& console) {
   const train::Recipe& recipe = trainer.recipe();
   int64_t values = 0;
   for (const train::LearnedWeight& weight : trainer.optimiser().weights()) values += weight.values.count();
-  console.say(fmt::format("{} on {} in {}: {} ({} values); {} clips, {} in a step, {} steps at a rate of {}",
+  console.say(fmt::format("{} on {} in {}: {} ({} values); {} clips, {} in a step, {} steps at a rate of {}; seed {}",
                           trainer.model().name(), placement.device->name(), placement.dtype,
                           recipe.lora_rank > 0 ? fmt::format("a LoRA of rank {}", recipe.lora_rank) : "all weights",
                           values, trainer.clips().shapes().size(), recipe.clips_in_a_step(), recipe.max_train_steps,
-                          recipe.learning_rate));
+                          recipe.learning_rate, recipe.seed));
+  if (recipe.learning_rate == 0) console.warn("--learning_rate 0 changes no weight");
   if (degrees.ranks() > 1) console.say(fmt::format("{} ranks: {}", degrees.ranks(), degrees.flags()));
   if (recipe.clips_in_a_step() % degrees.data == 0) return;
   console.warn(fmt::format(
@@ -118,9 +187,10 @@ void run_training(const Arguments& arguments) {
   const int64_t validation_steps = arguments.whole("validation_steps", checkpointing_steps, 1, INT32_MAX);
   require_input(arguments.has("validation_prompt") || !arguments.has("validation_steps"),
                 "--validation_steps has nothing to make. Give --validation_prompt TEXT too");
-  const auto model = read_model(arguments, console);
-  Trainable::of(*model);
-  const train::Recipe recipe = read_recipe(arguments, model->sampler().shift);
+  const Training training(arguments, folder, console);
+  const auto& model = training.model;
+  const train::Recipe& recipe = training.recipe;
+  const auto& continued = training.continued;
   if (const int count = ranks_asked_for(arguments); launched_ranks() == 0 && count > 1) {
     defer_stop_signals();
     start_ranks(count, arguments, was_told_to_stop);
@@ -129,10 +199,14 @@ void run_training(const Arguments& arguments) {
   const Ranks ranks = join_ranks(arguments);
   const Mesh mesh(training_degrees(arguments, recipe, ranks.world->size()), *ranks.world);
 
-  train::Trainer trainer(*model, ranks.placement, recipe, *clips, mesh);
+  train::Trainer trainer(*model, ranks.placement, recipe, *clips, mesh, continued ? &*continued : nullptr);
   const Validation validation(arguments, trainer, console);
   describe_training(trainer, ranks.placement, mesh.degrees(), console);
-  train::Run run(trainer, folder, console);
+  if (continued) console.say("Continuing the LoRA " + continued->file.string());
+  train::Run run(trainer, folder,
+                 {checkpointing_steps, arguments.has("validation_prompt") ? validation_steps : 0,
+                  training.request.loras, training.inputs()},
+                 console);
   const int64_t first = trainer.position().steps;
   std::optional<double> recent_loss;  // one step's says more of its noise level than of the model
   const auto on_step = [&](const train::StepReport& report) {
@@ -143,10 +217,10 @@ void run_training(const Arguments& arguments) {
                   fmt::format("{}/{} steps, loss {:.4f}", report.step, recipe.max_train_steps, *recent_loss));
   };
   defer_stop_signals();
-  console.tally("train", 0, fmt::format("{}/{} steps", first, recipe.max_train_steps));
-  const bool has_ended =
-      run.go({checkpointing_steps, arguments.has("validation_prompt") ? validation_steps : 0, was_told_to_stop, on_step,
-              [&](int64_t step) { validation.run(step, run.result(), ranks, mesh, console); }});
+  if (first < recipe.max_train_steps)
+    console.tally("train", 0, fmt::format("{}/{} steps", first, recipe.max_train_steps));
+  const bool has_ended = run.go(
+      {was_told_to_stop, on_step, [&](int64_t step) { validation.run(step, run.result(), ranks, mesh, console); }});
   if (!has_ended) {
     console.say(fmt::format("Stopped after step {}. The same command goes on from {}", trainer.position().steps,
                             run.checkpoint().string()));
@@ -157,8 +231,10 @@ void run_training(const Arguments& arguments) {
   Device& device = *ranks.placement.device;
   const auto peak =
       static_cast<size_t>(std::ranges::max(from_each(static_cast<double>(device.peak_memory()), *ranks.world, device)));
-  console.say(fmt::format("Wrote {} in {}; peak memory {}", run.result().string(), duration_text(clock.seconds()),
-                          bytes_text(peak)));
+  console.say(first < recipe.max_train_steps
+                  ? fmt::format("Wrote {} in {}; peak memory {}", run.result().string(), duration_text(clock.seconds()),
+                                bytes_text(peak))
+                  : fmt::format("Nothing was left to train: {} has all {} steps", run.result().string(), first));
   if (!arguments.has("json") || ranks.world->rank() > 0) return;
   Json json = recipe;
   json.update({{"model", model->name()},
@@ -171,6 +247,9 @@ void run_training(const Arguments& arguments) {
                {"ulysses_degree", mesh.degrees().ulysses},
                {"files", {run.result().string()}},
                {"steps", trainer.position().steps},
+               {"steps_trained", trainer.position().steps - first},
+               {"lora", arguments.list("lora")},
+               {"digests", {{"model", run.identity().model}, {"data", run.identity().data}}},
                {"peak_memory_bytes", peak},
                {"seconds", {{"total", clock.seconds()}}}});
   print_report(json);
@@ -198,11 +277,14 @@ Command train_command() {
       {"num_devices", "N", "Use this many; or give the degrees below"},
       {"data_parallel_degree", "N", "Groups that take a step's clips in turn"},
       {"ulysses_degree", "N", "Splits each clip's tokens, and in attention the heads"}};
+  std::vector<Flag> flags =
+      without_flags(with_rank_flags(with_model_flags(with_shared_flags(with_recipe_flags(own)))),
+                    {"height", "width", "num_frames", "max_device_memory", "lora_high_noise", "lora_low_noise"});
+  std::ranges::find(flags, "lora", &Flag::name)->help =
+      "A LoRA to continue; with --lora_rank 0, any number to merge first";
   return {.name = "train",
           .help = "Fine-tune Wan on preprocessed clips, as a LoRA or on all weights",
-          .flags = without_flags(
-              with_rank_flags(with_model_flags(with_shared_flags(with_recipe_flags(own)))),
-              {"height", "width", "num_frames", "max_device_memory", "lora_high_noise", "lora_low_noise"}),
+          .flags = std::move(flags),
           .run = train_or_advise};
 }
 

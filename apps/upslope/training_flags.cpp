@@ -4,6 +4,7 @@
 #include <set>
 
 #include "upslope/core/error.h"
+#include "upslope/train/continued_lora.h"
 
 namespace upslope::cli {
 namespace {
@@ -57,7 +58,7 @@ std::vector<Flag> with_recipe_flags(std::vector<Flag> flags) {
                 {"flow_shift", "X", "Higher values draw more high noise; the model's own by default"},
                 {"num_latent_t", "N", "Cuts clips to this many latent frames"},
                 {"recompute", "WHAT", "To save memory: selective, full, none, or auto, the default"},
-                {"seed", "N", "For the order, the noise and the LoRA's start; 42 by default"}});
+                {"seed", "N|random", "For the order, the noise and the LoRA's start; 42 by default"}});
   return flags;
 }
 
@@ -65,7 +66,8 @@ train::Recipe read_recipe(const Arguments& arguments, double flow_shift) {
   constexpr int64_t most_steps = 100'000'000;
   train::Recipe r;
   read_adapters(arguments, r);
-  r.seed = static_cast<uint64_t>(arguments.whole("seed", static_cast<int64_t>(r.seed), 0, INT64_MAX));
+  if (arguments.text("seed", "") != "random")
+    r.seed = static_cast<uint64_t>(arguments.whole("seed", static_cast<int64_t>(r.seed), 0, INT64_MAX));
   r.max_train_steps = arguments.whole("max_train_steps", r.max_train_steps, 1, most_steps);
   r.train_batch_size = arguments.whole("train_batch_size", r.train_batch_size, 1, 65536);
   r.gradient_accumulation_steps =
@@ -81,6 +83,20 @@ train::Recipe read_recipe(const Arguments& arguments, double flow_shift) {
   r.num_latent_t = arguments.whole("num_latent_t", r.num_latent_t, 1, 1 << 15);
   r.recompute = chosen<train::Recompute>(arguments, "recompute", train::recompute_names());
   return r;
+}
+
+void adopt_lora(const Arguments& arguments, std::span<const ModelRequest::Lora> loras, train::Recipe& recipe) {
+  require_input(loras.size() == 1,
+                "--lora {} cannot be continued beside {}: a run has one LoRA. Give one, or --lora_rank 0 to merge them "
+                "and train all weights",
+                loras.back().file.string(), loras[0].file.string());
+  const train::LoraSize size = train::size_of_continuable(loras[0].file);
+  require_input(!arguments.has("lora_rank") || recipe.lora_rank == size.rank,
+                "--lora {} is of rank {}, and cannot be continued at --lora_rank {}. Leave that flag out",
+                loras[0].file.string(), size.rank, recipe.lora_rank);
+  recipe.lora_rank = size.rank;
+  if (!arguments.has("lora_alpha")) recipe.lora_alpha = size.alpha;
+  if (!arguments.has("lora_target_modules")) recipe.lora_target_modules.clear();
 }
 
 std::vector<Flag> without_flags(std::vector<Flag> flags, const std::vector<std::string>& names) {

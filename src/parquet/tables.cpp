@@ -5,6 +5,7 @@
 #include <arrow/io/file.h>
 #include <arrow/scalar.h>
 #include <arrow/table.h>
+#include <arrow/util/key_value_metadata.h>
 #include <parquet/arrow/reader.h>
 #include <parquet/arrow/writer.h>
 
@@ -65,12 +66,12 @@ std::shared_ptr<arrow::Array> array_of(const Cell& cell, const std::shared_ptr<a
 
 class Reader final : public TableReader {
  public:
-  explicit Reader(fs::path path) : path_(std::move(path)) {
+  Reader(const fs::path& path, std::string name) : name_(std::move(name)) {
     try {
       parquet::ReaderProperties properties;
       properties.set_page_checksum_verification(true);
       parquet::arrow::FileReaderBuilder builder;
-      check(builder.OpenFile(path_, false, properties));
+      check(builder.OpenFile(path, false, properties));
       file_ = checked(builder.Build());
       metadata_ = file_->parquet_reader()->metadata();
       for (int i = 0; i < metadata_->num_row_groups(); ++i) {
@@ -82,6 +83,17 @@ class Reader final : public TableReader {
   }
 
   int64_t rows() const override { return starts_.back(); }
+
+  std::vector<std::string> columns() const override {
+    std::vector<std::string> names(static_cast<size_t>(metadata_->num_columns()));
+    for (int i = 0; i < std::ssize(names); ++i) names[i] = metadata_->schema()->GetColumnRoot(i)->name();
+    return names;
+  }
+
+  std::string metadata(const std::string& key) const override {
+    const auto& pairs = metadata_->key_value_metadata();
+    return pairs ? pairs->Get(key).ValueOr("") : "";
+  }
 
   std::vector<Cell> row(int64_t index, const std::vector<std::string>& columns) override {
     try {
@@ -112,11 +124,11 @@ class Reader final : public TableReader {
   }
 
   [[noreturn]] void fail(const std::exception& error) const {
-    throw InputError("{} cannot be read as Parquet ({:.300}). Copy it again, or preprocess the clips again",
-                     path_.string(), error.what());
+    throw InputError("{} cannot be read as Parquet ({:.300}). Copy it again, or preprocess the clips again", name_,
+                     error.what());
   }
 
-  fs::path path_;
+  std::string name_;
   std::unique_ptr<parquet::arrow::FileReader> file_;
   std::shared_ptr<parquet::FileMetaData> metadata_;
   std::vector<int64_t> starts_{0};
@@ -149,8 +161,10 @@ class Writer final : public TableWriter {
     });
   }
 
-  void finish() override {
+  void finish(const std::map<std::string, std::string>& metadata) override {
     attempt([&] {
+      for (const auto& [key, value] : metadata)
+        check(file_->AddKeyValueMetadata(arrow::key_value_metadata({key}, {value})));
       check(file_->Close());
       check(sink_->Close());
     });
@@ -172,7 +186,9 @@ class Writer final : public TableWriter {
   std::unique_ptr<parquet::arrow::FileWriter> file_;
 };
 
-std::unique_ptr<TableReader> read(const fs::path& path) { return std::make_unique<Reader>(path); }
+std::unique_ptr<TableReader> read(const fs::path& path, const std::string& name) {
+  return std::make_unique<Reader>(path, name);
+}
 
 std::unique_ptr<TableWriter> write(const fs::path& path, const std::string& name, std::span<const Column> columns) {
   return std::make_unique<Writer>(path, name, columns);

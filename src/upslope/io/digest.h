@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <span>
 #include <string>
+#include <string_view>
 
 namespace upslope {
 
@@ -11,6 +12,8 @@ namespace upslope {
 
 /// XXH3's 128 bits in hexadecimal, as `xxhsum -H2` prints them.
 std::string digest_of(std::span<const std::byte> bytes);
+
+inline std::string digest_of_text(std::string_view text) { return digest_of(std::as_bytes(std::span(text))); }
 
 /// The same, of a whole file.
 std::string digest_of_file(const std::filesystem::path& path);

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <cstdlib>
+
 #include "upslope/core/build_id.h"
 #include "upslope/core/error.h"
 #include "upslope/core/platform.h"
@@ -19,6 +21,7 @@ namespace upslope {
 
 const LinksModule& links_module() {
   is_open = true;
+  setenv("UCX_DEBUG_SIGNO", "0", 0);  // or UCX takes SIGHUP for itself as it loads
   const std::filesystem::path file = install_root() / "lib/libupslope_links.so";
   void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_GLOBAL);  // MPI's own plug-ins look for its symbols
   if (library == nullptr) {

@@ -7,6 +7,7 @@
 #include <random>
 
 #include "upslope/core/error.h"
+#include "upslope/io/media/picture_bytes.h"
 #include "upslope/io/text/prompt.h"
 #include "upslope/pipelines/device_flags.h"
 #include "upslope/pipelines/job.h"
@@ -60,7 +61,8 @@ Settings read_settings(const Arguments& arguments, Settings settings) {
   return settings;
 }
 
-std::optional<Picture> read_image(const Arguments& arguments, const Model& model, std::optional<Picture> given) {
+std::optional<Picture> read_image(const Arguments& arguments, const Model& model, std::optional<Picture> given,
+                                  Listener& listener) {
   if (!given && !arguments.has("image")) {
     require_input(model.image_use() != ImageUse::needed, "{} makes a video from an image. Give --image FILE",
                   model.name());
@@ -69,7 +71,13 @@ std::optional<Picture> read_image(const Arguments& arguments, const Model& model
   require_input(model.image_use() != ImageUse::none,
                 "--image{} cannot be used: {} works from text alone. Name an image-to-video --model",
                 given ? "" : " " + arguments.text("image", ""), model.name());
-  return given ? std::move(given) : read_picture(arguments.text("image", ""));
+  if (given) return given;
+  ShownPicture shown = show_picture(arguments.text("image", ""));
+  if (shown.frames > 1) {
+    listener.warn(fmt::format("--image {} is animated: the first of its {} frames is used", arguments.text("image", ""),
+                              shown.frames));
+  }
+  return std::move(shown.picture);
 }
 
 /// Where only one side is given, the other keeps the picture's shape.
@@ -142,7 +150,7 @@ JobPlan read_plan(const Arguments& arguments, const Model& model, Listener& list
     plan = read_saved_plan(arguments, model);
     plan.settings.fps = arguments.whole("fps", std::clamp<int64_t>(plan.settings.fps, 1, 240), 1, 240);
   } else {
-    plan.image = read_image(arguments, model, std::move(image));
+    plan.image = read_image(arguments, model, std::move(image), listener);
     plan.image_file = arguments.text("image", "");
     plan.settings = read_settings(arguments, model.defaults(plan.image ? &*plan.image : nullptr));
     if (plan.image) keep_shape(*plan.image, arguments, model.geometry(), plan.settings);

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <map>
 #include <set>
 
 #include "upslope/nn/learner.h"
+#include "upslope/train/continued_lora.h"
 #include "upslope/train/recipe.h"
 
 namespace upslope::train {
@@ -17,19 +19,28 @@ struct LearnedWeight {
 /// Chooses what a recipe trains, as the layers of a network ask: all of their weights, or adapters on some.
 class WeightChooser final : public nn::Learner {
  public:
-  WeightChooser(const Recipe& recipe, Device& device) : recipe_(&recipe), device_(&device) {}
+  WeightChooser(const Recipe& recipe, Device& device, const ContinuedLora* continued)
+      : recipe_(&recipe), device_(&device), continued_(continued) {}
 
   Tensor learned(const std::string& name, const Weight& stored, DType dtype) override;
   nn::Adapter adapter(const std::string& name, const Spec& matrix) override;
+
+  /// An InputError names one of these weights that the continued LoRA changes, but that has no adapter.
+  void require_all_continued(const std::map<std::string, Shape>& weights) const;
 
   /// In the order that they were asked for. An InputError names a target that no layer matched.
   std::vector<LearnedWeight> take();
 
  private:
   Tensor add(std::string name, Weight start, DType dtype);
+  /// Up, and then down.
+  std::pair<Weight, Weight> fresh_factors(const std::string& name, const Shape& matrix) const;
+  std::pair<Weight, Weight> continued_factors(const std::string& name, const Weight& adapted, float scale) const;
 
   const Recipe* recipe_;
   Device* device_;
+  const ContinuedLora* continued_;
+  std::set<std::string> continued_weights_;
   std::vector<LearnedWeight> weights_;
   std::set<std::string> matched_;
 };

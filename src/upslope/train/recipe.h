@@ -23,6 +23,7 @@ enum class Recompute : uint8_t {
 struct Recipe {
   int64_t lora_rank = 32;  // 0 trains all the weights
   double lora_alpha = 32;
+  /// With none, those of the LoRA that is continued.
   std::vector<std::string> lora_target_modules{"to_k", "to_out.0", "to_q", "to_v"};
   uint64_t seed = 42;
 

@@ -1,106 +1,118 @@
 #include "upslope/train/run.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-
-#include <chrono>
+#include <algorithm>
+#include <charconv>
 
 #include "upslope/core/stopwatch.h"
-#include "upslope/io/json.h"
 #include "upslope/io/mapped_file.h"
 #include "upslope/parallel/host_values.h"
-#include "upslope/train/data/preprocess.h"
+#include "upslope/train/data/folders.h"
+#include "upslope/train/draws.h"
+#include "upslope/train/saved_run.h"
 #include "upslope/train/saving.h"
 
 namespace upslope::train {
-namespace {
 
-Json log_entry(const StepReport& report, double seconds) {
-  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
-  return {{"step", report.step},
-          {"loss", report.loss},
-          {"grad_norm", report.grad_norm},
-          {"learning_rate", report.learning_rate},
-          {"seconds", seconds},
-          {"time", now.count()}};
-}
-
-/// A process that is killed as it writes leaves these on some file systems.
-void remove_unfinished_files(const std::filesystem::path& folder) {
-  std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
-    const std::string name = entry.path().filename();
-    if (name.starts_with(".upslope-") && name.ends_with(".part")) std::filesystem::remove(entry, ignored);
+Run::Run(Trainer& trainer, std::filesystem::path folder, Plan plan, Listener& listener)
+    : trainer_(&trainer), folder_(std::move(folder)), plan_(std::move(plan)) {
+  for (const std::filesystem::path& output : {checkpoint(), result(), result_file()}) {
+    require_not_an_input(output, plan_.inputs);
   }
+  const bool is_first = trainer.world().rank() == 0;
+  if (is_first) lock_ = claim_output_folder(folder_);
+  identity_ = identity_of(trainer, plan_.loras);
+  const std::optional<SavedRun> saved = SavedRun::read(checkpoint());
+  require_ranks_agree(saved.has_value());
+  if (saved) {
+    saved->require_resumable(trainer, identity_, checkpoint(), listener);
+    load_checkpoint(trainer, checkpoint());
+    trainer.resume_at(saved->position);
+  }
+  if (is_first) make_room(saved.has_value(), listener);
+  if (!saved) return;
+  if (saved->position.steps < trainer.recipe().max_train_steps) {
+    listener.note(fmt::format("Going on from {}, after step {}", checkpoint().string(), saved->position.steps));
+  }
+  // The last run may have been killed between its two files.
+  if (from_each(is_named(result_file()) ? 1 : 0, trainer.world(), trainer.device())[0] == 0) save_result();
 }
 
-}  // namespace
-
-Run::Run(Trainer& trainer, std::filesystem::path folder, Listener& listener)
-    : trainer_(&trainer), folder_(std::move(folder)) {
-  Communicator& world = trainer.world();
-  if (world.rank() == 0) claim_folder();
-  const bool resumes = is_named(checkpoint());
-  const std::vector<double> seen = from_each(resumes ? 1 : 0, world, trainer.device());
-  require_input(std::ranges::min(seen) == std::ranges::max(seen),
+void Run::require_ranks_agree(bool resumes) const {
+  const auto is_shared = [&](const std::string& text) {
+    const std::vector<double> all = from_each(as_fraction(digest_of(text)), trainer_->world(), trainer_->device());
+    return std::ranges::min(all) == std::ranges::max(all);
+  };
+  require_input(is_shared(resumes ? "resumes" : "starts"),
                 "only some ranks see {}. Give an --output_dir that all hosts share", checkpoint().string());
-  if (resumes) {
-    load_checkpoint(trainer, checkpoint(), listener);
-    listener.note(fmt::format("Going on from {}, after step {}", checkpoint().string(), trainer.position().steps));
-  } else {
-    // A run writes its checkpoint first, so this is somebody's finished work, or a model's own folder.
-    require_input(!is_named(result()),
-                  "{} is there already, with no checkpoint to go on from. Give another --output_dir",
-                  result().string());
+  for (const auto& [flag, digest] : {std::pair{"model", identity_.model},
+                                     {"data", identity_.data},
+                                     {"lora", identity_.lora},
+                                     {"dtype", std::string(format_as(trainer_->dtype()))}}) {
+    require_input(is_shared(digest), "the ranks differ in their --{}. Give all hosts the same", flag);
   }
-  if (world.rank() == 0) log_.emplace(folder_, trainer.position().steps);
 }
 
-void Run::claim_folder() {
-  make_output_folder(folder_);
-  lock_ = Descriptor(open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  const bool is_taken = flock(lock_.number(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;  // some have no locks
-  require_input(!is_taken, "--output_dir {} is in use by another run. Wait for it, or give another", folder_.string());
-  remove_unfinished_files(folder_);
-  remove_unfinished_files(folder_ / "transformer");
+/// Refuses all that is in the way before it changes anything.
+void Run::make_room(bool resumes, Listener& listener) {
+  // A run writes its checkpoint first, so this is somebody's finished work, or a model's own folder.
+  require_input(resumes || !is_named(result()),
+                "{} is there already, with no checkpoint to go on from. Give another --output_dir", result().string());
+  const int64_t first = trainer_->position().steps;
+  for (const auto& entry : std::filesystem::directory_iterator(folder_)) {
+    const std::string name = entry.path().filename();
+    int64_t step = 0;
+    std::from_chars(&name[name.find('-') + 1], &name[name.size()], step);
+    const bool is_to_come = step > first && step <= trainer_->recipe().max_train_steps;
+    if (has_lora() && is_to_come && is_due(step, plan_.validation_steps) && name == lora_of_step(step).filename()) {
+      refuse_to_replace(entry);
+    }
+  }
+  const Likeness likeness = resumes ? likeness_of_result(*trainer_, result(), checkpoint()) : Likeness::absent;
+  if (likeness == Likeness::other) refuse_to_replace(result());
+  log_.emplace(folder_, first, listener);
+  if (likeness == Likeness::other_values) set_aside(result_file(), listener);
+  if (!has_lora()) remove_unfinished_files(result());
 }
 
-std::filesystem::path Run::result() const {
-  return folder_ / (trainer_->recipe().lora_rank > 0 ? "lora.safetensors" : "transformer");
+std::filesystem::path Run::result() const { return folder_ / (has_lora() ? "lora.safetensors" : "transformer"); }
+
+std::filesystem::path Run::result_file() const { return has_lora() ? result() : result() / transformer_file_name; }
+
+std::filesystem::path Run::lora_of_step(int64_t step) const {
+  return folder_ / fmt::format("lora-{}.safetensors", step);
+}
+
+bool Run::is_due(int64_t step, int64_t interval) const {
+  return interval > 0 && (step % interval == 0 || step == trainer_->recipe().max_train_steps);
 }
 
 void Run::save_result() {
-  trainer_->recipe().lora_rank > 0 ? save_lora(*trainer_, result()) : save_transformer(*trainer_, result());
+  has_lora() ? save_lora(*trainer_, result()) : save_transformer(*trainer_, result());
   trainer_->world().barrier();
 }
 
 void Run::save() {
   if (log_) log_->flush();
-  save_checkpoint(*trainer_, checkpoint());
+  save_checkpoint(*trainer_, identity_, checkpoint());
   save_result();
 }
 
-bool Run::go(const Plan& plan) {
+bool Run::go(const Hooks& hooks) {
   const int64_t last = trainer_->recipe().max_train_steps;
   const int64_t first = trainer_->position().steps;
-  if (first >= last) save_result();  // the last run may have been killed between its two files
-  if (first == 0 && plan.validation_steps > 0) plan.validate(0);
+  if ((first == 0 || first >= last) && plan_.validation_steps > 0) hooks.validate(first);
   while (trainer_->position().steps < last) {
     const Stopwatch clock;
-    const StepReport report = trainer_->step(plan.wants_stop);
-    if (log_) log_->add(log_entry(report, clock.seconds()));
-    plan.on_step(report);
+    const StepReport report = trainer_->step(hooks.wants_stop);
+    if (log_) log_->add(report, clock.seconds());
+    hooks.on_step(report);
 
-    const auto is_due = [&](int64_t interval) {
-      return interval > 0 && (report.step % interval == 0 || report.step == last);
-    };
-    if (report.should_stop || is_due(plan.checkpointing_steps) || is_due(plan.validation_steps)) save();
-    if (report.should_stop) return false;
-    if (!is_due(plan.validation_steps)) continue;
+    const bool validates = is_due(report.step, plan_.validation_steps);
+    if (report.should_stop || validates || is_due(report.step, plan_.checkpointing_steps)) save();
     // Kept beside its samples, since the best step is often not the last.
-    if (trainer_->recipe().lora_rank > 0)
-      save_lora(*trainer_, folder_ / fmt::format("lora-{}.safetensors", report.step));
-    plan.validate(report.step);
+    if (validates && has_lora()) save_lora(*trainer_, lora_of_step(report.step));
+    if (report.should_stop) return false;
+    if (validates) hooks.validate(report.step);
   }
   return true;
 }

@@ -2,8 +2,9 @@
 
 #include <filesystem>
 
+#include "upslope/train/earlier_files.h"
+#include "upslope/train/identity.h"
 #include "upslope/train/run_log.h"
-#include "upslope/train/trainer.h"
 
 namespace upslope::train {
 
@@ -14,29 +15,46 @@ class Run {
   struct Plan {
     int64_t checkpointing_steps;
     int64_t validation_steps;  // 0 for never
+    std::vector<ModelRequest::Lora> loras;
+    std::vector<RunInput> inputs;
+  };
+
+  struct Hooks {
     std::function<bool()> wants_stop;
     std::function<void(const StepReport&)> on_step;
     /// Called before the first step, at the intervals and at the end, once any result is saved.
     std::function<void(int64_t step)> validate;
   };
 
-  /// An InputError where another run is using the folder, or its checkpoint is of some other run.
-  Run(Trainer& trainer, std::filesystem::path folder, Listener& listener);
+  /// An InputError where another run is using the folder, its checkpoint is of some other run, or it holds a file of
+  /// somebody else's that this would replace.
+  Run(Trainer& trainer, std::filesystem::path folder, Plan plan, Listener& listener);
 
   /// Steps to the recipe's end. False where it was stopped before that, with a checkpoint.
-  bool go(const Plan& plan);
+  bool go(const Hooks& hooks);
 
-  std::filesystem::path checkpoint() const { return folder_ / "checkpoint.safetensors"; }
+  static std::filesystem::path checkpoint_in(const std::filesystem::path& folder) {
+    return folder / "checkpoint.safetensors";
+  }
+  std::filesystem::path checkpoint() const { return checkpoint_in(folder_); }
   /// The LoRA's file, or the transformer's folder.
   std::filesystem::path result() const;
+  const Identity& identity() const { return identity_; }
 
  private:
-  void claim_folder();
+  bool has_lora() const { return trainer_->recipe().lora_rank > 0; }
+  bool is_due(int64_t step, int64_t interval) const;
+  std::filesystem::path result_file() const;
+  std::filesystem::path lora_of_step(int64_t step) const;
+  void require_ranks_agree(bool resumes) const;
+  void make_room(bool resumes, Listener& listener);
   void save_result();
   void save();
 
   Trainer* trainer_;
   std::filesystem::path folder_;
+  Plan plan_;
+  Identity identity_;
   Descriptor lock_;
   std::optional<RunLog> log_;  // on the first rank
 };

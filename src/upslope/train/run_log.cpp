@@ -2,12 +2,16 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <bit>
+#include <chrono>
 #include <fstream>
 
 #include "upslope/core/error.h"
 #include "upslope/io/json.h"
+#include "upslope/io/mapped_file.h"
 #include "upslope/io/pending_file.h"
+#include "upslope/train/earlier_files.h"
 
 namespace upslope::train {
 namespace {
@@ -59,7 +63,7 @@ std::string event_of(const Json& entry) {
 }
 
 Descriptor start_file(const std::filesystem::path& path, std::string_view bytes) {
-  PendingFile file(path);
+  PendingFile file(path, "--output_dir");
   file.write(bytes);
   file.commit();
   Descriptor opened(open(path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC));
@@ -67,25 +71,69 @@ Descriptor start_file(const std::filesystem::path& path, std::string_view bytes)
   return opened;
 }
 
+Json log_entry(const StepReport& report, double seconds) {
+  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
+  return {{"step", report.step},
+          {"loss", report.loss},
+          {"grad_norm", report.grad_norm},
+          {"learning_rate", report.learning_rate},
+          {"seconds", seconds},
+          {"time", now.count()}};
+}
+
+bool is_log_entry(const Json& entry) {
+  const Json model = log_entry({}, 0);
+  if (!entry.is_object() || entry.size() != model.size()) return false;
+  for (const auto& item : model.items()) {
+    if (!entry.value(item.key(), Json()).is_number()) return false;
+  }
+  return entry["step"].is_number_unsigned();
+}
+
+/// Whether the two agree as far as both go. A host that crashes may leave zeros after the last bytes that it wrote.
+bool starts_alike(std::string_view found, std::string_view own) {
+  found = found.substr(0, found.find_last_not_of('\0') + 1);
+  return found.starts_with(own) || own.starts_with(found);
+}
+
+std::ifstream open_earlier(const std::filesystem::path& path) {
+  if (!is_named(path)) return {};
+  if (std::error_code broken; !std::filesystem::is_regular_file(path, broken)) refuse_to_replace(path);
+  std::ifstream file(path, std::ios::binary);
+  if (!file) refuse_to_replace(path);
+  return file;
+}
+
 }  // namespace
 
-RunLog::RunLog(const std::filesystem::path& folder, int64_t steps) : folder_(folder) {
-  std::string lines;
+RunLog::RunLog(const std::filesystem::path& folder, int64_t steps, Listener& listener) : folder_(folder) {
+  const std::filesystem::path log_file = folder / "log.jsonl";
+  const std::filesystem::path events_file = folder / "events.out.tfevents.upslope";
   std::string events = record_of(field(3, Wire::counted, "brain.Event:2"));
-  std::ifstream earlier(folder / "log.jsonl");
+  std::string heading(events.size(), 0);
+  open_earlier(events_file).read(heading.data(), std::ssize(heading));
+  if (!starts_alike(heading, events)) refuse_to_replace(events_file);
+
+  std::string lines;
+  bool has_entries = false;
+  std::ifstream earlier = open_earlier(log_file);
   for (std::string line; std::getline(earlier, line);) {
-    Json entry = Json::parse(line, nullptr, false);  // a killed run may have left half a line
-    if (!entry.is_object() || !entry["step"].is_number_unsigned() || !entry["time"].is_number() ||
-        entry["step"] > steps)
-      continue;
+    const Json entry = Json::parse(line, nullptr, false);
+    // A killed run may have left half a line.
+    if (line.empty() || (earlier.eof() && entry.is_discarded() && starts_alike(line, "{\"grad_norm\":"))) continue;
+    if (!is_log_entry(entry)) refuse_to_replace(log_file);
+    has_entries = true;
+    if (entry["step"] > steps) continue;
     lines += line + "\n";
     events += event_of(entry);
   }
-  lines_ = start_file(folder / "log.jsonl", lines);
-  events_ = start_file(folder / "events.out.tfevents.upslope", events);
+  if (has_entries && steps == 0) set_aside(log_file, listener);
+  lines_ = start_file(log_file, lines);
+  events_ = start_file(events_file, events);
 }
 
-void RunLog::add(const Json& entry) {
+void RunLog::add(const StepReport& report, double seconds) {
+  const Json entry = log_entry(report, seconds);
   if (lines_.write_all(entry.dump() + "\n") && events_.write_all(event_of(entry))) return;
   throw Error("writing the log in {} failed: {}", folder_.string(), system_reason());
 }

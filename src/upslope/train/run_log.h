@@ -1,21 +1,20 @@
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
-
 #include <filesystem>
 
 #include "upslope/io/descriptor.h"
+#include "upslope/train/trainer.h"
 
 namespace upslope::train {
 
 /// A run's steps, in log.jsonl and in a file of events that TensorBoard reads.
 class RunLog {
  public:
-  /// Keeps the first `steps` steps of what an earlier run left in the folder.
-  RunLog(const std::filesystem::path& folder, int64_t steps);
+  /// Keeps the first `steps` steps of the log in the folder, and with none sets it aside. An InputError where either
+  /// file holds anything that a RunLog does not write.
+  RunLog(const std::filesystem::path& folder, int64_t steps, Listener& listener);
 
-  /// An object of numbers, with `step` and `time` among them.
-  void add(const nlohmann::json& entry);
+  void add(const StepReport& report, double seconds);
   /// Onto the disk.
   void flush() const;
 

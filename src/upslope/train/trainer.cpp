@@ -8,13 +8,17 @@
 
 namespace upslope::train {
 
-Trainer::Trainer(const Model& model, Placement placement, Recipe recipe, Clips& clips, const Mesh& mesh)
+Trainer::Trainer(const Model& model, Placement placement, Recipe recipe, Clips& clips, const Mesh& mesh,
+                 const ContinuedLora* continued)
     : model_(&model),
       device_(placement.device),
+      dtype_(placement.dtype),
+      continues_lora_(continued != nullptr),
       recipe_(std::move(recipe)),
       clips_(&clips),
       mesh_(&mesh),
-      optimiser_(load_network(placement), mesh.world(), *placement.device),
+      source_(model.weights(model.experts()[0])),
+      optimiser_(load_network(placement, continued), mesh.world(), *placement.device),
       objective_(model, *network_, placement, mesh.ulysses(), recipe_.recompute),
       loader_(clips, recipe_) {}
 
@@ -31,15 +35,15 @@ void Trainer::require_shareable() const {
                 mesh_->degrees().ulysses, geometry.heads, fewest);
 }
 
-std::vector<LearnedWeight> Trainer::load_network(Placement placement) {
+std::vector<LearnedWeight> Trainer::load_network(Placement placement, const ContinuedLora* continued) {
   const Trainable& trainable = Trainable::of(*model_);
   require_input(placement.dtype != DType::f16,
                 "--dtype fp16 cannot be trained in: its gradients underflow. Give bf16 or fp32");
   require_shareable();
-  WeightSource& source = model_->weights(model_->experts()[0]);
-  WeightChooser chooser(recipe_, *device_);
-  network_ = model_->load(0, nn::Parameters(source, placement).taught_by(chooser), residency_);
-  source.require_all_taken({});
+  WeightChooser chooser(recipe_, *device_, continued);
+  network_ = model_->load(0, nn::Parameters(source_, placement).taught_by(chooser), residency_);
+  source_.require_all_taken({});
+  chooser.require_all_continued(source_.shapes());
 
   std::vector<LearnedWeight> weights = chooser.take();
   std::ranges::reverse(weights);

@@ -3,6 +3,7 @@
 #include "upslope/parallel/mesh.h"
 #include "upslope/train/flow_matching.h"
 #include "upslope/train/sharded_adam.h"
+#include "upslope/train/taken_weights.h"
 
 namespace upslope::train {
 
@@ -24,8 +25,9 @@ struct StepReport {
 /// clips in turn, and its Ulysses ranks share each clip's tokens.
 class Trainer {
  public:
-  /// The model, the clips and the mesh must outlive this.
-  Trainer(const Model& model, Placement placement, Recipe recipe, Clips& clips, const Mesh& mesh);
+  /// The model, the clips and the mesh must outlive this. A LoRA that is `continued` is not applied to that model.
+  Trainer(const Model& model, Placement placement, Recipe recipe, Clips& clips, const Mesh& mesh,
+          const ContinuedLora* continued = nullptr);
 
   /// Throws, and changes nothing, where the loss or the gradient is not finite. `wants_stop` is asked late in the step.
   StepReport step(const std::function<bool()>& wants_stop = nullptr);
@@ -34,21 +36,28 @@ class Trainer {
   const Recipe& recipe() const { return recipe_; }
   const Clips& clips() const { return *clips_; }
   Device& device() const { return *device_; }
+  DType dtype() const { return dtype_; }
+  bool continues_lora() const { return continues_lora_; }
+  /// Of all the transformer's stored weights.
+  const std::map<std::string, Shape>& weight_shapes() const { return source_.shapes(); }
   Communicator& world() const { return mesh_->world(); }
   ShardedAdam& optimiser() { return optimiser_; }
   const Position& position() const { return position_; }
   void resume_at(const Position& position) { position_ = position; }
 
  private:
-  std::vector<LearnedWeight> load_network(Placement placement);
+  std::vector<LearnedWeight> load_network(Placement placement, const ContinuedLora* continued);
   void require_shareable() const;
   Tensor add_gradients();
 
   const Model* model_;
   Device* device_;
+  DType dtype_;
+  bool continues_lora_;
   Recipe recipe_;
   const Clips* clips_;
   const Mesh* mesh_;
+  TakenWeights source_;
   nn::Residency residency_{nn::Residency::Options()};
   std::unique_ptr<Network> network_;
   ShardedAdam optimiser_;

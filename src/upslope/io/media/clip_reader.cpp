@@ -1,15 +1,33 @@
 #include "upslope/io/media/clip_reader.h"
 
 #include <algorithm>
+#include <cmath>
+#include <fstream>
 #include <set>
 
 #include "upslope/core/error.h"
-#include "upslope/io/media/subprocess.h"
+#include "upslope/io/media/decoders.h"
+#include "upslope/io/media/orientation.h"
+#include "upslope/io/media/picture_bytes.h"
+#include "upslope/io/media/video_reader.h"
 
 namespace upslope {
 namespace {
 
-Picture middle_of(const Picture& whole, const ClipFit& fit) {
+std::string lower_ending(const std::filesystem::path& path) {
+  std::string ending = path.extension();
+  std::ranges::transform(ending, ending.begin(), [](unsigned char c) { return std::tolower(c); });
+  return ending;
+}
+
+bool has_still_ending(const std::filesystem::path& path) {
+  // Some of these cannot be read. They count so that the user is told what to save them as.
+  static const std::set<std::string> endings{".png", ".apng", ".jpg",  ".jpeg", ".jfif", ".webp", ".bmp",
+                                             ".tif", ".tiff", ".heic", ".heif", ".avif", ".jxl"};
+  return endings.contains(lower_ending(path));
+}
+
+Picture fitted_picture(const Picture& whole, const ClipFit& fit) {
   Picture part{.height = std::clamp<int64_t>(whole.width * fit.height / fit.width, 1, whole.height),
                .width = std::clamp<int64_t>(whole.height * fit.width / fit.height, 1, whole.width)};
   for (int64_t y = 0; y < part.height; ++y) {
@@ -17,73 +35,91 @@ Picture middle_of(const Picture& whole, const ClipFit& fit) {
     const auto row = whole.pixels.begin() + (3 * start);
     part.pixels.insert(part.pixels.end(), row, row + (3 * part.width));
   }
-  return part;
+  return resize(part, fit.height, fit.width, Resampling::lanczos);
 }
 
-Picture read_still(const std::filesystem::path& path, const ClipFit& fit) {
+/// ffmpeg before version 9 cannot read these. Frames are picked as by its fps filter.
+DecodedClip read_animated_webp(std::string_view bytes, const ClipFit& fit) {
+  DecodedClip decoded;
+  std::vector<Picture>& frames = decoded.clip.frames;
+  int64_t played = 0;
+  int64_t milliseconds = 0;
+  const auto show = [&](StoredPicture frame, int lasts) {
+    const Picture upright = turn_upright(std::move(frame.picture), orientation(frame.exif, frame.xmp));
+    milliseconds += lasts > 10 ? lasts : 100;  // as browsers play it
+    decoded.source = {.height = upright.height,
+                      .width = upright.width,
+                      .fps = 1000 * static_cast<double>(++played) / static_cast<double>(milliseconds),
+                      .is_transparent = decoded.source.is_transparent || frame.is_transparent};
+    const int64_t due = std::min(((milliseconds * fit.fps) + 500) / 1000, fit.frames + 1);
+    if (due > std::ssize(frames)) frames.resize(static_cast<size_t>(due), fitted_picture(upright, fit));
+    return due <= fit.frames;
+  };
   try {
-    return resize(middle_of(read_picture(path), fit), fit.height, fit.width, Resampling::lanczos);
-  } catch (const InputError& error) {
-    const std::string_view message = error.what();
-    const std::string subject = "--image " + path.string();
-    throw InputError("it{}", message.starts_with(subject) ? message.substr(subject.size()) : message);
+    play_webp(bytes, most_pixels_in_a_file, show);
+  } catch (const Error& error) {
+    throw InputError("it cannot be decoded as WebP: {}. Copy or save it again", error.what());
   }
+  return decoded;
 }
 
-Subprocess::Outcome decode_video(const std::filesystem::path& path, const ClipFit& fit) {
-  const std::string filters = fmt::format(
-      "fps={0}:start_time=0,format=rgb24,crop='max(1,min(iw,ih*{1}/{2}/sar))':'max(1,min(ih,iw*sar*{2}/{1}))',"
-      "scale={1}:{2}:flags=lanczos+accurate_rnd",
-      fit.fps, fit.width, fit.height);
-  try {
-    // Only containers are read: a playlist under a video's name could lead to other files, or to the network.
-    // clang-format off
-    return Subprocess({ffmpeg_program(), "-v", "error", "-nostdin", "-protocol_whitelist", "file",
-                       "-format_whitelist", "mov,matroska,avi,gif,mpeg,mpegts,flv,ogg,asf",
-                       "-i", "file:" + path.string(), "-an", "-sn", "-vf", filters,
-                       "-frames:v", std::to_string(fit.frames), "-f", "rawvideo", "-pix_fmt", "rgb24", "pipe:1"})
-        .finish();
-    // clang-format on
-  } catch (const std::system_error& error) {
-    throw Error(
-        "reading videos needs the ffmpeg program, but {} does not start: {}. Install it, or name one in "
-        "UPSLOPE_FFMPEG",
-        ffmpeg_program(), error.what());
+/// By the contents, since files from the web often have another format's ending.
+DecodedClip decode_clip(const std::filesystem::path& path, const ClipFit& fit) {
+  std::string start(16, 0);
+  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
+  const bool is_picture = is_decodable_picture(start) || (has_still_ending(path) && !start.starts_with("GIF8"));
+  if (!is_picture) return read_video(path, fit);
+
+  const std::string bytes = read_picture_bytes(path, "it");
+  const ShownPicture shown = show_picture(bytes, "it", most_pixels_in_a_file);
+  if (shown.frames > 1) return shown.format == "WebP" ? read_animated_webp(bytes, fit) : read_video(path, fit);
+  return {
+      .source = {.height = shown.picture.height, .width = shown.picture.width, .is_transparent = shown.is_transparent},
+      .clip = {.frames = {fitted_picture(shown.picture, fit)}, .is_still = true}};
+}
+
+void note_framing(const ClipSource& source, const ClipFit& fit, std::vector<ClipChange>& changes) {
+  const double shape = static_cast<double>(fit.width) / static_cast<double>(fit.height) / source.pixel_aspect;
+  const int64_t width = std::clamp<int64_t>(std::llround(static_cast<double>(source.height) * shape), 1, source.width);
+  const int64_t height = std::clamp<int64_t>(std::llround(static_cast<double>(source.width) / shape), 1, source.height);
+  if (width < source.width || height < source.height) {
+    changes.push_back({"cropped", fmt::format("from {}x{} to {}x{}", source.width, source.height, width, height)});
   }
+  if (width != fit.width || height != fit.height) {
+    changes.push_back({width < fit.width || height < fit.height ? "enlarged" : "reduced",
+                       fmt::format("from {}x{} to {}x{}", width, height, fit.width, fit.height)});
+  }
+  if (source.is_transparent) changes.push_back({"flattened", "over white"});
 }
 
 }  // namespace
 
-Medium medium_of(const std::filesystem::path& path) {
-  // Some of these stills cannot be read. They count so that the user is told.
-  static const std::set<std::string> stills{".png", ".jpg",  ".jpeg", ".webp", ".bmp",
-                                            ".tif", ".tiff", ".heic", ".avif"};
-  static const std::set<std::string> videos{".mp4", ".m4v",  ".mov", ".mkv", ".webm", ".avi", ".gif",
-                                            ".mpg", ".mpeg", ".ts",  ".mts", ".flv",  ".ogv", ".wmv"};
-  std::string ending = path.extension();
-  std::ranges::transform(ending, ending.begin(), [](unsigned char c) { return std::tolower(c); });
-  if (stills.contains(ending)) return Medium::still;
-  return videos.contains(ending) ? Medium::video : Medium::none;
+bool is_clip_or_still(const std::filesystem::path& path) {
+  static const std::set<std::string> videos{".mp4", ".m4v", ".mov", ".mkv",  ".webm", ".avi", ".gif", ".mpg", ".mpeg",
+                                            ".ts",  ".mts", ".flv", ".m2ts", ".ogv",  ".wmv", ".3gp", ".mxf", ".y4m"};
+  return has_still_ending(path) || videos.contains(lower_ending(path));
 }
 
-std::vector<Picture> read_clip(const std::filesystem::path& path, const ClipFit& fit) {
+FittedClip read_clip(const std::filesystem::path& path, const ClipFit& fit) {
   std::error_code unreadable;
   require_input(std::filesystem::is_regular_file(path, unreadable), "there is no such file");
-  if (medium_of(path) == Medium::still) return {read_still(path, fit)};
+  DecodedClip decoded = decode_clip(path, fit);
+  FittedClip clip = std::move(decoded.clip);
+  const int64_t found = std::ssize(clip.frames);
+  require_input(found >= (clip.is_still ? 1 : fit.frames),
+                "it is too short, with {} frames at {} fps where --num_frames is {}", found, fit.fps, fit.frames);
+  note_framing(decoded.source, fit, clip.changes);
+  if (clip.is_still) return clip;
 
-  const auto [status, pixels, errors] = decode_video(path, fit);
-  const int64_t frame_bytes = fit.height * fit.width * 3;
-  const int64_t found = std::ssize(pixels) / frame_bytes;
-  require_input(status == 0 && (found == fit.frames || errors.empty()), "ffmpeg cannot read it: {:.200}",
-                errors.substr(0, errors.find('\n')));
-  require_input(found == fit.frames, "it is too short, with {} frames at {} fps where --num_frames is {}", found,
-                fit.fps, fit.frames);
-  std::vector<Picture> frames;
-  frames.reserve(static_cast<size_t>(found));
-  for (auto start = pixels.begin(); std::ssize(frames) < found; start += frame_bytes) {
-    frames.push_back({fit.height, fit.width, {start, start + frame_bytes}});
+  if (const double fps = decoded.source.fps; std::abs(fps - static_cast<double>(fit.fps)) > 0.005) {
+    clip.changes.push_back(
+        {"resampled", fmt::format("{}to {} fps", fps > 0 ? fmt::format("from {:.4g} ", fps) : "", fit.fps)});
   }
-  return frames;
+  if (found > fit.frames) {
+    clip.frames.pop_back();
+    clip.changes.push_back({"cut", fmt::format("to its first {} frames", fit.frames)});
+  }
+  return clip;
 }
 
 }  // namespace upslope

@@ -14,14 +14,24 @@ struct ClipFit {
   int64_t fps;
 };
 
-enum class Medium : uint8_t { none, still, video };
+/// By the name's ending. Whether it moves is told by its contents.
+bool is_clip_or_still(const std::filesystem::path& path);
 
-/// By the name's ending.
-Medium medium_of(const std::filesystem::path& path);
+/// Something that was done to a file to make a clip of it.
+struct ClipChange {
+  std::string kind;    // such as "cropped"
+  std::string detail;  // such as "from 1920x1080 to 1872x1080"
+};
+
+struct FittedClip {
+  std::vector<Picture> frames{};
+  bool is_still = false;
+  std::vector<ClipChange> changes{};
+};
 
 /// One frame of a still, or all the frames asked for. An InputError says why not, but leaves the caller to name the
 /// file.
-std::vector<Picture> read_clip(const std::filesystem::path& path, const ClipFit& fit);
+FittedClip read_clip(const std::filesystem::path& path, const ClipFit& fit);
 
 /// The one in UPSLOPE_FFMPEG, or that was installed with this program, or else on the PATH.
 std::string ffmpeg_program();

@@ -26,6 +26,18 @@ std::string from_raw_profile(std::string_view text) {
   return bytes;
 }
 
+/// The data of a chunk that comes before the pixels. Most builds of libpng know neither acTL nor cICP.
+std::string_view early_chunk(std::string_view file, std::string_view name) {
+  constexpr size_t signature = 8;
+  constexpr size_t framing = 12;  // the length, the name and the checksum
+  for (size_t at = signature; at + framing <= file.size() && file.substr(at + 4, 4) != "IDAT";) {
+    const size_t length = png_get_uint_32(reinterpret_cast<png_const_bytep>(&file[at]));
+    if (file.substr(at + 4, 4) == name) return file.substr(at + 8, length);
+    at += framing + length;
+  }
+  return {};
+}
+
 class PngReader {
  public:
   explicit PngReader(std::string_view bytes)
@@ -60,7 +72,7 @@ class PngReader {
       for (int64_t row = 0; row < passes * height; ++row) png_read_row(png_, &rgba[row % height * width * 4], nullptr);
       png_read_end(png_, info_);
     });
-    StoredPicture stored{.picture = over_white(height, width, rgba.get())};
+    StoredPicture stored = over_white(height, width, rgba.get());
     add_notes(stored);
     return stored;
   }
@@ -104,6 +116,16 @@ class PngReader {
 
 }  // namespace
 
-StoredPicture decode_png(std::string_view bytes, int64_t most_pixels) { return PngReader(bytes).read(most_pixels); }
+StoredPicture decode_png(std::string_view bytes, int64_t most_pixels) {
+  constexpr char pq = 16;  // ITU-T H.273's numbers for transfer functions
+  constexpr char hlg = 18;
+  StoredPicture stored = PngReader(bytes).read(most_pixels);
+  if (const std::string_view animation = early_chunk(bytes, "acTL"); animation.size() >= 4) {
+    stored.frames = png_get_uint_32(reinterpret_cast<png_const_bytep>(animation.data()));
+  }
+  const std::string_view colour = early_chunk(bytes, "cICP");
+  stored.is_hdr = colour.size() >= 2 && (colour[1] == pq || colour[1] == hlg);
+  return stored;
+}
 
 }  // namespace upslope

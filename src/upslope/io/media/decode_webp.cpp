@@ -18,8 +18,8 @@ std::string chunk(const WebPDemuxer* file, const char* name) {
 
 }  // namespace
 
-// The decoder of animations reads still pictures too, and gives the first frame of either.
-StoredPicture decode_webp(std::string_view bytes, int64_t most_pixels) {
+// The decoder of animations reads still pictures too.
+void play_webp(std::string_view bytes, int64_t most_pixels, const std::function<bool(StoredPicture, int)>& show) {
   const WebPData data{.bytes = reinterpret_cast<const uint8_t*>(bytes.data()), .size = bytes.size()};
   const std::unique_ptr<WebPDemuxer, decltype(&WebPDemuxDelete)> file(WebPDemux(&data), WebPDemuxDelete);
   require<Error>(file != nullptr, "it is cut short or damaged");
@@ -29,11 +29,24 @@ StoredPicture decode_webp(std::string_view bytes, int64_t most_pixels) {
 
   const std::unique_ptr<WebPAnimDecoder, decltype(&WebPAnimDecoderDelete)> decoder(WebPAnimDecoderNew(&data, nullptr),
                                                                                    WebPAnimDecoderDelete);
-  uint8_t* rgba = nullptr;
-  int milliseconds = 0;
-  require<Error>(decoder && WebPAnimDecoderGetNext(decoder.get(), &rgba, &milliseconds) != 0, "it is damaged");
-  return {
-      .picture = over_white(height, width, rgba), .exif = chunk(file.get(), "EXIF"), .xmp = chunk(file.get(), "XMP ")};
+  for (int start = 0, end = 0;; start = end) {
+    uint8_t* rgba = nullptr;
+    require<Error>(decoder && WebPAnimDecoderGetNext(decoder.get(), &rgba, &end) != 0, "it is damaged");
+    StoredPicture frame = over_white(height, width, rgba);
+    frame.exif = chunk(file.get(), "EXIF");
+    frame.xmp = chunk(file.get(), "XMP ");
+    frame.frames = WebPDemuxGetI(file.get(), WEBP_FF_FRAME_COUNT);
+    if (!show(std::move(frame), end - start) || WebPAnimDecoderHasMoreFrames(decoder.get()) == 0) return;
+  }
+}
+
+StoredPicture decode_webp(std::string_view bytes, int64_t most_pixels) {
+  StoredPicture first;
+  play_webp(bytes, most_pixels, [&](StoredPicture frame, int /*milliseconds*/) {
+    first = std::move(frame);
+    return false;
+  });
+  return first;
 }
 
 }  // namespace upslope

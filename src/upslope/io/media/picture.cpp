@@ -18,27 +18,6 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr size_t most_bytes = size_t{256} << 20;
-constexpr int64_t most_pixels_in_a_file = 200'000'000;
-
-// Not mapped, since it may be a pipe.
-std::string read_bytes(const std::filesystem::path& path) {
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  std::string bytes;
-  std::array<char, 1 << 16> block{};
-  const off_t size = file ? lseek(file.number(), 0, SEEK_END) : 0;
-  if (size > 0) lseek(file.number(), 0, SEEK_SET);
-  while (file) {
-    throw_if_interrupted();
-    const ssize_t count = read(file.number(), block.data(), block.size());
-    if (count == 0) return bytes;
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) break;
-    bytes.append(block.data(), static_cast<size_t>(count));
-    require_input(std::cmp_less_equal(std::max<int64_t>(size, std::ssize(bytes)), most_bytes),
-                  "--image {} is over the limit of {} MiB. Save it smaller", path.string(), most_bytes >> 20);
-  }
-  throw InputError("--image {} cannot be read: {}. Check the path", path.string(), system_reason());
-}
 
 struct Format {
   size_t offset;
@@ -65,6 +44,12 @@ constexpr auto formats = std::to_array<Format>({{0, "\x89PNG", "PNG", decode_png
                                                 {0, "%PDF", "PDF"},
                                                 {0, "<", "SVG or HTML"}});
 
+const Format* format_of(std::string_view bytes) {
+  return std::ranges::find_if(formats, [&](const Format& each) {
+    return bytes.size() > each.offset && bytes.substr(each.offset).starts_with(each.signature);
+  });
+}
+
 }  // namespace
 
 void require_size_within_limit(int64_t height, int64_t width, int64_t most_pixels) {
@@ -72,34 +57,69 @@ void require_size_within_limit(int64_t height, int64_t width, int64_t most_pixel
   throw PictureTooLarge(fmt::format("{}x{} pixels; the limit is {} million", width, height, most_pixels / 1'000'000));
 }
 
-Picture over_white(int64_t height, int64_t width, const uint8_t* rgba) {
-  Picture picture{.height = height, .width = width, .pixels = std::vector<uint8_t>(height * width * 3)};
-  for (auto out = picture.pixels.begin(); out != picture.pixels.end(); rgba += 4) {
+StoredPicture over_white(int64_t height, int64_t width, const uint8_t* rgba) {
+  StoredPicture stored{
+      .picture = {.height = height, .width = width, .pixels = std::vector<uint8_t>(height * width * 3)}};
+  for (auto out = stored.picture.pixels.begin(); out != stored.picture.pixels.end(); rgba += 4) {
     for (int c = 0; c < 3; ++c) *out++ = static_cast<uint8_t>(255 - (((255 - rgba[c]) * rgba[3] + 127) / 255));
+    stored.is_transparent |= rgba[3] < 255;
   }
-  return picture;
+  return stored;
 }
 
-Picture read_picture(const std::filesystem::path& path) {
-  return decode_picture(read_bytes(path), "--image " + path.native(), most_pixels_in_a_file);
+// Not mapped, since it may be a pipe.
+std::string read_picture_bytes(const std::filesystem::path& path, std::string_view origin) {
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  std::string bytes;
+  std::array<char, 1 << 16> block{};
+  const off_t size = file ? lseek(file.number(), 0, SEEK_END) : 0;
+  if (size > 0) lseek(file.number(), 0, SEEK_SET);
+  while (file) {
+    throw_if_interrupted();
+    const ssize_t count = read(file.number(), block.data(), block.size());
+    if (count == 0) return bytes;
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) break;
+    bytes.append(block.data(), static_cast<size_t>(count));
+    require_input(std::cmp_less_equal(std::max<int64_t>(size, std::ssize(bytes)), most_bytes),
+                  "{} is over the limit of {} MiB. Save it smaller", origin, most_bytes >> 20);
+  }
+  throw InputError("{} cannot be read: {}. Check the path", origin, system_reason());
 }
+
+bool is_decodable_picture(std::string_view bytes) {
+  const Format* format = format_of(bytes);
+  return format != formats.end() && format->decode != nullptr;
+}
+
+Picture read_picture(const std::filesystem::path& path) { return show_picture(path).picture; }
 
 Picture decode_picture(std::string_view bytes, std::string_view origin, int64_t most_pixels) {
+  return show_picture(bytes, origin, most_pixels).picture;
+}
+
+ShownPicture show_picture(const std::filesystem::path& path) {
+  const std::string origin = "--image " + path.native();
+  return show_picture(read_picture_bytes(path, origin), origin, most_pixels_in_a_file);
+}
+
+ShownPicture show_picture(std::string_view bytes, std::string_view origin, int64_t most_pixels) {
   require_input(!bytes.empty(), "{} is empty. Copy or save it again", origin);
-  const auto* format = std::ranges::find_if(formats, [&](const Format& each) {
-    return bytes.size() > each.offset && bytes.substr(each.offset).starts_with(each.signature);
-  });
+  const Format* format = format_of(bytes);
   require_input(format != formats.end(), "{} is not a PNG, JPEG or WebP picture. Save it as one of those", origin);
   require_input(format->decode != nullptr, "{} is {}, which is not supported. Save it as PNG, JPEG or WebP", origin,
                 format->name);
+  StoredPicture stored;
   try {
-    StoredPicture stored = format->decode(bytes, most_pixels);
-    return turn_upright(std::move(stored.picture), orientation(stored.exif, stored.xmp));
+    stored = format->decode(bytes, most_pixels);
   } catch (const PictureTooLarge& error) {
     throw InputError("{} has {}. Scale it down", origin, error.what());
   } catch (const Error& error) {
     throw InputError("{} cannot be decoded as {}: {}. Copy or save it again", origin, format->name, error.what());
   }
+  require_input(!stored.is_hdr, "{} is an HDR picture (PQ or HLG). Save it in sRGB", origin);
+  return {turn_upright(std::move(stored.picture), orientation(stored.exif, stored.xmp)), format->name, stored.frames,
+          stored.is_transparent};
 }
 
 }  // namespace upslope

@@ -1,141 +1,144 @@
 #include "upslope/train/data/captions.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
-#include <sstream>
+#include <optional>
+#include <set>
 
 #include "upslope/core/error.h"
-#include "upslope/io/json.h"
-#include "upslope/io/mapped_file.h"
-#include "upslope/io/media/clip_reader.h"
 #include "upslope/io/text/prompt.h"
 #include "upslope/io/text/unicode.h"
-#include "upslope/train/data/text_files.h"
+#include "upslope/train/data/folders.h"
 
 namespace upslope::train {
 namespace {
 
 namespace fs = std::filesystem;
-using Keys = std::span<const std::string_view>;
 
-// As Hugging Face's datasets, DiffSynth and others name them. The earlier are preferred.
-constexpr auto file_keys = std::to_array<std::string_view>(
-    {"file_name", "filename", "file", "path", "video", "video_path", "image", "image_path", "media_path"});
-constexpr auto caption_keys = std::to_array<std::string_view>({"caption", "text", "prompt"});
+bool is_utf8(std::string_view name) { return valid_utf8_prefix(name) == name.size(); }
 
-std::string trimmed(std::string_view text) {
-  const size_t first = std::min(text.find_first_not_of(" \t\n"), text.size());
-  return std::string(text.substr(first, text.find_last_not_of(" \t\n") + 1 - first));
+/// macOS stores accents apart from their letters, and tables seldom do.
+std::string normalised_name(const fs::path& file) {
+  return nfc(fs::path(file).replace_extension().native()) + to_lower(nfc(file.extension().native()));
 }
 
-Captioned listed(std::string file, std::string_view caption, const std::string& origin) {
-  require_valid_prompt(caption, origin);
-  require_input(!file.empty() && valid_utf8_prefix(file) == file.size(), "{} names no file. Give each caption one",
-                origin);
-  std::ranges::replace(file, '\\', '/');
-  return {fs::path(file).lexically_normal(), trimmed(caption)};
+bool is_caption_file(const fs::path& file) {
+  const std::string ending = to_lower(file.extension().native());
+  return ending == ".txt" || ending == ".caption";
 }
 
-size_t place_of(Keys keys, const std::vector<std::string>& names, const std::string& origin) {
-  for (const std::string_view key : keys) {
-    const auto found = std::ranges::find(names, key, [](const std::string& name) { return to_lower(trimmed(name)); });
-    if (found != names.end()) return static_cast<size_t>(found - names.begin());
+class ClipFinder {
+ public:
+  explicit ClipFinder(fs::path folder) : folder_(std::move(folder)), listing_(list_folder(folder_)) {
+    for (const auto& [file, reason] : listing_.passed_over) found_.accounts[file] = {reason};
+    for (const std::string& file : listing_.files) {
+      found_.accounts[file] = {reason_if_unused(file)};
+      if (is_utf8(file)) on_disk_.emplace(normalised_name(file), file);
+    }
   }
-  throw InputError("{} has none of {}, but {:.200}. Name the columns file_name and caption", origin,
-                   fmt::join(keys, ", "), fmt::format("{}", names));
-}
 
-std::vector<Captioned> read_csv_captions(const fs::path& path) {
-  const std::vector<CsvRow> rows = parse_csv(read_text_file(path), path);
-  if (rows.empty()) return {};
-  const std::vector<std::string>& names = rows[0].fields;
-  const size_t file = place_of(file_keys, names, "the first line of " + path.string());
-  const size_t caption = place_of(caption_keys, names, "the first line of " + path.string());
-  std::vector<Captioned> clips;
-  for (const auto& [line, fields] : std::span(rows).subspan(1)) {
-    const std::string origin = fmt::format("line {} of {}", line, path.string());
-    require_input(fields.size() == names.size(),
-                  "{} has {} fields, but the first has {}. Put a caption that holds a comma in double quotes", origin,
-                  fields.size(), names.size());
-    clips.push_back(listed(trimmed(fields[file]), fields[caption], origin));
+  CaptionedClips find() && {
+    for (const std::string& table : tables()) add_rows_of(table);
+    for (const std::string& file : listing_.files) {
+      if (is_utf8(file) && is_clip_or_still(file) && !table_of_.contains(file)) add_caption_beside(file);
+    }
+    std::ranges::sort(found_.clips);
+    return std::move(found_);
   }
-  return clips;
-}
 
-std::vector<Captioned> read_jsonl_captions(const fs::path& path) {
-  std::vector<Captioned> clips;
-  std::istringstream lines(read_text_file(path));
-  int64_t number = 0;
-  for (std::string line; std::getline(lines, line);) {
-    const std::string origin = fmt::format("line {} of {}", ++number, path.string());
-    if (trimmed(line).empty()) continue;
-    const Json object = parse_json_object(line, origin);
-    std::vector<std::string> names;
-    for (const auto& item : object.items()) names.push_back(item.key());
-    const auto text_of = [&](Keys keys) {
-      const std::string& name = names[place_of(keys, names, origin)];
-      require_input(object[name].is_string(), "{}: {} is {}. Give text", origin, name, excerpt(object[name]));
-      return object[name].get<std::string>();
-    };
-    clips.push_back(listed(text_of(file_keys), text_of(caption_keys), origin));
+ private:
+  static std::string reason_if_unused(const std::string& file) {
+    if (!is_utf8(file)) return "its name is not UTF-8";
+    if (is_clip_or_still(file)) return "it has no caption";
+    if (is_caption_file(file)) return "no clip or still takes its caption from it";
+    return "it is no clip, still or caption of a known format";
   }
-  return clips;
-}
 
-std::vector<Captioned> read_captions_beside(const fs::path& folder, const std::vector<std::string>& media) {
-  std::vector<Captioned> clips;
-  for (const std::string& file : media) {
-    const fs::path path = folder / file;
-    const std::array places{fs::path(path).replace_extension(".txt"), fs::path(path).replace_extension(".TXT"),
-                            fs::path(path).concat(".txt")};
-    const auto* const found = std::ranges::find_if(places, is_named);
-    if (found == places.end()) continue;
-    const std::string caption = read_text_file(*found);
-    require_valid_prompt(caption, found->string());
-    clips.push_back({file, trimmed(caption)});
+  /// The outer ones first.
+  std::vector<std::string> tables() const {
+    std::map<fs::path, std::string> by_folder;
+    for (const std::string& file : listing_.files) {
+      if (!is_utf8(file) || !is_caption_table(file)) continue;
+      const auto [other, is_alone] = by_folder.emplace(fs::path(file).parent_path(), file);
+      require_input(is_alone, "--data {} has both {} and {}. Keep one", folder_.string(), other->second, file);
+    }
+    std::vector<std::string> files;
+    files.reserve(by_folder.size());
+    for (const auto& entry : by_folder) files.push_back(entry.second);
+    return files;
   }
-  return clips;
-}
+
+  std::optional<std::string> name_on_disk(const fs::path& file) const {
+    if (std::ranges::binary_search(listing_.files, file.native())) return file;
+    const auto found = on_disk_.find(normalised_name(file));
+    return found == on_disk_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  /// Relative to the folder; nothing where that leads out of it.
+  std::optional<fs::path> place_inside(const fs::path& named) const {
+    fs::path file = named.lexically_normal();
+    if (file.is_absolute()) {
+      std::error_code unreadable;
+      file = (fs::weakly_canonical(file.parent_path(), unreadable) / file.filename())
+                 .lexically_relative(fs::canonical(folder_));
+    }
+    return file.empty() || *file.begin() == ".." ? std::nullopt : std::optional(file);
+  }
+
+  void add_rows_of(const std::string& table) {
+    found_.accounts[table] = {};
+    const fs::path home = fs::path(table).parent_path();
+    for (const auto& [name, caption] : read_caption_table(folder_ / table)) {
+      const std::optional<fs::path> place = place_inside(home / name);
+      if (!place) {
+        found_.accounts[home / name] = {fmt::format("{} names it, but it lies outside --data. Copy it there", table)};
+        continue;
+      }
+      const std::string file = name_on_disk(*place).value_or(*place);
+      if (const std::string& first = table_of_.emplace(file, table).first->second; first != table) {
+        found_.accounts[file].changes.push_back(
+            {"captioned twice", fmt::format("{} counts, and not {}", first, table)});
+      } else if (std::error_code missing; !fs::is_regular_file(folder_ / file, missing)) {
+        found_.accounts[file] = {fmt::format("{} names it, but there is no such file", table)};
+      } else {
+        add(file, caption);
+      }
+    }
+  }
+
+  void add_caption_beside(const std::string& file) {
+    for (const char* ending : {".txt", ".caption"}) {
+      for (const fs::path& place : {fs::path(file).replace_extension(ending), fs::path(file).concat(ending)}) {
+        const std::optional<std::string> beside = name_on_disk(place);
+        if (!beside) continue;
+        const bool is_added = add(file, read_caption_file(folder_ / *beside));
+        found_.accounts[*beside] = {is_added ? "" : "it is empty"};
+        if (is_added) return;
+      }
+    }
+  }
+
+  bool add(const std::string& file, const std::string& caption) {
+    Account& account = found_.accounts[file];
+    if (!clean_prompt(caption).empty()) {
+      found_.clips.push_back({file, caption});
+      captioned_.insert(file);
+      account.why_skipped.clear();
+      return true;
+    }
+    if (!captioned_.contains(file)) account.why_skipped = "its caption is empty";
+    return false;
+  }
+
+  fs::path folder_;
+  Listing listing_;
+  std::map<std::string, std::string> on_disk_;   // by their normalised names
+  std::map<std::string, std::string> table_of_;  // each file that one names
+  std::set<std::string> captioned_;
+  CaptionedClips found_;
+};
 
 }  // namespace
 
-std::vector<std::string> files_under(const fs::path& folder) {
-  std::vector<std::string> files;
-  try {
-    for (fs::recursive_directory_iterator entry(folder), end; entry != end; ++entry) {
-      std::error_code is_broken;
-      if (entry->path().filename().native().starts_with('.')) {
-        entry.disable_recursion_pending();
-      } else if (!entry->is_directory(is_broken)) {
-        files.push_back(entry->path().lexically_relative(folder));
-      }
-    }
-  } catch (const fs::filesystem_error& error) {
-    throw InputError("--data {} cannot be read: {}. Name a folder", folder.string(), error.code().message());
-  }
-  std::ranges::sort(files);
-  return files;
-}
-
-CaptionedClips find_clips(const fs::path& folder) {
-  std::vector<std::string> media = files_under(folder);
-  std::erase_if(media, [](const std::string& file) { return medium_of(file) == Medium::none; });
-  const fs::path csv = folder / "metadata.csv";
-  const fs::path jsonl = folder / "metadata.jsonl";
-  require_input(!is_named(csv) || !is_named(jsonl), "--data {} has both metadata.csv and metadata.jsonl. Keep one",
-                folder.string());
-  CaptionedClips found;
-  if (is_named(csv)) {
-    found.clips = read_csv_captions(csv);
-  } else {
-    found.clips = is_named(jsonl) ? read_jsonl_captions(jsonl) : read_captions_beside(folder, media);
-  }
-  std::ranges::sort(found.clips, {}, [](const Captioned& clip) { return std::tie(clip.file, clip.caption); });
-  for (const std::string& file : media) {
-    if (!std::ranges::binary_search(found.clips, file, {}, &Captioned::file)) found.uncaptioned.push_back(file);
-  }
-  return found;
-}
+CaptionedClips find_clips(const fs::path& folder) { return ClipFinder(folder).find(); }
 
 }  // namespace upslope::train

@@ -16,8 +16,11 @@ class Clips {
 
   /// Of each clip's latents.
   virtual const std::vector<Shape>& shapes() const = 0;
-  /// Of the clips' names, captions and shapes, by which a run knows its data again.
-  virtual uint64_t digest() const = 0;
+  /// Of all that the clips hold, by which a run knows its data again.
+  virtual std::string digest() const = 0;
+  /// Of their names, captions and shapes alone, as checkpoints of version 1 hold it.
+  virtual uint64_t digest_of_names() const = 0;
+  /// An InputError where the clip is not what it was when this was opened.
   virtual Clip read(int64_t index) = 0;
 };
 

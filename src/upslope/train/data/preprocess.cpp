@@ -1,39 +1,21 @@
 #include "upslope/train/data/preprocess.h"
 
+#include <algorithm>
+#include <optional>
+
 #include "upslope/core/copy.h"
 #include "upslope/core/interrupt.h"
+#include "upslope/io/digest.h"
 #include "upslope/io/media/clip_reader.h"
-#include "upslope/io/pending_file.h"
-#include "upslope/io/text/unicode.h"
 #include "upslope/models/trainable.h"
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/reduce.h"
-#include "upslope/train/data/captions.h"
-#include "upslope/train/data/table.h"
+#include "upslope/train/data/dataset_writer.h"
 
 namespace upslope::train {
 namespace {
 
 constexpr size_t captions_in_a_round = 64;  // the text encoder passes through the device once for each
-
-constexpr auto schema = [] {
-  using enum Column::Kind;
-  return std::to_array<Column>({{"id", text},
-                                {"vae_latent_bytes", bytes},
-                                {"vae_latent_shape", wholes},
-                                {"vae_latent_dtype", text},
-                                {"text_embedding_bytes", bytes},
-                                {"text_embedding_shape", wholes},
-                                {"text_embedding_dtype", text},
-                                {"file_name", text},
-                                {"caption", text},
-                                {"media_type", text},
-                                {"width", whole},
-                                {"height", whole},
-                                {"num_frames", whole},
-                                {"duration_sec", real},
-                                {"fps", real}});
-}();
 
 void add_tensor(std::vector<Cell>& row, const Tensor& x, const Model& model, const char* part) {
   if (!all_finite(x)) {
@@ -55,76 +37,150 @@ Tensor raw_latents(const Trainable& model, std::span<const Picture> frames, cons
          by_channel(facts.latents_mean);
 }
 
-std::vector<Cell> row_of(const Model& model, const Captioned& clip, std::span<const Picture> frames, const Tensor& text,
+std::vector<Cell> row_of(const Model& model, const Captioned& clip, const FittedClip& fitted, const Tensor& text,
                          int64_t fps, const Workshop& workshop) {
+  const std::vector<Picture>& frames = fitted.frames;
   std::vector<Cell> row{std::filesystem::path(clip.file).replace_extension().string()};
   add_tensor(row, raw_latents(Trainable::of(model), frames, workshop), model, "vae");
   add_tensor(row, cast(text.select(0, 0), DType::f32), model, "text_encoder");
   const auto rate = static_cast<double>(fps);
-  row.insert(row.end(),
-             {clip.file, clip.caption, medium_of(clip.file) == Medium::still ? "image" : "video", frames[0].width,
-              frames[0].height, std::ssize(frames), static_cast<double>(frames.size()) / rate, rate});
+  row.insert(row.end(), {clip.file, clip.caption, fitted.is_still ? "image" : "video", frames[0].width,
+                         frames[0].height, std::ssize(frames), static_cast<double>(frames.size()) / rate, rate});
   return row;
+}
+
+/// For each clip, a digest of all that its row is made from.
+std::vector<std::string> row_keys(std::span<const Captioned> clips, const Preprocessing& work, DType dtype) {
+  const Settings& s = work.settings;
+  std::string shared =
+      fmt::format("{} {} {} {} {} {} ", s.width, s.height, s.num_frames, s.fps, s.max_sequence_length, dtype);
+  const auto contents_of = [](const std::filesystem::path& file) -> std::string {
+    throw_if_interrupted();
+    try {
+      return fingerprint_of_file(file);
+    } catch (const InputError&) {
+      return "";  // whoever reads it says why
+    }
+  };
+  for (const std::filesystem::path& file : work.model_files) shared += contents_of(file);
+  std::vector<std::string> keys;
+  for (const auto& [file, caption] : clips) {
+    keys.push_back(
+        digest_of_text(fmt::format("{} {} {:?} {:?}", shared, contents_of(work.clips / file), file, caption)));
+  }
+  return keys;
+}
+
+/// The dataset may lie among its clips.
+void forget_own_files(Accounts& accounts, const Preprocessing& work) {
+  std::error_code unreadable;
+  const std::filesystem::path inside = std::filesystem::relative(work.output_folder, work.clips, unreadable);
+  for (const char* name : {dataset_file_name, kept_rows_folder_name})
+    accounts.erase((inside / name).lexically_normal());
+}
+
+/// Names the first few of the files that are skipped, and counts the rest.
+class SkipWarnings {
+ public:
+  explicit SkipWarnings(Listener& listener) : listener_(&listener) {}
+
+  void add(const std::string& file, const std::string& reason) {
+    if (++count_ <= most) listener_->warn(fmt::format("{} is skipped: {}", file, reason));
+  }
+
+  void finish() {
+    if (count_ > most) listener_->warn(fmt::format("{} more files are skipped. --json names them all", count_ - most));
+    count_ = 0;
+  }
+
+ private:
+  static constexpr int64_t most = 20;
+
+  Listener* listener_;
+  int64_t count_ = 0;
+};
+
+/// The embeddings of the next round of captions whose rows are not there yet, by their places.
+std::map<size_t, Tensor> encode_captions(const Model& model, std::span<const Captioned> clips, size_t first,
+                                         const std::function<bool(size_t)>& is_needed, const Settings& settings,
+                                         const Workshop& workshop) {
+  std::vector<size_t> places;
+  std::vector<std::string> captions;
+  for (size_t i = first; i < clips.size() && places.size() < captions_in_a_round; ++i) {
+    if (!is_needed(i)) continue;
+    places.push_back(i);
+    captions.push_back(clips[i].caption);
+  }
+  const std::vector<Encoded> encoded = model.encode(captions, settings, workshop);
+  std::map<size_t, Tensor> texts;
+  for (size_t i = 0; i < places.size(); ++i) texts.emplace(places[i], encoded[i].tokens);
+  return texts;
 }
 
 }  // namespace
 
-void make_output_folder(const std::filesystem::path& folder) {
-  std::error_code error;
-  std::filesystem::create_directories(folder, error);
-  if (!error && access(folder.c_str(), W_OK | X_OK) != 0) error.assign(errno, std::generic_category());
-  require_input(!error, "--output_dir {} cannot be written: {}. Name a folder that you may write to", folder.string(),
-                error.message());
-}
-
 Preprocessed preprocess(const Model& model, Placement placement, const Preprocessing& work, Listener& listener) {
   Trainable::of(model);
-  const TableModule& tables = parquet_tables();
-  Preprocessed result{work.output_folder / "clips.parquet"};
-  const auto skip = [&](const std::string& file, std::string_view reason) {
-    listener.warn(fmt::format("{} is skipped: {}", file, reason));
-    result.skipped.push_back(file);
-  };
-  const CaptionedClips found = find_clips(work.clips);
-  for (const std::string& file : found.uncaptioned) skip(file, "it has no caption");
-  require_input(!found.clips.empty(),
+  parquet_tables();
+  CaptionedClips found = find_clips(work.clips);
+  const std::vector<Captioned>& clips = found.clips;
+  forget_own_files(found.accounts, work);
+  SkipWarnings warnings(listener);
+  for (const auto& [file, account] : found.accounts) {
+    if (!account.why_skipped.empty()) warnings.add(file, account.why_skipped);
+  }
+  warnings.finish();
+  require_input(!clips.empty(),
                 "--data {} holds no clip or still with a caption. Put each caption in a .txt of the same name, or all "
                 "in metadata.csv",
                 work.clips.string());
 
-  make_output_folder(work.output_folder);
-  PendingFile file(result.file);
-  const auto table = tables.write(file.temporary(), result.file, schema);
+  const std::vector<std::string> keys = row_keys(clips, work, placement.dtype);
+  const DatasetWriter dataset(work.output_folder, keys, work.overwrites);
+  const auto is_needed = [&](size_t i) { return !dataset.has(keys[i]); };
+  if (const auto kept = std::ranges::count_if(keys, [&](const std::string& key) { return dataset.has(key); });
+      kept > 0 && !dataset.is_made()) {
+    listener.note(fmt::format("Going on where it was stopped: {} of {} clips are encoded", kept, keys.size()));
+  }
+
+  Preprocessed result{.file = dataset.file(), .is_new = !dataset.is_made(), .accounts = std::move(found.accounts)};
   const Settings& settings = work.settings;
   const Workshop workshop{placement, &listener, [] {}};
-  std::vector<Encoded> texts;
-  for (size_t i = 0; i < found.clips.size(); ++i) {
+  std::map<size_t, Tensor> texts;
+  std::vector<std::string> used;
+  std::optional<FittedClip> fitted;
+  for (size_t i = 0; i < clips.size(); ++i) {
     throw_if_interrupted();
-    work.on_clip(static_cast<int64_t>(i), std::ssize(found.clips));
-    if (i % captions_in_a_round == 0) {
-      std::vector<std::string> captions;
-      for (size_t j = i; j < std::min(i + captions_in_a_round, found.clips.size()); ++j) {
-        captions.push_back(found.clips[j].caption);
+    work.on_clip(static_cast<int64_t>(i), std::ssize(clips));
+    // One that is encoded already is read too, for its account. A table may give a file several captions.
+    if (const std::string& file = clips[i].file; i == 0 || file != clips[i - 1].file) {
+      Account& account = result.accounts[file];
+      fitted.reset();
+      try {
+        fitted = read_clip(work.clips / file, {settings.height, settings.width, settings.num_frames, settings.fps});
+        account.changes.insert(account.changes.end(), fitted->changes.begin(), fitted->changes.end());
+      } catch (const InputError& error) {
+        account = {error.what()};
+        warnings.add(file, error.what());
       }
-      texts = model.encode(captions, settings, workshop);
     }
-    const Captioned& clip = found.clips[i];
-    std::vector<Picture> frames;
-    try {
-      require_input(valid_utf8_prefix(clip.file) == clip.file.size(), "its name is not UTF-8");
-      frames = read_clip(work.clips / clip.file, {settings.height, settings.width, settings.num_frames, settings.fps});
-    } catch (const InputError& error) {
-      skip(clip.file, error.what());
-      continue;
-    }
-    table->add(row_of(model, clip, frames, texts[i % captions_in_a_round].tokens, settings.fps, workshop));
-    ++result.clips;
+    if (!fitted) continue;
+    used.push_back(keys[i]);
+    if (!is_needed(i)) continue;
+    if (!texts.contains(i)) texts = encode_captions(model, clips, i, is_needed, settings, workshop);
+    dataset.add(keys[i], row_of(model, clips[i], *fitted, texts.at(i), settings.fps, workshop));
+    ++result.encoded;
   }
-  work.on_clip(std::ssize(found.clips), std::ssize(found.clips));
-  require_input(result.clips > 0, "--data {} holds no clip that can be used. The warnings above say why",
+  work.on_clip(std::ssize(clips), std::ssize(clips));
+  warnings.finish();
+  require_input(!used.empty(), "--data {} holds no clip that can be used. The warnings above say why",
                 work.clips.string());
-  table->finish();
-  file.commit();
+  result.clips = std::ssize(used);
+  if (const int64_t others = dataset.finish(used); others > 0) {
+    listener.note(
+        fmt::format("{} keeps {} clips that a stopped run encoded for another dataset. --overwrite removes them",
+                    (work.output_folder / kept_rows_folder_name).string(), others));
+  }
   return result;
 }
 

@@ -3,6 +3,7 @@
 // Parquet files. Apache Arrow is large, so it lies in a module of its own, which is opened on first use.
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -13,6 +14,12 @@ namespace upslope::train {
 
 /// Nothing stands for a null, a column that is not there, or a type that is none of these.
 using Cell = std::variant<std::monostate, std::string, int64_t, double, std::vector<int64_t>>;
+
+/// Empty where the cell holds no text.
+inline std::string take_text(Cell& cell) {
+  auto* text = std::get_if<std::string>(&cell);
+  return text == nullptr ? "" : std::move(*text);
+}
 
 struct Column {
   enum class Kind : uint8_t { text, bytes, whole, real, wholes };
@@ -25,6 +32,9 @@ class TableReader {
  public:
   virtual ~TableReader() = default;
   virtual int64_t rows() const = 0;
+  virtual std::vector<std::string> columns() const = 0;
+  /// Empty where the file has no such key.
+  virtual std::string metadata(const std::string& key) const = 0;
   virtual std::vector<Cell> row(int64_t index, const std::vector<std::string>& columns) = 0;
 };
 
@@ -33,13 +43,13 @@ class TableWriter {
  public:
   virtual ~TableWriter() = default;
   virtual void add(std::span<const Cell> row) = 0;
-  virtual void finish() = 0;
+  virtual void finish(const std::map<std::string, std::string>& metadata) = 0;
 };
 
 struct TableModule {
   const char* build_id;
-  std::unique_ptr<TableReader> (*read)(const std::filesystem::path& path);
-  /// Messages call the file `name`.
+  // Messages call the file `name`.
+  std::unique_ptr<TableReader> (*read)(const std::filesystem::path& path, const std::string& name);
   std::unique_ptr<TableWriter> (*write)(const std::filesystem::path& path, const std::string& name,
                                         std::span<const Column> columns);
 };

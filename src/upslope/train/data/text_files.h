@@ -8,7 +8,7 @@
 
 namespace upslope::train {
 
-/// UTF-8 with plain line ends, from UTF-8 or from UTF-16 with its mark. Anything else is an InputError.
+/// A UTF-8 file, with plain line ends and no byte order mark. Anything else is an InputError.
 std::string read_text_file(const std::filesystem::path& path);
 
 struct CsvRow {

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "upslope/io/descriptor.h"
+#include "upslope/train/data/table.h"
+
+namespace upslope::train {
+
+inline constexpr const char* dataset_file_name = "clips.parquet";
+inline constexpr const char* kept_rows_folder_name = ".clips.unfinished";
+
+/// Makes a folder's clips.parquet, in FastVideo's text-to-video schema. Until that is whole, each row is kept in a file
+/// of its own, so a process that is killed loses one row at most. A row's key is a digest of all that it is made from.
+class DatasetWriter {
+ public:
+  /// `keys` are those of all the rows that may come. An InputError where the folder is in use, or holds a dataset that
+  /// was made from others, unless it `overwrites`.
+  DatasetWriter(const std::filesystem::path& folder, std::span<const std::string> keys, bool overwrites);
+
+  const std::filesystem::path& file() const { return file_; }
+  /// Whether the file is there already, and made from these keys.
+  bool is_made() const { return is_made_; }
+  bool has(const std::string& key) const;
+  void add(const std::string& key, std::span<const Cell> row) const;
+  /// Writes the file of these rows. Gives the count of rows that stay kept for some other dataset.
+  int64_t finish(std::span<const std::string> keys) const;
+
+ private:
+  std::filesystem::path file_of(const std::string& key) const { return kept_ / (key + ".row"); }
+  [[noreturn]] void refuse() const;
+
+  Descriptor lock_;
+  std::filesystem::path file_;
+  std::filesystem::path kept_;
+  std::string digest_;
+  bool overwrites_;
+  bool is_made_ = false;
+};
+
+}  // namespace upslope::train
