@@ -2,11 +2,13 @@
 
 #include <dnnl.hpp>
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "cpu/epilogue.h"
 #include "cpu/kernels.h"
 #include "cpu/runs.h"
+#include "upslope/core/cancellation.h"
 #include "upslope/core/copy.h"
 
 namespace upslope::cpu {
@@ -137,9 +139,17 @@ void project(const Tensor& x, const Tensor& weight, const Tensor& sums) {
   const Tensor wide = cast(by_rows ? weight : weight.transpose(0, 1), DType::f32);
   const int64_t in = weight.size(1);
   const int64_t out = weight.size(0);
-  dnnl::error::wrap_c_api(dnnl_sgemm('N', by_rows ? 'T' : 'N', x.size(0), out, in, 1, x.data<float>(), in,
-                                     wide.data<float>(), wide.size(1), 0, sums.data<float>(), out),
-                          "could not multiply");
+  // A product that takes seconds goes in bands of rows, between which it can be stopped. Each band packs the weight
+  // again, which this many rows make up for.
+  const int64_t least_rows = std::max<int64_t>(8192, (int64_t{1} << 36) / std::max<int64_t>(in * out, 1));
+  const int64_t band = divide_up(x.size(0), std::max<int64_t>(x.size(0) / least_rows, 1));
+  for (int64_t row = 0; row < x.size(0); row += band) {
+    CancellationScope::poll();
+    dnnl::error::wrap_c_api(
+        dnnl_sgemm('N', by_rows ? 'T' : 'N', std::min(band, x.size(0) - row), out, in, 1, x.data<float>() + (row * in),
+                   in, wide.data<float>(), wide.size(1), 0, sums.data<float>() + (row * out), out),
+        "could not multiply");
+  }
 }
 
 // The epilogue is a pass of our own: as oneDNN's post-ops it slowed the product by up to a third.

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "cpu/vector_math.h"
+#include "upslope/core/cancellation.h"
 
 namespace upslope::cpu {
 namespace {
@@ -76,6 +77,17 @@ void Run::copy_from(const Run& from) const {
   } else {
     from.dtype_ == DType::u8 ? move(uint8_t{}, uint32_t{}) : move(uint32_t{}, uint32_t{});
   }
+}
+
+bool EarlyExit::is_wanted() {
+  if (is_wanted_ || omp_get_thread_num() != 0) return is_wanted_;
+  try {
+    CancellationScope::poll();
+  } catch (...) {
+    reason_ = std::current_exception();
+    is_wanted_ = true;
+  }
+  return is_wanted_;
 }
 
 }  // namespace upslope::cpu

@@ -4,7 +4,10 @@
 
 #include <omp.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cstdint>
+#include <exception>
 
 #include "upslope/core/tensor.h"
 
@@ -43,20 +46,42 @@ inline Run head_vector(const Tensor& x, int64_t head, int64_t token) {
   return {x, start, sizes[3], strides[3]};
 }
 
+/// Carries an interrupt or a cancellation out of a parallel loop, which no exception may leave.
+class EarlyExit {
+ public:
+  /// Any thread may ask. Only the one that began the loop can find a new reason.
+  bool is_wanted();
+  void rethrow() const {
+    if (reason_) std::rethrow_exception(reason_);
+  }
+
+ private:
+  std::atomic<bool> is_wanted_ = false;
+  std::exception_ptr reason_;
+};
+
 /// Calls body(index, scratch) for each index below `count`, on all threads if `cost`, the elements that one call
 /// touches, makes that worth while. Each thread has `scratch_floats` of its own. The body must not throw.
+/// An interrupt or a cancellation is thrown once the calls in hand have returned.
 template <class Body>
 void parallel_for(Device& device, int64_t count, int64_t cost, int64_t scratch_floats, const Body& body) {
   constexpr int64_t least_shared_cost = 1 << 14;
   const int64_t padded = round_up(scratch_floats, 16);
   const Tensor scratch({{omp_get_max_threads(), padded}, DType::f32}, device);
   const int64_t grain = divide_up(least_shared_cost, cost > 0 ? cost : 1);
+  const int64_t runs = divide_up(count, grain);
+  EarlyExit early_exit;
 #pragma omp parallel if (count > grain)
   {
     float* own = scratch.data<float>() + (omp_get_thread_num() * padded);
-#pragma omp for schedule(dynamic, grain)
-    for (int64_t index = 0; index < count; ++index) body(index, own);
+#pragma omp for schedule(dynamic)
+    for (int64_t run = 0; run < runs; ++run) {
+      if (early_exit.is_wanted()) continue;
+      const int64_t end = std::min(count, (run + 1) * grain);
+      for (int64_t index = run * grain; index < end; ++index) body(index, own);
+    }
   }
+  early_exit.rethrow();
 }
 
 }  // namespace upslope::cpu

@@ -1,5 +1,6 @@
 #include "support/device_test.h"
 #include "support/files.h"
+#include "upslope/core/cancellation.h"
 #include "upslope/core/copy.h"
 #include "upslope/core/interrupt.h"
 #include "upslope/core/platform.h"
@@ -34,6 +35,16 @@ TEST(Dispatch, AnInterruptStopsTheNextOpOnly) {
   request_interrupt();
   EXPECT_THROW(exp(x), Interrupted);
   EXPECT_EQ(values_of(exp(x)), Exact(3, 1));
+}
+
+TEST(Dispatch, AnInterruptStopsAttentionOnTheHostPartOfTheWay) {
+  const Tensor x = zeros({{1, 65536, 1, 16}, DType::f32}, open_device("cpu"));
+  int polls = 0;
+  const CancellationScope scope([&] {
+    if (++polls == 2) request_interrupt();
+  });
+  EXPECT_THROW(attention(x, x, x), Interrupted);
+  EXPECT_EQ(polls, 2);
 }
 
 TEST(Dispatch, AnAbsentDeviceNeverFallsBack) {

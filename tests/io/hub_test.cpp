@@ -10,6 +10,7 @@
 #include "upslope/core/environment.h"
 #include "upslope/core/interrupt.h"
 #include "upslope/core/platform.h"
+#include "upslope/core/stopwatch.h"
 #include "upslope/io/hub/download.h"
 
 namespace upslope::test {
@@ -48,9 +49,9 @@ class HubTest : public testing::Test {
  protected:
   void SetUp() override {
     if (!fs::exists(install_root() / "lib/libupslope_downloads.so")) GTEST_SKIP() << "this build cannot download";
-    for (const char* name :
-         {"XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN",
-          "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "MODELSCOPE_CACHE", "MODELSCOPE_API_TOKEN"}) {
+    for (const char* name : {"XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE",
+                             "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "MODELSCOPE_CACHE",
+                             "MODELSCOPE_API_TOKEN", "TRANSFORMERS_OFFLINE", "HF_HUB_DISABLE_IMPLICIT_TOKEN"}) {
       set(name, "");
     }
     set("HOME", home.path());
@@ -368,6 +369,46 @@ TEST_F(Hubs, SaysHowToOpenAGatedModel) {
   expect_whole();
   start_afresh(small_model(), replacing(R"({"oid": ")", R"({"oid": "****", "x": ")"));
   EXPECT_TRUE(refused({"is gated"}));
+}
+
+TEST_F(Hubs, AnExpiredTokenBlocksOnlyWhatNeedsOne) {
+  const auto rejecting = [](bool is_private) {
+    return [=](const Request& request, Reply& reply) {
+      if (is_private) reply = {.status = 401, .headers = "X-Error-Message: Invalid username or password.\r\n"};
+      if (request.head.find("Bearer old\r\n") == std::string::npos) return;
+      reply = {.status = 401, .headers = "X-Error-Message: User Access Token is expired\x1b[2J\r\n"};
+    };
+  };
+  write_file(home / ".cache/huggingface/token", "old\n");
+  serve(small_model(), rejecting(true));
+  EXPECT_TRUE(refused({"User Access Token is expired\\x1b", "hf auth login"}));
+  serve(small_model(), rejecting(false));
+  expect_whole();
+}
+
+TEST_F(Hubs, WaitsUntilTheRateLimitEnds) {
+  serve(small_model(), [since = std::optional<Stopwatch>()](const Request& /*request*/, Reply& reply) mutable {
+    if (!since) since.emplace();
+    if (since->seconds() < 0.9) reply = {.status = 429, .headers = "RateLimit: \"api\";r=0;t=0\r\nRetry-After: 0\r\n"};
+  });
+  expect_whole();
+  start_afresh(small_model(), [](const Request& /*request*/, Reply& reply) {
+    reply = {.status = 429, .headers = "RateLimit: \"api\"; r=0; t=3599\r\nX-Error-Message: Slow down\r\n"};
+  });
+  EXPECT_TRUE(refused<Error>({"3600 s", "Slow down"}));
+  EXPECT_EQ(hub->requests().size(), 1U);
+}
+
+TEST_F(Hubs, HeedsTheSwitchesOfHuggingFacesClient) {
+  set("TRANSFORMERS_OFFLINE", "True");
+  EXPECT_TRUE(refused({"TRANSFORMERS_OFFLINE"}));
+  EXPECT_TRUE(hub->requests().empty());
+
+  set("HF_HUB_OFFLINE", "0");
+  set("HF_TOKEN", "secret");
+  set("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1");
+  expect_whole();
+  for (const Request& each : hub->requests()) EXPECT_EQ(each.head.find("secret"), std::string::npos);
 }
 
 TEST_F(Hubs, ChecksTheIndexAndTheRoomBeforeAnyWeights) {

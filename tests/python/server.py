@@ -1,6 +1,7 @@
 """`upslope serve` on a free port of this machine's loopback."""
 
 import re
+import resource
 import signal
 import subprocess
 import time
@@ -10,7 +11,7 @@ import httpx
 from support import PROGRAM
 
 PICTURE = {"prompt": "a red ball", "size": "32x32", "num_inference_steps": 2}
-CLIP = PICTURE | {"num_frames": 5}
+CLIP = PICTURE | {"num_frames": 5, "seed": 42}
 ENDLESS = {"prompt": "a red ball", "num_inference_steps": 1000}
 
 
@@ -22,7 +23,7 @@ class Server(httpx.Client):
             self.process = subprocess.Popen(line + (["--api_key", key] if key else []), stderr=log)
         until(lambda: " at http" in self.log.read_text() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log.read_text()
-        self.url = re.findall(r"http://\S+", self.log.read_text())[0]
+        self.url = re.findall(r"http://\S+", self.log.read_text())[0].replace("0.0.0.0", "127.0.0.1")
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         super().__init__(base_url=self.url, headers=headers, timeout=120, trust_env=False)
 
@@ -43,6 +44,9 @@ class Server(httpx.Client):
     def video(self, name):
         until(lambda: self.job(name)["status"] in ("completed", "failed"))
         return self.get(f"/v1/videos/{name}/content").raise_for_status().content
+
+    def limit_file_size(self, size):
+        resource.prlimit(self.process.pid, resource.RLIMIT_FSIZE, (size, size))
 
     def anonymous_bytes(self):
         return 1024 * int(re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[0])

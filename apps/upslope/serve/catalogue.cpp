@@ -42,10 +42,7 @@ JobPlan Catalogue::plan_for(const Order& order, Listener& listener) const {
                 "--width {} --height {} --num_frames {} make {} pixels in all; this server's limit is {}. Ask for less",
                 s.width, s.height, s.num_frames, pixels, max_pixels);
 
-  const bool has_shortcuts =
-      std::ranges::any_of(with_shortcut_flags({}), [&](const Flag& flag) { return arguments.has(flag.name); });
-  plan.settings = with_shortcuts(has_shortcuts ? arguments : Arguments(usual_shortcuts), model, plan.settings,
-                                 placement, degrees, listener);
+  plan.settings = with_shortcuts(arguments, model, plan.settings, placement, degrees, listener);
   return plan;
 }
 

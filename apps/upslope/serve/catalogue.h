@@ -17,6 +17,7 @@ struct Catalogue {
   Degrees degrees{};
 
   const Model& base() const { return *models.at(""); }
+  bool is_called(const std::string& word) const { return word == name || word == base().name(); }
   std::vector<std::string> loras() const;
 
   /// These throw an InputError that names a flag.

@@ -1,5 +1,7 @@
 #include "serve/fields.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 #include <random>
@@ -23,12 +25,25 @@ const std::vector<Flag>& setting_flags() {
 
 bool is_setting(std::string_view name) { return std::ranges::count(setting_flags(), name, &Flag::name) > 0; }
 
+/// OpenAI's fields that leave no choice here, and the values that are true of what is made.
+const std::map<std::string, std::vector<std::string>>& fixed_fields() {
+  static const std::map<std::string, std::vector<std::string>> fields{{"background", {"auto", "opaque"}},
+                                                                      {"moderation", {"auto", "low"}},
+                                                                      {"output_compression", {"100"}},
+                                                                      {"partial_images", {"0"}},
+                                                                      {"quality", {"auto", "standard"}},
+                                                                      {"stream", {"false"}},
+                                                                      {"style", {"natural"}}};
+  return fields;
+}
+
+constexpr std::array label_fields{"user", "safety_identifier"};
+
 bool is_field(const std::string& name) {
-  static const std::set<std::string> others{
-      "model", "n", "size", "seconds", "lora", "response_format", "output_format", "stream",
-      // OpenAI's, which mean nothing here.
-      "user", "quality", "style", "background", "moderation", "output_compression", "safety_identifier"};
-  return is_setting(name) || others.contains(name);
+  static const std::set<std::string> others{"model",        "n", "size", "seconds", "lora", "response_format",
+                                            "output_format"};
+  return is_setting(name) || others.contains(name) || fixed_fields().contains(name) ||
+         std::ranges::count(label_fields, name) > 0;
 }
 
 std::string word_of(const std::string& name, const Json& value) {
@@ -72,6 +87,11 @@ std::string with_flags_replaced(std::string message, const std::function<std::st
 Fields::Fields(const HttpRequest& request) {
   if (request.form.empty()) read_json(request.body);
   for (const HttpRequest::Part& part : request.form) read_part(part);
+  for (const auto& [name, value] : request.query) {
+    if (is_field(name) && !(values_.contains(name) && values_[name] == value)) {
+      throw Refusal(400, name, "{} is in the URL, where it is not read. Put it in the body", name);
+    }
+  }
   require_known();
 }
 
@@ -102,11 +122,16 @@ void Fields::read_part(const HttpRequest::Part& part) {
                     "{:.200?} cannot be used. Upload one picture, which is not empty, as input_reference", part.name);
     }
     image_ = part.content;
-  } else if (part.name == "timesteps[]") {
+  } else if (part.name == "timesteps[]" || part.name == "timesteps") {
     if (!values_["timesteps"].is_array()) values_["timesteps"] = Json::array();
     values_["timesteps"].push_back(part.content);
   } else {
-    values_[part.name == "lora[name]" ? "lora" : part.name] = part.content;
+    const std::string name = part.name == "lora[name]" ? "lora" : part.name;
+    if (values_.contains(name) && values_[name] != Json(part.content)) {
+      throw Refusal(400, name.substr(0, longest_word), "{:.200?} is given twice, with different values. Give one",
+                    name);
+    }
+    values_[name] = part.content;
   }
 }
 
@@ -121,9 +146,13 @@ void Fields::require_known() const {
     }
   }
   if (!values_.contains("prompt")) throw Refusal(400, "prompt", "prompt is missing. Say what to show");
-  for (const auto& [name, only] : {std::pair{"output_format", "png"}, {"stream", "false"}}) {
-    if (values_.contains(name) && text(name) != only) throw Refusal(400, name, "{} can only be {}", name, only);
-  }
+  for (const auto& [name, allowed] : fixed_fields()) require_one_of(name, allowed);
+}
+
+void Fields::require_one_of(const std::string& name, const std::vector<std::string>& allowed) const {
+  if (!values_.contains(name) || std::ranges::count(allowed, text(name)) > 0) return;
+  throw Refusal(400, name, "{} {:?} cannot be honoured here. Give {}, or leave the field out", name, text(name),
+                fmt::join(allowed, " or "));
 }
 
 std::string Fields::text(const std::string& name) const {
@@ -134,17 +163,22 @@ void Fields::require_model(const Catalogue& catalogue) const {
   const std::string name = text("model");
   // Programs that were written for OpenAI name its models.
   const bool is_openais = name.starts_with("sora-") || name.starts_with("dall-e-") || name.starts_with("gpt-image-");
-  if (name.empty() || name == catalogue.name || name == catalogue.base().name() || is_openais) return;
+  if (name.empty() || catalogue.is_called(name) || is_openais) return;
   throw Refusal(404, "model", "model {:?} is not here. Give {:?}, or leave the field out", name, catalogue.name);
 }
 
-Arguments::Values Fields::settings() const {
+Arguments::Values Fields::settings(const Catalogue& catalogue) const {
   Arguments::Values flags;
   for (const Flag& flag : setting_flags()) {
     if (!values_.contains(flag.name)) continue;
     if (auto words = words_of(flag, values_[flag.name]); !words.empty()) flags[flag.name] = std::move(words);
   }
-  if (text("seed") == "random") flags["seed"] = {std::to_string(std::random_device()())};
+  if (!values_.contains("seed") || text("seed") == "random") flags["seed"] = {std::to_string(std::random_device()())};
+  // Any shortcut's field, even a switch that is off, takes the place of the server's own shortcuts.
+  const auto is_given = [&](const Flag& flag) { return values_.contains(flag.name); };
+  if (std::ranges::none_of(with_shortcut_flags({}), is_given)) {
+    flags.insert(catalogue.usual_shortcuts.begin(), catalogue.usual_shortcuts.end());
+  }
   return flags;
 }
 
@@ -153,7 +187,12 @@ void Fields::read_size(Arguments::Values& flags) const {
   if (size.empty() || size == "auto") return;
   const size_t cross = size.find('x');
   if (cross == std::string::npos) throw Refusal(400, "size", "size {:?} must be WIDTHxHEIGHT, such as 832x480", size);
-  flags.insert({{"width", {size.substr(0, cross)}}, {"height", {size.substr(cross + 1)}}});
+  for (const auto& [name, side] : {std::pair{"width", size.substr(0, cross)}, {"height", size.substr(cross + 1)}}) {
+    if (values_.contains(name) && text(name) != side) {
+      throw Refusal(400, "size", "size {:?} and {} {:?} disagree. Give one of them", size, name, text(name));
+    }
+    flags[name] = {side};
+  }
 }
 
 void Fields::read_length(Arguments::Values& flags, const Model& model) const {
@@ -167,7 +206,13 @@ void Fields::read_length(Arguments::Values& flags, const Model& model) const {
     throw Refusal(400, "seconds", "seconds {:?} must be a number above 0, and at most 4096", word);
   }
   const auto fps = static_cast<double>(Arguments(flags).whole("fps", model.defaults().fps, 1, 240));
-  flags.insert({"num_frames", {std::to_string((std::llround(seconds * fps) / group * group) + 1)}});
+  const int64_t frames = (std::llround(seconds * fps) / group * group) + 1;
+  // The model rounds num_frames in the same way.
+  if (const int64_t given = Arguments(flags).whole("num_frames", frames); given / group != frames / group) {
+    throw Refusal(400, "seconds", "seconds {} is {} frames at fps {}, but num_frames is {}. Give one of them", word,
+                  frames, fps, given);
+  }
+  flags.insert({"num_frames", {std::to_string(frames)}});
 }
 
 void Fields::read_count(Order& order) const {
@@ -185,7 +230,8 @@ Order Fields::order(bool is_video, const Catalogue& catalogue) const {
   if (values_.contains("lora") && !values_["lora"].is_string()) {
     throw Refusal(400, "lora", "lora must be one of the names that this server was started with, and nothing more");
   }
-  Order order{.is_video = is_video, .flags = settings(), .lora = text("lora"), .image = image_};
+  Order order{.is_video = is_video, .flags = settings(catalogue), .lora = text("lora"), .image = image_};
+  require_one_of("output_format", {std::string(order.ending())});
   read_size(order.flags);
   read_count(order);
   if (is_video) {
@@ -198,6 +244,19 @@ Order Fields::order(bool is_video, const Catalogue& catalogue) const {
   }
   order.flags["num_frames"] = {"1"};
   return order;
+}
+
+Json Fields::labels() const {
+  Json labels = Json::object();
+  for (const char* name : label_fields) {
+    if (values_.contains(name)) labels[name] = text(name);
+  }
+  return labels;
+}
+
+void Fields::require_no_response_format() const {
+  if (!values_.contains("response_format")) return;
+  throw Refusal(400, "response_format", "response_format is for /v1/images/generations alone. Leave it out");
 }
 
 bool Fields::wants_urls() const {

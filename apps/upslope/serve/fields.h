@@ -10,7 +10,10 @@ class Fields {
   explicit Fields(const HttpRequest& request);
 
   Order order(bool is_video, const Catalogue& catalogue) const;
+  /// The fields by which a client tells its jobs apart.
+  Json labels() const;
   bool wants_urls() const;
+  void require_no_response_format() const;
 
   /// A message about flags, said of the fields that gave them.
   std::string reworded(std::string message) const;
@@ -20,10 +23,11 @@ class Fields {
   void read_json(std::string_view body);
   void read_part(const HttpRequest::Part& part);
   void require_known() const;
+  void require_one_of(const std::string& name, const std::vector<std::string>& allowed) const;
   void require_model(const Catalogue& catalogue) const;
   /// Those of a number or a word.
   std::string text(const std::string& name) const;
-  Arguments::Values settings() const;
+  Arguments::Values settings(const Catalogue& catalogue) const;
   void read_size(Arguments::Values& flags) const;
   void read_length(Arguments::Values& flags, const Model& model) const;
   void read_count(Order& order) const;

@@ -3,14 +3,16 @@
 #include <arpa/inet.h>
 #include <strings.h>
 
+#include <algorithm>
+
+#include "serve/secrets.h"
+
 namespace upslope::serve {
 namespace {
 
-/// The time that it takes does not tell how much of a guess is right.
-bool is_same_secret(std::string_view guess, std::string_view secret) {
-  size_t difference = guess.size() ^ secret.size();
-  for (size_t i = 0; i < guess.size(); ++i) difference |= static_cast<uint8_t>(guess[i] ^ secret[i % secret.size()]);
-  return difference == 0;
+std::string in_lower_case(std::string name) {
+  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+  return name;
 }
 
 std::string without_port(const std::string& authority) {
@@ -23,7 +25,10 @@ std::string without_port(const std::string& authority) {
 bool is_loopback(const std::string& host) {
   in_addr address{};
   if (inet_pton(AF_INET, host.c_str(), &address) == 1) return ntohl(address.s_addr) >> 24 == 127;
-  return host == "localhost" || host == "::1";
+  in6_addr long_address{};
+  if (inet_pton(AF_INET6, host.c_str(), &long_address) == 1) return IN6_IS_ADDR_LOOPBACK(&long_address);
+  const std::string name = in_lower_case(host);
+  return name == "localhost" || name == "localhost.";
 }
 
 void Guard::operator()(const HttpRequest& request) const {
@@ -37,8 +42,8 @@ void Guard::operator()(const HttpRequest& request) const {
     }
     throw Refusal(401, "", "this server needs its API key, in the header `Authorization: Bearer KEY`");
   }
-  const std::string host = request.header("Host");
-  const std::string origin = request.header("Origin");
+  const std::string host = in_lower_case(request.header("Host"));
+  const std::string origin = in_lower_case(request.header("Origin"));
   if (!origin.empty() && origin != "http://" + host && origin != "https://" + host) {
     throw Refusal(403, "", "a page of another site may not use this server, unless it is started with --api_key");
   }

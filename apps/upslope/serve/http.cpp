@@ -5,6 +5,8 @@
 
 #include <thread>
 
+#include "serve/connections.h"
+#include "serve/secrets.h"
 #include "upslope/io/descriptor.h"
 
 namespace upslope::serve {
@@ -15,7 +17,7 @@ using Outcome = httplib::Server::HandlerResponse;
 HttpRequest view_of(const httplib::Request& request) {
   HttpRequest view{.method = request.method,
                    .path = request.path,
-                   .id = request.path_params.contains("id") ? request.path_params.at("id") : "",
+                   .id = request.path_params.contains("id") ? request.path_params.at("id") : request.matches.str(1),
                    .query = {request.params.begin(), request.params.end()},
                    .header = [&request](const std::string& name) { return request.get_header_value(name); },
                    .body = request.body,
@@ -56,10 +58,78 @@ Refusal refusal_of(const httplib::Request& request, int status, size_t most_body
   return {status, "", "the request cannot be read: {}", httplib::status_message(status)};
 }
 
+/// The library limits each silence, but not a transfer that goes on a byte at a time.
+class PacedStream final : public httplib::Stream {
+ public:
+  PacedStream(httplib::Stream& stream, Connections::Connection& connection)
+      : stream_(&stream), connection_(&connection) {}
+
+  ssize_t read(char* bytes, size_t size) override {
+    return connection_->pace([&] { return stream_->read(bytes, size); });
+  }
+  ssize_t write(const char* bytes, size_t size) override {
+    constexpr size_t piece = size_t{1} << 16;  // or one call would last as long as the client likes
+    return connection_->pace([&] { return stream_->write(bytes, std::min(size, piece)); });
+  }
+
+  bool is_readable() const override { return stream_->is_readable(); }
+  bool wait_readable() const override { return stream_->wait_readable(); }
+  bool wait_writable() const override { return stream_->wait_writable(); }
+  bool is_peer_alive() const override { return stream_->is_peer_alive(); }
+  void get_remote_ip_and_port(std::string& ip, int& port) const override { stream_->get_remote_ip_and_port(ip, port); }
+  void get_local_ip_and_port(std::string& ip, int& port) const override { stream_->get_local_ip_and_port(ip, port); }
+  socket_t socket() const override { return stream_->socket(); }
+  time_t duration() const override { return stream_->duration(); }
+
+ private:
+  httplib::Stream* stream_;
+  Connections::Connection* connection_;
+};
+
+class ConnectionQueue final : public httplib::TaskQueue {
+ public:
+  explicit ConnectionQueue(Connections& connections) : connections_(&connections) {}
+
+  bool enqueue(std::function<void()> serve) override {
+    try {
+      connections_->start(std::move(serve));
+      return true;
+    } catch (const std::system_error&) {
+      return false;  // no thread is to be had, and the library closes the socket
+    }
+  }
+  void shutdown() override { connections_->close(); }
+
+ private:
+  Connections* connections_;
+};
+
+class PacedServer final : public httplib::Server {
+ public:
+  std::unique_ptr<Connections> connections;
+
+ private:
+  bool process_and_close_socket(socket_t socket) override {
+    const Descriptor closed_at_the_end(socket);
+    Connections::Connection connection(*connections, socket);
+    const auto await_request = [&] {
+      return httplib::detail::keep_alive(svr_sock_, socket, keep_alive_timeout_sec_) ? 0 : -1;
+    };
+    for (bool is_last = false; !is_last && connection.pace(await_request) == 0;) {
+      connection.begin_request();
+      httplib::detail::SocketStream plain(socket, read_timeout_sec_, 0, write_timeout_sec_, 0);
+      PacedStream stream(plain, connection);
+      if (!process_request(stream, "", 0, "", 0, false, is_last, nullptr)) break;
+    }
+    httplib::detail::shutdown_socket(socket);
+    return true;
+  }
+};
+
 }  // namespace
 
 struct HttpServer::Library {
-  httplib::Server server;
+  PacedServer server;
   std::thread listener;
 };
 
@@ -93,18 +163,23 @@ void HttpServer::route(std::string_view method, const std::string& pattern, cons
 void HttpServer::start(const Policy& policy) {
   using httplib::Request, httplib::Response;
   httplib::Server& server = library_->server;
-  server.new_task_queue = [most = policy.most_connections] { return new httplib::ThreadPool(most); };
+  Connections& connections = *(library_->server.connections = std::make_unique<Connections>(policy.most_connections));
+  server.new_task_queue = [&connections] { return new ConnectionQueue(connections); };
   server.set_payload_max_length(policy.most_body_bytes);
   server.set_default_headers({{"X-Content-Type-Options", "nosniff"}, {"Cache-Control", "no-store"}});
-  server.set_pre_routing_handler([policy](const Request& request, Response& /*response*/) {
+  server.set_pre_routing_handler([policy](const Request& request, Response& response) {
     // Such a request has no body (RFC 9112), but the library would take the connection's next one for it.
     if (!request.has_header("Content-Length") && !request.has_header("Transfer-Encoding")) {
       const_cast<Request&>(request).set_header("Content-Length", "0");
     }
-    policy.guard(view_of(request));
-    if (request.get_header_value_u64("Content-Length") > policy.most_body_bytes)
-      throw too_large(policy.most_body_bytes);
-    return Outcome::Unhandled;
+    try {  // for a WebSocket's request, the library catches nothing
+      policy.guard(view_of(request));
+      if (request.get_header_value_u64("Content-Length") <= policy.most_body_bytes) return Outcome::Unhandled;
+      fill(response, policy.explain(too_large(policy.most_body_bytes)));
+    } catch (const Refusal& refusal) {
+      fill(response, policy.explain(refusal));
+    }
+    return Outcome::Handled;
   });
   server.set_exception_handler([policy](const Request& /*request*/, Response& response, const auto& thrown) {
     try {
@@ -112,7 +187,7 @@ void HttpServer::start(const Policy& policy) {
     } catch (const Refusal& refusal) {
       fill(response, policy.explain(refusal));
     } catch (const std::exception& error) {
-      fill(response, policy.explain({500, "", "{}", error.what()}));
+      fill(response, policy.explain({500, "", "{}", without_folders(error.what())}));
     }
   });
   server.set_error_handler([policy](const Request& request, Response& response) {
@@ -127,6 +202,7 @@ void HttpServer::start(const Policy& policy) {
 
 void HttpServer::stop() {
   if (!library_->listener.joinable()) return;
+  library_->server.connections->begin_closing();
   library_->server.stop();
   library_->listener.join();
 }

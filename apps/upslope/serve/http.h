@@ -22,7 +22,7 @@ struct HttpRequest {
 
   std::string method;
   std::string path;
-  std::string id;  // what stood for :id in the route
+  std::string id;  // what stood for :id in the route, or for its regular expression's group
   std::map<std::string, std::string> query;
   std::function<std::string(const std::string& name)> header;  // empty where there is none
   std::string_view body;
@@ -54,7 +54,7 @@ class HttpServer {
   using Handler = std::function<HttpReply(const HttpRequest&)>;
 
   struct Policy {
-    size_t most_connections;  // that are served at once; others wait
+    size_t most_connections;  // that are served at once; others wait, or take a slow one's place
     size_t most_body_bytes;
     std::function<void(const HttpRequest&)> guard;  // throws a Refusal, before the body is read
     std::function<HttpReply(const Refusal&)> explain;
@@ -72,7 +72,7 @@ class HttpServer {
   void route(std::string_view method, const std::string& pattern, const Handler& handler);
   /// Serves on threads of its own.
   void start(const Policy& policy);
-  /// Returns once the requests in hand have been answered.
+  /// Returns once the requests in hand have been answered, or their slow clients dropped.
   void stop();
 
  private:

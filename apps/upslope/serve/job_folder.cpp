@@ -3,14 +3,15 @@
 #include <fcntl.h>
 #include <sys/file.h>
 
-#include <random>
-
+#include "serve/secrets.h"
 #include "upslope/io/pending_file.h"
 
 namespace upslope::serve {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr const char* deleted_ending = ".deleted";
 
 bool is_job_id(std::string_view name) {
   return (name.starts_with("video_") || name.starts_with("image_")) && name.size() == 38 &&
@@ -23,12 +24,19 @@ void write_whole(const fs::path& path, std::string_view bytes) {
   file.commit();
 }
 
-JobRecord read_record(const fs::path& folder) {
-  const Json stored = read_json_object(folder / "job.json");
-  require_input(stored.value("version", 0) == JobRecord::stored_version,
-                "it is not of version {}, so another release of Upslope may have stored it", JobRecord::stored_version);
-  auto job = stored.get<JobRecord>();
-  const bool is_pending = job.status == JobRecord::queued || job.status == JobRecord::in_progress;
+StoredJob read_record(const fs::path& folder) {
+  Json stored = read_json_object(folder / "job.json");
+  if (stored.value("version", 0) == 1) {
+    Json upgraded = StoredJob();  // it stored no expiry, and so gets none
+    upgraded.update(stored);
+    stored = std::move(upgraded);
+    stored["version"] = 2;
+  }
+  require_input(stored.value("version", 0) == StoredJob::stored_version,
+                "it is not of version 1 to {}, so a later release of Upslope may have stored it",
+                StoredJob::stored_version);
+  auto job = stored.get<StoredJob>();
+  const bool is_pending = job.status == StoredJob::queued || job.status == StoredJob::in_progress;
   const auto is_count = [&](const char* name) { return job.settings.value(name, 0) > 0; };
   require_input(job.id == folder.filename() && (is_pending || job.is_finished()) && job.results() > 0 &&
                     is_count("width") && is_count("height") && is_count("num_frames") && is_count("fps") &&
@@ -50,23 +58,25 @@ JobFolder::JobFolder(fs::path root) : root_(std::move(root)) {
                 "--output_dir {} is in use by another server. Give each its own", root_.string());
 }
 
-std::string JobFolder::new_id(bool is_video) {
-  std::random_device random;
-  return fmt::format("{}_{:08x}{:08x}{:08x}{:08x}", is_video ? "video" : "image", random(), random(), random(),
-                     random());
-}
+std::string JobFolder::new_id(bool is_video) { return (is_video ? "video_" : "image_") + random_token(); }
 
-std::vector<JobRecord> JobFolder::read_all(Listener& listener) const {
-  std::vector<JobRecord> jobs;
+std::vector<StoredJob> JobFolder::read_all(Listener& listener) const {
+  std::vector<StoredJob> jobs;
   for (const fs::directory_entry& entry : fs::directory_iterator(root_)) {
     const std::string id = entry.path().filename();
+    if (entry.path().extension() == deleted_ending && is_job_id(entry.path().stem().native())) {
+      std::error_code left_for_the_next_start;
+      fs::remove_all(entry.path(), left_for_the_next_start);
+    }
     if (!is_job_id(id)) continue;
     try {
-      if (fs::exists(entry.path() / "job.json")) {
-        jobs.push_back(read_record(entry.path()));
-      } else {
-        remove(id);  // it was being made or removed
+      if (fs::is_empty(entry.path())) {
+        remove(id);  // it was being made
+        continue;
       }
+      jobs.push_back(read_record(entry.path()));
+      std::error_code is_anothers;
+      fs::permissions(entry.path(), fs::perms::owner_all, is_anothers);
     } catch (const std::exception& error) {
       listener.warn(fmt::format("{} is passed over: {}", entry.path().string(), error.what()));
     }
@@ -74,9 +84,10 @@ std::vector<JobRecord> JobFolder::read_all(Listener& listener) const {
   return jobs;
 }
 
-void JobFolder::create(const JobRecord& job, std::string_view image) const {
+void JobFolder::create(const StoredJob& job, std::string_view image) const {
   try {
     fs::create_directory(root_ / job.id);
+    fs::permissions(root_ / job.id, fs::perms::owner_all);  // a default ACL overrides the umask
     if (job.has_image) write_whole(image_of(job), image);
     save(job);
   } catch (const std::exception& error) {
@@ -85,23 +96,24 @@ void JobFolder::create(const JobRecord& job, std::string_view image) const {
   }
 }
 
-void JobFolder::save(const JobRecord& job) const {
+void JobFolder::save(const StoredJob& job) const {
   Json stored = job;
-  stored["version"] = JobRecord::stored_version;
+  stored["version"] = StoredJob::stored_version;
   write_whole(root_ / job.id / "job.json", stored.dump(1, ' ', false, Json::error_handler_t::replace));
 }
 
 void JobFolder::remove(const std::string& id) const {
   std::error_code left_for_the_next_start;
-  fs::remove(root_ / id / "job.json", left_for_the_next_start);
-  fs::remove_all(root_ / id, left_for_the_next_start);
+  const fs::path doomed = root_ / (id + deleted_ending);
+  fs::rename(root_ / id, doomed, left_for_the_next_start);  // so that a crash leaves no half of a job
+  fs::remove_all(left_for_the_next_start ? root_ / id : doomed, left_for_the_next_start);
 }
 
-fs::path JobFolder::output_of(const JobRecord& job) const {
+fs::path JobFolder::output_of(const StoredJob& job) const {
   return root_ / job.id / fmt::format("result.{}", job.order.ending());
 }
 
-fs::path JobFolder::result_of(const JobRecord& job, size_t index) const {
+fs::path JobFolder::result_of(const StoredJob& job, size_t index) const {
   return job.results() == 1 ? output_of(job) : root_ / job.id / fmt::format("result_{}.{}", index, job.order.ending());
 }
 

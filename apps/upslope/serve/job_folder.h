@@ -1,6 +1,6 @@
 #pragma once
 
-#include "serve/job_record.h"
+#include "serve/stored_job.h"
 #include "upslope/io/descriptor.h"
 #include "upslope/models/listener.h"
 
@@ -14,15 +14,15 @@ class JobFolder {
   static std::string new_id(bool is_video);
 
   /// Warns of those that cannot be read, and leaves them where they are.
-  std::vector<JobRecord> read_all(Listener& listener) const;
-  void create(const JobRecord& job, std::string_view image) const;
-  void save(const JobRecord& job) const;
+  std::vector<StoredJob> read_all(Listener& listener) const;
+  void create(const StoredJob& job, std::string_view image) const;
+  void save(const StoredJob& job) const;
   void remove(const std::string& id) const;
 
-  std::filesystem::path image_of(const JobRecord& job) const { return root_ / job.id / "input_reference"; }
+  std::filesystem::path image_of(const StoredJob& job) const { return root_ / job.id / "input_reference"; }
   /// As `--output` would name it.
-  std::filesystem::path output_of(const JobRecord& job) const;
-  std::filesystem::path result_of(const JobRecord& job, size_t index) const;
+  std::filesystem::path output_of(const StoredJob& job) const;
+  std::filesystem::path result_of(const StoredJob& job, size_t index) const;
 
  private:
   std::filesystem::path root_;

@@ -12,9 +12,11 @@ constexpr double seconds_of_interest = 3;
 
 double now() { return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count(); }
 
-bool is_older(const JobRecord& a, const JobRecord& b) {
+bool is_older(const StoredJob& a, const StoredJob& b) {
   return std::tie(a.created_at, a.id) < std::tie(b.created_at, b.id);
 }
+
+bool has_expired(const StoredJob& job) { return job.expires() && now() >= job.expires_at(); }
 
 Refusal stopping() { return {503, "", "the server is stopping"}; }
 
@@ -22,33 +24,28 @@ Refusal stopping() { return {503, "", "the server is stopping"}; }
 
 JobStore::JobStore(const std::filesystem::path& root, Limits limits, Listener& log)
     : folder_(root), limits_(limits), log_(&log) {
-  std::vector<JobRecord> found = folder_.read_all(log);
+  std::vector<StoredJob> found = folder_.read_all(log);
   std::ranges::sort(found, is_older);
-  for (JobRecord& job : found) {
-    if (job.status == JobRecord::queued) queue_.push_back(job.id);
+  for (StoredJob& job : found) {
+    if (job.status == StoredJob::queued) queue_.push_back(job.id);
     // It may be what ended the server, so it is not tried again.
-    if (job.status == JobRecord::in_progress) {
-      job.status = JobRecord::failed;
+    if (job.status == StoredJob::in_progress) {
+      job.status = StoredJob::failed;
       job.error = "the server ended while this job ran";
       job.finished_at = now();
       try_to_save(job);
     }
     jobs_.emplace(job.id, job);
   }
-  sweep();
 }
 
-bool JobStore::has_expired(const JobRecord& job) const {
-  return job.is_finished() && now() >= job.finished_at + limits_.seconds_kept;
-}
-
-const JobRecord& JobStore::known(const std::string& id) const {
+const StoredJob& JobStore::known(const std::string& id) const {
   const auto found = jobs_.find(id);
   if (found != jobs_.end() && !has_expired(found->second)) return found->second;
   throw Refusal(404, "id", "there is no job {:.80?}. It may have expired or been deleted", id);
 }
 
-void JobStore::try_to_save(const JobRecord& job) const {
+void JobStore::try_to_save(const StoredJob& job) const {
   try {
     folder_.save(job);
   } catch (const std::exception& error) {
@@ -65,7 +62,7 @@ void JobStore::sweep() {
   });
 }
 
-JobRecord JobStore::add(JobRecord job) {
+StoredJob JobStore::add(StoredJob job) {
   const std::string image = std::exchange(job.order.image, {});
   job.has_image = !image.empty();
   job.id = JobFolder::new_id(job.order.is_video);
@@ -75,6 +72,7 @@ JobRecord JobStore::add(JobRecord job) {
     throw Refusal(429, "", "the queue is full, with {} jobs waiting. Try again later", queue_.size());
   }
   job.created_at = now();
+  job.expire_after = limits_.expire_after;
   folder_.create(job, image);
   jobs_.emplace(job.id, job);
   queue_.push_back(job.id);
@@ -82,30 +80,35 @@ JobRecord JobStore::add(JobRecord job) {
   return job;
 }
 
-JobRecord JobStore::find(const std::string& id) const {
+StoredJob JobStore::find(const std::string& id) const {
   const std::scoped_lock lock(mutex_);
   return known(id);
 }
 
-JobRecord JobStore::await(const std::string& id) {
+std::string JobStore::link_token(const std::string& id) const {
+  const std::scoped_lock lock(mutex_);
+  return jobs_.contains(id) ? jobs_.at(id).link_token : "";
+}
+
+StoredJob JobStore::await(const std::string& id) {
   std::unique_lock lock(mutex_);
   if (!changed_.wait_for(lock, short_while, [&] { return known(id).is_finished(); }) && is_closed_) throw stopping();
   return known(id);
 }
 
-std::vector<JobRecord> JobStore::list(const Page& page) const {
+std::vector<StoredJob> JobStore::list(const Page& page) const {
   const std::scoped_lock lock(mutex_);
-  const auto comes_first = [&](const JobRecord* a, const JobRecord* b) {
+  const auto comes_first = [&](const StoredJob* a, const StoredJob* b) {
     return page.is_oldest_first ? is_older(*a, *b) : is_older(*b, *a);
   };
-  const JobRecord* const after = page.after.empty() ? nullptr : &known(page.after);
-  std::vector<const JobRecord*> chosen;
+  const StoredJob* const after = page.after.empty() ? nullptr : &known(page.after);
+  std::vector<const StoredJob*> chosen;
   for (const auto& [id, job] : jobs_) {
     if (job.order.is_video != page.is_video || has_expired(job)) continue;
     if (after == nullptr || comes_first(after, &job)) chosen.push_back(&job);
   }
   std::ranges::sort(chosen, comes_first);
-  std::vector<JobRecord> jobs(std::min(chosen.size(), page.limit + 1));
+  std::vector<StoredJob> jobs(std::min(chosen.size(), page.limit + 1));
   for (size_t i = 0; i < jobs.size(); ++i) jobs[i] = *chosen[i];
   return jobs;
 }
@@ -114,6 +117,7 @@ void JobStore::remove(const std::string& id) {
   const std::scoped_lock lock(mutex_);
   if (!known(id).is_finished()) ++counts_.ended["cancelled"];
   folder_.remove(id);
+  if (id == running_) is_cancelled_ = true;
   std::erase(queue_, id);
   jobs_.erase(id);
   changed_.notify_all();
@@ -121,7 +125,7 @@ void JobStore::remove(const std::string& id) {
 
 std::string JobStore::preview(const std::string& id) {
   const std::scoped_lock lock(mutex_);
-  if (known(id).status != JobRecord::in_progress) return "";
+  if (known(id).status != StoredJob::in_progress) return "";
   preview_asked_at_ = now();
   return preview_;
 }
@@ -140,22 +144,18 @@ void JobStore::close() {
   is_closed_ = true;
 }
 
-std::optional<JobRecord> JobStore::take() {
+std::optional<StoredJob> JobStore::take() {
   std::unique_lock lock(mutex_);
   if (std::abs(now() - swept_at_) > 1) sweep();
   if (!changed_.wait_for(lock, short_while, [&] { return !queue_.empty(); })) return std::nullopt;
   running_ = queue_.front();
   queue_.pop_front();
-  JobRecord& job = jobs_.at(running_);
-  job.status = JobRecord::in_progress;
+  is_cancelled_ = false;
+  StoredJob& job = jobs_.at(running_);
+  job.status = StoredJob::in_progress;
   job.started_at = now();
   try_to_save(job);
   return job;
-}
-
-bool JobStore::is_cancelled() const {
-  const std::scoped_lock lock(mutex_);
-  return !jobs_.contains(running_);
 }
 
 void JobStore::report(std::string_view stage, int progress) {
@@ -186,8 +186,8 @@ void JobStore::finish(const std::string& error) {
     log_->note(id + " was cancelled");
     return;
   }
-  JobRecord& job = jobs_.at(id);
-  job.status = error.empty() ? JobRecord::completed : JobRecord::failed;
+  StoredJob& job = jobs_.at(id);
+  job.status = error.empty() ? StoredJob::completed : StoredJob::failed;
   job.error = error;
   job.stage.clear();
   job.finished_at = now();
@@ -205,7 +205,8 @@ void JobStore::put_back() {
   const std::scoped_lock lock(mutex_);
   const auto job = jobs_.find(std::exchange(running_, {}));
   if (job == jobs_.end()) return;
-  job->second.status = JobRecord::queued;
+  job->second.status = StoredJob::queued;
+  ++job->second.interruptions;
   try_to_save(job->second);
 }
 

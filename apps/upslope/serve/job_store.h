@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -13,7 +14,7 @@ class JobStore {
  public:
   struct Limits {
     size_t queue;
-    double seconds_kept;  // once a job has finished
+    int64_t expire_after;  // for new jobs
   };
 
   struct Page {
@@ -41,12 +42,14 @@ class JobStore {
   const Limits& limits() const { return limits_; }
 
   // For requests. A full queue and an unknown job are Refusals.
-  JobRecord add(JobRecord job);
-  JobRecord find(const std::string& id) const;
+  StoredJob add(StoredJob job);
+  StoredJob find(const std::string& id) const;
+  /// Empty for an unknown job too.
+  std::string link_token(const std::string& id) const;
   /// Returns once the job has finished, or a short while has passed.
-  JobRecord await(const std::string& id);
+  StoredJob await(const std::string& id);
   /// One more than the limit, if there are more.
-  std::vector<JobRecord> list(const Page& page) const;
+  std::vector<StoredJob> list(const Page& page) const;
   /// A job that is running is cancelled.
   void remove(const std::string& id);
   /// A PNG file; empty where there is none yet. Previews are made only while somebody asks for them.
@@ -57,8 +60,8 @@ class JobStore {
 
   // For the worker. All but the first are about the job that it has taken.
   /// Waits a short while for a job.
-  std::optional<JobRecord> take();
-  bool is_cancelled() const;
+  std::optional<StoredJob> take();
+  bool is_cancelled() const { return is_cancelled_; }
   void report(std::string_view stage, int progress);
   bool wants_preview();
   void show(std::string preview);
@@ -68,9 +71,8 @@ class JobStore {
   void put_back();
 
  private:
-  bool has_expired(const JobRecord& job) const;
-  const JobRecord& known(const std::string& id) const;
-  void try_to_save(const JobRecord& job) const;
+  const StoredJob& known(const std::string& id) const;
+  void try_to_save(const StoredJob& job) const;
   void sweep();
 
   JobFolder folder_;
@@ -79,9 +81,10 @@ class JobStore {
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  std::map<std::string, JobRecord> jobs_;
+  std::map<std::string, StoredJob> jobs_;
   std::deque<std::string> queue_;
   std::string running_;
+  std::atomic<bool> is_cancelled_ = false;  // kernels ask, so it takes no lock
   std::string preview_;
   double preview_asked_at_ = 0;
   double preview_made_at_ = 0;

@@ -16,6 +16,9 @@ struct Order {
   std::string_view ending() const { return is_video ? "mp4" : "png"; }
   std::string_view media_type() const { return is_video ? "video/mp4" : "image/png"; }
 
+  /// The fields that order it again, but for its first frame. They hold nothing that followed from the others.
+  Json fields() const;
+
   NLOHMANN_DEFINE_TYPE_INTRUSIVE(Order, is_video, flags, lora)
 };
 

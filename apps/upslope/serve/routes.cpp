@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "serve/fields.h"
+#include "serve/secrets.h"
 #include "upslope/core/interrupt.h"
 #include "upslope/core/platform.h"
 #include "upslope/io/mapped_file.h"
@@ -11,7 +12,7 @@ namespace upslope::serve {
 namespace {
 
 constexpr size_t most_body_bytes = size_t{32} << 20;
-constexpr size_t spare_connections = 64;  // beside those that wait for their jobs
+constexpr size_t spare_connections = 256;  // beside those that wait for their jobs
 
 struct Remarks final : Listener {
   std::vector<std::string> warnings;
@@ -37,6 +38,8 @@ HttpReply explain(const Refusal& refusal) {
   reply.status = refusal.status;
   if (refusal.status == 401) reply.headers["WWW-Authenticate"] = "Bearer";
   if (refusal.status == 429) reply.headers["Retry-After"] = "1";
+  // OpenAI's clients would send it again after a 409 or a 5xx, and each time order another job.
+  if (refusal.status != 429) reply.headers["x-should-retry"] = "false";
   return reply;
 }
 
@@ -63,21 +66,29 @@ Routes::Routes(HttpServer& server, const Guard& guard, const Catalogue& catalogu
   server.route("GET", "/", [this](const HttpRequest& /*request*/) { return page(); });
   server.route("GET", "/health", [](const HttpRequest& /*request*/) { return as_reply({{"status", "ok"}}); });
   server.route("GET", "/metrics", [this](const HttpRequest& /*request*/) { return metrics(); });
-  server.route("GET", "/v1/models", [this](const HttpRequest& /*request*/) { return models(); });
+  server.route("GET", "/v1/models", [this](const HttpRequest& /*request*/) {
+    return as_reply({{"object", "list"}, {"data", Json::array({describe_model()})}});
+  });
+  server.route("GET", "/v1/models/(.{1,300})", [this](const HttpRequest& request) {  // a hub's name has a slash
+    if (catalogue_->is_called(request.id)) return as_reply(describe_model());
+    throw Refusal(404, "model", "model {:?} is not here. This server has {:?}", request.id, catalogue_->name);
+  });
   server.route("POST", "/v1/images/generations", [this](const HttpRequest& request) { return pictures(request); });
   server.route("POST", "/v1/images/edits", [](const HttpRequest& /*request*/) -> HttpReply {
     throw Refusal(400, "image", "no model here edits an image. To start a video from one, see /v1/videos");
   });
-  server.route("POST", "/v1/videos/sync", [this](const HttpRequest& request) {
-    return content(await(admit(Fields(request), true), request), {});
-  });
+  server.route("POST", "/v1/videos/sync",
+               [this](const HttpRequest& request) { return content(await(admit(request, true), request), {}); });
   add_job_routes(true);
   add_job_routes(false);
   const auto count = [this](int status) {
     const std::scoped_lock lock(counting_);
     ++replies_[status];
   };
-  server.start({store.limits().queue + spare_connections, most_body_bytes, guard, explain, count});
+  const auto guard_but_links = [this, guard](const HttpRequest& request) {
+    if (!is_link(request)) guard(request);
+  };
+  server.start({store.limits().queue + spare_connections, most_body_bytes, guard_but_links, explain, count});
 }
 
 Routes::~Routes() {
@@ -87,9 +98,8 @@ Routes::~Routes() {
 
 void Routes::add_job_routes(bool is_video) {
   const std::string jobs = is_video ? "/v1/videos" : "/v1/images";
-  server_->route("POST", jobs, [=, this](const HttpRequest& request) {
-    return as_reply(describe(admit(Fields(request), is_video)));
-  });
+  server_->route("POST", jobs,
+                 [=, this](const HttpRequest& request) { return as_reply(describe(admit(request, is_video))); });
   server_->route("GET", jobs, [=, this](const HttpRequest& request) { return list(request, is_video); });
   server_->route("GET", jobs + "/:id",
                  [=, this](const HttpRequest& request) { return as_reply(describe(find(request, is_video))); });
@@ -105,8 +115,25 @@ void Routes::add_job_routes(bool is_video) {
   });
 }
 
-JobRecord Routes::admit(const Fields& fields, bool is_video) {
-  JobRecord job{.model = catalogue_->name};
+bool Routes::is_link(const HttpRequest& request) const {
+  constexpr std::string_view images = "/v1/images/";
+  if (!request.path.starts_with(images) || !request.query.contains("token") || request.query.contains("variant"))
+    return false;
+  const std::string id = request.path.substr(images.size(), request.path.find('/', images.size()) - images.size());
+  return (request.method == "GET" || request.method == "HEAD") &&
+         request.path == fmt::format("{}{}/content", images, id) &&
+         is_same_secret(request.query.at("token"), store_->link_token(id));
+}
+
+StoredJob Routes::admit(const HttpRequest& request, bool is_video) {
+  const Fields fields(request);
+  fields.require_no_response_format();
+  return admit(fields, is_video);
+}
+
+StoredJob Routes::admit(const Fields& fields, bool is_video) {
+  StoredJob job{
+      .model = catalogue_->name, .link_token = fields.wants_urls() ? random_token() : "", .labels = fields.labels()};
   Remarks remarks;
   try {
     job.order = fields.order(is_video, *catalogue_);
@@ -118,7 +145,7 @@ JobRecord Routes::admit(const Fields& fields, bool is_video) {
     }
     job.settings = plan.settings.part(0, 1);
   } catch (const InputError& error) {
-    throw fields.refusal_for(error);
+    throw fields.refusal_for(InputError("{}", without_folders(error.what())));
   } catch (const Interrupted&) {
     request_interrupt();  // it was meant for the worker
     throw Refusal(503, "", "the server is stopping");
@@ -129,10 +156,10 @@ JobRecord Routes::admit(const Fields& fields, bool is_video) {
   return store_->add(std::move(job));
 }
 
-JobRecord Routes::await(const JobRecord& admitted, const HttpRequest& request) {
+StoredJob Routes::await(const StoredJob& admitted, const HttpRequest& request) {
   while (true) {
-    JobRecord job = store_->await(admitted.id);
-    if (job.status == JobRecord::failed) throw Error("{}", job.error);
+    StoredJob job = store_->await(admitted.id);
+    if (job.status == StoredJob::failed) throw Error("{}", job.error);
     if (job.is_finished()) return job;
     if (request.has_hung_up()) {
       store_->remove(job.id);
@@ -141,32 +168,35 @@ JobRecord Routes::await(const JobRecord& admitted, const HttpRequest& request) {
   }
 }
 
-JobRecord Routes::find(const HttpRequest& request, bool is_video) const {
-  JobRecord job = store_->find(request.id);
+StoredJob Routes::find(const HttpRequest& request, bool is_video) const {
+  StoredJob job = store_->find(request.id);
   if (job.order.is_video != is_video) throw Refusal(404, "id", "{} is not of this route's kind", job.id);
   return job;
 }
 
-Json Routes::describe(const JobRecord& job) const {
+Json Routes::describe(const StoredJob& job) const {
   const auto whole = [](double seconds) { return static_cast<int64_t>(seconds); };
   const auto setting = [&](const char* name) { return job.settings.at(name).get<double>(); };
-  Json json{{"id", job.id},
-            {"object", job.order.is_video ? "video" : "image"},
-            {"model", job.model},
-            {"status", job.status},
-            {"progress", job.status == JobRecord::completed ? 100 : job.progress},
-            {"stage", or_null(!job.stage.empty(), job.stage)},
-            {"prompt", job.order.flags.at("prompt")[0]},
-            {"size", fmt::format("{}x{}", setting("width"), setting("height"))},
-            {"n", job.results()},
-            {"created_at", whole(job.created_at)},
-            {"completed_at", or_null(job.is_finished(), whole(job.finished_at))},
-            {"expires_at", or_null(job.is_finished(), whole(job.finished_at + store_->limits().seconds_kept))},
-            {"inference_time_s", or_null(job.is_finished(), job.finished_at - job.started_at)},
-            {"error", or_null(!job.error.empty(), {{"code", "generation_failed"}, {"message", job.error}})},
-            {"has_input_reference", job.has_image},
-            {"settings", job.settings},
-            {"warnings", job.warnings}};
+  Json json{
+      {"id", job.id},
+      {"object", job.order.is_video ? "video" : "image"},
+      {"model", job.model},
+      {"status", job.status},
+      {"progress", job.status == StoredJob::completed ? 100 : job.progress},
+      {"stage", or_null(!job.stage.empty(), job.stage)},
+      {"prompt", job.order.flags.at("prompt")[0]},
+      {"size", fmt::format("{}x{}", setting("width"), setting("height"))},
+      {"n", job.results()},
+      {"created_at", whole(job.created_at)},
+      {"completed_at", or_null(job.is_finished(), whole(job.finished_at))},
+      {"expires_at", or_null(job.expires(), whole(job.expires_at()))},
+      {"inference_time_s", or_null(job.is_finished(), job.finished_at - job.started_at)},
+      {"error", or_null(!job.error.empty(), {{"code", "generation_failed"}, {"message", without_folders(job.error)}})},
+      {"has_input_reference", job.has_image},
+      {"request", job.order.fields()},
+      {"settings", job.settings},
+      {"warnings", job.warnings}};
+  json.update(job.labels);
   if (job.order.is_video) json["seconds"] = fmt::format("{:g}", setting("num_frames") / setting("fps"));
   return json;
 }
@@ -174,14 +204,15 @@ Json Routes::describe(const JobRecord& job) const {
 HttpReply Routes::pictures(const HttpRequest& request) {
   const Fields fields(request);
   const bool wants_urls = fields.wants_urls();
-  const JobRecord job = await(admit(fields, false), request);
+  const StoredJob job = await(admit(fields, false), request);
   Json json = describe(job);
   json["created"] = json["created_at"];
   json["output_format"] = "png";
   const char* const scheme = request.header("X-Forwarded-Proto") == "https" ? "https" : "http";
   for (size_t i = 0; i < job.results(); ++i) {
     json["data"][i][wants_urls ? "url" : "b64_json"] =
-        wants_urls ? fmt::format("{}://{}/v1/images/{}/content?index={}", scheme, request.header("Host"), job.id, i)
+        wants_urls ? fmt::format("{}://{}/v1/images/{}/content?index={}&token={}", scheme, request.header("Host"),
+                                 job.id, i, job.link_token)
                    : to_base64(std::string(MappedFile(store_->folder().result_of(job, i)).text()));
   }
   return as_reply(json);
@@ -191,7 +222,7 @@ HttpReply Routes::list(const HttpRequest& request, bool is_video) const {
   const std::string order = query_text(request, "order", "desc");
   if (order != "asc" && order != "desc") throw Refusal(400, "order", "order {:.80?} must be asc or desc", order);
   const size_t limit = query_count(request, "limit", 20, 1, 100);
-  const std::vector<JobRecord> jobs = store_->list({is_video, query_text(request, "after", ""), limit, order == "asc"});
+  const std::vector<StoredJob> jobs = store_->list({is_video, query_text(request, "after", ""), limit, order == "asc"});
   Json data = Json::array();
   for (size_t i = 0; i < std::min(jobs.size(), limit); ++i) data.push_back(describe(jobs[i]));
   return as_reply({{"object", "list"},
@@ -201,31 +232,31 @@ HttpReply Routes::list(const HttpRequest& request, bool is_video) const {
                    {"has_more", jobs.size() > limit}});
 }
 
-HttpReply Routes::content(const JobRecord& job, const HttpRequest& request) const {
+HttpReply Routes::content(const StoredJob& job, const HttpRequest& request) const {
   const std::string variant = query_text(request, "variant", "video");
   if (variant == "input_reference" && job.has_image) {
     return {.type = "application/octet-stream", .file = store_->folder().image_of(job)};
   }
   if (variant != "video") throw Refusal(400, "variant", "{} has no variant {:.80?}", job.id, variant);
-  if (job.status != JobRecord::completed) throw Refusal(409, "id", "{} has no content: it is {}", job.id, job.status);
+  if (job.status != StoredJob::completed) throw Refusal(409, "id", "{} has no content: it is {}", job.id, job.status);
   return {.type = std::string(job.order.media_type()),
           .file = store_->folder().result_of(job, query_count(request, "index", 0, 0, job.results() - 1))};
 }
 
-HttpReply Routes::models() const {
+Json Routes::describe_model() const {
   constexpr std::array image_uses{"none", "optional", "needed"};
   const Model& model = catalogue_->base();
   Json defaults = model.defaults();
   defaults.erase("prompt");
-  const Json entry{{"id", catalogue_->name},
-                   {"object", "model"},
-                   {"created", started_at_},
-                   {"owned_by", "upslope"},
-                   {"makes_video", model.geometry().temporal_scale > 0},
-                   {"input_reference", image_uses[static_cast<size_t>(model.image_use())]},
-                   {"loras", catalogue_->loras()},
-                   {"defaults", defaults}};
-  return as_reply({{"object", "list"}, {"data", Json::array({entry})}});
+  defaults.erase("seed");
+  return {{"id", catalogue_->name},
+          {"object", "model"},
+          {"created", started_at_},
+          {"owned_by", "upslope"},
+          {"makes_video", model.geometry().temporal_scale > 0},
+          {"input_reference", image_uses[static_cast<size_t>(model.image_use())]},
+          {"loras", catalogue_->loras()},
+          {"defaults", defaults}};
 }
 
 HttpReply Routes::metrics() {
@@ -263,7 +294,7 @@ HttpReply Routes::metrics() {
 // The browser runs the page's own script and no other, and fetches from nowhere else.
 HttpReply Routes::page() const {
   constexpr std::string_view blank = "NONCE";
-  const std::string nonce = JobFolder::new_id(false);
+  const std::string nonce = random_token();
   std::string html = page_;
   html.replace(html.find(blank), blank.size(), nonce);
   const std::string policy = fmt::format(

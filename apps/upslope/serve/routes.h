@@ -9,7 +9,7 @@ namespace upslope::serve {
 
 class Fields;
 
-/// Answers a server's requests for as long as it lives. docs/serving.md has the routes.
+/// Answers a server's requests for as long as it lives. docs/server.md has the routes.
 class Routes {
  public:
   Routes(HttpServer& server, const Guard& guard, const Catalogue& catalogue, Session& session, JobStore& store);
@@ -19,17 +19,21 @@ class Routes {
 
  private:
   void add_job_routes(bool is_video);
+  /// Whether it follows a link to a result, which a browser must be able to open without the key.
+  bool is_link(const HttpRequest& request) const;
   /// Checks all that can be checked, and queues the job.
-  JobRecord admit(const Fields& fields, bool is_video);
+  StoredJob admit(const Fields& fields, bool is_video);
+  /// The same, on a route that has only one form of reply.
+  StoredJob admit(const HttpRequest& request, bool is_video);
   /// The job is cancelled if the client goes away first.
-  JobRecord await(const JobRecord& admitted, const HttpRequest& request);
-  JobRecord find(const HttpRequest& request, bool is_video) const;
-  Json describe(const JobRecord& job) const;
+  StoredJob await(const StoredJob& admitted, const HttpRequest& request);
+  StoredJob find(const HttpRequest& request, bool is_video) const;
+  Json describe(const StoredJob& job) const;
+  Json describe_model() const;
 
   HttpReply pictures(const HttpRequest& request);
   HttpReply list(const HttpRequest& request, bool is_video) const;
-  HttpReply content(const JobRecord& job, const HttpRequest& request) const;
-  HttpReply models() const;
+  HttpReply content(const StoredJob& job, const HttpRequest& request) const;
   HttpReply metrics();
   HttpReply page() const;
 

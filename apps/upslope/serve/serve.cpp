@@ -1,9 +1,12 @@
+#include <sys/stat.h>
+
 #include <algorithm>
 
 #include "degree_flags.h"
 #include "model_flags.h"
 #include "ranks.h"
 #include "serve/routes.h"
+#include "serve/secrets.h"
 #include "serve/worker.h"
 #include "upslope/core/environment.h"
 #include "upslope/io/media/clip_writer.h"
@@ -34,7 +37,8 @@ Catalogue read_catalogue(const Arguments& arguments, Console& console) {
     catalogue.models[name] = open_requested_model(adapted, console);
   }
   for (const Flag& flag : with_shortcut_flags({})) {
-    if (arguments.has(flag.name)) catalogue.usual_shortcuts[flag.name] = arguments.list(flag.name);
+    if (!arguments.has(flag.name)) continue;
+    catalogue.usual_shortcuts[flag.name] = {flag.takes == Flag::Takes::nothing ? "true" : arguments.text(flag.name, "")};
   }
   return catalogue;
 }
@@ -46,11 +50,22 @@ Settings usual_job(const Model& model) {
   return model.fit(settings, nobody);
 }
 
-Guard read_guard(const Arguments& arguments, const std::string& host) {
-  const Guard guard{arguments.text("api_key", std::string(environment("UPSLOPE_API_KEY"))), is_loopback(host)};
-  require_input(!arguments.has("api_key") || !guard.api_key.empty(), "--api_key is empty. Give a key, or leave it out");
-  require_input(std::ranges::all_of(guard.api_key, [](char c) { return c > ' ' && c <= '~'; }),
+/// Empty where none is given.
+std::string read_api_key(const Arguments& arguments) {
+  std::string key = arguments.text("api_key", std::string(environment("UPSLOPE_API_KEY")));
+  require_input(!arguments.has("api_key") || !key.empty(), "--api_key is empty. Give a key, or `none`");
+  require_input(std::ranges::all_of(key, [](char c) { return c > ' ' && c <= '~'; }),
                 "--api_key cannot go in a header. Give one of ASCII letters, digits and signs, with no spaces");
+  return key;
+}
+
+Guard make_guard(const std::string& key, const std::string& host, Console& console) {
+  Guard guard{key == "none" ? "" : key, is_loopback(host)};
+  if (key.empty() && !guard.listens_on_loopback) {
+    guard.api_key = random_token();
+    console.say("Other machines can reach this server, so it has made a key. --api_key sets a lasting one, or `none`");
+    console.say("API key: " + guard.api_key);
+  }
   return guard;
 }
 
@@ -71,9 +86,9 @@ void run_server(const Arguments& arguments) {
   const std::string host = arguments.text("host", "127.0.0.1");
   require_input(!host.empty(), "--host is empty. Give an address, or 0.0.0.0 for all of this machine's");
   const auto port = static_cast<int>(arguments.whole("port", 8000, 0, 65535));
-  const Guard guard = read_guard(arguments, host);
+  const std::string api_key = read_api_key(arguments);
   const JobStore::Limits limits{static_cast<size_t>(arguments.whole("max_queue", 32, 1, 1024)),
-                                static_cast<double>(arguments.whole("expire_after", 86400, 1, 10'000'000'000))};
+                                arguments.whole("expire_after", 0, 1, 10'000'000'000)};
   Console console;
   std::optional<Catalogue> read;
   const auto opened = [&]() -> Catalogue& { return read ? *read : read.emplace(read_catalogue(arguments, console)); };
@@ -103,11 +118,11 @@ void run_server(const Arguments& arguments) {
 
   if (!arguments.has("model")) console.say(demo_notice);
   warn_if_no_ffmpeg(model, console);
-  if (guard.api_key.empty() && !guard.listens_on_loopback) {
-    console.warn("whoever can reach this machine can use the server and see its jobs. Give --api_key");
-  }
-  const Routes routes(*server, guard, catalogue, session, *store);
-  console.say(fmt::format("Jobs are kept in {}", read_job_folder(arguments, server->port()).string()));
+  umask(S_IRWXG | S_IRWXO);  // prompts and results are private, unlike a model that was fetched
+  const Routes routes(*server, make_guard(api_key, host, console), catalogue, session, *store);
+  console.say(fmt::format(
+      "Jobs are kept in {}, {}", read_job_folder(arguments, server->port()).string(),
+      limits.expire_after == 0 ? "until they are deleted" : fmt::format("new ones for {} s", limits.expire_after)));
   console.say(fmt::format("Serving {} on {} in {} at http://{}:{}", catalogue.name, place.placement.device->name(),
                           place.placement.dtype, host.find(':') == std::string::npos ? host : "[" + host + "]",
                           server->port()));
@@ -121,10 +136,10 @@ Command serve_command() {
       {"model", "DIR|ORG/NAME", "Wan, FLUX.1 or SD3; by default, a small demo model"},
       {"host", "ADDRESS", "127.0.0.1 by default, which only this machine can reach"},
       {"port", "N", "8000 by default; 0 takes any that is free"},
-      {"api_key", "KEY", "What clients must send; UPSLOPE_API_KEY by default"},
+      {"api_key", "KEY|none", "What clients must send; UPSLOPE_API_KEY, or off loopback a new one, by default"},
       {"lora_modules", "NAME=FILE[:STRENGTH]", "LoRAs that a request may ask for by name", Flag::Takes::several},
       {"output_dir", "DIR", "Where jobs are kept; ~/.local/state/upslope/jobs-PORT by default"},
-      {"expire_after", "SECONDS", "How long a finished job is kept; a day by default"},
+      {"expire_after", "SECONDS", "Delete each new job this long after it finishes; by default, never"},
       {"max_queue", "N", "The jobs that may wait; 32 by default"},
       {"max_pixels", "N", "In all frames of a job; 268435456 by default"}};
   return {.name = "serve",

@@ -5,8 +5,8 @@
 namespace upslope::serve {
 
 /// A job as it is stored. Times are seconds since 1970.
-struct JobRecord {
-  static constexpr int stored_version = 1;
+struct StoredJob {
+  static constexpr int stored_version = 2;
   static constexpr std::string_view queued = "queued";
   static constexpr std::string_view in_progress = "in_progress";
   static constexpr std::string_view completed = "completed";
@@ -23,16 +23,22 @@ struct JobRecord {
   double started_at = 0;
   double finished_at = 0;
   std::string error{};
+  int64_t expire_after = 0;      // seconds from when it finishes; at 0 it stays until it is deleted
+  std::string link_token{};      // opens its results without the key, where links to them were asked for
+  Json labels = Json::object();  // the client's own, such as `user`
+  int interruptions = 0;
 
   // Not stored.
   std::string stage{};
   int progress = 0;
 
   bool is_finished() const { return status == completed || status == failed; }
+  double expires_at() const { return finished_at + static_cast<double>(expire_after); }
+  bool expires() const { return is_finished() && expire_after > 0; }
   size_t results() const { return order.flags.at("prompt").size(); }
 
-  NLOHMANN_DEFINE_TYPE_INTRUSIVE(JobRecord, id, model, order, has_image, settings, warnings, status, created_at,
-                                 started_at, finished_at, error)
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(StoredJob, id, model, order, has_image, settings, warnings, status, created_at,
+                                 started_at, finished_at, error, expire_after, link_token, labels, interruptions)
 };
 
 }  // namespace upslope::serve

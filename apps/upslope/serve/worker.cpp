@@ -1,5 +1,6 @@
 #include "serve/worker.h"
 
+#include "upslope/core/cancellation.h"
 #include "upslope/core/interrupt.h"
 #include "upslope/io/mapped_file.h"
 #include "upslope/io/media/picture_bytes.h"
@@ -46,7 +47,7 @@ std::string Worker::from_leader(std::string bytes) {
   return bytes;
 }
 
-void Worker::run(JobRecord job, JobStore& store) {
+void Worker::run(StoredJob job, JobStore& store) {
   require<Error>(job.model == catalogue_->name, "it was for {}, but the server now has {}", job.model,
                  catalogue_->name);
   if (job.has_image) job.order.image = MappedFile(store.folder().image_of(job)).text();
@@ -66,6 +67,10 @@ void Worker::run(JobRecord job, JobStore& store) {
     output.finish_prompt();
     gauge.finish_prompt();
   };
+  // Several ranks can only leave a job together, between its steps.
+  const CancellationScope cancellation([&] {
+    if (hosts_ == nullptr && store.is_cancelled()) throw Cancelled();
+  });
   session_->run(model, plan, gauge,
                 {.on_values = [&](std::span<const float> frame) { output.add(frame); },
                  .on_prompt_done = finish_prompt,
@@ -77,14 +82,16 @@ void Worker::run(JobRecord job, JobStore& store) {
 void Worker::lead(JobStore& store) {
   while (true) {
     throw_if_interrupted();
-    const std::optional<JobRecord> job = store.take();
+    const std::optional<StoredJob> job = store.take();
     if (!job) continue;
     try {
       run(*job, store);
       store.finish("");
     } catch (const Interrupted&) {
-      // With several ranks, this is also how another's failure arrives, and a job that does that must not come back.
-      hosts_ == nullptr ? store.put_back() : store.finish("the server ended while this job ran");
+      // With several ranks, this is also how another's failure arrives, and a job that does that must not keep coming
+      // back.
+      hosts_ == nullptr || job->interruptions < 2 ? store.put_back()
+                                                  : store.finish("the server ended while this job ran");
       throw;
     } catch (const std::exception& error) {
       store.finish(error.what());

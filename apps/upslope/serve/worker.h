@@ -20,7 +20,7 @@ class Worker {
   [[noreturn]] void follow();
 
  private:
-  void run(JobRecord job, JobStore& store);
+  void run(StoredJob job, JobStore& store);
   /// The first rank's `bytes`.
   std::string from_leader(std::string bytes);
 

@@ -21,12 +21,6 @@ bool is_model_name(std::string_view name) {
          is_plain_name(name.substr(slash + 1)) && name.find("--") == std::string_view::npos;
 }
 
-bool is_offline() {
-  const std::string_view value = environment("HF_HUB_OFFLINE");
-  const std::string word = to_lower(value.substr(0, valid_utf8_prefix(value)));
-  return word == "1" || word == "on" || word == "yes" || word == "true";
-}
-
 /// Why a cached copy will not do; empty if it will.
 std::string flaw_of(const fs::path& folder, const HubOptions& options) {
   const auto has = [&](const std::string& file) {
@@ -114,8 +108,8 @@ fs::path find_model(const std::string& name, const HubOptions& options) {
     }
   }
   require_input(!is_offline(),
-                "--model {} is not a folder, no hub's cache holds all of it{}, and HF_HUB_OFFLINE forbids a download. "
-                "Unset that, or name the model's folder",
+                "--model {} is not a folder, no hub's cache holds all of it{}, and HF_HUB_OFFLINE or "
+                "TRANSFORMERS_OFFLINE forbids a download. Unset that, or name the model's folder",
                 name, flaws);
   try {
     return download_model(*repositories[0], options);

@@ -24,7 +24,10 @@ std::string first_word(std::istream&& text) {
   return word;
 }
 
+bool withholds_token() { return says_yes("HF_HUB_DISABLE_IMPLICIT_TOKEN"); }
+
 std::string token() {
+  if (withholds_token()) return "";
   for (const char* variable : {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}) {
     std::string word = first_word(std::istringstream(std::string(environment(variable))));
     if (!word.empty()) return word;
@@ -49,7 +52,9 @@ class HuggingFace final : public Repository {
                     .token_cookie = "",
                     .most_silent_seconds = timeout_from("HF_HUB_DOWNLOAD_TIMEOUT"),
                     .page = "https://huggingface.co/" + model,
-                    .how_to_log_in = "set HF_TOKEN to a token that may read it, or run `hf auth login`",
+                    .how_to_log_in = withholds_token()
+                                         ? "unset HF_HUB_DISABLE_IMPLICIT_TOKEN, which keeps any token from being sent"
+                                         : "set HF_TOKEN to a token that may read it, or run `hf auth login`",
                     .endpoint_variable = "HF_ENDPOINT",
                     .cache_variable = "HF_HUB_CACHE"}),
         root_(path_from("HF_HUB_CACHE", path_from("HUGGINGFACE_HUB_CACHE", home() / "hub")) /

@@ -1,0 +1,14 @@
+#include "serve/order.h"
+
+namespace upslope::serve {
+
+Json Order::fields() const {
+  Json json;
+  for (const auto& [name, words] : flags)
+    json[name] = words.size() == 1 || name == "prompt" ? Json(words[0]) : Json(words);
+  if (const size_t count = flags.at("prompt").size(); count > 1) json["n"] = std::to_string(count);
+  if (!lora.empty()) json["lora"] = lora;
+  return json;
+}
+
+}  // namespace upslope::serve
