@@ -59,7 +59,7 @@ void run_stages(const std::shared_ptr<const Model>& model, Placement placement, 
   check.watch(
       [&] {
         pipeline.decoder().decode(Tensor::from_host(Noise(0).draw(shape.count()), shape, *placement.device),
-                                  Mesh().world(), [](const Tensor& /*frame*/) {});
+                                  Mesh().world(), {}, [](const Tensor& /*frame*/) {});
       },
       composed);
 }

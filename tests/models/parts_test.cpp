@@ -73,7 +73,7 @@ TEST_P(ModelParts, DecodeMemoryDoesNotGrowWithTheFrames) {
     const Tensor latents = random_f32({1, 16, latent_frames, 2, 2});
     const size_t before = device().pool().statistics().in_use;
     device().pool().reset_peak();
-    pipeline.decoder().decode(latents, Mesh().world(), [](const Tensor& /*frame*/) {});
+    pipeline.decoder().decode(latents, Mesh().world(), {}, [](const Tensor& /*frame*/) {});
     return device().pool().statistics().peak_in_use - before;
   };
   EXPECT_EQ(peak_for(12), peak_for(4));

@@ -3,7 +3,6 @@
 #include "support/models.h"
 #include "upslope/core/error.h"
 #include "upslope/core/shape_device.h"
-#include "upslope/nn/tiles.h"
 
 namespace upslope::test {
 namespace {
@@ -23,6 +22,16 @@ class Fitting : public DeviceTest {
     return values_in(pipeline.denoise(settings, {texts[0], texts[1]}));
   }
 
+  /// To rounding in fp32, and to 50 dB in the narrower types.
+  testing::AssertionResult is_the_same_picture(const Exact& found, const Exact& exact) const {
+    if (found.size() != exact.size()) return testing::AssertionFailure() << found.size() << " values";
+    double squares = 0;
+    for (size_t i = 0; i < exact.size(); ++i) squares += (found[i] - exact[i]) * (found[i] - exact[i]);
+    const double psnr = -10 * std::log10(squares / static_cast<double>(exact.size()));
+    if (psnr >= (placement().dtype == DType::f32 ? 100 : 50)) return testing::AssertionSuccess();
+    return testing::AssertionFailure() << psnr << " dB";
+  }
+
   Listener nobody_;
 };
 UPSLOPE_ON_EVERY_DEVICE(Fitting, false);
@@ -38,35 +47,37 @@ TEST_P(Fitting, StreamedBlocksAndReplayedGraphsChangeNothing) {
   }
 }
 
-TEST_P(Fitting, EveryCellOfATiledDecodeComesFromItsTiles) {
-  constexpr int64_t side = 8;
-  for (const char* name : {"wan-odd", "sd3-odd"}) {
+// Tall enough that a strip's halo ends well inside the picture.
+TEST_P(Fitting, ADecodeInStripsIsTheWholeDecode) {
+  for (const char* name : {"wan-odd", "wan-ti2v-odd", "sd3-odd"}) {
+    const auto model = stored_model(name);
+    const Geometry geometry = model->geometry();
+    const int64_t cell = geometry.spatial_scale;
+    const Settings settings{.height = 34 * cell, .width = 2 * cell, .num_frames = geometry.temporal_scale + 1};
+    const Tensor latents = random_f32(model->latent_shape(settings));
+    const auto decoded_in = [&](int64_t strips) {
+      Pipeline pipeline(model, placement(), nobody_, {.decoder_strips = strips});
+      return decoded(pipeline, Weight(latents.shape(), latents.to_host()), settings);
+    };
+    const Exact whole = decoded_in(1);
+    EXPECT_TRUE(is_the_same_picture(decoded_in(3), whole)) << name;
+    if (geometry.temporal_scale == 0) {
+      EXPECT_TRUE(is_the_same_picture(decoded_in(9), whole)) << "with every level in strips";
+    }
+  }
+}
+
+TEST_P(Fitting, AnEncodeInStripsIsTheWholeEncode) {
+  const Picture photo = read_picture(data("photo.png"));
+  for (const char* name : {"wan-i2v-odd", "wan-ti2v-odd"}) {
     const auto model = stored_model(name);
     const int64_t cell = model->geometry().spatial_scale;
-    const Settings settings{.height = 9 * cell, .width = 13 * cell, .num_frames = 1};
-    const Tensor latents = random_f32(model->latent_shape(settings));
-    Pipeline pipeline(model, placement(), nobody_, {.decoder_tile = side});
-    const Exact tiled = decoded(pipeline, Weight(latents.shape(), latents.to_host()), settings);
-
-    Exact least(tiled.size(), 2);
-    Exact most(tiled.size(), -1);
-    for (const nn::Tile& tile : nn::cover(9, 13, side)) {
-      const Tensor part = latents.narrow(3, tile.top, tile.height).narrow(4, tile.left, tile.width);
-      pipeline.decoder().decode(part, Mesh().world(), [&](const Tensor& frame) {
-        const Exact pixels = values_of(frame);
-        const int64_t row = 3 * frame.size(1);
-        for (int64_t i = 0; i < std::ssize(pixels); ++i) {
-          const int64_t at =
-              (3 * ((((tile.top * cell) + (i / row)) * settings.width) + (tile.left * cell))) + (i % row);
-          least[at] = std::min(least[at], pixels[i]);
-          most[at] = std::max(most[at], pixels[i]);
-        }
-      });
-    }
-    ASSERT_EQ(std::ssize(tiled), 3 * settings.height * settings.width);
-    for (size_t i = 0; i < tiled.size(); ++i) {
-      ASSERT_TRUE(tiled[i] >= least[i] - 1e-6 && tiled[i] <= most[i] + 1e-6) << name << " at " << i;
-    }
+    const Settings settings{.height = 20 * cell, .width = 2 * cell, .num_frames = 5};
+    const auto encoded_in = [&](int64_t strips) {
+      Pipeline pipeline(model, placement(), nobody_, {.encoder_strips = strips});
+      return values_of(pipeline.encode(photo, settings).on(device()).latents);
+    };
+    EXPECT_LE(relative_error(encoded_in(3), encoded_in(1)), placement().dtype == DType::f32 ? 1e-5 : 1e-2) << name;
   }
 }
 
@@ -84,18 +95,20 @@ class RealSizePlan : public testing::Test {
   ShapeDevice card_{false};
 };
 
-TEST_F(RealSizePlan, StreamsAndTilesOnlyWhereItMust) {
+TEST_F(RealSizePlan, StreamsAndCutsStripsOnlyWhereItMust) {
   const MemoryPlan roomy = plan_for("wan-1.3b", 80);
   EXPECT_EQ(roomy.resident_share, 1);
-  EXPECT_EQ(roomy.decoder_tile, INT64_MAX);
+  EXPECT_EQ(roomy.decoder_strips, 1);
 
   const MemoryPlan tight = plan_for("wan-14b", 16);
   EXPECT_GT(tight.resident_share, 0.2);
   EXPECT_LE(tight.bytes.weights + tight.bytes.steps + tight.bytes.on_copy_stream, size_t{16} << 30);
 
-  const MemoryPlan tiled = plan_for("flux-schnell", 2);
-  EXPECT_LT(tiled.decoder_tile, 128);
-  EXPECT_LE(tiled.bytes.decoding, size_t{2} << 30);
+  for (const auto& [name, gibibytes] : {std::pair{"flux-schnell", 2}, {"wan-1.3b", 3}}) {
+    const MemoryPlan in_strips = plan_for(name, gibibytes);
+    EXPECT_GT(in_strips.decoder_strips, 1) << name;
+    EXPECT_LE(in_strips.bytes.decoding, static_cast<size_t>(gibibytes) << 30U) << name;
+  }
 }
 
 TEST_F(RealSizePlan, ARefusalNamesABudgetThatWillDo) {

@@ -18,7 +18,7 @@ struct Workshop {
   Placement placement;
   Listener* listener;
   std::function<void()> on_layer;
-  int64_t tile = INT64_MAX;  // the largest side, in latent cells, that a VAE may take at once
+  int64_t strips = 1;  // that a VAE takes a picture in
 };
 
 /// How a model's pixels, latents and tokens relate.

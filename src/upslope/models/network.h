@@ -67,10 +67,18 @@ class Decoder {
  public:
   using OnFrame = std::function<void(const Tensor&)>;
 
+  /// A rank can make its rows in several strips, one after another. That takes less memory and more time, and gives
+  /// the same result.
+  struct Strips {
+    int64_t count = 1;
+    std::function<void()> on_unfinished_frame = [] {};  // that waits for later strips
+  };
+
   virtual ~Decoder() = default;
   /// Hands over each fp32 frame [height, width, 3], from 0 to 1, as soon as its work is queued. Each rank of `group`
   /// makes the rows of its share of the latents' rows.
-  virtual void decode(const Tensor& latents, Communicator& group, const OnFrame& on_frame) const = 0;
+  virtual void decode(const Tensor& latents, Communicator& group, const Strips& strips,
+                      const OnFrame& on_frame) const = 0;
 };
 
 }  // namespace upslope

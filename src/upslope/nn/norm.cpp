@@ -13,21 +13,38 @@ Tensor sums_of(const Tensor& rows) {
 
 }  // namespace
 
-Tensor GroupNorm::operator()(const Tensor& x, const Tensor& own, Communicator& group, Activation activation) const {
-  const auto by_group = [&](const Tensor& channels_last) { return channels_last.unflatten(-1, {groups_, -1}); };
-  const Tensor values = cast(by_group(own.flatten(0, -2)).transpose(0, 1), DType::f32).flatten(1, 2);
-  const Tensor counts({{groups_, 1}, DType::f32}, x.device());
-  fill(counts, static_cast<float>(values.size(1)));
-  const auto mean_of = [&](const Tensor& rows) {
-    const Tensor totals = concatenate(std::array{sums_of(rows), counts}, 1);
+GroupNorm::Moments GroupNorm::moments(const Tensor& part) const {
+  const Tensor by_group = part.flatten(0, -2).unflatten(-1, {groups_, -1}).transpose(0, 1);
+  const Tensor values = cast(by_group, DType::f32).flatten(1, 2);
+  const Tensor count({{groups_, 1}, DType::f32}, part.device());
+  fill(count, static_cast<float>(values.size(1)));
+  const Tensor mean = (1 / static_cast<float>(std::max<int64_t>(values.size(1), 1))) * sums_of(values);
+  const Tensor centred = values - mean;
+  return {count, mean, sums_of(centred * centred)};
+}
+
+// Chan's rule, which stays exact where the mean is far larger than the deviation.
+GroupNorm::Affine GroupNorm::pooled(std::span<const Moments> parts, Communicator& group) const {
+  const auto average = [&](const auto& term) {
+    Tensor totals = zeros({{groups_, 2}, DType::f32}, weight_.device());
+    for (const Moments& part : parts) totals = totals + concatenate(std::array{term(part), part.count}, 1);
     group.all_reduce(totals).wait();
     return totals.narrow(1, 0, 1) / totals.narrow(1, 1, 1);
   };
-  const Tensor mean = mean_of(values);
-  const Tensor centred = values - mean;
-  const Tensor scale = by_group(weight_) * rsqrt(mean_of(centred * centred) + epsilon_);
-  const Tensor shift = by_group(bias_) - mean * scale;
-  return cast(activate(cast(x, DType::f32) * scale.flatten(0, 1) + shift.flatten(0, 1), activation), x.dtype());
+  const Tensor mean = average([](const Moments& part) { return part.count * part.mean; });
+  const Tensor variance = average([&](const Moments& part) {
+    const Tensor offset = part.mean - mean;
+    return part.squared_deviations + part.count * offset * offset;
+  });
+  const Tensor scale = weight_.unflatten(0, {groups_, -1}) * rsqrt(variance + epsilon_);
+  return {scale.flatten(0, 1), (bias_.unflatten(0, {groups_, -1}) - mean * scale).flatten(0, 1)};
+}
+
+Tensor GroupNorm::Affine::operator()(const Tensor& x, Activation activation) const {
+  Tensor wide = cast(x, DType::f32) * scale;
+  wide = wide + shift;
+  wide = activate(wide, activation);
+  return cast(wide, x.dtype());
 }
 
 Tensor SharedRmsNorm::mended(const Tensor& y, const Tensor& x) const {

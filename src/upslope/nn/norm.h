@@ -35,8 +35,23 @@ class GroupNorm {
   Tensor operator()(const Tensor& x, Activation activation = Activation::none) const {
     return group_norm(x, weight_, bias_, groups_, epsilon_, activation);
   }
-  /// For one picture whose pixels are dealt out among `group`. `own` is what of x no other rank counts.
-  Tensor operator()(const Tensor& x, const Tensor& own, Communicator& group, Activation activation) const;
+
+  // For one picture whose pixels come in parts, on the ranks of a group.
+  /// Each is fp32 [groups, 1].
+  struct Moments {
+    Tensor count;
+    Tensor mean;
+    Tensor squared_deviations;
+  };
+  /// The norm with the whole picture's statistics, as an fp32 scale and shift for each channel.
+  struct Affine {
+    Tensor scale;
+    Tensor shift;
+
+    Tensor operator()(const Tensor& x, Activation activation) const;
+  };
+  Moments moments(const Tensor& part) const;
+  Affine pooled(std::span<const Moments> parts, Communicator& group) const;
 
  private:
   Tensor weight_;

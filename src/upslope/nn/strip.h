@@ -1,51 +1,73 @@
 #pragma once
 
-#include "upslope/core/communicator.h"
+// A VAE can take a picture in strips of rows: one for each rank, or several in turn where the whole does not fit.
+
+#include <deque>
+#include <vector>
+
 #include "upslope/parallel/range.h"
 
 namespace upslope::nn {
 
-/// One rank's rows of a picture that a group decodes, as they climb through a decoder's resolutions.
+/// Some rows of a picture, as they pass through a VAE's resolutions.
 ///
-/// A rank also holds a margin of its neighbours' rows. Each 3x3 convolution spoils one more row of that, so a margin as
+/// A strip also holds a halo of its neighbours' rows. Each 3x3 convolution spoils one more row of that, so a halo as
 /// deep as the convolutions to come keeps its own rows exact, and no pixels travel.
 class Strip {
  public:
-  /// At first it holds the whole picture, of this height.
-  Strip(Communicator& group, int64_t height)
-      : group_(&group), held_{0, height}, own_(held_.share(group.rank(), group.size())) {}
+  /// The whole of a picture of this height.
+  explicit Strip(int64_t height) : held_{0, height}, own_(held_) {}
 
-  /// The margin for a resolution with this many convolutions, and then `doublings` more like it, each opened by a
-  /// further one. The last ends in a further one too.
-  static int64_t margin(int64_t convolutions, int64_t doublings) {
-    return convolutions + (doublings == 0 ? 1 : divide_up(1 + margin(convolutions, doublings - 1), 2));
-  }
+  const Range& own() const { return own_; }
 
-  /// Null while no other rank holds other rows.
-  Communicator* sharers() const { return is_cropped_ && group_->size() > 1 ? group_ : nullptr; }
+  // Each of these holds what this does.
+  Strip part(int64_t index, int64_t count) const { return {held_, own_.share(index, count)}; }
+  Strip widened(int64_t rows) const { return {held_, with_halo(rows)}; }
+  /// The rows that both own.
+  Strip shared_with(const Strip& other) const { return {held_, overlap(other.own_, own_)}; }
 
   /// x is [1, 1, rows held, width, channels].
   Tensor own_rows(const Tensor& x) const { return own_.within(held_).of(x, 2); }
-  /// Lets go of all but this deep a margin.
-  Tensor crop(const Tensor& x, int64_t margin) {
-    const Range kept = Range{own_.first - margin, own_.count + (2 * margin)}.within(held_);
-    held_ = {held_.first + kept.first, kept.count};
-    is_cropped_ = true;
-    return kept.of(x, 2);
+
+  /// Lets go of all but this deep a halo.
+  void crop(int64_t halo) { held_ = with_halo(halo); }
+  Tensor crop(const Tensor& x, int64_t halo) {
+    const Tensor kept = widened(halo).own_rows(x);
+    crop(halo);
+    return kept;
   }
 
-  Strip doubled() const {
-    Strip larger = *this;
-    larger.held_ = {2 * held_.first, 2 * held_.count};
-    larger.own_ = {2 * own_.first, 2 * own_.count};
-    return larger;
+  Strip scaled(int64_t factor) const {
+    return {{factor * held_.first, factor * held_.count}, {factor * own_.first, factor * own_.count}};
   }
 
  private:
-  Communicator* group_;
+  Strip(const Range& held, const Range& own) : held_(held), own_(own) {}
+
+  static Range overlap(const Range& rows, const Range& bounds) {
+    const Range inside = rows.within(bounds);
+    return {bounds.first + inside.first, inside.count};
+  }
+  Range with_halo(int64_t rows) const { return overlap({own_.first - rows, own_.count + (2 * rows)}, held_); }
+
   Range held_;
   Range own_;
-  bool is_cropped_ = false;
+};
+
+/// Joins a clip's strips, of which each comes with all its frames before the next. The earlier wait on the host.
+class StripJoiner {
+ public:
+  /// Takes a strip's next frame, whose rows lie along the third axis from the end. Gives the whole frame, or nothing
+  /// until the last strip.
+  Tensor add(const Tensor& rows, int64_t strip, int64_t strips);
+
+ private:
+  struct Waiting {
+    Shape shape;
+    std::vector<float> values;
+  };
+
+  std::vector<std::deque<Waiting>> earlier_;  // the frames of each strip
 };
 
 }  // namespace upslope::nn

@@ -12,7 +12,8 @@ namespace upslope {
 namespace {
 
 constexpr size_t mebibyte = size_t{1} << 20;
-constexpr int64_t smallest_tile = 8;
+constexpr int64_t most_strips = 64;
+constexpr int64_t thinnest_strip = 2;  // rows of latents; the halo is deeper by then
 
 /// With room for gaps between blocks, and for kernels' own workspace.
 size_t with_slack(size_t bytes) { return bytes + (bytes / 4) + (64 * mebibyte); }
@@ -35,15 +36,15 @@ class Rehearsal {
   size_t texts(int64_t count) {
     std::string longest;
     for (int64_t i = 0; i < settings_.max_sequence_length; ++i) longest += "a ";
-    return peak_of(1, [&](Pipeline& pipeline) {
+    return peak_of({}, [&](Pipeline& pipeline) {
       prompt_ = pipeline.encode(std::vector(static_cast<size_t>(count), longest), settings_)[0];
     });
   }
 
-  size_t image(int64_t tile) {
+  size_t image(int64_t strips) {
     const Picture grey{1, 1, {0, 0, 0}};
-    const Settings part = few_frames_of(tile);
-    const size_t peak = peak_of(1, [&](Pipeline& pipeline) { image_ = pipeline.encode(grey, part); });
+    const size_t peak =
+        peak_of({.encoder_strips = strips}, [&](Pipeline& pipeline) { image_ = pipeline.encode(grey, few_frames()); });
     const Shape whole = model_->latent_shape(settings_);
     const Shape found = image_.on(shapes_).latents.shape();
     const Shape shape = whole.with(1, found[1]).with(2, found[2] == 1 ? 1 : whole[2]);
@@ -52,7 +53,7 @@ class Rehearsal {
   }
 
   void check_weights() {
-    peak_of(1, [&](Pipeline& pipeline) {
+    peak_of({}, [&](Pipeline& pipeline) {
       for (size_t expert = 0; expert < model_->experts().size(); ++expert) pipeline.network(expert);
     });
     for (const std::string& part : model_->experts()) model_->weights(part).require_all_taken({});
@@ -67,35 +68,32 @@ class Rehearsal {
       }
       pipeline.denoise(settings_, {prompt_, prompt_, image_});
     };
-    const size_t peak = peak_of(share, denoise, stand_in_);
+    const size_t peak = peak_of({.resident_share = share}, denoise, stand_in_);
     return {weights, peak - weights};
   }
 
-  /// As if alone, so that all ranks come to the same tiles.
-  size_t decoding(int64_t tile) {
+  /// As if alone, so that all ranks come to the same strips.
+  size_t decoding(int64_t strips) {
     LoneRank alone;
-    const Tensor latents({model_->latent_shape(few_frames_of(tile)), DType::f32}, shapes_);
-    return peak_of(
-               1,
-               [&](Pipeline& pipeline) { pipeline.decoder().decode(latents, alone, [](const Tensor& /*frame*/) {}); }) +
-           (model_->latent_shape(settings_).count() * sizeof(float));
+    const Tensor latents({model_->latent_shape(few_frames()), DType::f32}, shapes_);
+    const auto decode = [&](Pipeline& pipeline) {
+      pipeline.decoder().decode(latents, alone, {strips}, [](const Tensor& /*frame*/) {});
+    };
+    return peak_of({}, decode) + (model_->latent_shape(settings_).count() * sizeof(float));
   }
 
  private:
   /// By the third latent frame a VAE holds all that it ever will.
-  Settings few_frames_of(int64_t tile) const {
-    const Geometry geometry = model_->geometry();
-    const auto side = [&](int64_t pixels) {
-      return std::min(pixels / geometry.spatial_scale, tile) * geometry.spatial_scale;
-    };
-    return {.height = side(settings_.height),
-            .width = side(settings_.width),
-            .num_frames = std::min(settings_.num_frames, (2 * geometry.temporal_scale) + 1)};
+  Settings few_frames() const {
+    return {.height = settings_.height,
+            .width = settings_.width,
+            .num_frames = std::min(settings_.num_frames, (2 * model_->geometry().temporal_scale) + 1)};
   }
 
-  size_t peak_of(double share, const std::function<void(Pipeline&)>& work, const Mesh& mesh = Mesh()) {
+  size_t peak_of(MemoryPlan plan, const std::function<void(Pipeline&)>& work, const Mesh& mesh = Mesh()) {
     Listener nobody;
-    Pipeline pipeline(model_, {&shapes_, dtype_}, nobody, {.resident_share = share, .is_rehearsal = true}, mesh);
+    plan.is_rehearsal = true;
+    Pipeline pipeline(model_, {&shapes_, dtype_}, nobody, plan, mesh);
     shapes_.pool().reset_peak();
     work(pipeline);
     return shapes_.pool().statistics().peak_in_use;
@@ -122,14 +120,18 @@ class Planner {
     return bytes;
   }
 
-  /// Shrinks `tile` from the whole picture, whose longer side is `side`, until it fits or can shrink no more.
-  size_t fit_tile(size_t (Rehearsal::*part)(int64_t), int64_t side, int64_t& tile) {
-    size_t bytes = with_slack((rehearsal_->*part)(tile));
-    while (bytes > room_ && side > smallest_tile) {
-      tile = side = std::max(side * 3 / 4, smallest_tile);
-      bytes = with_slack((rehearsal_->*part)(tile));
+  /// Finds few `strips` of latents with this many `rows` that fit, or else those that come closest.
+  size_t fit_strips(size_t (Rehearsal::*part)(int64_t), int64_t rows, int64_t& strips) {
+    const int64_t most = std::min(rows / thinnest_strip, most_strips);
+    size_t least = with_slack((rehearsal_->*part)(1));
+    for (int64_t count = 1; least > room_ && count < most;) {
+      count = std::min(divide_up(3 * count, 2), most);
+      if (const size_t bytes = with_slack((rehearsal_->*part)(count)); bytes < least) {
+        least = bytes;
+        strips = count;
+      }
     }
-    return need(bytes);
+    return need(least);
   }
 
   void fit_steps(MemoryPlan& plan) {
@@ -188,26 +190,26 @@ MemoryPlan MemoryPlan::make(const std::shared_ptr<const Model>& model, Placement
   const size_t room = allowed - std::min(allowed, overhead);
 
   const Settings& settings = *work.settings;
-  const Shape latents = model->latent_shape(settings);
-  const int64_t side = std::max(latents[3], latents[4]);
+  const int64_t rows = model->latent_shape(settings)[3];
   Rehearsal rehearsal(model, placement, work, mesh);
   Planner planner(rehearsal, room);
   MemoryPlan plan;
   if (work.texts > 0) {
     plan.bytes.encoding = planner.need(with_slack(rehearsal.texts(work.texts)));
     if (work.has_image) {
-      plan.bytes.encoding = std::max(plan.bytes.encoding, planner.fit_tile(&Rehearsal::image, side, plan.encoder_tile));
+      plan.bytes.encoding =
+          std::max(plan.bytes.encoding, planner.fit_strips(&Rehearsal::image, rows, plan.encoder_strips));
     }
     rehearsal.check_weights();
     planner.fit_steps(plan);
   }
-  if (work.decodes) plan.bytes.decoding = planner.fit_tile(&Rehearsal::decoding, side, plan.decoder_tile);
+  if (work.decodes) plan.bytes.decoding = planner.fit_strips(&Rehearsal::decoding, rows, plan.decoder_strips);
   model->require_finite("vae");  // it is small, and would else fail only after all the steps
 
   const bool is_budget = allowed < free;
   require_input(planner.least() <= room,
                 "--width {} --height {} --num_frames {} needs {} with this model in {}, even with the weights streamed "
-                "and the VAE in tiles, but {}. {}sk for a smaller or shorter clip",
+                "and the VAE in strips, but {}. {}sk for a smaller or shorter clip",
                 settings.width, settings.height, settings.num_frames, in_gibibytes(planner.least() + overhead),
                 placement.dtype,
                 is_budget ? "--max_device_memory is " + in_gibibytes(allowed)

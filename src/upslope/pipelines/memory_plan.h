@@ -34,9 +34,9 @@ struct MemoryPlan {
   static MemoryPlan make(const std::shared_ptr<const Model>& model, Placement placement, const Work& work,
                          const Mesh& mesh = Mesh());
 
-  double resident_share = 1;  // of the transformer's blocks; the others stream from the host
-  int64_t encoder_tile = INT64_MAX;
-  int64_t decoder_tile = INT64_MAX;
+  double resident_share = 1;      // of the transformer's blocks; the others stream from the host
+  int64_t encoder_strips = 1;     // that the VAE takes a picture in
+  int64_t decoder_strips = 1;     // on all ranks together
   bool keeps_transformer = true;  // while the VAE decodes
   bool stays_loaded = true;       // both of them, while the next job's encoders run
   bool replays = false;

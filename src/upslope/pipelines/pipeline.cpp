@@ -10,7 +10,6 @@
 #include "upslope/core/error.h"
 #include "upslope/core/interrupt.h"
 #include "upslope/core/stopwatch.h"
-#include "upslope/nn/tiles.h"
 #include "upslope/ops/layer_scope.h"
 #include "upslope/ops/reduce.h"
 #include "upslope/parallel/host_values.h"
@@ -163,7 +162,7 @@ Parked Pipeline::encode(const Picture& image, const Settings& settings) {
   Parked parked;
   if (mesh_.replica().rank() == 0) {
     make_room(plan_.bytes.encoding);
-    const Workshop workshop{placement_, listener_, [&] { stage.advance(); }, plan_.encoder_tile};
+    const Workshop workshop{placement_, listener_, [&] { stage.advance(); }, plan_.encoder_strips};
     parked = checked(model_->encode_image(image, settings, workshop), "image");
   }
   parked = parked.from_first(mesh_.replica(), device());
@@ -299,28 +298,13 @@ void Pipeline::decode(const Weight& latents, const Settings& settings, const OnF
   if (!network_) make_room(plan_.bytes.decoding);
   decoder();
   const Tensor whole = model_->from_stored(latents.upload(device(), DType::f32), model_->latent_shape(settings));
-  const std::vector<nn::Tile> tiles = nn::cover(whole.size(3), whole.size(4), plan_.decoder_tile);
   StageScope stage(*this, Stage::decode, settings.num_frames);
-  if (tiles.size() == 1) {
-    decode_whole(whole, [&](std::span<const float> frame) {
-      on_frame(frame);
-      stage.advance();
-    });
-  } else {
-    nn::Mosaic mosaic({mesh_.world().rank() == 0 ? settings.num_frames : 0, settings.height, settings.width, 3},
-                      model_->geometry().spatial_scale);
-    for (const nn::Tile& tile : tiles) {
-      int64_t index = 0;
-      decode_whole(whole.narrow(3, tile.top, tile.height).narrow(4, tile.left, tile.width),
-                   [&](std::span<const float> frame) {
-                     mosaic.add(tile, index++, frame);
-                     stage.advance(1.0 / static_cast<double>(tiles.size()));
-                   });
-    }
-    const std::vector<float> clip = mosaic.finish();
-    const size_t frame = clip.size() / settings.num_frames;
-    for (size_t start = 0; start < clip.size(); start += frame) on_frame(std::span(clip).subspan(start, frame));
-  }
+  const int64_t strips = divide_up(plan_.decoder_strips, mesh_.world().size());
+  const auto advance = [&] { stage.advance(1 / static_cast<double>(strips)); };
+  decode_frames(whole, {strips, advance}, [&](std::span<const float> frame) {
+    on_frame(frame);
+    advance();
+  });
   stage.finish();
 }
 
@@ -340,7 +324,7 @@ Tensor Pipeline::whole_frame(const Tensor& rows, int64_t latent_rows) const {
   return world.rank() == 0 ? frame : Tensor();
 }
 
-void Pipeline::decode_whole(const Tensor& latents, const OnFrame& on_frame) {
+void Pipeline::decode_frames(const Tensor& latents, const Decoder::Strips& strips, const OnFrame& on_frame) {
   const LayerScope scope("vae");
   Tensor waiting;
   std::unique_ptr<Event> ready;
@@ -356,7 +340,7 @@ void Pipeline::decode_whole(const Tensor& latents, const OnFrame& on_frame) {
     }
     on_frame(pixels);
   };
-  decoder().decode(latents, mesh_.world(), [&](const Tensor& rows) {
+  decoder().decode(latents, mesh_.world(), strips, [&](const Tensor& rows) {
     const Tensor frame = whole_frame(rows, latents.size(3));
     auto queued = device().stream().record();
     hand_over();

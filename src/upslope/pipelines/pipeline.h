@@ -94,7 +94,7 @@ class Pipeline {
                                std::span<const float> timesteps, Range steps, StageScope& stage);
   Tensor whole_frame(const Tensor& rows, int64_t latent_rows) const;
   Parked checked(const Encoded& encoded, std::string_view what) const;
-  void decode_whole(const Tensor& latents, const OnFrame& on_frame);
+  void decode_frames(const Tensor& latents, const Decoder::Strips& strips, const OnFrame& on_frame);
   [[noreturn]] void fail_on_non_finite(std::string_view what, std::string_view suspects) const;
 
   std::shared_ptr<const Model> model_;

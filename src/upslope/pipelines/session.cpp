@@ -14,14 +14,13 @@ namespace {
 /// Prompts are encoded this many at a time, so that their encodings take bounded memory.
 constexpr size_t prompts_in_a_round = 32;
 
-void tell_of(const MemoryPlan& plan, int64_t cell, Listener& listener) {
+void tell_of(const MemoryPlan& plan, Listener& listener) {
   if (plan.resident_share < 1) {
     listener.note(
         fmt::format("To fit the device, {:.0f}% of the blocks stream from the host", 100 * (1 - plan.resident_share)));
   }
-  if (const int64_t tile = std::min(plan.encoder_tile, plan.decoder_tile); tile < INT64_MAX) {
-    listener.note(fmt::format(
-        "To fit the device, the VAE works in tiles of {} pixels, which changes the result a little", tile * cell));
+  if (const int64_t strips = std::max(plan.encoder_strips, plan.decoder_strips); strips > 1) {
+    listener.note(fmt::format("To fit the device, the VAE works in {} strips", strips));
   }
 }
 
@@ -50,7 +49,7 @@ class Session::Run final : public Listener {
     MemoryPlan memory;
     agreement_.attempt([&] { memory = session_->rehearse(model_, *plan_); });
     meet();
-    tell_of(memory, model_->geometry().spatial_scale, *listener_);
+    tell_of(memory, *listener_);
     pipeline_ = &session_->pipeline_for(model_, memory, *this);
     has_room_for_previews_ = memory.keeps_transformer && !plan_->outputs_latents;
     const double checked = checking.seconds();

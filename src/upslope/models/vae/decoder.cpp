@@ -18,17 +18,21 @@ namespace {
 
 constexpr float epsilon = 1e-6F;
 
+/// A norm and SiLU. It may give nothing, and the layers after it then do so too.
+using Normalise = std::function<Tensor(const nn::GroupNorm&, const Tensor&)>;
+using Layer = std::function<Tensor(const Tensor&, const Normalise&)>;
+
+Tensor normalise_whole(const nn::GroupNorm& norm, const Tensor& x) { return norm(x, Activation::silu); }
+
 class NormedConvolution {
  public:
   NormedConvolution(const nn::Parameters& norm, const nn::Parameters& convolution, int64_t in, int64_t out,
                     int64_t groups)
       : norm_(norm, in, groups, epsilon), convolution_(convolution, in, out, 3) {}
 
-  Tensor operator()(const Tensor& x, const nn::Strip& strip, const Tensor& residual = {}) const {
-    Communicator* const sharers = strip.sharers();
-    const Tensor normed =
-        sharers == nullptr ? norm_(x, Activation::silu) : norm_(x, strip.own_rows(x), *sharers, Activation::silu);
-    return convolution_(normed, residual);
+  Tensor operator()(const Tensor& x, const Normalise& normalise, const Tensor& residual = {}) const {
+    const Tensor normed = x ? normalise(norm_, x) : x;
+    return normed ? convolution_(normed, residual) : normed;
   }
 
  private:
@@ -36,14 +40,16 @@ class NormedConvolution {
   nn::Convolution2d convolution_;
 };
 
-using Layer = std::function<Tensor(const Tensor&, nn::Strip&)>;
-
 Layer residual_block(const nn::Parameters& parameters, int64_t in, int64_t out, int64_t groups) {
   const NormedConvolution first(parameters / "norm1", parameters / "conv1", in, out, groups);
   const NormedConvolution second(parameters / "norm2", parameters / "conv2", out, out, groups);
-  if (in == out) return [=](const Tensor& x, nn::Strip& strip) { return second(first(x, strip), strip, x); };
-  const nn::Linear shortcut(parameters / "conv_shortcut", {.in = in, .out = out, .kernel = {1, 1}});
-  return [=](const Tensor& x, nn::Strip& strip) { return second(first(x, strip), strip, shortcut(x)); };
+  std::optional<nn::Linear> shortcut;
+  if (in != out)
+    shortcut.emplace(parameters / "conv_shortcut", nn::LinearShape{.in = in, .out = out, .kernel = {1, 1}});
+  return [=](const Tensor& x, const Normalise& normalise) {
+    const Tensor hidden = first(x, normalise);
+    return second(hidden, normalise, hidden && shortcut ? (*shortcut)(x) : x);
+  };
 }
 
 /// One head, over all pixels.
@@ -52,63 +58,144 @@ Layer attention_block(const nn::Parameters& parameters, int64_t channels, int64_
   const nn::GroupNorm norm(parameters / "group_norm", channels, groups, epsilon);
   const nn::Projections<3> qkv({parameters / "to_q", parameters / "to_k", parameters / "to_v"}, square);
   const nn::Linear out(parameters / "to_out.0", square);
-  return [=](const Tensor& x, nn::Strip& /*whole*/) {
+  return [=](const Tensor& x, const Normalise& /*whole*/) {
     const auto [q, k, v] = qkv(norm(x).flatten(1, 3).unsqueeze(2));
     return out(attention(q, k, v).reshape(x.shape()), {.residual = x});
   };
 }
 
-Layer upsampler(const nn::Parameters& parameters, int64_t channels) {
-  return
-      [convolution = nn::Convolution2d(parameters / "conv", channels, channels, 3)](const Tensor& x, nn::Strip& strip) {
-        strip = strip.doubled();
-        return convolution(nn::doubled(x));
-      };
+/// The layers at one resolution.
+struct Level {
+  std::optional<nn::Convolution2d> upsampler;  // from the resolution before
+  std::vector<Layer> layers;
+  // In rows of its input: how far its own convolutions reach, and how far those of later levels do.
+  int64_t halo = 0;
+  int64_t later_halo = 0;
+
+  int64_t scale() const { return upsampler ? 2 : 1; }
+
+  /// Gets a norm, its input, and the rows of that which count towards the picture's statistics.
+  using NormalisePart = std::function<Tensor(const nn::GroupNorm&, const Tensor&, const Tensor&)>;
+
+  /// The result's rows for `part`. Those that `rank` owns too are counted.
+  Tensor run(Tensor x, nn::Strip part, const nn::Strip& rank, const NormalisePart& normalise) const {
+    x = part.crop(x, halo);
+    if (upsampler) x = (*upsampler)(nn::doubled(x));
+    const nn::Strip counted = part.shared_with(rank).scaled(scale());
+    const Normalise normalise_part = [&](const nn::GroupNorm& norm, const Tensor& y) {
+      return normalise(norm, y, counted.own_rows(y));
+    };
+    for (int64_t i = 0; x && i < std::ssize(layers); ++i) {
+      x = in_layer("layers", i, [&] { return layers[i](x, normalise_part); });
+    }
+    return part.scaled(scale()).own_rows(x);
+  }
+
+  /// This rank's rows of the result, with the halo that later levels need.
+  Tensor at_once(Tensor x, const nn::Strip& rank, Communicator& group) const {
+    return run(std::move(x), rank.widened(later_halo), rank,
+               [&](const nn::GroupNorm& norm, const Tensor& y, const Tensor& counted) {
+                 if (group.size() == 1) return normalise_whole(norm, y);
+                 return norm.pooled(std::array{norm.moments(counted)}, group)(y, Activation::silu);
+               });
+  }
+
+  /// The same. A norm needs the statistics of all strips, so each round takes them from the level's input to the next
+  /// norm: keeping them there would take as much memory as the whole.
+  Tensor in_strips(const Tensor& x, const nn::Strip& rank, Communicator& group, int64_t strips) const {
+    const nn::Strip wanted = rank.widened(later_halo);
+    Tensor result;
+    for (std::vector<nn::GroupNorm::Affine> known; !result;) {
+      const nn::GroupNorm* next = nullptr;
+      std::vector<nn::GroupNorm::Moments> moments;
+      for (int64_t i = 0; i < strips; ++i) {
+        const nn::Strip part = wanted.part(i, strips);
+        size_t passed = 0;
+        const Tensor rows = run(x, part, rank, [&](const nn::GroupNorm& norm, const Tensor& y, const Tensor& counted) {
+          if (passed < known.size()) return known[passed++](y, Activation::silu);
+          next = &norm;
+          moments.push_back(norm.moments(counted));
+          return Tensor();
+        });
+        if (!rows) continue;
+        if (!result) result = Tensor({rows.shape().with(2, scale() * wanted.own().count), rows.dtype()}, x.device());
+        copy(rows, result.narrow(2, scale() * (part.own().first - wanted.own().first), rows.size(2)));
+      }
+      if (next != nullptr) known.push_back(next->pooled(moments, group));
+    }
+    return result;
+  }
+};
+
+std::vector<Level> make_levels(const DecoderConfig& c, const nn::Parameters& decoder) {
+  const nn::Parameters blocks = decoder / "up_blocks";
+  const int64_t count = std::ssize(c.channels);
+  std::vector<Level> levels(c.channels.size());
+  int64_t width = c.channels.back();
+  for (int64_t i = 0; i < count; ++i) {
+    if (i > 0) levels[i].upsampler.emplace(blocks / (i - 1) / "upsamplers.0.conv", width, width, 3);
+    const int64_t out = c.channels.rbegin()[i];
+    for (int64_t block = 0; block <= c.residual_blocks; ++block) {
+      levels[i].layers.push_back(
+          residual_block(blocks / i / "resnets" / block, std::exchange(width, out), out, c.groups));
+    }
+  }
+  levels.back().layers.emplace_back(
+      NormedConvolution(decoder / "conv_norm_out", decoder / "conv_out", width, 3, c.groups));
+  for (int64_t i = count - 1, later = 0; i >= 0; --i) {
+    const int64_t convolutions = (2 * (c.residual_blocks + 1)) + (i > 0 ? 1 : 0) + (i + 1 == count ? 1 : 0);
+    levels[i].halo = divide_up(convolutions, levels[i].scale());
+    levels[i].later_halo = divide_up(later, levels[i].scale());
+    later = levels[i].halo + levels[i].later_halo;
+  }
+  return levels;
 }
 
 class ImageDecoder final : public Decoder {
  public:
   ImageDecoder(const DecoderConfig& c, const nn::Parameters& vae)
-      : scale_(c.scale), shift_(c.shift), dtype_(vae.dtype()) {
+      : scale_(c.scale), shift_(c.shift), dtype_(vae.dtype()), levels_(make_levels(c, vae / "decoder")) {
     const nn::Parameters decoder = vae / "decoder";
-    const auto add = [&](Layer layer) { layers_.push_back(std::move(layer)); };
     const auto add_plain = [&](const auto& layer) {
-      add([layer](const Tensor& x, nn::Strip& /*strip*/) { return layer(x); });
+      middle_.emplace_back([layer](const Tensor& x, const Normalise& /*unused*/) { return layer(x); });
     };
     if (c.mixes_latents) {
       add_plain(
           nn::Linear(vae / "post_quant_conv", {.in = c.latent_channels, .out = c.latent_channels, .kernel = {1, 1}}));
     }
-    int64_t width = c.channels.back();
+    const int64_t width = c.channels.back();
     add_plain(nn::Convolution2d(decoder / "conv_in", c.latent_channels, width, 3));
-    add(residual_block(decoder / "mid_block.resnets.0", width, width, c.groups));
-    if (c.has_attention) add(attention_block(decoder / "mid_block.attentions.0", width, c.groups));
-    add(residual_block(decoder / "mid_block.resnets.1", width, width, c.groups));
-    for (int64_t i = 0; i < std::ssize(c.channels); ++i) {
-      const nn::Parameters level = decoder / "up_blocks" / i;
-      const int64_t out = c.channels.rbegin()[i];
-      const int64_t margin = nn::Strip::margin(2 * (c.residual_blocks + 1), std::ssize(c.channels) - 1 - i);
-      add([margin](const Tensor& x, nn::Strip& strip) { return strip.crop(x, margin); });
-      for (int64_t block = 0; block <= c.residual_blocks; ++block) {
-        add(residual_block(level / "resnets" / block, std::exchange(width, out), out, c.groups));
-      }
-      if (i + 1 < std::ssize(c.channels)) add(upsampler(level / "upsamplers.0", width));
-    }
-    add(NormedConvolution(decoder / "conv_norm_out", decoder / "conv_out", width, 3, c.groups));
+    middle_.push_back(residual_block(decoder / "mid_block.resnets.0", width, width, c.groups));
+    if (c.has_attention) middle_.push_back(attention_block(decoder / "mid_block.attentions.0", width, c.groups));
+    middle_.push_back(residual_block(decoder / "mid_block.resnets.1", width, width, c.groups));
   }
 
-  void decode(const Tensor& latents, Communicator& group, const OnFrame& on_frame) const override {
+  void decode(const Tensor& latents, Communicator& group, const Strips& strips,
+              const OnFrame& on_frame) const override {
     Tensor x = cast(affine(latents.permute({0, 2, 3, 4, 1}), 1 / scale_, shift_), dtype_);
-    nn::Strip strip(group, x.size(2));
-    for (int64_t i = 0; i < std::ssize(layers_); ++i) x = in_layer("layers", i, [&] { return layers_[i](x, strip); });
-    on_frame(clamp(affine(cast(strip.own_rows(x), DType::f32), 0.5F, 0.5F), 0, 1).flatten(0, 2));
+    for (int64_t i = 0; i < std::ssize(middle_); ++i) {
+      x = in_layer("mid_block", i, [&] { return middle_[i](x, normalise_whole); });
+    }
+    nn::Strip rank = nn::Strip(x.size(2)).part(group.rank(), group.size());
+    for (int64_t i = 0; i < std::ssize(levels_); ++i) {
+      const Level& level = levels_[i];
+      // Each level before the last has a quarter of the next one's pixels, in up to twice the channels.
+      const int64_t count = divide_up(strips.count, int64_t{1} << (std::ssize(levels_) - 1 - i));
+      x = in_layer("up_blocks", i, [&] {
+        return count == 1 ? level.at_once(std::move(x), rank, group) : level.in_strips(x, rank, group, count);
+      });
+      rank.crop(level.later_halo);
+      rank = rank.scaled(level.scale());
+    }
+    on_frame(clamp(affine(cast(x, DType::f32), 0.5F, 0.5F), 0, 1).flatten(0, 2));
   }
 
  private:
   float scale_;
   float shift_;
   DType dtype_;
-  std::vector<Layer> layers_;
+  std::vector<Layer> middle_;  // all that comes before the levels, and sees the whole picture
+  std::vector<Level> levels_;
 };
 
 }  // namespace

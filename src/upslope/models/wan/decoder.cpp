@@ -65,6 +65,12 @@ std::vector<Level> make_levels(const VaeConfig& config, const nn::Parameters& pa
   return levels;
 }
 
+/// The halo for a resolution with this many convolutions, and then `doublings` more like it, each opened by a further
+/// one. The last ends in a further one too.
+int64_t halo_for(int64_t convolutions, int64_t doublings) {
+  return convolutions + (doublings == 0 ? 1 : divide_up(1 + halo_for(convolutions, doublings - 1), 2));
+}
+
 class VideoDecoder final : public Decoder {
  public:
   VideoDecoder(const VaeConfig& c, const nn::Parameters& vae, const nn::Parameters& decoder, int64_t widest)
@@ -79,21 +85,34 @@ class VideoDecoder final : public Decoder {
         output_(decoder / "norm_out", decoder / "conv_out", c.decoder_dim * c.dim_mult.front(), 3 * c.patch * c.patch) {
   }
 
-  void decode(const Tensor& latents, Communicator& group, const OnFrame& on_frame) const override {
-    FrameHistory history;
-    for (int64_t t = 0; t < latents.size(2); ++t) {
-      const Tensor latent = latents.narrow(2, t, 1).permute({0, 2, 3, 4, 1}) * deviation_ + mean_;
-      Tensor x = in_layer("mid_block", [&] { return middle_(input_(mix_(cast(latent, dtype_)), history), history); });
-      climb(0, std::move(x), {group, latents.size(3)}, t == 0, history, on_frame);
+  void decode(const Tensor& latents, Communicator& group, const Strips& strips,
+              const OnFrame& on_frame) const override {
+    const nn::Strip own = nn::Strip(latents.size(3)).part(group.rank(), group.size());
+    nn::StripJoiner joiner;
+    for (int64_t i = 0; i < strips.count; ++i) {
+      decode_strip(latents, own.part(i, strips.count), [&](const Tensor& rows) {
+        const Tensor frame = joiner.add(rows, i, strips.count);
+        frame ? on_frame(frame) : strips.on_unfinished_frame();
+      });
     }
   }
 
  private:
+  // The middle block attends to the whole frame. It is small, so each strip runs it again.
+  void decode_strip(const Tensor& latents, const nn::Strip& strip, const OnFrame& on_rows) const {
+    FrameHistory history;
+    for (int64_t t = 0; t < latents.size(2); ++t) {
+      const Tensor latent = latents.narrow(2, t, 1).permute({0, 2, 3, 4, 1}) * deviation_ + mean_;
+      Tensor x = in_layer("mid_block", [&] { return middle_(input_(mix_(cast(latent, dtype_)), history), history); });
+      climb(0, std::move(x), strip, t == 0, history, on_rows);
+    }
+  }
+
   void climb(int64_t index, Tensor x, nn::Strip strip, bool is_first, FrameHistory& history,
              const OnFrame& on_frame) const {
     const std::vector<ResidualBlock>& blocks = levels_[index].blocks;
     const std::optional<Upsampler>& upsampler = levels_[index].upsampler;
-    x = strip.crop(x, nn::Strip::margin(2 * std::ssize(blocks), std::ssize(levels_) - 1 - index));
+    x = strip.crop(x, halo_for(2 * std::ssize(blocks), std::ssize(levels_) - 1 - index));
     const Tensor input = config_.is_residual && upsampler ? x : Tensor();
     in_layer("up_blocks", index, [&] {
       for (const ResidualBlock& block : blocks) x = block(x, history);
@@ -108,7 +127,7 @@ class VideoDecoder final : public Decoder {
       Tensor larger = in_layer("upsamplers", index, [&] {
         return upsampler->spread_in_space(frames.end()[i], input ? upsampler->shortcut(input, i) : input);
       });
-      climb(index + 1, std::move(larger), strip.doubled(), is_first, history, on_frame);
+      climb(index + 1, std::move(larger), strip.scaled(2), is_first, history, on_frame);
     }
   }
 

@@ -4,7 +4,7 @@
 
 #include "upslope/core/copy.h"
 #include "upslope/models/wan/vae_layers.h"
-#include "upslope/nn/tiles.h"
+#include "upslope/nn/strip.h"
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/reduce.h"
 
@@ -75,13 +75,25 @@ class Encoder {
 
   Progress start() const { return {{}, std::vector<int64_t>(levels_.size()), std::vector<Tensor>(levels_.size())}; }
 
-  /// Takes the next frame [height, width, 3]. Gives the fp32 latent frame that it completes, if it does.
-  Tensor operator()(const Tensor& pixels, Progress& progress) const {
+  /// How many rows of latents at a strip's edge shrink() spoils.
+  int64_t halo() const {
+    int64_t spoiled = 1;
+    for (size_t i = 1; i < levels_.size(); ++i) spoiled = ((spoiled + (2 * config_.residual_blocks)) / 2) + 1;
+    return spoiled;
+  }
+
+  /// Takes the next frame [height, width, 3] down to the latents' resolution. Gives nothing where time is halved.
+  Tensor shrink(const Tensor& pixels, Progress& progress) const {
     const int64_t side = config_.patch;
     const Tensor patches = pixels.unflatten(1, {-1, side}).unflatten(0, {-1, side}).permute({0, 2, 4, 3, 1});
     Tensor x = input_(patches.flatten(2, 4).unsqueeze(0).unsqueeze(0), progress.history);
-    for (size_t i = 0; x && i < levels_.size(); ++i) x = descend(i, std::move(x), progress);
-    if (!x) return x;
+    for (size_t i = 0; x && i + 1 < levels_.size(); ++i) x = descend(i, std::move(x), progress);
+    return x;
+  }
+
+  /// The fp32 latent frame, from a whole frame that has been shrunk.
+  Tensor finish(const Tensor& shrunk, Progress& progress) const {
+    const Tensor x = descend(levels_.size() - 1, shrunk, progress);
     const Tensor moments = mix_(output_(middle_(x, progress.history), progress.history));
     return (cast(moments.chunk<2>(-1)[0], DType::f32) - mean_) / deviation_;
   }
@@ -130,21 +142,23 @@ Tensor encode_clip(const VaeConfig& config, WeightSource& weights, std::span<con
   };
 
   const int64_t scale = config.spatial_scale();
-  const Shape shape{((frames - 1) / config.temporal_scale()) + 1, first.height / scale, first.width / scale,
-                    config.latent_channels};
-  nn::Mosaic mosaic(shape, 1);
-  for (const nn::Tile& tile : nn::cover(shape[1], shape[2], workshop.tile)) {
-    const Range rows{tile.top * scale, tile.height * scale};
-    const Range columns{tile.left * scale, tile.width * scale};
-    const Tensor grey = zeros({{rows.count, columns.count, 3}, vae.dtype()}, vae.device());
-    Progress progress = encoder.start();
+  const nn::Strip whole(first.height / scale);
+  nn::StripJoiner joiner;
+  Progress finishing = encoder.start();
+  std::vector<Tensor> latents;
+  for (int64_t i = 0; i < workshop.strips; ++i) {
+    nn::Strip strip = whole.part(i, workshop.strips);
+    const Range rows = strip.widened(encoder.halo()).scaled(scale).own();
+    strip.crop(encoder.halo());
+    const Tensor grey = zeros({{rows.count, first.width, 3}, vae.dtype()}, vae.device());
+    Progress shrinking = encoder.start();
     for (int64_t frame = 0; frame < frames; ++frame) {
-      const Tensor part = frame < std::ssize(given) ? columns.of(rows.of(pixels_of(given[frame]), 0), 1) : grey;
-      const Tensor latent = encoder(part, progress);
-      if (latent) mosaic.add(tile, frame / config.temporal_scale(), latent.to_host());
+      Tensor x = encoder.shrink(frame < std::ssize(given) ? rows.of(pixels_of(given[frame]), 0) : grey, shrinking);
+      if (x) x = joiner.add(strip.own_rows(x), i, workshop.strips);
+      if (x) latents.push_back(encoder.finish(x, finishing));
     }
   }
-  return Tensor::from_host(mosaic.finish(), shape, vae.device()).permute({3, 0, 1, 2}).unsqueeze(0);
+  return concatenate(latents, 1).permute({0, 4, 1, 2, 3});
 }
 
 }  // namespace upslope::wan
