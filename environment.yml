@@ -24,6 +24,6 @@ dependencies:
   - openssl=3
   - openmpi=5
   - gtest>=1.17
-  - cpp-httplib>=0.43
+  - cpp-httplib=0.43  # the server reads its sockets through classes that are not a stable interface
   - libonnx=1.22
   - libparquet=25.*=*cpu

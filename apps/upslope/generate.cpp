@@ -158,7 +158,7 @@ Command generate_command() {
               with_degree_flags(with_shortcut_flags(with_model_flags(with_shared_flags(with_sampling_flags({
                   {"prompt_file", "FILE", "A UTF-8 text file with a prompt on each line"},
                   {"image", "FILE", "The first frame, for an image-to-video model: PNG, JPEG or WebP"},
-                  {"model", "DIR|ORG/NAME", "Wan, FLUX.1 or SD3; by default, a small demo model"},
+                  {"model", "DIR|FILE|ORG/NAME", "Wan, FLUX.1 or SD3; by default, a small demo model"},
                   {"output", "FILE",
                    "Ends in .mp4, .gif, .png or .safetensors; by default output.mp4, or the next free name"},
                   {"no_metadata", "", "Leave the prompt and the settings out of the output", Flag::Takes::nothing},

@@ -170,7 +170,7 @@ def test_long_two_hundred_mixed_requests_from_sixteen_clients(server):
     assert server.anonymous_bytes() < warm + 16 * 2**20
 
 
-def test_long_jobs_survive_a_restart_and_expire(tmp_path):
+def test_long_jobs_survive_a_restart(tmp_path):
     with Server(tmp_path) as first:
         video = first.video(finished := first.order(CLIP))
         running, waiting = first.order(ENDLESS), first.order(CLIP)
@@ -180,16 +180,59 @@ def test_long_jobs_survive_a_restart_and_expire(tmp_path):
         assert second.video(finished) == video == second.video(waiting)
         assert "the server ended" in second.job(running)["error"]["message"]
         assert second.post("/v1/videos", json=CLIP, headers={"Origin": "http://example.invalid"}).status_code == 403
+
+
+def test_only_a_job_that_was_ordered_to_expire_does(tmp_path):
+    with Server(tmp_path) as first:
+        first.video(lasting := first.order(CLIP))
+    with Server(tmp_path, "--expire_after", "1000") as second:
+        second.video(later := second.order(CLIP))
     with Server(tmp_path, "--expire_after", "1") as third:
-        until(lambda: not list((tmp_path / "jobs").glob("video_*")))
-        assert third.get(f"/v1/videos/{finished}").status_code == 404
+        brief = third.order(CLIP)
+        until(lambda: not (tmp_path / "jobs" / brief).exists())
+        assert third.get(f"/v1/videos/{brief}").status_code == 404
+        assert third.video(lasting) == third.video(later)
+        assert third.job(lasting)["expires_at"] is None
+        assert third.job(later)["expires_at"] == third.job(later)["completed_at"] + 1000
+
+
+def test_long_a_queued_job_runs_as_it_was_ordered_or_waits(tmp_path):
+    lora, model = DATA / "loras/musubi.safetensors", ["--model", DATA / "wan-odd"]
+    with Server(tmp_path, *model, "--lora", f"{lora}:0.5", "--negative_every", "2") as first:
+        running, waiting = first.order(ENDLESS), first.order(CLIP)
+        until(lambda: first.job(running)["status"] == "in_progress")
+        first.process.kill()
+    for flags, word in [([], "wan-shapes"), (model, "no --lora"), ([*model, "--lora", lora], ":1")]:
+        with Server(tmp_path, *flags) as other:
+            other.video(other.order(CLIP))
+            assert other.job(waiting)["status"] == "queued"
+            assert word in other.job(waiting)["waits_for"]
+    with Server(tmp_path, *model, "--lora", f"{lora}:0.5", "--preset", "fastest") as last:
+        assert last.video(waiting) == generated(tmp_path, *model, "--lora", f"{lora}:0.5", "--negative_every", "2")
+        assert last.job(waiting)["settings"]["lora"] == ["musubi.safetensors:0.5"]
 
 
 def test_jobs_of_the_first_format_open(tmp_path):
     (stored,) = shutil.copytree(DATA / "jobs-1", tmp_path / "jobs").glob("video_*")
-    with Server(tmp_path, "--expire_after", "10000000000") as server:
+    with Server(tmp_path, "--expire_after", "1") as server:
         assert server.video(stored.name) == (stored / "result.mp4").read_bytes()
         assert server.job(stored.name)["prompt"] == "a red ball"
+
+
+def test_queued_jobs_of_the_first_format_run_as_they_were_ordered(tmp_path):
+    image, video = sorted(shutil.copytree(DATA / "jobs-1-queued", tmp_path / "jobs").iterdir())
+    with Server(tmp_path, "--model", DATA / "wan-odd") as other:
+        assert "--model wan-shapes" in other.job(video.name)["waits_for"]
+    with Server(tmp_path, "--preset", "fastest") as server:
+        assert server.video(video.name) == generated(tmp_path, "--negative_every", "2")
+        until(lambda: server.get(f"/v1/images/{image.name}").json()["status"] == "completed")
+        second = Image.open(io.BytesIO(server.get(f"/v1/images/{image.name}/content?index=1").content))
+        assert json.loads(second.text["Comment"])["seed"] == 8
+
+
+def test_results_may_be_without_metadata(tmp_path):
+    with Server(tmp_path, "--no_metadata") as server:
+        assert server.video(server.order(CLIP)) == generated(tmp_path, "--no_metadata")
 
 
 def test_long_loras_by_name_on_two_ranks(tmp_path):
@@ -203,10 +246,11 @@ def test_long_loras_by_name_on_two_ranks(tmp_path):
 
 
 def test_a_first_frame_is_uploaded(tmp_path):
-    with Server(tmp_path, "--model", DATA / "wan-i2v-odd") as server:
+    flags = ["--model", DATA / "wan-i2v-odd", "--no_metadata"]  # an upload's record has no name for it
+    with Server(tmp_path, *flags) as server:
         replies = [
             server.post("/v1/videos/sync", data=CLIP, files={"input_reference": ("a.png", content)})
             for content in ((DATA / "photo.png").read_bytes(), b"not a picture")
         ]
-    assert replies[0].content == generated(tmp_path, "--model", DATA / "wan-i2v-odd", "--image", DATA / "photo.png")
+    assert replies[0].content == generated(tmp_path, *flags, "--image", DATA / "photo.png")
     assert replies[1].json()["error"]["param"] == "input_reference"

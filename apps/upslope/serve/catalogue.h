@@ -10,9 +10,11 @@ namespace upslope::serve {
 struct Catalogue {
   std::string name;
   std::map<std::string, std::shared_ptr<const Model>> models;  // by LoRA; the empty name has none
+  std::map<std::string, Json> records;                         // of those
   Arguments::Values usual_shortcuts;                           // for an order that names none
   std::optional<size_t> max_device_memory;
   int64_t max_pixels;
+  bool has_metadata;
   Placement placement{};
   Degrees degrees{};
 
@@ -23,6 +25,12 @@ struct Catalogue {
   /// These throw an InputError that names a flag.
   const std::shared_ptr<const Model>& model_for(const Order& order) const;
   JobPlan plan_for(const Order& order, Listener& listener) const;
+  /// The plan that was settled as `record`, perhaps by an earlier server.
+  JobPlan plan_of(const Order& order, const Json& record) const;
+
+ private:
+  std::optional<Picture> image_of(const Order& order) const;
+  JobPlan completed(JobPlan plan, const Order& order) const;
 };
 
 }  // namespace upslope::serve

@@ -17,12 +17,13 @@ using Outcome = httplib::Server::HandlerResponse;
 HttpRequest view_of(const httplib::Request& request) {
   HttpRequest view{.method = request.method,
                    .path = request.path,
-                   .id = request.path_params.contains("id") ? request.path_params.at("id") : request.matches.str(1),
+                   .id = request.path_params.contains("id") ? request.path_params.at("id") : "",
                    .query = {request.params.begin(), request.params.end()},
                    .header = [&request](const std::string& name) { return request.get_header_value(name); },
                    .body = request.body,
                    .form = {},
                    .has_hung_up = request.is_connection_closed};
+  if (request.matches.size() > 1) view.id = request.matches.str(1);
   for (const auto& [name, field] : request.form.fields) view.form.push_back({name, field.content, false});
   for (const auto& [name, file] : request.form.files) view.form.push_back({name, file.content, true});
   // `curl -d` calls JSON a form too.

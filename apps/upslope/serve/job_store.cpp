@@ -39,6 +39,16 @@ JobStore::JobStore(const std::filesystem::path& root, Limits limits, Listener& l
   }
 }
 
+void JobStore::review_queue(const std::function<void(StoredJob&)>& review) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(queue_, [&](const std::string& id) {
+    StoredJob& job = jobs_.at(id);
+    review(job);
+    if (!job.waits_for.empty()) log_->warn(fmt::format("{} waits for another server: {}", id, job.waits_for));
+    return !job.waits_for.empty();
+  });
+}
+
 const StoredJob& JobStore::known(const std::string& id) const {
   const auto found = jobs_.find(id);
   if (found != jobs_.end() && !has_expired(found->second)) return found->second;

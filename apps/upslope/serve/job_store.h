@@ -41,6 +41,9 @@ class JobStore {
   const JobFolder& folder() const { return folder_; }
   const Limits& limits() const { return limits_; }
 
+  /// Before any request. A job that `review` gives something to wait for is set aside, and stays queued on the disk.
+  void review_queue(const std::function<void(StoredJob&)>& review);
+
   // For requests. A full queue and an unknown job are Refusals.
   StoredJob add(StoredJob job);
   StoredJob find(const std::string& id) const;

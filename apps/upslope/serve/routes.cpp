@@ -139,18 +139,14 @@ StoredJob Routes::admit(const Fields& fields, bool is_video) {
     job.order = fields.order(is_video, *catalogue_);
     const std::scoped_lock lock(admitting_);
     const JobPlan plan = catalogue_->plan_for(job.order, remarks);
-    const MemoryPlan memory = session_->rehearse(catalogue_->model_for(job.order), plan);
-    if (std::min(memory.encoder_tile, memory.decoder_tile) < INT64_MAX) {
-      remarks.warn("to fit the device, the VAE works in tiles, which changes the result a little");
-    }
-    job.settings = plan.settings.part(0, 1);
+    session_->rehearse(catalogue_->model_for(job.order), plan);
+    job.settings = plan.record_of(0, 1);
   } catch (const InputError& error) {
     throw fields.refusal_for(InputError("{}", without_folders(error.what())));
   } catch (const Interrupted&) {
     request_interrupt();  // it was meant for the worker
     throw Refusal(503, "", "the server is stopping");
   }
-  if (!job.order.lora.empty()) job.settings["lora"] = job.order.lora;
   if (job.order.flags.contains("preset")) job.settings["preset"] = job.order.flags["preset"][0];
   for (const std::string& warning : remarks.warnings) job.warnings.push_back(fields.reworded(warning));
   return store_->add(std::move(job));
@@ -195,7 +191,8 @@ Json Routes::describe(const StoredJob& job) const {
       {"has_input_reference", job.has_image},
       {"request", job.order.fields()},
       {"settings", job.settings},
-      {"warnings", job.warnings}};
+      {"warnings", job.warnings},
+      {"waits_for", or_null(!job.waits_for.empty(), without_folders(job.waits_for))}};
   json.update(job.labels);
   if (job.order.is_video) json["seconds"] = fmt::format("{:g}", setting("num_frames") / setting("fps"));
   return json;

@@ -10,6 +10,7 @@
 #include "serve/worker.h"
 #include "upslope/core/environment.h"
 #include "upslope/io/media/clip_writer.h"
+#include "upslope/pipelines/job_record.h"
 #include "upslope/pipelines/shortcut_flags.h"
 
 namespace upslope::cli {
@@ -23,9 +24,11 @@ Catalogue read_catalogue(const Arguments& arguments, Console& console) {
   const ModelRequest files = find_model_files(arguments, console);
   Catalogue catalogue{.name = arguments.text("model", ""),
                       .models = {{"", open_requested_model(files, console)}},
+                      .records = {},
                       .usual_shortcuts = {},
                       .max_device_memory = arguments.bytes("max_device_memory"),
-                      .max_pixels = arguments.whole("max_pixels", usual_max_pixels, 1, INT64_MAX)};
+                      .max_pixels = arguments.whole("max_pixels", usual_max_pixels, 1, INT64_MAX),
+                      .has_metadata = !arguments.has("no_metadata")};
   // Clients hear a hub's name, but nothing of this machine's folders.
   if (catalogue.name.empty() || std::filesystem::exists(catalogue.name)) catalogue.name = catalogue.base().name();
   for (const std::string& word : arguments.list("lora_modules")) {
@@ -36,9 +39,11 @@ Catalogue read_catalogue(const Arguments& arguments, Console& console) {
     adapted.loras.push_back(read_lora("lora_modules", word.substr(name.size() + 1)));
     catalogue.models[name] = open_requested_model(adapted, console);
   }
+  for (const auto& [name, model] : catalogue.models) catalogue.records[name] = model_record(*model, arguments);
   for (const Flag& flag : with_shortcut_flags({})) {
     if (!arguments.has(flag.name)) continue;
-    catalogue.usual_shortcuts[flag.name] = {flag.takes == Flag::Takes::nothing ? "true" : arguments.text(flag.name, "")};
+    catalogue.usual_shortcuts[flag.name] = {flag.takes == Flag::Takes::nothing ? "true"
+                                                                               : arguments.text(flag.name, "")};
   }
   return catalogue;
 }
@@ -119,6 +124,7 @@ void run_server(const Arguments& arguments) {
   if (!arguments.has("model")) console.say(demo_notice);
   warn_if_no_ffmpeg(model, console);
   umask(S_IRWXG | S_IRWXO);  // prompts and results are private, unlike a model that was fetched
+  worker.queue_stored_jobs(*store);
   const Routes routes(*server, make_guard(api_key, host, console), catalogue, session, *store);
   console.say(fmt::format(
       "Jobs are kept in {}, {}", read_job_folder(arguments, server->port()).string(),
@@ -133,13 +139,14 @@ void run_server(const Arguments& arguments) {
 
 Command serve_command() {
   const std::vector<Flag> own{
-      {"model", "DIR|ORG/NAME", "Wan, FLUX.1 or SD3; by default, a small demo model"},
+      {"model", "DIR|FILE|ORG/NAME", "Wan, FLUX.1 or SD3; by default, a small demo model"},
       {"host", "ADDRESS", "127.0.0.1 by default, which only this machine can reach"},
       {"port", "N", "8000 by default; 0 takes any that is free"},
       {"api_key", "KEY|none", "What clients must send; UPSLOPE_API_KEY, or off loopback a new one, by default"},
       {"lora_modules", "NAME=FILE[:STRENGTH]", "LoRAs that a request may ask for by name", Flag::Takes::several},
       {"output_dir", "DIR", "Where jobs are kept; ~/.local/state/upslope/jobs-PORT by default"},
       {"expire_after", "SECONDS", "Delete each new job this long after it finishes; by default, never"},
+      {"no_metadata", "", "Leave the prompt and the settings out of the results' files", Flag::Takes::nothing},
       {"max_queue", "N", "The jobs that may wait; 32 by default"},
       {"max_pixels", "N", "In all frames of a job; 268435456 by default"}};
   return {.name = "serve",

@@ -29,6 +29,7 @@ struct StoredJob {
   int interruptions = 0;
 
   // Not stored.
+  std::string waits_for{};  // why this server cannot run it as it was ordered
   std::string stage{};
   int progress = 0;
 

@@ -32,36 +32,43 @@ class Gauge final : public Listener {
   double finished_ = 0;
 };
 
-}  // namespace
-
-std::string Worker::from_leader(std::string bytes) {
-  constexpr size_t piece = size_t{1} << 16;  // every rank gets one from each, so they are small
-  bytes.resize(hosts_->gather(bytes.size())[0]);
-  std::vector<std::byte> gathered;
-  for (size_t start = 0; start < bytes.size(); start += piece) {
-    const auto part = std::as_writable_bytes(std::span(bytes)).subspan(start, std::min(piece, bytes.size() - start));
-    gathered.resize(part.size() * hosts_->size());
-    hosts_->all_gather(part, gathered);
-    std::copy_n(gathered.begin(), part.size(), part.begin());
-  }
-  return bytes;
+/// With its first frame.
+Order order_of(const StoredJob& job, const JobStore& store) {
+  Order order = job.order;
+  if (job.has_image) order.image = MappedFile(store.folder().image_of(job)).text();
+  return order;
 }
 
-void Worker::run(StoredJob job, JobStore& store) {
-  require<Error>(job.model == catalogue_->name, "it was for {}, but the server now has {}", job.model,
-                 catalogue_->name);
-  if (job.has_image) job.order.image = MappedFile(store.folder().image_of(job)).text();
+}  // namespace
+
+void Worker::queue_stored_jobs(JobStore& store) const {
+  store.review_queue([&](StoredJob& job) {
+    try {
+      // A job of version 1 knows its model by the name alone.
+      const bool has_digests = job.settings.contains("digests");
+      require_input(has_digests || job.model == catalogue_->name,
+                    "it was ordered with --model {}, and this server has {}", job.model, catalogue_->name);
+      const JobPlan plan = catalogue_->plan_of(order_of(job, store), job.settings);
+      session_->rehearse(catalogue_->model_for(job.order), plan);
+      if (!has_digests) job.settings.update(plan.record_of(0, 1));
+    } catch (const InputError& error) {
+      job.waits_for = error.what();
+    } catch (const Json::exception& error) {
+      job.waits_for = fmt::format("its settings are damaged ({})", error.what());
+    }
+  });
+}
+
+void Worker::run(const StoredJob& job, JobStore& store) {
+  const Order order = order_of(job, store);
   Gauge gauge(store, job.results());
-  const auto& model = catalogue_->model_for(job.order);
-  JobPlan plan = catalogue_->plan_for(job.order, gauge);
+  const auto& model = catalogue_->model_for(order);
+  JobPlan plan = catalogue_->plan_of(order, job.settings);
   plan.output = store.folder().output_of(job);
-  plan.replaces_files = true;
-  plan.record =
-      job_record(model_record(*model, Arguments({})), *model, plan, catalogue_->placement.dtype, catalogue_->degrees);
   Output output(plan, std::nullopt);
   if (hosts_ != nullptr) {
-    from_leader(Json(job.order).dump());
-    from_leader(job.order.image);
+    from_first_rank(Json::array({order, job.settings}).dump(), *hosts_);
+    from_first_rank(order.image, *hosts_);
   }
   const auto finish_prompt = [&](size_t /*index*/) {
     output.finish_prompt();
@@ -104,9 +111,10 @@ void Worker::lead(JobStore& store) {
 void Worker::follow() {
   Listener nobody;
   while (true) {
-    auto order = Json::parse(from_leader("")).get<Order>();
-    order.image = from_leader("");
-    const JobPlan plan = catalogue_->plan_for(order, nobody);
+    const Json job = Json::parse(from_first_rank("", *hosts_));
+    auto order = job[0].get<Order>();
+    order.image = from_first_rank("", *hosts_);
+    const JobPlan plan = catalogue_->plan_of(order, job[1]);
     try {
       session_->run(catalogue_->model_for(order), plan, nobody, {});
     } catch (const std::exception&) {

@@ -14,15 +14,16 @@ class Worker {
   Worker(const Catalogue& catalogue, Session& session, HostCommunicator* hosts)
       : catalogue_(&catalogue), session_(&session), hosts_(hosts) {}
 
+  /// Sets aside the jobs of an earlier server that this one cannot run as they were ordered.
+  void queue_stored_jobs(JobStore& store) const;
+
   /// On the first rank.
   [[noreturn]] void lead(JobStore& store);
   /// On the others.
   [[noreturn]] void follow();
 
  private:
-  void run(StoredJob job, JobStore& store);
-  /// The first rank's `bytes`.
-  std::string from_leader(std::string bytes);
+  void run(const StoredJob& job, JobStore& store);
 
   const Catalogue* catalogue_;
   Session* session_;

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "upslope/io/json.h"
-#include "upslope/models/listener.h"
 #include "upslope/pipelines/arguments.h"
 
 namespace upslope {

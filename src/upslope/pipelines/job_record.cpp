@@ -103,7 +103,8 @@ Json job_record(Json record, const Model& model, const JobPlan& plan, DType dtyp
     const Settings& settings = plan.settings;
     record.update(settings);
     const SamplerConfig sampler = model.sampler();
-    if (sampler.dynamic && settings.flow_shift == sampler.shift_for(model.image_tokens(settings))) {
+    if ((sampler.dynamic || sampler.shift_above_480p) &&
+        settings.flow_shift == sampler.shift_for(model.image_tokens(settings), settings.height * settings.width)) {
       record["use_dynamic_shifting"] = true;
     }
     if (plan.image)
@@ -118,6 +119,28 @@ Json job_record(Json record, const Model& model, const JobPlan& plan, DType dtyp
   }
   if (plan.outputs_latents) record["output_type"] = "latent";
   return record;
+}
+
+std::string flag_that_differs(const Json& record, const Json& other) {
+  const auto inputs_of = [](const Json& whole) {
+    Json inputs = whole.at("digests");
+    for (const auto& [flag, value] : whole.items()) {
+      if (flag == "dtype" || flag == "num_pipeline_patch" || flag == "warmup_steps" || flag.ends_with("_degree")) {
+        inputs[flag] = value;
+      }
+      if (!flag.starts_with("lora")) continue;
+      for (const Json& word : value) {
+        const auto& named = word.get_ref<const std::string&>();
+        inputs[flag].push_back(named.substr(named.rfind(':') + 1));
+      }
+    }
+    return inputs;
+  };
+  const Json differences = Json::diff(inputs_of(record), inputs_of(other));
+  if (differences.empty()) return "";
+  const std::string path =
+      differences.back()["path"];  // a model's digest also changes with the parts that are replaced
+  return path.substr(1, path.find('/', 1) - 1);
 }
 
 std::string from_first_rank(std::string bytes, HostCommunicator& hosts) {
@@ -135,14 +158,9 @@ std::string from_first_rank(std::string bytes, HostCommunicator& hosts) {
 
 void follow_first_rank(JobPlan& plan, HostCommunicator& hosts) {
   const Json first = Json::parse(from_first_rank(Json::array({plan.record, plan.settings}).dump(), hosts));
-  const Json differences = Json::diff(first[0].at("digests"), plan.record.at("digests"));
-  if (!differences.empty()) {
-    const std::string path = differences[0]["path"];
-    throw InputError("--{} is not the same on rank {} as on rank 0. Give every host the same files",
-                     path.substr(1, path.find('/', 1) - 1), hosts.rank());
-  }
-  require_input(first[0].value("dtype", "") == plan.record.value("dtype", ""),
-                "rank {} computes in another type than rank 0. Give --dtype", hosts.rank());
+  const std::string flag = flag_that_differs(first[0], plan.record);
+  require_input(flag.empty(), "--{} is not the same on rank {} as on rank 0. Give every host the same", flag,
+                hosts.rank());
   plan.record = first[0];
   plan.settings = first[1].get<Settings>();
 }

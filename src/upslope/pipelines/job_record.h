@@ -16,6 +16,10 @@ Json model_record(const Model& model, const Arguments& arguments);
 /// The whole record, from that of the model.
 Json job_record(Json record, const Model& model, const JobPlan& plan, DType dtype, const Degrees& degrees = {});
 
+/// A flag whose files, LoRA strengths, type or PipeFusion differ between two records; empty where none does. Names do
+/// not count, nor do the settings.
+std::string flag_that_differs(const Json& record, const Json& other);
+
 /// The first rank's `bytes`, on every rank.
 std::string from_first_rank(std::string bytes, HostCommunicator& hosts);
 
