@@ -9,6 +9,7 @@ dependencies:
       - diffusers==0.40.0
       - transformers==5.17.0
       - accelerate
+      - comfy-kitchen==0.2.44
       - ftfy==6.3.1
       - gguf==0.19.0
       - peft==0.22.0

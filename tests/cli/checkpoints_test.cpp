@@ -69,8 +69,7 @@ TEST_F(OtherCheckpoints, StabilitysFileOfEveryPart) {
   for (const char* flag : {"--transformer", "--vae", "--text_encoder", "--text_encoder_2", "--text_encoder_3"}) {
     flags = flags + Words{flag, all};
   }
-  const Words unprojected{"--text_encoder", file(arrays_of(model, "text_encoder"))};
-  EXPECT_LE(relative_error(video(model_folder(model), flags), video(model_folder(model), unprojected)), 1e-5);
+  EXPECT_LE(relative_error(video(model_folder(model), flags), video(model_folder(model), {})), 1e-5);
 }
 
 TEST_F(OtherCheckpoints, Gguf) {
@@ -122,16 +121,14 @@ TEST_F(OtherCheckpoints, ALoraForOneOfTwoTransformers) {
   EXPECT_GT(relative_error(video(folder, clip_ + Words{"--lora", comfyui + ":-2"}), exact), 1e-3);
 }
 
-TEST_F(OtherCheckpoints, WhatFitsNothingIsTold) {
+TEST_F(OtherCheckpoints, WhatFitsNothingIsRefused) {
   const Array bias{{42}, std::vector<float>(42, 1)};
   const std::string lora = file({{"blocks.0.self_attn.q.diff_b", bias}, {"blocks.7.self_attn.q.diff_b", bias}});
-  video(model_folder("wan-odd"), clip_ + Words{"--lora", lora});
-  EXPECT_TRUE(contains_all(messages_, {"1 of the 2 keys", "blocks.7.self_attn.q.diff_b"}));
-
   Arrays vace = in_layout("wan_transformer", arrays_of("wan-odd", "transformer"));
   vace["vace_patch_embedding.bias"] = bias;
   for (const auto& [flags, message] :
        std::map<Words, std::string>{{{"--lora", data("loras/xlabs.safetensors")}, "none of the"},
+                                    {{"--lora", lora}, "blocks.7.self_attn.q.diff_b"},
                                     {{"--transformer", file(vace)}, "vace_patch_embedding.bias"},
                                     {{"--vae", data("formats/call.pth")}, "asks to run"}}) {
     const auto refused = run(quick(flags + Words{"--prompt", "a"}));

@@ -32,18 +32,23 @@ std::string bytes_of(T value) {
   return {bytes.begin(), bytes.end()};
 }
 
-TEST(Formats, GiveWhatPyTorchAndTheGgufPackageRead) {
+TEST(Formats, GiveWhatPyTorchTheGgufPackageAndComfyUiRead) {
   const Stored exact("formats");
-  for (const auto& [file, count] : std::map<std::string, size_t>{
-           {"types.gguf", 11}, {"fp8.safetensors", 7}, {"plain.pth", 12}, {"wrapped.pth", 12}, {"zip64.pth", 12}}) {
+  for (const auto& [file, count] : std::map<std::string, size_t>{{"types.gguf", 18},
+                                                                 {"fp8.safetensors", 7},
+                                                                 {"comfyui.safetensors", 12},
+                                                                 {"plain.pth", 12},
+                                                                 {"wrapped.pth", 12},
+                                                                 {"zip64.pth", 12}}) {
     const StoredTensors tensors = tensors_in(file);
+    const double bound = file == "comfyui.safetensors" ? 1e-6 : 1e-7;  // a rotation sums 256 values in fp32
     EXPECT_EQ(tensors.size(), count) << file;
     for (const auto& [name, tensor] : tensors) {
       const Array loaded = array_of(tensor.weight());
       const Array wanted = array_of(exact.weight(name));
       EXPECT_EQ(loaded.shape, wanted.shape) << file << ' ' << name;
-      EXPECT_TRUE(are_alike({{name, loaded}}, {{name, wanted}}, 1e-7)) << file;
-      EXPECT_TRUE(are_alike({{name, {{}, tensor.values()}}}, {{name, wanted}}, 1e-7)) << file;
+      EXPECT_TRUE(are_alike({{name, loaded}}, {{name, wanted}}, bound)) << file;
+      EXPECT_TRUE(are_alike({{name, {{}, tensor.values()}}}, {{name, wanted}}, bound)) << file;
     }
   }
 }
@@ -52,6 +57,8 @@ TEST(Formats, WeightsStayInTheirFile) {
   for (const auto& [file, name] : {std::pair{"types.gguf", "Q4_K"},
                                    {"types.gguf", "reshaped"},
                                    {"fp8.safetensors", "new_rows.weight"},
+                                   {"comfyui.safetensors", "int8_convrot.weight"},
+                                   {"comfyui.safetensors", "nvfp4.weight"},
                                    {"plain.pth", "last_rows"},
                                    {"plain.pth", "fp8"}}) {
     const StoredTensor tensor = tensors_in(file).at(name);
@@ -59,12 +66,19 @@ TEST(Formats, WeightsStayInTheirFile) {
   }
 }
 
-TEST(Formats, ScalesInBlocksAreRefused) {
-  const Scratch scratch;
-  const Array square{{2, 2}, {1, 2, 3, 4}};
-  StoredTensors tensors =
-      read_tensor_file(write_safetensors(scratch / "f", {{"a.weight", square}, {"a.weight_scale", square}})).tensors;
-  EXPECT_TRUE(throws<InputError>([&] { join_scales(tensors); }, {"a.weight_scale", "[2, 2]", "one for each row"}));
+TEST(Formats, AQuantisationThatIsNotImplementedIsNamed) {
+  const auto fails = [](const std::string& from, const std::string& to, const std::vector<std::string>& message) {
+    const std::string bytes = edited("comfyui.safetensors", from, to);
+    StoredTensors tensors = read_tensor_file(bytes, "the file", {}).tensors;
+    return throws<InputError>([&] { join_scales(tensors); }, message);
+  };
+  EXPECT_TRUE(fails(R"("format": "convrot_w4a4")", R"("format": "w6a8_int8"   )", {"w4a4.weight", "w6a8_int8"}));
+  EXPECT_TRUE(fails(R"("convrot": true)", R"("twisted": true)", {"twisted", "does not implement"}));
+  EXPECT_TRUE(fails(R"("convrot_groupsize": 256)", R"("convrot_groupsize": 128)", {"128", "power of 4"}));
+  EXPECT_TRUE(fails("w4a4.comfy_quant", "w4a4.comfy_lost_", {"w4a4.weight", "neither a comfy_quant"}));
+  EXPECT_TRUE(fails("w4a4.weight_scale", "w4a4.weight_lost_", {"w4a4.weight", "lacks the weight_scale"}));
+  EXPECT_TRUE(fails("nvfp4.weight_scale_2", "nvfp4.weight_lost__2", {"nvfp4.weight", "weight_scale_2"}));
+  EXPECT_TRUE(fails("\"blocks.weight\"", "\"block.qweight\"", {"qweight", "GPTQ"}));
 }
 
 TEST(Gguf, RefusesOtherTypesAndHeadersThatLie) {
@@ -80,7 +94,7 @@ TEST(Gguf, RefusesOtherTypesAndHeadersThatLie) {
   for (int level = 0; level < 1000; ++level) nested += bytes_of(9) + bytes_of(int64_t{1});
 
   EXPECT_TRUE(reads_whole(tensor(4, 0, 0)));
-  EXPECT_TRUE(refuses(read_file(data("formats/q5_1.gguf")), {"\"w\" is Q5_1", "Q4_K"}));
+  EXPECT_TRUE(refuses(tensor(256, 16, 0), {"\"w\" is IQ2_XXS", "Q4_K"}));
   EXPECT_TRUE(refuses(tensor(4, 99, 0), {"of type 99"}));
   EXPECT_TRUE(refuses(tensor(400, 0, 0), {"cut short"}));
   EXPECT_TRUE(refuses(tensor(4, 0, -8), {"cut short"}));
@@ -161,7 +175,8 @@ void expect_damage_is_refused_or_harmless(const std::string& name, int rounds,
 }
 
 TEST(Formats, DamageIsRefusedOrHarmless) {
-  for (const char* name : {"fp8.safetensors", "plain.pth", "wrapped.pth", "zip64.pth", "types.gguf"}) {
+  for (const char* name :
+       {"fp8.safetensors", "comfyui.safetensors", "plain.pth", "wrapped.pth", "zip64.pth", "types.gguf"}) {
     expect_damage_is_refused_or_harmless(name, 1000, reads_whole);
   }
 }

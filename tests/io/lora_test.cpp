@@ -111,6 +111,9 @@ TEST_F(Loras, OnEveryTensorEqualsTheMergedFile) {
                                                {"", "sd35-odd", "transformer", "lora_transformer_"},
                                                {"wan_transformer", "wan-i2v-odd", "transformer", "lora_unet_"},
                                                {"wan_transformer", "wan-i2v-odd", "transformer", ""},
+                                               {"wan_transformer", "wan-odd", "transformer", "lora_unet__"},
+                                               {"", "wan-odd", "transformer", "pipe.dit._orig_mod."},
+                                               {"", "flux-odd", "transformer", "lycoris_"},
                                                {"", "wan-odd", "transformer", "base_model.model."},
                                                {"", "sd3-odd", "text_encoder_2", "lora_te2_"},
                                                {"", "flux-odd", "text_encoder_2", "lora_te3_"},
@@ -152,21 +155,42 @@ TEST_F(Loras, MayBeForOneOfTwoTransformers) {
   EXPECT_TRUE(refuses("wan-odd", {dialect("musubi"), 1, "transformer_2"}, {"transformer_2", "lacks"}));
 }
 
-TEST_F(Loras, KeysThatFitNothingAreReported) {
-  Arrays lora{{"blocks.0.self_attn.q.diff_b", random({42})},
-              {"blocks.0.diff_m", random({1, 6, 42})},
-              {"blocks.0.self_attn.k.diff_b", random({43})},
-              {"blocks.0.cross_attn.k_img.diff_b", random({42})},
-              {"blocks.0.self_attn.v.lora_up.weight", random({42, 2})},
-              {"blocks.0.self_attn.o.lora_up.weight", random({42, 2})},
-              {"blocks.0.self_attn.o.lora_down.weight", random({2, 42})},
-              {"blocks.0.self_attn.o.dora_scale", random({42, 1})},
-              {"blocks.0.ffn.0.lokr_w1", random({2, 2})}};
-  const fs::path path = file(lora);
+TEST_F(Loras, EachOfTwoTransformersGetsItsOwnKeys) {
+  const std::string name = "blocks.0.attn1.to_q";
+  Arrays high = arrays_of("wan-a14b-odd", "transformer");
+  Arrays low = arrays_of("wan-a14b-odd", "transformer_2");
+  Arrays lora;
+  update("transformer." + name, ".weight", high.at(name + ".weight"), lora);
+  update("transformer_2." + name, ".weight", low.at(name + ".weight"), lora);
+  const auto files = open_model_files({model_folder("wan-a14b-odd"), {}, {{file(lora)}}});
+  EXPECT_TRUE(are_alike(taken_like(*files, "transformer", high), high, 1e-6));
+  EXPECT_TRUE(are_alike(taken_like(*files, "transformer_2", low), low, 1e-6));
+}
+
+TEST_F(Loras, OneThatFitsInPartIsRefused) {
+  const Array up = random({42, 2});
+  const Arrays fitting{{"blocks.0.self_attn.q.diff_b", random({42})}, {"blocks.0.diff_m", random({1, 6, 42})}};
+  for (Arrays lora : std::vector<Arrays>{{{"blocks.0.self_attn.k.diff_b", random({43})}},
+                                         {{"blocks.9.self_attn.k.diff_b", random({42})}},
+                                         {{"vace_blocks.0.self_attn.k.diff_b", random({42})}},
+                                         {{"blocks.0.self_attn.v.lora_up.weight", up}},
+                                         {{"blocks.0.ffn.0.lokr_w1", random({2, 2})}},
+                                         {{"blocks.0.self_attn.o.oft_blocks", up}}}) {
+    const std::string key = lora.begin()->first;
+    lora.insert(fitting.begin(), fitting.end());
+    const fs::path path = file(lora);
+    EXPECT_TRUE(refuses("wan-odd", {path}, {path, "1 of the 3 keys", key}));
+  }
+}
+
+TEST_F(Loras, KeysOfAPartThatTheModelLacksAreLeftOut) {
+  const fs::path path = file({{"blocks.0.self_attn.q.diff_b", random({42})},
+                              {"blocks.0.cross_attn.k_img.diff_b", random({42})},
+                              {"img_emb.proj.0.diff_b", random({42})}});
   const auto files = open_model_files({model_folder("wan-odd"), {}, {{path}}});
   ASSERT_EQ(files->warnings().size(), 1);
-  EXPECT_TRUE(contains_all(files->warnings()[0], {path, "7 of the 9 keys", "k_img.diff_b", "lokr_w1", "..."}));
-  EXPECT_TRUE(files->weights("transformer")->take("blocks.0.attn1.to_out.0.weight", {42, 42}).is_plain());
+  EXPECT_TRUE(contains_all(files->warnings()[0], {path, "2 of the 3 keys", "k_img.diff_b"}));
+  EXPECT_FALSE(files->weights("transformer")->take("blocks.0.attn1.to_q.bias", {42}).is_plain());
 }
 
 TEST_F(Loras, BadOnesAreRefused) {

@@ -6,18 +6,21 @@
 #include "upslope/core/copy.h"
 #include "upslope/io/formats/scales.h"
 #include "upslope/io/formats/tensor_file.h"
+#include "upslope/nn/columns.h"
 #include "upslope/nn/matrix.h"
 
 namespace upslope::test {
 namespace {
 
-constexpr std::array packed_types{"F8_E4M3", "F8_E5M2", "Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K"};
+constexpr std::array packed_types{"F8_E4M3", "F8_E5M2", "Q8_0", "Q4_0", "Q4_1", "Q5_0",   "Q5_1",
+                                  "Q2_K",    "Q3_K",    "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"};
 
-/// The values are those of PyTorch and of the gguf package.
+/// The values are those of PyTorch, of the gguf package and of ComfyUI.
 class Unpack : public DeviceTest {
  protected:
   Unpack() : tensors_(read_tensor_file(data("formats/fp8.safetensors")).tensors) {
     tensors_.merge(read_tensor_file(data("formats/types.gguf")).tensors);
+    tensors_.merge(read_tensor_file(data("formats/comfyui.safetensors")).tensors);
     join_scales(tensors_);
   }
 
@@ -59,6 +62,20 @@ class Unpack : public DeviceTest {
     EXPECT_TRUE(is_close(whole, values));
   }
 
+  /// Also its later rows alone, and its columns as tensor parallelism cuts them: at a block's edge, and inside one.
+  void expect_every_cut_loads_as(const Weight& whole, const Exact& values) const {
+    const int64_t width = whole.shape()[1];
+    expect_loads_as(whole, values);
+    expect_loads_as(whole.rows(1, whole.shape()[0] - 1), Exact(values.begin() + width, values.end()));
+    for (const Range& columns : {Range{width / 2, width / 2}, Range{1, width - 2}}) {
+      Exact cut;
+      for (auto row = values.begin(); row != values.end(); row += width) {
+        cut.insert(cut.end(), row + columns.first, row + columns.end());
+      }
+      expect_loads_as(nn::columns_of(whole, std::array{columns}, device()), cut);
+    }
+  }
+
   Stored stored_{"formats"};
   StoredTensors tensors_;
 };
@@ -67,7 +84,7 @@ TEST_P(Unpack, EveryEncoding) {
   for (const std::string type : packed_types) {
     const Weight packed = weight(type);
     const Tensor result({packed.shape(), dtype()}, device());
-    unpack(bytes_of(packed), packed.slices()[0].encoding, {}, result);
+    unpack({bytes_of(packed), packed.slices()[0].encoding}, result);
     EXPECT_TRUE(is_close(result, exact(type))) << type;
     if (type.starts_with("F8")) {  // every finite value, which each type holds exactly
       EXPECT_EQ(values_of(result), exact(type));
@@ -83,7 +100,7 @@ TEST_P(Unpack, ScalesRowsIntoPartOfATensor) {
     const Tensor scales = random_f32({rows}, 0.1, 0.5);
     const Tensor whole({{rows + 2, width}, dtype()}, device());
     fill(whole, 3);
-    unpack(bytes_of(packed), packed.slices()[0].encoding, scales, whole.narrow(0, 1, rows));
+    unpack({bytes_of(packed), packed.slices()[0].encoding, scales}, whole.narrow(0, 1, rows));
 
     Exact scaled = exact(type);
     const Exact factors = values_of(scales);
@@ -115,8 +132,52 @@ TEST_P(Unpack, MatricesOfStackedAndSlicedWeights) {
   }
 }
 
+TEST_P(Unpack, ComfyUisFormats) {
+  for (const std::string layer : {"fp8", "int8", "int8_convrot", "int8_convrot_64", "int8_convrot_16", "int8_convrot_4",
+                                  "w4a4", "mxfp8", "nvfp4", "smoothed", "blocks", "squares"}) {
+    SCOPED_TRACE(layer);
+    expect_every_cut_loads_as(weight(layer + ".weight"), exact(layer + ".weight"));
+  }
+}
+
+TEST_P(Unpack, LoHaLoKrAndDoraOnPackedRows) {
+  using Kind = Weight::Update::Kind;
+  constexpr int64_t rows = 3;
+  constexpr int64_t width = 96;
+  const Weight base = weight("Q4_1");
+  const Exact plain = exact("Q4_1");
+  Exact first;
+  Exact second;
+  Exact values = plain;
+
+  const Weight loha = base.with_update({.factor = 0.5,
+                                        .up = factor({rows, width}, first),
+                                        .kind = Kind::hadamard,
+                                        .second_up = factor({rows, width}, second)});
+  for (size_t i = 0; i < values.size(); ++i) values[i] = plain[i] + (0.5 * first[i] * second[i]);
+  expect_every_cut_loads_as(loha, values);
+
+  const Weight lokr = base.with_update({.up = factor({1, 4}, first),
+                                        .kind = Kind::kronecker,
+                                        .second_up = factor({rows, 24}, second),
+                                        .window = {.rows = rows}});
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[i] = plain[i] + (first[i % width / 24] * second[(i / width * 24) + (i % 24)]);
+  }
+  expect_every_cut_loads_as(lokr, values);
+
+  Weight::Update dora{.up = factor({rows, width}, first)};
+  dora.magnitudes = {factor({rows, 1}, second), std::make_shared<Weight>(base.with_update(dora))};
+  Exact squares(rows);
+  for (size_t i = 0; i < values.size(); ++i) squares[i / width] += std::pow(plain[i] + first[i], 2);
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[i] = (plain[i] + first[i]) * second[i / width] / std::sqrt(squares[i / width]);
+  }
+  expect_every_cut_loads_as(base.with_update(dora), values);
+}
+
 TEST_P(Unpack, UpdatesFollowTheirRows) {
-  for (const char* name : {"BF16", "F16", "Q8_0", "new_rows.weight", "reshaped"}) {
+  for (const char* name : {"BF16", "F16", "Q8_0", "new_rows.weight", "reshaped", "int8_convrot.weight"}) {
     SCOPED_TRACE(name);
     Weight updated = weight(name);
     Exact values = exact(name);

@@ -1,4 +1,4 @@
-"""Writes small files in each format, and the values that PyTorch and the gguf package read from them."""
+"""Writes small files in each format, and the values that PyTorch, the gguf package and ComfyUI read from them."""
 
 import argparse
 import io
@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 from unittest import mock
 
+import comfyui
 import gguf
 import numpy as np
 import sentencepiece
@@ -18,7 +19,13 @@ from transformers import CLIPTokenizer
 
 Type = gguf.GGMLQuantizationType
 # Where a block keeps its fp16 factors. Any other bytes are valid, and the package cannot quantise the K types.
-FACTORS = {Type.Q8_0: [0], Type.Q4_0: [0], Type.Q4_K: [0, 2], Type.Q5_K: [0, 2], Type.Q6_K: [208]}
+FACTORS = {
+    **dict.fromkeys((Type.Q8_0, Type.Q4_0, Type.Q5_0, Type.IQ4_NL, Type.IQ4_XS), [0]),
+    **dict.fromkeys((Type.Q4_1, Type.Q5_1, Type.Q4_K, Type.Q5_K), [0, 2]),
+    Type.Q2_K: [80, 82],
+    Type.Q3_K: [108],
+    Type.Q6_K: [208],
+}
 
 
 def random_blocks(kind, rows, columns, generator):
@@ -54,16 +61,12 @@ def write_gguf(folder):
             values[name] = values[name].reshape(shape)
 
     for kind in FACTORS:
-        add(kind.name, kind, random_blocks(kind, 3, 512 if "K" in kind.name else 96, generator))
+        add(kind.name, kind, random_blocks(kind, 3, 512 if gguf.GGML_QUANT_SIZES[kind][0] == 256 else 96, generator))
     for kind in (Type.F32, Type.F16, Type.BF16):
         add(kind.name, kind, gguf.quantize(generator.normal(size=(3, 85)).astype(np.float32), kind))
     add("five_axes", Type.F32, generator.normal(size=(3, 2, 1, 2, 2)).astype(np.float32))
     add("reshaped", Type.Q8_0, random_blocks(Type.Q8_0, 1, 256, generator), (4, 16, 2, 2))
     add("straddling", Type.Q4_K, random_blocks(Type.Q4_K, 3, 256, generator), (8, 96))
-    finish(writer)
-
-    writer = gguf.GGUFWriter(folder / "q5_1.gguf", "flux")
-    writer.add_tensor("w", gguf.quantize(np.ones((1, 32), np.float32), Type.Q5_1), raw_dtype=Type.Q5_1)
     finish(writer)
     return values
 
@@ -89,6 +92,32 @@ def write_fp8(folder):
     stored["new.comfy_quant"] = torch.tensor(list(b'{"format": "float8_e4m3fn"}'), dtype=torch.uint8)
     layers = json.dumps({"layers": {"new_rows": {"format": "float8_e4m3fn"}}})
     save_file(stored, folder / "fp8.safetensors", {"_quantization_metadata": layers})
+    return values
+
+
+def write_comfyui(folder):
+    stored, values = {}, {}
+    # Scales come in tiles of 128 rows by 4 blocks, so those formats get a second tile each way.
+    for kind in comfyui.FORMATS:
+        shape = {"mxfp8": (160, 32), "nvfp4": (144, 80)}.get(kind, (3, 512))
+        tensors, values[f"{kind}.weight"] = comfyui.quantized(kind, torch.randn(shape) * torch.rand(shape[0], 1), kind)
+        stored |= tensors
+    tensors, exact = comfyui.quantized("smoothed", torch.randn(16, 32), "nvfp4")
+    stored |= tensors | {"smoothed.pre_quant_scale": torch.rand(32)}
+    values["smoothed.weight"] = exact * stored["smoothed.pre_quant_scale"]
+
+    # As transformers' fine-grained fp8 has it, with blocks that overhang.
+    stored["blocks.weight"] = torch.randn(130, 3).to(torch.float8_e4m3fn)
+    stored["squares.weight"] = torch.randn(4, 48).to(torch.float8_e4m3fn)
+    for name, key, grid, side in (("blocks", "weight_scale_inv", (2, 1), 128), ("squares", "weight_scale", (2, 24), 2)):
+        weight, scale = stored[f"{name}.weight"], stored.setdefault(f"{name}.{key}", torch.rand(grid))
+        values[f"{name}.weight"] = weight.float() * scale.kron(torch.ones(side, side))[: len(weight), : weight.shape[1]]
+
+    # The header wins over a marker, and may keep a prefix that the tensors have lost.
+    stored["int8_convrot_64.comfy_quant"] = comfyui.marker_tensor({"format": "int8_tensorwise"})
+    marker = {"format": "int8_tensorwise", "params": {"convrot": True, "convrot_groupsize": 64}}
+    layers = json.dumps({"layers": {"model.diffusion_model.int8_convrot_64": marker}})
+    save_file(stored, folder / "comfyui.safetensors", {"_quantization_metadata": layers})
     return values
 
 
@@ -170,7 +199,8 @@ def main():
     folder.mkdir(parents=True, exist_ok=True)
     write_tokenizers(folder)
     torch.manual_seed(1)
-    save_file(write_gguf(folder) | write_fp8(folder) | write_pth(folder), output / "formats.safetensors")
+    values = write_gguf(folder) | write_fp8(folder) | write_pth(folder) | write_comfyui(folder)
+    save_file(values, output / "formats.safetensors")
 
 
 if __name__ == "__main__":
