@@ -143,7 +143,7 @@ TEST_F(BadInput, ConfigsThatDisagreeWithTheWeights) {
            {"text_encoder/config.json", R"("vocab_size": 126)", R"("vocab_size": 127)", "shared.weight"},
            {"vae/config.json", R"("num_res_blocks": 2)", R"("num_res_blocks": 1)", "resnets.2."},
            {"vae/config.json", R"("base_dim": 3)", R"("base_dim": 4)", "decoder.conv_in.weight"},
-           {"scheduler/scheduler_config.json", R"("solver_order": 2)", R"("solver_order": 3)", "solver_order"},
+           {"scheduler/scheduler_config.json", R"("solver_order": 2)", R"("solver_order": 4)", "solver_order"},
            {"model_index.json", "WanPipeline", "KolorsPipeline", "KolorsPipeline"}}) {
     const fs::path model = copy_of("wan-odd");
     edit_file(model / edit[0], edit[1], edit[2]);

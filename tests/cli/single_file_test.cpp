@@ -75,7 +75,7 @@ TEST_F(OneFile, EachVariantRunsFromFlagsWithItsPublishedSchedule) {
   };
   const Words image = clip_ + Words{"--image", data("photo.png")};
   const Words two_encoders{"text_encoder_2", "tokenizer_2"};
-  for (const Case& each : std::vector<Case>{{"wan-odd", {}, clip_, {}},
+  for (const Case& each : std::vector<Case>{{"wan-odd", {}, clip_, {"--flow_shift", "3"}},
                                             {"wan-i2v-odd", {"image_encoder"}, image, {}},
                                             {"wan-ti2v-odd", {}, image, {"--flow_shift", "5"}},
                                             {"wan-a14b-odd", {"transformer_2"}, clip_, {"--flow_shift", "12"}},

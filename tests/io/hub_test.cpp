@@ -379,7 +379,7 @@ TEST_F(Hubs, AnExpiredTokenBlocksOnlyWhatNeedsOne) {
       reply = {.status = 401, .headers = "X-Error-Message: User Access Token is expired\x1b[2J\r\n"};
     };
   };
-  write_file(home / ".cache/huggingface/token", "old\n");
+  set("HF_TOKEN", "old");
   serve(small_model(), rejecting(true));
   EXPECT_TRUE(refused({"User Access Token is expired\\x1b", "hf auth login"}));
   serve(small_model(), rejecting(false));

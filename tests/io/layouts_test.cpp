@@ -92,22 +92,22 @@ TEST_F(Layouts, OneFileServesEveryPartOfAFolderWithNoWeights) {
     fs::copy(model_folder(model) / part / "config.json", request.folder / part);
   }
   const auto files = open_model_files(request);
-  for (const auto& entry : request.parts) {
-    if (entry.first != "text_encoder") expect_same_part(*files, model, entry.first);
-  }
+  for (const auto& entry : request.parts) expect_same_part(*files, model, entry.first);
 
   EXPECT_TRUE(
       refuses("flux-odd", "transformer", path, {"an SD3 transformer", "an image VAE", "is a FLUX.1 transformer"}));
 }
 
 TEST_F(Layouts, Sd3HasTheIdentityForTheProjectionOfAClipLFile) {
-  const Arrays own = arrays_of("sd3-odd", "text_encoder");
   const std::string name = "text_projection.weight";
-  Arrays without = own;
+  Arrays without = arrays_of("sd3-odd", "text_encoder");
   without.erase(name);
-  Arrays exact = own;
+  Arrays openais = without;
+  Arrays exact = without;
+  openais[name] = exact[name] = {{14, 14}, std::vector<float>(size_t{14} * 14, 0.5)};
   for (size_t i = 0; i < exact[name].values.size(); ++i) exact[name].values[i] = i % 15 == 0 ? 1 : 0;
-  for (const fs::path& path : {file(own), file(without), file(as_stability_file("sd3-odd"))}) {
+  for (const fs::path& path :
+       {file(openais), file(without), file(prefixed("text_encoders.clip_l.transformer.", openais))}) {
     EXPECT_TRUE(are_alike(taken_like(*open("sd3-odd", "text_encoder", path), "text_encoder", exact), exact));
   }
   expect_same_part(*open("sd3-odd", "text_encoder", model_folder("sd3-odd") / "text_encoder"), "sd3-odd",

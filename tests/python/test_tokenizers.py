@@ -12,7 +12,15 @@ from support import DATA
 import upslope
 
 WAN = DATA / "wan-odd"
-JOB = {"width": 16, "height": 16, "num_inference_steps": 1, "max_sequence_length": 64, "output_type": "latent"}
+JOB = {
+    "width": 16,
+    "height": 16,
+    "seed": 1,
+    "flow_shift": 3,
+    "num_inference_steps": 1,
+    "max_sequence_length": 64,
+    "output_type": "latent",
+}
 PROMPT = "A red  ｂall</s>in the snow é"
 
 

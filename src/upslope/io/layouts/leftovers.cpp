@@ -66,8 +66,7 @@ void require_dense_attention(const Names& names, const std::string& origin) {
   if (gate == names.end()) return;
   throw InputError(
       "{} holds {}, a trained gate of FastVideo's sparse attention (VSA), which Upslope does not have. Without its "
-      "gates "
-      "the model gives another result. Use one for dense attention, such as "
+      "gates the model gives another result. Use one for dense attention, such as "
       "FastVideo/FastWan2.2-TI2V-5B-FullAttn-Diffusers",
       origin, quote(*gate));
 }

@@ -87,11 +87,13 @@ void settle_projection(PartWeights& weights, const PartSlot& slot, const fs::pat
   constexpr int64_t widest = 4096;
   const std::string name = "text_projection.weight";
   const auto norm = weights.find("text_model.final_layer_norm.weight");
-  if (slot.family == "Flux") {
-    weights.erase(name);
-  } else if (slot.part == "text_encoder" && (is_single_file(path) || !weights.contains(name)) &&
-             norm != weights.end()) {
-    weights.insert_or_assign(name, identity(std::min(norm->second.base.shape.count(), widest)));
+  if (slot.family == "Flux") weights.erase(name);
+  if (slot.family == "Flux" || slot.part != "text_encoder" || norm == weights.end()) return;
+  const int64_t width = std::min(norm->second.base.shape.count(), widest);
+  // One that changes the width is no OpenAI's, and the transformer's input depends on it.
+  const auto own = weights.find(name);
+  if (own == weights.end() || (is_single_file(path) && own->second.base.fits({width, width}))) {
+    weights.insert_or_assign(name, identity(width));
   }
 }
 

@@ -7,7 +7,7 @@
 namespace upslope {
 namespace {
 
-// The shifts are those of Wan's own scripts.
+// The shifts are those of the repositories, but for A14B's: there diffusers' configs say 3, and Wan's own 12 and 5.
 Variant wan_variant(const Config& transformer, bool has_two) {
   constexpr std::string_view from_text = "WanPipeline";
   constexpr std::string_view from_image = "WanImageToVideoPipeline";
@@ -17,12 +17,12 @@ Variant wan_variant(const Config& transformer, bool has_two) {
   if (transformer.has("image_dim")) return {"Wan2.1 I2V", from_image, "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers", 3, true};
   if (inputs > outputs) return {"Wan2.2 I2V A14B", from_image, "Wan-AI/Wan2.2-I2V-A14B-Diffusers", 5};
   if (outputs != 16) return {"Wan2.2 TI2V-5B", from_text, "Wan-AI/Wan2.2-TI2V-5B-Diffusers", 5};
-  if (width == 1536) return {"Wan2.1 T2V", from_text, "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", 5};
+  if (width == 1536) return {"Wan2.1 T2V", from_text, "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", 3};
   if (width == 256 && transformer.size("ffn_dim", 0) == 640 && transformer.size("text_dim", 0) == 64) {
-    return {"Wan2.1 T2V", from_text, "", 5};
+    return {"Wan2.1 T2V", from_text, "", 5};  // the bundled model
   }
   if (has_two) return {"Wan2.2 T2V A14B", from_text, "Wan-AI/Wan2.2-T2V-A14B-Diffusers", 12};
-  return {"Wan2.1 T2V", from_text, "Wan-AI/Wan2.1-T2V-14B-Diffusers", 5};
+  return {"Wan2.1 T2V", from_text, "Wan-AI/Wan2.1-T2V-14B-Diffusers", 3};
 }
 
 Variant flux_variant(const Config& transformer) {
