@@ -100,7 +100,7 @@ struct Training {
 };
 
 /// step-100, or step-100.2 and so on where the folder has samples of that name.
-std::string sample_stem(const std::filesystem::path& folder, int64_t step, Communicator& world, Device& device) {
+std::string sample_stem(const std::filesystem::path& folder, int64_t step, Communicator& group, Device& device) {
   const auto stem_of = [&](int count) {
     return fmt::format("step-{}{}", step, count > 1 ? fmt::format(".{}", count) : "");
   };
@@ -112,7 +112,7 @@ std::string sample_stem(const std::filesystem::path& folder, int64_t step, Commu
   }
   int count = 1;
   while (taken.contains(stem_of(count))) ++count;
-  return stem_of(static_cast<int>(from_each(count, world, device)[0]));
+  return stem_of(static_cast<int>(from_each(count, group, device)[0]));
 }
 
 /// Makes what `upslope generate` would of the saved result, at the size of the largest clip.

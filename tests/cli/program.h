@@ -17,7 +17,7 @@ class Program : public testing::Test {
  protected:
   /// `variables` are NAME=VALUE.
   Words command(const Words& arguments, const Words& variables = {}) const {
-    return Words{"env", "--default-signal=INT", "-C", here_.path()} + variables +
+    return Words{"env", "--default-signal=INT,HUP", "-C", here_.path()} + variables +
            Words{install_root() / "bin/upslope"} + arguments;
   }
 

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "cli/program.h"
+#include "support/layouts.h"
 #include "support/ranks.h"
 #include "upslope/io/json.h"
 
@@ -50,6 +51,13 @@ class FineTuning : public Program {
     const auto outcome =
         run(training(kind, folder, flags), {"ASCEND_HOME_PATH=" + (install_root() / "cann_emulator").string()});
     ASSERT_EQ(outcome.status, 0) << outcome.errors;
+  }
+
+  /// Of a LoRA's run in the folder "run".
+  testing::AssertionResult refuses(const Words& flags, const Words& message) const {
+    const auto outcome = run(training("lora", "run", flags));
+    if (outcome.status != 2) return testing::AssertionFailure() << "exit " << outcome.status << ": " << outcome.errors;
+    return contains_all(outcome.errors, message);
   }
 
   Exact logged(const std::string& folder, const char* name) const {
@@ -149,6 +157,76 @@ TEST_F(FineTuning, SigtermSavesAndAnotherRankCountGoesOn) {
   train("lora", "stopped", endless + to_the_end + Words{"--ulysses_degree", "3"});
   train("lora", "whole", endless + to_the_end);
   EXPECT_LE(relative_error(weights_of("stopped"), weights_of("whole")), 1e-4);
+}
+
+TEST_F(FineTuning, AHangUpSavesOnOneRankOrSeveral) {
+  for (const std::string ranks : {"1", "2"}) {
+    if (const std::string obstacle = obstacle_to({.ranks = 2}); ranks == "2" && !obstacle.empty())
+      GTEST_SKIP() << obstacle;
+    const Words endless{"--checkpointing_steps=100000", "--max_train_steps=100000", "--num_devices", ranks};
+    const auto outcome = signalled(training("lora", ranks, endless), ranks, 2, SIGHUP);
+    EXPECT_TRUE(contains_all(outcome.errors, {"Stopped after step"}));
+    EXPECT_TRUE(fs::exists(here_ / ranks / "checkpoint.safetensors"));
+  }
+}
+
+TEST_F(FineTuning, ARunKnowsItsInputsByTheirContents) {
+  train("lora", "run", {"--max_train_steps=2"});
+  Arrays weights = arrays_of("wan-odd", "transformer");
+  weights.at("blocks.1.ffn.net.2.weight").values[5] += 0.5F;
+  EXPECT_TRUE(refuses({"--transformer", write_safetensors(here_ / "other", weights)}, {"another --model"}));
+  EXPECT_TRUE(refuses({"--lora", "run/lora.safetensors"}, {"its own --lora"}));
+
+  fs::create_directory(here_ / "stills");
+  write_file(here_ / "stills/a.txt", "a ball");
+  const auto preprocess = [&](const fs::path& picture) {
+    fs::copy(picture, here_ / "stills/a.png", fs::copy_options::overwrite_existing);
+    const auto outcome = run({"preprocess", "--model", model_folder("wan-odd"), "--device=cpu", "--data=stills",
+                              "--output_dir=data", "--height=16", "--width=16", "--num_frames=1", "--overwrite"});
+    ASSERT_EQ(outcome.status, 0) << outcome.errors;
+  };
+  preprocess(data("photo.png"));
+  fs::remove_all(here_ / "run");
+  train("lora", "run", {"--data=data", "--max_train_steps=1"});
+  fs::rename(here_ / "data", here_ / "moved");
+  train("lora", "run", {"--data=moved", "--max_train_steps=2"});
+  ASSERT_EQ(run(quick({"--prompt=a", "--num_frames=1", "--output=other.png"})).status, 0);
+  preprocess(here_ / "other.png");
+  EXPECT_TRUE(refuses({"--data=data"}, {"another --data"}));
+}
+
+TEST_F(FineTuning, AFinishedRunIsNotPassedOffAsAnothers) {
+  train("lora", "run", {"--max_train_steps=2"});
+  EXPECT_TRUE(refuses({"--max_train_steps=2", "--learning_rate=0.5"}, {"nothing would be trained", "--learning_rate"}));
+  const auto same = run(training("lora", "run", {"--max_train_steps=2"}));
+  EXPECT_EQ(same.status, 0);
+  EXPECT_TRUE(contains_all(same.errors, {"Nothing was left to train"}));
+}
+
+TEST_F(FineTuning, AStrangersLogStays) {
+  fs::create_directory(here_ / "run");
+  write_file(here_ / "run/log.jsonl", "{\"step\": 1, \"accuracy\": 0.5}\n");
+  EXPECT_TRUE(refuses({}, {"log.jsonl", "not this run's"}));
+  EXPECT_EQ(read_file(here_ / "run/log.jsonl"), "{\"step\": 1, \"accuracy\": 0.5}\n");
+}
+
+// At a rate of 0 the result is what the run started from.
+TEST_F(FineTuning, ALoraIsContinued) {
+  const std::string lora = data("loras/musubi.safetensors:0.5");
+  const auto outcome =
+      run({"train", "--model", model_folder("wan-odd"), "--data", data("training.parquet"), "--device=cpu",
+           "--output_dir=run", "--lora", lora, "--max_train_steps=1", "--learning_rate=0"});
+  ASSERT_EQ(outcome.status, 0) << outcome.errors;
+  const auto video = [&](const std::string& file) {
+    EXPECT_EQ(run(quick({"--prompt=a", "--lora", file, "--output=out.safetensors"})).status, 0);
+    return tensor_in("out.safetensors", "video");
+  };
+  EXPECT_LE(relative_error(video("run/lora.safetensors"), video(lora)), 1e-5);
+  EXPECT_GT(relative_error(video("run/lora.safetensors:0"), video(lora)), 1e-3);
+
+  fs::remove_all(here_ / "run");
+  EXPECT_TRUE(refuses({"--lora", lora}, {"of rank 2", "--lora_rank 3"}));
+  EXPECT_TRUE(refuses({"--lora", data("loras/comfyui.safetensors")}, {"diff_b", "--lora_rank 0"}));
 }
 
 TEST_F(FineTuning, ACheckpointOfTheFirstFormatGoesOn) {
