@@ -5,12 +5,13 @@ import sys
 import threading
 import time
 
+import diffusers
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from safetensors.numpy import load_file
-from support import DATA, PROGRAM
+from support import DATA, PROGRAM, error
 
 import upslope
 
@@ -55,6 +56,56 @@ def test_a_first_frame_may_be_a_path_a_picture_or_an_array():
     images = (DATA / "photo.png", picture, np.asarray(picture.convert("RGB")) / 255)
     first, *others = (pipe(**JOB, image=image, width=32, height=32).video for image in images)
     assert all(np.array_equal(first, other) for other in others)
+
+
+def test_a_picture_is_read_as_its_file_is(tmp_path):
+    pipe = upslope.Pipeline.from_pretrained(DATA / "wan-i2v-odd", device="cpu")
+    random = np.random.default_rng(0)
+    rgba = Image.fromarray(random.integers(0, 256, (16, 16, 4), np.uint8))
+    deep = Image.fromarray(random.integers(0, 65536, (16, 16), np.uint16))
+    for picture in (rgba, rgba.convert("LA"), rgba.quantize(9), rgba.convert("1"), deep):
+        picture.save(path := tmp_path / "first.png")
+        job = JOB | {"num_frames": 1, "num_inference_steps": 1, "width": 16, "height": 16}
+        by_path, by_pillow = (pipe(**job, image=image).settings["digests"] for image in (path, Image.open(path)))
+        assert by_pillow == by_path, picture.mode
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        pipe(**JOB, image=np.full((16, 16, 3), 200.0))
+
+
+@pytest.mark.parametrize("model", ["wan-odd", "flux-odd"])
+def test_generators_are_drawn_from_as_diffusers_draws(model):
+    ours = upslope.Pipeline.from_pretrained(DATA / model, device="cpu")
+    absent = {"transformer_2": None} if model == "wan-odd" else {"image_encoder": None, "feature_extractor": None}
+    theirs = diffusers.DiffusionPipeline.from_pretrained(DATA / model, dtype=torch.float32, **absent)
+    job = {"width": 32, "height": 16, "num_inference_steps": 2, "max_sequence_length": 8, "output_type": "latent"}
+    job |= {"num_frames": 1} if model == "wan-odd" else {}
+
+    def results(call):
+        one, other = (torch.Generator().manual_seed(seed) for seed in (3, 4))
+        calls = [("a", one), ("a", one), (["a", "b"], one), (["a", "b"], [one, other])]
+        return [call(prompt=prompt, generator=generator, **job) for prompt, generator in calls], one.get_state()
+
+    (found, state), (wanted, wanted_state) = results(ours), results(theirs)
+    for result, exact in zip(found, wanted, strict=True):
+        assert error(torch.tensor(result.latents), exact[0]) < 1e-4
+    assert state.equal(wanted_state)
+    assert [result.settings.get("seed") for result in found] == [3, None, None, None]
+
+
+def test_a_seed_is_drawn_and_reported(pipe):
+    job = {"prompt": "a", "num_inference_steps": 1, "num_frames": 1, "width": 16, "height": 16}
+    first, second = pipe(**job), pipe(**job)
+    assert not np.array_equal(first.video, second.video)
+    assert np.array_equal(first.video, pipe(**job, seed=first.settings["seed"]).video)
+
+
+def test_what_a_script_changes_in_vain_is_refused(pipe):
+    with pytest.raises(AttributeError, match="sampler"):
+        pipe.scheduler = object()
+    with pytest.raises(AttributeError, match="stop the job"):
+        pipe(**JOB, callback_on_step_end=lambda pipe, *rest: setattr(pipe, "_interrupt", True))
+    with pytest.raises(ValueError, match="latents"):
+        pipe(**JOB, callback_on_step_end=lambda *all: {"latents": torch.zeros(1)})
 
 
 def test_other_threads_run_and_ctrl_c_stops_it(pipe):

@@ -25,11 +25,12 @@ inline Job::Plan small_plan(const Model& model, const std::string& changes = "{}
   Json::parse(R"({"prompt": "a red ball", "height": 32, "width": 96, "num_frames": 1, "num_inference_steps": 3,
                   "guidance_scale": 3, "max_sequence_length": 7})")
       .get_to(plan.settings);
-  if (!model.is_guided(plan.settings)) {  // FLUX
-    plan.settings.true_cfg_scale = 2;
-    plan.settings.guidance_scale = model.defaults().guidance_scale;
-  }
+  // FLUX steers by true_cfg_scale, which the others refuse, and schnell refuses a guidance_scale.
+  const bool is_flux = !model.is_guided(plan.settings);
+  plan.settings.true_cfg_scale = 2;
+  if (is_flux && model.defaults().guidance_scale == 0) plan.settings.guidance_scale = 0;
   Json::parse(changes).get_to(plan.settings);
+  if (!is_flux) plan.settings.true_cfg_scale.reset();
   Listener nobody;
   plan.settings = model.fit(plan.settings, nobody);
   if (model.image_use() != ImageUse::none) plan.image = read_picture(data("photo.png"));
