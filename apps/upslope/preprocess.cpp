@@ -119,7 +119,7 @@ Command preprocess_command() {
                   {"data", "DIR", "Clips, each with a .txt or .caption of its name, or a row in a metadata.csv"},
                   {"output_dir", "DIR", "Where clips.parquet goes. The same command goes on where it was stopped"},
                   {"overwrite", "", "Replace another dataset that is there", Flag::Takes::nothing},
-                  {"model", "DIR|ORG/NAME", "A Wan text-to-video model; by default, a small demo model"},
+                  {"model", "DIR|FILE|ORG/NAME", "A Wan text-to-video model; by default, a small demo model"},
                   {"fps", "N", "The rate that clips are resampled to; the model's by default"},
               })),
               {"max_device_memory", "lora", "lora_high_noise", "lora_low_noise"}),

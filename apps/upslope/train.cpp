@@ -270,7 +270,7 @@ Command train_command() {
   const std::vector<Flag> own{
       {"data", "DIR", "What `upslope preprocess` or FastVideo wrote"},
       {"output_dir", "DIR", "For the result, the log and the checkpoint. A run goes on from one that it finds there"},
-      {"model", "DIR|ORG/NAME", "A Wan text-to-video model; by default, a small demo model"},
+      {"model", "DIR|FILE|ORG/NAME", "A Wan text-to-video model; by default, a small demo model"},
       {"checkpointing_steps", "N", "Steps between checkpoints; 100 by default"},
       {"validation_prompt", "TEXT", "Prompts to make sample clips of", Flag::Takes::several},
       {"validation_steps", "N", "Steps between those; as between checkpoints by default"},
