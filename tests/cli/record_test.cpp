@@ -139,7 +139,8 @@ TEST_F(Records, LatentsFindTheModelThatMadeThem) {
 
 TEST_F(Records, LatentsOfTheFirstFormatAreDecoded) {
   made(quick({"--prompt=a", "--output=whole.safetensors"}));
-  const Words finishing{"generate", "--device=cpu", "--from_latents", data("latents-1.safetensors"),
+  std::filesystem::copy(data("latents-1.safetensors"), here_);  // away from its model
+  const Words finishing{"generate", "--device=cpu", "--from_latents=latents-1.safetensors",
                         "--output=finished.safetensors"};
   EXPECT_TRUE(refused(finishing, {"wan-odd", "--model"}));
   EXPECT_EQ(made(finishing + Words{"--model", model_folder("wan-odd")}).at("prompt"), "a");
