@@ -7,11 +7,12 @@ import itertools
 import math
 import random
 import sys
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-Device = str | torch.device
+Device: TypeAlias = str | torch.device
 Subject = tuple[str, str, str, str]  # colour, shape, motion, scene
 
 WIDTH, HEIGHT, FRAMES = 192, 128, 17
