@@ -1,22 +1,26 @@
-"""Wan2.1 at 832x480x81 within a budget on one NVIDIA card, in bf16 on random weights.
+"""Jobs within a budget on one NVIDIA card, in bf16 on random weights.
 
-It gives the peaks of a whole 1.3B job with its real text encoder, and times a 14B pass with and without a budget.
+For Wan2.1 at 832x480x81, it gives the peaks of a whole 1.3B job with its real text encoder, and times a 14B pass with and
+without a budget. For Wan's and FLUX's VAEs, it compares a decode in the least memory with a whole one.
 """
 
 import argparse
+import functools
 import gc
 import json
 import re
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pynvml
 import torch
-from common import GIB, words
+from common import GIB, upslope, words
 from real_models import make
+from safetensors.torch import load_file
 
 
 def watch(program: str, command: str, **flags: object) -> tuple[Any, str]:
@@ -48,14 +52,39 @@ def streamed_pass(program: str, folder: Path) -> None:
         print(f"in {budget}: {stage['seconds']:.3f} s, {stage['resident_share']:.0%} resident, {peaks}", flush=True)
 
 
+def decode_in_strips(program: str, folder: Path, **size: int) -> None:
+    latents, whole, strips = (folder / f"{name}.safetensors" for name in ("latents", "whole", "strips"))
+    job = {"prompt": "a red ball", "num_inference_steps": 1, "output_type": "latent", **size}
+    upslope(program, "generate", model=folder, output=latents, **job)
+    decode = {"model": folder, "from_latents": latents}
+    refusal = subprocess.run(
+        [program, "generate", *words({**decode, "max_device_memory": "1MiB"})], capture_output=True, text=True
+    )
+    least = re.findall(r"needs (\S+GiB)", refusal.stderr)[0]
+    for output, budget in {whole: "1000GiB", strips: least}.items():
+        report, peaks = watch(program, "generate", **decode, output=output, max_device_memory=budget)
+        print(f"a decode of {size} in {budget}: {report['seconds']['decode']:.2f} s, {peaks}", flush=True)
+    difference = load_file(whole)["video"].double() - load_file(strips)["video"].double()
+    print(f"strips against the whole: {-10 * difference.square().mean().log10():.1f} dB", flush=True)
+
+
+MEASURES: dict[str, list[Callable[[str, Path], None]]] = {
+    "wan-1.3b": [whole_job, functools.partial(decode_in_strips, width=1280, height=720, num_frames=17)],
+    "wan-14b": [streamed_pass],
+    "flux-dev": [functools.partial(decode_in_strips, width=1024, height=1024)],
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program")
+    parser.add_argument("models", nargs="*", default=list(MEASURES))
     args = parser.parse_args()
-    for name, measure in {"wan-1.3b": whole_job, "wan-14b": streamed_pass}.items():
+    for name in args.models:
         with tempfile.TemporaryDirectory() as folder:
             make(name, Path(folder))
-            measure(args.program, Path(folder))
+            for measure in MEASURES[name]:
+                measure(args.program, Path(folder))
 
 
 if __name__ == "__main__":

@@ -86,13 +86,22 @@ TEST_F(Generate, OneFrameIsAPicture) {
   EXPECT_TRUE(contains_all(ffmpeg("output.png", {}).errors, {"Video: png", "48x32"}));
 }
 
-TEST_F(Generate, LatentsSurviveAFailedWrite) {
-  const Scratch tools;
+/// The variable that selects an ffmpeg whose disk is full.
+Words failing_ffmpeg(const Scratch& tools) {
   write_file(tools / "ffmpeg", "#!/bin/sh\necho ' libx264 '\necho 'No space left' >&2\n[ \"$2\" = -encoders ]\n");
   fs::permissions(tools / "ffmpeg", fs::perms::owner_all);
+  return {"UPSLOPE_FFMPEG=" + (tools / "ffmpeg").string()};
+}
+
+TEST_F(Generate, AFailedWriteSaysWhichPromptsAreLeft) {
+  const auto failed = run(quick({"--prompt", "x", "y", "z", "--seed", "7"}), failing_ffmpeg(Scratch()));
+  EXPECT_EQ(failed.status, 1);
+  EXPECT_TRUE(contains_all(failed.errors, {"To finish prompt 1 of 3", "leaves prompts 2 to 3 of 3", "--seed 8"}));
+}
+
+TEST_F(Generate, LatentsSurviveAFailedWrite) {
   write_file(here_ / "my clip.mp4", "old");
-  const auto failed =
-      run(quick({"--prompt", "x", "--output", "my clip.mp4"}), {"UPSLOPE_FFMPEG=" + (tools / "ffmpeg").string()});
+  const auto failed = run(quick({"--prompt", "x", "--output", "my clip.mp4"}), failing_ffmpeg(Scratch()));
   EXPECT_EQ(failed.status, 1);
   EXPECT_TRUE(contains_all(failed.errors, {"No space left", "latents are saved"}));
   EXPECT_EQ(read_file(here_ / "my clip.mp4"), "old");

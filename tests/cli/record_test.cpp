@@ -139,7 +139,7 @@ TEST_F(Records, LatentsFindTheModelThatMadeThem) {
 
 TEST_F(Records, LatentsOfTheFirstFormatAreDecoded) {
   made(quick({"--prompt=a", "--output=whole.safetensors"}));
-  std::filesystem::copy(data("latents-1.safetensors"), here_);  // away from its model
+  fs::copy(data("latents-1.safetensors"), here_.path());  // away from its model
   const Words finishing{"generate", "--device=cpu", "--from_latents=latents-1.safetensors",
                         "--output=finished.safetensors"};
   EXPECT_TRUE(refused(finishing, {"wan-odd", "--model"}));
@@ -189,6 +189,10 @@ TEST_F(Records, AnArgumentThatWouldDoNothingOrSomethingElseIsRefused) {
                                                   {{"--exact_attention_steps", "1"}, "needs lossy attention"}}) {
     EXPECT_TRUE(refused(quick(Words{"--prompt", "a red ball"} + flags), {word}));
   }
+}
+
+TEST_F(Records, APromptMayLookLikeAFlagAfterAnEqualsSign) {
+  EXPECT_EQ(made(quick({"--prompt=-o", "--output=out.png"})).at("prompt"), "-o");
 }
 
 TEST_F(Records, TheSecondTransformerCanBeGuidedAlone) {

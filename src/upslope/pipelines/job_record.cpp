@@ -50,11 +50,11 @@ void add_input(Json& record, const char* flag, const fs::path& file, const std::
 Json decoding_record(Json record, const JobPlan& plan) {
   Json saved = plan.record.is_object() ? plan.record : Json::object();
   const Json& digests = saved.contains("digests") ? saved["digests"] : Json();
-  const auto is_as_saved = [&](const auto& own) {
-    return digests.contains(own.key()) && digests[own.key()] == own.value();
-  };
-  const auto own_digests = record["digests"].items();
-  if (std::all_of(own_digests.begin(), own_digests.end(), is_as_saved)) {
+  bool is_same_model = true;
+  for (const auto& [part, digest] : record["digests"].items()) {
+    is_same_model = is_same_model && digests.contains(part) && digests[part] == digest;
+  }
+  if (is_same_model) {
     saved.erase("output_type");
     record = std::move(saved);
   } else {
