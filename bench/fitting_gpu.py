@@ -1,7 +1,7 @@
 """Jobs within a budget on one NVIDIA card, in bf16 on random weights.
 
-For Wan2.1 at 832x480x81, it gives the peaks of a whole 1.3B job with its real text encoder, and times a 14B pass with and
-without a budget. For Wan's and FLUX's VAEs, it compares a decode in the least memory with a whole one.
+For Wan2.1 at 832x480x81, it gives the peaks of a whole 1.3B job with its real text encoder, and times a 14B pass with
+and without a budget. For Wan's and FLUX's VAEs, it compares a decode in the least memory with a whole one.
 """
 
 import argparse
