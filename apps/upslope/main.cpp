@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <csignal>
+#include <utility>
 
 #include "command.h"
 #include "ranks.h"
@@ -51,6 +52,13 @@ bool looks_like_flag(std::string_view word) {
   });
 }
 
+void refuse_foreign_flag(const std::string& word, const Command& command) {
+  const std::string name = flag_named_by(word);
+  refuse_xdit_flag(name);
+  require_input(!name.empty() || word == "-h" || !looks_like_flag(word),
+                "{} is no flag. Flags begin with two plain dashes: see `upslope {} --help`", word, command.name);
+}
+
 /// Spells flags with underscores and guards their values. The result is last first, as CLI11 wants it.
 std::vector<std::string> prepare(std::span<char*> words, const std::vector<Command>& commands) {
   const auto command = std::ranges::find(commands, words.empty() ? "" : words[0], &Command::name);
@@ -72,17 +80,14 @@ std::vector<std::string> prepare(std::span<char*> words, const std::vector<Comma
                          (equals == std::string::npos ? "" : std::string("=") + guard + word.substr(equals + 1)));
       needs_value = flag->takes != Flag::Takes::nothing && equals == std::string::npos;
       open = flag;
+    } else if (std::exchange(needs_value, false)) {
+      prepared.push_back(guard + word);
     } else {
-      if (!needs_value) refuse_xdit_flag(name);
+      if (command != commands.end()) refuse_foreign_flag(word, *command);
       const bool is_further_value =
           open != flags.end() && open->takes == Flag::Takes::several && name.empty() && !looks_like_flag(word);
-      if (!needs_value && name.empty() && word != "-h" && command != commands.end() && looks_like_flag(word)) {
-        throw InputError("{} is no flag. Flags begin with two plain dashes: see `upslope {} --help`", word,
-                         command->name);
-      }
-      prepared.push_back(needs_value || is_further_value ? guard + word : word);
-      if (!needs_value && !is_further_value) open = flags.end();
-      needs_value = false;
+      prepared.push_back(is_further_value ? guard + word : word);
+      if (!is_further_value) open = flags.end();
     }
   }
   require_value_came();

@@ -170,7 +170,7 @@ StoredJob Routes::find(const HttpRequest& request, bool is_video) const {
   return job;
 }
 
-Json Routes::describe(const StoredJob& job) const {
+Json Routes::describe(const StoredJob& job) {
   const auto whole = [](double seconds) { return static_cast<int64_t>(seconds); };
   const auto setting = [&](const char* name) { return job.settings.at(name).get<double>(); };
   Json json{

@@ -28,7 +28,7 @@ class Routes {
   /// The job is cancelled if the client goes away first.
   StoredJob await(const StoredJob& admitted, const HttpRequest& request);
   StoredJob find(const HttpRequest& request, bool is_video) const;
-  Json describe(const StoredJob& job) const;
+  static Json describe(const StoredJob& job);
   Json describe_model() const;
 
   HttpReply pictures(const HttpRequest& request);

@@ -63,7 +63,8 @@ double PeftScales::patterned(const std::string& key, const std::string& layer, d
 float PeftScales::scale(const std::string& prefix, const std::string& layer, int64_t rank) const {
   // A pipeline saves each part's config under the prefix of its keys, and a lone model under none.
   for (const std::string& start : {prefix, std::string()}) {
-    const std::string key = start + (config_.has(start + "lora_alpha") ? "lora_alpha" : "alpha");  // LoHa's and LoKr's
+    std::string key = start + "lora_alpha";
+    if (!config_.has(key)) key = start + "alpha";  // LoHa's and LoKr's
     if (!config_.has(key)) continue;
     const double alpha = patterned(start + "alpha_pattern", layer, config_.number(key, 0));
     const double divisor = rank > 0 ? static_cast<double>(rank)

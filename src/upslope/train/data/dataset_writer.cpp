@@ -84,6 +84,7 @@ int64_t DatasetWriter::finish(std::span<const std::string> keys) const {
     if (parquet_tables().read(file_, file_)->rows() != std::ssize(keys)) refuse();
   } else {
     std::vector<std::string> columns;
+    columns.reserve(schema.size());
     for (const Column& column : schema) columns.emplace_back(column.name);
     PendingFile file(file_, "--output_dir");
     const auto table = parquet_tables().write(file.temporary(), file_, schema);
