@@ -10,6 +10,7 @@
 
 #include "inspection.h"
 #include "upslope/core/copy.h"
+#include "upslope/core/deferral.h"
 #include "upslope/core/error.h"
 #include "upslope/core/platform.h"
 
@@ -251,6 +252,13 @@ Origin Origin::of(nb::handle tensor, std::string_view op) {
   return origin;
 }
 
+Origin Origin::of_first(nb::handle tensors, std::string_view op) {
+  for (const nb::handle tensor : tensors) {
+    if (!tensor.is_none()) return of(tensor, op);
+  }
+  throw ArgumentError("{}: every tensor is None", op);
+}
+
 Caller::Caller(std::string_view op, Origin origin) : op_(op), origin_(std::move(origin)) {
   if (!origin_.is_host) {
     uintptr_t stream = 0;  // where DLPack's producers leave their work, unless they are told another
@@ -299,6 +307,17 @@ Tensor Caller::read(nb::handle tensor) {
   if (tensor.is_none()) return {};
   const Tensor view = naming(op_, [&] { return view_of(tensor, false); });
   return origin_.copies ? upload_view(view, device()) : view;
+}
+
+Tensor Caller::describe(nb::handle tensor) const {
+  const Foreign foreign = describe_torch(tensor);
+  return Deferral::unknown({foreign.shape, foreign.type->dtype}, device());
+}
+
+Tensors Caller::read_all(nb::handle tensors) {
+  Tensors all;
+  for (const nb::handle tensor : tensors) all.push_back(read(tensor));
+  return all;
 }
 
 Tensor Caller::update(nb::handle tensor) {

@@ -12,6 +12,8 @@ namespace upslope::python {
 struct Origin {
   /// Of a PyTorch tensor, or of anything with __dlpack__. The host's go to the device that compute_on() names.
   static Origin of(nb::handle tensor, std::string_view op);
+  /// Of the first that is not None.
+  static Origin of_first(nb::handle tensors, std::string_view op);
 
   nb::object torch_device;  // null for other libraries
   int dlpack_device;        // for those, its type
@@ -41,6 +43,9 @@ class Caller {
   /// A view of the caller's memory, which it keeps alive. None is absent, bool is u8, and int64 is the int32 view of
   /// its low words, with doubled strides.
   Tensor read(nb::handle tensor);
+  Tensors read_all(nb::handle tensors);
+  /// One of PyTorch's, by its shape and type alone. It may be on the meta device.
+  Tensor describe(nb::handle tensor) const;
   /// The same, for one that run() writes to. An int64's high words are left as they are.
   Tensor update(nb::handle tensor);
 

@@ -12,19 +12,6 @@
 namespace upslope::python {
 namespace {
 
-Origin origin_of_first(const Function& function, const nb::tuple& inputs) {
-  for (const nb::handle input : inputs) {
-    if (!input.is_none()) return Origin::of(input, function.name);
-  }
-  throw ArgumentError("{}: every tensor is None", function.name);
-}
-
-Tensors read_all(Caller& caller, const nb::tuple& objects) {
-  Tensors tensors;
-  for (const nb::handle object : objects) tensors.push_back(caller.read(object));
-  return tensors;
-}
-
 /// False only where no two elements share memory, which a tape needs of what it watches.
 bool may_overlap(const Tensor& x) {
   if (x.is_contiguous()) return false;
@@ -49,9 +36,9 @@ class Recorded {
   /// `wanted` and `sums` have an item for each input. Gives the outputs, those of them that have no gradient, and the
   /// tensors to be kept for the backward.
   nb::tuple forward(const nb::tuple& inputs, const std::vector<bool>& wanted, const nb::tuple& sums) {
-    origin_ = origin_of_first(function_, inputs);
+    origin_ = Origin::of_first(inputs, function_.name);
     Caller caller(function_.name, origin_);
-    Tensors tensors = read_all(caller, inputs);
+    Tensors tensors = caller.read_all(inputs);
     inputs_.resize(tensors.size());
     for (size_t i = 0; i < sums.size(); ++i) {
       if (sums[i].is_none() || !wanted.at(i)) continue;
@@ -84,8 +71,8 @@ class Recorded {
   /// A gradient for each input: None where it is not wanted, or went to the input's sums.
   nb::tuple backward(const nb::tuple& saved, const nb::tuple& gradients) {
     Caller caller(function_.name, origin_);
-    Tensors kept = origin_.copies ? saved_on_device_ : read_all(caller, saved);
-    const Tensors seeds = read_all(caller, gradients);
+    Tensors kept = origin_.copies ? saved_on_device_ : caller.read_all(saved);
+    const Tensors seeds = caller.read_all(gradients);
     Tensors standing(inputs_.size());  // where sums are copied, those of the forward pass are out of date
     for (size_t i = 0; i < inputs_.size(); ++i) {
       if (origin_.copies && inputs_[i].sums) standing[i] = caller.update(inputs_[i].callers_sums);
@@ -137,8 +124,8 @@ class Recorded {
 
 void bind_function(nb::module_& module) {
   nb::class_<Function>(module, "Function").def("__call__", [](const Function& function, const nb::args& inputs) {
-    Caller caller(function.name, origin_of_first(function, inputs));
-    Tensors tensors = read_all(caller, inputs);
+    Caller caller(function.name, Origin::of_first(inputs, function.name));
+    Tensors tensors = caller.read_all(inputs);
     caller.run([&] { tensors = function.body(tensors); });
     return caller.results(tensors);
   });

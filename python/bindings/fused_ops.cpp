@@ -10,39 +10,57 @@ namespace upslope::python {
 namespace {
 
 void bind_fused_ops(nb::module_& module) {
-  module.def("plain_rms_norm", [](float epsilon, float offset) {
-    return Function{"rms_norm", [=](const Tensors& in) {
-                      return Tensors{rms_norm(in.at(0), layers::norm_gain(in[0], in.at(1), offset), epsilon)};
-                    }};
-  });
-  module.def("add_rms_norm", [](float epsilon, float offset) {
-    return Function{"add_rms_norm", [=](const Tensors& in) {
-                      const auto [y, sum] =
-                          add_rms_norm(in.at(0), in.at(1), layers::norm_gain(in[0], in.at(2), offset), epsilon);
-                      return Tensors{y, sum};
-                    }};
-  });
-  module.def("modulated_rms_norm", [](float epsilon, float offset) {
-    return Function{
-        "rms_modulate", [=](const Tensors& in) {
-          return Tensors{layers::modulated_rms_norm(in.at(0), in.at(1), in.at(2), in.at(3), epsilon, offset)};
-        }};
-  });
-  module.def("plain_layer_norm", [](float epsilon) {
-    return Function{
-        "layer_norm", [=](const Tensors& in) {
-          return Tensors{layer_norm(in.at(0), cast(in.at(1), DType::f32), cast(in.at(2), DType::f32), epsilon)};
-        }};
-  });
-  module.def("group_norm", [](int64_t groups, float epsilon) {
-    return Function{"group_norm", [=](const Tensors& in) {
-                      return Tensors{layers::channels_first_group_norm(in.at(0), in.at(1), in.at(2), groups, epsilon)};
-                    }};
-  });
-  module.def("rotate_heads_first", [](int64_t pairs) {
-    return Function{"rotate", [=](const Tensors& in) {
-                      const auto [q, k] = layers::rotate_heads_first(in.at(0), in.at(1), in.at(2), in.at(3), pairs);
-                      return Tensors{q, k};
+  module.def(
+      "plain_rms_norm",
+      [](float epsilon, float offset) {
+        return Function{"rms_norm", [=](const Tensors& in) {
+                          return Tensors{rms_norm(in.at(0), layers::norm_gain(in[0], in.at(1), offset), epsilon)};
+                        }};
+      },
+      "epsilon"_a, "offset"_a);
+  module.def(
+      "add_rms_norm",
+      [](float epsilon, float offset) {
+        return Function{"add_rms_norm", [=](const Tensors& in) {
+                          const auto [y, sum] =
+                              add_rms_norm(in.at(0), in.at(1), layers::norm_gain(in[0], in.at(2), offset), epsilon);
+                          return Tensors{y, sum};
+                        }};
+      },
+      "epsilon"_a, "offset"_a);
+  module.def(
+      "modulated_rms_norm",
+      [](float epsilon, float offset) {
+        return Function{
+            "rms_modulate", [=](const Tensors& in) {
+              return Tensors{layers::modulated_rms_norm(in.at(0), in.at(1), in.at(2), in.at(3), epsilon, offset)};
+            }};
+      },
+      "epsilon"_a, "offset"_a);
+  module.def(
+      "plain_layer_norm",
+      [](float epsilon) {
+        return Function{
+            "layer_norm", [=](const Tensors& in) {
+              return Tensors{layer_norm(in.at(0), cast(in.at(1), DType::f32), cast(in.at(2), DType::f32), epsilon)};
+            }};
+      },
+      "epsilon"_a);
+  module.def(
+      "group_norm",
+      [](int64_t groups, float epsilon) {
+        return Function{
+            "group_norm", [=](const Tensors& in) {
+              return Tensors{layers::channels_first_group_norm(in.at(0), in.at(1), in.at(2), groups, epsilon)};
+            }};
+      },
+      "groups"_a, "epsilon"_a);
+  module.def("rotate", [] {
+    return Function{"rotate", [](const Tensors& in) {
+                      const auto turned = [&](const Tensor& x) {
+                        return layers::rotate_halves(x, in.at(2), in.at(3), in[2].size(-1) / 2);
+                      };
+                      return Tensors{turned(in.at(0)), turned(in.at(1))};
                     }};
   });
   for (const auto& [name, curve] : {std::pair("swiglu", op::Curve::silu), std::pair("geglu", op::Curve::gelu_tanh)}) {

@@ -5,11 +5,11 @@
 //   void bind_norms(nb::module_& module) {
 //     module.def("rms_norm", [](float epsilon) {
 //       return Function{"rms_norm", [=](const Tensors& in) { return Tensors{rms_norm(in.at(0), in.at(1), epsilon)}; }};
-//     });
+//     }, "epsilon"_a);
 //   }
 //   const Bindings norm_bindings(bind_norms);
 //
-//   (y,) = call(_core.rms_norm(1e-6), x, weight)  # upslope.torch._autograd.call, which has gradients
+// upslope.torch._function.function gives such a Function gradients, and a form for torch.compile.
 //
 // InputError and ArgumentError reach Python as ValueError, OutOfMemory as MemoryError, Interrupted as
 // KeyboardInterrupt, and the rest as RuntimeError.
@@ -26,6 +26,7 @@
 namespace upslope::python {
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 /// A static one adds to the module as that is imported. Their order is not fixed.
 class Bindings {

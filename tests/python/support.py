@@ -65,6 +65,24 @@ def check(module, reference, inputs, place, dtype=torch.float32, ours=lambda mod
         assert error(found[name], wanted) <= bound, name
 
 
+def check_compiled(module, batches, place, dtype=torch.float32, backend="aot_eager"):
+    """One whole graph, with symbolic sizes, gives eager mode's outputs and gradients for each list of inputs."""
+    torch.compiler.reset()
+    is_module = isinstance(module, torch.nn.Module)
+    own = module.to(place, dtype) if is_module else torch.nn.Module()
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend=backend)
+    for number, inputs in enumerate(batches):
+        wanted = results_of(lambda copied, *x: (copied if is_module else module)(*x), own, inputs, dtype, place)
+        own.zero_grad()
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            found = results_of(lambda _, *x: compiled(*x), own, inputs, dtype, place)
+        found |= {name: x.grad for name, x in own.named_parameters() if x.grad is not None}
+        own.zero_grad()
+        assert found.keys() == wanted.keys()
+        for name, x in wanted.items():
+            assert error(found[name], x) <= max(1e-5, torch.finfo(dtype).eps), name
+
+
 def stirred(module):
     """Fresh parameters are mostly ones and zeros, which hide mistakes."""
     with torch.no_grad():

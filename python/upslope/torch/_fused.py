@@ -10,7 +10,48 @@ import torch
 from torch import Tensor, nn
 
 from upslope import _core
-from upslope.torch._autograd import call
+from upslope.torch._function import function
+from upslope.torch._library import Plan
+
+
+@function(_core.plain_rms_norm)
+def rms_norm(x: Tensor, weight: Tensor | None, **options: Any) -> Plan:
+    return Plan([x])
+
+
+@function(_core.add_rms_norm)
+def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, **options: Any) -> Plan:
+    return Plan([x, x], unread_inputs=(0, 1), read_outputs=(1,))
+
+
+@function(_core.modulated_rms_norm)
+def _modulated_rms_norm(x: Tensor, *others: Tensor | None, **options: Any) -> Plan:
+    return Plan([x])
+
+
+@function(_core.plain_layer_norm)
+def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, **options: Any) -> Plan:
+    return Plan([x])
+
+
+@function(_core.group_norm)
+def _group_norm(x: Tensor, weight: Tensor, bias: Tensor, **options: Any) -> Plan:
+    return Plan([x])
+
+
+@function(_core.rotate)
+def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Plan:
+    return Plan([q, k], unread_inputs=(0, 1))
+
+
+@function(_core.swiglu)
+def _swiglu(a: Tensor, b: Tensor) -> Plan:
+    return Plan([a])
+
+
+@function(_core.geglu)
+def _geglu(a: Tensor, b: Tensor) -> Plan:
+    return Plan([a])
 
 
 def _gain(size: int, init_fn: str) -> nn.Parameter:
@@ -44,20 +85,21 @@ class _RMSNorm(nn.Module):
 
 class RMSNorm(_RMSNorm):
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return call(_core.plain_rms_norm(self.variance_epsilon, self.offset), hidden_states, self.weight)[0]
+        return rms_norm(hidden_states, self.weight, epsilon=self.variance_epsilon, offset=self.offset)[0]
 
 
 class FusedAddRMSNorm(_RMSNorm):
     def forward(self, hidden_states: Tensor, residual: Tensor) -> tuple[Tensor, ...]:
         """The norm of the sum, and the sum."""
-        return call(_core.add_rms_norm(self.variance_epsilon, self.offset), hidden_states, residual, self.weight)
+        return _add_rms_norm(hidden_states, residual, self.weight, epsilon=self.variance_epsilon, offset=self.offset)
 
 
 class ModulatedRMSNorm(_RMSNorm):
     def forward(self, hidden_states: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
         """(1 + scale) * norm + shift."""
-        function = _core.modulated_rms_norm(self.variance_epsilon, self.offset)
-        return call(function, hidden_states, self.weight, scale, shift)[0]
+        return _modulated_rms_norm(
+            hidden_states, self.weight, scale, shift, epsilon=self.variance_epsilon, offset=self.offset
+        )[0]
 
 
 class LayerNorm(nn.Module):
@@ -67,7 +109,7 @@ class LayerNorm(nn.Module):
         self.variance_epsilon = eps
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return call(_core.plain_layer_norm(self.variance_epsilon), hidden_states, self.weight, self.bias)[0]
+        return _layer_norm(hidden_states, self.weight, self.bias, epsilon=self.variance_epsilon)[0]
 
 
 class GroupNorm(nn.Module):
@@ -79,7 +121,9 @@ class GroupNorm(nn.Module):
         self.num_groups, self.variance_epsilon = num_groups, eps
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return call(_core.group_norm(self.num_groups, self.variance_epsilon), hidden_states, self.weight, self.bias)[0]
+        return _group_norm(
+            hidden_states, self.weight, self.bias, groups=self.num_groups, epsilon=self.variance_epsilon
+        )[0]
 
 
 def rotary_pos_emb(
@@ -88,17 +132,22 @@ def rotary_pos_emb(
     """As transformers' `apply_rotary_pos_emb`: q and k are [batch, heads, tokens, dim]; the tables have no heads."""
     if unsqueeze_dim != 1:
         raise ValueError(f"rotary_pos_emb: unsqueeze_dim is {unsqueeze_dim}, but only 1 is served")
-    return call(_core.rotate_heads_first(cos.shape[-1] // 2), q, k, cos, sin)
+    if q.ndim != 4 or k.ndim != 4:
+        raise ValueError(
+            f"rotate: q is {list(q.shape)} and k {list(k.shape)}, but both must be [batch, heads, tokens, dim]"
+        )
+    q, k = _rotate(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+    return q.transpose(1, 2), k.transpose(1, 2)
 
 
 def swiglu(a: Tensor, b: Tensor) -> Tensor:
     """silu(a) * b."""
-    return call(_core.swiglu(), a, b)[0]
+    return _swiglu(a, b)[0]
 
 
 def geglu(a: Tensor, b: Tensor) -> Tensor:
     """gelu(a) * b, in the tanh form."""
-    return call(_core.geglu(), a, b)[0]
+    return _geglu(a, b)[0]
 
 
 class _GatedMLP(nn.Module):

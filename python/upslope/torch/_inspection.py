@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
+import torch
 from torch import nn
 
 from upslope import _core
@@ -35,6 +36,7 @@ class Inspection:
         for name, module in self._model.named_modules():
             self._undo.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
             self._undo.enter_context(module.register_forward_hook(self._leave, always_call=True))
+        self._undo.enter_context(torch.compiler.set_stance("force_eager"))
         self._undo.callback(_core.inspect, None)
         _core.name_step(self._step)
         _core.inspect(self._inspection)

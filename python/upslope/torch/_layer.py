@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from upslope import _core
-from upslope._groups import as_group
-from upslope.torch._autograd import autocast, call
+from upslope._groups import as_group, group_numbered, number_of
+from upslope.torch._function import autocast, function
+from upslope.torch._library import Plan
 
 # ruff: noqa: SIM905 (a name on each line would fill a screen)
 
@@ -38,6 +39,18 @@ NORMS = ("LayerNorm", "RMSNorm")
 @lru_cache(maxsize=256)
 def _built(kind: str, options: str) -> Any:
     return _core.Layer(kind, options)
+
+
+def _made(
+    kind: str, options: dict[str, Any], names: list[str], training: bool, groups: list[int | None], seed: int = 0
+) -> Any:
+    layer = _built(kind, json.dumps(options, default=repr))
+    return layer.function(names, training, seed, *map(group_numbered, groups))
+
+
+@function(_made)
+def _run_layer(*tensors: Tensor | None, **options: Any) -> Plan:
+    raise NotImplementedError
 
 
 class Layer(nn.Module):
@@ -128,9 +141,16 @@ class Layer(nn.Module):
         tensors = parameters | values | others
         names = list(tensors)
         drops = self.training and "num_attention_heads" in self._options
-        seed = int(torch.randint(2**62, (), device="cpu")) if drops else 0
-        function = self._layer(**arguments).function(names, self.training, seed, self.tp_group, self.cp_group)
-        outputs = call(function, *tensors.values(), sums={names.index(name): x for name, x in sums.items()})
+        outputs = _run_layer(
+            *tensors.values(),
+            sums={names.index(name): x for name, x in sums.items()},
+            draws=drops,
+            kind=self._kind,
+            options=self._options | arguments,
+            names=names,
+            training=self.training,
+            groups=[number_of(self.tp_group), number_of(self.cp_group)],
+        )
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _standing_sums(self, weights: Mapping[str, Any], are_new: bool) -> dict[str, Tensor]:

@@ -7,7 +7,42 @@ import torch
 from torch import Tensor, nn
 
 from upslope import _core
-from upslope.torch._autograd import autocast, call
+from upslope.torch._function import autocast, function
+from upslope.torch._library import Plan, Spec
+
+
+@function(_core.cross_entropy)
+def _cross_entropy(logits: Tensor, *others: Tensor | None, **options: Any) -> Plan:
+    return Plan([Spec(logits.shape[:1], torch.float32)] * 2, read_outputs=(1,))
+
+
+@function(_core.linear_cross_entropy)
+def _linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *others: Tensor | None,
+    gives_total: bool,
+    predicts: bool,
+    **options: Any,
+) -> Plan:
+    rows = Spec(x.shape[:1], torch.float32)
+    outputs = [rows, rows, rows if predicts else None, Spec((1,), torch.float32) if gives_total else None]
+    if not gives_total:
+        return Plan(outputs, read_outputs=(1,))
+    sum_bytes = 2 if weight.dtype == torch.bfloat16 else 4
+    gradients = [(x, x.itemsize), (weight, sum_bytes), (bias, 4)]
+    return Plan(outputs, kept_bytes=[each.numel() * size for each, size in gradients if each is not None])
+
+
+@function(_core.kl_divergence)
+def _kl_divergence(log_q: Tensor, target: Tensor, *, sums_rows: bool, **options: Any) -> Plan:
+    return Plan([Spec((*log_q.shape[:-1], 1) if sums_rows else log_q.shape, torch.float32)])
+
+
+@function(_core.js_divergence)
+def _js_divergence(log_q: Tensor, log_p: Tensor, **options: Any) -> Plan:
+    return Plan([Spec((*log_q.shape[:-1], 1), torch.float32)])
 
 
 @dataclass
@@ -31,8 +66,12 @@ class _Targets:
         self.kept = target != loss.ignore_index
         classes = target * self.kept
         self._name, self._last = name, logits_shape[1] - 1
-        self._extremes = (torch.stack(classes.aminmax()) if len(classes) else classes).to("cpu", non_blocking=True)
-        self._arrived = None if target.is_cpu else torch.accelerator.current_stream(target.device).record_event()
+        self._extremes = self._arrived = None
+        if torch.compiler.is_compiling():  # a graph cannot wait for the host, so this asserts as PyTorch's losses do
+            torch._assert_async(((classes >= 0) & (classes <= self._last)).all(), f"{name}: a target is no class")
+        elif len(classes):
+            self._extremes = torch.stack(classes.aminmax()).to("cpu", non_blocking=True)
+            self._arrived = None if target.is_cpu else torch.accelerator.current_stream(target.device).record_event()
         classes = classes.clamp(0, self._last)
         self.ids = classes.where(self.kept, -1).int()
         self.class_weights = None if loss.class_weights is None else loss.class_weights.detach().float()
@@ -47,7 +86,7 @@ class _Targets:
         """Called once the loss is queued, so that the device has work while the host waits."""
         if self._arrived is not None:
             self._arrived.synchronize()
-        for given in self._extremes.tolist():
+        for given in () if self._extremes is None else self._extremes.tolist():
             if not 0 <= given <= self._last:
                 raise ValueError(
                     f"{self._name}: a target is {given}, but must be ignore_index or from 0 to {self._last}"
@@ -108,8 +147,9 @@ class CrossEntropyLoss(_CrossEntropy):
     def forward(self, _input: Tensor, target: Tensor) -> Any:
         """The loss, or a CrossEntropyOutput where more is asked for."""
         targets = _Targets(self, target, _input.shape)
-        function = _core.cross_entropy(self.label_smoothing, self.softcap or 0)
-        losses, lse = call(function, _input, targets.ids, targets.class_weights)
+        losses, lse = _cross_entropy(
+            _input, targets.ids, targets.class_weights, smoothing=self.label_smoothing, softcap=self.softcap or 0
+        )
         best = _input.argmax(1) if self._predicts else None
         return self._output(self._loss(losses, lse, targets), lse, best, targets)
 
@@ -137,11 +177,17 @@ class FusedLinearCrossEntropyLoss(_CrossEntropy):
         lse_factor = None
         if sums and self.lse_square_scale:
             lse_factor = torch.full((1,), self.lse_square_scale, device=target.device) * targets.weight / targets.count
-        function = _core.linear_cross_entropy(
-            self.label_smoothing, self.softcap or 0, sums, self._predicts, self.chunk_rows or 0
-        )
-        losses, lse, best, total = call(
-            function, *autocast(_input, lin_weight), bias, targets.ids, targets.class_weights, lse_factor
+        losses, lse, best, total = _linear_cross_entropy(
+            *autocast(_input, lin_weight),
+            bias,
+            targets.ids,
+            targets.class_weights,
+            lse_factor,
+            smoothing=self.label_smoothing,
+            softcap=self.softcap or 0,
+            gives_total=sums,
+            predicts=self._predicts,
+            chunk_rows=self.chunk_rows or 0,
         )
         loss = total[0] / targets.weight if sums else self._loss(losses, lse, targets)
         return self._output(loss, lse, best, targets)
@@ -155,7 +201,9 @@ class KLDIVLoss(nn.KLDivLoss):
         self.eps = eps
 
     def forward(self, y_pred: Tensor, y_true: Tensor) -> Tensor:
-        (terms,) = call(_core.kl_divergence(self.log_target, self.eps, self.reduction != "none"), y_pred, y_true)
+        (terms,) = _kl_divergence(
+            y_pred, y_true, target_is_log=self.log_target, epsilon=self.eps, sums_rows=self.reduction != "none"
+        )
         if self.reduction == "none":
             return terms
         return terms.sum() / {"sum": 1, "mean": y_pred.numel(), "batchmean": len(y_pred)}[self.reduction]
@@ -168,7 +216,7 @@ class JSD(nn.Module):
 
     def forward(self, log_q: Tensor, log_p: Tensor, shift_labels: Tensor | None = None) -> Tensor:
         """The mean over the rows that are not ignored. q is the student's distribution."""
-        rows = call(_core.js_divergence(self.beta), log_q, log_p)[0].squeeze(-1)
+        rows = _js_divergence(log_q, log_p, beta=self.beta)[0].squeeze(-1)
         if shift_labels is None:
             return rows.mean()
         if shift_labels.shape != rows.shape:

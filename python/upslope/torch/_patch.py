@@ -8,9 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from upslope import _core
-from upslope.torch._autograd import call
-from upslope.torch._fused import SwiGLUMLP, rotary_pos_emb
+from upslope.torch._fused import SwiGLUMLP, rms_norm, rotary_pos_emb
 from upslope.torch._losses import FusedLinearCrossEntropyLoss
 
 FAMILIES = ("Llama", "Qwen2", "Qwen3")
@@ -35,7 +33,7 @@ def patch(model: Model, *, fused_linear_cross_entropy: bool = True) -> Model:
 
 def _norm(module: Any) -> Any:
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
-        return call(_core.plain_rms_norm(self.variance_epsilon, 0), hidden_states, self.weight)[0]
+        return rms_norm(hidden_states, self.weight, epsilon=self.variance_epsilon, offset=0)[0]
 
     return forward
 

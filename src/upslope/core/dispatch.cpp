@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "upslope/core/copy.h"
+#include "upslope/core/deferral.h"
 #include "upslope/core/device.h"
 #include "upslope/core/environment.h"
 #include "upslope/core/interrupt.h"
@@ -45,6 +46,10 @@ bool run_kernel(const Call& call, std::span<const std::optional<Spec>> specs, De
     empty = empty && spec->shape.count() == 0;
   }
   if (empty) return true;
+  if (Deferral* deferral = Deferral::current()) {
+    deferral->hold(call);
+    return true;
+  }
   if (!device.run(call)) return false;
   static const bool waits = switched_on("UPSLOPE_SYNCHRONIZE");
   try {
@@ -87,6 +92,14 @@ void detail::execute(const Call& call, std::span<const std::optional<Spec>> spec
     }
   }
   for (Observer* observer : observers) observer->end(call, device, composed);
+}
+
+void detail::execute_unobserved(const Call& call, std::span<const std::optional<Spec>> specs) {
+  struct Hidden {
+    std::vector<Observer*> all = std::exchange(observers, {});
+    ~Hidden() { observers = std::move(all); }
+  } const hidden;
+  execute(call, specs);
 }
 
 }  // namespace upslope

@@ -45,6 +45,8 @@ namespace detail {
 
 /// Allocates the outputs that are not given, and runs the kernel or else the composed form.
 void execute(const Call& call, std::span<const std::optional<Spec>> specs);
+/// The same, for a call that the observers have seen already.
+void execute_unobserved(const Call& call, std::span<const std::optional<Spec>> specs);
 
 template <class Op, size_t... In>
 Rules rules_of(std::index_sequence<In...> /*inputs*/) {
@@ -57,10 +59,10 @@ Rules rules_of(std::index_sequence<In...> /*inputs*/) {
   }
   if constexpr (requires(const Op& op, Flow& flow) { backward(op, flow); }) {
     rules.backward = [](const void* op, Flow& flow) { backward(*static_cast<const Op*>(op), flow); };
-    rules.copy_attributes = [](const void* op) {
-      return std::shared_ptr<const void>(std::make_shared<Op>(*static_cast<const Op*>(op)));
-    };
   }
+  rules.copy_attributes = [](const void* op) {
+    return std::shared_ptr<const void>(std::make_shared<Op>(*static_cast<const Op*>(op)));
+  };
   if constexpr (requires { saved(Saves<Op>()); }) rules.saved = saved(Saves<Op>());
   return rules;
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "upslope/core/copy.h"
+#include "upslope/core/deferral.h"
 #include "upslope/core/device.h"
 #include "upslope/core/error.h"
 
@@ -14,6 +15,8 @@ struct Tensor::Storage {
   size_t bytes = 0;
   std::shared_ptr<const void> owner;  // null where the memory is the pool's
   std::vector<Stream*> other_users;
+  bool is_deferred = false;  // ops that are held back may write it
+  bool has_memory = true;
 
   ~Storage() {
     if (owner == nullptr && data != nullptr) device->pool().release(data, other_users);
@@ -33,11 +36,9 @@ Tensor upload(std::span<const std::byte> values, const Spec& spec, Device& devic
 }  // namespace
 
 Tensor::Tensor(const Spec& spec, Device& device) : Tensor(spec, device, nullptr, nullptr) {
-  if (Lender* lender = Lender::of(device)) {
-    std::tie(storage_->data, storage_->owner) = lender->lend(device.pool().source().padded(bytes()));
-  } else {
-    storage_->data = device.pool().allocate(bytes(), device.stream());
-  }
+  storage_->has_memory = false;
+  storage_->is_deferred = Deferral::current() != nullptr;
+  if (!storage_->is_deferred) allocate();
 }
 
 Tensor::Tensor(const Spec& spec, Device& device, const void* data, std::shared_ptr<const void> owner)
@@ -51,6 +52,29 @@ Tensor::Tensor(const Spec& spec, Device& device, const void* data, std::shared_p
   storage_->bytes = bytes();
   storage_->owner = std::move(owner);
 }
+
+void Tensor::allocate() const {
+  Storage& storage = *storage_;
+  if (storage.has_memory) return;
+  Device& device = *storage.device;
+  if (Lender* lender = Lender::of(device)) {
+    std::tie(storage.data, storage.owner) = lender->lend(device.pool().source().padded(storage.bytes));
+  } else {
+    storage.data = device.pool().allocate(storage.bytes, device.stream());
+  }
+  storage.has_memory = true;
+}
+
+Tensor Tensor::move_to(const Tensor& memory) const {
+  require(memory.is_contiguous() && memory.bytes() == storage_->bytes, "{} {} cannot hold a storage of {} bytes",
+          memory.dtype(), memory.shape(), storage_->bytes);
+  Tensor earlier({{extent()}, dtype_}, device(), memory.data(), std::make_shared<Tensor>(memory));
+  std::swap(storage_->data, earlier.storage_->data);
+  std::swap(storage_->owner, earlier.storage_->owner);
+  return std::exchange(storage_->has_memory, true) ? earlier : Tensor();
+}
+
+void Tensor::forget_values() const { storage_->has_memory = false; }
 
 Tensor Tensor::from_host(std::span<const float> values, const Shape& shape, Device& device) {
   return upload(std::as_bytes(values), {shape, DType::f32}, device);
@@ -74,6 +98,9 @@ Device& Tensor::device() const {
 
 void* Tensor::address() const {
   if (storage_ == nullptr) return nullptr;
+  if (Deferral* deferral = storage_->is_deferred ? Deferral::current() : nullptr) deferral->settle(*this);
+  require<Error>(storage_->has_memory || count() == 0, "the values of a tensor {} were not kept, but are needed",
+                 shape_);
   return static_cast<std::byte*>(storage_->data) + (static_cast<size_t>(offset_) * size_of(dtype_));
 }
 

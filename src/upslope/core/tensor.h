@@ -75,6 +75,7 @@ class Tensor {
   int64_t extent() const;
   /// The same for all views of one storage, and for no other while this lives. It keeps no memory in use.
   std::weak_ptr<const void> identity() const { return storage_; }
+  bool shares_storage(const Tensor& other) const { return storage_ != nullptr && storage_ == other.storage_; }
   /// What was given with the storage, or by a Lender; null where it is the pool's.
   const std::shared_ptr<const void>& owner() const;
 
@@ -92,7 +93,16 @@ class Tensor {
   }
 
  private:
+  friend class Deferral;
   struct Storage;
+
+  // These change the storage, and so all its views.
+
+  /// Does nothing where it has memory.
+  void allocate() const;
+  /// Gives the whole of what it held before, if it had memory.
+  Tensor move_to(const Tensor& memory) const;
+  void forget_values() const;
 
   void* address() const;
   Tensor view(const Shape& shape, const Shape& strides, int64_t skip = 0) const;

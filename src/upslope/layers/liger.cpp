@@ -40,15 +40,9 @@ Tensor channels_first_group_norm(const Tensor& x, const Tensor& weight, const Te
   return contiguous(y.transpose(1, 2)).reshape(x.shape());
 }
 
-std::array<Tensor, 2> rotate_heads_first(const Tensor& q, const Tensor& k, const Tensor& cosines, const Tensor& sines,
-                                         int64_t pairs) {
-  const Tensor cos = cast(cosines.narrow(-1, 0, pairs), DType::f32);
-  const Tensor sin = cast(sines.narrow(-1, 0, pairs), DType::f32);
-  const auto turned = [&](const Tensor& x) {
-    require(x.rank() == 4, "rotate: q or k is {}, but must be [batch, heads, tokens, dim]", x.shape());
-    return rotate(x.transpose(1, 2), cos, sin, {.interleaved = false, .backwards = false}).transpose(1, 2);
-  };
-  return {turned(q), turned(k)};
+Tensor rotate_halves(const Tensor& x, const Tensor& cosines, const Tensor& sines, int64_t pairs) {
+  return rotate(x, cosines.narrow(-1, 0, pairs), sines.narrow(-1, 0, pairs),
+                {.interleaved = false, .backwards = false});
 }
 
 }  // namespace upslope::layers

@@ -2,8 +2,6 @@
 
 // Norms and the rotary embedding in Liger-Kernel's shapes. Weights come in any floating type.
 
-#include <array>
-
 #include "upslope/core/tensor.h"
 
 namespace upslope::layers {
@@ -19,8 +17,7 @@ Tensor modulated_rms_norm(const Tensor& x, const Tensor& weight, const Tensor& s
 Tensor channels_first_group_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t groups,
                                  float epsilon);
 
-/// q and k are [batch, heads, tokens, dim], and the tables [batch or 1, tokens, pairs or more].
-std::array<Tensor, 2> rotate_heads_first(const Tensor& q, const Tensor& k, const Tensor& cosines, const Tensor& sines,
-                                         int64_t pairs);
+/// x is [batch, tokens, heads, dim], and the tables [batch or 1, tokens, pairs or more].
+Tensor rotate_halves(const Tensor& x, const Tensor& cosines, const Tensor& sines, int64_t pairs);
 
 }  // namespace upslope::layers

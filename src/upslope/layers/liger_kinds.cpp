@@ -106,8 +106,10 @@ Body rotary_body(const Site& /*site*/, Arguments& arguments) {
       inputs.push_back({name, {extents.batch, extents.tokens, dim}, Input::Kind::table});
   };
   const auto run = [=](const Given& given) -> Tensors {
-    const auto [q, k] = rotate_heads_first(given["q"], given["k"], given["cos"], given["sin"], dim / 2);
-    return {{"turned_q", q}, {"turned_k", k}};
+    const auto turned = [&](const char* name) {
+      return rotate_halves(given[name].transpose(1, 2), given["cos"], given["sin"], dim / 2).transpose(1, 2);
+    };
+    return {{"turned_q", turned("q")}, {"turned_k", turned("k")}};
   };
   return {list_inputs, run, {"turned_q", "turned_k"}};
 }

@@ -1,0 +1,88 @@
+"""The one bridge between PyTorch and the functions of upslope._core.
+
+    @function(_core.plain_rms_norm)
+    def _rms_norm(x: Tensor, weight: Tensor | None, **options: Any) -> Plan:
+        return Plan([x])
+
+    (y,) = _rms_norm(x, weight, epsilon=1e-6, offset=0)
+
+The keywords go to `_core.plain_rms_norm`, and must be what JSON can hold. The plan is for torch.compile alone.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from upslope import _core
+from upslope.torch._library import Plan, call_op, register
+
+
+class Function(Protocol):
+    def __call__(
+        self, *inputs: Tensor | None, sums: Mapping[int, Tensor] | None = None, draws: bool = False, **options: Any
+    ) -> tuple[Any, ...]:
+        """The outputs, with gradients.
+
+        `sums` has standing fp32 tensors, such as a weight's `main_grad`, by their inputs' places. Those inputs'
+        gradients are added to them, and PyTorch gets None. With `draws`, a fresh `seed` is among the options.
+        """
+
+
+class Upslope(torch.autograd.Function):
+    """In eager mode a call keeps its tape, and PyTorch keeps what that saved."""
+
+    @staticmethod
+    def forward(ctx: Any, function: Any, sums: tuple[Tensor | None, ...], *inputs: Tensor | None) -> Any:
+        ctx.recorded = _core.Recorded(function)
+        outputs, constant, saved = ctx.recorded.forward(inputs, ctx.needs_input_grad[2:], sums)
+        ctx.save_for_backward(*saved)
+        ctx.mark_non_differentiable(*constant)
+        ctx.set_materialize_grads(False)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        return (_guarded_backward if torch.is_grad_enabled() else _backward)(ctx, *gradients)
+
+
+def _backward(ctx: Any, *gradients: Tensor | None) -> Any:
+    return None, None, *ctx.recorded.backward(ctx.saved_tensors, gradients)
+
+
+_guarded_backward = once_differentiable(_backward)
+
+
+def function(make: Callable[..., Any]) -> Callable[[Callable[..., Plan]], Function]:
+    """`make` gives a `_core.Function` for some options."""
+
+    def with_plan(plan: Callable[..., Plan]) -> Function:
+        name = register(make, plan)
+
+        def call(
+            *inputs: Tensor | None, sums: Mapping[int, Tensor] | None = None, draws: bool = False, **options: Any
+        ) -> tuple[Any, ...]:
+            seed = torch.randint(2**62, (), device="cpu") if draws else None
+            standing = tuple(sums.get(i) for i in range(len(inputs))) if sums else ()
+            if torch.compiler.is_compiling():
+                return call_op(name, options, inputs, standing, seed)
+            made = make(**options) if seed is None else make(**options, seed=int(seed))
+            if torch.is_grad_enabled():
+                for tensor in inputs:
+                    if getattr(tensor, "requires_grad", False):
+                        return Upslope.apply(made, standing, *inputs)
+            return made(*inputs)
+
+        return call
+
+    return with_plan
+
+
+def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """The operands of a product, in the type that torch.autocast asks for."""
+    device = tensors[0].device.type
+    if not torch.is_autocast_enabled(device):
+        return tensors
+    return tuple(tensor.to(torch.get_autocast_dtype(device)) for tensor in tensors)

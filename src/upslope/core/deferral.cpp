@@ -1,0 +1,111 @@
+#include "upslope/core/deferral.h"
+
+#include <algorithm>
+#include <set>
+
+#include "upslope/core/copy.h"
+#include "upslope/core/dispatch.h"
+
+namespace upslope {
+namespace {
+
+thread_local Deferral* open_deferral = nullptr;
+
+bool any_shares_storage(std::span<const Tensor> tensors, const Tensor& x) {
+  return std::ranges::any_of(tensors, [&](const Tensor& other) { return other.shares_storage(x); });
+}
+
+}  // namespace
+
+Deferral::Deferral() {
+  require<Error>(open_deferral == nullptr, "one deferral cannot lie inside another");
+  open_deferral = this;
+}
+
+Deferral::~Deferral() { open_deferral = nullptr; }
+
+Deferral* Deferral::current() { return open_deferral; }
+
+Tensor Deferral::unknown(const Spec& spec, Device& device) {
+  Tensor x(spec, device, nullptr, nullptr);
+  x.forget_values();
+  return x;
+}
+
+void Deferral::place(const Tensor& x, const Tensor& memory) {
+  // Work that is no op may have written it already.
+  const Tensor earlier = x.move_to(memory);
+  if (!earlier) return;
+  std::deque<Held> later = std::exchange(held_, {});
+  copy(earlier, x.strided(earlier.shape(), {1}, 0));
+  std::ranges::move(later, std::back_inserter(held_));
+}
+
+void Deferral::supply(const Tensor& x, const Tensor& memory) {
+  x.move_to(memory);
+  supplied_.push_back(x);
+}
+
+void Deferral::hold(const Call& call) {
+  held_.push_back({call.name,
+                   call.rules.copy_attributes(call.attributes),
+                   {call.inputs.begin(), call.inputs.end()},
+                   {call.outputs.begin(), call.outputs.end()},
+                   call.flops,
+                   call.rules});
+}
+
+void Deferral::settle(const Tensor& x) {
+  const auto uses_it = [&](const Held& op) {
+    return any_shares_storage(op.inputs, x) || any_shares_storage(op.outputs, x);
+  };
+  open_deferral = nullptr;
+  if (std::ranges::any_of(held_, uses_it)) run_all();
+  x.allocate();
+  open_deferral = this;
+}
+
+void Deferral::run_for(std::span<const Tensor> wanted) {
+  open_deferral = nullptr;
+  std::set<std::weak_ptr<const void>, std::owner_less<>> needed;
+  std::set<std::weak_ptr<const void>, std::owner_less<>> written_later;
+  const auto need = [&](std::span<const Tensor> tensors) {
+    for (const Tensor& x : tensors) {
+      const bool is_supplied = any_shares_storage(supplied_, x);
+      require<Error>(!is_supplied || !written_later.contains(x.identity()), "a kept tensor {} was overwritten",
+                     x.shape());
+      if (x && !is_supplied) needed.insert(x.identity());
+    }
+  };
+  need(wanted);
+  std::deque<Held> kept;
+  for (; !held_.empty(); held_.pop_back()) {
+    Held& op = held_.back();
+    for (const Tensor& y : op.outputs) written_later.insert(y.identity());
+    if (std::ranges::none_of(op.outputs, [&](const Tensor& y) { return needed.contains(y.identity()); })) continue;
+    need(op.inputs);
+    for (Tensor& y : op.outputs) {
+      if (any_shares_storage(supplied_, y)) y = Tensor(y.spec(), y.device());  // its owner may be reading it
+    }
+    kept.push_front(std::move(op));
+  }
+  held_ = std::move(kept);
+  run_all();
+  for (const Tensor& x : wanted) {
+    if (x) x.allocate();
+  }
+}
+
+void Deferral::run_all() {
+  for (; !held_.empty(); held_.pop_front()) {
+    Held& op = held_.front();
+    std::vector<std::optional<Spec>> specs;
+    for (const Tensor& y : op.outputs) {
+      if (y) y.allocate();
+      specs.push_back(y ? std::optional(y.spec()) : std::nullopt);
+    }
+    detail::execute_unobserved({op.name, op.attributes.get(), op.inputs, op.outputs, op.flops, op.rules}, specs);
+  }
+}
+
+}  // namespace upslope

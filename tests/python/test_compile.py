@@ -1,0 +1,71 @@
+"""Liger's modules under torch.compile give what they give in eager mode."""
+
+import pytest
+import torch
+from support import check_compiled, stirred
+
+import upslope.torch as up
+
+
+def labels(rows, classes):
+    return torch.randint(classes, (rows,)).index_fill(0, torch.tensor([1]), -100)
+
+
+def logs(*shape):
+    return torch.randn(shape).log_softmax(-1)
+
+
+CASES = {
+    "RMSNorm": lambda n: (up.liger.RMSNorm(16, offset=1.0), [torch.randn(2, n, 16)]),
+    "FusedAddRMSNorm": lambda n: (up.FusedAddRMSNorm(16), [torch.randn(n, 16), torch.randn(n, 16)]),
+    "ModulatedRMSNorm": lambda n: (up.ModulatedRMSNorm(16), [torch.randn(2, n, 16), torch.randn(2, 16)]),
+    "LayerNorm": lambda n: (up.liger.LayerNorm(16), [torch.randn(16, n).T]),
+    "GroupNorm": lambda n: (up.GroupNorm(8, 2), [torch.randn(2, 8, n)]),
+    "swiglu": lambda n: (up.swiglu, [torch.randn(n, 16), torch.randn(n, 16)]),
+    "CrossEntropyLoss": lambda n: (up.CrossEntropyLoss(lse_square_scale=0.1), [torch.randn(n, 24), labels(n, 24)]),
+    "FusedLinearCrossEntropyLoss": lambda n: (
+        up.FusedLinearCrossEntropyLoss(chunk_rows=2),
+        [torch.randn(24, 16), torch.randn(n, 16), labels(n, 24), torch.randn(24)],
+    ),
+    "the same for each token": lambda n: (
+        up.FusedLinearCrossEntropyLoss(torch.rand(24), reduction="none"),
+        [torch.randn(24, 16), torch.randn(n, 16), labels(n, 24)],
+    ),
+    "KLDIVLoss": lambda n: (up.KLDIVLoss(reduction="batchmean"), [logs(n, 16), logs(n, 16).exp()]),
+    "JSD": lambda n: (up.JSD(0.3), [logs(n, 16), logs(n, 16)]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_module_is_one_graph_for_all_lengths(name, device):
+    module = CASES[name](5)[0]
+    module = stirred(module) if isinstance(module, torch.nn.Module) else module
+    check_compiled(module, [CASES[name](n)[1] for n in (5, 7)], device, torch.bfloat16)
+
+
+def test_long_inductor_takes_the_ops(device):
+    cos, sin = torch.randn(2, 1, 6, 8, device=device)
+    norm, loss = up.FusedAddRMSNorm(16).to(device), up.FusedLinearCrossEntropyLoss()
+
+    def model(x, weight, target):
+        normed, total = norm(x, 2 * x)
+        heads = up.geglu(normed, total).view(-1, 6, 2, 8).transpose(1, 2)
+        q, k = up.rotary_pos_emb(heads, heads[:, :1], cos, sin)
+        return loss(weight, (q * k).transpose(1, 2).reshape(-1, 16), target)
+
+    batches = [[torch.randn(n, 6, 16), torch.randn(24, 16), labels(6 * n, 24)] for n in (3, 4)]
+    check_compiled(model, batches, device, backend="inductor")
+
+
+def test_the_backward_does_not_compute_the_loss_again():
+    weight, x = torch.randn(24, 16, requires_grad=True), torch.randn(5, 16, requires_grad=True)
+    loss = torch.compile(up.FusedLinearCrossEntropyLoss(), fullgraph=True, backend="eager")(weight, x, labels(5, 24))
+    (before,) = torch.autograd.grad(loss, weight, retain_graph=True)
+    x.data.zero_()
+    assert torch.equal(torch.autograd.grad(loss, weight)[0], before)
+
+
+def test_a_compiled_loss_refuses_a_target_that_is_no_class():
+    loss = torch.compile(up.CrossEntropyLoss(), fullgraph=True, backend="aot_eager")
+    with pytest.raises(RuntimeError, match="a target is no class"):
+        loss(torch.randn(2, 4), torch.tensor([1, 4]))
