@@ -43,17 +43,3 @@ def _of_process_group(process_group: Any) -> Group:
 def as_group(group: Any) -> Group | None:
     """An argument that may be a Group, a group of torch.distributed, or None."""
     return group if group is None or isinstance(group, Group) else from_torch(group)
-
-
-_numbered: list[Group] = []
-
-
-def number_of(group: Group | None) -> int | None:
-    """What stands for a group in a compiled graph, whose constants are numbers and words."""
-    if group is not None and group not in _numbered:
-        _numbered.append(group)
-    return None if group is None else _numbered.index(group)
-
-
-def group_numbered(number: int | None) -> Group | None:
-    return None if number is None else _numbered[number]

@@ -1,4 +1,4 @@
-"""Liger's modules under torch.compile give what they give in eager mode."""
+"""Modules under torch.compile give what they give in eager mode."""
 
 import pytest
 import torch
@@ -69,3 +69,16 @@ def test_a_compiled_loss_refuses_a_target_that_is_no_class():
     loss = torch.compile(up.CrossEntropyLoss(), fullgraph=True, backend="aot_eager")
     with pytest.raises(RuntimeError, match="a target is no class"):
         loss(torch.randn(2, 4), torch.tensor([1, 4]))
+
+
+@pytest.mark.parametrize("kind", ["Linear", "LayerNormMLP", "TransformerLayer"])
+def test_a_graph_breaks_at_a_layer_of_transformer_engine(kind, device):
+    options = {"num_attention_heads": 2, "hidden_dropout": 0, "attention_dropout": 0} if "Transformer" in kind else {}
+    layer = stirred(getattr(up, kind)(16, 32, **options)).to(device)
+    model = torch.nn.Sequential(torch.nn.Tanh(), layer, torch.nn.Tanh())
+    x = torch.randn(5, 2, 16, device=device, requires_grad=True)
+    eager, compiled = (
+        torch.autograd.grad(run(x).sum(), [x, *layer.parameters()])
+        for run in (model, torch.compile(model, backend="aot_eager"))
+    )
+    torch.testing.assert_close(compiled, eager)

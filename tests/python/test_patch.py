@@ -27,6 +27,21 @@ def test_long_a_patched_model_gives_the_same(device, family):
     assert torch.equal(*(model.eval().generate(ids, max_new_tokens=3, do_sample=False) for model in (patched, plain)))
 
 
+def test_long_a_patched_model_compiles_whole_or_by_layer():
+    sizes = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4, "num_hidden_layers": 2}
+    plain = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, use_cache=False, **sizes))
+    whole, by_layer = (up.patch(copy.deepcopy(plain)) for _ in range(2))
+    whole.compile(backend="aot_eager", fullgraph=True)
+    for layer in by_layer.model.layers:
+        layer.compile(backend="aot_eager", fullgraph=True)
+    ids = torch.randint(50, (2, 9))
+    for model in (plain, whole, by_layer):
+        model(ids, labels=ids).loss.backward()
+    for model in (whole, by_layer):
+        for (name, ours), theirs in zip(model.named_parameters(), plain.parameters(), strict=True):
+            assert error(ours.grad, theirs.grad) < 1e-5, name
+
+
 def test_other_models_are_refused():
     with pytest.raises(ValueError, match="Llama.*Linear"):
         up.patch(torch.nn.Linear(2, 2))

@@ -9,7 +9,7 @@
 The keywords go to `_core.plain_rms_norm`, and must be what JSON can hold. The plan is for torch.compile alone.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -55,27 +55,31 @@ def _backward(ctx: Any, *gradients: Tensor | None) -> Any:
 _guarded_backward = once_differentiable(_backward)
 
 
+def call(made: Any, inputs: Sequence[Tensor | None], sums: tuple[Tensor | None, ...]) -> tuple[Any, ...]:
+    """Runs a `_core.Function` in eager mode. `sums` is empty, or has an item for each input."""
+    if torch.is_grad_enabled():
+        for tensor in inputs:
+            if getattr(tensor, "requires_grad", False):
+                return Upslope.apply(made, sums, *inputs)
+    return made(*inputs)
+
+
 def function(make: Callable[..., Any]) -> Callable[[Callable[..., Plan]], Function]:
     """`make` gives a `_core.Function` for some options."""
 
     def with_plan(plan: Callable[..., Plan]) -> Function:
         name = register(make, plan)
 
-        def call(
+        def run(
             *inputs: Tensor | None, sums: Mapping[int, Tensor] | None = None, draws: bool = False, **options: Any
         ) -> tuple[Any, ...]:
             seed = torch.randint(2**62, (), device="cpu") if draws else None
             standing = tuple(sums.get(i) for i in range(len(inputs))) if sums else ()
             if torch.compiler.is_compiling():
                 return call_op(name, options, inputs, standing, seed)
-            made = make(**options) if seed is None else make(**options, seed=int(seed))
-            if torch.is_grad_enabled():
-                for tensor in inputs:
-                    if getattr(tensor, "requires_grad", False):
-                        return Upslope.apply(made, standing, *inputs)
-            return made(*inputs)
+            return call(make(**options) if seed is None else make(**options, seed=int(seed)), inputs, standing)
 
-        return call
+        return run
 
     return with_plan
 

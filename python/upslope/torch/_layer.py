@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from upslope import _core
-from upslope._groups import as_group, group_numbered, number_of
-from upslope.torch._function import autocast, function
-from upslope.torch._library import Plan
+from upslope._groups import as_group
+from upslope.torch._function import autocast, call
 
 # ruff: noqa: SIM905 (a name on each line would fill a screen)
 
@@ -39,18 +38,6 @@ NORMS = ("LayerNorm", "RMSNorm")
 @lru_cache(maxsize=256)
 def _built(kind: str, options: str) -> Any:
     return _core.Layer(kind, options)
-
-
-def _made(
-    kind: str, options: dict[str, Any], names: list[str], training: bool, groups: list[int | None], seed: int = 0
-) -> Any:
-    layer = _built(kind, json.dumps(options, default=repr))
-    return layer.function(names, training, seed, *map(group_numbered, groups))
-
-
-@function(_made)
-def _run_layer(*tensors: Tensor | None, **options: Any) -> Plan:
-    raise NotImplementedError
 
 
 class Layer(nn.Module):
@@ -122,6 +109,7 @@ class Layer(nn.Module):
         path, _, leaf = name.rpartition(".")
         return getattr(self._holder(path), leaf)  # which need not be a Parameter, as under FSDP
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run(self, values: dict[str, Any], others: dict[str, Any], arguments: Mapping[str, Any]) -> Any:
         """`values` are the inputs whose type the layer computes in, and `arguments` the rest of the call's."""
         arguments = self._served(arguments)
@@ -141,16 +129,9 @@ class Layer(nn.Module):
         tensors = parameters | values | others
         names = list(tensors)
         drops = self.training and "num_attention_heads" in self._options
-        outputs = _run_layer(
-            *tensors.values(),
-            sums={names.index(name): x for name, x in sums.items()},
-            draws=drops,
-            kind=self._kind,
-            options=self._options | arguments,
-            names=names,
-            training=self.training,
-            groups=[number_of(self.tp_group), number_of(self.cp_group)],
-        )
+        seed = int(torch.randint(2**62, (), device="cpu")) if drops else 0
+        function = self._layer(**arguments).function(names, self.training, seed, self.tp_group, self.cp_group)
+        outputs = call(function, list(tensors.values()), tuple(map(sums.get, names)) if sums else ())
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _standing_sums(self, weights: Mapping[str, Any], are_new: bool) -> dict[str, Tensor]:

@@ -46,7 +46,9 @@ def _attention(module: Any) -> Any:
     """The class's own code, to which the rotary function's name means ours. Other models keep theirs."""
     own = inspect.unwrap(type(module).forward)
     names = own.__globals__ | {"apply_rotary_pos_emb": rotary_pos_emb}
-    forward = FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
+    del names["__name__"]  # or Dynamo would look these names up in the class's module
+    # Dynamo caches by code object, and puts what it compiled in the globals, so each needs its own.
+    forward = FunctionType(own.__code__.replace(), names, own.__name__, own.__defaults__, own.__closure__)
     forward.__kwdefaults__ = own.__kwdefaults__
     return forward
 
