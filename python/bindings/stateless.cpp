@@ -48,6 +48,25 @@ struct Trace {
     return found == saved.end() ? Tensor() : taken.emplace_back(*found);
   }
 
+  /// Computes what the tape saved and the caller did not keep, and then the gradients.
+  void run_backward(const Tensors& kept_outputs, const Tensors& buffers, const Tensors& seeds) {
+    std::vector<Tape::Mark> marks;
+    for (size_t i = 0; i < kept_outputs.size(); ++i) {
+      marks.push_back(tape.mark(outputs.at(i)));
+      if (takes(outputs[i]) && kept_outputs[i]) deferral.supply(outputs[i], kept_outputs[i]);
+    }
+    for (const Tensor& buffer : buffers) {
+      if (const Tensor result = next_saved(buffer.bytes())) deferral.supply(result, buffer);
+    }
+    deferral.run_for(saved);
+    tape.give_saved(std::exchange(saved, {}));
+    outputs.clear();
+    for (size_t i = 0; i < marks.size(); ++i) {
+      if (seeds.at(i) && marks[i].gradient) Tape::seed(marks[i], seeds[i]);
+    }
+    tape.run_backward();
+  }
+
   Deferral deferral;
   Tape tape;
   Tensors taken;
@@ -105,22 +124,7 @@ nb::tuple backward_from(const Function& function, const nb::list& inputs, const 
       if (in_fp32.at(i)) results[i] = zeros({tensors[i].shape(), DType::f32}, caller.device());
     }
     Trace trace(function, tensors, wanted, results);
-    std::vector<Tape::Mark> marks;
-    for (size_t i = 0; i < values.size(); ++i) {
-      const Tensor& output = trace.outputs.at(i);
-      marks.push_back(trace.tape.mark(output));
-      if (trace.takes(output) && values[i]) trace.deferral.supply(output, values[i]);
-    }
-    for (const Tensor& buffer : buffers) {
-      if (const Tensor saved = trace.next_saved(buffer.bytes())) trace.deferral.supply(saved, buffer);
-    }
-    trace.deferral.run_for(trace.saved);
-    trace.tape.give_saved(std::exchange(trace.saved, {}));
-    trace.outputs.clear();
-    for (size_t i = 0; i < marks.size(); ++i) {
-      if (seeds.at(i) && marks[i].gradient) Tape::seed(marks[i], seeds[i]);
-    }
-    trace.tape.run_backward();
+    trace.run_backward(values, buffers, seeds);
     for (size_t i = 0; i < tensors.size(); ++i) {
       if (!wanted[i] || in_fp32[i]) continue;
       const Tensor gradient = Tape::take_gradient(trace.tape.mark(tensors[i]));
