@@ -3,6 +3,7 @@
 
 #include "cli/program.h"
 #include "upslope/io/json.h"
+#include "upslope/io/media/comment.h"
 
 namespace upslope::test {
 namespace {
@@ -43,7 +44,10 @@ TEST_F(Generate, WanShapesGivesTheSameClipInEveryForm) {
     const auto decoded =
         run({"generate", "--from_latents", "output.safetensors", "--device", "cpu", "--output", file, "--fps", "25"});
     ASSERT_EQ(decoded.status, 0) << decoded.errors;
-    EXPECT_TRUE(contains_all(read_file(here_ / file), {R"(a red ball moving left in the snow)", "num_inference_steps"}))
+    // A GIF's comment is cut into blocks, so its words need not be whole in the file's bytes.
+    const std::string bytes = read_file(here_ / file);
+    EXPECT_TRUE(
+        contains_all(comment_in(bytes).value_or(bytes), {"a red ball moving left in the snow", "num_inference_steps"}))
         << file;
   }
   const Exact video = tensor_in("clip.safetensors", "video");
