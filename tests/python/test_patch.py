@@ -1,45 +1,196 @@
 import copy
+import functools
+import io
 import os
+import warnings
 
+import accelerate
 import pytest
 import torch
 import transformers
-from support import ROOT, error
+from support import ROOT, error, stirred
+from transformers.models.llama import modeling_llama
 
 import upslope.torch as up
 
+SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "pad_token_id": 0}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
+IDS = torch.arange(3, 21).view(2, 9)
+TEXT = SIZES | {"head_dim": 8}
+EYES = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 2}
+MODELS = {
+    "LlamaForCausalLM": TEXT,
+    "MistralForCausalLM": TEXT | {"sliding_window": 4},
+    "Qwen2ForCausalLM": TEXT,
+    "Qwen3ForCausalLM": TEXT,
+    "Qwen3MoeForCausalLM": TEXT
+    | {"moe_intermediate_size": 8, "num_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True}
+    | {"mlp_only_layers": [0], "router_aux_loss_coef": 0.5},
+    "Gemma2ForCausalLM": TEXT | {"final_logit_softcapping": 2.0},
+    "Gemma3ForCausalLM": TEXT,
+    "Gemma3ForConditionalGeneration": {
+        "text_config": TEXT,
+        "vision_config": EYES | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 4},
+        "mm_tokens_per_image": 4,
+    },
+    "Phi3ForCausalLM": SIZES | {"partial_rotary_factor": 0.5},
+    "Qwen2_5_VLForConditionalGeneration": {
+        "text_config": SIZES | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}},
+        "vision_config": EYES | {"depth": 1, "num_heads": 2, "out_hidden_size": 32},
+    },
+}
 
-@pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3"])
-def test_long_a_patched_model_gives_the_same(device, family):
-    sizes = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = getattr(transformers, f"{family}Config")(vocab_size=50, num_hidden_layers=2, head_dim=8, **sizes)
-    plain = transformers.AutoModelForCausalLM.from_config(config).to(device)
-    patched = up.patch(copy.deepcopy(plain))
-    ids = torch.randint(50, (2, 9), device=device)
-    labels = ids.where(ids % 5 != 0, -100)
-    with up.Inspection(patched, "*") as seen:
-        found, wanted = (model(ids, labels=labels, num_items_in_batch=11) for model in (patched, plain))
-    assert {row["op"] for row in seen.statistics()} >= {"rms_norm", "rotate", "activate", "cross_entropy"}
-    assert found.logits is None and error(found.loss, wanted.loss) < 1e-5
+
+def made(name="LlamaForCausalLM"):
+    torch.manual_seed(0)
+    kind = getattr(transformers, name)
+    return stirred(kind(kind.config_class(**copy.deepcopy(MODELS[name])))).train()
+
+
+def assert_same_step(patched, plain, ids=IDS, **options):
+    found, wanted = (model(ids, **{"labels": ids} | options) for model in (patched, plain))
+    assert error(found.loss, wanted.loss) < 1e-5
     (found.loss + wanted.loss).backward()
     for (name, ours), theirs in zip(patched.named_parameters(), plain.parameters(), strict=True):
-        assert error(ours.grad, theirs.grad) < 1e-5, name
+        assert (ours.grad is None and theirs.grad is None) or error(ours.grad, theirs.grad) < 1e-5, name
+    return found
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_long_a_patched_model_gives_the_same(device, name):
+    plain = made(name).to(device)
+    ids = IDS.to(device)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "patch")
+        patched = up.patch(copy.deepcopy(plain))
+        with up.Inspection(patched, "*") as seen:
+            found = assert_same_step(patched, plain, ids, labels=ids.where(ids % 5 != 0, -100), num_items_in_batch=11)
+    assert {row["op"] for row in seen.statistics()} >= {"rms_norm", "rotate", "activate", "cross_entropy"}
+    assert found.logits is None
+    for model in (patched, plain):
+        model.config.output_router_logits = False
     assert torch.equal(*(model.eval().generate(ids, max_new_tokens=3, do_sample=False) for model in (patched, plain)))
 
 
 def test_long_a_patched_model_compiles_whole_or_by_layer():
-    sizes = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4, "num_hidden_layers": 2}
-    plain = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, use_cache=False, **sizes))
+    plain = made()
+    plain.config.use_cache = False
     whole, by_layer = (up.patch(copy.deepcopy(plain)) for _ in range(2))
     whole.compile(backend="aot_eager", fullgraph=True)
     for layer in by_layer.model.layers:
         layer.compile(backend="aot_eager", fullgraph=True)
-    ids = torch.randint(50, (2, 9))
-    for model in (plain, whole, by_layer):
-        model(ids, labels=ids).loss.backward()
     for model in (whole, by_layer):
-        for (name, ours), theirs in zip(model.named_parameters(), plain.parameters(), strict=True):
-            assert error(ours.grad, theirs.grad) < 1e-5, name
+        assert assert_same_step(model, copy.deepcopy(plain)).logits is None
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"labels": IDS.where(IDS > 8, 0), "ignore_index": 0},
+        {"labels": IDS[:, -3:], "logits_to_keep": 3},
+        {"shift_labels": IDS.flip(1), "num_items_in_batch": torch.tensor(5)},
+    ],
+    ids=lambda options: list(options)[-1],
+)
+def test_the_loss_takes_its_arguments(options):
+    assert assert_same_step(up.patch(made()), made(), **options).logits is None
+
+
+def test_logits_are_skipped_as_the_call_says():
+    model = up.patch(made())
+    assert error(model(IDS, labels=IDS, skip_logits=False).logits, made()(IDS).logits) < 1e-5
+    assert model.eval()(IDS, labels=IDS, skip_logits=True).logits is None
+    assert isinstance(model.train()(IDS, labels=IDS, return_dict=False), tuple)
+    with pytest.raises(ValueError, match="skip_logits needs labels"):
+        model(IDS, skip_logits=True)
+    assert up.patch(model, fused_linear_cross_entropy=False)(IDS, labels=IDS).logits is not None
+
+
+def doubled(function):
+    return functools.wraps(function)(lambda *arguments, **options: 2 * function(*arguments, **options))
+
+
+def double_output(module):
+    module.register_forward_hook(lambda module, inputs, y: 2 * y)
+
+
+CHANGES = {
+    "loss_function": lambda m: setattr(m, "loss_function", doubled(m.loss_function)),
+    "hooked head": lambda m: double_output(m.lm_head),
+    "wrapped head": lambda m: setattr(m, "lm_head", torch.nn.Sequential(m.lm_head, torch.nn.Tanh())),
+    "activation": lambda m: setattr(m.model.layers[0].mlp, "act_fn", torch.nn.ReLU()),
+    "hooked activation": lambda m: double_output(m.model.layers[0].mlp.act_fn),
+    "trained tables": lambda m: m.model.rotary_emb.register_forward_hook(
+        lambda module, inputs, tables: tuple(x * m.model.norm.weight[:8] for x in tables)
+    ),
+    "float64": lambda m: m.double(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("is_patched_first", [False, True])
+def test_a_customised_part_is_left_unfused(change, is_patched_first):
+    plain, patched = made(), up.patch(made()) if is_patched_first else made()
+    for model in (plain, patched):
+        CHANGES[change](model)
+    with pytest.warns(UserWarning, match="unfused"):
+        assert_same_step(up.patch(patched), plain)
+
+
+@pytest.mark.parametrize("is_patched_first", [False, True])
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(modeling_llama.LlamaRMSNorm, "forward"), (modeling_llama.LlamaMLP, "forward"), (modeling_llama, "rotate_half")],
+    ids=["norm", "mlp", "rotation"],
+)
+@pytest.mark.filterwarnings("ignore:patch")
+def test_a_function_replaced_in_transformers_is_followed(monkeypatch, owner, name, is_patched_first):
+    patched = up.patch(made()) if is_patched_first else made()
+    monkeypatch.setattr(owner, name, doubled(getattr(owner, name)))
+    assert_same_step(up.patch(patched), made())
+
+
+def test_a_subclass_keeps_its_forward():
+    class Penalised(transformers.LlamaForCausalLM):
+        def forward(self, *arguments, **options):
+            result = super().forward(*arguments, **options)
+            result.loss += result.logits.square().mean()
+            return result
+
+    plain = stirred(Penalised(made().config))
+    with pytest.warns(UserWarning, match="Penalised"):
+        assert_same_step(up.patch(copy.deepcopy(plain)), plain)
+
+
+def test_a_wide_norm_widens_its_output():
+    losses = []
+    for model in (made(), up.patch(made())):
+        model.bfloat16().lm_head.float()
+        model.model.norm.float()
+        losses.append(model(IDS, labels=IDS).loss)
+    assert error(*losses) < 2 * torch.finfo(torch.bfloat16).eps
+
+
+def test_copies_are_fused_and_use_their_own_weights(tmp_path):
+    original = up.patch(made())
+    torch.save(original, file := io.BytesIO())
+    copies = [copy.deepcopy(original), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
+    original.save_pretrained(tmp_path)
+    replica = original.model.norm._replicate_for_data_parallel()
+    replica.weight = torch.full((32,), 2.0)
+    stirred(original)
+    for model in copies:
+        assert assert_same_step(model, made()).logits is None
+    assert error(replica(torch.ones(1, 32)), replica.weight[None]) < 1e-5
+    assert_same_step(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), made())
+
+
+def test_what_accelerate_wrapped_stays_wrapped(tmp_path):
+    model = made()
+    accelerate.disk_offload(model, tmp_path, execution_device="cpu")
+    with pytest.warns(UserWarning, match="Patch before accelerate"):
+        up.patch(model)
+    assert error(model(IDS, labels=IDS).loss, made()(IDS, labels=IDS).loss) < 1e-5
 
 
 def test_other_models_are_refused():

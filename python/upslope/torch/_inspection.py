@@ -4,13 +4,14 @@ import json
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
 
 from upslope import _core
 from upslope._groups import as_group
+from upslope.torch._hooks import PassiveHook
 
 
 class Inspection:
@@ -32,10 +33,10 @@ class Inspection:
         self._open_names = [""]
         self._undo = ExitStack()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Inspection":
         for name, module in self._model.named_modules():
-            self._undo.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
-            self._undo.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            self._undo.enter_context(module.register_forward_pre_hook(PassiveHook(partial(self._enter, name))))
+            self._undo.enter_context(module.register_forward_hook(PassiveHook(self._leave), always_call=True))
         self._undo.enter_context(torch.compiler.set_stance("force_eager"))
         self._undo.callback(_core.inspect, None)
         _core.name_step(self._step)
@@ -53,10 +54,10 @@ class Inspection:
         """A row for each tensor and step, over the ranks of `group`, all of which then call this."""
         return [json.loads(line) for line in self._inspection.lines(as_group(group)).splitlines()]
 
-    def _enter(self, name: str, *call: object) -> None:
+    def _enter(self, name: str) -> None:
         self._open_names.append(name)
         _core.name_layer(name)
 
-    def _leave(self, *call: object) -> None:
+    def _leave(self) -> None:
         self._open_names.pop()
         _core.name_layer(self._open_names[-1])

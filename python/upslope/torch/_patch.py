@@ -1,81 +1,119 @@
-"""Puts the fused ops into a Hugging Face model."""
+"""Puts the fused ops into a Hugging Face model.
+
+A module is fused by becoming an instance of a subclass, so that its copies, replicas and pickles are fused too.
+"""
 
 import inspect
-from functools import update_wrapper
-from types import FunctionType, MethodType
+import warnings
+from collections.abc import Iterator
+from functools import cache
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch import nn
 
-from upslope.torch._fused import SwiGLUMLP, rms_norm, rotary_pos_emb
-from upslope.torch._losses import FusedLinearCrossEntropyLoss
+from upslope.torch import _patched_forwards as forwards
+from upslope.torch._hooks import must_be_called
+from upslope.torch._patched_forwards import Forward, is_published
 
-FAMILIES = ("Llama", "Qwen2", "Qwen3")
 Model = TypeVar("Model", bound=nn.Module)
+
+_LLAMA: dict[str, Forward] = {
+    "RMSNorm": forwards.norm,
+    "MLP": forwards.mlp,
+    "Attention": forwards.attention,
+    "ForCausalLM": forwards.loss,
+}
+_GEMMA = _LLAMA | {"RMSNorm": forwards.zero_centred_norm, "ForCausalLM": forwards.capped_loss}
+
+# transformers' folder for each family: how its classes' names begin, and how they end.
+FAMILIES: dict[str, tuple[str, dict[str, Forward]]] = {
+    "llama": ("Llama", _LLAMA),
+    "mistral": ("Mistral", _LLAMA),
+    "qwen2": ("Qwen2", _LLAMA),
+    "qwen3": ("Qwen3", _LLAMA),
+    "qwen3_moe": ("Qwen3Moe", _LLAMA),
+    "qwen2_5_vl": ("Qwen2_5_VL", _LLAMA | {"Qwen2MLP": forwards.mlp, "ForConditionalGeneration": forwards.loss}),
+    "gemma2": ("Gemma2", _GEMMA),
+    "gemma3": ("Gemma3", _GEMMA | {"ForConditionalGeneration": forwards.loss}),
+    "phi3": ("Phi3", _LLAMA | {"MLP": forwards.mlp_of_one_projection}),
+}
+
+
+class _Fused:
+    """Marks the subclasses."""
 
 
 def patch(model: Model, *, fused_linear_cross_entropy: bool = True) -> Model:
-    """Changes this Llama, Qwen2 or Qwen3 model in place, and no other. Its parameters and their names stay.
+    """Changes this model in place, and no other. Its parameters and their names stay, and so does what it computes.
 
     In training mode, a call with labels then gives a loss and no logits, unless `fused_linear_cross_entropy` is off.
+    A part that was customised is left as it is, with a warning.
     """
-    forwards = {"RMSNorm": _norm, "MLP": _mlp, "Attention": _attention}
-    forwards |= {"ForCausalLM": _loss} if fused_linear_cross_entropy else {}
-    by_class = {family + ending: make for family in FAMILIES for ending, make in forwards.items()}
-    found = [module for module in model.modules() if type(module).__name__ in by_class]
+    found = list(_fusable(model))
     if not found:
-        raise ValueError(f"patch takes a model of {', '.join(FAMILIES)}, but this is {type(model).__name__}")
-    for module in found:
-        module.forward = MethodType(by_class[type(module).__name__](module), module)  # type: ignore[method-assign]
+        families = ", ".join(prefix for prefix, _ in FAMILIES.values())
+        raise ValueError(f"patch takes transformers' own {families}, but this is {type(model).__name__}")
+    # The fused rotation reads half of each table, which the published embeddings repeat.
+    has_own_tables = any(
+        not is_published(inspect.unwrap(type(module).forward)) or must_be_called(module)
+        for name, module in model.named_modules()
+        if name.rpartition(".")[2].startswith("rotary_emb")
+    )
+    left: dict[str, str] = {}
+    for module, published, make in found:
+        is_wanted = fused_linear_cross_entropy or make not in (forwards.loss, forwards.capped_loss)
+        if issubclass(type(module), _Fused):
+            if not is_wanted and type(module) is _fused_class(published):
+                module.__class__ = published
+        elif not is_wanted:
+            continue
+        elif type(module) is not published:
+            left[type(module).__name__] = "a subclass. Patch before sharding or parametrising"
+        elif "forward" in vars(module):
+            left[published.__name__] = "its forward is wrapped. Patch before accelerate prepares or dispatches it"
+        elif not is_published(published.forward):
+            left[published.__name__] = "its class's forward was replaced"
+        elif make is forwards.attention and has_own_tables:
+            left[published.__name__] = "the rotary embedding is customised"
+        else:
+            module.__class__ = _fused_class(published)
+    if left:
+        warnings.warn("patch left unfused: " + "; ".join(f"{name} ({why})" for name, why in left.items()), stacklevel=2)
     return model
 
 
-def _norm(module: Any) -> Any:
-    def forward(self: Any, hidden_states: Tensor) -> Tensor:
-        return rms_norm(hidden_states, self.weight, epsilon=self.variance_epsilon, offset=0)[0]
-
-    return forward
-
-
-def _mlp(module: Any) -> Any:
-    return SwiGLUMLP.forward if module.config.hidden_act in ("silu", "swish") else type(module).forward
+def _forward_for(kind: type) -> Forward | None:
+    if issubclass(kind, _Fused) or not kind.__module__.startswith("transformers.models."):
+        return None
+    prefix, by_ending = FAMILIES.get(kind.__module__.split(".")[2], ("", {}))
+    return by_ending.get(kind.__name__) or by_ending.get(kind.__name__.removeprefix(prefix))
 
 
-def _attention(module: Any) -> Any:
-    """The class's own code, to which the rotary function's name means ours. Other models keep theirs."""
-    own = inspect.unwrap(type(module).forward)
-    names = own.__globals__ | {"apply_rotary_pos_emb": rotary_pos_emb}
-    del names["__name__"]  # or Dynamo would look these names up in the class's module
-    # Dynamo caches by code object, and puts what it compiled in the globals, so each needs its own.
-    forward = FunctionType(own.__code__.replace(), names, own.__name__, own.__defaults__, own.__closure__)
-    forward.__kwdefaults__ = own.__kwdefaults__
-    return forward
+def _fusable(model: nn.Module) -> Iterator[tuple[nn.Module, type[nn.Module], Forward]]:
+    """Each module that derives from a class of the table, with that class and its row."""
+    for module in model.modules():
+        for kind in type(module).__mro__:
+            if make := _forward_for(kind):
+                yield module, kind, make
+                break
 
 
-def _loss(module: Any) -> Any:
-    from transformers.modeling_outputs import CausalLMOutputWithPast
+@cache
+def _fused_class(published: Any) -> Any:
+    """It keeps the name, by which transformers, accelerate and FSDP know a layer, and a saved config its model."""
 
-    own = type(module).forward
-    positional = list(inspect.signature(own).parameters)[1:]
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        if type(self) is not fused:
+            return object.__reduce_ex__(self, protocol)
+        return _blank, (published,), self.__getstate__()
 
-    def forward(self: Any, *arguments: Any, **options: Any) -> Any:
-        given = dict(zip(positional, arguments, strict=False)) | options
-        labels, shifted = given.pop("labels", None), given.pop("shift_labels", None)
-        # A head that is wrapped, as by a LoRA, must be called.
-        if not self.training or labels is None or type(self.lm_head) is not nn.Linear:
-            return own(self, *arguments, **options)
-        items = given.pop("num_items_in_batch", None)
-        wants_tuple = given.pop("return_dict", None) is False
-        given.pop("logits_to_keep", None)
-        outputs = self.model(**given)
-        hidden = outputs.last_hidden_state
-        targets = pad(labels[..., 1:], (0, 1), value=-100) if shifted is None else shifted
-        loss = FusedLinearCrossEntropyLoss(reduction="mean" if items is None else "sum")(
-            self.lm_head.weight, hidden.flatten(0, -2), targets.flatten().to(hidden.device), self.lm_head.bias
-        )
-        rest = {name: outputs.get(name) for name in ("past_key_values", "hidden_states", "attentions")}
-        result = CausalLMOutputWithPast(loss=loss if items is None else loss / items, **rest)
-        return result.to_tuple() if wants_tuple else result
+    make = _forward_for(published)
+    assert make is not None
+    names = {name: getattr(published, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members = {"forward": forwards.guarded(published, make), "__reduce_ex__": reduce}
+    fused = type(published.__name__, (published, _Fused), names | members)
+    return fused
 
-    return update_wrapper(forward, own)
+
+def _blank(published: type) -> Any:
+    return object.__new__(_fused_class(published))

@@ -1,0 +1,221 @@
+"""The forwards that `patch` gives to transformers' classes. Each runs the class's own where it could differ from it."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from functools import update_wrapper
+from types import FunctionType
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from upslope.torch._fused import geglu, rms_norm, rotary_pos_emb, swiglu
+from upslope.torch._hooks import must_be_called
+from upslope.torch._losses import FusedLinearCrossEntropyLoss
+
+# Makes a fused forward from a class's own.
+Forward: TypeAlias = Callable[[Any], Callable[..., Any]]
+
+
+def is_published(function: Any) -> bool:
+    """Whether transformers wrote this function, and every wrapper around it. A wrapper may copy any other name."""
+    if not getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers."):
+        return False
+    return not hasattr(function, "__wrapped__") or is_published(function.__wrapped__)
+
+
+def guarded(published: Any, make: Forward) -> Callable[..., Any]:
+    """The fused forward, for as long as the class keeps the one that it stands for."""
+    own = published.forward
+    fused = make(own) if is_published(own) else own
+
+    def forward(self: Any, *arguments: Any, **options: Any) -> Any:
+        return (fused if published.forward is own else published.forward)(self, *arguments, **options)
+
+    return update_wrapper(forward, own)  # Trainer and generate read the signature
+
+
+def _are_plain(*tensors: Tensor) -> bool:
+    """Whether the kernels take these."""
+    return (torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active()) and all(
+        type(x) in (Tensor, nn.Parameter)
+        and x.dtype in (torch.float32, torch.bfloat16, torch.float16)
+        and x.device.type in ("cpu", "cuda", "npu")
+        for x in tensors
+    )
+
+
+def _say_unfused(part: str, why: str) -> None:
+    if not torch.compiler.is_compiling():  # a warning would break the graph
+        warnings.warn(f"patch leaves {part} unfused: {why}", stacklevel=2)
+
+
+_OTHER_TENSORS = "its tensors are not plain fp32, bf16 or fp16 ones on a cpu, cuda or npu"
+
+
+def norm(own: Any) -> Any:
+    def forward(self: Any, hidden_states: Tensor) -> Tensor:
+        if not _are_plain(hidden_states, self.weight):
+            _say_unfused("a norm", _OTHER_TENSORS)
+            return own(self, hidden_states)
+        x = hidden_states.to(torch.promote_types(hidden_states.dtype, self.weight.dtype))
+        return rms_norm(x, self.weight, epsilon=self.variance_epsilon, offset=0)[0]
+
+    return forward
+
+
+def zero_centred_norm(own: Any) -> Any:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        if not _are_plain(x, self.weight):
+            _say_unfused("a norm", _OTHER_TENSORS)
+            return own(self, x)
+        return rms_norm(x, self.weight, epsilon=self.eps, offset=1)[0]
+
+    return forward
+
+
+def _gate() -> Callable[[Any, Tensor, Tensor], Tensor]:
+    from transformers.activations import ACT2FN
+
+    silu, swish, gelu = (type(ACT2FN[name]) for name in ("silu", "swish", "gelu_pytorch_tanh"))
+
+    def gated(activation: Any, gate: Tensor, value: Tensor) -> Tensor:
+        kind = type(activation)
+        if (kind is not silu and kind is not swish and kind is not gelu) or must_be_called(activation):
+            _say_unfused("an MLP", "its activation is hooked, or is neither SiLU nor GELU's tanh form")
+        elif not _are_plain(gate, value) or gate.dtype != value.dtype:
+            _say_unfused("an MLP", _OTHER_TENSORS)
+        else:
+            return (geglu if kind is gelu else swiglu)(gate, value)
+        return activation(gate) * value
+
+    return gated
+
+
+def mlp(own: Any) -> Any:
+    gated = _gate()
+
+    def forward(self: Any, *arguments: Tensor, **options: Tensor) -> Tensor:
+        (x,) = (*arguments, *options.values())  # the families name it differently
+        return self.down_proj(gated(self.act_fn, self.gate_proj(x), self.up_proj(x)))
+
+    return forward
+
+
+def mlp_of_one_projection(own: Any) -> Any:
+    gated = _gate()
+
+    def forward(self: Any, hidden_states: Tensor) -> Tensor:
+        return self.down_proj(gated(self.activation_fn, *self.gate_up_proj(hidden_states).chunk(2, -1)))
+
+    return forward
+
+
+def attention(own: Any) -> Any:
+    """The class's own code, to which the rotary function's name means ours. Other models keep theirs."""
+    inner = inspect.unwrap(own)
+    theirs = inner.__globals__
+    if "apply_rotary_pos_emb" not in inner.__code__.co_names:
+        return own
+    unfused = theirs["apply_rotary_pos_emb"]
+    is_customised = not is_published(unfused) or not is_published(theirs["rotate_half"])
+    read = [(name, theirs[name]) for name in ("rotate_half", *inner.__code__.co_names) if name in theirs]
+
+    def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        # Wider tables would widen the result, which autocast's next product rounds again.
+        keeps_type = q.dtype == k.dtype and (cos.dtype == q.dtype or torch.is_autocast_enabled(q.device.type))
+        if _are_plain(q, k, cos, sin) and keeps_type and not cos.requires_grad and not sin.requires_grad:
+            return rotary_pos_emb(q, k, cos, sin)
+        _say_unfused("a rotary embedding", f"its tables are trained, or {_OTHER_TENSORS}")
+        return unfused(q, k, cos, sin)
+
+    names = theirs | {"apply_rotary_pos_emb": rotate}
+    del names["__name__"]  # or Dynamo would look these names up in the class's module
+    # Dynamo caches by code object, and puts what it compiled in the globals, so each needs its own.
+    fused = FunctionType(inner.__code__.replace(), names, inner.__name__, inner.__defaults__, inner.__closure__)
+    fused.__kwdefaults__ = inner.__kwdefaults__
+
+    def forward(self: Any, *arguments: Any, **options: Any) -> Any:
+        if is_customised or not all(theirs[name] is value for name, value in read):
+            _say_unfused("a rotary embedding", "a function of its model's file was replaced")
+            return own(self, *arguments, **options)
+        return fused(self, *arguments, **options)
+
+    return forward
+
+
+class _Headless:
+    """Stands for a model in its own forward, and puts off the head's product until the loss."""
+
+    def __init__(self, model: Any, softcap: float | None) -> None:
+        self._model, self._softcap = model, softcap
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def lm_head(self, hidden: Tensor) -> Tensor:
+        self._hidden = hidden
+        return hidden[..., :0]
+
+    def loss_function(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Any = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **rest: object,
+    ) -> Tensor:
+        head, hidden = self._model.lm_head, self._hidden.flatten(0, -2)
+        targets = pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
+        reduction = "mean" if num_items_in_batch is None else "sum"
+        fused = FusedLinearCrossEntropyLoss(ignore_index=ignore_index, reduction=reduction, softcap=self._softcap)
+        total = fused(head.weight, hidden, targets.flatten().to(hidden.device), head.bias)
+        if isinstance(num_items_in_batch, Tensor):
+            num_items_in_batch = num_items_in_batch.to(total.device)
+        return total if num_items_in_batch is None else total / num_items_in_batch
+
+
+def loss(own: Any, is_capped: bool = False) -> Any:
+    from transformers.loss import loss_utils
+
+    positional = list(inspect.signature(own).parameters)[1:]
+    calls_loss_function = "loss_function" in inspect.unwrap(own).__code__.co_names
+    published = (loss_utils.ForCausalLMLoss, loss_utils.fixed_cross_entropy)
+    is_customised = not calls_loss_function or not all(map(is_published, published))
+
+    def obstacle(self: Any) -> str | None:
+        head = self.lm_head
+        if (
+            is_customised
+            or self.loss_function is not published[0]
+            or loss_utils.fixed_cross_entropy is not published[1]
+        ):
+            return "the model has a loss_function of its own"
+        if type(head) is not nn.Linear or must_be_called(head):
+            return "lm_head is wrapped or hooked, and so must be called"
+        return None if _are_plain(head.weight) else _OTHER_TENSORS
+
+    def forward(self: Any, *arguments: Any, skip_logits: bool | None = None, **options: Any) -> Any:
+        given = dict(zip(positional, arguments, strict=False)) | options
+        if skip_logits and given.get("labels") is None:
+            raise ValueError("skip_logits needs labels, since the call would otherwise give nothing")
+        if given.get("labels") is None or not (self.training if skip_logits is None else skip_logits):
+            return own(self, *arguments, **options)
+        if why := obstacle(self):
+            _say_unfused("the loss", why)
+            return own(self, *arguments, **options)
+        wants_dict = options.pop("return_dict", None)
+        softcap = self.config.final_logit_softcapping if is_capped else None
+        result = own(_Headless(self, softcap), *arguments, return_dict=True, **options)
+        result = type(result)(**{name: value for name, value in result.items() if name != "logits"})
+        return result if (self.config.return_dict if wants_dict is None else wants_dict) else result.to_tuple()
+
+    return forward
+
+
+def capped_loss(own: Any) -> Any:
+    return loss(own, is_capped=True)
