@@ -1,6 +1,6 @@
 # The package is laid out in lib/python/upslope, so PYTHONPATH=build/lib/python imports it.
 set(Python_EXECUTABLE ${UPSLOPE_PYTHON})
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
 execute_process(COMMAND ${UPSLOPE_PYTHON} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
   OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind 3 CONFIG REQUIRED)

@@ -5,6 +5,7 @@
 #include "upslope/layers/liger.h"
 #include "upslope/ops/activation.h"
 #include "upslope/ops/norm.h"
+#include "upslope/ops/rotate.h"
 
 namespace upslope::python {
 namespace {
@@ -63,6 +64,15 @@ void bind_fused_ops(nb::module_& module) {
                       return Tensors{turned(in.at(0)), turned(in.at(1))};
                     }};
   });
+  module.def(
+      "rotate_pairs",
+      [](bool interleaved) {
+        return Function{
+            "rotate", [=](const Tensors& in) {
+              return Tensors{rotate(in.at(0), in.at(1), in.at(2), {.interleaved = interleaved, .backwards = false})};
+            }};
+      },
+      "interleaved"_a);
   for (const auto& [name, curve] : {std::pair("swiglu", op::Curve::silu), std::pair("geglu", op::Curve::gelu_tanh)}) {
     module.def(name, [label = name, how = op::Activate{curve}] {
       return Function{label, [=](const Tensors& in) { return Tensors{activate(in.at(0), in.at(1), how)}; }};

@@ -1,4 +1,5 @@
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -60,6 +61,7 @@ struct NamedLayer {
 void bind_layers(nb::module_& module) {
   nb::class_<NamedLayer>(module, "Layer")
       .def(nb::init<std::string, const std::string&>())
+      .def("defaults", [](const NamedLayer& named) { return named.layer->defaults(); })
       .def("parameters", &NamedLayer::parameters)
       .def("stateful_paths", [](const NamedLayer& named) { return named.layer->stateful_paths(); })
       .def("function", &NamedLayer::function, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())

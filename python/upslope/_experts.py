@@ -57,10 +57,11 @@ def dispatch_ffn_combine(
 def format_cast(tensor: Any, format: int, shape: Sequence[int] | None = None) -> Any:
     """Matrices [..., rows, columns] as format 29, FRACTAL_NZ: [..., strips, blocks, 16, 32 bytes].
 
-    Format 2 undoes it, and keeps the padding unless `shape` ends in the rows and columns.
+    A tensor of that shape is returned as it is. Format 2 undoes it, and keeps the padding unless `shape` ends in the rows and columns.
     """
     if format == FRACTAL_NZ:
-        return _core.to_fractal()(tensor)[0]
+        is_fractal = len(tensor.shape) >= 4 and (tensor.shape[-2], tensor.shape[-1] * tensor.itemsize) == (16, 32)
+        return tensor if is_fractal or _is_stored_as_fractal(tensor) else _core.to_fractal()(tensor)[0]
     if format != PLAIN:
         raise ValueError(f"format_cast: the format is {format!r}, but must be {FRACTAL_NZ} or {PLAIN}")
     if len(tensor.shape) < 4:

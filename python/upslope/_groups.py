@@ -40,6 +40,21 @@ def _of_process_group(process_group: Any) -> Group:
     return _core.linked_group(_sockets.connect(store, process_group.rank(), process_group.size()))
 
 
+@cache
+def _named(name: str) -> Group:
+    import torch.distributed as dist
+
+    for process_group in dist.distributed_c10d._world.pg_map:
+        for device in process_group._device_types:
+            # Without init_comm, a group that has no communicator yet does not wait for its ranks to make one.
+            name_of = getattr(process_group._get_backend(device), "get_hccl_comm_name", None)
+            if name and name_of and name_of(dist.get_rank(), init_comm=False) == name:
+                return from_torch(process_group)
+    raise ValueError(f"no group of torch.distributed has a communicator named {name!r}")
+
+
 def as_group(group: Any) -> Group | None:
-    """An argument that may be a Group, a group of torch.distributed, or None."""
+    """An argument that may be a Group, a group of torch.distributed, the name of its HCCL communicator, or None."""
+    if isinstance(group, str):
+        return _named(group)
     return group if group is None or isinstance(group, Group) else from_torch(group)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -91,7 +91,7 @@ class Pipeline:
         torch_dtype: object = None,
         progress: Progress | None = None,
         **flags: object,
-    ) -> Self:
+    ) -> "Pipeline":
         """Loads a folder, a hub's model, or the bundled one. `flags` are the program's, such as `lora` and `vae`."""
         types = {TORCH_TYPES.get(str(each), each) for each in (dtype, torch_dtype) if each is not None}
         if len(types) > 1:

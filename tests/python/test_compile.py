@@ -32,6 +32,9 @@ CASES = {
         [torch.randn(24, 16), torch.randn(n, 16), labels(n, 24)],
     ),
     "KLDIVLoss": lambda n: (up.KLDIVLoss(reduction="batchmean"), [logs(n, 16), logs(n, 16).exp()]),
+    "Linear": lambda n: (up.Linear(16, 8, return_bias=True), [torch.randn(n, 16)]),
+    "LayerNormMLP": lambda n: (up.LayerNormMLP(16, 24, return_layernorm_output=True), [torch.randn(n, 2, 16)]),
+    "TransformerEngine's RMSNorm": lambda n: (up.RMSNorm(16), [torch.randn(n, 16)]),
     "JSD": lambda n: (up.JSD(0.3), [logs(n, 16), logs(n, 16)]),
 }
 
@@ -71,14 +74,36 @@ def test_a_compiled_loss_refuses_a_target_that_is_no_class():
         loss(torch.randn(2, 4), torch.tensor([1, 4]))
 
 
-@pytest.mark.parametrize("kind", ["Linear", "LayerNormMLP", "TransformerLayer"])
-def test_a_graph_breaks_at_a_layer_of_transformer_engine(kind, device):
-    options = {"num_attention_heads": 2, "hidden_dropout": 0, "attention_dropout": 0} if "Transformer" in kind else {}
-    layer = stirred(getattr(up, kind)(16, 32, **options)).to(device)
-    model = torch.nn.Sequential(torch.nn.Tanh(), layer, torch.nn.Tanh())
-    x = torch.randn(5, 2, 16, device=device, requires_grad=True)
-    eager, compiled = (
-        torch.autograd.grad(run(x).sum(), [x, *layer.parameters()])
-        for run in (model, torch.compile(model, backend="aot_eager"))
-    )
-    torch.testing.assert_close(compiled, eager)
+def test_a_layer_with_a_main_grad_breaks_the_graph(device):
+    layer, x = up.Linear(16, 8, fuse_wgrad_accumulation=True, device=device), torch.randn(5, 16, device=device)
+    layer.weight.main_grad = torch.zeros_like(layer.weight)
+    torch.compile(lambda x: layer(x.tanh()).sum(), backend="aot_eager")(x).backward()
+    torch.testing.assert_close(layer.weight.main_grad, x.tanh().sum(0).expand(8, 16))
+
+
+class WithAngles(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.layer, self.angles = up.TransformerLayer(16, 32, 2, **options), up.RotaryPositionEmbedding(8)
+
+    def forward(self, x):
+        return self.layer(x, rotary_pos_emb=self.angles(9))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"attn_input_format": "bshd", "activation": "swiglu", "num_gqa_groups": 1, "qk_norm_type": "RMSNorm"}],
+    ids=["default", "qwen"],
+)
+def test_long_a_transformer_layer_is_one_graph(device, options):
+    model = stirred(WithAngles(hidden_dropout=0, attention_dropout=0, bias=False, **options))
+    check_compiled(model, [[torch.randn(n, n - 2, 16)] for n in (5, 7)], device)
+
+
+def test_long_a_compiled_layer_drops_anew_and_differentiates_what_it_dropped(device):
+    attention = torch.compile(up.DotProductAttention(2, 8, attention_dropout=0.5), fullgraph=True, backend="aot_eager")
+    q, v = torch.randn(6, 2, 2, 8, device=device), torch.randn(6, 2, 2, 8, device=device, requires_grad=True)
+    y = attention(q, q, v)
+    assert not torch.equal(y, attention(q, q, v))
+    # The output is linear in the values.
+    torch.testing.assert_close((torch.autograd.grad(y.sum(), v)[0] * v).sum(), y.sum())

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -14,17 +15,23 @@ LAYER = {
     "num_attention_heads": 4,
     "num_gqa_groups": 2,
     "activation": "swiglu",
+    "qk_norm_type": "RMSNorm",
 }
 
 
-def gradients(place, rows=slice(None), prepare=lambda layer: layer, **options):
+def gradients(place, rows=slice(None), prepare=lambda layer: layer, is_hooked=False, **options):
     torch.manual_seed(0)
     x, upstream = torch.randn(2, 8, 2, 32).to(place)
     layer = up.TransformerLayer(**LAYER, hidden_dropout=0, attention_dropout=0, **options).to(place)
+    if is_hooked:
+        layer.self_attention.proj.register_forward_hook(lambda *call: None)
     x = x[rows].requires_grad_()
     y = (prepare(layer) or layer)(x, rotary_pos_emb=up.RotaryPositionEmbedding(8)(8).to(place))
     y.backward(upstream[rows])
-    return y, x.grad, layer.self_attention.layernorm_qkv.layer_norm_weight.grad, layer.layernorm_mlp.fc2_weight.grad
+    norms = torch.cat(
+        [layer.self_attention.layernorm_qkv.layer_norm_weight.grad, layer.self_attention.q_norm.weight.grad]
+    )
+    return y, x.grad, norms, layer.layernorm_mlp.fc2_weight.grad
 
 
 def compare_with_one_rank(rank, device_name):
@@ -34,13 +41,14 @@ def compare_with_one_rank(rank, device_name):
         errors = []
         for by_sequence in (False, True):
             rows = slice(4 * rank, 4 * rank + 4) if by_sequence else slice(None)
-            found = gradients(place, rows, tp_group=group, set_parallel_mode=True, sequence_parallel=by_sequence)
-            errors += map(error, found, (y[rows], dx[rows], dnorm, dweight.chunk(2, 1)[rank]))
-        rows = up.get_batch_on_this_cp_rank(torch.tensor([0, 8]), torch.arange(8), None, None, group)[0]
-        for traffic in ("p2p", "all_gather", "a2a"):
-            found = gradients(
-                place, rows, lambda layer, kind=traffic: layer.set_context_parallel_group(group, cp_comm_type=kind)
-            )
+            for is_hooked in (False, True):
+                parallel = {"tp_group": group, "set_parallel_mode": True, "sequence_parallel": by_sequence}
+                found = gradients(place, rows, is_hooked=is_hooked, **parallel)
+                errors += map(error, found, (y[rows], dx[rows], dnorm, dweight.chunk(2, 1)[rank]))
+        rows = up.get_batch_on_this_cp_rank(torch.tensor([0, 8]), torch.arange(8), None, None)[0]
+        for traffic, is_hooked in (("p2p", False), ("p2p", True), ("all_gather", False), ("a2a", False)):
+            share = partial(up.TransformerLayer.set_context_parallel_group, cp_group=group, cp_comm_type=traffic)
+            found = gradients(place, rows, share, is_hooked)
             for gradient in found[2:]:
                 dist.all_reduce(gradient)
             errors += map(error, found, (y[rows], dx[rows], dnorm, dweight))

@@ -128,3 +128,19 @@ def test_format_cast_both_ways():
     k, n = np.indices((21, 70))
     assert np.array_equal(fractal.reshape(2, -1)[:, n // 32 * 32 * 32 + k * 32 + n % 32], plain)
     assert np.array_equal(upslope.format_cast(fractal, 2, plain.shape), plain)
+    assert upslope.format_cast(fractal, 29) is fractal
+    assert np.array_equal(upslope.format_cast(fractal[1], 29), upslope.format_cast(plain[1], 29))
+
+
+def run_by_name(rank):
+    """Gloo stands in for torch_npu's backend, with its one method that names a communicator."""
+    alone = [dist.new_group([i]) for i in range(2)][rank]
+    names = {alone._get_backend(torch.device("cpu")): "", dist.group.WORLD._get_backend(torch.device("cpu")): "both"}
+    dist.ProcessGroupGloo.get_hccl_comm_name = lambda backend, rank, init_comm: names[backend]
+    with pytest.raises(ValueError, match="no group.*'other'"):
+        upslope.dispatch_ffn_combine(**arguments_of(SMALL, rank, "cpu"), group="other")
+    return upslope.dispatch_ffn_combine(**arguments_of(SMALL, rank, "cpu"), group="both")
+
+
+def test_a_group_is_known_by_its_communicators_name():
+    assert max(map(error, on_ranks(2, run_by_name), plain_results(SMALL)[0])) < 2**-8

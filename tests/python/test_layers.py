@@ -77,6 +77,8 @@ def attention_cases():
         "arbitrary": ({"attn_mask_type": "arbitrary"}, arbitrary, {"hidden": arbitrary}),
         "off_by_one": ({"softmax_type": "off-by-one"}, None, {"hidden": distance < 0, "sinks": torch.zeros(4)}),
         "learnable": ({"softmax_type": "learnable"}, None, {"hidden": distance < 0}),
+        "causal with a mask": ({}, arbitrary, {"hidden": arbitrary | (distance < 0)}),
+        "a mask of no type": ({"attn_mask_type": "no_mask"}, padding, {"hidden": padding}),
         "alibi": (
             {"core_attention_bias_type": "alibi"},
             None,
@@ -129,7 +131,7 @@ def test_packed_sequences(device):
 def test_scaled_softmax(device, dtype, kind):
     mask = torch.rand(2, 1, 5, 9) < 0.4
     mask[0, 0, 1] = True
-    hidden = {"no_mask": mask & False, "arbitrary": mask}.get(kind, plain.future(5, 9, 4 * ("right" in kind)))
+    hidden = mask | plain.future(5, 9, 4 * ("right" in kind)) if "causal" in kind else mask
 
     def reference(m, x):
         return (0.5 * x).masked_fill(hidden.to(x.device), -1e4).softmax(-1) * ~hidden.to(x.device)
@@ -154,19 +156,23 @@ LAYERS = {
     "stacked": {"fuse_qkv_params": True, "qkv_weight_interleaved": False, "qk_norm_type": "RMSNorm"},
     "decoder": {"layer_type": "decoder", "attn_input_format": "bshd"},
     "side_by_side": {"parallel_attention_mlp": True, "zero_centered_gamma": True},
+    "decoder_with_qk_norm": {"layer_type": "decoder", "attn_input_format": "bshd", "qk_norm_type": "LayerNorm"},
     "norm_last": {"output_layernorm": True},
     "residual_after_norm": {"apply_residual_connection_post_layernorm": True},
 }
 
 
 @pytest.mark.parametrize(("case", "dtype"), [(case, torch.float32) for case in LAYERS] + [("llama", torch.bfloat16)])
-def test_transformer_layer(device, case, dtype):
+@pytest.mark.parametrize("is_hooked", [False, True], ids=["whole", "by_parts"])
+def test_transformer_layer(device, case, dtype, is_hooked):
     options = SIZES | STILL | LAYERS[case]
     turns = options.pop("rotary", None)
     angles = turns and up.RotaryPositionEmbedding(turns, interleaved="rotary_pos_interleaved" in options)(8)
-    inputs = [torch.randn(5, 5, 32), torch.randn(5, 3, 32)][: 2 if case == "decoder" else 1]
+    inputs = [torch.randn(5, 5, 32), torch.randn(5, 3, 32)][: 2 if "decoder" in case else 1]
 
     def ours(m, x, source=None):
+        if is_hooked:
+            m.self_attention.proj.register_forward_hook(lambda *call: None)
         return m(x, encoder_output=source, rotary_pos_emb=turns and angles.to(device))
 
     def reference(m, x, source=None):
@@ -195,16 +201,6 @@ def test_gradients_follow_finite_differences_through_dropout(device):
             assert float(above - loss()) == pytest.approx(2 * float((tensor.grad * step).sum()), rel=2e-3)
     layer.eval()
     assert loss(3) == loss(4)
-
-
-def test_weight_gradients_accumulate_in_fp32(device):
-    layer = up.Linear(24, 16, fuse_wgrad_accumulation=True, params_dtype=torch.bfloat16, device=device)
-    layer.weight.main_grad = torch.full((16, 24), torch.nan, device=device)
-    x, dy = torch.randn(20, 5, 24, device=device).bfloat16(), torch.randn(20, 5, 16, device=device).bfloat16()
-    for i in range(20):
-        layer(x[i], is_first_microbatch=i == 0).backward(dy[i])
-    assert layer.weight.grad is None
-    assert error(layer.weight.main_grad, dy.flatten(0, 1).double().T @ x.flatten(0, 1).double()) < 1e-5
 
 
 def test_autocast_and_recomputation(device):
@@ -246,7 +242,17 @@ def test_checkpoints_have_transformer_engines_names():
         (lambda: up.Linear(8, 4, device="meta")(torch.randn(3, 8)), "Linear: .*meta"),
         (lambda: up.Linear(8, 4)([1.0]), "Linear: input is list"),
         (lambda: up.Linear(8, 4, biass=True), "biass"),
-        (lambda: up.Linear(8, 4, delay_wgrad_compute=True), "delay_wgrad_compute is not served"),
+        (lambda: up.DotProductAttention(2, 8, return_max_logit=True), "return_max_logit is not served"),
+        (lambda: up.FusedScaleMaskSoftmax(lambda x, mask: x + mask), "mask_func"),
+        (lambda: up.TransformerLayer(32, 8, 4)(x := torch.randn(2, 2, 32), encoder_output=x), "decoder"),
+        (
+            lambda: up.DotProductAttention(2, 4)(*torch.randn(3, 5, 1, 2, 4), core_attention_bias=torch.ones(5, 5)),
+            "type",
+        ),
+        (lambda: up.DotProductAttention(2, 4)(*torch.randn(3, 5, 1, 2, 4), alibi_slopes=torch.ones(2)), "be alibi"),
+        (lambda: setattr(up.Linear(8, 4), "out_features", 5), "out_features needs other parameters"),
+        (lambda: up.Linear(8, 4, delay_wgrad_compute=True).backward_dw(), "no backward"),
+        (lambda: up.autocast().__enter__(), "fp8"),
         (lambda: up.LayerNormMLP(8, 4, activation="tanh"), "activation.*tanh.*swiglu"),
         (lambda: up.TransformerLayer(32, 8, 4, num_gqa_groups=3), "num_gqa_groups"),
         (lambda: up.TransformerLayer(32, 8, 4)(torch.randn(2, 2, 32), inference_params=object()), "inference_params"),

@@ -58,6 +58,28 @@ def test_master_weights_keep_small_steps_across_a_checkpoint(device):
     assert all(torch.equal(x, master.bfloat16()) for x, master in zip(found, masters, strict=True))
 
 
+@pytest.mark.parametrize(("dtype", "unit"), [(torch.float16, 2**-11), (torch.uint8, 2**-4)], ids=["fp16", "fp8"])
+def test_narrow_moments_are_scaled_and_survive_a_checkpoint(device, dtype, unit):
+    found, gradients = tensors(device), [1e-7 * x for x in tensors("cpu")]
+    ours, resumed = (up.FusedAdam(found, exp_avg_dtype=dtype, exp_avg_sq_dtype=dtype) for _ in range(2))
+    step(ours, gradients)
+    resumed.load_state_dict(ours.state_dict())
+    for optimiser in (ours, resumed):
+        assert optimiser.state[found[1]]["exp_avg"].dtype == dtype
+        assert error(optimiser.get_unscaled_state(found[1], "exp_avg"), 0.1 * gradients[1]) < unit
+        assert error(optimiser.get_unscaled_state(found[1], "exp_avg_sq"), 0.001 * gradients[1] ** 2) < unit
+
+
+def test_zero_grad_clears_a_decoupled_gradient():
+    weight = torch.ones(2)
+    optimiser = up.FusedAdam([weight], use_decoupled_grad=True)
+    weight.decoupled_grad = torch.ones(2)
+    optimiser.zero_grad(set_to_none=False)
+    assert not weight.decoupled_grad.any()
+    optimiser.zero_grad()
+    assert weight.decoupled_grad is None
+
+
 def test_scale_and_norm(device):
     given, scaled = tensors(device, torch.bfloat16), tensors(device)
     flag = torch.zeros(1, dtype=torch.int32, device=device)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from upslope._groups import as_group
+from upslope._groups import as_group, world
 
 
 def _padded_lengths(cu_seqlens: Tensor, divisibility_factor: int) -> list[int]:
@@ -47,12 +47,15 @@ def get_batch_on_this_cp_rank(
     cp_group: Any = None,
     qvk_format: str = "thd",
 ) -> tuple[Tensor | None, ...]:
-    """This rank's tokens of the three, which are [tokens], [tokens, ...] or [batch, tokens]."""
+    """This rank's tokens of the three, which are [tokens], [tokens, ...] or [batch, tokens].
+
+    With no `cp_group`, all the ranks of the job share them.
+    """
     if qvk_format != "thd":
         raise ValueError(f"qvk_format is {qvk_format!r}, but only thd is served")
     tensors = (input_ids_padded, labels_padded, position_ids_padded)
-    group = as_group(cp_group)
-    if group is None or group.size == 1:
+    group = as_group(cp_group) or world()
+    if group.size == 1:
         return tensors
     tokens, rooms = int(cu_seqlens_padded[-1]), cu_seqlens_padded.diff().tolist()
     if any(room % (2 * group.size) for room in rooms):

@@ -1,9 +1,10 @@
-"""Liger-Kernel's norms, rotary embedding and gated MLPs.
+"""Liger-Kernel's norms, rotary embedding and gated activations.
 
 Norms always compute in fp32 and round once, and never write to a gradient that they are given. So `casting_mode`,
 `in_place` and `row_mode` are taken and change nothing.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 from upslope import _core
 from upslope.torch._function import function
 from upslope.torch._library import Plan
+from upslope.torch._rotary import turned
+from upslope.torch._sharded import on_shards
 
 
 @function(_core.plain_rms_norm)
@@ -74,7 +77,6 @@ class _RMSNorm(nn.Module):
         casting_mode: str = "llama",
         init_fn: str = "ones",
         in_place: bool = True,
-        *,
         row_mode: bool | None = None,
         elementwise_affine: bool = True,
     ) -> None:
@@ -85,13 +87,15 @@ class _RMSNorm(nn.Module):
 
 class RMSNorm(_RMSNorm):
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return rms_norm(hidden_states, self.weight, epsilon=self.variance_epsilon, offset=self.offset)[0]
+        norm = partial(rms_norm, epsilon=self.variance_epsilon, offset=self.offset)
+        return on_shards(norm, [hidden_states], [self.weight], whole_axes=1)[0]
 
 
 class FusedAddRMSNorm(_RMSNorm):
     def forward(self, hidden_states: Tensor, residual: Tensor) -> tuple[Tensor, ...]:
         """The norm of the sum, and the sum."""
-        return _add_rms_norm(hidden_states, residual, self.weight, epsilon=self.variance_epsilon, offset=self.offset)
+        norm = partial(_add_rms_norm, epsilon=self.variance_epsilon, offset=self.offset)
+        return on_shards(norm, [hidden_states, residual], [self.weight], whole_axes=1)
 
 
 class ModulatedRMSNorm(_RMSNorm):
@@ -109,7 +113,8 @@ class LayerNorm(nn.Module):
         self.variance_epsilon = eps
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return _layer_norm(hidden_states, self.weight, self.bias, epsilon=self.variance_epsilon)[0]
+        norm = partial(_layer_norm, epsilon=self.variance_epsilon)
+        return on_shards(norm, [hidden_states], [self.weight, self.bias], whole_axes=1)[0]
 
 
 class GroupNorm(nn.Module):
@@ -136,38 +141,18 @@ def rotary_pos_emb(
         raise ValueError(
             f"rotate: q is {list(q.shape)} and k {list(k.shape)}, but both must be [batch, heads, tokens, dim]"
         )
+    if cos.requires_grad or sin.requires_grad:  # the kernel gives the tables no gradient
+        return tuple(turned(x, cos.unsqueeze(-3), sin.unsqueeze(-3)) for x in (q, k))
     q, k = _rotate(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
     return q.transpose(1, 2), k.transpose(1, 2)
 
 
-def swiglu(a: Tensor, b: Tensor) -> Tensor:
-    """silu(a) * b."""
-    return _swiglu(a, b)[0]
+def swiglu(a: Tensor, b: Tensor, gate_multiplier: float = 1.0, down_multiplier: float = 1.0) -> Tensor:
+    """silu(gate_multiplier * a) * b * down_multiplier."""
+    (y,) = on_shards(_swiglu, [a if gate_multiplier == 1 else gate_multiplier * a, b])
+    return y if down_multiplier == 1 else down_multiplier * y
 
 
 def geglu(a: Tensor, b: Tensor) -> Tensor:
     """gelu(a) * b, in the tanh form."""
-    return _geglu(a, b)[0]
-
-
-class _GatedMLP(nn.Module):
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
-        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
-        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
-
-
-class SwiGLUMLP(_GatedMLP):
-    def __init__(self, config: Any) -> None:
-        if config.hidden_act not in ("silu", "swish"):
-            raise ValueError(f'SwiGLUMLP: hidden_act is {config.hidden_act!r}, but must be "silu" or "swish"')
-        super().__init__(config)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
-
-
-class GEGLUMLP(_GatedMLP):
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(geglu(self.gate_proj(x), self.up_proj(x)))
+    return on_shards(_geglu, [a, b])[0]

@@ -1,76 +1,122 @@
 """What TransformerEngine's modules share. Their maths, options and parameter names are in src/upslope/layers."""
 
 import json
-from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from upslope import _core
 from upslope._groups import as_group
+from upslope.torch._arguments import CALL_OPTIONS, CALL_TENSORS, CONSTRUCTORS, HINTS, by_name, served
 from upslope.torch._function import autocast, call
+from upslope.torch._layer_op import built, layer_op
+from upslope.torch._weight_gradients import Delayed, Flagged, add_gradients, standing_sums
 
-# ruff: noqa: SIM905 (a name on each line would fill a screen)
-
-# These tune how TransformerEngine works, and never what it gives.
-HINTS = frozenset(
-    "checkpoint_core_attention cp_global_ranks cp_stream fast_zero_fill get_rng_state_tracker layer_number "
-    "max_seqlen_kv max_seqlen_q micro_batch_size name pad_between_seqs rng_tracker_name save_original_input seq_length "
-    "symmetric_ar_type ub_bulk_dgrad ub_bulk_wgrad ub_name ub_overlap_ag ub_overlap_rs ub_overlap_rs_dgrad "
-    "ub_tp_comm_overlap".split()
-)
-# These are served only when they are off.
-ABSENT_FEATURES = frozenset("delay_wgrad_compute fp8_grad fp8_output inference_params return_max_logit".split())
-# A call may change these for itself.
-CALL_OPTIONS = frozenset(
-    "attn_mask_type bottom_right_diagonal core_attention_bias_type enc_dec_attn_mask_type "
-    "enc_dec_bottom_right_diagonal enc_dec_window_size qkv_format rotary_channels scale self_attn_mask_type "
-    "window_size".split()
-)
-CALL_TENSORS = frozenset(
-    "alibi_slopes core_attention_bias cu_seqlens_kv cu_seqlens_kv_padded cu_seqlens_q cu_seqlens_q_padded".split()
-)
-NORMS = ("LayerNorm", "RMSNorm")
-
-
-@lru_cache(maxsize=256)
-def _built(kind: str, options: str) -> Any:
-    return _core.Layer(kind, options)
+# The options that Python acts on, with their defaults.
+OWN_OPTIONS = {"tp_group": None, "cp_group": None, "fuse_wgrad_accumulation": False, "delay_wgrad_compute": False}
+INITIALISERS = ("init_method", "output_layer_init_method")
 
 
 class Layer(nn.Module):
-    def __init__(self, kind: str, options: dict[str, Any]) -> None:
-        super().__init__()
-        self._kind = kind
-        options = self._served(options)
-        device = options.pop("device", None)
-        dtype = options.pop("params_dtype", None) or options.pop("dtype", None)
-        normal = partial(nn.init.normal_, std=0.023)
-        self._initialisers: dict[str, Callable[[Tensor], object]] = {"zeros": nn.init.zeros_, "ones": nn.init.ones_}
-        self._initialisers |= {name: options.pop(name, normal) for name in ("init_method", "output_layer_init_method")}
-        self.fuse_wgrad_accumulation = options.pop("fuse_wgrad_accumulation", False)
-        self.tp_group = as_group(options.pop("tp_group", None))
-        self.cp_group = as_group(options.pop("cp_group", None))
-        if self.tp_group is not None:
-            options["tp_size"] = self.tp_group.size
-        self._options = options
+    """Each option is an attribute, which may be set as long as the parameters keep their shapes."""
 
-        self._names = []
+    _kind: str  # in the core
+    tp_group: Any
+    cp_group: Any
+    fuse_wgrad_accumulation: bool
+    delay_wgrad_compute: bool
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__()
+        given = by_name(self._kind, CONSTRUCTORS.get(self._kind, ()), arguments, options)
+        vars(self).update({name: value for name, value in given.items() if name in HINTS})
+        options = served(self._kind, self._translated(given))
+        device = torch.device(options.pop("device", torch.get_default_device()))
+        dtype = options.pop("params_dtype", None) or options.pop("dtype", None)
+        self._initialisers: dict[str, Callable[[Tensor], object]] = {"zeros": nn.init.zeros_, "ones": nn.init.ones_}
+        self._initialisers |= {name: options.pop(name, partial(nn.init.normal_, std=0.023)) for name in INITIALISERS}
+        if "tp_group" in options:
+            options["tp_size"] = as_group(options["tp_group"]).size  # type: ignore[union-attr]
+        self._adopt(options)
+        self._names = [name for name, *_ in self._layer().parameters()]
+        self._delayed: deque[Callable[[], None]] = deque()
+        self._declare(dtype)
+        if device.type != "meta":
+            self._give_memory(device)
+            self.reset_parameters()
+
+    def reset_parameters(self, defer_init: bool | None = False) -> None:
+        """Draws them again. Those on the meta device get memory on PyTorch's default one."""
+        if not defer_init:
+            self._give_memory(torch.get_default_device())
+            self._draw()
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        self.tp_group = tp_group
+
+    def backward_dw(self) -> None:
+        """With `delay_wgrad_compute`, adds the weights' gradients for the earliest backward that still owes them."""
+        if self.delay_wgrad_compute:
+            if not self._delayed:
+                raise ValueError(f"{self._kind}: backward_dw was called, but no backward has put off its gradients")
+            self._delayed.popleft()()
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self._options.items())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_attributes", ()):
+            self._change({self._attributes[name]: value})
+        else:
+            super().__setattr__(name, value)
+
+    def _translated(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments as the core names them."""
+        if isinstance(arguments.get("parameters_split"), Mapping):
+            arguments["parameters_split"] = list(arguments["parameters_split"].items())
+        return arguments
+
+    def _adopt(self, options: dict[str, Any]) -> None:
+        options |= {name: as_group(options[name]) for name in ("tp_group", "cp_group") if name in options}
+        self._options, self._json = options, _as_json(options)
+        defaults = {name: json.loads(text) for name, text in self._layer().defaults().items()}
+        self._settings = OWN_OPTIONS | defaults | options
+        # `bias` is a parameter's name.
+        self._attributes = {"use_bias" if name == "bias" else name: name for name in self._settings}
+        vars(self).update({attribute: self._settings[name] for attribute, name in self._attributes.items()})
+
+    def _change(self, changes: dict[str, Any]) -> None:
+        options = served(self._kind, self._options | self._translated(changes))
+        if built(self._kind, _as_json(options), {}).parameters() != self._layer().parameters():
+            raise ValueError(f"{self._kind}: that {', '.join(changes)} needs other parameters. Make a new module")
+        self._adopt(options)
+
+    def _layer(self, **changes: object) -> Any:
+        return built(self._kind, self._json, changes)
+
+    def _declare(self, dtype: torch.dtype | None, ending: str = "") -> None:
+        """Makes the parameters, on the meta device."""
         for name, shape, _, axis, _ in self._layer().parameters():
-            parameter = nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
+            parameter = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"))
             vars(parameter).update(tensor_model_parallel=axis >= 0, partition_dim=axis, partition_stride=1)
-            path, _, leaf = name.rpartition(".")
-            self._holder(path).register_parameter(leaf, parameter)
-            self._names.append(name)
-        self.reset_parameters()
+            self.register_parameter(name + ending, parameter)
+
+    def _give_memory(self, device: torch.device) -> None:
+        for module in self.modules():
+            for name, old in list(module.named_parameters(recurse=False)):
+                if old.is_meta:
+                    new = nn.Parameter(torch.empty_like(old, device=device), old.requires_grad)
+                    vars(new).update(vars(old))
+                    setattr(module, name, new)
 
     @torch.no_grad()
-    def reset_parameters(self) -> None:
+    def _draw(self, ending: str = "") -> None:
         """A shard is cut from a draw of the whole, so ranks with one seed hold what a lone rank would."""
         for name, shape, initial, axis, runs in self._layer().parameters():
-            parameter = self._tensor(name)
+            parameter = self._tensor(name + ending)
             if axis < 0 or self.tp_group is None:
                 self._initialisers[initial](parameter)
                 continue
@@ -81,72 +127,87 @@ class Layer(nn.Module):
             parts = whole.split([run * ranks for run in runs], axis)
             parameter.copy_(torch.cat([part.chunk(ranks, axis)[self.tp_group.rank] for part in parts], axis))
 
-    def set_tensor_parallel_group(self, tp_group: Any) -> None:
-        self.tp_group = as_group(tp_group)
-
-    def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self._options.items())
-
-    def _served(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        for name in ABSENT_FEATURES.intersection(arguments):
-            if arguments[name]:
-                raise ValueError(f"{self._kind}: {name} is not served. Leave it out")
-        skipped = HINTS | ABSENT_FEATURES
-        return {name: value for name, value in arguments.items() if value is not None and name not in skipped}
-
-    def _layer(self, **changes: object) -> Any:
-        return _built(self._kind, json.dumps(self._options | changes, default=repr))
-
-    def _holder(self, path: str) -> nn.Module:
-        module: nn.Module = self
-        for name in filter(None, path.split(".")):
-            if not hasattr(module, name):
-                module.add_module(name, nn.Module())
-            module = getattr(module, name)
-        return module
-
     def _tensor(self, name: str) -> Any:
-        path, _, leaf = name.rpartition(".")
-        return getattr(self._holder(path), leaf)  # which need not be a Parameter, as under FSDP
+        found = self
+        for step in name.split("."):
+            found = getattr(found, step)
+        return found  # which need not be a Parameter, as under FSDP
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _run(self, values: dict[str, Any], others: dict[str, Any], arguments: Mapping[str, Any]) -> Any:
+    def _run(
+        self, values: dict[str, Any], others: dict[str, Any], arguments: Mapping[str, Any], ending: str = ""
+    ) -> Any:
         """`values` are the inputs whose type the layer computes in, and `arguments` the rest of the call's."""
-        arguments = self._served(arguments)
+        arguments = served(self._kind, arguments)
         is_first_microbatch = arguments.pop("is_first_microbatch", False)
-        others |= {name: arguments.pop(name) for name in CALL_TENSORS.intersection(arguments)}
-        if unknown := sorted(arguments.keys() - CALL_OPTIONS):
-            raise ValueError(f"{self._kind}: the argument {unknown[0]} is unknown, or not served")
+        changes = {name: value for name, value in arguments.items() if name not in CALL_TENSORS}
+        for name in changes:
+            if name not in CALL_OPTIONS:
+                raise ValueError(f"{self._kind}: the argument {name} is unknown, or not served")
         for name, value in values.items():
             if not isinstance(value, Tensor):
                 raise ValueError(f"{self._kind}: {name} is {type(value).__name__}, but must be a tensor")
 
-        parameters = {name: self._tensor(name) for name in self._names}
-        matrices = {name: x for name, x in parameters.items() if x.ndim == 2 and self._kind not in NORMS}
-        sums = self._standing_sums(matrices, is_first_microbatch)
-        if self._kind not in NORMS:
-            values = dict(zip([*values, *matrices], autocast(*values.values(), *matrices.values()), strict=True))
-        tensors = parameters | values | others
-        names = list(tensors)
-        drops = self.training and "num_attention_heads" in self._options
-        seed = int(torch.randint(2**62, (), device="cpu")) if drops else 0
-        function = self._layer(**arguments).function(names, self.training, seed, self.tp_group, self.cp_group)
-        outputs = call(function, list(tensors.values()), tuple(map(sums.get, names)) if sums else ())
+        parameters = {name: self._tensor(name + ending) for name in self._names}
+        is_norm = "normalized_shape" in self._options
+        matrices = {name: x for name, x in parameters.items() if x.ndim == 2 and not is_norm}
+        cast = dict(zip([*values, *matrices], autocast(*values.values(), *matrices.values()), strict=True))
+        tensors = {**parameters, **cast, **others, **{x: y for x, y in arguments.items() if x in CALL_TENSORS}}
+        drops = (
+            self.training and self._settings.get("attention_dropout", 0) + self._settings.get("hidden_dropout", 0) > 0
+        )
+        drops = drops or (self.training and self._settings.get("drop_path_rate", 0) > 0)
+        if not torch.compiler.is_compiling():
+            outputs = self._run_eagerly(tensors, matrices, changes, drops, is_first_microbatch)
+        elif self._breaks_graph():
+            outputs = _outside_graph(self._run_eagerly, tensors, matrices, changes, drops, is_first_microbatch)
+        else:
+            how = {"kind": self._kind, "options": self._json, "changes": changes, "training": self.training}
+            outputs = layer_op(*tensors.values(), draws=drops, names=list(tensors), **how)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def _standing_sums(self, weights: Mapping[str, Any], are_new: bool) -> dict[str, Tensor]:
-        if not self.fuse_wgrad_accumulation or not torch.is_grad_enabled():
-            return {}
-        sums = {name: getattr(x, "main_grad", None) for name, x in weights.items() if x.requires_grad}
-        for name, main_grad in sums.items():
-            if main_grad is None:
-                raise ValueError(f"{self._kind}: fuse_wgrad_accumulation needs an fp32 {name}.main_grad")
-            if are_new:
-                main_grad.zero_()
-        return sums  # type: ignore[return-value]
+    def _breaks_graph(self) -> bool:
+        """A group, and a gradient that goes elsewhere than to `grad`, are more than an op's arguments can say."""
+        return (
+            self.tp_group is not None
+            or self.cp_group is not None
+            or self.fuse_wgrad_accumulation
+            or self.delay_wgrad_compute
+        )
+
+    def _run_eagerly(
+        self, tensors: dict[str, Any], matrices: dict[str, Any], changes: Any, drops: bool, is_first_microbatch: bool
+    ) -> Sequence[Any]:
+        names = list(tensors)
+        seed = int(torch.randint(2**62, (), device="cpu")) if drops else 0
+        function = self._layer(**changes).function(names, self.training, seed, self.tp_group, self.cp_group)
+        if not torch.is_grad_enabled() or not (self.fuse_wgrad_accumulation or self.delay_wgrad_compute):
+            return call(function, list(tensors.values()), ())
+
+        by_weight = standing_sums(self._kind, matrices, is_first_microbatch) if self.fuse_wgrad_accumulation else {}
+        sums = tuple(map(by_weight.get, names))
+        trained = {name: x for name, x in matrices.items() if x.requires_grad}
+        if not self.delay_wgrad_compute or not trained:
+            flagged = [name for name in by_weight if hasattr(matrices[name], "grad_added_to_main_grad")]
+            tensors |= {name: Flagged.apply(matrices[name]).to(tensors[name].dtype) for name in flagged}
+            return call(function, list(tensors.values()), sums)
+
+        def keep(*saved: Any) -> None:
+            self._delayed.append(partial(add_gradients, function, list(map(trained.get, names)), sums, *saved))
+
+        inputs = [x.detach() if name in trained else x for name, x in tensors.items()]
+        return Delayed.apply(keep, inputs, next(iter(trained.values())), *call(function, inputs, ()))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
         # TransformerEngine keeps its fp8 scales there, which are of no use here.
         for path in self._layer().stateful_paths():
             state_dict.pop(f"{prefix}{path}_extra_state", None)
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
+
+
+def _as_json(options: Mapping[str, Any]) -> str:
+    return json.dumps({name: value for name, value in options.items() if name not in OWN_OPTIONS}, default=repr)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _outside_graph(run: Callable[..., Any], *arguments: Any) -> Any:
+    return run(*arguments)

@@ -12,7 +12,7 @@ from upslope.torch._library import Plan, Spec
 
 
 @function(_core.cross_entropy)
-def _cross_entropy(logits: Tensor, *others: Tensor | None, **options: Any) -> Plan:
+def cross_entropy(logits: Tensor, *others: Tensor | None, **options: Any) -> Plan:
     return Plan([Spec(logits.shape[:1], torch.float32)] * 2, read_outputs=(1,))
 
 
@@ -41,7 +41,7 @@ def _kl_divergence(log_q: Tensor, target: Tensor, *, sums_rows: bool, **options:
 
 
 @function(_core.js_divergence)
-def _js_divergence(log_q: Tensor, log_p: Tensor, **options: Any) -> Plan:
+def js_divergence(log_q: Tensor, log_p: Tensor, **options: Any) -> Plan:
     return Plan([Spec((*log_q.shape[:-1], 1), torch.float32)])
 
 
@@ -53,7 +53,7 @@ class CrossEntropyOutput:
     predicted_tokens: Tensor | None = None
 
 
-class _Targets:
+class Targets:
     """A batch's classes, and what a mean over it divides by. One that is all ignored has a loss of 0."""
 
     def __init__(self, loss: "_CrossEntropy", target: Tensor, logits_shape: tuple[int, ...]) -> None:
@@ -124,14 +124,14 @@ class _CrossEntropy(nn.Module):
     def _reduced(self, values: Tensor, divisor: Any) -> Tensor:
         return values if self.reduction == "none" else values.sum() / divisor
 
-    def _z_loss(self, lse: Tensor, targets: _Targets) -> Tensor:
+    def _z_loss(self, lse: Tensor, targets: Targets) -> Tensor:
         return self._reduced(self.lse_square_scale * lse.square(), targets.count)
 
-    def _loss(self, losses: Tensor, lse: Tensor, targets: _Targets) -> Tensor:
+    def _loss(self, losses: Tensor, lse: Tensor, targets: Targets) -> Tensor:
         loss = self._reduced(losses, targets.weight)
         return loss + self._z_loss(lse, targets) if self.lse_square_scale else loss
 
-    def _output(self, loss: Tensor, lse: Tensor, best: Any, targets: _Targets) -> Any:
+    def _output(self, loss: Tensor, lse: Tensor, best: Any, targets: Targets) -> Any:
         targets.check()
         if not self.return_z_loss and not self._predicts:
             return loss
@@ -146,8 +146,8 @@ class _CrossEntropy(nn.Module):
 class CrossEntropyLoss(_CrossEntropy):
     def forward(self, _input: Tensor, target: Tensor) -> Any:
         """The loss, or a CrossEntropyOutput where more is asked for."""
-        targets = _Targets(self, target, _input.shape)
-        losses, lse = _cross_entropy(
+        targets = Targets(self, target, _input.shape)
+        losses, lse = cross_entropy(
             _input, targets.ids, targets.class_weights, smoothing=self.label_smoothing, softcap=self.softcap or 0
         )
         best = _input.argmax(1) if self._predicts else None
@@ -160,20 +160,26 @@ class FusedLinearCrossEntropyLoss(_CrossEntropy):
     def __init__(
         self,
         ce_weight: Tensor | None = None,
-        *arguments: Any,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
         accum_dtype: torch.dtype | None = None,
         use_token_scaling: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+        *,
         chunk_rows: int | None = None,
-        **options: Any,
     ) -> None:
-        if use_token_scaling:
-            raise ValueError("FusedLinearCrossEntropyLoss: use_token_scaling is not served")
-        super().__init__(ce_weight, *arguments, **options)
-        self.chunk_rows = chunk_rows
+        returns = (return_z_loss, return_token_accuracy, return_predicted_tokens)
+        super().__init__(ce_weight, ignore_index, lse_square_scale, label_smoothing, reduction, softcap, *returns)
+        self.use_token_scaling, self.chunk_rows = use_token_scaling, chunk_rows
 
     def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Any:
-        targets = _Targets(self, target, (*_input.shape[:-1], len(lin_weight)))
-        sums = self.reduction != "none"
+        targets = Targets(self, target, (*_input.shape[:-1], len(lin_weight)))
+        sums = self.reduction != "none" and not self.use_token_scaling
         lse_factor = None
         if sums and self.lse_square_scale:
             lse_factor = torch.full((1,), self.lse_square_scale, device=target.device) * targets.weight / targets.count
@@ -189,6 +195,12 @@ class FusedLinearCrossEntropyLoss(_CrossEntropy):
             predicts=self._predicts,
             chunk_rows=self.chunk_rows or 0,
         )
+        if self.use_token_scaling:  # each token's terms count by the probability of its target
+            with torch.no_grad():
+                plain = FusedLinearCrossEntropyLoss(None, self.ignore_index, reduction="none", softcap=self.softcap)
+                is_plain = not self.label_smoothing and self.class_weights is None
+                shares = (-(losses if is_plain else plain(lin_weight, _input, target, bias))).exp()
+            losses, lse = losses * shares, lse * shares.sqrt()
         loss = total[0] / targets.weight if sums else self._loss(losses, lse, targets)
         return self._output(loss, lse, best, targets)
 
@@ -216,7 +228,7 @@ class JSD(nn.Module):
 
     def forward(self, log_q: Tensor, log_p: Tensor, shift_labels: Tensor | None = None) -> Tensor:
         """The mean over the rows that are not ignored. q is the student's distribution."""
-        rows = _js_divergence(log_q, log_p, beta=self.beta)[0].squeeze(-1)
+        rows = js_divergence(log_q, log_p, beta=self.beta)[0].squeeze(-1)
         if shift_labels is None:
             return rows.mean()
         if shift_labels.shape != rows.shape:

@@ -1,159 +1,131 @@
-"""TransformerEngine's modules. `options` are its further arguments, which docs/layers.md lists."""
+"""TransformerEngine's linear layers and norms. They take its arguments, which docs/layers.md lists."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from upslope._groups import as_group
+from upslope.torch._arguments import CONSTRUCTORS, by_name
+from upslope.torch._fused import rms_norm
 from upslope.torch._layer import Layer
-
-# True hides. Cross-attention's padding has the queries' and the keys'.
-Mask: TypeAlias = Tensor | tuple[Tensor, Tensor] | None
+from upslope.torch._sharded import is_sharded, on_shards
 
 
-class _OneInput(Layer):
-    def __init__(self, kind: str, options: dict[str, Any]) -> None:
-        if isinstance(options.get("parameters_split"), Mapping):
-            options["parameters_split"] = list(options["parameters_split"].items())
-        super().__init__(kind, options)
-
-    def forward(self, inp: Tensor, is_first_microbatch: bool | None = None, **options: Any) -> Any:
+class _Projecting(Layer):
+    def forward(
+        self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
+    ) -> Any:
         """The output; then the bias with `return_bias`, and the norm's output with `return_layernorm_output`."""
-        return self._run({"input": inp}, {}, options | {"is_first_microbatch": is_first_microbatch})
+        arguments = {"is_first_microbatch": is_first_microbatch, "fp8_output": fp8_output, "fp8_grad": fp8_grad}
+        return self._run({"input": inp}, {}, arguments)
 
 
-class Linear(_OneInput):
-    def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
-        super().__init__("Linear", {"in_features": in_features, "out_features": out_features} | options)
+class Linear(_Projecting):
+    _kind = "Linear"
 
 
-class LayerNormLinear(_OneInput):
-    def __init__(self, in_features: int, out_features: int, eps: float = 1e-5, **options: Any) -> None:
-        sizes = {"in_features": in_features, "out_features": out_features}
-        super().__init__("LayerNormLinear", sizes | {"eps": eps} | options)
+class LayerNormLinear(_Projecting):
+    _kind = "LayerNormLinear"
 
 
-class LayerNormMLP(_OneInput):
-    def __init__(self, hidden_size: int, ffn_hidden_size: int, eps: float = 1e-5, **options: Any) -> None:
-        sizes = {"hidden_size": hidden_size, "ffn_hidden_size": ffn_hidden_size}
-        super().__init__("LayerNormMLP", sizes | {"eps": eps} | options)
+class LayerNormMLP(_Projecting):
+    _kind = "LayerNormMLP"
 
 
-class _Norm(_OneInput):
-    def __init__(self, kind: str, shape: int | Sequence[int] | None, eps: float, options: dict[str, Any]) -> None:
+class GroupedLinear(Layer):
+    """`num_gemms` linear layers, each for its own run of the rows."""
+
+    _kind = "Linear"
+
+    def __init__(self, num_gemms: int, *arguments: Any, **options: Any) -> None:
+        options = by_name("GroupedLinear", CONSTRUCTORS["GroupedLinear"], arguments, options)
+        if options.get("parallel_mode") or options.get("parameters_split"):
+            raise ValueError("GroupedLinear: parallel_mode and parameters_split are not served. Give a shard's sizes")
+        if num_gemms < 1:
+            raise ValueError(f"GroupedLinear: num_gemms is {num_gemms}, but must be 1 or more")
+        vars(self)["num_gemms"] = num_gemms
+        super().__init__(**options)
+
+    def forward(self, inp: Tensor, m_splits: Sequence[int] | Tensor, is_first_microbatch: bool | None = None) -> Any:
+        """The output, and with `return_bias` a list of the biases."""
+        counts = m_splits.tolist() if isinstance(m_splits, Tensor) else list(m_splits)
+        rows = inp.reshape(-1, inp.shape[-1])
+        if len(counts) != self.num_gemms or sum(counts) != len(rows) or min(counts) < 0:
+            raise ValueError(
+                f"GroupedLinear: m_splits is {counts}, but must be {self.num_gemms} counts that add up to {len(rows)}"
+            )
+        arguments = {"is_first_microbatch": is_first_microbatch}
+        results = [self._run({"input": x}, {}, arguments, str(i)) for i, x in enumerate(rows.split(counts))]
+        outputs, biases = zip(*results, strict=True) if self.return_bias else (results, ())
+        output = torch.cat(outputs).unflatten(0, inp.shape[:-1])
+        return (output, list(biases)) if self.return_bias else output
+
+    def backward_dw(self) -> None:
+        for i in range(self.num_gemms):
+            if getattr(self, f"weight{i}").requires_grad:
+                super().backward_dw()
+
+    def _declare(self, dtype: torch.dtype | None, ending: str = "") -> None:
+        for i in range(self.num_gemms):
+            super()._declare(dtype, str(i))
+
+    def _draw(self, ending: str = "") -> None:
+        for i in range(self.num_gemms):
+            super()._draw(str(i))
+
+
+class _Norm(Layer):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        options = by_name(self._kind, CONSTRUCTORS[self._kind], arguments, options)
         by_its_older_name = options.pop("hidden_size", None)
         is_sequence_parallel = bool(options.pop("sequence_parallel", False))
-        super().__init__(kind, {"normalized_shape": shape or by_its_older_name, "eps": eps} | options)
+        super().__init__(**options | {"normalized_shape": options.get("normalized_shape") or by_its_older_name})
         for parameter in self.parameters():
-            vars(parameter)["sequence_parallel"] = is_sequence_parallel  # a lone norm has no group to sum over
+            vars(parameter)["sequence_parallel"] = is_sequence_parallel  # whoever has the group sums over it
+
+    def forward(self, inp: Tensor) -> Tensor:
+        if not is_sharded(inp):
+            return self._run({"input": inp}, {}, {})
+
+        def run(x: Tensor, *parameters: Tensor) -> tuple[Tensor]:
+            return (self._run({"input": x}, dict(zip(self._names, parameters, strict=True)), {}),)
+
+        parameters = [self._tensor(name) for name in self._names]
+        return on_shards(run, [inp], parameters, whole_axes=parameters[0].ndim)[0]
 
 
 class LayerNorm(_Norm):
-    def __init__(self, normalized_shape: int | Sequence[int] | None = None, eps: float = 1e-5, **options: Any) -> None:
-        super().__init__("LayerNorm", normalized_shape, eps, options)
+    _kind = "LayerNorm"
 
 
 class RMSNorm(_Norm):
-    def __init__(self, normalized_shape: int | Sequence[int] | None = None, eps: float = 1e-5, **options: Any) -> None:
-        super().__init__("RMSNorm", normalized_shape, eps, options)
+    _kind = "RMSNorm"
+
+
+class L2Normalization(nn.Module):
+    def __init__(self, eps: float = 1e-6) -> None:
+        super().__init__()
+        self.eps = eps
+
+    def forward(self, inp: Tensor) -> Tensor:
+        width = inp.shape[-1]
+        gain = inp.new_full((width,), width**-0.5, dtype=torch.float32)
+        return rms_norm(inp, gain, epsilon=self.eps / width, offset=0)[0]
 
 
 class FusedScaleMaskSoftmax(Layer):
-    """A row whose keys are all hidden gives zeros. The sums are always fp32, and `mask_func` is not called."""
+    """A row whose keys are all hidden gives zeros. The sums are always fp32."""
 
-    def __init__(self, mask_func: object = None, softmax_in_fp32: bool = True) -> None:
-        super().__init__("ScaledSoftmax", {})
+    _kind = "ScaledSoftmax"
+
+    def __init__(self, mask_func: Callable[..., Tensor] | None = None, softmax_in_fp32: bool = True) -> None:
+        super().__init__()
+        if mask_func is not None:
+            mask = torch.tensor([[[[False, True]]]], device="cpu")
+            kept, hidden = mask_func(torch.ones(mask.shape, device="cpu"), mask).flatten().tolist()
+            if kept != 1 or hidden > -1000:
+                raise ValueError("FusedScaleMaskSoftmax: mask_func must only hide the scores where the mask is true")
 
     def forward(self, inp: Tensor, mask: Tensor | None, attn_mask_type: str, scale: float | None = None) -> Tensor:
         return self._run({"input": inp}, {"attention_mask": mask}, {"attn_mask_type": attn_mask_type, "scale": scale})
-
-
-class _Attending(Layer):
-    def set_context_parallel_group(
-        self, cp_group: Any, cp_global_ranks: object = None, cp_stream: object = None, cp_comm_type: str = "p2p"
-    ) -> None:
-        self._layer(cp_comm_type=cp_comm_type)
-        self._options["cp_comm_type"] = cp_comm_type
-        self.cp_group = as_group(cp_group)
-
-    def _attend(self, values: dict[str, Any], masks: Mapping[str, Mask], options: dict[str, Any]) -> Any:
-        others: dict[str, Any] = {}
-        for name, mask in masks.items():
-            others[name], others[f"{name}_kv"] = mask if isinstance(mask, tuple | list) else (mask, None)
-        if (source := options.pop("encoder_output", None)) is not None:
-            values["encoder_output"] = source
-        if (angles := options.pop("rotary_pos_emb", None)) is not None:
-            pair = angles if isinstance(angles, tuple) else (angles, angles)
-            if pair[0] is not pair[1] and source is None:
-                raise ValueError(f"{self._kind}: self-attention takes one rotary_pos_emb for its queries and keys")
-            options["rotary_channels"] = pair[0].shape[-1]
-            for ending, table in zip(("", "_kv"), pair if source is not None else pair[:1], strict=False):
-                table = table.flatten(1).float()
-                table = table[:, ::2] if self._options.get("rotary_pos_interleaved") else table.chunk(2, 1)[0]
-                others |= {f"rotary_cosines{ending}": table.cos(), f"rotary_sines{ending}": table.sin()}
-        return self._run(values, others, options)
-
-
-class DotProductAttention(_Attending):
-    def __init__(
-        self,
-        num_attention_heads: int,
-        kv_channels: int | tuple[int, int],
-        num_gqa_groups: int | None = None,
-        attention_dropout: float = 0.0,
-        **options: Any,
-    ) -> None:
-        sizes = {"num_attention_heads": num_attention_heads, "kv_channels": kv_channels}
-        options |= {"num_gqa_groups": num_gqa_groups, "attention_dropout": attention_dropout}
-        super().__init__("DotProductAttention", sizes | options)
-
-    def forward(
-        self, query_layer: Tensor, key_layer: Tensor, value_layer: Tensor, attention_mask: Mask = None, **options: Any
-    ) -> Tensor:
-        values = {"query_layer": query_layer, "key_layer": key_layer, "value_layer": value_layer}
-        return self._attend(values, {"attention_mask": attention_mask}, options)
-
-
-class MultiheadAttention(_Attending):
-    def __init__(
-        self, hidden_size: int, num_attention_heads: int, kv_channels: int | None = None, **options: Any
-    ) -> None:
-        sizes = {"hidden_size": hidden_size, "num_attention_heads": num_attention_heads, "kv_channels": kv_channels}
-        super().__init__("MultiheadAttention", sizes | options)
-
-    def forward(
-        self, hidden_states: Tensor, attention_mask: Mask = None, encoder_output: Tensor | None = None, **options: Any
-    ) -> Any:
-        options["encoder_output"] = encoder_output
-        return self._attend({"hidden_states": hidden_states}, {"attention_mask": attention_mask}, options)
-
-
-class TransformerLayer(_Attending):
-    def __init__(self, hidden_size: int, ffn_hidden_size: int, num_attention_heads: int, **options: Any) -> None:
-        sizes = {"hidden_size": hidden_size, "ffn_hidden_size": ffn_hidden_size}
-        super().__init__("TransformerLayer", sizes | {"num_attention_heads": num_attention_heads} | options)
-
-    def forward(self, hidden_states: Tensor, attention_mask: Mask = None, **options: Any) -> Tensor:
-        masks = {"attention_mask": attention_mask, "enc_dec_attn_mask": options.pop("enc_dec_attn_mask", None)}
-        return self._attend({"hidden_states": hidden_states}, masks, options)
-
-
-class RotaryPositionEmbedding(nn.Module):
-    """The angles [tokens, 1, 1, dim] for `rotary_pos_emb`."""
-
-    inv_freq: Tensor
-
-    def __init__(
-        self, dim: int, rotary_percent: float = 1.0, *, rotary_base: float = 1e4, interleaved: bool = False
-    ) -> None:
-        super().__init__()
-        dim = int(dim * min(rotary_percent, 1))
-        self.interleaved = interleaved
-        self.register_buffer("inv_freq", rotary_base ** -(torch.arange(0, dim, 2, dtype=torch.float32) / dim))
-
-    def forward(self, max_seq_len: int, offset: int = 0) -> Tensor:
-        positions = torch.arange(offset, offset + max_seq_len, device=self.inv_freq.device)
-        angles = positions[:, None] * self.inv_freq.float()
-        return (angles.repeat_interleave(2, 1) if self.interleaved else angles.repeat(1, 2))[:, None, None]

@@ -127,15 +127,24 @@ void CoreAttention::check(const Triple& qkv, const Given& given) const {
   require_like("key_layer", k, q.shape().with(tokens, k.size(tokens)).with(-2, groups_));
   require_like("value_layer", v, k.shape().with(-1, options_.value_dim));
 
+  const Masking& masking = options_.sight.masking;
+  require(!is_packed || !given.find(masking.input), "{} is given, but the thd format has only cu_seqlens",
+          masking.input);
+  require(!given.find("core_attention_bias") || options_.sight.bias == BiasKind::before_scale ||
+              options_.sight.bias == BiasKind::after_scale,
+          "core_attention_bias is given, so core_attention_bias_type must be pre_scale_bias or post_scale_bias");
+  require(!given.find("alibi_slopes") || options_.sight.bias == BiasKind::alibi,
+          "alibi_slopes is given, so core_attention_bias_type must be alibi");
+
   if (given.context_group() == nullptr) return;
   const auto serve = [](bool served, std::string_view what) {
     require_input(served, "context parallelism is not served with {}", what);
   };
-  const Masking& masking = options_.sight.masking;
   serve(options_.fused, "fused=False");
   serve(options_.softmax == SoftmaxKind::plain, "a softmax_type other than vanilla");
   serve(options_.sight.bias == BiasKind::none, "a core_attention_bias_type");
-  serve(masking.kind == MaskKind::none || is_packed, "a padding or arbitrary attn_mask_type, except in the thd format");
+  serve(masking.kind_for(given) == MaskKind::none || is_packed,
+        "a mask tensor, or a padding or arbitrary attn_mask_type, except in the thd format");
   serve(options_.traffic != ContextTraffic::ring || masking.window.before < 0, "a window_size and cp_comm_type p2p");
 }
 
@@ -147,8 +156,8 @@ Tensor CoreAttention::operator()(const Triple& qkv, const Given& given) const {
   if (options_.format == Format::thd) return packed(qkv, given, seed).flatten(1, 2);
   if (options_.format == Format::bshd) return attend(qkv, sight, given, seed).flatten(2, 3);
 
-  const bool heads_are_alike =
-      sight.masking.kind == MaskKind::none && sight.bias == BiasKind::none && options_.softmax == SoftmaxKind::plain;
+  const bool heads_are_alike = sight.masking.kind_for(given) == MaskKind::none && sight.bias == BiasKind::none &&
+                               options_.softmax == SoftmaxKind::plain;
   if (heads_are_alike && folds_into_heads(qkv)) {
     const Triple folded = for_each_of(qkv, [](const Tensor& x) { return x.flatten(1, 2).unsqueeze(0); });
     return attend(folded, sight, given, seed).select(0, 0).unflatten(1, {qkv[0].size(1), heads_}).flatten(2, 3);

@@ -9,7 +9,13 @@ namespace upslope::layers {
 namespace {
 
 Tensors results(const Tensor& output, const Tensor& bias = {}, const Tensor& normed = {}) {
-  return {{"output", output}, {"bias", cast(bias, output.dtype())}, {"layernorm_output", normed}};
+  // The bias is a copy, since FSDP frees a parameter's memory as soon as its module returns.
+  Tensor own_bias;
+  if (bias) {
+    own_bias = Tensor({bias.shape(), output.dtype()}, bias.device());
+    copy(bias, own_bias);
+  }
+  return {{"output", output}, {"bias", own_bias}, {"layernorm_output", normed}};
 }
 
 std::vector<std::string> outputs_with(bool bias, bool normed) {
@@ -54,9 +60,12 @@ Body linear_body(const Site& site, Arguments& arguments) {
 template <NormKind Kind>
 Body norm_body(const Site& site, Arguments& arguments) {
   const Shape shape = arguments.sizes("normalized_shape", 4);
-  const Norm norm(site, "", shape, {Kind, arguments.number("eps", 1e-5), arguments.flag("zero_centered_gamma")});
+  const int64_t ranks = arguments.size("tp_size", 1);  // each of which has some of the rows
+  const Norm norm(site, "", shape,
+                  {Kind, arguments.number("eps", 1e-5), arguments.flag("zero_centered_gamma"), ranks > 1});
   return {.list_inputs = input_ending_in(shape),
-          .run = [=](const Given& given) { return results(norm(given.rows("input", shape[-1]), given)); }};
+          .run = [=](const Given& given) { return results(norm(given.rows("input", shape[-1]), given)); },
+          .ranks = ranks};
 }
 
 Body mlp_body(const Site& site, Arguments& arguments) {
@@ -144,7 +153,8 @@ Body softmax_body(const Site& /*site*/, Arguments& arguments) {
   return {.list_inputs = list_inputs, .run = [=](const Given& given) {
             const Tensor x = given["input"];
             op::require_rank("input", x, 4, "batch, heads, queries, keys");
-            const Tensor hidden = has_mask ? mask_for(given, masking.input, x.shape()) : Tensor();
+            const Tensor hidden =
+                masking.kind_for(given) != MaskKind::none ? mask_for(given, masking.input, x.shape()) : Tensor();
             return results(masked_softmax(x, hidden, {scale, masking.window_for(x.size(2), x.size(3))}));
           }};
 }

@@ -20,8 +20,10 @@ class BuiltLayer final : public Layer {
  public:
   BuiltLayer(const Kind& kind, Arguments arguments) : kind_(kind.name), body_(kind.make(Site(declared_), arguments)) {
     arguments.finish();
+    defaults_ = arguments.defaults();
   }
 
+  const std::map<std::string, std::string>& defaults() const override { return defaults_; }
   const std::vector<Parameter>& parameters() const override { return declared_.parameters; }
   const std::vector<std::string>& stateful_paths() const override { return declared_.stateful_paths; }
 
@@ -61,6 +63,7 @@ class BuiltLayer final : public Layer {
   std::string_view kind_;
   Declarations declared_;
   Body body_;
+  std::map<std::string, std::string> defaults_;
 };
 
 }  // namespace

@@ -73,6 +73,8 @@ class Layer {
  public:
   virtual ~Layer() = default;
 
+  /// Every option that it takes, with its default as JSON. That is null where there is none, or the option was given.
+  virtual const std::map<std::string, std::string>& defaults() const = 0;
   /// In TransformerEngine's order.
   virtual const std::vector<Parameter>& parameters() const = 0;
   /// The paths, such as "" or "self_attention.proj.", under which its checkpoints also have an `_extra_state`.

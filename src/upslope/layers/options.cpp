@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "upslope/io/json.h"
 
@@ -46,9 +47,15 @@ Arguments::Arguments(const Json& json) : json_(&json) {
 
 const Json& Arguments::at(const std::string& key) {
   static const Json absent;
-  asked_.insert(key);
+  asked_.try_emplace(key, "null");
   const auto found = json_->find(key);
   return found == json_->end() ? absent : *found;
+}
+
+template <class Value>
+Value Arguments::taking_default(const std::string& key, Value value) {
+  asked_[key] = Json(value).dump();
+  return value;
 }
 
 void Arguments::require(bool holds, const std::string& key, std::string_view wanted) {
@@ -58,20 +65,20 @@ void Arguments::require(bool holds, const std::string& key, std::string_view wan
 void Arguments::finish() const {
   for (auto entry = json_->begin(); entry != json_->end(); ++entry) {
     require_input(asked_.contains(entry.key()), "the option {} is unknown, or not served. It takes {}",
-                  excerpt(entry.key()), fmt::join(asked_, ", "));
+                  excerpt(entry.key()), fmt::join(std::views::keys(asked_), ", "));
   }
 }
 
 bool Arguments::has(const std::string& key) { return !at(key).is_null(); }
 
 bool Arguments::flag(const std::string& key, bool otherwise) {
-  if (!has(key)) return otherwise;
+  if (!has(key)) return taking_default(key, otherwise);
   require(at(key).is_boolean(), key, "true or false");
   return at(key).get<bool>();
 }
 
 int64_t Arguments::size(const std::string& key, std::optional<int64_t> otherwise) {
-  if (!has(key) && otherwise) return *otherwise;
+  if (!has(key) && otherwise) return taking_default(key, *otherwise);
   require(is_whole_from(at(key), 1), key, fmt::format("a whole number from 1 to {}", largest_option));
   return at(key).get<int64_t>();
 }
@@ -90,13 +97,13 @@ Shape Arguments::sizes(const std::string& key, size_t most) {
 }
 
 int64_t Arguments::integer(const std::string& key, int64_t otherwise) {
-  if (!has(key)) return otherwise;
+  if (!has(key)) return taking_default(key, otherwise);
   require(is_whole_from(at(key), -largest_option), key, fmt::format("a whole number within {} of 0", largest_option));
   return at(key).get<int64_t>();
 }
 
 float Arguments::number(const std::string& key, double otherwise) {
-  if (!has(key)) return static_cast<float>(otherwise);
+  if (!has(key)) return static_cast<float>(taking_default(key, otherwise));
   require(at(key).is_number() && at(key).get<double>() >= 0 && at(key).get<double>() < 1e30, key, "a number from 0 up");
   return at(key).get<float>();
 }
@@ -108,6 +115,7 @@ float Arguments::rate(const std::string& key, double otherwise) {
 }
 
 size_t Arguments::choice(const std::string& key, const std::vector<std::string_view>& names, size_t otherwise) {
+  if (!has(key) && otherwise < names.size()) taking_default(key, names[otherwise]);
   if (!has(key)) return otherwise;
   const auto found = at(key).is_string() ? std::ranges::find(names, at(key).get<std::string>()) : names.end();
   require(found != names.end(), key, fmt::format("one of {}", fmt::join(names, ", ")));
@@ -262,12 +270,14 @@ TransformerOptions Arguments::transformer() {
   NormOptions output_norm;
   if (flag("output_layernorm")) std::swap(output_norm, self.input_norm);
   const bool is_decoder = choice("layer_type", {"encoder", "decoder"}) == 1;
+  const float drop_path = number("drop_path_rate", 0);
+  require(drop_path <= 1, "drop_path_rate", "at most 1");
   return {.self_attention = self,
           .cross_attention = is_decoder ? std::optional(cross) : std::nullopt,
           .mlp = mlp("layernorm_epsilon"),
           .output_norm = output_norm,
           .dropout = rate("hidden_dropout", 0.1),
-          .drop_path = rate("drop_path_rate", 0),
+          .drop_path = drop_path,
           .residual_after_norm = flag("apply_residual_connection_post_layernorm"),
           .side_by_side = flag("parallel_attention_mlp")};
 }

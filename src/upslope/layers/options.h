@@ -4,7 +4,7 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include <set>
+#include <map>
 
 #include "upslope/layers/transformer.h"
 
@@ -40,16 +40,20 @@ class Arguments {
 
   /// Refuses the keys that nothing has asked for.
   void finish() const;
+  /// Each key that was asked for, with its default as JSON: null where it has none, or where it was not needed.
+  const std::map<std::string, std::string>& defaults() const { return asked_; }
 
  private:
   const nlohmann::json& at(const std::string& key);
+  template <class Value>
+  Value taking_default(const std::string& key, Value value);
   void require(bool holds, const std::string& key, std::string_view wanted);
   /// Tensor parallelism of a layer that has a column and then a row.
   TensorParallel paired_parallel();
   op::Window window(const std::string& key, bool causal);
 
   const nlohmann::json* json_;
-  std::set<std::string> asked_;
+  std::map<std::string, std::string> asked_;
 };
 
 }  // namespace upslope::layers

@@ -76,6 +76,11 @@ op::Window Masking::window_for(int64_t queries, int64_t keys) const {
   return {window.before, window.after, bottom_right && window.hides() ? keys - queries : 0};
 }
 
+MaskKind Masking::kind_for(const Given& given) const {
+  if (kind != MaskKind::none || !given.find(input)) return kind;
+  return given.find(input + "_kv") ? MaskKind::padding : MaskKind::arbitrary;
+}
+
 Tensor find_for_keys(const Given& given, KeySide side, const std::string& for_queries, const std::string& for_keys) {
   const Tensor own = given.find(for_keys);
   return side == KeySide::own || (side == KeySide::own_if_given && own) ? own : given.find(for_queries);
@@ -92,8 +97,9 @@ Sight sight_of(const SightOptions& options, const Shape& scores, const Given& gi
   const Masking& masking = options.masking;
   Sight sight{masking.window_for(scores[2], scores[3])};
   Tensor diagonals;  // where they differ between samples
-  if (masking.kind == MaskKind::arbitrary) sight.bias = bias_of_mask(mask_for(given, masking.input, scores));
-  if (masking.kind == MaskKind::padding) {
+  const MaskKind kind = masking.kind_for(given);
+  if (kind == MaskKind::arbitrary) sight.bias = bias_of_mask(mask_for(given, masking.input, scores));
+  if (kind == MaskKind::padding) {
     const std::string own = masking.input + "_kv";
     const Tensor queries =
         kept_tokens(masking.input, given.find(masking.input), given.find("cu_seqlens_q"), scores[0], scores[2]);

@@ -17,6 +17,8 @@ struct Masking {
   std::string input = "attention_mask";
 
   op::Window window_for(int64_t queries, int64_t keys) const;
+  /// A mask that is given counts, even where the mask type asks for none.
+  MaskKind kind_for(const Given& given) const;
 };
 
 /// Whose lengths, masks and positions the keys have: inputs that end in "_kv", or the queries'.

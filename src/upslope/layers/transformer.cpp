@@ -49,8 +49,9 @@ Tensor Transformer::join(const Tensor& residual, const Drops& drops, const Given
     const int batch = options_.self_attention.core.format == Format::sbhd ? 1 : 0;
     const Tensor ones({Shape{1, 1, 1}.with(batch, y.size(batch)), y.dtype()}, y.device());
     fill(ones, 1);
-    y = y * dropout(ones, paths,
-                    given.seed(drops.path_draw, {.tensor_ranks = by_sequence && batch == 0, .context_ranks = false}));
+    const uint64_t seed =
+        given.seed(drops.path_draw, {.tensor_ranks = by_sequence && batch == 0, .context_ranks = false});
+    y = y * (paths < 1 ? dropout(ones, paths, seed) : affine(ones, 0, 0));
   }
   if (elements == 0) return residual + y;
   return dropout(y, elements, given.seed(drops.element_draw, {.tensor_ranks = by_sequence, .context_ranks = true}),

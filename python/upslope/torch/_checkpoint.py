@@ -1,0 +1,47 @@
+"""TransformerEngine's activation checkpointing."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from functools import partial
+from typing import Any
+
+from torch.utils import checkpoint as pytorch
+
+
+def checkpoint(
+    function: Callable[..., Any],
+    *args: Any,
+    distribute_saved_activations: bool = False,
+    get_rng_state_tracker: Callable[[], Any] | None = None,
+    tp_group: object = None,
+    use_reentrant: bool = True,
+    context_fn: Callable[[], Any] = pytorch.noop_context_fn,
+    determinism_check: str = "default",
+    debug: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Runs `function` again for its backward, with the same draws.
+
+    PyTorch's form without re-entry serves every call that the other does, so `use_reentrant` changes nothing.
+    """
+    if distribute_saved_activations:
+        raise ValueError("checkpoint: distribute_saved_activations is not served. Use sequence_parallel")
+    if get_rng_state_tracker is not None:
+        context_fn = partial(_with_tracker, get_rng_state_tracker(), context_fn)
+    how = {"context_fn": context_fn, "determinism_check": determinism_check, "debug": debug}
+    return pytorch.checkpoint(partial(function, **kwargs), *args, use_reentrant=False, **how)
+
+
+def _with_tracker(tracker: Any, context_fn: Callable[[], Any]) -> tuple[Any, Any]:
+    first, again = context_fn()
+    at_first = copy(tracker.get_states())
+
+    @contextmanager
+    def rewound() -> Iterator[None]:
+        with ExitStack() as undo:
+            undo.callback(tracker.set_states, copy(tracker.get_states()))
+            tracker.set_states(copy(at_first))
+            yield undo.enter_context(again)
+
+    return first, rewound()

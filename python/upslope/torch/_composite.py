@@ -1,0 +1,77 @@
+"""A layer that is made of other modules."""
+
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+from upslope.torch._arguments import served
+from upslope.torch._attention import Attending
+from upslope.torch._hooks import must_be_called
+from upslope.torch._layer import INITIALISERS, Layer
+
+# By name, each one's class and options.
+Parts: TypeAlias = dict[str, tuple[type[nn.Module], dict[str, Any]]]
+
+
+class Composite(Attending):
+    """While its parts are as it made them, the core runs all of it in one call, which adds residuals within products.
+
+    Once a part is hooked, wrapped, replaced or changed, and under torch.compile, it calls its parts one by one.
+    """
+
+    def backward_dw(self) -> None:
+        for part in self.children():
+            if hasattr(part, "backward_dw"):
+                part.backward_dw()  # type: ignore[operator]
+
+    def _parts(self) -> Parts:
+        raise NotImplementedError
+
+    def _passed(self, names: str) -> dict[str, Any]:
+        """Those of its own options that a part takes under the same names."""
+        return {name: self._settings[name] for name in names.split()}
+
+    def _adopt(self, options: dict[str, Any]) -> None:
+        super()._adopt(options)
+        self._as_made = {name: (kind, served(name, given)) for name, (kind, given) in self._parts().items()}
+
+    def _change(self, changes: dict[str, Any]) -> None:
+        before, own_before = self._as_made, self._options
+        super()._change(changes)
+        if [(x, y[0]) for x, y in before.items()] != [(x, y[0]) for x, y in self._as_made.items()]:
+            self._adopt(own_before)
+            raise ValueError(f"{self._kind}: that {', '.join(changes)} needs other parts. Make a new module")
+        for name, (kind, after) in self._as_made.items():
+            old = before[name][1]
+            differences = {key: after.get(key) for key in old | after if old.get(key) != after.get(key)}
+            for part in getattr(self, name).modules():  # it may have been wrapped
+                if isinstance(part, kind):
+                    part._change(differences) if isinstance(part, Layer) else vars(part).update(differences)
+                    break
+
+    def _declare(self, dtype: torch.dtype | None, ending: str = "") -> None:
+        for name, (kind, options) in self._as_made.items():
+            if issubclass(kind, Layer):
+                own, last = (self._initialisers[method] for method in INITIALISERS)
+                options = options | {"init_method": last if name == "proj" else own, "output_layer_init_method": last}
+                options |= {"params_dtype": dtype, "device": "meta"}
+            self.add_module(name, kind(**options))
+
+    def _is_as_made(self) -> bool:
+        for name, (kind, options) in self._as_made.items():
+            part: Any = self._modules.get(name)
+            if type(part) is not kind or part.training != self.training or must_be_called(part):
+                return False
+            if (part._options if isinstance(part, Layer) else {key: getattr(part, key) for key in options}) != options:
+                return False
+            if isinstance(part, Composite) and not part._is_as_made():
+                return False
+        return True
+
+    def _runs_whole(self, options: dict[str, Any]) -> bool:
+        if torch.compiler.is_compiling() or self.delay_wgrad_compute:
+            return False
+        angles = options.get("rotary_pos_emb")
+        tables = angles if isinstance(angles, tuple) else (angles,)
+        return not any(getattr(x, "requires_grad", False) for x in tables) and self._is_as_made()

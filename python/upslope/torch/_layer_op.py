@@ -1,0 +1,50 @@
+"""A layer of the core as a function, in eager mode and for torch.compile."""
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+from torch import Tensor
+
+from upslope import _core
+from upslope.torch._function import function
+from upslope.torch._library import Plan, Spec
+
+
+@lru_cache(maxsize=256)
+def _built(kind: str, options: str) -> Any:
+    return _core.Layer(kind, options)
+
+
+def built(kind: str, options: str, changes: Mapping[str, Any]) -> Any:
+    """`options` is JSON."""
+    return _built(kind, json.dumps(json.loads(options) | changes, default=repr) if changes else options)
+
+
+def _make(kind: str, options: str, changes: dict[str, Any], names: list[str], training: bool, seed: int = 0) -> Any:
+    return built(kind, options, changes).function(names, training, seed, None, None)
+
+
+@function(_make)
+def layer_op(*inputs: Tensor | None, kind: str, options: str, changes: Any, names: list[str], training: bool) -> Plan:
+    """Only for layers that have no parts. The backward computes norms and activations again, and no product."""
+    given: dict[str, Any] = dict(zip(names, inputs, strict=True))
+    how = json.loads(options) | changes
+    if kind == "DotProductAttention":
+        q, v = given["query_layer"], given["value_layer"]
+        output = Spec((*q.shape[:-2], q.shape[-2] * v.shape[-1]), q.dtype)
+        log_sum_exp_bytes = 4 * prod(q.shape[:-1])
+        return Plan([output], read_outputs=(0,), kept_bytes=[log_sum_exp_bytes], uses_host=q.ndim == 3)
+
+    x = given["input"]
+    width = how.get("out_features", x.shape[-1])
+    outputs: list[Any] = [Spec((*x.shape[:-1], width), x.dtype)]
+    if how.get("return_bias"):
+        outputs.append(Spec((width,), x.dtype) if how.get("bias", True) else None)
+    if how.get("return_layernorm_output"):
+        outputs.append(x)
+    if kind == "LayerNormMLP" and not how.get("checkpoint"):
+        return Plan(outputs, kept_bytes=[prod(x.shape[:-1]) * given["fc1_weight"].shape[0] * x.itemsize])
+    return Plan(outputs, read_outputs=(0,) if kind == "ScaledSoftmax" else ())

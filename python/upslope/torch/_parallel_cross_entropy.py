@@ -1,0 +1,45 @@
+"""TransformerEngine's cross entropy over a vocabulary that ranks share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from upslope import _core
+from upslope._groups import as_group
+from upslope.torch._losses import CrossEntropyLoss, Targets, cross_entropy
+
+
+def parallel_cross_entropy(
+    inp: Tensor,
+    target: Tensor,
+    label_smoothing: float = 0.0,
+    reduce_loss: bool = False,
+    dist_process_group: Any = None,
+    ignore_idx: int = -100,
+    is_cg_capturable: bool = False,
+) -> Tensor:
+    """Each token's loss, or their mean. `inp` is [..., this rank's classes], and every rank has as many."""
+    loss = CrossEntropyLoss(None, ignore_idx, label_smoothing=label_smoothing, reduction="none")
+    logits, group = inp.flatten(0, -2), as_group(dist_process_group)
+    if group is None or group.size == 1:
+        losses = loss(logits, target.flatten())
+    else:
+        rows, classes = logits.shape
+        targets = Targets(loss, target.flatten(), (rows, classes * group.size))
+        own = targets.ids - group.rank * classes
+        misses, lse = cross_entropy(logits, own.clamp(0, classes - 1), None, smoothing=0, softcap=0)
+        picked = (1 - label_smoothing) * (lse - misses).where((own >= 0) & (own < classes), 0)
+        if label_smoothing:
+            picked = picked + label_smoothing / (classes * group.size) * logits.sum(1, dtype=torch.float32)
+        # Every rank gets every rank's two terms. Each differentiates the whole loss, through its own terms alone.
+        terms = logits.new_zeros(group.size, 2, rows, dtype=torch.float32)
+        terms[group.rank] = torch.stack([lse, picked])
+        terms = _core.sum_over(group)(terms.detach())[0].where(_others(group, terms.device), terms)
+        losses = (terms[:, 0].logsumexp(0) - terms[:, 1].sum(0)).where(targets.kept, 0)
+        targets.check()
+    return losses.sum() / (target != ignore_idx).sum().clamp(min=1) if reduce_loss else losses.view(inp.shape[:-1])
+
+
+def _others(group: Any, device: torch.device) -> Tensor:
+    return (torch.arange(group.size, device=device) != group.rank)[:, None, None]

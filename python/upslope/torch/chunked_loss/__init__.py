@@ -1,0 +1,25 @@
+"""Liger-Kernel's losses for post-training. They take the last hidden states and the head, and never hold all logits.
+
+`compiled` is taken and changes nothing, and so is a `chunk_size` that counts sequences: chunks here are of tokens.
+"""
+
+from upslope.torch.chunked_loss._distillation import LigerFusedLinearJSD, LigerFusedLinearJSDLoss
+from upslope.torch.chunked_loss._grpo import LigerFusedLinearGRPOLoss
+from upslope.torch.chunked_loss._preference import (
+    LigerFusedLinearCPOLoss,
+    LigerFusedLinearDPOLoss,
+    LigerFusedLinearKTOLoss,
+    LigerFusedLinearORPOLoss,
+    LigerFusedLinearSimPOLoss,
+)
+
+__all__ = [
+    "LigerFusedLinearCPOLoss",
+    "LigerFusedLinearDPOLoss",
+    "LigerFusedLinearGRPOLoss",
+    "LigerFusedLinearJSD",
+    "LigerFusedLinearJSDLoss",
+    "LigerFusedLinearKTOLoss",
+    "LigerFusedLinearORPOLoss",
+    "LigerFusedLinearSimPOLoss",
+]
