@@ -64,8 +64,39 @@ def transformer_layer() -> None:
     ours, theirs, x = up.TransformerLayer(WIDTH, 4 * WIDTH, 32, **options), PlainLayer(), normal(8, 2048, WIDTH)
     runs = [both_ways(layer, [x], list(layer.parameters())) for layer in (ours, theirs)]
     runs[1] = at_its_best([theirs], runs[1])
-    our_time, their_time = in_turn(runs)
-    print(f"TransformerLayer: {our_time * 1e3:.2f} ms against {their_time * 1e3:.2f} ms: {their_time / our_time:.2f}x")
+    runs.append(both_ways(torch.compile(ours, fullgraph=True), [x], list(ours.parameters())))
+    eager, their_time, compiled = in_turn(runs)
+    for name, own in {"TransformerLayer": eager, "the same, compiled": compiled}.items():
+        print(f"{name}: {own * 1e3:.2f} ms against {their_time * 1e3:.2f} ms: {their_time / own:.2f}x", flush=True)
+
+
+def llama() -> None:
+    """Llama-3.2-1B's shape, with random weights. Liger comes last, since it changes transformers for every model."""
+    import transformers
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
+    config = transformers.LlamaConfig(vocab_size=VOCABULARY, tie_word_embeddings=True, use_cache=False, **sizes)
+    changes: dict[str, Any] = {
+        "patched": up.patch,
+        "plain": lambda model: None,
+        "Liger": lambda model: apply_liger_kernel_to_llama(model=model),
+    }
+    for name, change in changes.items():
+        torch.compiler.reset()
+        model = transformers.LlamaForCausalLM(config).train()
+        change(model)
+        for how in ("eager", "each layer compiled"):
+            for shape in ((4, 2048), (1, 1024)):
+                ids = torch.randint(VOCABULARY, shape)
+
+                def step(model: Any = model, ids: Tensor = ids) -> None:
+                    model(ids, labels=ids).loss.backward()
+                    model.zero_grad()
+
+                print(f"Llama-1B, {shape} tokens, {name}, {how}: {seconds_of(step) * 1e3:.1f} ms", flush=True)
+            for layer in model.model.layers:
+                layer.compile(dynamic=False)
 
 
 def kernels() -> None:
@@ -119,7 +150,7 @@ def fused_linear_cross_entropy() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (fused_linear_cross_entropy, kernels, transformer_layer)}
+    parts = {part.__name__: part for part in (fused_linear_cross_entropy, kernels, transformer_layer, llama)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=parts)
     chosen = parser.parse_args().parts or parts

@@ -57,7 +57,8 @@ def dispatch_ffn_combine(
 def format_cast(tensor: Any, format: int, shape: Sequence[int] | None = None) -> Any:
     """Matrices [..., rows, columns] as format 29, FRACTAL_NZ: [..., strips, blocks, 16, 32 bytes].
 
-    A tensor of that shape is returned as it is. Format 2 undoes it, and keeps the padding unless `shape` ends in the rows and columns.
+    A tensor of that shape is returned as it is. Format 2 undoes the cast, and keeps the padding unless `shape` ends
+    in the rows and columns.
     """
     if format == FRACTAL_NZ:
         is_fractal = len(tensor.shape) >= 4 and (tensor.shape[-2], tensor.shape[-1] * tensor.itemsize) == (16, 32)

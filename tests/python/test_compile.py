@@ -1,8 +1,10 @@
 """Modules under torch.compile give what they give in eager mode."""
 
+import copy
+
 import pytest
 import torch
-from support import check_compiled, stirred
+from support import check_compiled, error, stirred
 
 import upslope.torch as up
 
@@ -97,7 +99,8 @@ class WithAngles(torch.nn.Module):
 )
 def test_long_a_transformer_layer_is_one_graph(device, options):
     model = stirred(WithAngles(hidden_dropout=0, attention_dropout=0, bias=False, **options))
-    check_compiled(model, [[torch.randn(n, n - 2, 16)] for n in (5, 7)], device)
+    with torch.device("cpu"):  # under a default device, Dynamo traces Tensor's methods, and fails on some
+        check_compiled(model, [[torch.randn(n, n - 2, 16)] for n in (5, 7)], device)
 
 
 def test_long_a_compiled_layer_drops_anew_and_differentiates_what_it_dropped(device):
@@ -107,3 +110,20 @@ def test_long_a_compiled_layer_drops_anew_and_differentiates_what_it_dropped(dev
     assert not torch.equal(y, attention(q, q, v))
     # The output is linear in the values.
     torch.testing.assert_close((torch.autograd.grad(y.sum(), v)[0] * v).sum(), y.sum())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no card")
+def test_long_a_step_replays_as_cuda_graphs():
+    layer = up.TransformerLayer(128, 256, 2, hidden_dropout=0, attention_dropout=0)
+    model = stirred(torch.nn.Sequential(layer, up.liger.RMSNorm(128))).to("cuda", torch.bfloat16)
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    compiled = torch.compile(copy.deepcopy(model), fullgraph=True, mode="reduce-overhead")
+    for x, upstream in torch.randn(5, 2, 64, 2, 128, device="cuda", dtype=torch.bfloat16):
+        torch.compiler.cudagraph_mark_step_begin()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            (found,) = torch.autograd.grad(compiled(x.requires_grad_()), x, upstream)
+        assert error(found, torch.autograd.grad(model(x), x, upstream)[0]) < 2 * torch.finfo(torch.bfloat16).eps
+    names = [event.name for event in profile.events()]
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    assert not [name for name in names if name.startswith("upslope::")]

@@ -190,3 +190,20 @@ def test_slow_tensors_past_two_to_the_31_elements(device):
         whole, part = work(x), work(tail)
         assert torch.equal(whole[-4:], part)
         assert torch.equal(torch.autograd.grad(whole, x, whole)[0][-4:], torch.autograd.grad(part, tail, part)[0])
+
+
+def test_arguments_come_by_position_in_ligers_order():
+    common = (8, 1e-6, 0.0, "llama", "ones", True)
+    assert up.liger.LigerRMSNorm(*common, False).weight is not None
+    assert up.liger.LigerRMSNorm(*common, None, False).weight is None
+    assert up.liger.LigerModulatedRMSNorm(*common, False).weight is None
+
+
+def test_phi3s_mlp(device):
+    config = SimpleNamespace(hidden_size=16, intermediate_size=24, hidden_act="silu")
+
+    def reference(m, x):
+        gate, value = m.gate_up_proj(x).chunk(2, -1)
+        return m.down_proj(torch.nn.functional.silu(gate) * value)
+
+    check(up.liger.LigerPhi3SwiGLUMLP(config), reference, [torch.randn(5, 16)], device)

@@ -84,6 +84,12 @@ def test_probabilities_follow_their_tokens():
     assert torch.equal(up.moe_unpermute(permuted, row_id_map), x * mask.sum(1, keepdim=True))
 
 
+def test_no_tokens_still_have_a_gradient():
+    x = torch.empty(0, 4, requires_grad=True)
+    up.moe_unpermute(*up.moe_permute(x, torch.empty(0, 3))).sum().backward()
+    assert x.grad.shape == (0, 4)
+
+
 def test_a_checkpoint_draws_the_same_again(device):
     class Tracker:
         """As Megatron-LM's, it keeps a generator's states by name."""

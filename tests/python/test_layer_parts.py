@@ -41,7 +41,7 @@ def test_hooks_see_every_part_and_change_nothing(device, options, call):
     whole = layer(x, **call)
     called = hook_all(layer)
     assert error(layer(x, **call), whole) < 1e-5
-    assert sorted(called) == sorted(name for name, _ in layer.named_modules())
+    assert set(called) == {name for name, _ in layer.named_modules()}
 
 
 def test_a_part_can_be_replaced_or_wrapped(tmp_path):

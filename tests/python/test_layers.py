@@ -4,7 +4,7 @@ import io
 import plain_layers as plain
 import pytest
 import torch
-from support import check, error, stirred
+from support import check, stirred
 
 import upslope.torch as up
 

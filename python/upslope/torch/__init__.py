@@ -13,6 +13,7 @@ from upslope.torch._mlps import GEGLUMLP, SwiGLUMLP
 from upslope.torch._modules import (
     FusedScaleMaskSoftmax,
     GroupedLinear,
+    L2Normalization,
     LayerNorm,
     LayerNormLinear,
     LayerNormMLP,
@@ -49,6 +50,7 @@ __all__ = [
     "Inspection",
     "JSD",
     "KLDIVLoss",
+    "L2Normalization",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",

@@ -59,6 +59,8 @@ class Composite(Attending):
             self.add_module(name, kind(**options))
 
     def _is_as_made(self) -> bool:
+        if len(self._modules) != len(self._as_made):
+            return False
         for name, (kind, options) in self._as_made.items():
             part: Any = self._modules.get(name)
             if type(part) is not kind or part.training != self.training or must_be_called(part):

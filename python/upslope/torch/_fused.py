@@ -99,6 +99,12 @@ class FusedAddRMSNorm(_RMSNorm):
 
 
 class ModulatedRMSNorm(_RMSNorm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        """Liger's has no `row_mode` before `elementwise_affine`."""
+        if len(arguments) > 6:
+            arguments = (*arguments[:6], None, *arguments[6:])
+        super().__init__(*arguments, **options)
+
     def forward(self, hidden_states: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
         """(1 + scale) * norm + shift."""
         return _modulated_rms_norm(

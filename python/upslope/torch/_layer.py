@@ -17,6 +17,7 @@ from upslope.torch._weight_gradients import Delayed, Flagged, add_gradients, sta
 
 # The options that Python acts on, with their defaults.
 OWN_OPTIONS = {"tp_group": None, "cp_group": None, "fuse_wgrad_accumulation": False, "delay_wgrad_compute": False}
+DROPOUTS = ("attention_dropout", "hidden_dropout", "drop_path_rate")
 INITIALISERS = ("init_method", "output_layer_init_method")
 
 
@@ -32,7 +33,7 @@ class Layer(nn.Module):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__()
         given = by_name(self._kind, CONSTRUCTORS.get(self._kind, ()), arguments, options)
-        vars(self).update({name: value for name, value in given.items() if name in HINTS})
+        self.__dict__.update({name: value for name, value in given.items() if name in HINTS})
         options = served(self._kind, self._translated(given))
         device = torch.device(options.pop("device", torch.get_default_device()))
         dtype = options.pop("params_dtype", None) or options.pop("dtype", None)
@@ -83,10 +84,10 @@ class Layer(nn.Module):
         options |= {name: as_group(options[name]) for name in ("tp_group", "cp_group") if name in options}
         self._options, self._json = options, _as_json(options)
         defaults = {name: json.loads(text) for name, text in self._layer().defaults().items()}
-        self._settings = OWN_OPTIONS | defaults | options
+        self._settings: dict[str, Any] = OWN_OPTIONS | defaults | options
         # `bias` is a parameter's name.
         self._attributes = {"use_bias" if name == "bias" else name: name for name in self._settings}
-        vars(self).update({attribute: self._settings[name] for attribute, name in self._attributes.items()})
+        self.__dict__.update({attribute: self._settings[name] for attribute, name in self._attributes.items()})
 
     def _change(self, changes: dict[str, Any]) -> None:
         options = served(self._kind, self._options | self._translated(changes))
@@ -152,10 +153,7 @@ class Layer(nn.Module):
         matrices = {name: x for name, x in parameters.items() if x.ndim == 2 and not is_norm}
         cast = dict(zip([*values, *matrices], autocast(*values.values(), *matrices.values()), strict=True))
         tensors = {**parameters, **cast, **others, **{x: y for x, y in arguments.items() if x in CALL_TENSORS}}
-        drops = (
-            self.training and self._settings.get("attention_dropout", 0) + self._settings.get("hidden_dropout", 0) > 0
-        )
-        drops = drops or (self.training and self._settings.get("drop_path_rate", 0) > 0)
+        drops = self.training and any(self._settings.get(name) for name in DROPOUTS)
         if not torch.compiler.is_compiling():
             outputs = self._run_eagerly(tensors, matrices, changes, drops, is_first_microbatch)
         elif self._breaks_graph():

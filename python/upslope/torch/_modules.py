@@ -44,7 +44,7 @@ class GroupedLinear(Layer):
             raise ValueError("GroupedLinear: parallel_mode and parameters_split are not served. Give a shard's sizes")
         if num_gemms < 1:
             raise ValueError(f"GroupedLinear: num_gemms is {num_gemms}, but must be 1 or more")
-        vars(self)["num_gemms"] = num_gemms
+        self.num_gemms = num_gemms
         super().__init__(**options)
 
     def forward(self, inp: Tensor, m_splits: Sequence[int] | Tensor, is_first_microbatch: bool | None = None) -> Any:
@@ -58,7 +58,7 @@ class GroupedLinear(Layer):
         arguments = {"is_first_microbatch": is_first_microbatch}
         results = [self._run({"input": x}, {}, arguments, str(i)) for i, x in enumerate(rows.split(counts))]
         outputs, biases = zip(*results, strict=True) if self.return_bias else (results, ())
-        output = torch.cat(outputs).unflatten(0, inp.shape[:-1])
+        output = torch.unflatten(torch.cat(outputs), 0, inp.shape[:-1])
         return (output, list(biases)) if self.return_bias else output
 
     def backward_dw(self) -> None:

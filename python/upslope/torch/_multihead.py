@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from upslope.torch._arguments import CALLS, by_name
@@ -13,6 +14,8 @@ from upslope.torch._rotary import rotated
 
 class MultiheadAttention(Composite):
     _kind = "MultiheadAttention"
+    q_norm: Any
+    k_norm: Any
 
     def forward(
         self,
@@ -29,6 +32,13 @@ class MultiheadAttention(Composite):
             return self._by_parts(hidden_states, attention_mask, encoder_output, options)
         options["encoder_output"] = encoder_output
         return self._attend({"hidden_states": hidden_states}, {"attention_mask": attention_mask}, options)
+
+    def _declare(self, dtype: torch.dtype | None, ending: str = "") -> None:
+        super()._declare(dtype)
+        if not self._settings["qk_norm_type"]:
+            self.q_norm = self.k_norm = None
+        elif self._settings["qk_norm_type"] == "L2Normalization":
+            self.k_norm = self.q_norm
 
     def _is_cross(self) -> bool:
         return self._settings["attention_type"] == "cross"
@@ -79,11 +89,13 @@ class MultiheadAttention(Composite):
         given = self._settings
         groups, dim = given["num_gqa_groups"] // given["tp_size"], given["kv_channels"]
         if given["fuse_qkv_params"] and given["qkv_weight_interleaved"]:
-            return [x.flatten(-3, -2) for x in product.unflatten(-1, (groups, sum(shares), dim)).split(shares, -2)]
-        return list(product.unflatten(-1, (-1, dim)).split([share * groups for share in shares], -2))
+            return [
+                x.flatten(-3, -2) for x in torch.unflatten(product, -1, (groups, sum(shares), dim)).split(shares, -2)
+            ]
+        return list(torch.unflatten(product, -1, (-1, dim)).split([share * groups for share in shares], -2))
 
     def _by_parts(self, x: Tensor, mask: Mask, source: Tensor | None, options: dict[str, Any]) -> Any:
-        given, parts = self._settings, self._modules
+        given = self._settings
         batching = {"is_first_microbatch": options.pop("is_first_microbatch", None)}
         batching = batching if self.fuse_wgrad_accumulation else {}  # so that any module can take a part's place
         returns_norm = given["input_layernorm"] and given["return_layernorm_output"]
@@ -92,16 +104,16 @@ class MultiheadAttention(Composite):
         if source is None:
             q, k, v = self._heads(product, [given["num_attention_heads"] // given["num_gqa_groups"], 1, 1])
         else:
-            q = product.unflatten(-1, (-1, given["kv_channels"]))
+            q = torch.unflatten(product, -1, (-1, given["kv_channels"]))
             k, v = self._heads(self.key_value(source, **batching), [1, 1])
 
-        if "q_norm" in parts and given["qk_norm_before_rope"]:
+        if self.q_norm is not None and given["qk_norm_before_rope"]:
             q, k = self.q_norm(q), self.k_norm(k)
         if (angles := options.pop("rotary_pos_emb", None)) is not None:
             for_queries, for_keys = self._angles(angles, source is not None)
             q = self._rotated(q, for_queries, "q", options)
             k = self._rotated(k, for_keys, "q" if source is None else "kv", options)
-        if "q_norm" in parts and not given["qk_norm_before_rope"]:
+        if self.q_norm is not None and not given["qk_norm_before_rope"]:
             q, k = self.q_norm(q), self.k_norm(k)
 
         if source is None:  # the keys are the queries
@@ -113,7 +125,7 @@ class MultiheadAttention(Composite):
 
     def _rotated(self, x: Tensor, angles: Tensor, side: str, options: dict[str, Any]) -> Tensor:
         ends, padded = options.get(f"cu_seqlens_{side}"), options.get(f"cu_seqlens_{side}_padded")
-        ranks = (1, 0) if self.cp_group is None else (self.cp_group.size, self.cp_group.rank)
+        size, rank = (1, 0) if self.cp_group is None else (self.cp_group.size, self.cp_group.rank)
         layout = options.get("qkv_format") or self._settings["qkv_format"]
         interleaved = self._settings["rotary_pos_interleaved"]
-        return rotated(x, angles, layout, None, interleaved, True, ends if padded is None else padded, *ranks, ends)
+        return rotated(x, angles, layout, None, interleaved, True, ends if padded is None else padded, size, rank, ends)

@@ -67,7 +67,7 @@ def patch(model: Model, *, fused_linear_cross_entropy: bool = True) -> Model:
                 module.__class__ = published
         elif not is_wanted:
             continue
-        elif type(module) is not published:
+        elif type(module).__mro__.index(published) > 0:
             left[type(module).__name__] = "a subclass. Patch before sharding or parametrising"
         elif "forward" in vars(module):
             left[published.__name__] = "its forward is wrapped. Patch before accelerate prepares or dispatches it"
@@ -89,7 +89,7 @@ def _forward_for(kind: type) -> Forward | None:
     return by_ending.get(kind.__name__) or by_ending.get(kind.__name__.removeprefix(prefix))
 
 
-def _fusable(model: nn.Module) -> Iterator[tuple[nn.Module, type[nn.Module], Forward]]:
+def _fusable(model: nn.Module) -> Iterator[tuple[nn.Module, Any, Forward]]:
     """Each module that derives from a class of the table, with that class and its row."""
     for module in model.modules():
         for kind in type(module).__mro__:
@@ -115,5 +115,5 @@ def _fused_class(published: Any) -> Any:
     return fused
 
 
-def _blank(published: type) -> Any:
+def _blank(published: Any) -> Any:
     return object.__new__(_fused_class(published))

@@ -27,7 +27,8 @@ def _choices_of(row_id_map: Tensor, rows: int) -> Tensor:
 def _rows_at(x: Tensor, places: Tensor) -> Tensor:
     """Zeros for the place past the last."""
     is_there = (places < len(x)).view(-1, *(1,) * (x.ndim - 1))
-    return x[places.clamp(max=len(x) - 1)].where(is_there, 0) if len(x) else x.new_zeros(len(places), *x.shape[1:])
+    x = x if len(x) else x.sum(0, keepdim=True)  # a rank with no tokens still takes part in the backward
+    return x[places.clamp(max=len(x) - 1)].where(is_there, 0)
 
 
 def moe_permute(
