@@ -20,6 +20,7 @@ def test_rotary_embedding_from_offsets_on_a_context_rank(device, layout, interle
         t = {"sbhd": x.transpose(0, 1), "bshd": x, "thd": x.flatten(0, 1)}[layout]
         ends, offsets = torch.tensor([0, 8, 16], device=device).int(), torch.tensor(starts, device=device)
         y = up.apply_rotary_pos_emb(t, angles.to(device), layout, offsets, interleaved, fused, ends, 2, 1)
+        assert y.is_contiguous()
         return y.transpose(0, 1) if layout == "sbhd" else y.view(x.shape)
 
     def reference(m, x):

@@ -109,7 +109,7 @@ def rotated(
         (y,) = _rotate_pairs(x, angles.cos(), angles.sin(), interleaved=interleaved)
     else:
         y = turned(x, angles.cos().unsqueeze(2), angles.sin().unsqueeze(2), interleaved)
-    return y[0] if is_packed else y
+    return (y[0] if is_packed else y).contiguous()
 
 
 def apply_rotary_pos_emb(
