@@ -50,7 +50,7 @@ class Composite(Attending):
                     part._change(differences) if isinstance(part, Layer) else vars(part).update(differences)
                     break
 
-    def _declare(self, dtype: torch.dtype | None, ending: str = "") -> None:
+    def _declare(self, dtype: torch.dtype | None) -> None:
         for name, (kind, options) in self._as_made.items():
             if issubclass(kind, Layer):
                 own, last = (self._initialisers[method] for method in INITIALISERS)

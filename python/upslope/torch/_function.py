@@ -9,7 +9,7 @@
 The keywords go to `_core.plain_rms_norm`, and must be what JSON can hold. The plan is for torch.compile alone.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -21,14 +21,8 @@ from upslope.torch._library import Plan, call_op, register
 
 
 class Function(Protocol):
-    def __call__(
-        self, *inputs: Tensor | None, sums: Mapping[int, Tensor] | None = None, draws: bool = False, **options: Any
-    ) -> tuple[Any, ...]:
-        """The outputs, with gradients.
-
-        `sums` has standing fp32 tensors, such as a weight's `main_grad`, by their inputs' places. Those inputs'
-        gradients are added to them, and PyTorch gets None. With `draws`, a fresh `seed` is among the options.
-        """
+    def __call__(self, *inputs: Tensor | None, draws: bool = False, **options: Any) -> tuple[Any, ...]:
+        """The outputs, with gradients. With `draws`, a fresh `seed` is among the options."""
 
 
 class Upslope(torch.autograd.Function):
@@ -55,13 +49,22 @@ def _backward(ctx: Any, *gradients: Tensor | None) -> Any:
 _guarded_backward = once_differentiable(_backward)
 
 
-def call(made: Any, inputs: Sequence[Tensor | None], sums: tuple[Tensor | None, ...]) -> tuple[Any, ...]:
-    """Runs a `_core.Function` in eager mode. `sums` is empty, or has an item for each input."""
+def call(made: Any, inputs: Sequence[Tensor | None], sums: tuple[Tensor | None, ...] = ()) -> tuple[Any, ...]:
+    """Runs a `_core.Function` in eager mode.
+
+    `sums` is empty, or has for each input None or a standing fp32 tensor, such as a weight's `main_grad`. That input's
+    gradient is added to it, and PyTorch gets None.
+    """
     if torch.is_grad_enabled():
         for tensor in inputs:
             if getattr(tensor, "requires_grad", False):
                 return Upslope.apply(made, sums, *inputs)
     return made(*inputs)
+
+
+def fresh_seed() -> Tensor:
+    """From PyTorch's CPU generator, so that `torch.manual_seed` and checkpointing repeat it."""
+    return torch.randint(2**62, (), device="cpu")
 
 
 def function(make: Callable[..., Any]) -> Callable[[Callable[..., Plan]], Function]:
@@ -70,14 +73,11 @@ def function(make: Callable[..., Any]) -> Callable[[Callable[..., Plan]], Functi
     def with_plan(plan: Callable[..., Plan]) -> Function:
         name = register(make, plan)
 
-        def run(
-            *inputs: Tensor | None, sums: Mapping[int, Tensor] | None = None, draws: bool = False, **options: Any
-        ) -> tuple[Any, ...]:
-            seed = torch.randint(2**62, (), device="cpu") if draws else None
-            standing = tuple(sums.get(i) for i in range(len(inputs))) if sums else ()
+        def run(*inputs: Tensor | None, draws: bool = False, **options: Any) -> tuple[Any, ...]:
+            seed = fresh_seed() if draws else None
             if torch.compiler.is_compiling():
-                return call_op(name, options, inputs, standing, seed)
-            return call(make(**options) if seed is None else make(**options, seed=int(seed)), inputs, standing)
+                return call_op(name, options, inputs, seed)
+            return call(make(**options) if seed is None else make(**options, seed=int(seed)), inputs)
 
         return run
 

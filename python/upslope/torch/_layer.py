@@ -4,6 +4,7 @@ import json
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from upslope._groups import as_group
 from upslope.torch._arguments import CALL_OPTIONS, CALL_TENSORS, CONSTRUCTORS, HINTS, by_name, served
-from upslope.torch._function import autocast, call
+from upslope.torch._function import autocast, call, fresh_seed
 from upslope.torch._layer_op import built, layer_op
 from upslope.torch._weight_gradients import Delayed, Flagged, add_gradients, standing_sums
 
@@ -25,6 +26,7 @@ class Layer(nn.Module):
     """Each option is an attribute, which may be set as long as the parameters keep their shapes."""
 
     _kind: str  # in the core
+    _endings: Sequence[str] = ("",)  # of the parameters' names: it has one set of them for each
     tp_group: Any
     cp_group: Any
     fuse_wgrad_accumulation: bool
@@ -98,9 +100,9 @@ class Layer(nn.Module):
     def _layer(self, **changes: object) -> Any:
         return built(self._kind, self._json, changes)
 
-    def _declare(self, dtype: torch.dtype | None, ending: str = "") -> None:
+    def _declare(self, dtype: torch.dtype | None) -> None:
         """Makes the parameters, on the meta device."""
-        for name, shape, _, axis, _ in self._layer().parameters():
+        for ending, (name, shape, _, axis, _) in product(self._endings, self._layer().parameters()):
             parameter = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"))
             vars(parameter).update(tensor_model_parallel=axis >= 0, partition_dim=axis, partition_stride=1)
             self.register_parameter(name + ending, parameter)
@@ -114,16 +116,15 @@ class Layer(nn.Module):
                     setattr(module, name, new)
 
     @torch.no_grad()
-    def _draw(self, ending: str = "") -> None:
+    def _draw(self) -> None:
         """A shard is cut from a draw of the whole, so ranks with one seed hold what a lone rank would."""
-        for name, shape, initial, axis, runs in self._layer().parameters():
+        for ending, (name, shape, initial, axis, runs) in product(self._endings, self._layer().parameters()):
             parameter = self._tensor(name + ending)
             if axis < 0 or self.tp_group is None:
                 self._initialisers[initial](parameter)
                 continue
             ranks = self.tp_group.size
-            shape[axis] *= ranks
-            whole = parameter.new_empty(shape)
+            whole = parameter.new_empty([size * ranks if i == axis else size for i, size in enumerate(shape)])
             self._initialisers[initial](whole)
             parts = whole.split([run * ranks for run in runs], axis)
             parameter.copy_(torch.cat([part.chunk(ranks, axis)[self.tp_group.rank] for part in parts], axis))
@@ -176,10 +177,10 @@ class Layer(nn.Module):
         self, tensors: dict[str, Any], matrices: dict[str, Any], changes: Any, drops: bool, is_first_microbatch: bool
     ) -> Sequence[Any]:
         names = list(tensors)
-        seed = int(torch.randint(2**62, (), device="cpu")) if drops else 0
+        seed = int(fresh_seed()) if drops else 0
         function = self._layer(**changes).function(names, self.training, seed, self.tp_group, self.cp_group)
         if not torch.is_grad_enabled() or not (self.fuse_wgrad_accumulation or self.delay_wgrad_compute):
-            return call(function, list(tensors.values()), ())
+            return call(function, list(tensors.values()))
 
         by_weight = standing_sums(self._kind, matrices, is_first_microbatch) if self.fuse_wgrad_accumulation else {}
         sums = tuple(map(by_weight.get, names))
@@ -193,7 +194,7 @@ class Layer(nn.Module):
             self._delayed.append(partial(add_gradients, function, list(map(trained.get, names)), sums, *saved))
 
         inputs = [x.detach() if name in trained else x for name, x in tensors.items()]
-        return Delayed.apply(keep, inputs, next(iter(trained.values())), *call(function, inputs, ()))
+        return Delayed.apply(keep, inputs, next(iter(trained.values())), *call(function, inputs))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
         # TransformerEngine keeps its fp8 scales there, which are of no use here.

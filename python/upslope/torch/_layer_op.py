@@ -14,13 +14,13 @@ from upslope.torch._library import Plan, Spec
 
 
 @lru_cache(maxsize=256)
-def _built(kind: str, options: str) -> Any:
-    return _core.Layer(kind, options)
+def _built(kind: str, options: str, changes: str) -> Any:
+    return _core.Layer(kind, json.dumps(json.loads(options) | json.loads(changes)))
 
 
 def built(kind: str, options: str, changes: Mapping[str, Any]) -> Any:
     """`options` is JSON."""
-    return _built(kind, json.dumps(json.loads(options) | changes, default=repr) if changes else options)
+    return _built(kind, options, json.dumps(changes, default=repr) if changes else "{}")
 
 
 def _make(kind: str, options: str, changes: dict[str, Any], names: list[str], training: bool, seed: int = 0) -> Any:

@@ -38,7 +38,6 @@ class _Call(NamedTuple):
     options: dict[str, Any]
     present: list[bool]
     wanted: list[bool]
-    summed: list[bool]
 
     def plan(self, tensors: Iterable[Tensor]) -> Plan:
         plan = _functions[self.name][1](*_spread(tensors, self.present), **self.options)
@@ -79,7 +78,7 @@ def _allocate(call: str, inputs: list[Tensor]) -> tuple[list[Tensor | None], lis
     return outputs, [new(size, dtype=torch.uint8) for size in plan.kept_bytes]
 
 
-def _forward(call: str, inputs: list[Tensor], sums: list[Tensor], seed: Tensor | None) -> list[Tensor]:
+def _forward(call: str, inputs: list[Tensor], seed: Tensor | None) -> list[Tensor]:
     how = _parsed(call)
     outputs, kept = _allocate(call, inputs)
     tensors = _spread((x.contiguous() for x in inputs), how.present)
@@ -87,7 +86,7 @@ def _forward(call: str, inputs: list[Tensor], sums: list[Tensor], seed: Tensor |
     return _present(outputs) + kept
 
 
-def _fake_forward(call: str, inputs: list[Tensor], sums: list[Tensor], seed: Tensor | None) -> list[Tensor]:
+def _fake_forward(call: str, inputs: list[Tensor], seed: Tensor | None) -> list[Tensor]:
     outputs, kept = _allocate(call, inputs)
     return _present(outputs) + kept
 
@@ -114,21 +113,18 @@ def _backward(
 ) -> list[Tensor]:
     how = _parsed(call)
     tensors = _spread((x.contiguous() for x in _input_specs(inputs, layouts, sizes)), how.present)
-    return _present(_core.backward_from(how.function(seed), tensors, how.wanted, how.summed, outputs, kept, gradients))
+    in_fp32 = [False] * len(tensors)
+    return _present(_core.backward_from(how.function(seed), tensors, how.wanted, in_fp32, outputs, kept, gradients))
 
 
 def _fake_backward(call: str, inputs: list[Tensor | None], layouts: str, sizes: list[int], *rest: Any) -> list[Tensor]:
     how, new = _parsed(call), _present(rest[2])[0].new_empty
     tensors = _spread(_input_specs(inputs, layouts, sizes), how.present)
-    return [
-        new(x.shape, dtype=torch.float32 if is_summed else x.dtype)
-        for x, is_wanted, is_summed in zip(tensors, how.wanted, how.summed, strict=True)
-        if is_wanted
-    ]
+    return [new(x.shape, dtype=x.dtype) for x, is_wanted in zip(tensors, how.wanted, strict=True) if is_wanted]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    call, tensors, ctx.sums, seed = inputs
+    call, tensors, seed = inputs
     how = _parsed(call)
     plan = how.plan(tensors)
     places = [i for i, is_there in enumerate(how.present) if is_there]
@@ -156,16 +152,7 @@ def _differentiate(backward: Any) -> Callable[..., Any]:
             found = _spread(
                 backward(ctx.call, inputs, ctx.layouts, ctx.sizes, outputs, kept, upstream, seed), how.wanted
             )
-            for i, standing in enumerate(_spread(ctx.sums, how.summed)):
-                if standing is not None:
-                    standing.add_(found[i])
-                    found[i] = None
-        return (
-            None,
-            [x for x, is_there in zip(found, how.present, strict=True) if is_there],
-            [None] * len(ctx.sums),
-            None,
-        )
+        return None, [x for x, is_there in zip(found, how.present, strict=True) if is_there], None
 
     return differentiate
 
@@ -175,7 +162,7 @@ _library = torch.library.Library("upslope", "DEF")
 
 def _define(ending: str, tags: tuple[Any, ...]) -> Any:
     forward, backward = f"forward{ending}", f"backward{ending}"
-    _library.define(f"{forward}(str call, Tensor[] inputs, Tensor[] sums, Tensor? seed) -> Tensor[]", tags=tags)
+    _library.define(f"{forward}(str call, Tensor[] inputs, Tensor? seed) -> Tensor[]", tags=tags)
     _library.define(
         f"{backward}(str call, Tensor?[] inputs, str layouts, SymInt[] sizes, Tensor?[] outputs, Tensor[] kept, "
         "Tensor?[] gradients, Tensor? seed) -> Tensor[]",
@@ -197,17 +184,12 @@ _through_host = _define(
 
 @torch.compiler.allow_in_graph
 def call_op(
-    name: str,
-    options: dict[str, Any],
-    inputs: Sequence[Tensor | None],
-    sums: Sequence[Tensor | None],
-    seed: Tensor | None,
+    name: str, options: dict[str, Any], inputs: Sequence[Tensor | None], seed: Tensor | None
 ) -> tuple[Any, ...]:
     wanted = [x is not None and x.requires_grad and torch.is_grad_enabled() for x in inputs]
-    standing = [x if is_wanted else None for x, is_wanted in zip(sums or [None] * len(inputs), wanted, strict=True)]
     constants = tree_map_only((torch.SymInt, torch.SymFloat, torch.SymBool), guard_scalar, options)
-    call = json.dumps([name, constants, [x is not None for x in inputs], wanted, [x is not None for x in standing]])
+    call = json.dumps([name, constants, [x is not None for x in inputs], wanted])
     tensors = [x.contiguous() for x in _present(inputs)]  # here, the compiler can fuse the copy
     plan = _parsed(call).plan(tensors)
     op = _through_host if plan.uses_host or seed is not None else _on_device
-    return tuple(_spread(op(call, tensors, _present(standing), seed), [like is not None for like in plan.outputs]))
+    return tuple(_spread(op(call, tensors, seed), [like is not None for like in plan.outputs]))

@@ -196,10 +196,12 @@ class FusedLinearCrossEntropyLoss(_CrossEntropy):
             chunk_rows=self.chunk_rows or 0,
         )
         if self.use_token_scaling:  # each token's terms count by the probability of its target
-            with torch.no_grad():
+            nll = losses
+            if self.label_smoothing or self.class_weights is not None:
                 plain = FusedLinearCrossEntropyLoss(None, self.ignore_index, reduction="none", softcap=self.softcap)
-                is_plain = not self.label_smoothing and self.class_weights is None
-                shares = (-(losses if is_plain else plain(lin_weight, _input, target, bias))).exp()
+                with torch.no_grad():
+                    nll = plain(lin_weight, _input, target, bias)
+            shares = (-nll.detach()).exp()
             losses, lse = losses * shares, lse * shares.sqrt()
         loss = total[0] / targets.weight if sums else self._loss(losses, lse, targets)
         return self._output(loss, lse, best, targets)

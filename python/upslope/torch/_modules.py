@@ -44,7 +44,7 @@ class GroupedLinear(Layer):
             raise ValueError("GroupedLinear: parallel_mode and parameters_split are not served. Give a shard's sizes")
         if num_gemms < 1:
             raise ValueError(f"GroupedLinear: num_gemms is {num_gemms}, but must be 1 or more")
-        self.num_gemms = num_gemms
+        self.num_gemms, self._endings = num_gemms, [str(i) for i in range(num_gemms)]
         super().__init__(**options)
 
     def forward(self, inp: Tensor, m_splits: Sequence[int] | Tensor, is_first_microbatch: bool | None = None) -> Any:
@@ -65,14 +65,6 @@ class GroupedLinear(Layer):
         for i in range(self.num_gemms):
             if getattr(self, f"weight{i}").requires_grad:
                 super().backward_dw()
-
-    def _declare(self, dtype: torch.dtype | None, ending: str = "") -> None:
-        for i in range(self.num_gemms):
-            super()._declare(dtype, str(i))
-
-    def _draw(self, ending: str = "") -> None:
-        for i in range(self.num_gemms):
-            super()._draw(str(i))
 
 
 class _Norm(Layer):

@@ -33,7 +33,7 @@ class MultiheadAttention(Composite):
         options["encoder_output"] = encoder_output
         return self._attend({"hidden_states": hidden_states}, {"attention_mask": attention_mask}, options)
 
-    def _declare(self, dtype: torch.dtype | None, ending: str = "") -> None:
+    def _declare(self, dtype: torch.dtype | None) -> None:
         super()._declare(dtype)
         if not self._settings["qk_norm_type"]:
             self.q_norm = self.k_norm = None

@@ -67,7 +67,7 @@ def patch(model: Model, *, fused_linear_cross_entropy: bool = True) -> Model:
                 module.__class__ = published
         elif not is_wanted:
             continue
-        elif type(module).__mro__.index(published) > 0:
+        elif type(module) is not published:
             left[type(module).__name__] = "a subclass. Patch before sharding or parametrising"
         elif "forward" in vars(module):
             left[published.__name__] = "its forward is wrapped. Patch before accelerate prepares or dispatches it"
@@ -76,7 +76,7 @@ def patch(model: Model, *, fused_linear_cross_entropy: bool = True) -> Model:
         elif make is forwards.attention and has_own_tables:
             left[published.__name__] = "the rotary embedding is customised"
         else:
-            module.__class__ = _fused_class(published)
+            module.__class__ = _fused_class(published)  # type: ignore[arg-type]
     if left:
         warnings.warn("patch left unfused: " + "; ".join(f"{name} ({why})" for name, why in left.items()), stacklevel=2)
     return model

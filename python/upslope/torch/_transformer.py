@@ -9,7 +9,7 @@ from torch.nn.functional import dropout
 from upslope.torch._arguments import CALLS, by_name
 from upslope.torch._attention import Mask
 from upslope.torch._composite import Composite, Parts
-from upslope.torch._function import autocast
+from upslope.torch._function import autocast, fresh_seed
 from upslope.torch._modules import LayerNorm, LayerNormMLP, RMSNorm
 from upslope.torch._multihead import MultiheadAttention
 
@@ -98,7 +98,7 @@ class TransformerLayer(Composite):
         """Ranks drop alike where they are the same `holder` of elements."""
         if rate in (0, 1) or (self.tp_group is None and self.cp_group is None):
             return dropout(x, rate)
-        generator = torch.Generator(x.device).manual_seed(int(torch.randint(2**62, (), device="cpu")) + holder)
+        generator = torch.Generator(x.device).manual_seed(int(fresh_seed()) + holder)
         return x * torch.empty_like(x).bernoulli_(1 - rate, generator=generator) / (1 - rate)
 
 

@@ -135,12 +135,12 @@ class FusedAdam(_Optimiser):
         how = _core.AdamStep(
             float(group["lr"]), group["betas"], group["eps"], group["weight_decay"], self.adam_w_mode, step
         )
+        scaled = [name for name, dtype in self._types.items() if dtype in _SCALED_TYPES]
         for parameter, gradient in self._with_gradients(group):
             state = self.state[parameter]
             own = _local(parameter)
             for name in [name for name in self._types if name not in state]:
                 self.set_scaled_state(parameter, name, own if name == "master_param" else torch.zeros_like(own))
-            scaled = [name for name, dtype in self._types.items() if dtype in _SCALED_TYPES]
             now = {x: self.get_unscaled_state(parameter, x) if x in scaled else _local(state[x]) for x in self._types}
             weight = now.get("master_param", own)
             _core.adam_step(gradient, weight, now["exp_avg"], now["exp_avg_sq"], None if weight is own else own, how)

@@ -58,7 +58,8 @@ class LigerFusedLinearJSDLoss(nn.Module):
         with torch.no_grad():
             log_p = (linear(*teacher).float() / self.temperature).log_softmax(1)
         # As in Liger, a student has logits of 0 for the tokens that only the teacher knows.
-        padded = pad(logits, (0, max(0, len(teacher.weight) - len(student.weight))))
+        unknown = len(teacher.weight) - len(student.weight)
+        padded = pad(logits, (0, unknown)) if unknown > 0 else logits
         log_q = (padded.float() / self.temperature).log_softmax(1)
         soft = js_divergence(log_q, log_p, beta=self.beta)[0][:, 0].where(labels != self.ignore_index, 0).sum()
         if not self.weight_hard_loss and not self.return_soft_hard_loss:

@@ -57,8 +57,20 @@ class _Paired(_Preference):
         return losses.mean() + self.alpha * nll, tuple(x.detach() for x in figures)
 
 
-def _smoothed_logistic(margin: Tensor, smoothing: float) -> Tensor:
-    return -(1 - smoothing) * logsigmoid(margin) - smoothing * logsigmoid(-margin)
+class _ReferenceFree(_Paired):
+    """The logistic loss of the chosen sequence's lead over a margin, `gamma`."""
+
+    beta: float
+    gamma: float
+    label_smoothing: float
+
+    def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Result:
+        return self._result(Head(_input, lin_weight, bias), target)
+
+    def _of_pairs(self, chosen: Tensor, rejected: Tensor) -> tuple[Tensor, ...]:
+        won, lost = self.beta * chosen, self.beta * rejected
+        lead, noise = won - lost - self.gamma, self.label_smoothing
+        return -(1 - noise) * logsigmoid(lead) - noise * logsigmoid(-lead), won, lost
 
 
 _DPO_LOSSES = (
@@ -136,7 +148,7 @@ class LigerFusedLinearDPOLoss(_Paired):
 
 
 @dataclass(eq=False)
-class LigerFusedLinearCPOLoss(_Paired):
+class LigerFusedLinearCPOLoss(_ReferenceFree):
     """Xu et al. 2024."""
 
     ignore_index: int = -100
@@ -148,16 +160,11 @@ class LigerFusedLinearCPOLoss(_Paired):
     average_log_prob: bool = False
     chunk_size: int = 1
 
-    def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Result:
-        return self._result(Head(_input, lin_weight, bias), target)
-
-    def _of_pairs(self, chosen: Tensor, rejected: Tensor) -> tuple[Tensor, ...]:
-        won, lost = self.beta * chosen, self.beta * rejected
-        return _smoothed_logistic(won - lost, self.label_smoothing), won, lost
+    gamma = 0.0
 
 
 @dataclass(eq=False)
-class LigerFusedLinearSimPOLoss(_Paired):
+class LigerFusedLinearSimPOLoss(_ReferenceFree):
     """Meng et al. 2024."""
 
     ignore_index: int = -100
@@ -170,13 +177,6 @@ class LigerFusedLinearSimPOLoss(_Paired):
     chunk_size: int = 1
 
     average_log_prob = True
-
-    def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Result:
-        return self._result(Head(_input, lin_weight, bias), target)
-
-    def _of_pairs(self, chosen: Tensor, rejected: Tensor) -> tuple[Tensor, ...]:
-        won, lost = self.beta * chosen, self.beta * rejected
-        return _smoothed_logistic(won - lost - self.gamma, self.label_smoothing), won, lost
 
 
 @dataclass(eq=False)
