@@ -1,4 +1,4 @@
-"""The training layers on one NVIDIA card, both ways in bf16: Upslope beside compiled PyTorch and Liger-Kernel."""
+"""The training layers on one NVIDIA card, both ways: Upslope beside compiled PyTorch and Liger-Kernel."""
 
 import argparse
 import statistics
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from common import GIB
 from timing import at_its_best, median_seconds
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import upslope.torch as up
 
@@ -59,44 +60,64 @@ class PlainLayer(nn.Module):
         return x + self.mlp(x)
 
 
-def transformer_layer() -> None:
+def print_ratios(ours: dict[str, Callable[[], None]], peers: dict[str, Callable[[], None]]) -> None:
+    times = dict(zip([*ours, *peers], in_turn([*ours.values(), *peers.values()]), strict=True))
+    best = min(times[name] for name in peers)
+    for name, seconds in times.items():
+        print(f"{name}: {seconds * 1e3:.2f} ms: {best / seconds:.2f}x", flush=True)
+
+
+def layer_beside(peers: dict[str, nn.Module], in_fp8: bool) -> None:
     options = {"hidden_dropout": 0, "attention_dropout": 0, "fuse_qkv_params": True, "attn_input_format": "bshd"}
-    ours, theirs, x = up.TransformerLayer(WIDTH, 4 * WIDTH, 32, **options), PlainLayer(), normal(8, 2048, WIDTH)
-    runs = [both_ways(layer, [x], list(layer.parameters())) for layer in (ours, theirs)]
-    runs[1] = at_its_best([theirs], runs[1])
-    runs.append(both_ways(torch.compile(ours, fullgraph=True), [x], list(ours.parameters())))
-    eager, their_time, compiled = in_turn(runs)
-    for name, own in {"TransformerLayer": eager, "the same, compiled": compiled}.items():
-        print(f"{name}: {own * 1e3:.2f} ms against {their_time * 1e3:.2f} ms: {their_time / own:.2f}x", flush=True)
+    layer, x = up.TransformerLayer(WIDTH, 4 * WIDTH, 32, **options), normal(8, 2048, WIDTH)
+    forms = {"TransformerLayer": layer, "the same, compiled": torch.compile(layer, fullgraph=True)}
+    with up.autocast(in_fp8):
+        print_ratios(
+            {name: both_ways(form, [x], list(layer.parameters())) for name, form in forms.items()},
+            {name: at_its_best([y], both_ways(y, [x], list(y.parameters()))) for name, y in peers.items()},
+        )
 
 
-def llama() -> None:
-    """Llama-3.2-1B's shape, with random weights. Liger comes last, since it changes transformers for every model."""
-    import transformers
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
+def transformer_layer() -> None:
+    layer_beside({"compiled PyTorch": PlainLayer()}, in_fp8=False)
 
-    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
-    config = transformers.LlamaConfig(vocab_size=VOCABULARY, tie_word_embeddings=True, use_cache=False, **sizes)
-    changes: dict[str, Any] = {
-        "patched": up.patch,
-        "plain": lambda model: None,
-        "Liger": lambda model: apply_liger_kernel_to_llama(model=model),
+
+def fp8() -> None:
+    """Both scale each tensor by its amax, and take the gradients in e5m2."""
+    from torchao.float8 import convert_to_float8_training
+
+    layer_beside({"compiled PyTorch with torchao": convert_to_float8_training(PlainLayer())}, in_fp8=True)
+
+
+def packed() -> None:
+    """Causal attention within 64 sequences of 64 to 2,048 tokens."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+    from torch.nn.attention.varlen import varlen_attn
+
+    lengths = torch.randint(64, 2049, (64,), generator=torch.Generator("cuda").manual_seed(0))
+    ends, longest, tokens = F.pad(lengths.cumsum(0), (1, 0)).int(), int(lengths.max()), int(lengths.sum())
+    qkv = [normal(tokens, 32, 128) for _ in range(3)]
+    ours = up.DotProductAttention(32, 128, qkv_format="thd", attn_mask_type="padding_causal")
+    owner = torch.arange(64).repeat_interleave(lengths)
+    blocks = torch.compile(create_block_mask)(lambda b, h, i, j: (owner[i] == owner[j]) & (i >= j), 1, 1, tokens, tokens)
+    flex = torch.compile(flex_attention)
+
+    def nested(*qkv: Tensor) -> Tensor:
+        jagged = (torch.nested.nested_tensor_from_jagged(x, ends, min_seqlen=64, max_seqlen=longest) for x in qkv)
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            y = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in jagged), is_causal=True)
+        return y.transpose(1, 2).values()
+
+    forms: dict[str, Any] = {
+        "DotProductAttention": lambda *x: ours(*x, cu_seqlens_q=ends, max_seqlen_q=longest),
+        "the same without max_seqlen_q": lambda *x: ours(*x, cu_seqlens_q=ends),
     }
-    for name, change in changes.items():
-        torch.compiler.reset()
-        model = transformers.LlamaForCausalLM(config).train()
-        change(model)
-        for how in ("eager", "each layer compiled"):
-            for shape in ((4, 2048), (1, 1024)):
-                ids = torch.randint(VOCABULARY, shape)
-
-                def step(model: Any = model, ids: Tensor = ids) -> None:
-                    model(ids, labels=ids).loss.backward()
-                    model.zero_grad()
-
-                print(f"Llama-1B, {shape} tokens, {name}, {how}: {seconds_of(step) * 1e3:.1f} ms", flush=True)
-            for layer in model.model.layers:
-                layer.compile(dynamic=False)
+    peers: dict[str, Any] = {
+        "varlen_attn": lambda *x: varlen_attn(*x, ends, ends, longest, longest, window_size=(-1, 0)),
+        "nested tensors on cuDNN": nested,
+        "flex_attention": lambda *x: flex(*(y.transpose(0, 1)[None] for y in x), block_mask=blocks),
+    }
+    print_ratios(*({name: both_ways(form, qkv) for name, form in each.items()} for each in (forms, peers)))
 
 
 def kernels() -> None:
@@ -150,7 +171,7 @@ def fused_linear_cross_entropy() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (fused_linear_cross_entropy, kernels, transformer_layer, llama)}
+    parts = {part.__name__: part for part in (fused_linear_cross_entropy, kernels, transformer_layer, fp8, packed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=parts)
     chosen = parser.parse_args().parts or parts

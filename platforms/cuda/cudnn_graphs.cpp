@@ -34,6 +34,7 @@ cudnnHandle_t handle_for(const Tensor& tensor) {
 
 fe::DataType_t type_of(DType dtype) {
   if (dtype == DType::f32) return fe::DataType_t::FLOAT;
+  if (dtype == DType::i32) return fe::DataType_t::INT32;
   return dtype == DType::bf16 ? fe::DataType_t::BFLOAT16 : fe::DataType_t::HALF;
 }
 
@@ -43,15 +44,15 @@ class Wiring {
   Wiring(Graph& graph, const std::vector<Tensor>& tensors) : graph_(&graph), tensors_(&tensors) {}
 
   Graph& graph() const { return *graph_; }
-  size_t count() const { return tensors_->size(); }
   Node input(size_t place) const { return graph_->tensor(describe(fe::graph::Tensor_attributes(), place)); }
-  /// The 64-bit number that a tensor starts with.
-  Node number(size_t place) const {
+  /// The first `count` 64-bit numbers of a tensor.
+  Node numbers(size_t place, int64_t count = 1) const {
     return graph_->tensor(describe(fe::graph::Tensor_attributes(), place)
                               .set_data_type(fe::DataType_t::INT64)
-                              .set_dim({1, 1, 1, 1})
+                              .set_dim({count, 1, 1, 1})
                               .set_stride({1, 1, 1, 1}));
   }
+
   void output(const Node& node, size_t place) const { describe(*node, place).set_output(true); }
 
  private:
@@ -189,30 +190,65 @@ bool run(std::vector<int64_t> key, const std::vector<Tensor>& tensors, Plans pla
   return true;
 }
 
-std::vector<int64_t> key_of(const CudnnAttention& call) {
-  return {std::bit_cast<int32_t>(call.scale), std::bit_cast<int32_t>(call.dropout), call.band.from_bottom_right ? 1 : 0,
-          call.band.before.value_or(-1), call.band.after.value_or(-1)};
-}
-
-/// With dropout, a call's last two tensors are the generator's seed and offset, each a 64-bit number on the device.
-void add_generator(const CudnnAttention& call, std::vector<Tensor>& tensors) {
-  if (call.dropout == 0) return;
-  const auto words = std::bit_cast<std::array<int32_t, 8>>(std::array<uint64_t, 4>{call.seed});
-  for (const Tensor& number : Tensor::from_host(words, {8}, call.q.device()).chunk<2>(0)) tensors.push_back(number);
-}
-
-template <class Options>
-Options options_of(const CudnnAttention& call, const Wiring& wiring) {
-  Options options;
-  options.set_attn_scale(call.scale);
-  if (call.band.from_bottom_right) options.set_diagonal_alignment(fe::DiagonalAlignment_t::BOTTOM_RIGHT);
-  if (call.band.before) options.set_diagonal_band_left_bound(*call.band.before + 1);  // it counts the diagonal
-  if (call.band.after) options.set_diagonal_band_right_bound(*call.band.after);
-  if (call.dropout > 0) {
-    options.set_dropout(call.dropout, wiring.number(wiring.count() - 2), wiring.number(wiring.count() - 1));
+/// One pass of attention. Its tensors are q, k, v, y and the log-sum-exp, then the backward's dy, dq, dk and dv, and
+/// then what the options add.
+class AttentionPass {
+ public:
+  AttentionPass(const CudnnAttention& call, std::vector<Tensor> tensors)
+      : call_(&call), tensors_(std::move(tensors)), first_extra_(tensors_.size()) {
+    if (call.ragged) {
+      tensors_.insert(tensors_.end(), call.ragged->offsets.begin(), call.ragged->offsets.end());
+      for (const Tensor& lengths : call.ragged->lengths) tensors_.push_back(lengths.unflatten(0, {-1, 1, 1, 1}));
+    }
+    if (call.bias) tensors_.push_back(call.bias);
+    if (call.dropout == 0) return;
+    // The generator's seed and offset, each a 64-bit number on the device.
+    const auto words = std::bit_cast<std::array<int32_t, 8>>(std::array<uint64_t, 4>{call.seed});
+    for (const Tensor& number : Tensor::from_host(words, {8}, call.q.device()).chunk<2>(0)) tensors_.push_back(number);
   }
-  return options;
-}
+
+  bool run_as(Plans plans, const std::function<void(const Wiring&)>& wire) const {
+    const Band& band = call_->band;
+    const auto totals = call_->ragged ? call_->ragged->most_tokens : std::array<int64_t, 2>{};
+    return run(
+        {std::bit_cast<int32_t>(call_->scale), std::bit_cast<int32_t>(call_->dropout), band.from_bottom_right ? 1 : 0,
+         band.before.value_or(-1), band.after.value_or(-1), totals[0], totals[1]},
+        tensors_, plans, wire);
+  }
+
+  Node input(const Wiring& wiring, size_t place) const { return placed(wiring, wiring.input(place), place); }
+  void output(const Wiring& wiring, const Node& node, size_t place) const {
+    wiring.output(placed(wiring, node, place), place);
+  }
+
+  template <class Options>
+  Options options(const Wiring& wiring) const {
+    const Band& band = call_->band;
+    Options options;
+    options.set_attn_scale(call_->scale);
+    if (band.from_bottom_right) options.set_diagonal_alignment(fe::DiagonalAlignment_t::BOTTOM_RIGHT);
+    if (band.before) options.set_diagonal_band_left_bound(*band.before + 1);  // it counts the diagonal
+    if (band.after) options.set_diagonal_band_right_bound(*band.after);
+    size_t next = call_->ragged ? 2 * first_extra_ : first_extra_;
+    if (call_->ragged) {
+      options.set_padding_mask(true).set_seq_len_q(wiring.input(next)).set_seq_len_kv(wiring.input(next + 1));
+      next += 2;
+    }
+    if (call_->bias) options.set_bias(wiring.input(next++));
+    if (call_->dropout > 0) options.set_dropout(call_->dropout, wiring.numbers(next), wiring.numbers(next + 1));
+    return options;
+  }
+
+ private:
+  Node placed(const Wiring& wiring, Node node, size_t place) const {
+    if (call_->ragged) node->set_ragged_offset(wiring.numbers(first_extra_ + place, call_->q.size(0) + 1));
+    return node;
+  }
+
+  const CudnnAttention* call_;
+  std::vector<Tensor> tensors_;
+  size_t first_extra_;
+};
 
 }  // namespace
 
@@ -220,26 +256,29 @@ bool cudnn_attention(const CudnnAttention& call) {
   const bool wants_statistics = static_cast<bool>(call.log_sum_exp);
   std::vector<Tensor> tensors{call.q, call.k, call.v, call.y};
   if (wants_statistics) tensors.push_back(call.log_sum_exp.unsqueeze(-1));
-  add_generator(call, tensors);
-  return run(key_of(call), tensors, Plans::exact, [&](const Wiring& wiring) {
-    auto options = options_of<fe::graph::SDPA_attributes>(call, wiring);
+  const AttentionPass pass(call, tensors);
+  return pass.run_as(Plans::exact, [&](const Wiring& wiring) {
+    auto options = pass.options<fe::graph::SDPA_attributes>(wiring);
     options.set_generate_stats(wants_statistics);
-    const auto [result, statistics] = wiring.graph().sdpa(wiring.input(0), wiring.input(1), wiring.input(2), options);
-    wiring.output(result, 3);
-    if (wants_statistics) wiring.output(statistics, 4);
+    const auto [result, statistics] =
+        wiring.graph().sdpa(pass.input(wiring, 0), pass.input(wiring, 1), pass.input(wiring, 2), options);
+    pass.output(wiring, result, 3);
+    if (wants_statistics) pass.output(wiring, statistics, 4);
   });
 }
 
 bool cudnn_attention_backward(const CudnnAttention& call, const Tensor& dy, const std::array<Tensor, 3>& gradients) {
-  std::vector<Tensor> tensors{call.q, call.k, call.v, call.y, dy, call.log_sum_exp.unsqueeze(-1)};
-  const size_t inputs = tensors.size();
-  tensors.insert(tensors.end(), gradients.begin(), gradients.end());
-  add_generator(call, tensors);
-  return run(key_of(call), tensors, Plans::any, [&](const Wiring& wiring) {
-    const auto results = wiring.graph().sdpa_backward(wiring.input(0), wiring.input(1), wiring.input(2),
-                                                      wiring.input(3), wiring.input(4), wiring.input(5),
-                                                      options_of<fe::graph::SDPA_backward_attributes>(call, wiring));
-    for (size_t i = 0; i < results.size(); ++i) wiring.output(results[i], inputs + i);
+  const AttentionPass pass(call, {call.q, call.k, call.v, call.y, call.log_sum_exp.unsqueeze(-1), dy, gradients[0],
+                                  gradients[1], gradients[2]});
+  return pass.run_as(Plans::any, [&](const Wiring& wiring) {
+    auto options = pass.options<fe::graph::SDPA_backward_attributes>(wiring);
+    if (const auto& ragged = call.ragged) {  // or its workspace would be for sequences that are all the longest
+      options.set_max_total_seq_len_q(ragged->most_tokens[0]).set_max_total_seq_len_kv(ragged->most_tokens[1]);
+    }
+    const auto input = [&](size_t place) { return pass.input(wiring, place); };
+    const auto results =
+        wiring.graph().sdpa_backward(input(0), input(1), input(2), input(3), input(5), input(4), options);
+    for (size_t i = 0; i < results.size(); ++i) pass.output(wiring, results[i], 6 + i);
   });
 }
 

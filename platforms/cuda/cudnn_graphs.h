@@ -3,6 +3,7 @@
 // cuDNN's graphs, built once for each layout. Its front end takes most of a minute to compile, so one file includes it.
 
 #include <optional>
+#include <vector>
 
 #include "upslope/core/op_attributes.h"
 #include "upslope/core/tensor.h"
@@ -16,6 +17,13 @@ struct Band {
   std::optional<int> after{};
 };
 
+/// Where the samples are packed sequences. The tensors' first and third axes then give only bounds.
+struct Ragged {
+  std::array<Tensor, 2> lengths;       // of the queries and the keys
+  std::array<int64_t, 2> most_tokens;  // in all
+  std::vector<Tensor> offsets;         // of q, k, v, y and the log-sum-exp, and then of dy, dq, dk and dv
+};
+
 /// All tensors are [batch, heads, tokens, dim], but the log-sum-exp.
 struct CudnnAttention {
   float scale;
@@ -27,6 +35,8 @@ struct CudnnAttention {
   Tensor v;
   Tensor y;
   Tensor log_sum_exp;  // the forward pass can do without it
+  Tensor bias{};       // of size 1 where it is repeated
+  std::optional<Ragged> ragged{};
 };
 
 /// False where cuDNN has no kernel.

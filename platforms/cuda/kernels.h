@@ -19,6 +19,8 @@ void add_cross_entropy_kernels(KernelTable& table);
 void add_unpack_kernels(KernelTable& table);
 void add_cublas_kernels(KernelTable& table);
 void add_cudnn_kernels(KernelTable& table);
+/// cuDNN has both passes on sm_90 and sm_100.
+void add_packed_attention_kernels(KernelTable& table);
 void add_block_choice_kernels(KernelTable& table);
 void add_quantized_kernels(KernelTable& table, bool has_fp8);
 

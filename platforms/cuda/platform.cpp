@@ -123,6 +123,7 @@ class CudaDevice final : public Device {
     add_expert_kernels(portable_);
     const cudaDeviceProp properties = properties_of(index);
     add_quantized_kernels(portable_, std::pair(properties.major, properties.minor) >= std::pair(8, 9));
+    if (properties.major == 9 || properties.major == 10) add_packed_attention_kernels(portable_);
     if (uses_hopper_kernels(properties)) add_hopper_kernels(tuned_);
   }
 

@@ -28,9 +28,11 @@ struct NamedLayer {
     return all;
   }
 
-  /// Of tensors that come in the order of `names`.
+  /// Of tensors that come in the order of `names`. `fp8_gradients` is "e4m3", "e5m2", or empty for no fp8.
   Function function(std::vector<std::string> names, bool training, uint64_t seed, Group* tensor_group,
-                    Group* context_group) const {
+                    Group* context_group, const std::string& fp8_gradients) const {
+    std::optional<op::Fp8Format> format;
+    if (!fp8_gradients.empty()) format = fp8_gradients == "e4m3" ? op::Fp8Format::e4m3 : op::Fp8Format::e5m2;
     return {kind, [=, body = layer, names = std::move(names)](const Tensors& in) {
               layers::Tensors tensors;
               for (size_t i = 0; i < names.size(); ++i) {
@@ -39,7 +41,7 @@ struct NamedLayer {
               const auto on_device = [&](Group* group) {
                 return group != nullptr ? &group->on(tensors.begin()->second.device()) : nullptr;
               };
-              return body->run(tensors, {training, seed, on_device(tensor_group), on_device(context_group)});
+              return body->run(tensors, {training, seed, on_device(tensor_group), on_device(context_group), format});
             }};
   }
 
@@ -64,7 +66,8 @@ void bind_layers(nb::module_& module) {
       .def("defaults", [](const NamedLayer& named) { return named.layer->defaults(); })
       .def("parameters", &NamedLayer::parameters)
       .def("stateful_paths", [](const NamedLayer& named) { return named.layer->stateful_paths(); })
-      .def("function", &NamedLayer::function, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
+      .def("function", &NamedLayer::function, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
+           nb::arg())
       .def("export_onnx", &NamedLayer::export_onnx);
 }
 

@@ -252,7 +252,6 @@ def test_checkpoints_have_transformer_engines_names():
         (lambda: up.DotProductAttention(2, 4)(*torch.randn(3, 5, 1, 2, 4), alibi_slopes=torch.ones(2)), "be alibi"),
         (lambda: setattr(up.Linear(8, 4), "out_features", 5), "out_features needs other parameters"),
         (lambda: up.Linear(8, 4, delay_wgrad_compute=True).backward_dw(), "no backward"),
-        (lambda: up.autocast().__enter__(), "fp8"),
         (lambda: up.LayerNormMLP(8, 4, activation="tanh"), "activation.*tanh.*swiglu"),
         (lambda: up.TransformerLayer(32, 8, 4, num_gqa_groups=3), "num_gqa_groups"),
         (lambda: up.TransformerLayer(32, 8, 4)(torch.randn(2, 2, 32), inference_params=object()), "inference_params"),

@@ -83,6 +83,25 @@ def test_long_a_patched_model_compiles_whole_or_by_layer():
         assert assert_same_step(model, copy.deepcopy(plain)).logits is None
 
 
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "MistralForCausalLM", "Gemma3ForCausalLM"])
+def test_long_a_compiled_model_drops_only_a_mask_that_says_nothing(name):
+    def note_masks(graph, inputs):
+        calls = [node for node in graph.graph.nodes if "scaled_dot_product_attention" in str(node.target)]
+        masked.append(any(call.kwargs["attn_mask"] is not None for call in calls))
+        return graph
+
+    plain, masked = made(name), []
+    plain.config.use_cache = False
+    patched = up.patch(copy.deepcopy(plain))
+    torch.compiler.reset()
+    patched.compile(backend=note_masks, fullgraph=True)
+    for options in ({}, {"position_ids": IDS % 4}, {"attention_mask": IDS > 4}):
+        assert_same_step(patched, plain, **options)
+    assert masked == [name != "LlamaForCausalLM", True, True]  # the others have sliding windows
+    for call in (patched.forward, patched):  # transformers cannot make its hooks while it is compiled
+        assert len(call(IDS, output_hidden_states=True).hidden_states) == 3
+
+
 @pytest.mark.parametrize(
     "options",
     [

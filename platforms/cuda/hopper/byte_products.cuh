@@ -4,6 +4,7 @@
 
 #include "cuda/hopper/instructions.cuh"
 #include "upslope/core/dtype.h"
+#include "upslope/core/fp8_attributes.h"
 
 namespace upslope::cuda::hopper {
 
@@ -52,10 +53,12 @@ __device__ inline void queue_fp8_product(uint32_t (&sums)[68], const uint32_t* a
       : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)))
 
 /// Queues 64 x 256 sums, with both factors in shared memory.
-template <DType Type>
+template <DType Type, op::Fp8Format FormatOfA = op::Fp8Format::e4m3>
 __device__ void queue_wide_product(uint32_t (&sums)[128], uint64_t a, uint64_t b, bool accumulate) {
   if constexpr (Type == DType::i8) {  // NOLINT(bugprone-branch-clone): it does not read the instructions
     UPSLOPE_WIDE_PRODUCT("s32.s8.s8", "");
+  } else if constexpr (FormatOfA == op::Fp8Format::e5m2) {
+    UPSLOPE_WIDE_PRODUCT("f32.e5m2.e4m3", ", 1, 1");
   } else {
     UPSLOPE_WIDE_PRODUCT("f32.e4m3.e4m3", ", 1, 1");
   }

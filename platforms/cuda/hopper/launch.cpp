@@ -59,6 +59,8 @@ void add_hopper_kernels(KernelTable& table) {
   hopper::add_attention(table);
   hopper::add_convolution(table);
   hopper::add_expert_product(table);
+  hopper::add_fp8_cast(table);
+  hopper::add_fp8_product(table);
   hopper::add_quantized_linear(table);
 }
 

@@ -23,6 +23,8 @@ void launch_resident(const void* kernel, const Grid& grid, const void* problem, 
 void add_attention(KernelTable& table);
 void add_convolution(KernelTable& table);
 void add_expert_product(KernelTable& table);
+void add_fp8_cast(KernelTable& table);
+void add_fp8_product(KernelTable& table);
 void add_quantized_linear(KernelTable& table);
 
 }  // namespace upslope::cuda::hopper

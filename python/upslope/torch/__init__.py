@@ -1,6 +1,6 @@
 """PyTorch modules and optimisers, under TransformerEngine's and Liger-Kernel's arguments and parameter names."""
 
-from upslope.torch import chunked_loss, liger, optimizers
+from upslope.torch import chunked_loss, liger, optimizers, recipe
 from upslope.torch._attention import DotProductAttention
 from upslope.torch._checkpoint import checkpoint
 from upslope.torch._context import generate_positional_ids_for_cp, get_batch_on_this_cp_rank, pad_thd_sequences_for_cp
@@ -82,6 +82,7 @@ __all__ = [
     "pad_thd_sequences_for_cp",
     "parallel_cross_entropy",
     "patch",
+    "recipe",
     "rotary_pos_emb",
     "swiglu",
 ]

@@ -84,7 +84,7 @@ CALLS = {
 # These tune how TransformerEngine works, and never what it gives.
 HINTS = frozenset(
     "bf16_backward checkpoint_core_attention cp_global_ranks cp_stream fast_zero_fill get_rng_state_tracker "
-    "layer_number max_seqlen_kv max_seqlen_q micro_batch_size name num_splits pad_between_seqs rng_tracker_name "
+    "layer_number micro_batch_size name num_splits pad_between_seqs rng_tracker_name "
     "save_original_input seq_length sm_margin symmetric_ar_type ub_bulk_dgrad ub_bulk_wgrad ub_name ub_overlap_ag "
     "ub_overlap_rs ub_overlap_rs_dgrad ub_tp_comm_overlap use_grouped_tensor".split()
 )
@@ -95,8 +95,8 @@ ABSENT_FEATURES = frozenset(
 # A call may change these for itself.
 CALL_OPTIONS = frozenset(
     "attn_mask_type bottom_right_diagonal core_attention_bias_type enc_dec_attn_mask_type "
-    "enc_dec_bottom_right_diagonal enc_dec_window_size qkv_format rotary_channels scale self_attn_mask_type "
-    "window_size".split()
+    "enc_dec_bottom_right_diagonal enc_dec_window_size max_seqlen_kv max_seqlen_q qkv_format rotary_channels scale "
+    "self_attn_mask_type window_size".split()
 )
 CALL_TENSORS = frozenset(
     "alibi_slopes core_attention_bias cu_seqlens_kv cu_seqlens_kv_padded cu_seqlens_q cu_seqlens_q_padded".split()

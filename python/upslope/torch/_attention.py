@@ -38,7 +38,18 @@ class Attending(Layer):
             for ending, table in zip(("", "_kv"), pair if source is not None else pair[:1], strict=False):
                 table = of_pairs(table.flatten(1).float(), self._settings["rotary_pos_interleaved"])
                 others |= {f"rotary_cosines{ending}": table.cos(), f"rotary_sines{ending}": table.sin()}
+        options |= {name: _bound_on(options[name]) for name in ("max_seqlen_q", "max_seqlen_kv") if name in options}
         return self._run(values, others, options)
+
+
+def _bound_on(longest: int | Tensor | None) -> int | None:
+    """A power of two, so that few layers are built and few graphs compiled. The host would wait to read a tensor."""
+    if longest is None or isinstance(longest, Tensor):
+        return None
+    bound = 128
+    while bound < longest:
+        bound *= 2
+    return bound
 
 
 class DotProductAttention(Attending):

@@ -6,7 +6,10 @@ from copy import copy
 from functools import partial
 from typing import Any
 
+import torch
 from torch.utils import checkpoint as pytorch
+
+from upslope.torch import _fp8
 
 
 def checkpoint(
@@ -21,7 +24,7 @@ def checkpoint(
     debug: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """Runs `function` again for its backward, with the same draws.
+    """Runs `function` again for its backward, with the same draws and the same `autocast`.
 
     PyTorch's form without re-entry serves every call that the other does, so `use_reentrant` changes nothing.
     """
@@ -30,7 +33,10 @@ def checkpoint(
     if get_rng_state_tracker is not None:
         context_fn = partial(_with_tracker, get_rng_state_tracker(), context_fn)
     how = {"context_fn": context_fn, "determinism_check": determinism_check, "debug": debug}
-    return pytorch.checkpoint(partial(function, **kwargs), *args, use_reentrant=False, **how)
+    function = partial(function, **kwargs)
+    if not torch.compiler.is_compiling():  # which traces it only once
+        function = _fp8.with_gradients(_fp8.state.gradients)(function)
+    return pytorch.checkpoint(function, *args, use_reentrant=False, **how)
 
 
 def _with_tracker(tracker: Any, context_fn: Callable[[], Any]) -> tuple[Any, Any]:

@@ -75,5 +75,7 @@ class Composite(Attending):
         if torch.compiler.is_compiling() or self.delay_wgrad_compute:
             return False
         angles = options.get("rotary_pos_emb")
+        if angles is not None and not getattr(options.get("cu_seqlens_q"), "is_cpu", True):
+            return False  # the core would read the sequences' positions on the host
         tables = angles if isinstance(angles, tuple) else (angles,)
         return not any(getattr(x, "requires_grad", False) for x in tables) and self._is_as_made()

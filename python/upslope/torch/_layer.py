@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from upslope._groups import as_group
+from upslope.torch import _fp8
 from upslope.torch._arguments import CALL_OPTIONS, CALL_TENSORS, CONSTRUCTORS, HINTS, by_name, served
 from upslope.torch._function import autocast, call, fresh_seed
 from upslope.torch._layer_op import built, layer_op
@@ -161,7 +162,7 @@ class Layer(nn.Module):
             outputs = _outside_graph(self._run_eagerly, tensors, matrices, changes, drops, is_first_microbatch)
         else:
             how = {"kind": self._kind, "options": self._json, "changes": changes, "training": self.training}
-            outputs = layer_op(*tensors.values(), draws=drops, names=list(tensors), **how)
+            outputs = layer_op(*tensors.values(), draws=drops, names=list(tensors), fp8=_fp8.state.gradients, **how)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _breaks_graph(self) -> bool:
@@ -178,7 +179,8 @@ class Layer(nn.Module):
     ) -> Sequence[Any]:
         names = list(tensors)
         seed = int(fresh_seed()) if drops else 0
-        function = self._layer(**changes).function(names, self.training, seed, self.tp_group, self.cp_group)
+        groups = self.tp_group, self.cp_group
+        function = self._layer(**changes).function(names, self.training, seed, *groups, _fp8.state.gradients)
         if not torch.is_grad_enabled() or not (self.fuse_wgrad_accumulation or self.delay_wgrad_compute):
             return call(function, list(tensors.values()))
 

@@ -23,13 +23,17 @@ def built(kind: str, options: str, changes: Mapping[str, Any]) -> Any:
     return _built(kind, options, json.dumps(changes, default=repr) if changes else "{}")
 
 
-def _make(kind: str, options: str, changes: dict[str, Any], names: list[str], training: bool, seed: int = 0) -> Any:
-    return built(kind, options, changes).function(names, training, seed, None, None)
+def _make(
+    kind: str, options: str, changes: dict[str, Any], names: list[str], training: bool, fp8: str, seed: int = 0
+) -> Any:
+    return built(kind, options, changes).function(names, training, seed, None, None, fp8)
 
 
 @function(_make)
-def layer_op(*inputs: Tensor | None, kind: str, options: str, changes: Any, names: list[str], training: bool) -> Plan:
-    """Only for layers that have no parts. The backward computes norms and activations again, and no product."""
+def layer_op(
+    *inputs: Tensor | None, kind: str, options: str, changes: Any, names: list[str], training: bool, fp8: str
+) -> Plan:
+    """Only for layers that have no parts. The backward makes norms and fp8 casts again, and no product."""
     given: dict[str, Any] = dict(zip(names, inputs, strict=True))
     how = json.loads(options) | changes
     if kind == "DotProductAttention":
@@ -46,5 +50,7 @@ def layer_op(*inputs: Tensor | None, kind: str, options: str, changes: Any, name
     if how.get("return_layernorm_output"):
         outputs.append(x)
     if kind == "LayerNormMLP" and not how.get("checkpoint"):
-        return Plan(outputs, kept_bytes=[prod(x.shape[:-1]) * given["fc1_weight"].shape[0] * x.itemsize])
+        # Outside fp8, GELU and its input come from one product, so both are kept.
+        count = 2 if how.get("activation", "gelu") == "gelu" and not fp8 else 1
+        return Plan(outputs, kept_bytes=[prod(x.shape[:-1]) * given["fc1_weight"].shape[0] * x.itemsize] * count)
     return Plan(outputs, read_outputs=(0,) if kind == "ScaledSoftmax" else ())

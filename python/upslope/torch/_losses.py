@@ -142,16 +142,18 @@ class _CrossEntropy(nn.Module):
             output.predicted_tokens = best.long().where(targets.kept, -1)
         return output
 
+    def _of_logits(self, logits: Tensor, targets: Targets) -> Any:
+        losses, lse = cross_entropy(
+            logits, targets.ids, targets.class_weights, smoothing=self.label_smoothing, softcap=self.softcap or 0
+        )
+        best = logits.argmax(1) if self._predicts else None
+        return self._output(self._loss(losses, lse, targets), lse, best, targets)
+
 
 class CrossEntropyLoss(_CrossEntropy):
     def forward(self, _input: Tensor, target: Tensor) -> Any:
         """The loss, or a CrossEntropyOutput where more is asked for."""
-        targets = Targets(self, target, _input.shape)
-        losses, lse = cross_entropy(
-            _input, targets.ids, targets.class_weights, smoothing=self.label_smoothing, softcap=self.softcap or 0
-        )
-        best = _input.argmax(1) if self._predicts else None
-        return self._output(self._loss(losses, lse, targets), lse, best, targets)
+        return self._of_logits(_input, Targets(self, target, _input.shape))
 
 
 class FusedLinearCrossEntropyLoss(_CrossEntropy):
@@ -179,12 +181,16 @@ class FusedLinearCrossEntropyLoss(_CrossEntropy):
 
     def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Any:
         targets = Targets(self, target, (*_input.shape[:-1], len(lin_weight)))
+        x, weight = autocast(_input, lin_weight)
+        if self._keeps_logits(x, weight, bias):
+            return self._of_logits(nn.functional.linear(x, weight), targets)
         sums = self.reduction != "none" and not self.use_token_scaling
         lse_factor = None
         if sums and self.lse_square_scale:
             lse_factor = torch.full((1,), self.lse_square_scale, device=target.device) * targets.weight / targets.count
         losses, lse, best, total = _linear_cross_entropy(
-            *autocast(_input, lin_weight),
+            x,
+            weight,
             bias,
             targets.ids,
             targets.class_weights,
@@ -205,6 +211,12 @@ class FusedLinearCrossEntropyLoss(_CrossEntropy):
             losses, lse = losses * shares, lse * shares.sqrt()
         loss = total[0] / targets.weight if sums else self._loss(losses, lse, targets)
         return self._output(loss, lse, best, targets)
+
+    def _keeps_logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+        """So few rows' logits are smaller than the weight's gradient, and keeping them spares its fp32 sums."""
+        is_plain = bias is None and self.chunk_rows is None and not self.use_token_scaling
+        is_product = x.shape[1:] == weight.shape[1:] and x.dtype == weight.dtype and x.device == weight.device
+        return is_plain and is_product and x.dtype == torch.bfloat16 and weight.requires_grad and len(x) <= x.shape[1]
 
 
 class KLDIVLoss(nn.KLDivLoss):

@@ -17,13 +17,14 @@ from upslope.torch._patched_forwards import Forward, is_published
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_LLAMA: dict[str, Forward] = {
+_PARTS: dict[str, Forward] = {
     "RMSNorm": forwards.norm,
     "MLP": forwards.mlp,
     "Attention": forwards.attention,
     "ForCausalLM": forwards.loss,
 }
-_GEMMA = _LLAMA | {"RMSNorm": forwards.zero_centred_norm, "ForCausalLM": forwards.capped_loss}
+_LLAMA = _PARTS | {"Model": forwards.decoder}
+_GEMMA = _PARTS | {"RMSNorm": forwards.zero_centred_norm, "ForCausalLM": forwards.capped_loss}
 
 # transformers' folder for each family: how its classes' names begin, and how they end.
 FAMILIES: dict[str, tuple[str, dict[str, Forward]]] = {
@@ -32,9 +33,9 @@ FAMILIES: dict[str, tuple[str, dict[str, Forward]]] = {
     "qwen2": ("Qwen2", _LLAMA),
     "qwen3": ("Qwen3", _LLAMA),
     "qwen3_moe": ("Qwen3Moe", _LLAMA),
-    "qwen2_5_vl": ("Qwen2_5_VL", _LLAMA | {"Qwen2MLP": forwards.mlp, "ForConditionalGeneration": forwards.loss}),
-    "gemma2": ("Gemma2", _GEMMA),
-    "gemma3": ("Gemma3", _GEMMA | {"ForConditionalGeneration": forwards.loss}),
+    "qwen2_5_vl": ("Qwen2_5_VL", _PARTS | {"Qwen2MLP": forwards.mlp, "ForConditionalGeneration": forwards.loss}),
+    "gemma2": ("Gemma2", _GEMMA | {"Model": forwards.decoder}),
+    "gemma3": ("Gemma3", _GEMMA | {"TextModel": forwards.decoder, "ForConditionalGeneration": forwards.loss}),
     "phi3": ("Phi3", _LLAMA | {"MLP": forwards.mlp_of_one_projection}),
 }
 

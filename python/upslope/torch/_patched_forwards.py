@@ -4,7 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable
 from functools import update_wrapper
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any, TypeAlias
 
 import torch
@@ -52,11 +52,32 @@ def _say_unfused(part: str, why: str) -> None:
         warnings.warn(f"patch leaves {part} unfused: {why}", stacklevel=2)
 
 
+def _is_left_to_compiler(x: Tensor) -> bool:
+    """Triton fuses a norm or a gate with the sums around it, which it cannot do with a kernel of ours."""
+    return x.is_cuda and torch.compiler.is_compiling()
+
+
+def _with_names(function: Any, names: dict[str, Any]) -> Any:
+    """A copy of a function and its wrappers, in which these global names have other values."""
+    theirs, cells = function.__globals__, function.__closure__
+    if (inner := getattr(function, "__wrapped__", None)) is not None:
+        cells = tuple(CellType(_with_names(inner, names)) if x.cell_contents is inner else x for x in cells or ())
+    else:
+        theirs = theirs | names
+        del theirs["__name__"]  # or Dynamo would look these names up in the class's module
+    # Dynamo caches by code object, and puts what it compiled in the globals, so each needs its own.
+    copy = FunctionType(function.__code__.replace(), theirs, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
 _OTHER_TENSORS = "its tensors are not plain fp32, bf16 or fp16 ones on a cpu, cuda or npu"
 
 
 def norm(own: Any) -> Any:
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
+        if _is_left_to_compiler(hidden_states):
+            return own(self, hidden_states)
         if not _are_plain(hidden_states, self.weight):
             _say_unfused("a norm", _OTHER_TENSORS)
             return own(self, hidden_states)
@@ -68,6 +89,8 @@ def norm(own: Any) -> Any:
 
 def zero_centred_norm(own: Any) -> Any:
     def forward(self: Any, x: Tensor) -> Tensor:
+        if _is_left_to_compiler(x):
+            return own(self, x)
         if not _are_plain(x, self.weight):
             _say_unfused("a norm", _OTHER_TENSORS)
             return own(self, x)
@@ -87,7 +110,7 @@ def _gate() -> Callable[[Any, Tensor, Tensor], Tensor]:
             _say_unfused("an MLP", "its activation is hooked, or is neither SiLU nor GELU's tanh form")
         elif not _are_plain(gate, value) or gate.dtype != value.dtype:
             _say_unfused("an MLP", _OTHER_TENSORS)
-        else:
+        elif not _is_left_to_compiler(gate):
             return (geglu if kind is gelu else swiglu)(gate, value)
         return activation(gate) * value
 
@@ -131,17 +154,43 @@ def attention(own: Any) -> Any:
         _say_unfused("a rotary embedding", f"its tables are trained, or {_OTHER_TENSORS}")
         return unfused(q, k, cos, sin)
 
-    names = theirs | {"apply_rotary_pos_emb": rotate}
-    del names["__name__"]  # or Dynamo would look these names up in the class's module
-    # Dynamo caches by code object, and puts what it compiled in the globals, so each needs its own.
-    fused = FunctionType(inner.__code__.replace(), names, inner.__name__, inner.__defaults__, inner.__closure__)
-    fused.__kwdefaults__ = inner.__kwdefaults__
+    fused = _with_names(inner, {"apply_rotary_pos_emb": rotate})
 
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
         if is_customised or not all(theirs[name] is value for name, value in read):
             _say_unfused("a rotary embedding", "a function of its model's file was replaced")
             return own(self, *arguments, **options)
         return fused(self, *arguments, **options)
+
+    return forward
+
+
+def decoder(own: Any) -> Any:
+    """Under a compiler, transformers makes a mask even for plain causal attention, which then takes twice the time."""
+    inner = inspect.unwrap(own)
+    theirs = inner.__globals__
+    masked = theirs.get("create_causal_mask")
+    if not is_published(masked):
+        return own
+    read = [(name, theirs[name]) for name in inner.__code__.co_names if name in theirs]
+
+    def mask_if_special(**options: Any) -> Any:
+        is_special = any(options.get(name) is not None for name in ("or_mask_function", "and_mask_function"))
+        return masked(**options) if is_special else None  # type: ignore[misc]
+
+    maskless = _with_names(own, {"create_causal_mask": mask_if_special})
+
+    def forward(self: Any, *arguments: Any, **options: Any) -> Any:
+        others = ("attention_mask", "position_ids", "past_key_values", "is_causal")
+        is_plain = (
+            torch.compiler.is_compiling()
+            and len(arguments) < 2
+            and all(options.get(name) is None for name in others)
+            and self.config._attn_implementation == "sdpa"
+            and getattr(self.config, "is_causal", True)
+            and all(theirs[name] is value for name, value in read)
+        )
+        return (maskless if is_plain else own)(self, *arguments, **options)
 
     return forward
 

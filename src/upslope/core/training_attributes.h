@@ -1,6 +1,7 @@
 #pragma once
 
-// The ops that training adds, stated as in op_attributes.h. All have composed forms. `dy` is the gradient of `y`.
+// The ops that training adds, stated as in op_attributes.h. All but packed attention have composed forms. `dy` is the
+// gradient of `y`.
 
 #include "upslope/core/op_attributes.h"
 
@@ -143,6 +144,7 @@ struct MaskedAttention {
   Window window{};
   float dropout = 0;
   uint64_t seed = 0;
+  bool has_other_gradients = false;  // of the bias, or from the log-sum-exp
 };
 
 /// dy, q, k, v, bias?, y, log_sum_exp, its gradient? -> dq, dk, dv, dbias?. The keys may be only some of those that y
@@ -152,6 +154,32 @@ struct AttentionBackward {
   using Tensors = Arity<8, 4>;
   MaskedAttention forward;
   bool wants_bias;
+};
+
+/// q [queries, heads, dim], k and v [keys, groups, dim], and for the queries and then the keys, int32 cu_seqlens and
+/// their padded form [sequences + 1] -> y like q, fp32 log_sum_exp [queries, heads]. It is MaskedAttention within each
+/// sequence, and zeros between them. It has no composed form, since that would read the lengths on the host.
+struct PackedAttention {
+  static constexpr std::string_view name = "packed_attention";
+  using Tensors = Arity<7, 2>;
+  MaskedAttention each;
+  int64_t most_queries = 0;  // in a sequence, where that is known
+  int64_t most_keys = 0;
+};
+
+/// dy, the inputs of PackedAttention, y, log_sum_exp -> dq, dk, dv
+struct PackedAttentionBackward {
+  static constexpr std::string_view name = "packed_attention_backward";
+  using Tensors = Arity<10, 3>;
+  PackedAttention forward;
+};
+
+/// A question, as in lossy_attributes.h: has this device those two, for such heads?
+struct OffersPackedAttention {
+  static constexpr std::string_view name = "offers_packed_attention";
+  using Tensors = Arity<0, 0>;
+  DType dtype;
+  int64_t dim;
 };
 
 /// logits [rows, classes], int32 targets [rows], fp32 class weights? w [classes] -> fp32 losses and lse [rows].

@@ -65,6 +65,10 @@ Tensor unfused_attention(const Triple& qkv, Tensor bias, const Tensor& sinks, op
   return y.unflatten(0, samples).transpose(1, 2);
 }
 
+bool has_one_packing(const Given& given, KeySide keys) {
+  return packing_of(given, keys).cu_seqlens.data() == packing_of(given, KeySide::queries).cu_seqlens.data();
+}
+
 }  // namespace
 
 Shape shape_in(Format format, int64_t batch, int64_t tokens, const Shape& rest) {
@@ -169,7 +173,10 @@ Tensor CoreAttention::operator()(const Triple& qkv, const Given& given) const {
 Tensor CoreAttention::attend(const Triple& qkv, const SightOptions& options, const Given& given, uint64_t seed) const {
   const auto& [q, k, v] = qkv;
   const Sight sight = sight_of(options, {q.size(0), q.size(2), q.size(1), k.size(1)}, given, q.device());
-  const op::MaskedAttention how{options.scale, sight.window, given.rate(options_.dropout), seed};
+  // Whether or not a tape is on, since a checkpoint's two runs must drop alike.
+  const bool may_learn =
+      options_.softmax != SoftmaxKind::plain || given.find("core_attention_bias") || given.find("alibi_slopes");
+  const op::MaskedAttention how{options.scale, sight.window, given.rate(options_.dropout), seed, may_learn};
   if (Communicator* group = given.context_group()) return attend_in_context(*group, options_.traffic, qkv, how);
 
   Tensor sinks;
@@ -180,8 +187,25 @@ Tensor CoreAttention::attend(const Triple& qkv, const SightOptions& options, con
   return sight.kept_queries ? y * cast(sight.kept_queries, y.dtype()) : y;
 }
 
+bool CoreAttention::is_one_call(const Triple& qkv, const Given& given) const {
+  const SightOptions& sight = options_.sight;
+  const op::Window& window = sight.masking.window;
+  // With keys of other lengths, some windows would leave a query none.
+  const bool suits_any_lengths = window.before < 0 && (window.after < 0 || !sight.masking.bottom_right);
+  return options_.fused && options_.softmax == SoftmaxKind::plain && sight.bias == BiasKind::none && sight.scale > 0 &&
+         given.context_group() == nullptr && options_.value_dim == options_.dim && qkv[0].count() > 0 &&
+         qkv[1].count() > 0 && (suits_any_lengths || has_one_packing(given, sight.keys)) && can_attend_packed(qkv[0]);
+}
+
 Tensor CoreAttention::packed(const Triple& qkv, const Given& given, uint64_t seed) const {
   const auto& [q, k, v] = qkv;
+  if (is_one_call(qkv, given)) {
+    const op::MaskedAttention each{options_.sight.scale, options_.sight.masking.window, given.rate(options_.dropout),
+                                   seed};
+    return packed_attention(qkv, packing_of(given, KeySide::queries), packing_of(given, options_.sight.keys),
+                            {each, options_.most_queries,
+                             has_one_packing(given, options_.sight.keys) ? options_.most_queries : options_.most_keys});
+  }
   const std::vector<PackedSequence> queries = packed_sequences(given, KeySide::queries, q.size(0));
   const std::vector<PackedSequence> keys = packed_sequences(given, options_.sight.keys, k.size(0));
   require(queries.size() == keys.size(), "there are {} sequences of queries, but {} of keys", queries.size(),

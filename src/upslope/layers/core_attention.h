@@ -29,6 +29,8 @@ struct CoreOptions {
   bool fused;  // or else the scores are stored
   ContextTraffic traffic;
   TensorParallel parallel;
+  int64_t most_queries;  // in a packed sequence, or 0
+  int64_t most_keys;
 };
 
 /// DotProductAttention.
@@ -45,6 +47,8 @@ class CoreAttention {
 
  private:
   void check(const std::array<Tensor, 3>& qkv, const Given& given) const;
+  /// Whether the device takes all the packed sequences at once.
+  bool is_one_call(const std::array<Tensor, 3>& qkv, const Given& given) const;
   Tensor packed(const std::array<Tensor, 3>& qkv, const Given& given, uint64_t seed) const;
   /// On [batch, tokens, heads, dim].
   Tensor attend(const std::array<Tensor, 3>& qkv, const SightOptions& options, const Given& given, uint64_t seed) const;

@@ -5,10 +5,12 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "upslope/core/fp8_attributes.h"
 #include "upslope/core/tensor.h"
 
 namespace upslope {
@@ -67,6 +69,7 @@ struct Pass {
   uint64_t seed = 0;      // new for each run, and the same on all ranks of both groups
   Communicator* tensor_group = nullptr;
   Communicator* context_group = nullptr;
+  std::optional<op::Fp8Format> fp8_gradients{};  // where the products are in fp8
 };
 
 class Layer {

@@ -39,9 +39,9 @@ Tensor Mlp::products(const Tensor& x, const Given& given, const Tensor& residual
     const auto [gate, value] = first_(x, given).chunk<2>(-1);
     return last_(activate(gate, value, how), given, residual);
   }
-  const bool in_epilogue = how.curve == op::Curve::gelu_tanh;
-  return last_(in_epilogue ? first_(x, given, {}, Activation::gelu_tanh) : activate(first_(x, given), {}, how), given,
-               residual);
+  if (how.curve != op::Curve::gelu_tanh) return last_(activate(first_(x, given), {}, how), given, residual);
+  if (given.fp8_gradients()) return last_(first_(x, given), given, residual, Gelu::before);
+  return last_(first_(x, given, {}, Gelu::after), given, residual);
 }
 
 }  // namespace upslope::layers

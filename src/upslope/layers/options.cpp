@@ -208,7 +208,9 @@ CoreOptions Arguments::core(const std::string& format_key, double dropout, const
           .dropout = rate("attention_dropout", dropout),
           .fused = flag("fused", true),
           .traffic = static_cast<ContextTraffic>(choice("cp_comm_type", {"p2p", "all_gather", "a2a"})),
-          .parallel = parallel()};
+          .parallel = parallel(),
+          .most_queries = size("max_seqlen_q", 0),
+          .most_keys = size("max_seqlen_kv", 0)};
 }
 
 MultiheadOptions Arguments::multihead(const std::string& format_key) {

@@ -8,7 +8,6 @@ namespace upslope::layers {
 namespace {
 
 std::vector<int64_t> offsets_on_host(const Tensor& offsets) {
-  require(static_cast<bool>(offsets), "cu_seqlens_q or cu_seqlens_kv is absent, but the thd format needs it");
   require(offsets.dtype() == DType::i32 && offsets.rank() == 1 && offsets.count() > 1,
           "cu_seqlens is {} {}, but must be int32 [sequences + 1]", offsets.dtype(), offsets.shape());
   std::vector<int64_t> whole;
@@ -22,10 +21,17 @@ std::vector<int64_t> offsets_on_host(const Tensor& offsets) {
 
 }  // namespace
 
-std::vector<PackedSequence> packed_sequences(const Given& given, KeySide side, int64_t tokens) {
-  const std::vector<int64_t> ends = offsets_on_host(find_for_keys(given, side, "cu_seqlens_q", "cu_seqlens_kv"));
+Packing packing_of(const Given& given, KeySide side) {
+  const Tensor offsets = find_for_keys(given, side, "cu_seqlens_q", "cu_seqlens_kv");
+  require(static_cast<bool>(offsets), "cu_seqlens_q or cu_seqlens_kv is absent, but the thd format needs it");
   const Tensor padded = find_for_keys(given, side, "cu_seqlens_q_padded", "cu_seqlens_kv_padded");
-  const std::vector<int64_t> starts = padded ? offsets_on_host(padded) : ends;
+  return {offsets, padded ? padded : offsets};
+}
+
+std::vector<PackedSequence> packed_sequences(const Given& given, KeySide side, int64_t tokens) {
+  const Packing packing = packing_of(given, side);
+  const std::vector<int64_t> ends = offsets_on_host(packing.cu_seqlens);
+  const std::vector<int64_t> starts = offsets_on_host(packing.padded);
   require(starts.size() == ends.size(), "cu_seqlens has {} entries, but its padded form has {}", ends.size(),
           starts.size());
 

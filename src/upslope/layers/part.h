@@ -62,6 +62,8 @@ class Given {
   /// Null where the context is not divided.
   Communicator* context_group() const;
 
+  /// Where the products are in fp8.
+  const std::optional<op::Fp8Format>& fp8_gradients() const { return pass_.fp8_gradients; }
   float rate(float in_training) const { return pass_.training ? in_training : 0; }
   /// Which ranks hold different elements, and so must drop differently.
   struct Apart {

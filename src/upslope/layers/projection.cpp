@@ -4,11 +4,24 @@
 
 #include "upslope/core/copy.h"
 #include "upslope/ops/elementwise.h"
+#include "upslope/ops/fp8_linear.h"
 #include "upslope/ops/layer_scope.h"
 #include "upslope/ops/linear.h"
 #include "upslope/parallel/tracked.h"
 
 namespace upslope::layers {
+namespace {
+
+Tensor product(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& residual, Gelu gelu,
+               const Given& given) {
+  if (const auto& format = given.fp8_gradients()) {
+    return fp8_linear(x, weight, bias, {*format, gelu == Gelu::before, residual});
+  }
+  return linear(x, weight, bias,
+                {.activation = gelu == Gelu::after ? Activation::gelu_tanh : Activation::none, .residual = residual});
+}
+
+}  // namespace
 
 Projection::Projection(const Site& site, ProjectionOptions options)
     : options_(std::move(options)), scope_(site.name()) {
@@ -58,27 +71,32 @@ Tensor Projection::entered(const Tensor& x, const Given& given) const {
   return gathered_rows(given.tensor_group(), x);
 }
 
-Tensor Projection::operator()(const Tensor& x, const Given& given, const Tensor& residual,
-                              Activation activation) const {
+Tensor Projection::operator()(const Tensor& x, const Given& given, const Tensor& residual, Gelu gelu) const {
   const LayerScope scope(scope_);
   const Tensor weight = joined(weights_, given, options_.sharding != Sharding::none);
   const Tensor added = options_.adds_bias ? bias(given) : Tensor();
-  if (options_.sharding != Sharding::row)
-    return linear(x, weight, added, {.activation = activation, .residual = residual});
+  if (options_.sharding != Sharding::row) return product(x, weight, added, residual, gelu, given);
 
-  const Tensor part = linear(x, weight, {});
+  const Tensor part = product(x, weight, {}, {}, gelu, given);
   require(!options_.parallel.by_sequence || x.rank() > 1,
           "the input is {}, but sequence_parallel needs an axis to scatter", x.shape());
   Tensor y = (options_.parallel.by_sequence ? scattered_sum : summed_over)(given.tensor_group(), part);
   if (added) y = y + cast(added, y.dtype());
-  y = activate(y, activation);
   return residual ? y + residual : y;
 }
 
 std::vector<Tensor> Projection::by_slice(const Tensor& x, const Given& given) const {
-  const LayerScope scope(scope_);
   std::vector<Tensor> results;
   results.reserve(weights_.size());
+  if (given.fp8_gradients()) {  // x is cast once, and the weights share a scale, as in TransformerEngine
+    const Tensor all = (*this)(x, given);
+    for (int64_t start = 0; const std::string& weight : weights_) {
+      results.push_back(all.narrow(-1, start, given[weight].size(0)));
+      start += given[weight].size(0);
+    }
+    return results;
+  }
+  const LayerScope scope(scope_);
   for (size_t i = 0; i < weights_.size(); ++i) {
     results.push_back(linear(x, given[weights_[i]], options_.has_bias ? given[biases_[i]] : Tensor()));
   }

@@ -1,11 +1,13 @@
 #pragma once
 
-#include "upslope/core/functions.h"
 #include "upslope/layers/part.h"
 
 namespace upslope::layers {
 
 enum class Sharding : uint8_t { none, column, row };
+
+/// GELU's tanh form, on either side of a product.
+enum class Gelu : uint8_t { none, before, after };
 
 /// Some of the outputs, whose parameters are "<stem>weight" and "<stem>bias".
 struct Slice {
@@ -34,9 +36,9 @@ class Projection {
 
   /// x as the product needs it. Only a column's is not x itself.
   Tensor entered(const Tensor& x, const Given& given) const;
-  /// residual + activation(x weight^T + bias), for an x that has entered.
-  Tensor operator()(const Tensor& x, const Given& given, const Tensor& residual = {},
-                    Activation activation = Activation::none) const;
+  /// residual + x weight^T + bias, for an x that has entered. A GELU comes `before` only in fp8, and `after` only
+  /// otherwise, and not for a row's: there it costs no pass of its own.
+  Tensor operator()(const Tensor& x, const Given& given, const Tensor& residual = {}, Gelu gelu = Gelu::none) const;
   /// The same without joining the slices, which must not be a row's.
   std::vector<Tensor> by_slice(const Tensor& x, const Given& given) const;
 

@@ -131,8 +131,8 @@ static void backward(const LinearGelu& /*op*/, Flow& flow) {
 
 Tensor matmul(const Tensor& a, const Tensor& b, DType output) { return dispatch(op::Matmul{output}, a, b); }
 
-Tensor gated_add(const Tensor& x, const Tensor& gate, const Tensor& residual) {
-  return dispatch(op::GatedAdd{}, x, gate, residual);
+Tensor gated_add(const Tensor& x, const Tensor& gate, const Tensor& residual, const Tensor& into) {
+  return dispatch_into(into, op::GatedAdd{}, x, gate, residual);
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Epilogue& epilogue) {

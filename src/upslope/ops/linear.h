@@ -10,7 +10,7 @@ Tensor matmul(const Tensor& a, const Tensor& b, DType output);
 
 /// residual + gate * x, for x [batch, tokens, width], an fp32 gate [batch, 1, width], and a residual that may be
 /// absent.
-Tensor gated_add(const Tensor& x, const Tensor& gate, const Tensor& residual);
+Tensor gated_add(const Tensor& x, const Tensor& gate, const Tensor& residual, const Tensor& into = {});
 
 /// What follows a linear layer's product: residual + gate * activation(product + bias).
 struct Epilogue {

@@ -89,7 +89,12 @@ void give_scaled(Flow& flow, size_t input, const Tensor& gradient, const Tensor&
   if (!result) result = Tensor(flow.input(input).spec(), gradient.device());
   constexpr int64_t elements_at_a_time = int64_t{1} << 24;
   const int64_t width = std::max<int64_t>(gradient.shape().without(0).count(), 1);
+  const Tensor gate = contiguous(factor.expand({1, 1, width}));
   for (const RowChunk chunk : row_chunks(gradient.size(0), divide_up(elements_at_a_time, width))) {
+    if (!sums && gradient.rank() == 2 && gradient.dtype() == result.dtype()) {  // in one pass
+      gated_add(chunk.of(gradient).unsqueeze(0), gate, {}, chunk.of(result).unsqueeze(0));
+      continue;
+    }
     const Tensor scaled = cast(chunk.of(gradient), DType::f32) * factor;
     sums ? add_to(chunk.of(sums), scaled) : copy(scaled, chunk.of(result));
   }

@@ -10,6 +10,7 @@
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/linear.h"
 #include "upslope/ops/reduce.h"
+#include "upslope/ops/tape.h"
 
 namespace upslope {
 namespace {
@@ -204,7 +205,9 @@ std::array<Tensor, 2> masked_attention(const Tensor& q, const Tensor& k, const T
   const Shape scores{q.size(0), q.size(2), q.size(1), k.size(1)};
   require(broadcasts_to(bias.shape(), scores), "masked_attention: the bias or mask is {}, but must broadcast to {}",
           bias.shape(), scores);
-  return dispatch(how, q, k, v, bias.expand(scores));
+  op::MaskedAttention biased = how;
+  biased.has_other_gradients |= Tape::following({bias}) != nullptr;
+  return dispatch(biased, q, k, v, bias.expand(scores));
 }
 
 std::array<Tensor, 3> attention_backward(const Tensor& dy, const std::array<Tensor, 3>& qkv, const Tensor& y,

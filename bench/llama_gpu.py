@@ -1,0 +1,98 @@
+"""A training step of Llama-3.2-1B's shape on one NVIDIA card, in bf16 with random weights: patched, plain and Liger's.
+
+Liger changes transformers for every model, so each variant has a process. They compile together, and are timed in turn.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+import transformers
+from common import GIB
+from timing import median_seconds
+
+VOCABULARY = 128256
+SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
+# Each model, and how it is compiled. Graphs help only where the host sets the pace.
+VARIANTS = [("patched", how) for how in ("eager", "by layer", "whole", "graphs")]
+VARIANTS += [("plain", how) for how in ("by layer", "whole", "graphs")]
+VARIANTS += [("Liger", "eager"), ("Liger", "by layer"), ("maskless", "whole"), ("maskless", "graphs")]
+
+step: Any = None  # this process's
+
+
+def model_for(name: str) -> Any:
+    config = transformers.LlamaConfig(vocab_size=VOCABULARY, tie_word_embeddings=True, use_cache=False, **SIZES)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+    if name == "patched":
+        import upslope.torch
+
+        upslope.torch.patch(model)
+    elif name == "Liger":
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama(model=model)
+    elif name == "maskless":  # transformers makes no mask for a name of one's own. That is wrong for padded batches
+        transformers.AttentionInterface.register("maskless", transformers.AttentionInterface()["sdpa"])
+        model.set_attn_implementation("maskless")
+    return model
+
+
+def prepare(name: str, how: str, shape: tuple[int, int], room: Any) -> None:
+    global step
+    model, ids = model_for(name), torch.randint(VOCABULARY, shape, device="cuda")
+    for part in {"eager": [], "by layer": model.model.layers}.get(how, [model]):
+        part.compile(dynamic=False, mode="reduce-overhead" if how == "graphs" else None)
+
+    def run() -> None:
+        model(ids, labels=ids).loss.backward()
+        model.zero_grad()
+
+    step = run
+    with room:
+        step()
+        torch.cuda.empty_cache()
+
+
+def measure() -> tuple[float, int]:
+    torch.cuda.reset_peak_memory_stats()
+    seconds = median_seconds(lambda: [step() for _ in range(3)], 1, 3) / 3
+    most = torch.cuda.max_memory_reserved()
+    torch.cuda.empty_cache()
+    return seconds, most
+
+
+def compare(shape: tuple[int, int], rounds: int) -> None:
+    is_small = shape[0] * shape[1] <= 2048
+    variants = [variant for variant in VARIANTS if is_small or variant[1] != "graphs"]
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager:
+        room = manager.Semaphore(6 if is_small else 2)  # for the first steps' activations
+        workers = [ProcessPoolExecutor(1, context) for _ in variants]
+        started = [worker.submit(prepare, *variant, shape, room) for worker, variant in zip(workers, variants, strict=True)]
+        for future in started:
+            future.result()
+    found = [[worker.submit(measure).result() for worker in workers] for _ in range(rounds)]
+    for variant, worker, own in zip(variants, workers, zip(*found, strict=True), strict=True):
+        seconds, most = statistics.median(x[0] for x in own), max(x[1] for x in own)
+        print(f"{shape} tokens, {', '.join(variant)}: {seconds * 1e3:.1f} ms in {most / GIB:.1f} GiB", flush=True)
+        worker.shutdown()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="*", default=["4x2048", "1x1024"])
+    parser.add_argument("--rounds", type=int, default=2)
+    arguments = parser.parse_args()
+    print(torch.cuda.get_device_name(), "torch", torch.__version__, "transformers", transformers.__version__)
+    for shape in arguments.shapes:
+        batch, tokens = map(int, shape.split("x"))
+        compare((batch, tokens), arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,130 @@
+#pragma once
+
+// The main loop of an 8-bit product x weight^T.
+//
+// A block takes 128 tokens by 256 outputs, and the two blocks of a cluster share the weight's tiles. The copy engine
+// shuffles the weight's rows so that each thread's sums come in runs of eight outputs, which it stores as they are.
+
+#include "cuda/elements.cuh"
+#include "cuda/hopper/byte_products.cuh"
+#include "cuda/hopper/launch.h"
+#include "cuda/hopper/ring.cuh"
+
+namespace upslope::cuda::hopper::byte_linear {
+
+constexpr int cluster_blocks = 2;
+constexpr int warpgroup_tokens = 64;
+constexpr int block_tokens = 2 * warpgroup_tokens;
+constexpr int tile_outputs = 256;
+constexpr int quad_outputs = 4 * octet_size;  // the shuffle stays within so many rows
+constexpr int tile_quads = tile_outputs / quad_outputs;
+constexpr int tile_depth = 128;
+constexpr uint32_t x_bytes = block_tokens * tile_depth;
+constexpr uint32_t weight_bytes = tile_outputs * tile_depth;
+
+using Tiles = Ring<4, x_bytes + weight_bytes, cluster_blocks>;
+
+struct Factors {
+  /// x is [batch, tokens, depth], and the weight has whole quads of rows.
+  static Factors of(const Tensor& x, const Tensor& weight) {
+    const auto sample_bands = static_cast<int>(divide_up(x.size(1), int64_t{cluster_blocks} * block_tokens));
+    const auto bands = static_cast<int>(sample_bands * x.size(0));
+    // Of 32 columns of sums, thread t of four holds 8 j + 2 t + e. Those get the weight's rows 8 t + 2 j + e.
+    const Tensor shuffled = weight.unflatten(0, {-1, 4, 4, 2}).transpose(1, 2);
+    return {.x = boxes_of(x.unsqueeze(0), {1, 1, block_tokens, tile_depth}),
+            .weight = boxes_of(shuffled, {tile_quads / 2, 4, 4, 2, tile_depth}),
+            .depth = static_cast<int>(x.size(2)),
+            .sample_bands = sample_bands,
+            .bands = bands,
+            .jobs = static_cast<int>(bands * divide_up(weight.size(0), tile_outputs))};
+  }
+
+  Grid grid() const { return {threads_for(2), cluster_blocks, Tiles::room_for(1), jobs}; }
+
+  CUtensorMap x;
+  CUtensorMap weight;
+  int depth;
+  int sample_bands;  // of a cluster's tokens
+  int bands;
+  int jobs;
+};
+
+/// Jobs go across the outputs with a few bands at a time, so that those that run together share both factors in L2.
+struct Job {
+  int sample;
+  int token;
+  int output;
+
+  __device__ Job(const Factors& factors, int index) {
+    constexpr int group_bands = 8;
+    const int group_jobs = factors.jobs / factors.bands * group_bands;
+    const int first = index / group_jobs * group_bands;
+    const int height = min(group_bands, factors.bands - first);
+    const int band = first + (index % group_jobs % height);
+    sample = band / factors.sample_bands;
+    token =
+        ((band % factors.sample_bands * cluster_blocks) + static_cast<int>(blockIdx.x % cluster_blocks)) * block_tokens;
+    output = index % group_jobs / height * tile_outputs;
+  }
+
+  /// This thread has the sums of this token and of the eighth after it, for an octet in each quad.
+  __device__ int first_token() const {
+    return token + static_cast<int>((threadIdx.x / warp_threads * 16) + (threadIdx.x % warp_threads / 4));
+  }
+  __device__ static int first_column() { return static_cast<int>(threadIdx.x % 4) * octet_size; }
+};
+
+/// Where a thread keeps value i of a quad's octet, in the first or the second of its rows.
+constexpr int place_of(int quad, int row, int i) { return (16 * quad) + (i / 2 * 4) + (2 * row) + (i % 2); }
+
+/// Queues the products of the next `depth` of the inner axis. The last tile is still to be awaited and released.
+template <DType Type, op::Fp8Format FormatOfX = op::Fp8Format::e4m3>
+__device__ void multiply(uint32_t (&sums)[128], int depth, int warpgroup, Tiles& tiles, bool adds = false) {
+  Tiles coming = tiles;
+  for (int done = 0; done < depth; done += tile_depth) {
+    const uint32_t tile = coming.await_tile();
+    coming = coming.next();
+    const uint64_t x = matrix_descriptor<tile_depth>(tile + (warpgroup * warpgroup_tokens * tile_depth));
+    const uint64_t weight = matrix_descriptor<tile_depth>(tile + x_bytes);
+    begin_products();
+#pragma unroll
+    for (uint32_t at = 0; at < tile_depth; at += step_bytes) {
+      queue_wide_product<Type, FormatOfX>(sums, advanced(x, at), advanced(weight, at), adds || done > 0 || at > 0);
+    }
+    commit_products();
+    await_products<1>();
+    if (done > 0) tiles.release_tile();
+  }
+}
+
+/// The whole of a kernel: calls compute(job, warpgroup, tiles) for each of this cluster's jobs.
+template <class Compute>
+__device__ void for_each_product(const Factors& factors, Compute compute) {
+  Tiles tiles(0);
+  // Each block fetches half of the weight's tile, for both.
+  const auto load = [&](int index) {
+    const Job job(factors, index);
+    const int half = static_cast<int>(blockIdx.x % cluster_blocks);
+    const int quad = (job.output / quad_outputs) + (half * tile_quads / 2);
+    for (int done = 0; done < factors.depth; done += tile_depth) {
+      tiles.load(x_bytes + weight_bytes, [&](uint32_t tile, Barrier arrived) {
+        copy_box(tile, factors.x, {done, job.token, job.sample, 0}, arrived);
+        broadcast_slab(tile + x_bytes + (half * weight_bytes / 2), factors.weight, done, quad, arrived,
+                       (1 << cluster_blocks) - 1);
+      });
+    }
+  };
+  specialise([&] { for_each_job<cluster_blocks>(factors.jobs, load); },
+             [&](int warpgroup) {
+               for_each_job<cluster_blocks>(factors.jobs,
+                                            [&](int index) { compute(Job(factors, index), warpgroup, tiles); });
+             });
+}
+
+/// The card's own, which is within 2^-11.
+__device__ inline float quick_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+}  // namespace upslope::cuda::hopper::byte_linear

@@ -1,0 +1,141 @@
+"""Attention over padded and packed batches, at sizes that cross the kernels' tiles."""
+
+import itertools
+
+import plain_layers as plain
+import pytest
+import torch
+from support import check, check_compiled, error, stirred
+
+import upslope.torch as up
+
+BF16 = torch.bfloat16
+LENGTHS = [131, 0, 1, 70, 9]
+DISTANCE = torch.arange(140)[:, None] - torch.arange(140)
+KINDS = {
+    "full": ({"attn_mask_type": "padding"}, DISTANCE != DISTANCE),
+    "causal": ({"attn_mask_type": "padding_causal"}, DISTANCE < 0),
+    "window": ({"attn_mask_type": "padding_causal", "window_size": (20, 0)}, (DISTANCE < 0) | (DISTANCE > 20)),
+}
+
+
+def cumulative(lengths, device):
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+def one_by_one(q, k, v, hidden, lengths, rooms, key_lengths=None):
+    y, starts = q.new_zeros(len(q), q.shape[1] * q.shape[2]), cumulative(rooms, "cpu").tolist()
+    key_starts = starts if key_lengths is None else cumulative(key_lengths, "cpu").tolist()
+    for start, count, key_start, keys in zip(starts, lengths, key_starts, key_lengths or lengths, strict=False):
+        if count and keys:
+            own = (x[None, key_start : key_start + keys] for x in (k, v))
+            y[start : start + count] = plain.attention(q[None, start : start + count], *own, hidden[:count, :keys])[0]
+    return y
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("gap", "longest"), [(0, 131), (3, None)], ids=["tight", "with_gaps"])
+def test_packed_sequences(device, kind, gap, longest):
+    options, hidden = KINDS[kind]
+    rooms = [length + gap for length in LENGTHS]
+    given = {"cu_seqlens_q": cumulative(LENGTHS, device), "max_seqlen_q": longest}
+    given |= {"cu_seqlens_q_padded": cumulative(rooms, device)} if gap else {}
+    check(
+        up.DotProductAttention(4, 32, 2, qkv_format="thd", **options),
+        lambda m, x: one_by_one(*x.split([4, 2, 2], 1), hidden, LENGTHS, rooms),
+        [torch.randn(sum(rooms) + gap, 8, 32)],
+        device,
+        BF16,
+        lambda m, x: m(*x.split([4, 2, 2], 1), **given),
+    )
+
+
+def test_packed_keys_of_other_lengths(device):
+    keys = [5, 7, 0, 140, 30]
+    given = {"cu_seqlens_q": cumulative(LENGTHS, device), "cu_seqlens_kv": cumulative(keys, device)}
+    check(
+        up.DotProductAttention(2, 16, qkv_format="thd", attn_mask_type="padding", attention_type="cross"),
+        lambda m, *qkv: one_by_one(*qkv, KINDS["full"][1], LENGTHS, LENGTHS, keys),
+        [torch.randn(sum(lengths), 2, 16) for lengths in (LENGTHS, keys, keys)],
+        device,
+        BF16,
+        lambda m, *qkv: m(*qkv, **given, max_seqlen_q=131, max_seqlen_kv=140),
+    )
+
+
+def padding(device="cpu"):
+    """On the right, on the left for more than a tile, and all of a sample."""
+    places = torch.arange(140, device=device)
+    return torch.stack([places >= 75, places < 133, places >= 0])[:, None, None]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_padded_sequences(device, kind):
+    options, hidden = KINDS[kind]
+    check(
+        up.DotProductAttention(4, 32, 2, qkv_format="bshd", **options),
+        lambda m, *qkv: plain.attention(*qkv, hidden | padding() | padding().mT),
+        [torch.randn(3, 140, heads, 32) for heads in (4, 2, 2)],
+        device,
+        BF16,
+        lambda m, *qkv: m(*qkv, padding(device)),
+    )
+
+
+@pytest.mark.parametrize("low", [-1e4, -1e9, -1e20, torch.finfo(torch.float32).min, -torch.inf])
+def test_a_bias_that_hides_the_first_tiles_of_keys(device, low):
+    hidden = torch.arange(301) < 290
+    bias = torch.zeros(1, 1, 1, 301, device=device).masked_fill(hidden.to(device), low)
+    check(
+        up.DotProductAttention(2, 16, qkv_format="bshd", attn_mask_type="no_mask"),
+        lambda m, *qkv: plain.attention(*qkv, hidden),
+        [torch.randn(1, tokens, 2, 16) for tokens in (9, 301, 301)],
+        device,
+        BF16,
+        lambda m, *qkv: m(*qkv, core_attention_bias=bias, core_attention_bias_type="post_scale_bias"),
+    )
+
+
+def batch(format, device, width):
+    if format == "thd":
+        return torch.randn(sum(LENGTHS), *width), {"cu_seqlens_q": cumulative(LENGTHS, device), "max_seqlen_q": 131}
+    return torch.randn(3, 140, *width), {"attention_mask": padding(device)}
+
+
+@pytest.mark.parametrize("format", ["thd", "bshd"])
+@pytest.mark.parametrize("options", [{}, {"window_size": (20, 0)}, {"softmax_type": "off-by-one"}], ids=str)
+def test_both_passes_drop_the_same_weights(device, format, options):
+    attention = up.DotProductAttention(2, 16, None, 0.5, format, "padding_causal", **options)
+    x, given = batch(format, device, (2, 16))
+    q, v = x.to(device, BF16), torch.randn_like(x).to(device, BF16).requires_grad_()
+    y = attention(q, q, v, **given)
+    assert error(y, attention(q, q, v, **given)) > 0.1
+    # The output is linear in the values.
+    (gradient,) = torch.autograd.grad(y, v, y)
+    assert error((gradient.double() * v).sum(), y.double().square().sum()) < 0.01
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no card")
+@pytest.mark.parametrize("format", ["thd", "bshd"])
+def test_cuda_attends_in_one_call_and_reads_no_length(format):
+    options = {"self_attn_mask_type": "padding_causal", "hidden_dropout": 0, "attention_dropout": 0}
+    layer = up.TransformerLayer(64, 64, 2, attn_input_format=format, **options).to("cuda", BF16)
+    x, given = batch(format, "cuda", (64,))
+    x, angles = x.to("cuda", BF16).requires_grad_(), up.RotaryPositionEmbedding(32).cuda()(140)
+    layer(x, rotary_pos_emb=angles, **given).sum().backward()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        layer(x, rotary_pos_emb=angles, **given).sum().backward()
+        torch.cuda.synchronize()
+    names = [event.name for event in profile.events()]
+    assert [sum(part in name for name in names) for part in ("flash_fprop", "flash_bprop", "DtoH")] == [1, 1, 0]
+
+
+class Packed(torch.nn.Sequential):
+    def forward(self, x, cu_seqlens):
+        return self[0](x, cu_seqlens_q=cu_seqlens, max_seqlen_q=len(x))
+
+
+def test_long_packed_sequences_compile(device):
+    options = {"attention_dropout": 0, "qkv_format": "thd", "attn_mask_type": "padding_causal", "bias": False}
+    batches = [[torch.randn(sum(lengths), 32), cumulative(lengths, "cpu")] for lengths in ([5, 9], [7, 3, 11])]
+    check_compiled(Packed(stirred(up.MultiheadAttention(32, 2, **options))), batches, device, BF16)
