@@ -99,7 +99,9 @@ def packed() -> None:
     qkv = [normal(tokens, 32, 128) for _ in range(3)]
     ours = up.DotProductAttention(32, 128, qkv_format="thd", attn_mask_type="padding_causal")
     owner = torch.arange(64).repeat_interleave(lengths)
-    blocks = torch.compile(create_block_mask)(lambda b, h, i, j: (owner[i] == owner[j]) & (i >= j), 1, 1, tokens, tokens)
+    blocks = torch.compile(create_block_mask)(
+        lambda b, h, i, j: (owner[i] == owner[j]) & (i >= j), 1, 1, tokens, tokens
+    )
     flex = torch.compile(flex_attention)
 
     def nested(*qkv: Tensor) -> Tensor:

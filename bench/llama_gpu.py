@@ -73,7 +73,9 @@ def compare(shape: tuple[int, int], rounds: int) -> None:
     with context.Manager() as manager:
         room = manager.Semaphore(6 if is_small else 2)  # for the first steps' activations
         workers = [ProcessPoolExecutor(1, context) for _ in variants]
-        started = [worker.submit(prepare, *variant, shape, room) for worker, variant in zip(workers, variants, strict=True)]
+        started = [
+            worker.submit(prepare, *variant, shape, room) for worker, variant in zip(workers, variants, strict=True)
+        ]
         for future in started:
             future.result()
     found = [[worker.submit(measure).result() for worker in workers] for _ in range(rounds)]

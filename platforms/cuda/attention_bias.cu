@@ -46,7 +46,7 @@ Tensor finite_bias(const Tensor& bias) {
   finite_bias_kernel<<<blocks_for(finite.count()), block_threads, 0, stream_of(bias)>>>(
       StridedRows<const float>(bias), bias.stride(3), shape[1], shape[2], bias.size(3), shape[3], finite.count(),
       finite.data<float>());
-  return finite.narrow(3, 0, bias.size(3));
+  return finite.narrow(3, 0, bias.size(3)).expand({shape[0], shape[1], bias.size(2), bias.size(3)});
 }
 
 void clear_unseen(const Tensor& y, const Tensor& log_sum_exp) {

@@ -6,7 +6,8 @@
 
 namespace upslope::cuda {
 
-/// A finite copy of a bias [batch, heads, queries, keys], with aligned rows, and size 1 where the bias repeats them.
+/// A finite copy of a bias [batch, heads, queries, keys], with aligned rows. It has one sample or head where the bias
+/// repeats them, but all the queries, since cuDNN's backward does not broadcast that axis.
 Tensor finite_bias(const Tensor& bias);
 
 /// Zeros the rows of y [batch, queries, heads, dim] whose query saw no key. The log-sum-exp is contiguous.

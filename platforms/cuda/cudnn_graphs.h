@@ -20,7 +20,7 @@ struct Band {
 /// Where the samples are packed sequences. The tensors' first and third axes then give only bounds.
 struct Ragged {
   std::array<Tensor, 2> lengths;       // of the queries and the keys
-  std::array<int64_t, 2> most_tokens;  // in all
+  std::array<int64_t, 2> most_tokens;  // in all, for the backward
   std::vector<Tensor> offsets;         // of q, k, v, y and the log-sum-exp, and then of dy, dq, dk and dv
 };
 
@@ -35,7 +35,7 @@ struct CudnnAttention {
   Tensor v;
   Tensor y;
   Tensor log_sum_exp;  // the forward pass can do without it
-  Tensor bias{};       // of size 1 where it is repeated
+  Tensor bias{};       // as finite_bias() gives it
   std::optional<Ragged> ragged{};
 };
 

@@ -12,6 +12,9 @@ namespace {
 /// x [tokens, heads, dim], or its copy, with strides that cuDNN takes.
 Tensor reachable(const Tensor& x) { return by_head(x.unsqueeze(0)).select(0, 0).transpose(0, 1); }
 
+/// For the backward, in which cuDNN 9.19 writes out of bounds where the tokens have gaps between them.
+Tensor dense(const Tensor& x) { return reachable(packed(x, x.dtype())); }
+
 /// A pass's tensors, each [tokens, heads, ...]. The forward has no gradients.
 struct PackedTensors {
   std::vector<Tensor> of_queries;  // q, y, the log-sum-exp, dy and dq
@@ -22,11 +25,13 @@ bool attend(const op::MaskedAttention& op, const Sequences& queries, const Seque
   const RaggedTensors a = queries.ragged(all.of_queries);
   const RaggedTensors b = keys.ragged(all.of_keys);
   Ragged ragged{.lengths = {a.lengths, b.lengths},
-                .most_tokens = {a.most_tokens, b.most_tokens},
+                .most_tokens = {},
                 .offsets = {a.offsets[0], b.offsets[0], b.offsets[1], a.offsets[1], a.offsets[2]}};
   const bool is_backward = b.views.size() > 2;
-  if (is_backward)
+  if (is_backward) {
     ragged.offsets.insert(ragged.offsets.end(), {a.offsets[3], a.offsets[4], b.offsets[2], b.offsets[3]});
+    ragged.most_tokens = {a.most_tokens, b.most_tokens};
+  }
   Band band;
   if (op.window.before >= 0) band.before = static_cast<int>(op.window.before);
   if (op.window.after >= 0) band.after = static_cast<int>(op.window.after);
@@ -65,9 +70,9 @@ bool packed_attention_backward(const op::PackedAttentionBackward& op, const Tens
                                const Tensor& key_ends, const Tensor& key_starts, const Tensor& y,
                                const Tensor& log_sum_exp, const Tensor& dq, const Tensor& dk, const Tensor& dv) {
   const auto [queries, keys] = sides_of(op.forward, query_ends, query_starts, key_ends, key_starts);
-  const std::array results{reachable(staged(dq)), reachable(staged(dk)), reachable(staged(dv))};
-  const PackedTensors all{{reachable(q), reachable(y), packed(log_sum_exp, DType::f32), reachable(dy), results[0]},
-                          {reachable(k), reachable(v), results[1], results[2]}};
+  const std::array results{dense(dq), dense(dk), dense(dv)};
+  const PackedTensors all{{dense(q), dense(y), packed(log_sum_exp, DType::f32), dense(dy), results[0]},
+                          {dense(k), dense(v), results[1], results[2]}};
   if (!attend(op.forward.each, queries, keys, all)) return false;
   deliver_with_gaps(queries, results[0], dq);
   deliver_with_gaps(keys, results[1], dk);
@@ -79,10 +84,10 @@ bool packed_attention_backward(const op::PackedAttentionBackward& op, const Tens
 
 void add_packed_attention_kernels(KernelTable& table) {
   table.add(+[](const op::OffersPackedAttention& question) {
-    return question.dtype != DType::f32 && question.dim % 8 == 0 && question.dim <= widest_head;
+    return question.dtype != DType::f32 && question.dim % 16 == 0 && question.dim <= widest_head;
   });
   table.add(packed_attention);
-  table.add(packed_attention_backward, KernelTable::Outputs::any_strides);
+  table.add(packed_attention_backward);
 }
 
 }  // namespace upslope::cuda

@@ -77,7 +77,9 @@ RaggedTensors Sequences::ragged(const std::vector<Tensor>& tensors) const {
   const int64_t bound = rounded_up(std::max(longest > 0 ? std::min(longest, tokens) : tokens, tile_tokens));
   const int64_t pitch = round_up(sequences + 1, 2);  // so that each list starts on a vector's boundary
   const Tensor offsets({{most_tensors, pitch, 2}, DType::i32}, padded.device());
-  RaggedTensors all{std::max(rounded_up(tokens), bound), Tensor({{sequences}, DType::i32}, padded.device()), {}, {}};
+  // The backward clears room for all these, so they go in finer steps.
+  const int64_t most_tokens = round_up(tokens, std::max(rounded_up(tokens) / 8, tile_tokens));
+  RaggedTensors all{most_tokens, Tensor({{sequences}, DType::i32}, padded.device()), {}, {}};
   Layout layout{
       static_cast<int>(sequences), static_cast<int>(tokens), static_cast<int>(bound), static_cast<int>(pitch), {}};
   for (const Tensor& x : tensors) {

@@ -8,7 +8,7 @@
 
 namespace upslope::cuda {
 
-/// Sizes are rounded up to powers of two, so that batches of all shapes share a few of cuDNN's plans.
+/// Sizes are rounded up, so that batches of all shapes share a few of cuDNN's plans.
 struct RaggedTensors {
   int64_t most_tokens;          // in all
   Tensor lengths;               // int32 [sequences]

@@ -18,16 +18,17 @@ void bind_losses(nb::module_& module) {
   // x, weight, bias, targets, class weights, lse factor -> losses, lse, best classes, total
   module.def(
       "linear_cross_entropy",
-      [](float smoothing, float softcap, bool gives_total, bool predicts, int64_t chunk_rows) {
+      [](float smoothing, float softcap, bool gives_total, bool predicts, int64_t chunk_rows, bool keeps_logits) {
         return Function{"linear_cross_entropy", [=](const Tensors& in) {
-                          const LinearCrossEntropyOptions options{{in.at(4), smoothing, softcap}, predicts, chunk_rows};
+                          const LinearCrossEntropyOptions options{
+                              {in.at(4), smoothing, softcap}, predicts, chunk_rows, keeps_logits};
                           const LinearLosses all =
                               gives_total ? linear_cross_entropy_total(in[0], in[1], in[2], in[3], in.at(5), options)
                                           : linear_cross_entropy(in[0], in[1], in[2], in[3], options);
                           return Tensors{all.losses, all.lse, all.best_classes, all.total};
                         }};
       },
-      "smoothing"_a, "softcap"_a, "gives_total"_a, "predicts"_a, "chunk_rows"_a);
+      "smoothing"_a, "softcap"_a, "gives_total"_a, "predicts"_a, "chunk_rows"_a, "keeps_logits"_a);
   module.def(
       "kl_divergence",
       [](bool target_is_log, float epsilon, bool sums_rows) {

@@ -29,6 +29,10 @@ CASES = {
         up.FusedLinearCrossEntropyLoss(chunk_rows=2),
         [torch.randn(24, 16), torch.randn(n, 16), labels(n, 24), torch.randn(24)],
     ),
+    "the same in one chunk": lambda n: (
+        up.FusedLinearCrossEntropyLoss(),
+        [torch.randn(24, 16), torch.randn(n, 16), labels(n, 24)],
+    ),
     "the same for each token": lambda n: (
         up.FusedLinearCrossEntropyLoss(torch.rand(24), reduction="none"),
         [torch.randn(24, 16), torch.randn(n, 16), labels(n, 24)],

@@ -93,7 +93,7 @@ def test_cross_entropy(device, dtype, case):
     module = up.FusedLinearCrossEntropyLoss(weights, chunk_rows=5, **LOSSES[case])
     check(module, lambda m, w, x, target, b: plain_loss(m, F.linear(x, w, b), target), inputs, device, dtype)
 
-    # Fewer rows than the layer is wide keep their logits.
+    # In bf16, so few rows keep their logits.
     inputs = [torch.randn(101, 24), torch.randn(23, 24), target]
     module = up.FusedLinearCrossEntropyLoss(weights, **LOSSES[case])
     check(module, lambda m, w, x, target: plain_loss(m, F.linear(x, w), target), inputs, device, dtype)

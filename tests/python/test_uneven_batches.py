@@ -41,12 +41,12 @@ def test_packed_sequences(device, kind, gap, longest):
     given = {"cu_seqlens_q": cumulative(LENGTHS, device), "max_seqlen_q": longest}
     given |= {"cu_seqlens_q_padded": cumulative(rooms, device)} if gap else {}
     check(
-        up.DotProductAttention(4, 32, 2, qkv_format="thd", **options),
-        lambda m, x: one_by_one(*x.split([4, 2, 2], 1), hidden, LENGTHS, rooms),
-        [torch.randn(sum(rooms) + gap, 8, 32)],
+        up.DotProductAttention(6, 48, 2, qkv_format="thd", **options),
+        lambda m, x: one_by_one(*x.split([6, 2, 2], 1), hidden, LENGTHS, rooms),
+        [torch.randn(sum(rooms) + gap, 10, 48)],
         device,
         BF16,
-        lambda m, x: m(*x.split([4, 2, 2], 1), **given),
+        lambda m, x: m(*x.split([6, 2, 2], 1), **given),
     )
 
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The main loop of an 8-bit product x weight^T.
+// The tiles of an 8-bit product x weight^T.
 //
 // A block takes 128 tokens by 256 outputs, and the two blocks of a cluster share the weight's tiles. The copy engine
 // shuffles the weight's rows so that each thread's sums come in runs of eight outputs, which it stores as they are.
@@ -76,26 +76,6 @@ struct Job {
 
 /// Where a thread keeps value i of a quad's octet, in the first or the second of its rows.
 constexpr int place_of(int quad, int row, int i) { return (16 * quad) + (i / 2 * 4) + (2 * row) + (i % 2); }
-
-/// Queues the products of the next `depth` of the inner axis. The last tile is still to be awaited and released.
-template <DType Type, op::Fp8Format FormatOfX = op::Fp8Format::e4m3>
-__device__ void multiply(uint32_t (&sums)[128], int depth, int warpgroup, Tiles& tiles, bool adds = false) {
-  Tiles coming = tiles;
-  for (int done = 0; done < depth; done += tile_depth) {
-    const uint32_t tile = coming.await_tile();
-    coming = coming.next();
-    const uint64_t x = matrix_descriptor<tile_depth>(tile + (warpgroup * warpgroup_tokens * tile_depth));
-    const uint64_t weight = matrix_descriptor<tile_depth>(tile + x_bytes);
-    begin_products();
-#pragma unroll
-    for (uint32_t at = 0; at < tile_depth; at += step_bytes) {
-      queue_wide_product<Type, FormatOfX>(sums, advanced(x, at), advanced(weight, at), adds || done > 0 || at > 0);
-    }
-    commit_products();
-    await_products<1>();
-    if (done > 0) tiles.release_tile();
-  }
-}
 
 /// The whole of a kernel: calls compute(job, warpgroup, tiles) for each of this cluster's jobs.
 template <class Compute>

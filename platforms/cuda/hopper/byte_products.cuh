@@ -42,6 +42,25 @@ __device__ inline void queue_fp8_product(uint32_t (&sums)[68], const uint32_t* a
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(accumulate)));
 }
 
+#define UPSLOPE_TRAINING_PRODUCT(types)                                          \
+  asm volatile(                                                                  \
+      "{ .reg .pred keep;\n"                                                     \
+      "setp.ne.b32 keep, %66, 0;\n"                                              \
+      "wgmma.mma_async.sync.aligned.m64n128k32.f32." types " {" UPSLOPE_FIRST_60 \
+      ", %60, %61, %62, %63}, %64, %65, keep, 1, 1; }"                           \
+      : UPSLOPE_64(sums, 0)                                                      \
+      : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)))
+
+/// Queues 64 x 128 sums, with both factors in shared memory. `a` may be in either format.
+template <op::Fp8Format Format>
+__device__ void queue_fp8_product(uint32_t (&sums)[64], uint64_t a, uint64_t b, bool accumulate) {
+  if constexpr (Format == op::Fp8Format::e4m3) {  // NOLINT(bugprone-branch-clone): it does not read the instructions
+    UPSLOPE_TRAINING_PRODUCT("e4m3.e4m3");
+  } else {
+    UPSLOPE_TRAINING_PRODUCT("e5m2.e4m3");
+  }
+}
+
 #define UPSLOPE_WIDE_PRODUCT(types, signs)                                                                      \
   asm volatile(                                                                                                 \
       "{ .reg .pred keep;\n"                                                                                    \
@@ -53,18 +72,17 @@ __device__ inline void queue_fp8_product(uint32_t (&sums)[68], const uint32_t* a
       : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)))
 
 /// Queues 64 x 256 sums, with both factors in shared memory.
-template <DType Type, op::Fp8Format FormatOfA = op::Fp8Format::e4m3>
+template <DType Type>
 __device__ void queue_wide_product(uint32_t (&sums)[128], uint64_t a, uint64_t b, bool accumulate) {
   if constexpr (Type == DType::i8) {  // NOLINT(bugprone-branch-clone): it does not read the instructions
     UPSLOPE_WIDE_PRODUCT("s32.s8.s8", "");
-  } else if constexpr (FormatOfA == op::Fp8Format::e5m2) {
-    UPSLOPE_WIDE_PRODUCT("f32.e5m2.e4m3", ", 1, 1");
   } else {
     UPSLOPE_WIDE_PRODUCT("f32.e4m3.e4m3", ", 1, 1");
   }
 }
 
 #undef UPSLOPE_WIDE_PRODUCT
+#undef UPSLOPE_TRAINING_PRODUCT
 #undef UPSLOPE_FIRST_60
 #undef UPSLOPE_TEN
 #undef UPSLOPE_64

@@ -49,6 +49,25 @@ __device__ uint2 rounded(const Octet& y, Fp8 /*type*/, float inverse) {
   return with_bits<uint2>(ushort4{pair(0), pair(2), pair(4), pair(6)});
 }
 
+template <DType Type>
+__device__ void multiply(uint32_t (&sums)[128], int depth, int warpgroup, Tiles& tiles) {
+  Tiles coming = tiles;
+  for (int done = 0; done < depth; done += tile_depth) {
+    const uint32_t tile = coming.await_tile();
+    coming = coming.next();
+    const uint64_t x = matrix_descriptor<tile_depth>(tile + (warpgroup * warpgroup_tokens * tile_depth));
+    const uint64_t weight = matrix_descriptor<tile_depth>(tile + x_bytes);
+    begin_products();
+#pragma unroll
+    for (uint32_t at = 0; at < tile_depth; at += step_bytes) {
+      queue_wide_product<Type>(sums, advanced(x, at), advanced(weight, at), done > 0 || at > 0);
+    }
+    commit_products();
+    await_products<1>();
+    if (done > 0) tiles.release_tile();
+  }
+}
+
 /// A thread's part of a job's epilogue. All that it reads is asked for first, and arrives under the products.
 template <class Result>
 class Epilogue {

@@ -33,7 +33,7 @@ def _make(
 def layer_op(
     *inputs: Tensor | None, kind: str, options: str, changes: Any, names: list[str], training: bool, fp8: str
 ) -> Plan:
-    """Only for layers that have no parts. The backward makes norms and fp8 casts again, and no product."""
+    """Only for layers that have no parts. The backward computes norms and activations again, and no product."""
     given: dict[str, Any] = dict(zip(names, inputs, strict=True))
     how = json.loads(options) | changes
     if kind == "DotProductAttention":
@@ -49,8 +49,18 @@ def layer_op(
         outputs.append(Spec((width,), x.dtype) if how.get("bias", True) else None)
     if how.get("return_layernorm_output"):
         outputs.append(x)
+    rows, kept = prod(x.shape[:-1]), []
     if kind == "LayerNormMLP" and not how.get("checkpoint"):
+        inner = given["fc1_weight"].shape[0]
         # Outside fp8, GELU and its input come from one product, so both are kept.
-        count = 2 if how.get("activation", "gelu") == "gelu" and not fp8 else 1
-        return Plan(outputs, kept_bytes=[prod(x.shape[:-1]) * given["fc1_weight"].shape[0] * x.itemsize] * count)
-    return Plan(outputs, read_outputs=(0,) if kind == "ScaledSoftmax" else ())
+        kept = [rows * inner * x.itemsize] * (2 if how.get("activation", "gelu") == "gelu" and not fp8 else 1)
+        kept += _casts(x, inner, width) + _casts(x, *given["fc2_weight"].shape) if fp8 else []
+    elif fp8 and kind in ("Linear", "LayerNormLinear"):
+        kept = _casts(x, width, x.shape[-1])
+    return Plan(outputs, read_outputs=(0,) if kind == "ScaledSoftmax" else (), kept_bytes=kept)
+
+
+def _casts(x: Tensor, out: int, width: int) -> list[int]:
+    """The bytes of a product's two transposed factors in fp8, and of their scales, as a card pads them."""
+    rows, out, width = ((size + 31) // 32 * 32 for size in (prod(x.shape[:-1]), out, width))
+    return [rows * width, 4, out * width, 4] if x.is_cuda else []

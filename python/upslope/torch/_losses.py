@@ -24,15 +24,15 @@ def _linear_cross_entropy(
     *others: Tensor | None,
     gives_total: bool,
     predicts: bool,
+    keeps_logits: bool,
     **options: Any,
 ) -> Plan:
     rows = Spec(x.shape[:1], torch.float32)
     outputs = [rows, rows, rows if predicts else None, Spec((1,), torch.float32) if gives_total else None]
     if not gives_total:
         return Plan(outputs, read_outputs=(1,))
-    sum_bytes = 2 if weight.dtype == torch.bfloat16 else 4
-    gradients = [(x, x.itemsize), (weight, sum_bytes), (bias, 4)]
-    return Plan(outputs, kept_bytes=[each.numel() * size for each, size in gradients if each is not None])
+    for_weight = weight.shape[0] * x.shape[0 if keeps_logits else 1] * (2 if weight.dtype == torch.bfloat16 else 4)
+    return Plan(outputs, kept_bytes=[x.numel() * x.itemsize, for_weight] + ([] if bias is None else [4 * bias.numel()]))
 
 
 @function(_core.kl_divergence)
@@ -142,18 +142,16 @@ class _CrossEntropy(nn.Module):
             output.predicted_tokens = best.long().where(targets.kept, -1)
         return output
 
-    def _of_logits(self, logits: Tensor, targets: Targets) -> Any:
-        losses, lse = cross_entropy(
-            logits, targets.ids, targets.class_weights, smoothing=self.label_smoothing, softcap=self.softcap or 0
-        )
-        best = logits.argmax(1) if self._predicts else None
-        return self._output(self._loss(losses, lse, targets), lse, best, targets)
-
 
 class CrossEntropyLoss(_CrossEntropy):
     def forward(self, _input: Tensor, target: Tensor) -> Any:
         """The loss, or a CrossEntropyOutput where more is asked for."""
-        return self._of_logits(_input, Targets(self, target, _input.shape))
+        targets = Targets(self, target, _input.shape)
+        losses, lse = cross_entropy(
+            _input, targets.ids, targets.class_weights, smoothing=self.label_smoothing, softcap=self.softcap or 0
+        )
+        best = _input.argmax(1) if self._predicts else None
+        return self._output(self._loss(losses, lse, targets), lse, best, targets)
 
 
 class FusedLinearCrossEntropyLoss(_CrossEntropy):
@@ -181,13 +179,14 @@ class FusedLinearCrossEntropyLoss(_CrossEntropy):
 
     def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Any:
         targets = Targets(self, target, (*_input.shape[:-1], len(lin_weight)))
-        x, weight = autocast(_input, lin_weight)
-        if self._keeps_logits(x, weight, bias):
-            return self._of_logits(nn.functional.linear(x, weight), targets)
         sums = self.reduction != "none" and not self.use_token_scaling
         lse_factor = None
         if sums and self.lse_square_scale:
             lse_factor = torch.full((1,), self.lse_square_scale, device=target.device) * targets.weight / targets.count
+        x, weight = autocast(_input, lin_weight)
+        # So few rows' logits take no more memory than a chunk's with the weight's fp32 sums and their bf16 copy.
+        is_short = self.chunk_rows is None and x.shape[0] <= 4 * x.shape[-1]
+        is_trained = weight.requires_grad and torch.is_grad_enabled()
         losses, lse, best, total = _linear_cross_entropy(
             x,
             weight,
@@ -200,6 +199,7 @@ class FusedLinearCrossEntropyLoss(_CrossEntropy):
             gives_total=sums,
             predicts=self._predicts,
             chunk_rows=self.chunk_rows or 0,
+            keeps_logits=sums and is_trained and x.dtype == torch.bfloat16 and is_short,
         )
         if self.use_token_scaling:  # each token's terms count by the probability of its target
             nll = losses
@@ -211,12 +211,6 @@ class FusedLinearCrossEntropyLoss(_CrossEntropy):
             losses, lse = losses * shares, lse * shares.sqrt()
         loss = total[0] / targets.weight if sums else self._loss(losses, lse, targets)
         return self._output(loss, lse, best, targets)
-
-    def _keeps_logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-        """So few rows' logits are smaller than the weight's gradient, and keeping them spares its fp32 sums."""
-        is_plain = bias is None and self.chunk_rows is None and not self.use_token_scaling
-        is_product = x.shape[1:] == weight.shape[1:] and x.dtype == weight.dtype and x.device == weight.device
-        return is_plain and is_product and x.dtype == torch.bfloat16 and weight.requires_grad and len(x) <= x.shape[1]
 
 
 class KLDIVLoss(nn.KLDivLoss):

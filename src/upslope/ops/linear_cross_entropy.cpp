@@ -33,6 +33,7 @@ std::vector<RowChunk> row_chunks(int64_t rows, int64_t most) {
 }
 
 int64_t rows_in_a_chunk(const Classifier& layer, const LinearCrossEntropyOptions& options) {
+  if (options.keeps_logits) return layer.x.size(0);
   return options.chunk_rows > 0 ? options.chunk_rows : round_up(std::max<int64_t>(layer.x.size(1), 1), 256);
 }
 
@@ -81,6 +82,8 @@ LinearLosses losses_by_chunk(const Classifier& layer, const Tensor& targets, con
   return all;
 }
 
+Tensor as_gate(const Tensor& factor, int64_t width) { return contiguous(factor.expand({1, 1, width})); }
+
 /// Gives `gradient` times the fp32 `factor` [1], in little more memory.
 void give_scaled(Flow& flow, size_t input, const Tensor& gradient, const Tensor& factor) {
   if (!flow.wants(input)) return;
@@ -89,7 +92,7 @@ void give_scaled(Flow& flow, size_t input, const Tensor& gradient, const Tensor&
   if (!result) result = Tensor(flow.input(input).spec(), gradient.device());
   constexpr int64_t elements_at_a_time = int64_t{1} << 24;
   const int64_t width = std::max<int64_t>(gradient.shape().without(0).count(), 1);
-  const Tensor gate = contiguous(factor.expand({1, 1, width}));
+  const Tensor gate = as_gate(factor, width);
   for (const RowChunk chunk : row_chunks(gradient.size(0), divide_up(elements_at_a_time, width))) {
     if (!sums && gradient.rank() == 2 && gradient.dtype() == result.dtype()) {  // in one pass
       gated_add(chunk.of(gradient).unsqueeze(0), gate, {}, chunk.of(result).unsqueeze(0));
@@ -136,7 +139,10 @@ LinearLosses linear_cross_entropy_total(const Tensor& x, const Tensor& weight, c
   check_classifier(layer, targets);
   Tape* tape = Tape::following({x, weight, bias});
   const auto is_followed = [](const Tensor& tensor) { return Tape::following({tensor}) != nullptr; };
-  Classifier gradients = room_for_gradients(layer, is_followed(x), is_followed(weight), is_followed(bias));
+  const bool keeps_logits = options.keeps_logits && is_followed(weight) && x.count() > 0;
+  Classifier gradients =
+      room_for_gradients(layer, is_followed(x), is_followed(weight) && !keeps_logits, is_followed(bias));
+  Tensor dlogits;
 
   // These are the gradients of the sum. Those of a mean would vanish in fp16, so any factor waits for the backward.
   const Tape::Pause pause;
@@ -148,16 +154,22 @@ LinearLosses linear_cross_entropy_total(const Tensor& x, const Tensor& weight, c
         const Tensor dlse = lse_factor ? (2 * lse_factor) * lse : Tensor();
         cross_entropy_backward(ones, dlse, logits, chunk.of(targets), lse, options.loss, logits);
         add_chunk_gradients(gradients, layer, chunk, logits);
+        if (keeps_logits) dlogits = logits;
       });
   all.total = total(lse_factor ? all.losses + (lse_factor * all.lse * all.lse) : all.losses);
   if (tape == nullptr) return all;
 
   // This takes the logits' memory, and leaves that of the sums to the backward. fp16 lacks the range for it.
   if (gradients.weight && weight.dtype() == DType::bf16) gradients.weight = cast(gradients.weight, DType::bf16);
-  tape->record(std::array{x, weight, bias, gradients.x, gradients.weight, gradients.bias}, {&all.total, 1}, 0b111'000,
-               [](Flow& flow) {
-                 for (size_t i = 0; i < 3; ++i) give_scaled(flow, i, flow.input(3 + i), flow.gradient());
-               });
+  const std::array inputs{x, weight, bias, gradients.x, keeps_logits ? dlogits : gradients.weight, gradients.bias};
+  tape->record(inputs, {&all.total, 1}, keeps_logits ? 0b111'001 : 0b111'000, [keeps_logits](Flow& flow) {
+    give_scaled(flow, 0, flow.input(3), flow.gradient());
+    give_scaled(flow, 2, flow.input(5), flow.gradient());
+    if (!keeps_logits) return give_scaled(flow, 1, flow.input(4), flow.gradient());
+    const Tensor rows = flow.input(0).unsqueeze(0);
+    const Tensor scaled = gated_add(rows, as_gate(flow.gradient(), rows.size(2)), {});
+    flow.give(1, matmul(flow.input(4).transpose(0, 1).unsqueeze(0), scaled, rows.dtype()).select(0, 0));
+  });
   return all;
 }
 

@@ -11,6 +11,8 @@ struct LinearCrossEntropyOptions {
   CrossEntropyOptions loss{};
   bool wants_best_classes = false;
   int64_t chunk_rows = 0;  // at 0, a chunk's logits are about as large as the weight
+  /// For a total: all rows are one chunk, whose logits' gradient is kept. The weight's then needs no fp32 sums.
+  bool keeps_logits = false;
 };
 
 /// All are fp32.
