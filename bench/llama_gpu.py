@@ -17,9 +17,8 @@ from timing import median_seconds
 VOCABULARY = 128256
 SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
 # Each model, and how it is compiled. Graphs help only where the host sets the pace.
-VARIANTS = [("patched", how) for how in ("eager", "by layer", "whole", "graphs")]
-VARIANTS += [("plain", how) for how in ("by layer", "whole", "graphs")]
-VARIANTS += [("Liger", "eager"), ("Liger", "by layer"), ("maskless", "whole"), ("maskless", "graphs")]
+VARIANTS = [(name, how) for how in ("graphs", "whole") for name in ("patched", "plain", "maskless")]
+VARIANTS += [(name, how) for how in ("by layer", "eager") for name in ("patched", "plain", "Liger")]
 
 step: Any = None  # this process's
 
@@ -71,7 +70,7 @@ def compare(shape: tuple[int, int], rounds: int) -> None:
     variants = [variant for variant in VARIANTS if is_small or variant[1] != "graphs"]
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager:
-        room = manager.Semaphore(6 if is_small else 2)  # for the first steps' activations
+        room = manager.Semaphore(7 if is_small else 2)  # for the first steps' activations
         workers = [ProcessPoolExecutor(1, context) for _ in variants]
         started = [
             worker.submit(prepare, *variant, shape, room) for worker, variant in zip(workers, variants, strict=True)

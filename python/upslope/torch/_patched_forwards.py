@@ -147,6 +147,8 @@ def attention(own: Any) -> Any:
     read = [(name, theirs[name]) for name in ("rotate_half", *inner.__code__.co_names) if name in theirs]
 
     def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        if _is_left_to_compiler(q) and q.numel() < 2**23:  # the host would take longer to call ours than it saves
+            return unfused(q, k, cos, sin)
         # Wider tables would widen the result, which autocast's next product rounds again.
         keeps_type = q.dtype == k.dtype and (cos.dtype == q.dtype or torch.is_autocast_enabled(q.device.type))
         if _are_plain(q, k, cos, sin) and keeps_type and not cos.requires_grad and not sin.requires_grad:
