@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, error
+from support import check, check_compiled, error
 
 import upslope.torch as up
 from upslope.torch import chunked_loss as losses
@@ -143,3 +143,74 @@ def test_tokens_scaled_by_their_probability(device, smoothing):
         return (of_tokens(*x).exp().detach() * (each + 0.01 * logits.logsumexp(2) ** 2))[KEPT].mean()
 
     check_loss(device, lambda x, w, b: loss(w, x.flatten(0, 1), TARGET.flatten().to(device), b), reference)
+
+
+def simpo(x, weight, target):
+    return losses.LigerFusedLinearSimPOLoss()(weight, x, target)[0]
+
+
+def distilled(x, weight, target):
+    return losses.LigerFusedLinearJSDLoss(chunk_size=256)(x, weight, x.flip(2), weight, target)
+
+
+def long_batch(tokens):
+    random = torch.Generator().manual_seed(0)
+    x, weight = torch.randn(2, tokens, 8, generator=random), torch.randn(500, 8, generator=random) / 3
+    return [x, weight, torch.randint(500, (2, tokens), generator=random)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_gradients_are_summed_over_many_chunks(device, dtype):
+    def reference(m, x, weight, target):
+        chosen, rejected = -F.cross_entropy(F.linear(x, weight).mT, target, reduction="none").mean(1)
+        return -log_sigmoid(0.1 * (chosen - rejected) - 0.5) - chosen
+
+    check(torch.nn.Module(), reference, long_batch(700), device, dtype, lambda m, *x: simpo(*x))
+
+
+@pytest.mark.parametrize("loss", [simpo, distilled])
+def test_memory_does_not_grow_with_the_logits(loss):
+    def peak_bytes(tokens):
+        x, weight, target = long_batch(tokens)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            loss(x.requires_grad_(), weight.requires_grad_(), target).backward()
+        events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+        return torch.tensor([event.nbytes() for event in events]).cumsum(0).max()
+
+    chunk_bytes = 256 * 500 * 4
+    assert chunk_bytes < peak_bytes(1024) < peak_bytes(256) + chunk_bytes
+
+
+@pytest.mark.parametrize("loss", [simpo, distilled])
+def test_long_one_graph_serves_any_number_of_chunks(device, loss):
+    check_compiled(loss, [long_batch(100), long_batch(300)], device)
+
+
+GRPO = (HIDDEN, WEIGHT, IDS, KEPT, torch.ones(4))
+FROZEN_HEAD = {"ref_input": FROZEN, "ref_weight": WEIGHT}
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "arguments", "keywords", "name"),
+    [
+        ("GRPO", {"use_ref_model": False}, GRPO, {"ref_per_token_logps": REFERENCE}, "ref_per_token_logps"),
+        ("GRPO", {}, GRPO, FROZEN_HEAD | {"ref_per_token_logps": REFERENCE}, "ref_input left out"),
+        ("GRPO", {"use_ref_model": False}, GRPO, FROZEN_HEAD, "ref_input"),
+        ("GRPO", {"loss_type": "sapo", "delta": 2}, GRPO, FROZEN_HEAD, "delta"),
+        ("GRPO", {}, (*GRPO[:4], torch.ones(4, 1)), FROZEN_HEAD, "advantages"),
+        ("DPO", {"use_ref_model": False}, (WEIGHT, HIDDEN, TARGET), FROZEN_HEAD, "ref_input"),
+        ("KTO", {}, (HIDDEN, WEIGHT, TARGET, None, torch.ones(4)), FROZEN_HEAD, "ref_input"),
+        ("ORPO", {"compute_nll_loss": False}, (WEIGHT, HIDDEN, TARGET), {"nll_target": IDS}, "nll_target"),
+        ("CPO", {}, (WEIGHT.T, HIDDEN, TARGET.clamp(max=7)), {}, "weight"),
+        ("CPO", {}, (WEIGHT, HIDDEN, IDS + 5), {}, "a target is"),
+    ],
+)
+def test_an_argument_that_cannot_count_is_refused(method, options, arguments, keywords, name):
+    with pytest.raises(ValueError, match=name):
+        getattr(losses, f"LigerFusedLinear{method}Loss")(**options)(*arguments, **keywords)
+
+
+def test_a_temperature_can_be_annealed():
+    loss, heads = losses.LigerFusedLinearJSD(accum_dtype=torch.float32), (HIDDEN, WEIGHT, FROZEN, WEIGHT)
+    loss.temperature = 2
+    assert loss(*heads) == losses.LigerFusedLinearJSD(temperature=2)(*heads) < losses.LigerFusedLinearJSD()(*heads)

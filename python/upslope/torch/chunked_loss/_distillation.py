@@ -6,10 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
-from torch.utils.checkpoint import checkpoint
 
-from upslope.torch._losses import CrossEntropyLoss, js_divergence
-from upslope.torch.chunked_loss._head import Head
+from upslope.torch._losses import js_divergence
+from upslope.torch.chunked_loss._chunks import by_chunks
+from upslope.torch.chunked_loss._head import Head, surprisals
+
+
+@by_chunks(columns=2)
+def _soft_and_hard(
+    logits: Tensor,
+    chunk: slice,
+    ids: Tensor | None,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    teacher_bias: Tensor | None,
+    temperature: float,
+    beta: float,
+) -> Tensor:
+    log_p = (linear(teacher_hidden[chunk], teacher_weight, teacher_bias).float() / temperature).log_softmax(1)
+    # As in Liger, a student has logits of 0 for the tokens that only the teacher knows.
+    unknown = len(teacher_weight) - logits.shape[1]
+    padded = pad(logits, (0, unknown)) if unknown > 0 else logits
+    soft = js_divergence((padded.float() / temperature).log_softmax(1), log_p, beta=beta)[0][:, 0]
+    return torch.stack([soft, torch.zeros_like(soft) if ids is None else surprisals(logits, ids[chunk])], 1)
 
 
 @dataclass(eq=False)
@@ -44,43 +63,37 @@ class LigerFusedLinearJSDLoss(nn.Module):
             raise ValueError(
                 f"{type(self).__name__}: the student, the teacher and the labels must have the same tokens"
             )
-        rows = (student_input.flatten(0, -2), teacher_input.flatten(0, -2), true_labels.flatten())
-        sums = torch.zeros(2, device=student_input.device)
-        for x, teacher_x, labels in zip(*(each.split(self.chunk_size) for each in rows), strict=True):
-            heads = Head(x, student_weight, student_bias), Head(teacher_x, teacher_weight, teacher_bias)
-            sums = sums + checkpoint(self._of_chunk, *heads, labels, use_reentrant=False, preserve_rng_state=False)
-        soft, hard = sums / (true_labels != self.ignore_index).sum().clamp(min=1)
+        student, teacher = (
+            Head(student_input, student_weight, student_bias),
+            Head(teacher_input, teacher_weight, teacher_bias),
+        )
+        has_hard = self.weight_hard_loss or self.return_soft_hard_loss
+        targets = student.targets(true_labels, self.ignore_index) if has_hard else None
+        constants = [targets.ids if targets else None, *teacher.frozen().flattened()]
+        values = _soft_and_hard(student.flattened(), self.chunk_size, constants, [self.temperature, self.beta])
+        if targets:
+            targets.check()
+        kept = true_labels.reshape(-1, 1) != self.ignore_index
+        soft, hard = values.where(kept, 0).sum(0) / kept.sum().clamp(min=1)
         loss = self.weight_soft_loss * soft + self.weight_hard_loss * hard
         return (loss, soft.detach(), hard.detach()) if self.return_soft_hard_loss else loss
 
-    def _of_chunk(self, student: Head, teacher: Head, labels: Tensor) -> Tensor:
-        logits = linear(*student)
-        with torch.no_grad():
-            log_p = (linear(*teacher).float() / self.temperature).log_softmax(1)
-        # As in Liger, a student has logits of 0 for the tokens that only the teacher knows.
-        unknown = len(teacher.weight) - len(student.weight)
-        padded = pad(logits, (0, unknown)) if unknown > 0 else logits
-        log_q = (padded.float() / self.temperature).log_softmax(1)
-        soft = js_divergence(log_q, log_p, beta=self.beta)[0][:, 0].where(labels != self.ignore_index, 0).sum()
-        if not self.weight_hard_loss and not self.return_soft_hard_loss:
-            return torch.stack([soft, torch.zeros_like(soft)])
-        return torch.stack([soft, CrossEntropyLoss(ignore_index=self.ignore_index, reduction="sum")(logits, labels)])
 
-
+@dataclass(eq=False)
 class LigerFusedLinearJSD(nn.Module):
-    """The soft loss alone."""
+    """The soft loss alone. The weight's gradient is summed in fp32, whatever `accum_dtype` says."""
 
-    def __init__(
-        self,
-        jsd_beta: float = 0.5,
-        ignore_index: int = -100,
-        temperature: float = 1.0,
-        accum_dtype: torch.dtype | None = None,
-    ) -> None:
+    jsd_beta: float = 0.5
+    ignore_index: int = -100
+    temperature: float = 1.0
+    accum_dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
         super().__init__()
-        if accum_dtype is not None:
-            raise ValueError("LigerFusedLinearJSD: accum_dtype is not served. The gradient is summed in its own type")
-        self.loss = LigerFusedLinearJSDLoss(0, 1, jsd_beta, ignore_index, temperature)
+        self._loss()  # which checks the options
+
+    def _loss(self) -> LigerFusedLinearJSDLoss:
+        return LigerFusedLinearJSDLoss(0, 1, self.jsd_beta, self.ignore_index, self.temperature)
 
     def forward(
         self,
@@ -91,7 +104,5 @@ class LigerFusedLinearJSD(nn.Module):
         shift_labels: Tensor | None = None,
     ) -> Tensor:
         if shift_labels is None:
-            shift_labels = student_input.new_full(
-                student_input.shape[:-1], self.loss.ignore_index + 1, dtype=torch.long
-            )
-        return self.loss(student_input, student_weight, teacher_input, teacher_weight, shift_labels)
+            shift_labels = student_input.new_full(student_input.shape[:-1], self.ignore_index + 1, dtype=torch.long)
+        return self._loss()(student_input, student_weight, teacher_input, teacher_weight, shift_labels)

@@ -14,6 +14,12 @@ _CLIPPED = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")  # PPO's objective, with
 _BY_TOKEN_ONLY = ("cispo", "sapo", "vespo")
 
 
+def _require_shape(name: str, x: Tensor | None, *shapes: tuple[int, ...]) -> None:
+    """Another shape could broadcast, and give a wrong loss in silence."""
+    if x is not None and not any(x.shape == shape for shape in shapes):
+        raise ValueError(f"{name} is {list(x.shape)}, but must be {' or '.join(str(list(each)) for each in shapes)}")
+
+
 @dataclass(eq=False)
 class LigerFusedLinearGRPOLoss(nn.Module):
     beta: float = 0.04
@@ -44,6 +50,8 @@ class LigerFusedLinearGRPOLoss(nn.Module):
             raise ValueError(f"importance_sampling_level must be {' or '.join(levels)} for {self.loss_type}")
         if self.loss_type == "dr_grpo" and not self.max_completion_length:
             raise ValueError("dr_grpo needs max_completion_length")
+        if self.delta is not None and self.loss_type not in _CLIPPED:
+            raise ValueError(f"delta is for {', '.join(_CLIPPED)}, and has no effect on {self.loss_type}")
         for name in ("sapo_temperature_pos", "sapo_temperature_neg", "temperature", "delta"):
             if (value := getattr(self, name)) is not None and value <= 0:
                 raise ValueError(f"{name} must be positive, but is {value}")
@@ -65,6 +73,17 @@ class LigerFusedLinearGRPOLoss(nn.Module):
         num_items_in_batch: Any = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         """The loss; then the mean KL unless `beta` is 0, and the share of the tokens that were clipped."""
+        by_token = selected_token_ids.shape
+        _require_shape("attention_mask", attention_mask, by_token)
+        _require_shape("advantages", advantages, by_token[:1])
+        _require_shape("ref_per_token_logps", ref_per_token_logps, by_token)
+        _require_shape("old_per_token_logps", old_per_token_logps, by_token)
+        _require_shape("vllm_is_ratio", vllm_is_ratio, by_token, by_token[:1], (by_token[0], 1))
+        if ref_per_token_logps is not None and (not self.use_ref_model or ref_input is not None):
+            raise ValueError("ref_per_token_logps is given, so use_ref_model must be true, and ref_input left out")
+        needs_head = self.use_ref_model and ref_per_token_logps is None and (self.beta != 0 or ref_input is not None)
+        frozen = reference_head(needs_head, ref_input, ref_weight, ref_bias)
+
         mask, advantages = attention_mask.float(), advantages.detach().float()[:, None]
         own = Head(_input, lin_weight, bias).log_probabilities(selected_token_ids, temperature=self.temperature)
         log_ratio = own - (own if old_per_token_logps is None else old_per_token_logps).detach()
@@ -75,11 +94,9 @@ class LigerFusedLinearGRPOLoss(nn.Module):
 
         losses, figures = -gains, [is_clipped]
         if self.beta:
-            reference = own
-            if self.use_ref_model and ref_per_token_logps is not None:
-                reference = ref_per_token_logps
-            elif head := reference_head(self.use_ref_model, ref_input, ref_weight, ref_bias):
-                reference = head.log_probabilities(selected_token_ids, temperature=self.temperature)
+            reference = own if ref_per_token_logps is None else ref_per_token_logps
+            if frozen is not None:
+                reference = frozen.log_probabilities(selected_token_ids, temperature=self.temperature)
             gap = reference.detach() - own
             kl = gap.expm1() - gap  # Schulman's third estimator
             kl = kl * log_ratio.exp() if self.use_bias_correction_kl else kl

@@ -200,6 +200,8 @@ class LigerFusedLinearORPOLoss(_Paired):
         bias: Tensor | None = None,
         nll_target: Tensor | None = None,
     ) -> Result:
+        if nll_target is not None and not self.compute_nll_loss:
+            raise ValueError("nll_target is given, so compute_nll_loss must be true")
         return self._result(Head(_input, lin_weight, bias), target, nll_target=nll_target)
 
     def _of_pairs(self, chosen: Tensor, rejected: Tensor) -> tuple[Tensor, ...]:

@@ -1,0 +1,123 @@
+"""The one way in which these losses see logits: a chunk of tokens at a time, and again for the backward.
+
+Each pass is one op of torch.library, so a compiled graph does not depend on the number of chunks.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+# (a chunk's logits, its slice of the tokens, *constants, *numbers) -> fp32 [the chunk's tokens, columns]
+Measure: TypeAlias = Callable[..., Tensor]
+
+_measures: dict[str, Measure] = {}
+
+
+def by_chunks(columns: int) -> Callable[[Measure], Callable[..., Tensor]]:
+    """Turns a measure of one chunk's logits into one of all tokens. Only the head's three tensors get gradients."""
+
+    def register(measure: Measure) -> Callable[..., Tensor]:
+        name = measure.__name__
+        _measures[name] = measure
+
+        def run(head: Sequence[Any], rows: int, constants: list[Tensor | None], numbers: list[float]) -> Tensor:
+            return torch.ops.upslope.by_chunks(*head, constants, name, columns, rows, numbers)
+
+        return run
+
+    return register
+
+
+def _chunks(hidden: Tensor, rows: int) -> list[slice]:
+    return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
+
+
+def _room_for_values(
+    hidden: Tensor, weight: Tensor, bias: Any, constants: Any, name: str, columns: int, *rest: Any
+) -> Tensor:
+    return hidden.new_empty(hidden.shape[0], columns, dtype=torch.float32)
+
+
+def _forward(
+    hidden: Tensor, weight: Tensor, bias: Any, constants: Any, name: str, columns: int, rows: int, numbers: Any
+) -> Tensor:
+    values = _room_for_values(hidden, weight, bias, constants, name, columns)
+    with torch.no_grad():
+        for chunk in _chunks(hidden, rows):
+            values[chunk] = _measures[name](linear(hidden[chunk], weight, bias), chunk, *constants, *numbers)
+    return values
+
+
+def _room_for_gradients(
+    upstream: Tensor, wanted: list[bool], hidden: Tensor, weight: Tensor, bias: Any, *rest: Any
+) -> list[Tensor]:
+    """The weight's and the bias's are sums over the chunks, and so in fp32. One that is not wanted is empty."""
+    types = (hidden.dtype, torch.float32, torch.float32)
+    return [
+        hidden.new_zeros(x.shape if is_wanted else 0, dtype=dtype)
+        for x, is_wanted, dtype in zip((hidden, weight, bias), wanted, types, strict=True)
+    ]
+
+
+def _backward(
+    upstream: Tensor,
+    wanted: list[bool],
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Any,
+    constants: Any,
+    name: str,
+    rows: int,
+    numbers: Any,
+) -> list[Tensor]:
+    def of_logits(chunk: slice) -> Tensor:
+        logits = linear(hidden[chunk], weight, bias)
+        with torch.inference_mode(False):  # within an op, enable_grad alone records nothing
+            values = _measures[name](logits.requires_grad_(), chunk, *constants, *numbers)
+            return torch.autograd.grad(values, logits, upstream[chunk])[0]
+
+    of_hidden, of_weight, of_bias = gradients = _room_for_gradients(upstream, wanted, hidden, weight, bias)
+    for chunk in _chunks(hidden, rows):
+        gradient = of_logits(chunk)
+        if wanted[0]:
+            of_hidden[chunk] = gradient @ weight
+        if wanted[1]:
+            of_weight += gradient.T @ hidden[chunk]
+        if wanted[2]:
+            of_bias += gradient.sum(0, dtype=torch.float32)
+        del gradient  # or it would outlive the next chunk's logits
+    return gradients
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *head, constants, ctx.measure, _, ctx.rows, ctx.numbers = inputs
+    ctx.wanted = [x is not None and x.requires_grad for x in head]
+    ctx.save_for_backward(*head, *constants)
+
+
+def _differentiate(ctx: Any, upstream: Tensor) -> Any:
+    hidden, weight, bias, *constants = ctx.saved_tensors
+    found = torch.ops.upslope.by_chunks_backward(
+        upstream, ctx.wanted, hidden, weight, bias, constants, ctx.measure, ctx.rows, ctx.numbers
+    )
+    gradients = [x.to(hidden.dtype) if is_wanted else None for x, is_wanted in zip(found, ctx.wanted, strict=True)]
+    # PyTorch takes a list for one of tensors only if it has no None.
+    of_constants = None if any(x is None for x in constants) else [None] * len(constants)
+    return *gradients, of_constants, None, None, None, None if ctx.numbers else []
+
+
+_library = torch.library.Library("upslope", "FRAGMENT")
+_TENSORS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor?[] constants"
+_library.define(f"by_chunks({_TENSORS}, str measure, int columns, SymInt rows, float[] numbers) -> Tensor")
+_library.define(
+    f"by_chunks_backward(Tensor upstream, bool[] wanted, {_TENSORS}, str measure, SymInt rows, float[] numbers) "
+    "-> Tensor[]"
+)
+_library.impl("by_chunks", _forward, "CompositeExplicitAutograd")
+_library.impl("by_chunks_backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake("upslope::by_chunks", _room_for_values, lib=_library)
+torch.library.register_fake("upslope::by_chunks_backward", _room_for_gradients, lib=_library)
+torch.library.register_autograd("upslope::by_chunks", _differentiate, setup_context=_save, lib=_library)
