@@ -3,9 +3,13 @@
 import sys
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from upslope import _core, _sockets
 from upslope._core import Group
+
+# Weak, so that a group's sockets close once torch.distributed has destroyed it and no layer holds it.
+_linked: WeakKeyDictionary[Any, Group] = WeakKeyDictionary()
 
 
 def world() -> Group:
@@ -32,16 +36,22 @@ def from_torch(process_group: Any) -> Group:
     return _of_process_group(dist.group.WORLD if process_group is None else process_group)
 
 
-@cache
 def _of_process_group(process_group: Any) -> Group:
     import torch.distributed as dist
 
-    store = dist.PrefixStore("upslope", dist.distributed_c10d._get_process_group_store(process_group))
-    return _core.linked_group(_sockets.connect(store, process_group.rank(), process_group.size()))
+    if process_group not in dist.distributed_c10d._world.pg_map:
+        raise ValueError("this group of torch.distributed was destroyed. Give one that was made since")
+    if process_group not in _linked:
+        store, rank = dist.distributed_c10d._get_process_group_store(process_group), process_group.rank()
+        # A store can outlive its group, and then still holds that one's addresses.
+        meeting = store.add(f"upslope/meetings/{rank}", 1)
+        sockets = _sockets.connect(dist.PrefixStore(f"upslope/{meeting}", store), rank, process_group.size())
+        _linked[process_group] = _core.linked_group(sockets)
+    return _linked[process_group]
 
 
-@cache
 def _named(name: str) -> Group:
+    """It is looked up each time, since a later group may get the name of one that was destroyed."""
     import torch.distributed as dist
 
     for process_group in dist.distributed_c10d._world.pg_map:

@@ -1,3 +1,4 @@
+import weakref
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from support import Device, error, on_ranks
 
 import upslope
+from upslope._groups import as_group
 
 
 @dataclass(frozen=True)
@@ -144,3 +146,27 @@ def run_by_name(rank):
 
 def test_a_group_is_known_by_its_communicators_name():
     assert max(map(error, on_ranks(2, run_by_name), plain_results(SMALL)[0])) < 2**-8
+
+
+def run_in_later_groups(rank):
+    """They have one name. The last has the store of the first, as it would under torchrun."""
+    dist.ProcessGroupGloo.get_hccl_comm_name = lambda backend, rank, init_comm: "world"
+    store = dist.distributed_c10d._get_default_store().underlying_store.underlying_store
+    sizes, links = [], []
+    for ranks in (1, 2):
+        links.append(weakref.ref(dist.group.WORLD))
+        as_group("world")
+        dist.barrier()
+        dist.destroy_process_group()
+        with pytest.raises(ValueError, match="no group.*'world'"):
+            as_group("world")
+        own = dist.HashStore() if ranks == 1 else store
+        dist.init_process_group("gloo", store=own, rank=rank % ranks, world_size=ranks)
+        sizes.append(as_group("world").size)
+    assert not any(link() for link in links)
+    return sizes, upslope.dispatch_ffn_combine(**arguments_of(SMALL, rank, "cpu"), group="world")
+
+
+def test_a_name_follows_its_group_after_the_first_is_destroyed():
+    for rank, (sizes, out) in enumerate(on_ranks(2, run_in_later_groups)):
+        assert sizes == [1, 2] and error(out, plain_results(SMALL)[0][rank]) < 2**-8
