@@ -1,4 +1,4 @@
-"""Preparing packed sequences for context parallelism. Of 2N pieces of each, rank r has pieces r and 2N - 1 - r."""
+"""The tokens that each rank of context parallelism holds. Of 2N pieces of a sequence, rank r has r and 2N - 1 - r."""
 
 from typing import Any
 
@@ -7,6 +7,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from upslope._groups import as_group, world
+
+
+def held_positions(tokens: int, cu_seqlens: Tensor, ranks: int, rank: int) -> tuple[Tensor, Tensor]:
+    """For each of a rank's tokens, its sequence and its position in that. `cu_seqlens` counts all ranks' tokens."""
+    starts, places = cu_seqlens.long() // ranks, torch.arange(tokens, device=cu_seqlens.device)
+    sequence = torch.searchsorted(starts[1:-1].contiguous(), places, right=True)
+    places, piece = places - starts[sequence], starts.diff()[sequence] // 2
+    return sequence, places + piece * torch.where(places < piece, rank, 2 * ranks - 2 - rank)
 
 
 def _padded_lengths(cu_seqlens: Tensor, divisibility_factor: int) -> list[int]:
@@ -62,8 +70,8 @@ def get_batch_on_this_cp_rank(
         raise ValueError(
             f"the sequences take {rooms} tokens, but {group.size} ranks need multiples of {2 * group.size}"
         )
-    pieces = [places.view(2 * group.size, -1) for places in torch.arange(tokens).split(rooms) if len(places)]
-    own = torch.cat([piece[[group.rank, -1 - group.rank]].flatten() for piece in pieces])
+    sequence, positions = held_positions(tokens // group.size, cu_seqlens_padded, group.size, group.rank)
+    own = cu_seqlens_padded[sequence] + positions
 
     def share(x: Tensor) -> Tensor:
         if tokens not in x.shape[:2]:

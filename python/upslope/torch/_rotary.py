@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from upslope import _core
+from upslope.torch._context import held_positions
 from upslope.torch._function import function
 from upslope.torch._library import Plan
 
@@ -30,6 +31,10 @@ class RotaryPositionEmbedding(nn.Module):
         interleaved: bool = False,
     ) -> None:
         super().__init__()
+        if seq_len_interpolation_factor not in (None, 1) and not pretrained_max_position_embeddings:
+            raise ValueError(
+                "RotaryPositionEmbedding: seq_len_interpolation_factor needs pretrained_max_position_embeddings"
+            )
         dim = int(dim * min(rotary_percent, 1))
         self.seq_len_interpolation_factor, self.interleaved = seq_len_interpolation_factor, interleaved
         self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
@@ -60,14 +65,6 @@ def turned(x: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool = False)
     return torch.cat([head, tail], -1) if tail.shape[-1] else head
 
 
-def _in_context(places: Tensor, room: Any, cp_size: int, cp_rank: int) -> Tensor:
-    """Of a sequence's 2N pieces, rank r has r and 2N - 1 - r."""
-    if cp_size == 1:
-        return places
-    piece = room // 2
-    return places + torch.where(places < piece, cp_rank * piece, (2 * cp_size - 2 - cp_rank) * piece)
-
-
 def rotated(
     t: Tensor,
     freqs: Tensor,
@@ -87,20 +84,33 @@ def rotated(
     if table.shape[1] % 2 or table.shape[1] > t.shape[-1]:
         raise ValueError(f"rotary embedding: freqs is {list(freqs.shape)}, but a head has {t.shape[-1]} channels")
     tokens = t.shape[1 if tensor_format == "bshd" else 0]
-    places = torch.arange(tokens, device=t.device)
-    if is_packed:
-        if cu_seqlens is None:
-            raise ValueError("rotary embedding: the thd format needs cu_seqlens")
-        starts = cu_seqlens.long() // cp_size
-        sequence = torch.searchsorted(starts[1:-1].contiguous(), places, right=True)
-        positions = _in_context(places - starts[sequence], starts.diff()[sequence], cp_size, cp_rank)
+    if not 0 <= cp_rank < cp_size or (cp_size > 1 and tokens % 2):
+        raise ValueError(
+            f"rotary embedding: cp_rank is {cp_rank} of {cp_size} with {tokens} tokens, but must be below cp_size, "
+            "and hold two equal pieces"
+        )
+    if is_packed and cu_seqlens is None:
+        raise ValueError("rotary embedding: the thd format needs cu_seqlens")
+    sequences = len(cu_seqlens) - 1 if cu_seqlens is not None else t.shape[0 if tensor_format == "bshd" else 1]
+    if not is_packed and sequences != t.shape[0 if tensor_format == "bshd" else 1]:
+        raise ValueError(f"rotary embedding: cu_seqlens packs {sequences} sequences, so the format must be thd")
+    if start_positions is not None and start_positions.shape != (sequences,):
+        raise ValueError(
+            f"rotary embedding: start_positions is {list(start_positions.shape)}, but must be [{sequences}]"
+        )
+    if is_packed and cu_seqlens is not None:
+        sequence, positions = held_positions(tokens, cu_seqlens, cp_size, cp_rank)
         lengths = (cu_seqlens if cu_seqlens_unpadded is None else cu_seqlens_unpadded).diff()
         positions = positions.where(positions < lengths[sequence], 0)  # the table need not cover padding
         positions = (positions if start_positions is None else positions + start_positions[sequence])[None]
     else:
         if len(table) < tokens * cp_size:
             raise ValueError(f"rotary embedding: freqs has {len(table)} positions, but {tokens * cp_size} are needed")
-        positions = _in_context(places, tokens, cp_size, cp_rank)[None]
+        positions = torch.arange(tokens, device=t.device)[None]
+        if cp_size > 1:
+            positions = held_positions(tokens, torch.arange(2, device=t.device) * tokens * cp_size, cp_size, cp_rank)[
+                1
+            ][None]
         positions = positions if start_positions is None else positions + start_positions[:, None]
     angles = table[positions.T if tensor_format == "sbhd" else positions]
     x = t[None] if is_packed else t
