@@ -70,7 +70,7 @@ def share_the_vocabulary(rank):
         (gradient,) = torch.autograd.grad(wanted, logits, upstream)
         for group, classes in ((None, slice(None)), (dist.group.WORLD, slice(6 * rank, 6 * rank + 6))):
             own = logits[..., classes]
-            found = up.parallel_cross_entropy(own, target, smoothing, reduction == "mean", group)
+            found = up.parallel_cross_entropy(own, target, smoothing, reduction == "mean", group, -100, smoothing > 0)
             errors += error(found, wanted), error(torch.autograd.grad(found, own, upstream)[0], gradient[..., classes])
     return errors
 

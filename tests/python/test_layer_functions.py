@@ -1,5 +1,8 @@
 """What TransformerEngine has beside its layers, against plain statements in PyTorch."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import plain_layers as plain
 import pytest
 import torch
@@ -27,6 +30,13 @@ def test_rotary_embedding_from_offsets_on_a_context_rank(device, layout, interle
         return torch.cat([plain.rotated(x[[i]], angles[held + at], interleaved) for i, at in enumerate(starts)])
 
     check(torch.nn.Module(), reference, [torch.randn(2, 4, 3, 8)], device, ours=ours)
+
+
+def test_a_context_rank_takes_two_pieces_of_each_sequence(monkeypatch):
+    ends, ids = torch.tensor([0, 6, 6, 18]), torch.arange(18)
+    for rank, wanted in enumerate(([0, 5, 6, 7, 16, 17], [1, 4, 8, 9, 14, 15], [2, 3, 10, 11, 12, 13])):
+        monkeypatch.setattr(up._context, "world", partial(SimpleNamespace, rank=rank, size=3))
+        assert up.get_batch_on_this_cp_rank(ends, ids, None, None)[0].tolist() == wanted
 
 
 def test_positions_are_interpolated():
@@ -117,7 +127,8 @@ def test_a_checkpoint_draws_the_same_again(device):
 
         with up.autocast(enabled=False), up.fp8_autocast(enabled=False):
             y = run(noisy, x, lambda: tracker, self_attn_mask_type="no_mask")
-        return torch.autograd.grad(y.sum(), layer.layernorm_mlp.fc1_weight)[0], tracker.states["own"]
+        twice = [torch.autograd.grad(y.sum(), layer.layernorm_mlp.fc1_weight, retain_graph=True)[0] for _ in range(2)]
+        return *twice, tracker.states["own"]
 
     found = gradient(lambda f, x, tracker, **options: up.checkpoint(f, x, get_rng_state_tracker=tracker, **options))
     assert all(map(torch.equal, found, gradient(lambda f, x, tracker, **options: f(x, **options))))

@@ -92,3 +92,15 @@ def test_scale_and_norm(device):
     given[5][-1] = torch.inf
     up.multi_tensor_scale(0, flag, [given, scaled], 0.25)
     assert flag == 1
+
+
+def test_a_group_has_its_own_kind_of_decay():
+    found, gradients = tensors("cpu"), tensors("cpu")
+    wanted = [x.double() for x in found]
+    ours = up.FusedAdam([{"params": found, "adam_w_mode": False}], 0.1, weight_decay=0.5)
+    for parameter in found:
+        ours.initialize_state(parameter, False)
+    assert not ours.state[found[1]]["exp_avg"].any()
+    step(ours, gradients)
+    step(torch.optim.Adam(wanted, 0.1, weight_decay=0.5), gradients)
+    assert max(map(error, found, wanted)) < 1e-5

@@ -113,6 +113,12 @@ def by_name(kind: str, names: Sequence[str], arguments: Sequence[Any], options: 
     return {**named, **options}
 
 
+def refuse(kind: str, arguments: Mapping[str, Any], names: Sequence[str], why: str) -> None:
+    for name in names:
+        if arguments.get(name) is not None:
+            raise ValueError(f"{kind}: {name} {why}. Leave it out")
+
+
 def served(kind: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Without the hints, and those that are None."""
     for name, value in arguments.items():

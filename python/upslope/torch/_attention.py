@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from upslope.torch._arguments import CALLS, by_name
+from upslope.torch._arguments import CALLS, by_name, refuse
 from upslope.torch._layer import Layer
 from upslope.torch._rotary import of_pairs
 
@@ -19,21 +19,30 @@ class Attending(Layer):
     ) -> None:
         self._change({"cp_group": cp_group, "cp_comm_type": cp_comm_type})
 
-    def _angles(self, given: Any, is_cross: bool) -> tuple[Tensor, Tensor]:
+    def _angles(self, given: Any) -> tuple[Tensor, Tensor]:
         """The queries' and the keys'."""
-        pair = given if isinstance(given, tuple) else (given, given)
-        if pair[0] is not pair[1] and not is_cross:
-            raise ValueError(f"{self._kind}: self-attention takes one rotary_pos_emb for its queries and keys")
-        return pair
+        return given if isinstance(given, tuple) else (given, given)
+
+    def _require_padding(self, name: str, pair: Any, options: Mapping[str, Any]) -> None:
+        """Only a padding mask has a second tensor, for the keys."""
+        own = "attn_mask_type" if "attn_mask_type" in self._settings else "self_attn_mask_type"
+        key = own if name == "attention_mask" else f"{name}_type"
+        kind = options.get(key) or self._settings[key]
+        if len(pair) != 2 or (
+            pair[1] is not None and "padding" not in kind and (kind == "arbitrary" or pair[0] is None)
+        ):
+            raise ValueError(f"{self._kind}: {name} has {len(pair)} items, but must be one mask, or two for padding")
 
     def _attend(self, values: dict[str, Any], masks: Mapping[str, Mask], options: dict[str, Any]) -> Any:
         others: dict[str, Any] = {}
         for name, mask in masks.items():
+            if isinstance(mask, (tuple, list)):
+                self._require_padding(name, mask, options)
             others[name], others[f"{name}_kv"] = mask if isinstance(mask, (tuple, list)) else (mask, None)
         if (source := options.pop("encoder_output", None)) is not None:
             values["encoder_output"] = source
         if (angles := options.pop("rotary_pos_emb", None)) is not None:
-            pair = self._angles(angles, source is not None)
+            pair = self._angles(angles)
             options["rotary_channels"] = pair[0].shape[-1]
             for ending, table in zip(("", "_kv"), pair if source is not None else pair[:1], strict=False):
                 table = of_pairs(table.flatten(1).float(), self._settings["rotary_pos_interleaved"])
@@ -54,6 +63,7 @@ class DotProductAttention(Attending):
         **options: Any,
     ) -> Tensor:
         options = by_name(self._kind, CALLS[self._kind], arguments, options)
+        refuse(self._kind, options, ("encoder_output", "rotary_pos_emb"), "is for MultiheadAttention")
         given = [query_layer, key_layer, value_layer]
         axis = options.pop("qkv_interleave_dim", -3)
         for name, count in (("qkv_layer", 3), ("kv_layer", 2)):

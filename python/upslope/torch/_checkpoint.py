@@ -1,8 +1,7 @@
 """TransformerEngine's activation checkpointing."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from copy import copy
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -35,13 +34,17 @@ def checkpoint(
 
 def _with_tracker(tracker: Any, context_fn: Callable[[], Any]) -> tuple[Any, Any]:
     first, again = context_fn()
-    at_first = copy(tracker.get_states())
+    return first, _Rewound(tracker, again)
 
-    @contextmanager
-    def rewound() -> Iterator[None]:
-        with ExitStack() as undo:
-            undo.callback(tracker.set_states, copy(tracker.get_states()))
-            tracker.set_states(copy(at_first))
-            yield undo.enter_context(again)
 
-    return first, rewound()
+class _Rewound(ExitStack):
+    """Within it, the tracker draws as it did when this was made. Each backward of a retained graph enters it anew."""
+
+    def __init__(self, tracker: Any, inner: Any) -> None:
+        super().__init__()
+        self._tracker, self._inner, self._at_first = tracker, inner, dict(tracker.get_states())
+
+    def __enter__(self) -> Any:
+        self.callback(self._tracker.set_states, dict(self._tracker.get_states()))
+        self._tracker.set_states(dict(self._at_first))
+        return self.enter_context(self._inner)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from upslope.torch._arguments import served
-from upslope.torch._attention import Attending
+from upslope.torch._attention import Attending, Mask
 from upslope.torch._hooks import must_be_called
 from upslope.torch._layer import INITIALISERS, Layer
 
@@ -71,9 +71,13 @@ class Composite(Attending):
                 return False
         return True
 
-    def _runs_whole(self, options: dict[str, Any]) -> bool:
+    def _runs_whole(self, mask: Mask, options: dict[str, Any]) -> bool:
         if torch.compiler.is_compiling() or self.delay_wgrad_compute:
             return False
-        angles = options.get("rotary_pos_emb")
-        tables = angles if isinstance(angles, tuple) else (angles,)
-        return not any(getattr(x, "requires_grad", False) for x in tables) and self._is_as_made()
+        angles = self._angles(options.get("rotary_pos_emb"))
+        # In one call, the keys of self-attention have the mask and the angles of its queries.
+        if self._settings.get("attention_type") != "cross" and (
+            isinstance(mask, (tuple, list)) or angles[0] is not angles[1]
+        ):
+            return False
+        return not any(getattr(x, "requires_grad", False) for x in angles) and self._is_as_made()

@@ -15,6 +15,8 @@ def _require_silu(module: nn.Module, config: Any) -> None:
 class GatedMLP(nn.Module):
     def __init__(self, config: Any, intermediate_size: int | None = None) -> None:
         super().__init__()
+        if getattr(config, "mlp_bias", False):
+            raise ValueError(f"{type(self).__name__}: mlp_bias is not served. Use `patch`, which keeps the model's MLP")
         self.config, self.hidden_size = config, config.hidden_size
         self.intermediate_size = intermediate_size or config.intermediate_size
         self.gate_proj = nn.Linear(self.hidden_size, self.intermediate_size, bias=False)

@@ -47,8 +47,17 @@ class GroupedLinear(Layer):
         self.num_gemms, self._endings = num_gemms, [str(i) for i in range(num_gemms)]
         super().__init__(**options)
 
-    def forward(self, inp: Tensor, m_splits: Sequence[int] | Tensor, is_first_microbatch: bool | None = None) -> Any:
+    def forward(
+        self,
+        inp: Tensor,
+        m_splits: Sequence[int] | Tensor,
+        is_first_microbatch: bool | None = None,
+        out: Tensor | None = None,
+        dgrad_out: Tensor | None = None,
+    ) -> Any:
         """The output, and with `return_bias` a list of the biases."""
+        if out is not None or dgrad_out is not None:
+            raise ValueError("GroupedLinear: out and dgrad_out are not served. Leave them out")
         counts = m_splits.tolist() if isinstance(m_splits, Tensor) else list(m_splits)
         rows = inp.reshape(-1, inp.shape[-1])
         if len(counts) != self.num_gemms or sum(counts) != len(rows) or min(counts) < 0:
@@ -71,6 +80,8 @@ class _Norm(Layer):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         options = by_name(self._kind, CONSTRUCTORS[self._kind], arguments, options)
         by_its_older_name = options.pop("hidden_size", None)
+        if by_its_older_name is not None and options.get("normalized_shape") is not None:
+            raise ValueError(f"{self._kind}: hidden_size is the older name of normalized_shape. Give one of them")
         is_sequence_parallel = bool(options.pop("sequence_parallel", False))
         super().__init__(**options | {"normalized_shape": options.get("normalized_shape") or by_its_older_name})
         for parameter in self.parameters():
@@ -96,7 +107,8 @@ class RMSNorm(_Norm):
 
 
 class L2Normalization(nn.Module):
-    def __init__(self, eps: float = 1e-6) -> None:
+    def __init__(self, eps: float = 1e-6, seq_length: int | None = None, micro_batch_size: int | None = None) -> None:
+        """The sizes are hints, for which TransformerEngine warms up its compiler."""
         super().__init__()
         self.eps = eps
 

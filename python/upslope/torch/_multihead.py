@@ -28,7 +28,7 @@ class MultiheadAttention(Composite):
         options = by_name(self._kind, CALLS[self._kind], arguments, options)
         if (encoder_output is not None) != self._is_cross():
             raise ValueError(f'{self._kind}: encoder_output goes with attention_type "cross", and only with that')
-        if not self._runs_whole(options):
+        if not self._runs_whole(attention_mask, options):
             return self._by_parts(hidden_states, attention_mask, encoder_output, options)
         options["encoder_output"] = encoder_output
         return self._attend({"hidden_states": hidden_states}, {"attention_mask": attention_mask}, options)
@@ -110,7 +110,7 @@ class MultiheadAttention(Composite):
         if self.q_norm is not None and given["qk_norm_before_rope"]:
             q, k = self.q_norm(q), self.k_norm(k)
         if (angles := options.pop("rotary_pos_emb", None)) is not None:
-            for_queries, for_keys = self._angles(angles, source is not None)
+            for_queries, for_keys = self._angles(angles)
             q = self._rotated(q, for_queries, "q", options)
             k = self._rotated(k, for_keys, "q" if source is None else "kv", options)
         if self.q_norm is not None and not given["qk_norm_before_rope"]:

@@ -19,15 +19,28 @@ def parallel_cross_entropy(
     ignore_idx: int = -100,
     is_cg_capturable: bool = False,
 ) -> Tensor:
-    """Each token's loss, or their mean. `inp` is [..., this rank's classes], and every rank has as many."""
-    loss = CrossEntropyLoss(None, ignore_idx, label_smoothing=label_smoothing, reduction="none")
+    """Each token's loss, or their mean. `inp` is [..., this rank's classes], and every rank has as many.
+
+    With `is_cg_capturable` the host never waits, so a target that is no class fails an assertion on the device.
+    """
     logits, group = inp.flatten(0, -2), as_group(dist_process_group)
-    if group is None or group.size == 1:
-        losses = loss(logits, target.flatten())
+    (rows, classes), ranks = logits.shape, 1 if group is None else group.size
+    kept, checked = target.flatten() != ignore_idx, None
+    if is_cg_capturable:
+        ids = target.flatten().where(kept, 0)
+        torch._assert_async(
+            ((ids >= 0) & (ids < classes * ranks)).all(), "parallel_cross_entropy: a target is no class"
+        )
+        ids = ids.clamp(0, classes * ranks - 1).where(kept, -1).int()
     else:
-        rows, classes = logits.shape
-        targets = Targets(loss, target.flatten(), (rows, classes * group.size))
-        own = targets.ids - group.rank * classes
+        checked = Targets(
+            CrossEntropyLoss(None, ignore_idx, reduction="none"), target.flatten(), (rows, classes * ranks)
+        )
+        ids = checked.ids
+    if group is None or ranks == 1:
+        losses = cross_entropy(logits, ids, None, smoothing=label_smoothing, softcap=0)[0]
+    else:
+        own = ids - group.rank * classes
         misses, lse = cross_entropy(logits, own.clamp(0, classes - 1), None, smoothing=0, softcap=0)
         picked = (1 - label_smoothing) * (lse - misses).where((own >= 0) & (own < classes), 0)
         if label_smoothing:
@@ -36,9 +49,10 @@ def parallel_cross_entropy(
         terms = logits.new_zeros(group.size, 2, rows, dtype=torch.float32)
         terms[group.rank] = torch.stack([lse, picked])
         terms = _core.sum_over(group)(terms.detach())[0].where(_others(group, terms.device), terms)
-        losses = (terms[:, 0].logsumexp(0) - terms[:, 1].sum(0)).where(targets.kept, 0)
-        targets.check()
-    return losses.sum() / (target != ignore_idx).sum().clamp(min=1) if reduce_loss else losses.view(inp.shape[:-1])
+        losses = (terms[:, 0].logsumexp(0) - terms[:, 1].sum(0)).where(kept, 0)
+    if checked is not None:
+        checked.check()
+    return losses.sum() / kept.sum().clamp(min=1) if reduce_loss else losses.view(inp.shape[:-1])
 
 
 def _others(group: Any, device: torch.device) -> Tensor:

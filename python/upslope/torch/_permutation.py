@@ -66,9 +66,12 @@ def moe_unpermute(
     restore_shape: Sequence[int] | None = None,
     map_type: str = "mask",
     probs: Tensor | None = None,
+    pad_offsets: Tensor | None = None,
 ) -> Tensor:
     """Each token's sum of its rows, in fp32 and weighted by `merging_probs`, whose older name is `probs`."""
     _is_mask(map_type)
+    if pad_offsets is not None:
+        raise ValueError("moe_unpermute: pad_offsets is not served. Leave it out")
     if probs is not None and merging_probs is not None:
         raise ValueError("moe_unpermute: probs is the older name of merging_probs. Give one of them")
     weights = probs if merging_probs is None else merging_probs

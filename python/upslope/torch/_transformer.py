@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout
 
-from upslope.torch._arguments import CALLS, by_name
+from upslope.torch._arguments import CALLS, by_name, refuse
 from upslope.torch._attention import Mask
 from upslope.torch._composite import Composite, Parts
 from upslope.torch._function import autocast, fresh_seed
@@ -24,10 +24,14 @@ class TransformerLayer(Composite):
 
     def forward(self, hidden_states: Tensor, attention_mask: Mask = None, *arguments: Any, **options: Any) -> Tensor:
         options = by_name(self._kind, CALLS[self._kind], arguments, options)
+        refuse(self._kind, options, ("attn_mask_type", "qkv_format"), "is for MultiheadAttention")
+        if self._settings["layer_type"] != "decoder":
+            changed = [name for name in _OF_CROSS.values() if options.get(name) != self._settings[name]]
+            refuse(self._kind, options, ["enc_dec_attn_mask", *changed], 'is for layer_type "decoder"')
         cross_mask = options.pop("enc_dec_attn_mask", None)
         if (options.get("encoder_output") is not None) != (self._settings["layer_type"] == "decoder"):
             raise ValueError(f'{self._kind}: encoder_output goes with layer_type "decoder", and only with that')
-        if not self._runs_whole(options):
+        if not self._runs_whole(attention_mask, options):
             return self._by_parts(hidden_states, attention_mask, cross_mask, options)
         masks = {"attention_mask": attention_mask, "enc_dec_attn_mask": cross_mask}
         return self._attend({"hidden_states": hidden_states}, masks, options)

@@ -39,6 +39,9 @@ class _Optimiser(torch.optim.Optimizer):
         return super().__getstate__() | {name: value for name, value in vars(self).items() if name in own}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        for name in ("amsgrad", "maximize"):  # a group's own option, or one from a checkpoint of PyTorch's
+            if any(group.get(name) for group in self.param_groups):
+                raise ValueError(f"{type(self).__name__}: a parameter group has {name}, which is not served")
         loss = closure() if closure else None
         with torch.no_grad():
             for group in self.param_groups:
@@ -86,6 +89,8 @@ class FusedAdam(_Optimiser):
         absent = {"amsgrad": amsgrad, "capturable": capturable, "store_param_remainders": store_param_remainders}
         for name in filter(absent.get, absent):
             raise ValueError(f"FusedAdam: {name} is not served")
+        if master_weight_dtype != torch.float32 and not master_weights:
+            raise ValueError("FusedAdam: master_weight_dtype is given, so master_weights must be true")
         self._types = {"exp_avg": exp_avg_dtype, "exp_avg_sq": exp_avg_sq_dtype}
         self._types |= {"master_param": master_weight_dtype} if master_weights else {}
         for name, dtype in self._types.items():
@@ -118,6 +123,17 @@ class FusedAdam(_Optimiser):
             kept, values = kept.view(element), values.float() / scale
         kept.copy_(values)
 
+    def initialize_state(self, param: Tensor, store_param_remainders: bool = False) -> None:
+        """Megatron-LM calls this before it loads a checkpoint into the state."""
+        if store_param_remainders:
+            raise ValueError("FusedAdam: store_param_remainders is not served")
+        self._start(param, self._types)
+
+    def _start(self, parameter: Tensor, names: Iterable[str]) -> None:
+        for name in names:
+            own = _local(parameter)
+            self.set_scaled_state(parameter, name, own if name == "master_param" else torch.zeros_like(own))
+
     def state_dict(self) -> dict[str, Any]:
         """It has no scales, which differ between ranks: scaled state is given in fp32."""
         saved = super().state_dict()
@@ -132,15 +148,15 @@ class FusedAdam(_Optimiser):
     def _step_group(self, group: dict[str, Any]) -> None:
         group["step"] = int(group.get("step", 0)) + 1
         step = group["step"] if group["bias_correction"] else 0
+        is_decoupled = group.get("adam_w_mode", self.adam_w_mode)
         how = _core.AdamStep(
-            float(group["lr"]), group["betas"], group["eps"], group["weight_decay"], self.adam_w_mode, step
+            float(group["lr"]), group["betas"], group["eps"], group["weight_decay"], is_decoupled, step
         )
         scaled = [name for name, dtype in self._types.items() if dtype in _SCALED_TYPES]
         for parameter, gradient in self._with_gradients(group):
             state = self.state[parameter]
             own = _local(parameter)
-            for name in [name for name in self._types if name not in state]:
-                self.set_scaled_state(parameter, name, own if name == "master_param" else torch.zeros_like(own))
+            self._start(parameter, [name for name in self._types if name not in state])
             now = {x: self.get_unscaled_state(parameter, x) if x in scaled else _local(state[x]) for x in self._types}
             weight = now.get("master_param", own)
             _core.adam_step(gradient, weight, now["exp_avg"], now["exp_avg_sq"], None if weight is own else own, how)
