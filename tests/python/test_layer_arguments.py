@@ -66,3 +66,11 @@ def test_the_keys_of_self_attention_have_their_own_mask_and_angles(device):
 def test_a_capturable_cross_entropy_still_checks_its_targets():
     with pytest.raises(RuntimeError, match="a target is no class"):
         up.parallel_cross_entropy(X, torch.full((6, 2), 16), is_cg_capturable=True)
+
+
+def test_packed_sequences_may_come_with_the_mask_that_they_had(device):
+    layer = up.TransformerLayer(16, 24, 2, self_attn_mask_type="padding", attn_input_format="thd", device=device).eval()
+    x, ends = torch.randn(10, 16, device=device), torch.tensor([0, 6, 10], device=device).int()
+    assert torch.equal(layer(x, QUERIES.to(device), cu_seqlens_q=ends), layer(x, cu_seqlens_q=ends))
+    with pytest.raises(RuntimeError, match="attention_mask and cu_seqlens_q give other lengths"):
+        layer.cpu()(x.cpu(), KEYS, cu_seqlens_q=ends.cpu())

@@ -1,16 +1,14 @@
 """What TransformerEngine's attending modules share, and the attention at their core."""
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch import Tensor
 
 from upslope.torch._arguments import CALLS, by_name, refuse
 from upslope.torch._layer import Layer
+from upslope.torch._masks import Mask, mask_inputs
 from upslope.torch._rotary import of_pairs
-
-# True hides. Cross-attention's padding has the queries' and the keys'.
-Mask: TypeAlias = Tensor | tuple[Tensor, Tensor] | None
 
 
 class Attending(Layer):
@@ -23,22 +21,10 @@ class Attending(Layer):
         """The queries' and the keys'."""
         return given if isinstance(given, tuple) else (given, given)
 
-    def _require_padding(self, name: str, pair: Any, options: Mapping[str, Any]) -> None:
-        """Only a padding mask has a second tensor, for the keys."""
-        own = "attn_mask_type" if "attn_mask_type" in self._settings else "self_attn_mask_type"
-        key = own if name == "attention_mask" else f"{name}_type"
-        kind = options.get(key) or self._settings[key]
-        if len(pair) != 2 or (
-            pair[1] is not None and "padding" not in kind and (kind == "arbitrary" or pair[0] is None)
-        ):
-            raise ValueError(f"{self._kind}: {name} has {len(pair)} items, but must be one mask, or two for padding")
-
     def _attend(self, values: dict[str, Any], masks: Mapping[str, Mask], options: dict[str, Any]) -> Any:
         others: dict[str, Any] = {}
         for name, mask in masks.items():
-            if isinstance(mask, (tuple, list)):
-                self._require_padding(name, mask, options)
-            others[name], others[f"{name}_kv"] = mask if isinstance(mask, (tuple, list)) else (mask, None)
+            others |= mask_inputs(self._kind, name, mask, self._settings, options)
         if (source := options.pop("encoder_output", None)) is not None:
             values["encoder_output"] = source
         if (angles := options.pop("rotary_pos_emb", None)) is not None:

@@ -6,9 +6,10 @@ import torch
 from torch import nn
 
 from upslope.torch._arguments import served
-from upslope.torch._attention import Attending, Mask
+from upslope.torch._attention import Attending
 from upslope.torch._hooks import must_be_called
 from upslope.torch._layer import INITIALISERS, Layer
+from upslope.torch._masks import Mask
 
 # By name, each one's class and options.
 Parts: TypeAlias = dict[str, tuple[type[nn.Module], dict[str, Any]]]

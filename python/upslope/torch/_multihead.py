@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from upslope.torch._arguments import CALLS, by_name
-from upslope.torch._attention import DotProductAttention, Mask
+from upslope.torch._attention import DotProductAttention
 from upslope.torch._composite import Composite, Parts
+from upslope.torch._masks import Mask
 from upslope.torch._modules import L2Normalization, LayerNorm, LayerNormLinear, Linear, RMSNorm
 from upslope.torch._rotary import rotated
 

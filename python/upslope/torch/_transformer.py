@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import dropout
 
 from upslope.torch._arguments import CALLS, by_name, refuse
-from upslope.torch._attention import Mask
 from upslope.torch._composite import Composite, Parts
 from upslope.torch._function import autocast, fresh_seed
+from upslope.torch._masks import Mask
 from upslope.torch._modules import LayerNorm, LayerNormMLP, RMSNorm
 from upslope.torch._multihead import MultiheadAttention
 

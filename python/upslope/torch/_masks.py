@@ -1,0 +1,41 @@
+"""TransformerEngine's forms of an attention mask, as the core's inputs."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+# True hides. Padding may have two: the queries' and the keys'.
+Mask: TypeAlias = Tensor | tuple[Tensor, Tensor] | None
+
+
+def mask_inputs(
+    kind: str, name: str, mask: Mask, settings: Mapping[str, Any], call: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`name` is the mask's argument, and a call's options go before the layer's `settings`."""
+    if mask is None:
+        return {name: None, f"{name}_kv": None}
+
+    def option(*keys: str) -> str:
+        return next(call.get(key) or settings[key] for key in keys if key in settings)
+
+    mask_type = option(f"{name}_type", "self_attn_mask_type", "attn_mask_type")
+    pair = mask if isinstance(mask, (tuple, list)) else (mask, None)
+    is_padding = mask_type.startswith("padding")
+    if len(pair) != 2 or (pair[1] is not None and not is_padding and (mask_type == "arbitrary" or pair[0] is None)):
+        raise ValueError(f"{kind}: {name} has {len(pair)} items, but must be one mask, or two for padding")
+    if is_padding and option("qkv_format", "attn_input_format") == "thd":
+        for each, lengths in zip(pair, ("cu_seqlens_q", "cu_seqlens_kv"), strict=True):
+            if each is not None:
+                _require_same_lengths(f"{kind}: {name}", each, lengths, call.get(lengths))
+        pair = (None, None)
+    return {name: pair[0], f"{name}_kv": pair[1]}
+
+
+def _require_same_lengths(subject: str, mask: Tensor, name: str, cu_seqlens: Tensor | None) -> None:
+    """Packed sequences may come with the mask that they had before packing, which can only say their lengths again."""
+    if cu_seqlens is None or mask.dtype != torch.bool or mask.shape[:-1] != (cu_seqlens.shape[0] - 1, 1, 1):
+        raise ValueError(f"{subject} in the thd format must be boolean [sequences, 1, 1, tokens], beside {name}")
+    agrees = (~mask).sum((1, 2, 3)) == cu_seqlens.diff()
+    torch._assert_async(agrees.all(), f"{subject} and {name} give other lengths")  # the host does not wait
