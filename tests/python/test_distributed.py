@@ -64,6 +64,19 @@ def test_two_ranks_give_one_ranks_gradients(device_name):
     assert (first_rows, second_rows) == ([0, 1, 6, 7], [2, 3, 4, 5])
 
 
+def take_own_tokens(rank):
+    """The ranks take turns, since none needs another for this."""
+    for turn in range(3):
+        if turn == rank:
+            own = up.get_batch_on_this_cp_rank(torch.tensor([0, 6, 6, 18]), torch.arange(18), None, None)[0]
+        dist.barrier()
+    return own.tolist()
+
+
+def test_a_context_rank_takes_two_pieces_of_each_sequence():
+    assert on_ranks(3, take_own_tokens) == [[0, 5, 6, 7, 16, 17], [1, 4, 8, 9, 14, 15], [2, 3, 10, 11, 12, 13]]
+
+
 def test_padding_for_context_parallelism():
     ids, ends = torch.tensor([[1, 1, 1, 2, 2, 2, 2, 3]]), torch.tensor([0, 3, 7, 8], dtype=torch.int32)
     ids, labels, padded_ends = up.pad_thd_sequences_for_cp(ids, -ids, ends, 4)

@@ -1,8 +1,5 @@
 """What TransformerEngine has beside its layers, against plain statements in PyTorch."""
 
-from functools import partial
-from types import SimpleNamespace
-
 import plain_layers as plain
 import pytest
 import torch
@@ -30,13 +27,6 @@ def test_rotary_embedding_from_offsets_on_a_context_rank(device, layout, interle
         return torch.cat([plain.rotated(x[[i]], angles[held + at], interleaved) for i, at in enumerate(starts)])
 
     check(torch.nn.Module(), reference, [torch.randn(2, 4, 3, 8)], device, ours=ours)
-
-
-def test_a_context_rank_takes_two_pieces_of_each_sequence(monkeypatch):
-    ends, ids = torch.tensor([0, 6, 6, 18]), torch.arange(18)
-    for rank, wanted in enumerate(([0, 5, 6, 7, 16, 17], [1, 4, 8, 9, 14, 15], [2, 3, 10, 11, 12, 13])):
-        monkeypatch.setattr(up._context, "world", partial(SimpleNamespace, rank=rank, size=3))
-        assert up.get_batch_on_this_cp_rank(ends, ids, None, None)[0].tolist() == wanted
 
 
 def test_positions_are_interpolated():

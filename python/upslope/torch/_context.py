@@ -1,8 +1,10 @@
 """The tokens that each rank of context parallelism holds. Of 2N pieces of a sequence, rank r has r and 2N - 1 - r."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -47,6 +49,15 @@ def generate_positional_ids_for_cp(
     return torch.cat([torch.arange(room, dtype=dtype, device=cu_seqlens.device) for room in rooms])
 
 
+def _size_and_rank(cp_group: Any) -> tuple[int, int]:
+    """torch.distributed is asked first, since linking the ranks waits for all of them, and a data loader must not."""
+    if dist.is_available() and isinstance(cp_group, dist.ProcessGroup | None):
+        with suppress(ValueError):  # it has no default group
+            return dist.get_world_size(cp_group), dist.get_rank(cp_group)
+    group = as_group(cp_group) or world()
+    return group.size, group.rank
+
+
 def get_batch_on_this_cp_rank(
     cu_seqlens_padded: Tensor,
     input_ids_padded: Tensor | None,
@@ -62,15 +73,13 @@ def get_batch_on_this_cp_rank(
     if qvk_format != "thd":
         raise ValueError(f"qvk_format is {qvk_format!r}, but only thd is served")
     tensors = (input_ids_padded, labels_padded, position_ids_padded)
-    group = as_group(cp_group) or world()
-    if group.size == 1:
+    ranks, rank = _size_and_rank(cp_group)
+    if ranks == 1:
         return tensors
     tokens, rooms = int(cu_seqlens_padded[-1]), cu_seqlens_padded.diff().tolist()
-    if any(room % (2 * group.size) for room in rooms):
-        raise ValueError(
-            f"the sequences take {rooms} tokens, but {group.size} ranks need multiples of {2 * group.size}"
-        )
-    sequence, positions = held_positions(tokens // group.size, cu_seqlens_padded, group.size, group.rank)
+    if any(room % (2 * ranks) for room in rooms):
+        raise ValueError(f"the sequences take {rooms} tokens, but {ranks} ranks need multiples of {2 * ranks}")
+    sequence, positions = held_positions(tokens // ranks, cu_seqlens_padded, ranks, rank)
     own = cu_seqlens_padded[sequence] + positions
 
     def share(x: Tensor) -> Tensor:
