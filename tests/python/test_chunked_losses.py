@@ -214,3 +214,9 @@ def test_a_temperature_can_be_annealed():
     loss, heads = losses.LigerFusedLinearJSD(accum_dtype=torch.float32), (HIDDEN, WEIGHT, FROZEN, WEIGHT)
     loss.temperature = 2
     assert loss(*heads) == losses.LigerFusedLinearJSD(temperature=2)(*heads) < losses.LigerFusedLinearJSD()(*heads)
+
+
+def test_second_derivatives_are_refused():
+    x, weight, target = long_batch(3)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(simpo(x.requires_grad_(), weight, target), x, create_graph=True)

@@ -99,6 +99,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate(ctx: Any, upstream: Tensor) -> Any:
+    if torch.is_grad_enabled():
+        raise RuntimeError("the chunked losses have no second derivatives, so create_graph must be off")
     hidden, weight, bias, *constants = ctx.saved_tensors
     found = torch.ops.upslope.by_chunks_backward(
         upstream, ctx.wanted, hidden, weight, bias, constants, ctx.measure, ctx.rows, ctx.numbers
