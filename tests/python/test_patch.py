@@ -5,10 +5,15 @@ import os
 import warnings
 
 import accelerate
+import peft
 import pytest
 import torch
 import transformers
-from support import ROOT, error, stirred
+from support import ROOT, error, on_ranks, stirred
+from torch.autograd import forward_ad
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.fx.experimental.proxy_tensor import make_fx
 from transformers.models.llama import modeling_llama
 
 import upslope.torch as up
@@ -48,7 +53,11 @@ def made(name="LlamaForCausalLM"):
 
 
 def assert_same_step(patched, plain, ids=IDS, **options):
-    found, wanted = (model(ids, **{"labels": ids} | options) for model in (patched, plain))
+    def seeded(model):
+        torch.manual_seed(0)
+        return model(ids, **{"labels": ids} | options)
+
+    found, wanted = seeded(patched), seeded(plain)
     assert error(found.loss, wanted.loss) < 1e-5
     (found.loss + wanted.loss).backward()
     for (name, ours), theirs in zip(patched.named_parameters(), plain.parameters(), strict=True):
@@ -100,7 +109,8 @@ def test_logits_are_skipped_as_the_call_says():
     model = up.patch(made())
     assert error(model(IDS, labels=IDS, skip_logits=False).logits, made()(IDS).logits) < 1e-5
     assert model.eval()(IDS, labels=IDS, skip_logits=True).logits is None
-    assert isinstance(model.train()(IDS, labels=IDS, return_dict=False), tuple)
+    _, logits, cache = model.train()(IDS, labels=IDS, return_dict=False)
+    assert logits is None and cache.get_seq_length() == 9
     with pytest.raises(ValueError, match="skip_logits needs labels"):
         model(IDS, skip_logits=True)
     assert up.patch(model, fused_linear_cross_entropy=False)(IDS, labels=IDS).logits is not None
@@ -114,6 +124,27 @@ def double_output(module):
     module.register_forward_hook(lambda module, inputs, y: 2 * y)
 
 
+RAMP = torch.linspace(0.5, 1.5, 8)
+
+
+def tilt_tables(module, arguments, options):
+    cos, sin = options["position_embeddings"]
+    return arguments, options | {"position_embeddings": (cos * RAMP, sin)}
+
+
+def tilt_in_place(module, arguments, options):
+    options["position_embeddings"][1].mul_(RAMP)
+
+
+def penalise_logits(module, inputs, output):
+    output.loss = output.loss + output.logits.square().mean()
+
+
+def draw_in_two_places(model):
+    mlp = model.model.layers[0].mlp
+    mlp.act_fn, mlp.up_proj = torch.nn.RReLU(), torch.nn.Sequential(mlp.up_proj, torch.nn.Dropout())
+
+
 CHANGES = {
     "loss_function": lambda m: setattr(m, "loss_function", doubled(m.loss_function)),
     "hooked head": lambda m: double_output(m.lm_head),
@@ -123,6 +154,13 @@ CHANGES = {
     "trained tables": lambda m: m.model.rotary_emb.register_forward_hook(
         lambda module, inputs, tables: tuple(x * m.model.norm.weight[:8] for x in tables)
     ),
+    "hooked tables": lambda m: m.model.rotary_emb.register_forward_hook(lambda module, x, y: (y[0] * RAMP, y[1])),
+    "a layer's tables": lambda m: m.model.layers[1].register_forward_pre_hook(tilt_tables, with_kwargs=True),
+    "tables in place": lambda m: m.model.layers[0].register_forward_pre_hook(tilt_in_place, with_kwargs=True),
+    "hooked model": lambda m: m.register_forward_hook(penalise_logits),
+    "random activation": draw_in_two_places,
+    "one gain": lambda m: setattr(m.model.norm, "weight", torch.nn.Parameter(torch.tensor([2.0]))),
+    "one value": lambda m: m.model.layers[0].mlp.up_proj.register_forward_hook(lambda module, x, y: y[..., :1]),
     "float64": lambda m: m.double(),
 }
 
@@ -140,14 +178,89 @@ def test_a_customised_part_is_left_unfused(change, is_patched_first):
 @pytest.mark.parametrize("is_patched_first", [False, True])
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(modeling_llama.LlamaRMSNorm, "forward"), (modeling_llama.LlamaMLP, "forward"), (modeling_llama, "rotate_half")],
-    ids=["norm", "mlp", "rotation"],
+    [
+        (modeling_llama.LlamaRMSNorm, "forward"),
+        (modeling_llama.LlamaMLP, "forward"),
+        (modeling_llama, "rotate_half"),
+        (type(transformers.activations.ACT2FN["silu"]), "forward"),
+        (torch.nn.Linear, "forward"),
+        (torch.nn.functional, "cross_entropy"),
+    ],
+    ids=["norm", "mlp", "rotation", "activation", "linear", "cross_entropy"],
 )
 @pytest.mark.filterwarnings("ignore:patch")
-def test_a_function_replaced_in_transformers_is_followed(monkeypatch, owner, name, is_patched_first):
+def test_a_function_replaced_in_a_library_is_followed(monkeypatch, owner, name, is_patched_first):
     patched = up.patch(made()) if is_patched_first else made()
     monkeypatch.setattr(owner, name, doubled(getattr(owner, name)))
     assert_same_step(up.patch(patched), made())
+
+
+def test_a_batch_with_no_labels_has_pytorchs_loss():
+    for model in (made(), up.patch(made())):
+        loss = model(IDS, labels=torch.full_like(IDS, -100)).loss
+        loss.backward()
+        assert loss.isnan() and not model.lm_head.weight.grad.any()
+
+
+def in_forward_mode(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.sin()))).tangent
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [in_forward_mode, lambda f, x: torch.jit.trace(f, x)(x.sin()), lambda f, x: make_fx(f)(x)(x.sin())],
+    ids=["forward_ad", "jit", "make_fx"],
+)
+@pytest.mark.filterwarnings("ignore:patch", "ignore::DeprecationWarning")
+def test_a_tracer_sees_every_op(transform):
+    layers = [model.requires_grad_(False).model.layers[0] for model in (up.patch(made()), made())]
+    x = torch.randn(3, 32)
+    assert error(*(transform(torch.nn.Sequential(each.input_layernorm, each.mlp), x) for each in layers)) < 1e-5
+
+
+def test_long_a_compiled_layer_refuses_tables_that_it_would_misread():
+    layer, tables = up.patch(made()).model.layers[0].self_attn, (RAMP.expand(1, 3, 8),) * 2
+    with pytest.raises(RuntimeError, match="rotary tables were customised"):
+        torch.compile(layer, backend="aot_eager", fullgraph=True)(torch.ones(1, 3, 32), tables, None)
+
+
+ADAPTERS = {
+    "lora": lambda: peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules="all-linear", modules_to_save=["norm"], init_lora_weights=False
+    ),
+    "prompt": lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+}
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.filterwarnings("error:patch")
+def test_adapters_and_checkpointing_stay_fused(adapter, use_reentrant):
+    def adapted(model):
+        torch.manual_seed(0)
+        model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+        return peft.get_peft_model(model, ADAPTERS[adapter]())
+
+    for patched in (adapted(up.patch(made())), up.patch(adapted(made()))):
+        assert assert_same_step(copy.deepcopy(patched), adapted(made())).logits is None
+
+
+def step_under_fsdp2(rank):
+    warnings.filterwarnings("error", "patch")
+    plain, sharded, mesh = made(), up.patch(made()), init_device_mesh("cpu", (2,))
+    for module in (*sharded.model.layers, sharded):
+        fully_shard(module, mesh=mesh)
+    found = sharded(IDS[[rank]], labels=IDS[[rank]])
+    (found.loss + plain(IDS, labels=IDS).loss).backward()
+    assert found.logits is None
+    return max(
+        error(x.grad.full_tensor(), y.grad) for x, y in zip(sharded.parameters(), plain.parameters(), strict=True)
+    )
+
+
+def test_long_a_sharded_model_stays_fused():
+    assert max(on_ranks(2, step_under_fsdp2)) < 1e-5
 
 
 def test_a_subclass_keeps_its_forward():

@@ -25,3 +25,11 @@ def must_be_called(module: nn.Module) -> bool:
     )
     hooks = [hook for table in tables for hook in table.values()]
     return "forward" in module.__dict__ or not all(isinstance(hook, PassiveHook) for hook in hooks)
+
+
+def has_users_forward_hook(module: nn.Module) -> bool:
+    """Whether anything but FSDP, or a hook of ours, is shown this module's output."""
+    return any(
+        not isinstance(hook, PassiveHook) and not str(getattr(hook, "__module__", "")).startswith("torch.distributed.")
+        for hook in module._forward_hooks.values()
+    )

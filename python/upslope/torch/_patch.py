@@ -3,7 +3,6 @@
 A module is fused by becoming an instance of a subclass, so that its copies, replicas and pickles are fused too.
 """
 
-import inspect
 import warnings
 from collections.abc import Iterator
 from functools import cache
@@ -14,12 +13,14 @@ from torch import nn
 from upslope.torch import _patched_forwards as forwards
 from upslope.torch._hooks import must_be_called
 from upslope.torch._patched_forwards import Forward, is_published
+from upslope.torch._rotary_tables import marking
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _LLAMA: dict[str, Forward] = {
     "RMSNorm": forwards.norm,
     "MLP": forwards.mlp,
+    "RotaryEmbedding": marking,
     "Attention": forwards.attention,
     "ForCausalLM": forwards.loss,
 }
@@ -55,7 +56,7 @@ def patch(model: Model, *, fused_linear_cross_entropy: bool = True) -> Model:
         raise ValueError(f"patch takes transformers' own {families}, but this is {type(model).__name__}")
     # The fused rotation reads half of each table, which the published embeddings repeat.
     has_own_tables = any(
-        not is_published(inspect.unwrap(type(module).forward)) or must_be_called(module)
+        not is_published(_own_forward(module)) or must_be_called(module)
         for name, module in model.named_modules()
         if name.rpartition(".")[2].startswith("rotary_emb")
     )
@@ -80,6 +81,11 @@ def patch(model: Model, *, fused_linear_cross_entropy: bool = True) -> Model:
     if left:
         warnings.warn("patch left unfused: " + "; ".join(f"{name} ({why})" for name, why in left.items()), stacklevel=2)
     return model
+
+
+def _own_forward(module: nn.Module) -> Any:
+    kind: Any = type(module)
+    return (kind.__base__ if _Fused in kind.__bases__ else kind).forward
 
 
 def _forward_for(kind: type) -> Forward | None:

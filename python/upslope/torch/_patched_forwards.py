@@ -9,21 +9,30 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.functional import pad
 
 from upslope.torch._fused import geglu, rms_norm, rotary_pos_emb, swiglu
-from upslope.torch._hooks import must_be_called
+from upslope.torch._hooks import has_users_forward_hook, must_be_called
 from upslope.torch._losses import FusedLinearCrossEntropyLoss
+from upslope.torch._rotary_tables import repeat_their_halves
 
 # Makes a fused forward from a class's own.
 Forward: TypeAlias = Callable[[Any], Callable[..., Any]]
 
 
-def is_published(function: Any) -> bool:
-    """Whether transformers wrote this function, and every wrapper around it. A wrapper may copy any other name."""
-    if not getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers."):
+def is_published(function: Any, package: str = "transformers.") -> bool:
+    """Whether the package wrote this function, and every wrapper around it. A wrapper may copy any other name."""
+    author = getattr(function, "__globals__", {}).get("__name__", "")
+    is_own_no_grad = author == "torch.utils._contextlib" and function.__qualname__.endswith("RotaryEmbedding.forward")
+    if not author.startswith(package) and not is_own_no_grad:
         return False
-    return not hasattr(function, "__wrapped__") or is_published(function.__wrapped__)
+    return not hasattr(function, "__wrapped__") or is_published(function.__wrapped__, package)
+
+
+def _if_published(function: Any) -> Any:
+    """One of transformers' or PyTorch's functions, to tell later by its identity that nothing has replaced it."""
+    return function if is_published(function) or is_published(function, "torch.") else None
 
 
 def guarded(published: Any, make: Forward) -> Callable[..., Any]:
@@ -37,9 +46,19 @@ def guarded(published: Any, make: Forward) -> Callable[..., Any]:
     return update_wrapper(forward, own)  # Trainer and generate read the signature
 
 
+def _is_transformed() -> bool:
+    """Under torch.func, forward-mode differentiation or a tracer, none of which sees into a kernel."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )
+
+
 def _are_plain(*tensors: Tensor) -> bool:
     """Whether the kernels take these."""
-    return (torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active()) and all(
+    return (torch.compiler.is_compiling() or not _is_transformed()) and all(
         type(x) in (Tensor, nn.Parameter)
         and x.dtype in (torch.float32, torch.bfloat16, torch.float16)
         and x.device.type in ("cpu", "cuda", "npu")
@@ -60,6 +79,8 @@ def norm(own: Any) -> Any:
         if not _are_plain(hidden_states, self.weight):
             _say_unfused("a norm", _OTHER_TENSORS)
             return own(self, hidden_states)
+        if _is_other_norm(hidden_states, self.weight, self.variance_epsilon):
+            return own(self, hidden_states)
         x = hidden_states.to(torch.promote_types(hidden_states.dtype, self.weight.dtype))
         return rms_norm(x, self.weight, epsilon=self.variance_epsilon, offset=0)[0]
 
@@ -71,33 +92,51 @@ def zero_centred_norm(own: Any) -> Any:
         if not _are_plain(x, self.weight):
             _say_unfused("a norm", _OTHER_TENSORS)
             return own(self, x)
+        if _is_other_norm(x, self.weight, self.eps):
+            return own(self, x)
         return rms_norm(x, self.weight, epsilon=self.eps, offset=1)[0]
 
     return forward
 
 
-def _gate() -> Callable[[Any, Tensor, Tensor], Tensor]:
+def _is_other_norm(x: Tensor, weight: Tensor, epsilon: Any) -> bool:
+    if is_other := weight.shape != x.shape[-1:] or isinstance(epsilon, Tensor):
+        _say_unfused("a norm", "its weight is not one for each channel, or its epsilon is a tensor")
+    return is_other
+
+
+def _gate() -> tuple[Callable[[Any], bool], Callable[[Any, Tensor, Tensor], Tensor]]:
     from transformers.activations import ACT2FN
 
     silu, swish, gelu = (type(ACT2FN[name]) for name in ("silu", "swish", "gelu_pytorch_tanh"))
 
+    known = [(kind, _if_published(kind.forward)) for kind in (silu, swish, gelu)]
+
+    def is_known(activation: Any) -> bool:
+        if any(type(activation) is kind and kind.forward is own for kind, own in known) and not must_be_called(
+            activation
+        ):
+            return True
+        _say_unfused("an MLP", "its activation is hooked, or is neither SiLU nor GELU's tanh form")
+        return False
+
     def gated(activation: Any, gate: Tensor, value: Tensor) -> Tensor:
         kind = type(activation)
-        if (kind is not silu and kind is not swish and kind is not gelu) or must_be_called(activation):
-            _say_unfused("an MLP", "its activation is hooked, or is neither SiLU nor GELU's tanh form")
-        elif not _are_plain(gate, value) or gate.dtype != value.dtype:
+        if not _are_plain(gate, value) or gate.dtype != value.dtype or gate.shape != value.shape:
             _say_unfused("an MLP", _OTHER_TENSORS)
         else:
             return (geglu if kind is gelu else swiglu)(gate, value)
         return activation(gate) * value
 
-    return gated
+    return is_known, gated
 
 
 def mlp(own: Any) -> Any:
-    gated = _gate()
+    is_known, gated = _gate()
 
     def forward(self: Any, *arguments: Tensor, **options: Tensor) -> Tensor:
+        if not is_known(self.act_fn):
+            return own(self, *arguments, **options)
         (x,) = (*arguments, *options.values())  # the families name it differently
         return self.down_proj(gated(self.act_fn, self.gate_proj(x), self.up_proj(x)))
 
@@ -105,9 +144,11 @@ def mlp(own: Any) -> Any:
 
 
 def mlp_of_one_projection(own: Any) -> Any:
-    gated = _gate()
+    is_known, gated = _gate()
 
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
+        if not is_known(self.activation_fn):
+            return own(self, hidden_states)
         return self.down_proj(gated(self.activation_fn, *self.gate_up_proj(hidden_states).chunk(2, -1)))
 
     return forward
@@ -126,9 +167,10 @@ def attention(own: Any) -> Any:
     def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
         # Wider tables would widen the result, which autocast's next product rounds again.
         keeps_type = q.dtype == k.dtype and (cos.dtype == q.dtype or torch.is_autocast_enabled(q.device.type))
-        if _are_plain(q, k, cos, sin) and keeps_type and not cos.requires_grad and not sin.requires_grad:
+        are_trained = cos.requires_grad or sin.requires_grad
+        if _are_plain(q, k, cos, sin) and keeps_type and not are_trained and repeat_their_halves(cos, sin):
             return rotary_pos_emb(q, k, cos, sin)
-        _say_unfused("a rotary embedding", f"its tables are trained, or {_OTHER_TENSORS}")
+        _say_unfused("a rotary embedding", f"its tables are customised, or {_OTHER_TENSORS}")
         return unfused(q, k, cos, sin)
 
     names = theirs | {"apply_rotary_pos_emb": rotate}
@@ -176,7 +218,9 @@ class _Headless:
         total = fused(head.weight, hidden, targets.flatten().to(hidden.device), head.bias)
         if isinstance(num_items_in_batch, Tensor):
             num_items_in_batch = num_items_in_batch.to(total.device)
-        return total if num_items_in_batch is None else total / num_items_in_batch
+        if num_items_in_batch is None:  # PyTorch's mean over no tokens is NaN
+            return total.where((targets != ignore_index).any().to(total.device), torch.nan)
+        return total / num_items_in_batch
 
 
 def loss(own: Any, is_capped: bool = False) -> Any:
@@ -186,6 +230,7 @@ def loss(own: Any, is_capped: bool = False) -> Any:
     calls_loss_function = "loss_function" in inspect.unwrap(own).__code__.co_names
     published = (loss_utils.ForCausalLMLoss, loss_utils.fixed_cross_entropy)
     is_customised = not calls_loss_function or not all(map(is_published, published))
+    linear, cross_entropy = _if_published(nn.Linear.forward), _if_published(nn.functional.cross_entropy)
 
     def obstacle(self: Any) -> str | None:
         head = self.lm_head
@@ -193,9 +238,10 @@ def loss(own: Any, is_capped: bool = False) -> Any:
             is_customised
             or self.loss_function is not published[0]
             or loss_utils.fixed_cross_entropy is not published[1]
+            or nn.functional.cross_entropy is not cross_entropy
         ):
             return "the model has a loss_function of its own"
-        if type(head) is not nn.Linear or must_be_called(head):
+        if type(head) is not nn.Linear or nn.Linear.forward is not linear or must_be_called(head):
             return "lm_head is wrapped or hooked, and so must be called"
         return None if _are_plain(head.weight) else _OTHER_TENSORS
 
@@ -205,14 +251,16 @@ def loss(own: Any, is_capped: bool = False) -> Any:
             raise ValueError("skip_logits needs labels, since the call would otherwise give nothing")
         if given.get("labels") is None or not (self.training if skip_logits is None else skip_logits):
             return own(self, *arguments, **options)
-        if why := obstacle(self):
+        is_watched = skip_logits is None and has_users_forward_hook(self)
+        if why := "a hook on the model may read its logits" if is_watched else obstacle(self):
             _say_unfused("the loss", why)
             return own(self, *arguments, **options)
         wants_dict = options.pop("return_dict", None)
         softcap = self.config.final_logit_softcapping if is_capped else None
         result = own(_Headless(self, softcap), *arguments, return_dict=True, **options)
-        result = type(result)(**{name: value for name, value in result.items() if name != "logits"})
-        return result if (self.config.return_dict if wants_dict is None else wants_dict) else result.to_tuple()
+        if not (self.config.return_dict if wants_dict is None else wants_dict):
+            return tuple(None if name == "logits" else value for name, value in result.items())  # each keeps its place
+        return type(result)(**{name: value for name, value in result.items() if name != "logits"})
 
     return forward
 
