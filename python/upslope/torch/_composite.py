@@ -72,13 +72,15 @@ class Composite(Attending):
                 return False
         return True
 
+    def _keys_differ(self, mask: Mask, options: dict[str, Any]) -> bool:
+        """In one call, the keys of self-attention have the mask and the angles of its queries."""
+        for_queries, for_keys = self._angles(options.get("rotary_pos_emb"))
+        has_own = isinstance(mask, (tuple, list)) or for_queries is not for_keys
+        return has_own and self._settings.get("attention_type") != "cross"
+
     def _runs_whole(self, mask: Mask, options: dict[str, Any]) -> bool:
-        if torch.compiler.is_compiling() or self.delay_wgrad_compute:
+        if torch.compiler.is_compiling() or self.delay_wgrad_compute or self._keys_differ(mask, options):
             return False
-        angles = self._angles(options.get("rotary_pos_emb"))
-        # In one call, the keys of self-attention have the mask and the angles of its queries.
-        if self._settings.get("attention_type") != "cross" and (
-            isinstance(mask, (tuple, list)) or angles[0] is not angles[1]
-        ):
-            return False
-        return not any(getattr(x, "requires_grad", False) for x in angles) and self._is_as_made()
+        angles = options.get("rotary_pos_emb")
+        tables = angles if isinstance(angles, tuple) else (angles,)
+        return not any(getattr(x, "requires_grad", False) for x in tables) and self._is_as_made()
