@@ -117,7 +117,8 @@ def test_a_checkpoint_draws_the_same_again(device):
 
         with up.autocast(enabled=False), up.fp8_autocast(enabled=False):
             y = run(noisy, x, lambda: tracker, self_attn_mask_type="no_mask")
-        return torch.autograd.grad(y.sum(), layer.layernorm_mlp.fc1_weight)[0], tracker.states["own"]
+        twice = [torch.autograd.grad(y.sum(), layer.layernorm_mlp.fc1_weight, retain_graph=True)[0] for _ in range(2)]
+        return *twice, tracker.states["own"]
 
     found = gradient(lambda f, x, tracker, **options: up.checkpoint(f, x, get_rng_state_tracker=tracker, **options))
     assert all(map(torch.equal, found, gradient(lambda f, x, tracker, **options: f(x, **options))))

@@ -1,16 +1,14 @@
 """What TransformerEngine's attending modules share, and the attention at their core."""
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch import Tensor
 
-from upslope.torch._arguments import CALLS, by_name
+from upslope.torch._arguments import CALLS, by_name, refuse
 from upslope.torch._layer import Layer
+from upslope.torch._masks import Mask, mask_inputs
 from upslope.torch._rotary import of_pairs
-
-# True hides. Cross-attention's padding has the queries' and the keys'.
-Mask: TypeAlias = Tensor | tuple[Tensor, Tensor] | None
 
 
 class Attending(Layer):
@@ -19,21 +17,18 @@ class Attending(Layer):
     ) -> None:
         self._change({"cp_group": cp_group, "cp_comm_type": cp_comm_type})
 
-    def _angles(self, given: Any, is_cross: bool) -> tuple[Tensor, Tensor]:
+    def _angles(self, given: Any) -> tuple[Tensor, Tensor]:
         """The queries' and the keys'."""
-        pair = given if isinstance(given, tuple) else (given, given)
-        if pair[0] is not pair[1] and not is_cross:
-            raise ValueError(f"{self._kind}: self-attention takes one rotary_pos_emb for its queries and keys")
-        return pair
+        return given if isinstance(given, tuple) else (given, given)
 
     def _attend(self, values: dict[str, Any], masks: Mapping[str, Mask], options: dict[str, Any]) -> Any:
         others: dict[str, Any] = {}
         for name, mask in masks.items():
-            others[name], others[f"{name}_kv"] = mask if isinstance(mask, (tuple, list)) else (mask, None)
+            others |= mask_inputs(self._kind, name, mask, self._settings, options)
         if (source := options.pop("encoder_output", None)) is not None:
             values["encoder_output"] = source
         if (angles := options.pop("rotary_pos_emb", None)) is not None:
-            pair = self._angles(angles, source is not None)
+            pair = self._angles(angles)
             options["rotary_channels"] = pair[0].shape[-1]
             for ending, table in zip(("", "_kv"), pair if source is not None else pair[:1], strict=False):
                 table = of_pairs(table.flatten(1).float(), self._settings["rotary_pos_interleaved"])
@@ -65,6 +60,7 @@ class DotProductAttention(Attending):
         **options: Any,
     ) -> Tensor:
         options = by_name(self._kind, CALLS[self._kind], arguments, options)
+        refuse(self._kind, options, ("encoder_output", "rotary_pos_emb"), "is for MultiheadAttention")
         given = [query_layer, key_layer, value_layer]
         axis = options.pop("qkv_interleave_dim", -3)
         for name, count in (("qkv_layer", 3), ("kv_layer", 2)):

@@ -9,6 +9,7 @@ from upslope.torch._arguments import served
 from upslope.torch._attention import Attending
 from upslope.torch._hooks import must_be_called
 from upslope.torch._layer import INITIALISERS, Layer
+from upslope.torch._masks import Mask
 
 # By name, each one's class and options.
 Parts: TypeAlias = dict[str, tuple[type[nn.Module], dict[str, Any]]]
@@ -71,8 +72,14 @@ class Composite(Attending):
                 return False
         return True
 
-    def _runs_whole(self, options: dict[str, Any]) -> bool:
-        if torch.compiler.is_compiling() or self.delay_wgrad_compute:
+    def _keys_differ(self, mask: Mask, options: dict[str, Any]) -> bool:
+        """In one call, the keys of self-attention have the mask and the angles of its queries."""
+        for_queries, for_keys = self._angles(options.get("rotary_pos_emb"))
+        has_own = isinstance(mask, (tuple, list)) or for_queries is not for_keys
+        return has_own and self._settings.get("attention_type") != "cross"
+
+    def _runs_whole(self, mask: Mask, options: dict[str, Any]) -> bool:
+        if torch.compiler.is_compiling() or self.delay_wgrad_compute or self._keys_differ(mask, options):
             return False
         angles = options.get("rotary_pos_emb")
         if angles is not None and not getattr(options.get("cu_seqlens_q"), "is_cpu", True):

@@ -1,12 +1,22 @@
-"""Preparing packed sequences for context parallelism. Of 2N pieces of each, rank r has pieces r and 2N - 1 - r."""
+"""The tokens that each rank of context parallelism holds. Of 2N pieces of a sequence, rank r has r and 2N - 1 - r."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
 from upslope._groups import as_group, world
+
+
+def held_positions(tokens: int, cu_seqlens: Tensor, ranks: int, rank: int) -> tuple[Tensor, Tensor]:
+    """For each of a rank's tokens, its sequence and its position in that. `cu_seqlens` counts all ranks' tokens."""
+    starts, places = cu_seqlens.long() // ranks, torch.arange(tokens, device=cu_seqlens.device)
+    sequence = torch.searchsorted(starts[1:-1].contiguous(), places, right=True)
+    places, piece = places - starts[sequence], starts.diff()[sequence] // 2
+    return sequence, places + piece * torch.where(places < piece, rank, 2 * ranks - 2 - rank)
 
 
 def _padded_lengths(cu_seqlens: Tensor, divisibility_factor: int) -> list[int]:
@@ -39,6 +49,15 @@ def generate_positional_ids_for_cp(
     return torch.cat([torch.arange(room, dtype=dtype, device=cu_seqlens.device) for room in rooms])
 
 
+def _size_and_rank(cp_group: Any) -> tuple[int, int]:
+    """torch.distributed is asked first, since linking the ranks waits for all of them, and a data loader must not."""
+    if dist.is_available() and isinstance(cp_group, dist.ProcessGroup | None):
+        with suppress(ValueError):  # it has no default group
+            return dist.get_world_size(cp_group), dist.get_rank(cp_group)
+    group = as_group(cp_group) or world()
+    return group.size, group.rank
+
+
 def get_batch_on_this_cp_rank(
     cu_seqlens_padded: Tensor,
     input_ids_padded: Tensor | None,
@@ -54,16 +73,14 @@ def get_batch_on_this_cp_rank(
     if qvk_format != "thd":
         raise ValueError(f"qvk_format is {qvk_format!r}, but only thd is served")
     tensors = (input_ids_padded, labels_padded, position_ids_padded)
-    group = as_group(cp_group) or world()
-    if group.size == 1:
+    ranks, rank = _size_and_rank(cp_group)
+    if ranks == 1:
         return tensors
     tokens, rooms = int(cu_seqlens_padded[-1]), cu_seqlens_padded.diff().tolist()
-    if any(room % (2 * group.size) for room in rooms):
-        raise ValueError(
-            f"the sequences take {rooms} tokens, but {group.size} ranks need multiples of {2 * group.size}"
-        )
-    pieces = [places.view(2 * group.size, -1) for places in torch.arange(tokens).split(rooms) if len(places)]
-    own = torch.cat([piece[[group.rank, -1 - group.rank]].flatten() for piece in pieces])
+    if any(room % (2 * ranks) for room in rooms):
+        raise ValueError(f"the sequences take {rooms} tokens, but {ranks} ranks need multiples of {2 * ranks}")
+    sequence, positions = held_positions(tokens // ranks, cu_seqlens_padded, ranks, rank)
+    own = cu_seqlens_padded[sequence] + positions
 
     def share(x: Tensor) -> Tensor:
         if tokens not in x.shape[:2]:
