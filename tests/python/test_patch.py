@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from transformers.models.llama import modeling_llama
 
 import upslope.torch as up
+from upslope.torch import _patched_forwards
 
 SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "pad_token_id": 0}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
@@ -90,6 +91,20 @@ def test_long_a_patched_model_compiles_whole_or_by_layer():
         layer.compile(backend="aot_eager", fullgraph=True)
     for model in (whole, by_layer):
         assert assert_same_step(model, copy.deepcopy(plain)).logits is None
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_long_what_a_card_leaves_to_the_compiler_gives_the_same(monkeypatch, recomputes):
+    monkeypatch.setattr(_patched_forwards, "_is_left_to_compiler", lambda x: torch.compiler.is_compiling())
+    plain = made()
+    plain.config.use_cache = False
+    if recomputes:
+        plain.gradient_checkpointing_enable()
+        plain.disable_input_require_grads()  # its hook cannot be compiled
+    patched = up.patch(copy.deepcopy(plain))
+    torch.compiler.reset()
+    patched.compile(backend="aot_eager", fullgraph=True)
+    assert_same_step(patched, plain)
 
 
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "MistralForCausalLM", "Gemma3ForCausalLM"])

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
 
 from upslope.torch._fused import geglu, rms_norm, rotary_pos_emb, swiglu
 from upslope.torch._hooks import has_users_forward_hook, must_be_called
@@ -147,9 +148,12 @@ def _gate() -> tuple[Callable[[Any], bool], Callable[[Any, Tensor, Tensor], Tens
         kind = type(activation)
         if not _are_plain(gate, value) or gate.dtype != value.dtype or gate.shape != value.shape:
             _say_unfused("an MLP", _OTHER_TENSORS)
-        elif not _is_left_to_compiler(gate):
-            return (geglu if kind is gelu else swiglu)(gate, value)
-        return activation(gate) * value
+            return activation(gate) * value
+        if _is_left_to_compiler(
+            gate
+        ):  # the result is a fifth of a layer's activations, and the backward reads its inputs anyway
+            return checkpoint(lambda a, b: activation(a) * b, gate, value, use_reentrant=False)
+        return (geglu if kind is gelu else swiglu)(gate, value)
 
     return is_known, gated
 
