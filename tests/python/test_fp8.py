@@ -114,6 +114,13 @@ def test_zeros_no_rows_and_an_overflow(device):
     assert not layer.weight.grad.isfinite().any()  # which a loss scaler looks for
 
 
+def test_an_inspection_sees_the_fp8_layers(device):
+    model = torch.nn.Sequential(up.Linear(16, 16, device=device))
+    with up.Inspection(model, "*", stop_on_non_finite=True) as seen:
+        in_fp8(model, torch.randn(3, 16, device=device)).sum().backward()
+    assert seen.statistics()
+
+
 class InFp8(torch.nn.Sequential):
     def forward(self, x):
         with up.autocast():

@@ -11,7 +11,7 @@ class Format(Enum):
     HYBRID = "e5m2"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Float8CurrentScaling:
     """Each factor of a product is scaled by its own amax."""
 
@@ -19,6 +19,7 @@ class Float8CurrentScaling:
     fp8_format: Format = Format.HYBRID
     fp8_dpa: bool = False
     fp8_mha: bool = False
+    backward_override: str | None = None
 
 
 class DelayedScaling:
