@@ -91,8 +91,9 @@ def rotated(
         )
     if is_packed and cu_seqlens is None:
         raise ValueError("rotary embedding: the thd format needs cu_seqlens")
-    sequences = len(cu_seqlens) - 1 if cu_seqlens is not None else t.shape[0 if tensor_format == "bshd" else 1]
-    if not is_packed and sequences != t.shape[0 if tensor_format == "bshd" else 1]:
+    batch = t.shape[0 if tensor_format == "bshd" else 1]
+    sequences = batch if cu_seqlens is None else len(cu_seqlens) - 1
+    if not is_packed and sequences != batch:
         raise ValueError(f"rotary embedding: cu_seqlens packs {sequences} sequences, so the format must be thd")
     if start_positions is not None and start_positions.shape != (sequences,):
         raise ValueError(
@@ -108,9 +109,8 @@ def rotated(
             raise ValueError(f"rotary embedding: freqs has {len(table)} positions, but {tokens * cp_size} are needed")
         positions = torch.arange(tokens, device=t.device)[None]
         if cp_size > 1:
-            positions = held_positions(tokens, torch.arange(2, device=t.device) * tokens * cp_size, cp_size, cp_rank)[
-                1
-            ][None]
+            whole = torch.arange(2, device=t.device) * tokens * cp_size
+            positions = held_positions(tokens, whole, cp_size, cp_rank)[1][None]
         positions = positions if start_positions is None else positions + start_positions[:, None]
     angles = table[positions.T if tensor_format == "sbhd" else positions]
     x = t[None] if is_packed else t
