@@ -82,6 +82,13 @@ def test_padded_sequences(device, kind):
     )
 
 
+def test_lengths_under_a_mask_type_without_padding_must_be_whole():
+    attention, qkv = up.DotProductAttention(2, 8), torch.randn(3, 5, 2, 2, 8)
+    assert torch.equal(attention(*qkv, cu_seqlens_q=cumulative([5, 5], "cpu")), attention(*qkv))
+    with pytest.raises(RuntimeError, match="must be a padding one"):
+        attention(*qkv, cu_seqlens_q=cumulative([5, 3], "cpu"))
+
+
 @pytest.mark.parametrize("low", [-1e4, -1e9, -1e20, torch.finfo(torch.float32).min, -torch.inf])
 def test_a_bias_that_hides_the_first_tiles_of_keys(device, low):
     hidden = torch.arange(301) < 290

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from upslope.torch._arguments import CALLS, by_name, refuse
 from upslope.torch._layer import Layer
-from upslope.torch._masks import Mask, mask_inputs
+from upslope.torch._masks import Mask, mask_inputs, require_no_padding
 from upslope.torch._rotary import of_pairs
 
 
@@ -22,6 +22,7 @@ class Attending(Layer):
         return given if isinstance(given, tuple) else (given, given)
 
     def _attend(self, values: dict[str, Any], masks: Mapping[str, Mask], options: dict[str, Any]) -> Any:
+        require_no_padding(self._kind, next(iter(values.values())), self._settings, options)
         others: dict[str, Any] = {}
         for name, mask in masks.items():
             others |= mask_inputs(self._kind, name, mask, self._settings, options)

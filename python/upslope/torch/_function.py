@@ -14,7 +14,6 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from upslope import _core
 from upslope.torch._library import Plan, call_op, register
@@ -39,14 +38,9 @@ class Upslope(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        return (_guarded_backward if torch.is_grad_enabled() else _backward)(ctx, *gradients)
-
-
-def _backward(ctx: Any, *gradients: Tensor | None) -> Any:
-    return None, None, *ctx.recorded.backward(ctx.saved_tensors, gradients)
-
-
-_guarded_backward = once_differentiable(_backward)
+        if torch.is_grad_enabled():  # an error in the second pass would be skipped, along with this function's terms
+            raise ValueError("Upslope's layers have no second derivatives, so create_graph=True is not served")
+        return None, None, *ctx.recorded.backward(ctx.saved_tensors, gradients)
 
 
 def call(made: Any, inputs: Sequence[Tensor | None], sums: tuple[Tensor | None, ...] = ()) -> tuple[Any, ...]:

@@ -33,6 +33,20 @@ def mask_inputs(
     return {name: pair[0], f"{name}_kv": pair[1]}
 
 
+def require_no_padding(kind: str, x: Any, settings: Mapping[str, Any], call: Mapping[str, Any]) -> None:
+    """Where no mask type reads cu_seqlens, they may only give whole sequences, as Megatron-LM's do."""
+    ends = call.get("cu_seqlens_q")
+    if ends is None:
+        return
+    keys = ("qkv_format", "attn_input_format", "attn_mask_type", "self_attn_mask_type")
+    format, mask_type = (call.get(key) or settings[key] for key in keys if key in settings)
+    if format != "thd" and not mask_type.startswith("padding"):
+        are_whole = ends.diff() >= x.shape[1 if format == "bshd" else 0]
+        torch._assert_async(
+            are_whole.all(), f"{kind}: cu_seqlens_q leaves padding, so the mask type must be a padding one"
+        )
+
+
 def _require_same_lengths(subject: str, mask: Tensor, name: str, cu_seqlens: Tensor | None) -> None:
     """Packed sequences may come with the mask that they had before packing, which can only say their lengths again."""
     if cu_seqlens is None or mask.dtype != torch.bool or mask.shape[:-1] != (cu_seqlens.shape[0] - 1, 1, 1):

@@ -149,9 +149,8 @@ def _gate() -> tuple[Callable[[Any], bool], Callable[[Any, Tensor, Tensor], Tens
         if not _are_plain(gate, value) or gate.dtype != value.dtype or gate.shape != value.shape:
             _say_unfused("an MLP", _OTHER_TENSORS)
             return activation(gate) * value
-        if _is_left_to_compiler(
-            gate
-        ):  # the result is a fifth of a layer's activations, and the backward reads its inputs anyway
+        if _is_left_to_compiler(gate):
+            # The result is a fifth of a layer's activations, and the backward reads its inputs anyway.
             return checkpoint(lambda a, b: activation(a) * b, gate, value, use_reentrant=False)
         return (geglu if kind is gelu else swiglu)(gate, value)
 
