@@ -241,7 +241,10 @@ def test_checkpoints_have_transformer_engines_names():
         (lambda: up.Linear(8, 4)(torch.ones(3, 8).int()), "Linear: .*int32.*float"),
         (lambda: up.Linear(8, 4, device="meta")(torch.randn(3, 8)), "Linear: .*meta"),
         (lambda: up.Linear(8, 4)([1.0]), "Linear: input is list"),
-        (lambda: up.Linear(8, 4)(torch.randn(8)).sum().backward(create_graph=True), "no second derivatives"),
+        (
+            lambda: torch.autograd.grad(up.Linear(8, 1)(x := torch.ones(8, requires_grad=True)), x, create_graph=True),
+            "second",
+        ),
         (lambda: up.Linear(8, 4, biass=True), "biass"),
         (lambda: up.DotProductAttention(2, 8, return_max_logit=True), "return_max_logit is not served"),
         (lambda: up.FusedScaleMaskSoftmax(lambda x, mask: x + mask), "mask_func"),
