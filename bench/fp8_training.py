@@ -1,4 +1,4 @@
-"""Trains a language model twice on the same batches, with its blocks' products in bf16 and in fp8, and gives the losses.
+"""Trains a language model twice on the same batches, with its blocks' products in bf16 and in fp8.
 
 The text is the source of Python's standard library, and the last loss is on batches that neither run has seen.
 """

@@ -90,8 +90,8 @@ __device__ uint32_t column_of_words(const uint32_t* words, int byte) {
   return __byte_perm(__byte_perm(words[0], words[1], pair), __byte_perm(words[2], words[3], pair), 0x5410);
 }
 
-__device__ void store_inside(uint8_t* matrix, int row, int column, int rows, int width, uint2 bytes) {
-  if (row < rows && column < width) *reinterpret_cast<uint2*>(matrix + (int64_t{row} * width) + column) = bytes;
+__device__ void store_inside(uint8_t* matrix, int row, int column, int height, int pitch, uint2 bytes) {
+  if (row < height && column < pitch) *reinterpret_cast<uint2*>(matrix + (int64_t{row} * pitch) + column) = bytes;
 }
 
 template <class T, op::Fp8Format Format>

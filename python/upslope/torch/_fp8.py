@@ -47,7 +47,7 @@ def _gradients_of(recipe: Any) -> str:
     for name in ("use_power_2_scales", "fp8_dpa", "fp8_mha", "backward_override"):
         if getattr(recipe, name, None):
             raise ValueError(f"autocast: the recipe's {name} is not served")
-    name = getattr(recipe.fp8_format, "name", None)
+    name = getattr(recipe.fp8_format, "name", "")
     if name not in ("E4M3", "HYBRID"):
         raise ValueError(f"autocast: fp8_format is {recipe.fp8_format!r}, but must be Format.HYBRID or Format.E4M3")
     return Format.E4M3.value if name == "E4M3" else Format.HYBRID.value

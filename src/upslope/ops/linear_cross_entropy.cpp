@@ -165,7 +165,10 @@ LinearLosses linear_cross_entropy_total(const Tensor& x, const Tensor& weight, c
   tape->record(inputs, {&all.total, 1}, keeps_logits ? 0b111'001 : 0b111'000, [keeps_logits](Flow& flow) {
     give_scaled(flow, 0, flow.input(3), flow.gradient());
     give_scaled(flow, 2, flow.input(5), flow.gradient());
-    if (!keeps_logits) return give_scaled(flow, 1, flow.input(4), flow.gradient());
+    if (!keeps_logits) {
+      give_scaled(flow, 1, flow.input(4), flow.gradient());
+      return;
+    }
     const Tensor rows = flow.input(0).unsqueeze(0);
     const Tensor scaled = gated_add(rows, as_gate(flow.gradient(), rows.size(2)), {});
     flow.give(1, matmul(flow.input(4).transpose(0, 1).unsqueeze(0), scaled, rows.dtype()).select(0, 0));
