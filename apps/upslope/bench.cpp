@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <utility>
 
 #include "degree_flags.h"
 #include "model_flags.h"
@@ -23,6 +24,17 @@ constexpr size_t prompt_tokens = 128;  // about the length of Wan's own example 
 
 double teraflops(double flops, double seconds) { return flops / seconds / 1e12; }
 
+Json counts_between(KernelCounts before, const KernelCounts& after) {
+  Json kernels = Json::object();
+  KernelCount total;
+  for (const auto& [name, count] : after) {
+    const KernelCount more{count.launches - before[name].launches, count.bytes - before[name].bytes};
+    if (more.launches > 0) kernels[name] = {{"launches", more.launches}, {"bytes", more.bytes}};
+    total = {total.launches + more.launches, total.bytes + more.bytes};
+  }
+  return {{"launches", total.launches}, {"bytes", total.bytes}, {"kernels", kernels}};
+}
+
 /// Times the runs between its ticks: the warm-ups, the repeats, and on a card one more for the profile, since timing
 /// each op slows the whole.
 class Timer final : public Listener {
@@ -37,6 +49,7 @@ class Timer final : public Listener {
   void steps_done(int64_t count) override {
     device_->stream().synchronize();
     if (count > warmups_ && count <= timed_until_) seconds_.push_back(clock_.seconds());
+    if (count <= timed_until_) kernels_before_ = std::exchange(kernels_, device_->diagnostics().kernels);
     if (profiler_) rows_ = profiler_->rows();
     count + 1 == runs() ? static_cast<void>(profiler_.emplace()) : profiler_.reset();
     clock_ = {};
@@ -65,11 +78,13 @@ class Timer final : public Listener {
                      {"seconds", row.seconds},
                      {"tflops", teraflops(row.flops, row.seconds)}});
     }
-    return {{"seconds", median},
+    Json result{{"seconds", median},
             {"runs", seconds_},
             {"tflops", teraflops(flops, median)},
             {"peak_memory_bytes", device_->peak_memory()},
             {"ops", ops}};
+    if (kernels_) result["emulated"] = counts_between(kernels_before_.value_or(KernelCounts()), *kernels_);
+    return result;
   }
 
  private:
@@ -80,6 +95,8 @@ class Timer final : public Listener {
   std::vector<double> seconds_;
   std::optional<Profiler> profiler_;
   std::vector<Profiler::Row> rows_;
+  std::optional<KernelCounts> kernels_before_;  // the last timed run
+  std::optional<KernelCounts> kernels_;
 };
 
 struct Bench {
@@ -138,7 +155,18 @@ struct Bench {
   train::Recipe recipe;
 };
 
-void print_stage(std::string_view name, const Json& stage) {
+void print_counts(std::string_view name, const Json& counts) {
+  fmt::print("\n{}: {} kernels, which move {}. These are an emulator's counts, and no times\n", name,
+             counts["launches"].get<int64_t>(), bytes_text(counts["bytes"].get<size_t>()));
+  fmt::print("  {:<26} {:>8} {:>11}\n", "kernel", "launches", "bytes");
+  for (const auto& [kernel, count] : counts["kernels"].items()) {
+    fmt::print("  {:<26} {:>8} {:>11}\n", kernel, count["launches"].get<int64_t>(),
+               bytes_text(count["bytes"].get<size_t>()));
+  }
+  std::fflush(stdout);
+}
+
+void print_times(std::string_view name, const Json& stage) {
   const auto seconds = stage["seconds"].get<double>();
   fmt::print("\n{}: {:.1f} ms, {:.4g} TFLOP/s, peak memory so far {}\n", name, seconds * 1000,
              stage["tflops"].get<double>(), bytes_text(stage["peak_memory_bytes"].get<size_t>()));
@@ -220,9 +248,10 @@ void bench(const Arguments& arguments) {
   const bool reports = place.mesh.world().rank() == 0;
   for (const std::string& stage : stages) {
     Timer timer(arguments, *placement.device);
-    json["stages"][stage] = std::invoke(known.at(stage), bench, timer);
+    const Json& result = json["stages"][stage] = std::invoke(known.at(stage), bench, timer);
     placement.device->pool().trim();
-    if (reports && !arguments.has("json")) print_stage(stage, json["stages"][stage]);
+    if (!reports || arguments.has("json")) continue;
+    result.contains("emulated") ? print_counts(stage, result["emulated"]) : print_times(stage, result);
   }
   if (reports && arguments.has("json")) print_report(json);
 }

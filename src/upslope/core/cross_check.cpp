@@ -93,13 +93,21 @@ bool run_trusted(const Call& call, Device& trusted) {
   return call.rules.compose != nullptr;
 }
 
+/// Undoes the forms that only some devices take. The inputs are on the host, and contiguous.
+void make_plain(const Call& call, std::vector<Tensor>& inputs) {
+  if (call.name == op::Linear::name) inputs[1] = inputs[1].flatten(1, -1);
+  if (call.name == op::QuantizedLinear::name) inputs[2] = inputs[2].flatten(1, -1);
+  if (call.name == op::QkNormRotate::name && inputs[4].rank() == 4) inputs[4] = contiguous(inputs[4].select(3, 0));
+}
+
 bool is_quantized(const Tensor& x) { return x && (x.dtype() == DType::i8 || x.dtype() == DType::fp8); }
 
-/// What 8 bits add to a call's bound.
+/// What narrower factors add to a call's bound.
 double allowance_for(const Call& call) {
   const auto* attention = call.as<op::LossyAttention>();
   if (attention != nullptr && attention->eight_bit) return 0x1p-3;
-  if (is_quantized(call.outputs[0])) return 0x1p-4;  // the most that e4m3 rounds by
+  if (attention != nullptr && attention->in_fp16) return 0x1p-8;  // what fp16 rounds a score of 8 by
+  if (is_quantized(call.outputs[0])) return 0x1p-4;               // the most that e4m3 rounds by
   if (call.as<op::QuantizedLinear>() == nullptr || call.inputs[0].dtype() != DType::fp8) return 0;
   return static_cast<double>(divide_up(call.inputs[0].size(-1), 32)) * 0x1p-14;  // tensor cores cut the sums short
 }
@@ -147,7 +155,7 @@ void CrossCheck::end(const Call& call, Device& device, bool composed) {
       rows_, [&](const Row& other) { return other.op == row.op && other.arguments == row.arguments; });
   // A small call is checked each time, since its attributes may differ.
   const int64_t count = call.outputs[0].count();
-  if (!composed && count > 0 && (known == rows_.end() || count < (1 << 16))) {
+  if (!composed && count > 0 && (only_.empty() || only_ == call.name) && (known == rows_.end() || count < (1 << 16))) {
     is_comparing_ = true;
     compare(call, device, row);
     is_comparing_ = false;
@@ -163,6 +171,7 @@ void CrossCheck::end(const Call& call, Device& device, bool composed) {
 void CrossCheck::compare(const Call& call, Device& device, Row& row) const {
   std::vector<Tensor> inputs;  // first, since an op may write to them
   for (const Tensor& input : call.inputs) inputs.push_back(moved_to(*trusted_, input));
+  make_plain(call, inputs);
   const auto start = device.stream().record();
   device.run(call);  // again, now that its plans are made
   row.seconds = device.stream().record()->seconds_since(*start);

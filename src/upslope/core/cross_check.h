@@ -25,7 +25,8 @@ class CrossCheck final : public Observer {
     bool passed() const { return failure.empty() && error <= bound; }
   };
 
-  explicit CrossCheck(Device& trusted) : trusted_(&trusted) {}
+  /// With the name of an op, it compares that one alone.
+  explicit CrossCheck(Device& trusted, std::string_view only = {}) : trusted_(&trusted), only_(only) {}
 
   /// Runs `work`. If a kernel throws, that is its row's result, and the rest of the work is left out.
   void watch(const std::function<void()>& work, bool composed);
@@ -44,6 +45,7 @@ class CrossCheck final : public Observer {
   void compare(const Call& call, Device& device, Row& row) const;
 
   Device* trusted_;
+  std::string_view only_;
   bool composes_ = false;
   bool is_comparing_ = false;  // the comparison's own ops are not looked at
   std::vector<Row> open_;      // the calls that have begun, outermost first

@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 
+#include "upslope/core/diagnostics.h"
 #include "upslope/core/kernel_table.h"
 #include "upslope/core/memory_pool.h"
 #include "upslope/core/stream.h"
@@ -10,11 +11,17 @@
 
 namespace upslope {
 
+class Tuning;
+
 struct DeviceTraits {
   std::string name;         // as `--device` takes it: "cuda:0"
   std::string description;  // the hardware, for people
   DType default_dtype;
-  bool maps_weights;  // it computes on weights where they are stored, so fusing them would cost a copy
+  bool maps_weights;              // it computes on weights where they are stored, so fusing them would cost a copy
+  bool copies_views = false;      // its kernels first copy a slice or a repeated row, so models give them neither
+  bool spreads_rotation = false;  // it wants QkNormRotate's table in the second form
+  bool unpacks_slowly = false;    // so packed weights are unpacked once, where they fit
+  bool bounds_fp8 = true;         // if it has fp8 products, they can write fp8 under scales that are given
 };
 
 /// One processor with its memory. A platform's devices last as long as the process.
@@ -42,6 +49,12 @@ class Device {
 
   /// Gives a weight the form that this device's kernels like, for a model that computes in `dtype`.
   virtual Tensor prepare(const Weight& weight, WeightUse use, DType dtype);
+  /// A matrix [out, in] that will serve only as the weight of many products: itself, or a copy [out, strips, width].
+  virtual Tensor arrange(const Tensor& matrix) { return matrix; }
+
+  virtual Diagnostics diagnostics() { return {}; }
+  /// Null where the platform has no paths to choose among.
+  virtual Tuning* tuning() { return nullptr; }
 
   size_t free_memory() { return pool_.source().free_bytes(); }
   size_t peak_memory() { return pool_.source().peak_bytes(); }

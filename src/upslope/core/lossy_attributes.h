@@ -81,6 +81,15 @@ struct OffersLossyAttention {
   Blocks blocks;
 };
 
+/// A question: is dense self-attention faster here if it computes in fp16?
+struct OffersFp16Attention {
+  static constexpr std::string_view name = "offers_fp16_attention";
+  using Tensors = Arity<0, 0>;
+  DType dtype;
+  int64_t tokens;
+  int64_t dim;
+};
+
 /// x [batch, tokens, heads, dim] -> the fp32 mean of each `block` of tokens, [batch, heads, blocks, dim]. The last
 /// block may be short.
 struct PoolTokens {
@@ -120,6 +129,7 @@ struct LossyAttention {
   Blocks blocks;
   bool gives_fp8 = false;
   int64_t last_key_copies = 1;  // more only where all keys are kept, in 16 bits
+  bool in_fp16 = false;         // allows factors and scores in fp16
 
   /// How many of `keys` a query sees through `kept` blocks.
   constexpr int64_t keys_seen(int64_t keys, int64_t kept) const {

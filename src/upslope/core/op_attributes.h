@@ -85,6 +85,7 @@ struct Convolution {
 /// x [..., in], weight [out, in], bias? [out], gate? fp32 [batch, 1, out], residual? like y
 ///   -> y = residual + gate * activation(x weight^T + bias).
 /// The weight and bias may be of any floating type. A gate needs x [batch, tokens, in] and a residual.
+/// Only a device whose `arrange` gives it so gets a weight [out, strips, width].
 struct Linear {
   static constexpr std::string_view name = "linear";
   using Tensors = Arity<5>;
@@ -136,7 +137,8 @@ struct Unpack {
 
 /// q and k [batch, tokens, heads, dim], their fp32 weights, fp32 rotation? [tokens, dim / 2, 2] -> q', k'.
 /// An RMS norm across all heads if the weights are [heads * dim], or of each head if they are [dim]. Then each pair of
-/// neighbours turns by its (cosine, sine).
+/// neighbours turns by its (cosine, sine). A device that `spreads_rotation` may get the table in q's type, with each
+/// value twice: [tokens, dim / 2, 2, 2].
 struct QkNormRotate {
   static constexpr std::string_view name = "qk_norm_rotate";
   using Tensors = Arity<5, 2>;

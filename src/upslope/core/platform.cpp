@@ -6,6 +6,9 @@
 #include <algorithm>
 #include <charconv>
 #include <fstream>
+#include <mutex>
+#include <set>
+#include <utility>
 
 #include "upslope/core/build_id.h"
 #include "upslope/core/error.h"
@@ -14,6 +17,16 @@ namespace upslope {
 namespace {
 
 namespace fs = std::filesystem;
+
+struct OpenPlatforms {
+  std::mutex mutex;
+  std::set<Platform*> all;
+};
+
+OpenPlatforms& open_platforms() {
+  static OpenPlatforms platforms;
+  return platforms;
+}
 
 fs::path plugin_folder() { return install_root() / "lib/upslope"; }
 
@@ -76,7 +89,15 @@ Platform& open_platform(std::string_view name) {
   if (plugin == nullptr || std::string_view(plugin->build_id) != UPSLOPE_BUILD_ID) {
     throw Error("{} comes from another build of Upslope; build or unpack the two together", file->string());
   }
-  return plugin->platform();
+  Platform& platform = plugin->platform();
+  const std::scoped_lock lock(open_platforms().mutex);
+  open_platforms().all.insert(&platform);
+  return platform;
+}
+
+void shut_down_platforms() {
+  const std::scoped_lock lock(open_platforms().mutex);
+  for (Platform* platform : std::exchange(open_platforms().all, {})) platform->shut_down();
 }
 
 std::optional<int> device_index(std::string_view name) {

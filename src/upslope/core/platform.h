@@ -29,6 +29,8 @@ class Platform {
   virtual std::string device_identity(int index) { return std::to_string(index); }
   /// Joins `device` to those of the other ranks, which all make this call. Null where the platform has no collectives.
   virtual std::unique_ptr<Collectives> connect(Device& /*device*/, HostCommunicator& /*ranks*/) { return nullptr; }
+  /// See shut_down_platforms.
+  virtual void shut_down() {}
 };
 
 /// What a plug-in exports, under the name `upslope_plugin`.
@@ -42,6 +44,10 @@ std::vector<std::string> platform_names();
 
 /// Throws where the plug-in, or a library that it needs, does not load.
 Platform& open_platform(std::string_view name);
+
+/// Waits for the devices, and ends those vendors' libraries that must be ended before the process exits. Nothing may
+/// compute afterwards, but tensors may still be destroyed. Not for a static destructor or an exit handler.
+void shut_down_platforms();
 
 /// The name of the best platform that has a device.
 std::string best_platform();

@@ -23,12 +23,17 @@ class Addresses final : public MemorySource {
   uintptr_t next_ = alignment;
 };
 
+DeviceTraits renamed(DeviceTraits traits) {
+  traits.name = "shapes";
+  traits.description = "shapes only";
+  return traits;
+}
+
 }  // namespace
 
-ShapeDevice::ShapeDevice(bool maps_weights)
-    : Device(
-          {.name = "shapes", .description = "shapes only", .default_dtype = DType::f32, .maps_weights = maps_weights},
-          std::make_unique<Addresses>()) {}
+ShapeDevice::ShapeDevice(bool maps_weights) : ShapeDevice({"", "", DType::f32, maps_weights}) {}
+
+ShapeDevice::ShapeDevice(DeviceTraits traits) : Device(renamed(std::move(traits)), std::make_unique<Addresses>()) {}
 
 // Some cards run such attention composed, and its scores, or its result before quantising, take memory that counts.
 bool ShapeDevice::run(const Call& call) {

@@ -10,6 +10,8 @@ class ShapeDevice final : public Device {
  public:
   /// Stands in for a device that does, or does not, leave matrices in their files.
   explicit ShapeDevice(bool maps_weights);
+  /// Stands in for a device with these traits.
+  explicit ShapeDevice(DeviceTraits traits);
 
   Stream& compute_stream() override { return stream_; }
   Stream& copy_stream() override { return stream_; }

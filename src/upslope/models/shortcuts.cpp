@@ -13,6 +13,7 @@ namespace {
 template <class Visit>
 void for_each_plain_member(const Visit& visit) {
   visit("attention_bits", &Shortcuts::attention_bits);
+  visit("attention_dtype", &Shortcuts::attention_dtype);
   visit("attention_share", &Shortcuts::attention_share);
   visit("exact_attention_steps", &Shortcuts::exact_attention_steps);
   visit("computed_share", &Shortcuts::computed_share);
@@ -27,6 +28,8 @@ void for_each_plain_member(const Visit& visit) {
 void Shortcuts::require_within_limits() const {
   require_input(attention_bits == 8 || attention_bits == 16, "--attention_bits {} cannot be used. Give 8 or 16",
                 attention_bits);
+  require_input(attention_dtype == "auto" || attention_dtype == "fp16",
+                "--attention_dtype '{}' is unknown. Give auto or fp16", attention_dtype);
   require_between<double>("attention_share", attention_share, 0.01, 1);
   require_between<int64_t>("exact_attention_steps", exact_attention_steps, 0, 1000);
   require_between<double>("computed_share", computed_share, 0.01, 1);

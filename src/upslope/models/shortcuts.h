@@ -14,8 +14,9 @@ struct Shortcuts {
   std::optional<DType> quantize{};  // the blocks' products: i8 or fp8
 
   int64_t attention_bits = 16;
-  double attention_share = 1;         // of the blocks of keys
-  int64_t exact_attention_steps = 0;  // at each end of the job, where those two do not apply
+  std::string attention_dtype = "auto";  // or fp16
+  double attention_share = 1;            // of the blocks of keys
+  int64_t exact_attention_steps = 0;     // at each end of the job, where those three do not apply
 
   // Three ways to choose the steps in which the blocks are skipped, and what they would add is guessed.
   double computed_share = 1;
@@ -27,6 +28,7 @@ struct Shortcuts {
   int64_t negative_every = 1;  // in the steps between, guidance goes the way that it last did
 
   bool watches_for_change() const { return use_fbcache || use_teacache; }
+  bool has_lossy_attention() const { return attention_bits == 8 || attention_dtype == "fp16" || attention_share < 1; }
   bool operator==(const Shortcuts&) const = default;
 
   /// An InputError that names the flag, where a value is outside its limits.

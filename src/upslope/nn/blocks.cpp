@@ -6,7 +6,7 @@ namespace upslope::nn {
 
 Parameters Residency::for_blocks(const Parameters& all, bool rarely_used) const {
   const Parameters own = options_.group == nullptr ? all : all.shared_among(*options_.group);
-  return rarely_used ? own : own.quantized(options_.quantized);
+  return rarely_used ? own : (options_.unpacks ? own.unpacked() : own).quantized(options_.quantized);
 }
 
 bool Residency::keeps(int64_t index) const {

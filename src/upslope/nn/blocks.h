@@ -19,6 +19,7 @@ class Residency {
     Communicator* group = nullptr;  // that each of them is dealt out among
     std::optional<DType> quantized{};
     std::function<void()> on_block = nullptr;  // called as each is first made or passed over
+    bool unpacks = false;                      // packed weights, once
   };
 
   explicit Residency(Options options) : options_(std::move(options)) {}

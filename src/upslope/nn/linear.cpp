@@ -35,18 +35,24 @@ Linear::Linear(std::span<const Parameters> layers, const LinearShape& shape) {
   Weight weight = Weight::stack(weights);
   if (sums_over_ != nullptr) weight = columns_of(weight, shape.own_inputs, first.device());
   Matrix matrix(weight, first.placement());
+  const auto arranged = [&](const Tensor& values) {
+    return first.is_streamed() || first.is_taught() ? values : first.device().arrange(values);
+  };
   if (const auto type = first.quantized_type(); type && fits_quantized(weight.shape()[1], out_)) {
     quantized_ = quantize(cast(matrix.values(), first.dtype()), *type);
+    quantized_.values = arranged(quantized_.values);
     first.count_kept(quantized_.values.bytes());
     for (const Weight::Slice& slice : weight.slices()) slice.memory->evict(slice.bytes);
   } else {
+    if (matrix.is_whole() || first.unpacks()) matrix = Matrix(arranged(matrix.values()));
     first.count_kept(matrix.bytes());
     weight_ = std::move(matrix);
   }
   if (shape.bias && (sums_over_ == nullptr || sums_over_->rank() == 0)) {
     bias_ = first.prepare(Weight::stack(biases), WeightUse::bias);
   }
-  if (quantized_.values && quantized_.values.dtype() == DType::fp8 && shape.own_inputs.empty()) {
+  if (quantized_.values && quantized_.values.dtype() == DType::fp8 && shape.own_inputs.empty() &&
+      first.device().traits().bounds_fp8) {
     reach_ = reach_of(quantized_, bias_);
   }
 }

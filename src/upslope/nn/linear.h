@@ -59,12 +59,13 @@ inline Range hidden_share(const Parameters& parameters, int64_t hidden) {
 }
 
 /// Several projections of one input: a single product, unless fusing the weights would copy them out of their file,
-/// or they are trained.
+/// the device would copy the results apart, or they are trained.
 template <size_t Count>
 class Projections {
  public:
   Projections(const std::array<Parameters, Count>& layers, const LinearShape& shape) {
-    if (layers[0].device().traits().maps_weights || layers[0].is_taught()) {
+    const DeviceTraits& traits = layers[0].device().traits();
+    if (traits.maps_weights || traits.copies_views || layers[0].is_taught()) {
       for (const Parameters& layer : layers) products_.emplace_back(layer, shape);
     } else {
       products_.emplace_back(layers, shape);
@@ -78,10 +79,17 @@ class Projections {
     return outputs;
   }
 
-  /// The same, written side by side to `place`.
+  /// [batch, tokens, Count, width], for the results of x [batch, tokens, in].
+  static Tensor place_for(const Tensor& x, int64_t width) {
+    if (!x.device().traits().copies_views) return {{{x.size(0), x.size(1), Count, width}, x.dtype()}, x.device()};
+    return Tensor({{Count, x.size(0), x.size(1), width}, x.dtype()}, x.device()).permute({1, 2, 0, 3});
+  }
+
+  /// The same, written to tokens of such a place.
   void operator()(const Operand& x, const Tensor& place) const {
-    const int64_t width = place.size(-1) / std::ssize(products_);
-    for (int64_t i = 0; i < std::ssize(products_); ++i) products_[i](x, {.into = place.narrow(-1, i * width, width)});
+    for (int64_t i = 0; i < std::ssize(products_); ++i) {
+      products_[i](x, {.into = products_.size() == 1 ? place.flatten(2, 3) : place.select(2, i)});
+    }
   }
 
  private:

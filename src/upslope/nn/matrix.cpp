@@ -97,6 +97,10 @@ Tensor Matrix::values() const {
   return up_ ? linear(up_, down_, {}, {.residual = cast(whole, spec_.dtype)}) : whole;
 }
 
+bool Matrix::is_whole() const {
+  return runs_.size() == 1 && runs_[0].encoding == Encoding::plain && !up_ && !delta_ && in_turn_.empty();
+}
+
 size_t Matrix::bytes() const {
   size_t total = 0;
   for (const Rows& run : runs_) total += run.stored.bytes() + (run.block_scales ? run.block_scales->bytes() : 0);

@@ -17,6 +17,8 @@ class Matrix {
 
   /// Floating, though on a device that maps weights perhaps not in the placement's type.
   Tensor values() const;
+  /// Whether values() only gives what it keeps.
+  bool is_whole() const;
   /// Of what it keeps, updates apart.
   size_t bytes() const;
 

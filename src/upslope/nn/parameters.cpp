@@ -35,6 +35,12 @@ Parameters Parameters::quantized(std::optional<DType> type) const {
   return other;
 }
 
+Parameters Parameters::unpacked() const {
+  Parameters other = *this;
+  other.unpacks_ = true;
+  return other;
+}
+
 Parameters Parameters::taught_by(Learner& learner) const {
   Parameters other = *this;
   other.learner_ = &learner;

@@ -28,6 +28,8 @@ class Parameters {
   Parameters shared_among(Communicator& group) const;
   /// The same place, for layers whose products have 8-bit factors of this type, or none.
   Parameters quantized(std::optional<DType> type) const;
+  /// The same place, for linear layers that unpack a packed weight once, and keep its values.
+  Parameters unpacked() const;
   /// The same place, for linear layers, norms and tables that are to be trained. They are whole, and stay loaded.
   Parameters taught_by(Learner& learner) const;
 
@@ -35,6 +37,8 @@ class Parameters {
   Device& device() const { return *placement_.device; }
   DType dtype() const { return placement_.dtype; }
   std::optional<DType> quantized_type() const { return quantized_; }
+  bool is_streamed() const { return is_streamed_; }
+  bool unpacks() const { return unpacks_; }
   /// Null where this rank has whole layers.
   Communicator* group() const { return group_; }
   /// This rank's share of a layer's channels, which are cut at multiples of `grain`.
@@ -61,6 +65,7 @@ class Parameters {
   Placement placement_;
   std::string prefix_;
   bool is_streamed_ = false;
+  bool unpacks_ = false;
   Communicator* group_ = nullptr;
   Learner* learner_ = nullptr;
   std::optional<DType> quantized_;

@@ -4,8 +4,8 @@
 
 #include <string_view>
 
+#include "upslope/core/device.h"
 #include "upslope/core/error.h"
-#include "upslope/core/tensor.h"
 
 namespace upslope::op {
 
@@ -29,6 +29,12 @@ inline void require_shape(std::string_view name, const Tensor& tensor, const Sha
 inline void require_spec(std::string_view name, const Tensor& tensor, const Spec& wanted, const Tensor& x) {
   require_shape(name, tensor, wanted.shape, x);
   require(tensor.dtype() == wanted.dtype, "{} is {}, but must be {}", name, tensor.dtype(), wanted.dtype);
+}
+
+/// Whether it is a weight for `in` inputs that its device's `arrange` has cut into strips.
+inline bool has_strips(const Tensor& weight, int64_t in) {
+  return weight.rank() == 3 && weight.size(1) * weight.size(2) == in && weight.stride(0) == weight.size(2) &&
+         weight.device().tuning() != nullptr;
 }
 
 inline void require_attention(const Tensor& q, const Tensor& k, const Tensor& v) {

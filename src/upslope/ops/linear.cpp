@@ -56,10 +56,11 @@ static Spec infer(const Linear& /*op*/, const Tensor& x, const Tensor& weight, c
                   const Tensor& residual) {
   require_floating("x", x);
   require(x.size(-1) > 0, "the last axis of x {} is empty", x.shape());
-  require_rank("weight", weight, 2, "out, in");
+  const bool is_in_strips = has_strips(weight, x.size(-1));
+  if (!is_in_strips) require_rank("weight", weight, 2, "out, in");
   const int64_t out = weight.size(0);
   const Spec y{x.shape().with(-1, out), x.dtype()};
-  require_shape("weight", weight, {out, x.size(-1)}, x);
+  require_shape("weight", weight, is_in_strips ? weight.shape() : Shape{out, x.size(-1)}, x);
   if (bias) require_shape("bias", bias, {out}, x);
   if (gate) {
     require_rank("a gated x", x, 3, "batch, tokens, in");
@@ -75,7 +76,7 @@ static double flops(const Linear& /*op*/, const Tensor& x, const Tensor& weight,
 
 static Tensor compose(const Linear& op, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& gate,
                       const Tensor& residual) {
-  const Tensor columns = cast(weight, x.dtype()).transpose(0, 1);
+  const Tensor columns = cast(weight.flatten(1, -1), x.dtype()).transpose(0, 1);
   Tensor y = matmul(as_rows(x).unsqueeze(0), columns.unsqueeze(0), DType::f32);
   y = y.reshape(x.shape().with(-1, weight.size(0)));
   if (bias) y = y + cast(bias, DType::f32);
@@ -89,7 +90,7 @@ static uint32_t saved(Saves<Linear> /*op*/) { return 0b11; }
 
 static void give_for_product(Flow& flow, const Tensor& dy) {
   const Tensor rows = as_rows(dy);
-  const Tensor weight = flow.input(1);
+  const Tensor weight = flow.input(1).flatten(1, -1);
   if (flow.wants(0)) flow.give(0, linear(dy, weight.transpose(0, 1), {}, {.residual = flow.take(0)}));
   if (const Tensor sums = flow.sums(1)) {
     add_product(sums, rows.transpose(0, 1), as_rows(flow.input(0)));

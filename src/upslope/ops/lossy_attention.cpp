@@ -106,10 +106,12 @@ int64_t blocks_kept(int64_t tokens, float share) {
 /// The op that takes what the device gains by, and its kept blocks.
 std::pair<op::LossyAttention, Tensor> plan_attention(const Tensor& q, const Tensor& k, const AttentionLoss& wanted) {
   op::require_rank("lossy_attention: q", q, 4, "batch, queries, heads, dim");
-  const AttentionLoss possible{wanted.eight_bit, k.shape() == q.shape() ? wanted.kept_share : 1};
+  const AttentionLoss possible = k.shape() == q.shape() ? wanted : AttentionLoss{wanted.eight_bit};
   const AttentionLoss loss = loss_taken(possible, {&q.device(), q.dtype()}, q.size(1), q.size(3));
-  return {{1 / std::sqrt(static_cast<float>(q.size(3))), loss.eight_bit, blocks_for_tokens(q.size(1))},
-          loss.kept_share < 1 ? choose_blocks(q, k, wanted.kept_share) : Tensor()};
+  const float scale = 1 / std::sqrt(static_cast<float>(q.size(3)));
+  return {
+      {.scale = scale, .eight_bit = loss.eight_bit, .blocks = blocks_for_tokens(q.size(1)), .in_fp16 = loss.in_fp16},
+      loss.kept_share < 1 ? choose_blocks(q, k, wanted.kept_share) : Tensor()};
 }
 
 }  // namespace
@@ -133,13 +135,15 @@ AttentionLoss loss_taken(const AttentionLoss& wanted, Placement placement, int64
   const auto kept = static_cast<float>(blocks_kept(tokens, wanted.kept_share));
   const auto all = static_cast<float>(divide_up(tokens, blocks.keys));
   const float share = kept < all && is_offered(false, kept / all) ? kept / all : 1;
-  return {wanted.eight_bit && is_offered(true, share), share};
+  return {
+      wanted.eight_bit && is_offered(true, share), share,
+      wanted.in_fp16 && share == 1 && offers(*placement.device, op::OffersFp16Attention{placement.dtype, tokens, dim})};
 }
 
 Tensor lossy_attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionLoss& wanted,
                        const Tensor& into) {
   const auto [op, kept] = plan_attention(q, k, wanted);
-  if (!op.eight_bit && !kept) return attention(q, k, v, {.into = into});
+  if (!op.eight_bit && !op.in_fp16 && !kept) return attention(q, k, v, {.into = into});
   return dispatch_into(std::array{into, Tensor()}, op, q, k, v, kept, Tensor())[0];
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Attention with 8-bit products, or over a share of the keys, or both.
+// Attention with narrower products, or over a share of the keys, or both.
 
 #include "upslope/core/device.h"
 #include "upslope/core/lossy_attributes.h"
@@ -11,6 +11,9 @@ namespace upslope {
 struct AttentionLoss {
   bool eight_bit = false;
   float kept_share = 1;  // of the blocks of keys, for each block of queries
+  bool in_fp16 = false;  // for dense self-attention
+
+  bool is_exact() const { return !eight_bit && kept_share == 1 && !in_fp16; }
 };
 
 /// What lossy_attention does of `wanted`, for self-attention over `tokens` with heads of `dim`. It leaves out a loss

@@ -164,8 +164,16 @@ static Specs<2> infer(const QkNormRotate& /*op*/, const Tensor& q, const Tensor&
   const bool is_by_head = q_weight.shape() == Shape{q.size(3)};
   require_spec("q_weight", q_weight, {{(is_by_head ? 1 : q.size(2)) * q.size(3)}, DType::f32}, q);
   require_spec("k_weight", k_weight, q_weight.spec(), q);
-  if (rotation) require_spec("rotation", rotation, {{q.size(1), q.size(3) / 2, 2}, DType::f32}, q);
+  if (rotation.rank() == 4 && q.device().traits().spreads_rotation) {
+    require_spec("rotation", rotation, {{q.size(1), q.size(3) / 2, 2, 2}, q.dtype()}, q);
+  } else if (rotation) {
+    require_spec("rotation", rotation, {{q.size(1), q.size(3) / 2, 2}, DType::f32}, q);
+  }
   return {q.spec(), q.spec()};
+}
+
+static Tensor unspread(const Tensor& rotation) {
+  return rotation.rank() == 4 ? cast(rotation.select(3, 0), DType::f32) : rotation;
 }
 
 static std::array<Tensor, 2> compose(const QkNormRotate& op, const Tensor& q, const Tensor& k, const Tensor& q_weight,
@@ -174,7 +182,7 @@ static std::array<Tensor, 2> compose(const QkNormRotate& op, const Tensor& q, co
     const Tensor spans = weight.size(0) == x.size(3) ? x : x.flatten(2, 3);
     const Tensor normed = (unit_rms(spans, op.epsilon) * weight).reshape(x.shape());
     if (!rotation) return cast(normed, x.dtype());
-    const auto [cosine, sine] = rotation.unsqueeze(1).chunk<2>(-1);
+    const auto [cosine, sine] = unspread(rotation).unsqueeze(1).chunk<2>(-1);
     const auto [a, b] = normed.unflatten(3, {-1, 2}).chunk<2>(-1);
     const Tensor turned = concatenate(std::array{a * cosine - b * sine, a * sine + b * cosine}, -1);
     return cast(turned.flatten(3, 4), x.dtype());
@@ -186,7 +194,8 @@ static void backward(const QkNormRotate& op, Flow& flow) {
   for (const size_t side : {0, 1}) {
     Tensor dy = flow.gradient(side);
     if (!dy || !(flow.wants(side) || flow.wants(side + 2))) continue;
-    if (const Tensor turns = flow.input(4)) dy = rotate(dy, turns.select(2, 0), turns.select(2, 1), {true, true});
+    if (const Tensor turns = unspread(flow.input(4)))
+      dy = rotate(dy, turns.select(2, 0), turns.select(2, 1), {true, true});
     const Tensor weight = flow.input(side + 2);
     const auto spans = [&](const Tensor& x) { return weight.size(0) == x.size(3) ? x : x.flatten(2, 3); };
     const auto gradients = norm_gradients({op.epsilon, false, flow.wants(side + 2), false}, spans(dy),
@@ -227,6 +236,13 @@ Tensor group_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, int
                   Activation activation) {
   const Tensor pixels = x.unsqueeze(1).flatten(1, -2);
   return dispatch(op::GroupNorm{groups, epsilon, activation}, pixels, weight, bias).reshape(x.shape());
+}
+
+Tensor prepared_rotation(const Tensor& rotation, DType dtype) {
+  if (!rotation.device().traits().spreads_rotation) return rotation;
+  const Tensor tables({{2, rotation.size(0), rotation.size(1), 2}, dtype}, rotation.device());
+  copy(rotation.permute({2, 0, 1}).unsqueeze(-1), tables);
+  return tables.permute({1, 2, 0, 3});
 }
 
 std::array<Tensor, 2> qk_norm_rotate(const Tensor& q, const Tensor& k, const Tensor& q_weight, const Tensor& k_weight,

@@ -37,4 +37,7 @@ Tensor group_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, int
 std::array<Tensor, 2> qk_norm_rotate(const Tensor& q, const Tensor& k, const Tensor& q_weight, const Tensor& k_weight,
                                      const Tensor& rotation, float epsilon, const std::array<Tensor, 2>& into = {});
 
+/// That table as its device's kernel reads it, for q and k in `dtype`. Its first axis is still the tokens.
+Tensor prepared_rotation(const Tensor& rotation, DType dtype);
+
 }  // namespace upslope

@@ -61,8 +61,9 @@ static std::array<Tensor, 2> compose(const NormQuantize& op, const Tensor& x, co
 static Spec infer(const QuantizedLinear& op, const Tensor& x, const Tensor& x_scales, const Tensor& weight,
                   const Tensor& weight_scales, const Tensor& bias, const Tensor& gate, const Tensor& residual,
                   const Tensor& y_scales) {
-  require(weight && weight.rank() == 2 && weight.size(1) == x.size(2) && weight.dtype() == x.dtype(),
-          "weight is {} {}, but x needs {} [out, {}]", weight.dtype(), weight.shape(), x.dtype(), x.size(2));
+  const bool fits = (weight.rank() == 2 && weight.size(1) == x.size(2)) || has_strips(weight, x.size(2));
+  require(fits && weight.dtype() == x.dtype(), "weight is {} {}, but x needs {} [out, {}]", weight.dtype(),
+          weight.shape(), x.dtype(), x.size(2));
   if (op.output == DType::fp8) {
     require(x.dtype() == DType::fp8 && !residual, "a result in fp8 needs factors in fp8, and no residual");
     require_scales("y's scales", y_scales, x);
@@ -70,7 +71,7 @@ static Spec infer(const QuantizedLinear& op, const Tensor& x, const Tensor& x_sc
     require_products(x, x.dtype(), op.output);
   }
   require_width("weight", weight, 0);
-  require_width("weight", weight, 1);
+  require_width("weight", weight, -1);
   const int64_t out = weight.size(0);
   const Spec y{x.shape().with(2, out), op.output};
   require_scales("x's scales", x_scales, x);

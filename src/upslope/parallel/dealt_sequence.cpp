@@ -85,7 +85,7 @@ Tensor DealtSequence::Scoped::attend_gathered(const Qkv& qkv, const Tensor& into
   }
   const auto& [q, k, v] = all;
   const AttentionLoss& loss = sequence_->loss_;
-  const bool is_exact = q.count() == 0 || (!loss.eight_bit && loss.kept_share == 1);
+  const bool is_exact = q.count() == 0 || loss.is_exact();
   return is_exact ? attention(q, k, v, {.into = into}) : lossy_attention(q, k, v, loss, into);
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "upslope/core/error.h"
 #include "upslope/core/shape_device.h"
@@ -31,7 +32,7 @@ class Rehearsal {
         dtype_(placement.dtype),
         settings_(*work.settings),
         stand_in_(mesh.degrees(), mesh.world().rank()),
-        shapes_(placement.device->traits().maps_weights) {}
+        shapes_(placement.device->traits()) {}
 
   size_t texts(int64_t count) {
     std::string longest;
@@ -59,7 +60,7 @@ class Rehearsal {
     for (const std::string& part : model_->experts()) model_->weights(part).require_all_taken({});
   }
 
-  Steps steps(double share) {
+  Steps steps(double share, bool unpacks = false) {
     size_t weights = 0;
     const auto denoise = [&](Pipeline& pipeline) {
       for (size_t expert = 0; expert < model_->experts().size(); ++expert) {
@@ -68,7 +69,7 @@ class Rehearsal {
       }
       pipeline.denoise(settings_, {prompt_, prompt_, image_});
     };
-    const size_t peak = peak_of({.resident_share = share}, denoise, stand_in_);
+    const size_t peak = peak_of({.resident_share = share, .unpacks = unpacks}, denoise, stand_in_);
     return {weights, peak - weights};
   }
 
@@ -134,8 +135,9 @@ class Planner {
     return need(least);
   }
 
-  void fit_steps(MemoryPlan& plan) {
-    const Rehearsal::Steps resident = rehearsal_->steps(1);
+  /// Where it `would_unpack`, it does so only if all blocks then still stay.
+  void fit_steps(MemoryPlan& plan, bool would_unpack) {
+    Rehearsal::Steps resident = rehearsal_->steps(1);
     const auto total_at = [&](double share) {
       const Rehearsal::Steps steps = share == 1 ? resident : rehearsal_->steps(share);
       plan.resident_share = share;
@@ -147,6 +149,11 @@ class Planner {
     const size_t whole = total_at(1);
     if (whole <= room_) {
       need(whole);
+      if (!would_unpack) return;
+      const Rehearsal::Steps packed = std::exchange(resident, rehearsal_->steps(1, true));
+      plan.unpacks = resident.weights > packed.weights && total_at(1) <= room_;
+      if (!plan.unpacks) resident = packed;
+      total_at(1);
       return;
     }
     if (need(std::min(total_at(0), whole)) > room_) return;
@@ -201,7 +208,7 @@ MemoryPlan MemoryPlan::make(const std::shared_ptr<const Model>& model, Placement
           std::max(plan.bytes.encoding, planner.fit_strips(&Rehearsal::image, rows, plan.encoder_strips));
     }
     rehearsal.check_weights();
-    planner.fit_steps(plan);
+    planner.fit_steps(plan, device.traits().unpacks_slowly);
   }
   if (work.decodes) plan.bytes.decoding = planner.fit_strips(&Rehearsal::decoding, rows, plan.decoder_strips);
   model->require_finite("vae");  // it is small, and would else fail only after all the steps

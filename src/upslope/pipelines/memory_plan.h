@@ -35,6 +35,7 @@ struct MemoryPlan {
                          const Mesh& mesh = Mesh());
 
   double resident_share = 1;      // of the transformer's blocks; the others stream from the host
+  bool unpacks = false;           // the blocks' packed weights, as they are loaded
   int64_t encoder_strips = 1;     // that the VAE takes a picture in
   int64_t decoder_strips = 1;     // on all ranks together
   bool keeps_transformer = true;  // while the VAE decodes

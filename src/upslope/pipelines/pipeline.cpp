@@ -116,7 +116,8 @@ Pipeline::Pipeline(std::shared_ptr<const Model> model, Placement placement, List
 
 void Pipeline::begin_job(Listener& listener, const MemoryPlan& plan) {
   if (!plan.stays_loaded || plan.bytes.decoding == 0) decoder_.reset();
-  if (!plan.stays_loaded || plan.resident_share != plan_.resident_share) unload_transformer();
+  if (!plan.stays_loaded || plan.resident_share != plan_.resident_share || plan.unpacks != plan_.unpacks)
+    unload_transformer();
   listener_ = &listener;
   plan_ = plan;
   totals_ = {.parameter_bytes = network_ ? totals_.parameter_bytes : 0};
@@ -186,8 +187,8 @@ const Network& Pipeline::network(size_t expert, std::optional<DType> quantize) {
 void Pipeline::load_network(size_t expert, std::optional<DType> quantize, std::function<void()> on_block) {
   Range blocks = stage_blocks(model_->depth(expert), mesh_);
   if (mesh_.is_last_stage()) ++blocks.count;  // for what the head has beside the blocks
-  residency_ = std::make_unique<nn::Residency>(
-      nn::Residency::Options{plan_.resident_share, blocks, &mesh_.tensor(), quantize, std::move(on_block)});
+  residency_ = std::make_unique<nn::Residency>(nn::Residency::Options{plan_.resident_share, blocks, &mesh_.tensor(),
+                                                                      quantize, std::move(on_block), plan_.unpacks});
   const nn::Parameters parameters(model_->weights(model_->experts()[expert]), placement_);
   network_ = model_->load(expert, parameters, *residency_);
   totals_.parameter_bytes = std::max(totals_.parameter_bytes, parameters.kept_bytes());

@@ -21,7 +21,8 @@ Shortcuts shortcuts_of(Preset preset, const Model& model, const Settings& settin
   const bool is_sparse = is_fastest && model.image_tokens(settings) >= 4 * width;
   const bool is_wide = width >= 512;
   Settings wanted = settings;
-  Shortcuts& chosen = wanted.shortcuts = {.attention_bits = 8, .attention_share = is_sparse ? 0.3 : 1};
+  Shortcuts& chosen =
+      wanted.shortcuts = {.attention_bits = 8, .attention_dtype = "fp16", .attention_share = is_sparse ? 0.3 : 1};
   if (computed < steps) {
     chosen.computed_share = std::floor(1000 * static_cast<double>(computed) / static_cast<double>(steps)) / 1000;
     chosen.cache_order = 1;
@@ -50,7 +51,8 @@ Shortcuts useful_shortcuts(const Model& model, const Settings& settings, Placeme
   const int64_t tokens = model.image_tokens(settings);
   const bool may_be_sparse = settings.num_frames > 1 && degrees.bands == 1;
   const AttentionLoss wanted{shortcuts.attention_bits == 8,
-                             may_be_sparse ? static_cast<float>(shortcuts.attention_share) : 1};
+                             may_be_sparse ? static_cast<float>(shortcuts.attention_share) : 1,
+                             shortcuts.attention_dtype == "fp16"};
   const AttentionLoss taken =
       degrees.ring > 1 ? AttentionLoss() : loss_taken(wanted, placement, tokens, model.geometry().head_dim);
   if (wanted.eight_bit && !taken.eight_bit) {
@@ -66,7 +68,13 @@ Shortcuts useful_shortcuts(const Model& model, const Settings& settings, Placeme
         "--attention_share has no effect: it is for a video with no ring or bands, where it gains time on {}", device));
     shortcuts.attention_share = 1;
   }
-  if (shortcuts.attention_bits == 16 && shortcuts.attention_share == 1) shortcuts.exact_attention_steps = 0;
+  if (wanted.in_fp16 && !taken.in_fp16) {
+    listener.warn(fmt::format(
+        "--attention_dtype fp16 has no effect: {} has no such kernel for this job, or attention is sparse or in a ring",
+        device));
+    shortcuts.attention_dtype = "auto";
+  }
+  if (!shortcuts.has_lossy_attention()) shortcuts.exact_attention_steps = 0;
   return shortcuts;
 }
 

@@ -48,7 +48,8 @@ Tensor Runner::run(const Tensor& input, int64_t step, int band) {
   const StepScope in_step(step + 1);
   const LayerScope scope("transformer");
   const Shortcuts& shortcuts = options_.shortcuts;
-  const AttentionLoss loss{shortcuts.attention_bits == 8, static_cast<float>(shortcuts.attention_share)};
+  const AttentionLoss loss{shortcuts.attention_bits == 8, static_cast<float>(shortcuts.attention_share),
+                           shortcuts.attention_dtype == "fp16"};
   piece_ = sequence_.begin(band, is_exact_step(step) ? AttentionLoss() : loss);
   const Tensor time = denoiser_->time(step - options_.first_step, piece_);
   Tensor x = mesh_->is_first_stage() ? in_layer("embed", [&] { return denoiser_->embed(input, piece_); })

@@ -12,8 +12,9 @@ std::vector<Flag> with_shortcut_flags(std::vector<Flag> flags) {
                 {"quantize", "TYPE", "fp8, int8 or none: the blocks' products, and attention where the device can"},
                 {"use_fp8_gemms", "", "xDiT's name for --quantize fp8 --attention_bits 16", nothing},
                 {"attention_bits", "N", "8 or 16"},
+                {"attention_dtype", "TYPE", "fp16 lets attention compute in that; auto, the default, follows --dtype"},
                 {"attention_share", "X", "Each part of a video attends to this share of the rest"},
-                {"exact_attention_steps", "N", "Those two do not apply in this many steps at each end"},
+                {"exact_attention_steps", "N", "Those three do not apply in this many steps at each end"},
                 {"computed_share", "X", "The blocks run in this share of the steps, and are guessed in the others"},
                 {"use_fbcache", "", "The blocks run only once the first one's result has changed enough", nothing},
                 {"use_teacache", "", "The blocks run only once their input has changed enough", nothing},
@@ -38,6 +39,7 @@ Settings with_shortcuts(const Arguments& arguments, const Model& model, Settings
                   "--use_fp8_gemms cannot be used with --quantize {}. Leave one of them out", type);
   }
   s.attention_bits = arguments.whole("attention_bits", s.attention_bits);
+  s.attention_dtype = arguments.text("attention_dtype", s.attention_dtype);
   s.attention_share = arguments.number("attention_share", s.attention_share);
   s.exact_attention_steps = arguments.whole("exact_attention_steps", s.exact_attention_steps);
   s.use_fbcache = arguments.has("use_fbcache");
@@ -57,7 +59,7 @@ Settings with_shortcuts(const Arguments& arguments, const Model& model, Settings
   s.require_within_limits();
   require_input(preset != "exact" || s.cache_order == 0 || s.watches_for_change() || s.computed_share < 1,
                 "--cache_order needs a cache. Give --computed_share, --use_fbcache or --use_teacache too");
-  require_input(preset != "exact" || s.exact_attention_steps == 0 || s.attention_bits == 8 || s.attention_share < 1,
+  require_input(preset != "exact" || s.exact_attention_steps == 0 || s.has_lossy_attention(),
                 "--exact_attention_steps needs lossy attention. Give --attention_bits 8 or --attention_share too");
   s = useful_shortcuts(model, settings, placement, degrees, listener);
   if (preset != "exact") {

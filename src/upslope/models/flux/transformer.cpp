@@ -109,7 +109,7 @@ class Transformer final : public Network {
       const Shape grid{1, task.latents[3] / patch, task.latents[4] / patch};
       const Tensor image = nn::grid_rotation(grid, network.config_.rotary_widths, text_.device());
       const Tensor text = image.narrow(0, 0, 1).expand(image.shape().with(0, text_.size(1)));
-      rotation_ = concatenate(std::array{text, image}, 0);
+      rotation_ = prepared_rotation(concatenate(std::array{text, image}, 0), network.placement_.dtype);
     }
 
     int64_t depth() const override { return network_->joint_blocks_.size() + network_->single_blocks_.size(); }

@@ -15,6 +15,11 @@ nn::Linear from_heads(const Sizes& sizes, const nn::Parameters& parameters) {
   return {parameters, {.in = sizes.width(), .out = sizes.width(), .own_inputs = {sizes.own(parameters)}}};
 }
 
+Qkv in_heads(const Tensor& projected, int64_t dim) {
+  const Tensor heads = projected.unflatten(3, {-1, dim});
+  return {heads.select(2, 0), heads.select(2, 1), heads.select(2, 2)};
+}
+
 }  // namespace
 
 std::array<Tensor, 2> Sequence::split(const Tensor& x, int axis) const {
@@ -33,8 +38,8 @@ Heads::Heads(const Sizes& sizes, const nn::Parameters& attention, Of whose)
 }
 
 Heads::Room Heads::room_for(const Tensor& x) const {
-  const Tensor projected({x.shape().with(2, 3 * width_), x.dtype()}, x.device());
-  const auto [q, k, v] = projected.unflatten(2, {-1, head_dim_}).chunk<3>(2);
+  const Tensor projected = nn::Projections<3>::place_for(x, width_);
+  const auto [q, k, v] = in_heads(projected, head_dim_);
   if (!q_norm_) return {projected, {q, k, v}};
   return {projected, {Tensor(q.spec(), x.device()), Tensor(k.spec(), x.device()), v}};
 }
@@ -43,7 +48,7 @@ void Heads::operator()(const nn::Operand& x, const Tensor& rotation, const Room&
   const auto own = [&](const Tensor& all) { return all.narrow(1, first, x.like().size(1)); };
   qkv_(x, own(room.projected));
   if (!q_norm_) return;
-  const auto [q, k, v] = own(room.projected).unflatten(2, {-1, head_dim_}).chunk<3>(2);
+  const auto [q, k, v] = in_heads(own(room.projected), head_dim_);
   qk_norm_rotate(q, k, q_norm_, k_norm_, rotation, epsilon, {own(room.qkv[0]), own(room.qkv[1])});
 }
 

@@ -40,7 +40,7 @@ class Heads {
 
   /// Room for the results of all `x`'s tokens.
   struct Room {
-    Tensor projected;  // [1, tokens, 3 * this rank's width]
+    Tensor projected;  // [1, tokens, 3, this rank's width]
     Qkv qkv;
   };
   Room room_for(const Tensor& x) const;

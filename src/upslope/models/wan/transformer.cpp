@@ -51,12 +51,12 @@ class Transformer final : public Network {
   // The text counts as filled up with zeros, which are attended to. Those rows are equal, so one stands for the rest.
   Context context_of(const Task& task) const {
     const Tensor& text = task.prompt.tokens;
-    const int64_t padding = task.max_sequence_length - text.size(1);
-    const Tensor padded =
-        zeros({text.shape().with(1, text.size(1) + (padding > 0 ? 1 : 0)), placement_.dtype}, text.device());
+    const int64_t padding = std::max<int64_t>(task.max_sequence_length - text.size(1), 0);
+    const int64_t kept = text.device().traits().copies_views ? padding : std::min<int64_t>(padding, 1);
+    const Tensor padded = zeros({text.shape().with(1, text.size(1) + kept), placement_.dtype}, text.device());
     copy(text, padded.narrow(1, 0, text.size(1)));
     return {.text = text_embedding_(padded),
-            .last_row_copies = std::max<int64_t>(padding, 1),
+            .last_row_copies = padding - kept + 1,
             .image = image_embedding_ ? (*image_embedding_)(cast(task.image.tokens, placement_.dtype)) : Tensor()};
   }
 
@@ -75,7 +75,8 @@ class Transformer final : public Network {
           times_(network.times_of(task.timesteps)) {
       const TransformerConfig& c = network.config_;
       const int64_t side = 2 * (c.head_dim / 6);
-      rotation_ = nn::grid_rotation(grid_, {c.head_dim - (2 * side), side, side}, times_.device());
+      rotation_ = prepared_rotation(nn::grid_rotation(grid_, {c.head_dim - (2 * side), side, side}, times_.device()),
+                                    network.placement_.dtype);
       const Context context = network.context_of(task);
       for (int64_t i = 0; i < c.layers; ++i) {
         keys_.push_back(network.blocks_.has(i) ? network.blocks_[i].keys_of(context) : ContextKeys());
