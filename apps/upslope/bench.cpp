@@ -79,10 +79,10 @@ class Timer final : public Listener {
                      {"tflops", teraflops(row.flops, row.seconds)}});
     }
     Json result{{"seconds", median},
-            {"runs", seconds_},
-            {"tflops", teraflops(flops, median)},
-            {"peak_memory_bytes", device_->peak_memory()},
-            {"ops", ops}};
+                {"runs", seconds_},
+                {"tflops", teraflops(flops, median)},
+                {"peak_memory_bytes", device_->peak_memory()},
+                {"ops", ops}};
     if (kernels_) result["emulated"] = counts_between(kernels_before_.value_or(KernelCounts()), *kernels_);
     return result;
   }

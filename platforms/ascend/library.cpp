@@ -84,6 +84,16 @@ void* need_symbol(const char* name) {
   return symbol;
 }
 
+std::optional<KernelCounts> emulated_kernels() {
+  const auto kernel_at =
+      reinterpret_cast<const char* (*)(int64_t, int64_t*, int64_t*)>(find_symbol("cann_emulator_kernel"));
+  if (kernel_at == nullptr) return std::nullopt;
+  KernelCounts kernels;
+  KernelCount count;
+  while (const char* name = kernel_at(std::ssize(kernels), &count.launches, &count.bytes)) kernels[name] = count;
+  return kernels;
+}
+
 std::string recent_error() {
   const char* text = need(cann::aclGetRecentErrMsg)();
   const std::string whole = text == nullptr ? "" : text;

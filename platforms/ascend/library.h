@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "ascend/cann.h"
+#include "upslope/core/diagnostics.h"
 #include "upslope/core/error.h"
 
 namespace upslope::ascend {
@@ -27,6 +28,9 @@ template <class Signature, class... Arguments>
 void call(Function<Signature> function, Arguments... arguments) {
   check(need(function)(arguments...), function.name);
 }
+
+/// None on a card.
+std::optional<KernelCounts> emulated_kernels();
 
 /// Reads, and so clears, this thread's last error.
 std::string recent_error();

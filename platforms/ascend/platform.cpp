@@ -110,6 +110,8 @@ class AscendDevice final : public Device {
   }
   AscendStream& collective_stream() { return collectives_ ? *collectives_ : collectives_.emplace(compute_.device()); }
 
+  Diagnostics diagnostics() override { return {.kernels = emulated_kernels()}; }
+
   bool run(const Call& call) override {
     compute_.handle();  // planning an operator needs the context too
     return kernels_->table.run(call);

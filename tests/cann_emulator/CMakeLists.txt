@@ -11,7 +11,7 @@ endfunction()
 
 cann_objects(runtime runtime/copies.cpp runtime/events.cpp runtime/memory.cpp runtime/refusal.cpp
   runtime/state.cpp runtime/stream.cpp)
-cann_objects(base base/arithmetic.cpp base/call.cpp base/descriptors.cpp base/view.cpp)
+cann_objects(base base/arithmetic.cpp base/call.cpp base/descriptors.cpp base/staging.cpp base/view.cpp)
 cann_objects(math operators/elementwise.cpp operators/reductions.cpp operators/sort.cpp)
 cann_objects(nn operators/activations.cpp operators/adam.cpp operators/convolution.cpp operators/embedding.cpp
   operators/matmul.cpp operators/norms.cpp operators/quantized.cpp)

@@ -5,3 +5,6 @@
 /// A count since aclInit, or -1 for an unknown name: "mallocs", "synchronous_copies", "waits", "launches" (operators),
 /// or "live_descriptors" (tensors, scalars, arrays and unused executors). The real libraries have no such function.
 extern "C" int64_t cann_emulator_count(const char* what);
+
+/// The name of one kind of kernel that a card would have run since aclInit, and its totals. Null past the last.
+extern "C" const char* cann_emulator_kernel(int64_t index, int64_t* launches, int64_t* bytes);

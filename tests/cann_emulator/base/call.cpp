@@ -3,6 +3,9 @@
 #include "cann_emulator/base/call.h"
 
 #include <algorithm>
+#include <iterator>
+
+#include "cann_emulator/base/staging.h"
 
 namespace cann_emulator {
 namespace {
@@ -87,6 +90,12 @@ bool elements_are_distinct(const View& view) {
   return true;
 }
 
+/// The card stages a strided operand in the workspace.
+bool is_staged(const View& view, const Rule& rule) {
+  return !view.is_contiguous() &&
+         !(rule.transposed && view.transposed(view.rank() - 2, view.rank() - 1).is_contiguous());
+}
+
 // Here inputs are read in full before any write, which would hide what is a race on the card.
 void check_aliasing(const View& in, bool in_place, const View& out) {
   if (in.count() == 0 || !in.is_contiguous() || !out.is_contiguous()) return;
@@ -120,15 +129,16 @@ View Call::accept(std::string_view name, const aclTensor* tensor, const Rule& ru
   for (const View& earlier : tensors_) check_padding(storage_of(earlier), storage);
   tensors_.push_back(view);
 
-  // The card stages a strided operand in the workspace. A transposed matrix is the usual exception.
-  const bool transposed = view.rank() >= 2 && view.transposed(view.rank() - 2, view.rank() - 1).is_contiguous();
-  if (!view.is_contiguous() && !transposed) workspace_ += padded(view.count() * size_of(view.type));
+  own_bytes_ += view.bytes();
+  if (is_staged(view, rule)) workspace_ += padded(view.bytes());
   return view;
 }
 
 View Call::input(std::string_view name, const aclTensor* tensor, const Rule& rule) {
   View view = accept(name, tensor, rule);
-  if (view) inputs_.emplace_back(view, rule.in_place);
+  if (!view) return view;
+  inputs_.emplace_back(view, rule.in_place);
+  if (is_staged(view, rule)) std::ranges::copy(kernels_to_read(view), std::back_inserter(hidden_));
   return view;
 }
 
@@ -139,6 +149,7 @@ View Call::target(std::string_view name, const aclTensor* tensor, const Rule& ru
   for (const auto& [in, in_place] : inputs_) check_aliasing(in, in_place, view);
   for (const View& earlier : outputs_) check_aliasing(earlier, false, view);
   outputs_.push_back(view);
+  std::ranges::copy(kernels_to_write(view), std::back_inserter(hidden_));
   return view;
 }
 
@@ -166,6 +177,20 @@ Shape Call::array(std::string_view name, const aclIntArray* handle) {
 Shape Call::flags(std::string_view name, const aclBoolArray* handle) {
   note(name, handle);
   return find<BoolArray>(handle, name)->values;
+}
+
+void Call::cast(const View& view, aclDataType type) {
+  if (!view || view.type == type) return;
+  const int64_t converted = view.count() * static_cast<int64_t>(size_of(type));
+  add_kernel("Cast", view.bytes() + converted);
+  own_bytes_ += converted - view.bytes();
+}
+
+std::vector<Kernel> Call::kernels(std::string_view name) const {
+  if (outputs_.empty()) return {};
+  std::vector<Kernel> all = hidden_;
+  if (!only_copies_ || all.empty()) all.push_back({only_copies_ ? "TensorMove" : name.substr(5), own_bytes_});
+  return all;
 }
 
 void Call::check_descriptors_live() const {

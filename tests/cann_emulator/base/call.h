@@ -54,7 +54,8 @@ struct Rule {
   /// Whether an output may be this very input: so only where each element is read before its place is written.
   bool in_place = true;
   bool ncdhw = false;
-  bool fractal = false;  // allows FRACTAL_NZ too
+  bool transposed = false;  // its kernel reads a transposed matrix where it lies
+  bool fractal = false;     // allows FRACTAL_NZ too
 };
 
 template <class... Parts>
@@ -76,6 +77,17 @@ class Call {
   /// Asks for more workspace.
   void reserve(int64_t size) { workspace_ += static_cast<uint64_t>(size); }
 
+  // What the card would launch is one kernel that reads each input and writes each output, and those that stage strided
+  // ones. The next four tell of any difference.
+
+  void add_kernel(std::string_view name, int64_t moved) { hidden_.push_back({name, moved}); }
+  /// The operator's own kernel reads or writes this tensor in another type.
+  void cast(const View& view, aclDataType type);
+  void add_own_bytes(int64_t moved) { own_bytes_ += moved; }
+  /// It has no kernel of its own, unless nothing else would move the data.
+  void only_copies() { only_copies_ = true; }
+
+  std::vector<Kernel> kernels(std::string_view name) const;
   uint64_t workspace() const { return workspace_; }
   const std::vector<View>& tensors() const { return tensors_; }
   const std::vector<View>& outputs() const { return outputs_; }
@@ -91,6 +103,9 @@ class Call {
   std::vector<std::pair<View, bool>> inputs_;  // With Rule::in_place.
   std::vector<std::pair<std::string_view, const void*>> descriptors_;
   uint64_t workspace_ = 0;
+  std::vector<Kernel> hidden_;
+  int64_t own_bytes_ = 0;
+  bool only_copies_ = false;
 };
 
 /// Passes an absent view.

@@ -22,6 +22,11 @@ struct Executor {
     require(settings.faulting_operator != name, code::core_fault, "injected by CANN_EMULATOR_FAULT");
     for (const View& view : call.tensors()) view.place.touch();
     if (std::byte* scratch = workspace.bytes()) std::memset(scratch, poison, call.workspace());
+    for (const Kernel& kernel : call.kernels(name)) {
+      KernelTotal& total = state().counts.kernels[kernel.name];
+      total = {total.launches + 1, total.bytes + kernel.bytes};
+      state().counts.clock += kernel.bytes;
+    }
     if (settings.dry_run || call.outputs().empty()) return;
     work();
     if (settings.wrong_operator != name) return;

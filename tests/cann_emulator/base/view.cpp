@@ -118,6 +118,8 @@ Shape contiguous_strides(const Shape& shape) {
 
 int64_t View::count() const { return product(shape); }
 
+int64_t View::bytes() const { return count() * static_cast<int64_t>(size_of(type)); }
+
 bool View::is_contiguous() const {
   const Shape dense = contiguous_strides(shape);
   for (int64_t axis = 0; axis < rank(); ++axis)

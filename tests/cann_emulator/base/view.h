@@ -23,6 +23,7 @@ struct View {
   explicit operator bool() const { return !name.empty(); }
   int64_t rank() const { return std::ssize(shape); }
   int64_t count() const;
+  int64_t bytes() const;
   bool is_contiguous() const;
   View permuted(const Shape& order) const;
   View transposed(int64_t a, int64_t b) const;

@@ -126,8 +126,11 @@ aclnnStatus aclnnConvolutionGetWorkspaceSize(const aclTensor* input, const aclTe
           "cubeMathType 0 does not take float32: use 1, which computes in HF32");
     c.math = math;
     c.y = call.output("output", out, c.output_shape(), {.types = only(type), .ncdhw = true});
-    // The card converts all three to a blocked format in the workspace.
-    call.reserve((c.x.count() + c.w.count() + c.y.count()) * static_cast<int64_t>(size_of(type)));
+    // Before the 950, the card converts all three to a blocked format in the workspace.
+    call.reserve(c.x.bytes() + c.w.bytes() + c.y.bytes());
+    if (is_950()) return c;
+    for (const View& view : {c.x, c.w, c.y}) call.add_kernel("TransData", 2 * view.bytes());
+    if (type == ACL_BF16) call.cast(c.bias, ACL_FLOAT);
     return c;
   });
 }

@@ -14,7 +14,9 @@ constexpr Rule any_number{.types = numbers};
 
 /// A floating-point result cannot be converted to an integer output.
 View result_of(Call& call, const aclTensor* out, const Shape& shape, aclDataType type) {
-  return call.output("out", out, shape, {.types = is_integer(type) ? numbers : floats});
+  View y = call.output("out", out, shape, {.types = is_integer(type) ? numbers : floats});
+  call.cast(y, type);
+  return y;
 }
 
 aclDataType as_float(aclDataType type) { return is_integer(type) ? ACL_FLOAT : type; }
@@ -36,8 +38,13 @@ struct Operands {
         b(call.input("other", other, any_number)),
         type(promote(a.type, b.type)) {}
 
+  /// The kernels for a sum and a product take float32 beside a narrower type.
   template <class Function>
-  Work combine(Call& call, const aclTensor* out, Function function) const {
+  Work combine(Call& call, const aclTensor* out, bool mixes_types, Function function) const {
+    if (!mixes_types || is_integer(a.type) || is_integer(b.type) || (a.type != ACL_FLOAT && b.type != ACL_FLOAT)) {
+      call.cast(a, type);
+      call.cast(b, type);
+    }
     return pointwise(result_of(call, out, broadcast(a.shape, b.shape), type), type, function, a, b);
   }
 
@@ -50,14 +57,17 @@ Work add(Call& call, const aclTensor* self, const aclTensor* other, const aclSca
          double sign) {
   const Operands operands(call, self, other);
   const double scale = sign * factor(call, "alpha", alpha, operands.type);
-  return operands.combine(call, out, [scale](double a, double b) { return a + scale * b; });
+  return operands.combine(call, out, scale == 1, [scale](double a, double b) { return a + scale * b; });
 }
 
 template <class Function>
 Work unary(Call& call, const aclTensor* self, Types types, const aclTensor* out, const Rule& out_rule,
            Function function) {
   const View x = call.input("self", self, {.types = types});
-  return pointwise(call.output("out", out, x.shape, out_rule), as_float(x.type), function, x);
+  const View y = call.output("out", out, x.shape, out_rule);
+  call.cast(x, as_float(x.type));
+  call.cast(y, as_float(x.type));
+  return pointwise(y, as_float(x.type), function, x);
 }
 
 }  // namespace
@@ -68,6 +78,10 @@ aclnnStatus aclnnInplaceCopyGetWorkspaceSize(aclTensor* self, const aclTensor* s
     const View from = call.input("src", source, {numbers | bytes});
     const View to = call.target("selfRef", self, {numbers | bytes});
     check(broadcast(to.shape, from.shape) == to.shape, "src ", from.shape, " does not broadcast to selfRef ", to.shape);
+    call.only_copies();
+    call.cast(from, to.type);
+    if (from.shape != to.shape)
+      call.add_kernel("BroadcastTo", to.bytes() + to.bytes() * from.count() / std::max<int64_t>(to.count(), 1));
     return pointwise(to, to.type, [](auto x) { return x; }, from);
   });
 }
@@ -97,7 +111,7 @@ CANN_SECOND_PHASE(aclnnSub)
 aclnnStatus aclnnMulGetWorkspaceSize(const aclTensor* self, const aclTensor* other, aclTensor* out, uint64_t* size,
                                      aclOpExecutor** executor) {
   return prepare("aclnnMul", size, executor,
-                 [&](Call& call) { return Operands(call, self, other).combine(call, out, std::multiplies()); });
+                 [&](Call& call) { return Operands(call, self, other).combine(call, out, true, std::multiplies()); });
 }
 CANN_SECOND_PHASE(aclnnMul)
 
@@ -106,7 +120,7 @@ aclnnStatus aclnnDivGetWorkspaceSize(const aclTensor* self, const aclTensor* oth
   return prepare("aclnnDiv", size, executor, [&](Call& call) {
     Operands operands(call, self, other);
     operands.type = as_float(operands.type);
-    return operands.combine(call, out, std::divides());
+    return operands.combine(call, out, false, std::divides());
   });
 }
 CANN_SECOND_PHASE(aclnnDiv)
@@ -129,7 +143,8 @@ aclnnStatus aclnnMulsGetWorkspaceSize(const aclTensor* self, const aclScalar* ot
   return prepare("aclnnMuls", size, executor, [&](Call& call) {
     const View x = call.input("self", self, any_number);
     const Scalar scalar = call.scalar("other", other);
-    const aclDataType type = with_scalar(x.type, scalar);
+    const aclDataType type = x.type == ACL_BF16 && !is_950() ? ACL_FLOAT : with_scalar(x.type, scalar);
+    call.cast(x, type);
     const auto scale = [by = static_cast<float>(scalar.value)](auto a) { return static_cast<float>(a) * by; };
     return pointwise(result_of(call, out, x.shape, type), type, scale, x);
   });
@@ -145,6 +160,7 @@ aclnnStatus aclnnAddcmulGetWorkspaceSize(const aclTensor* self, const aclTensor*
     const View z = call.input("tensor2", tensor2, any_number);
     const aclDataType type = promote(x.type, promote(y.type, z.type));
     const double scale = factor(call, "value", value, type);
+    for (const View& operand : {x, y, z}) call.cast(operand, type);
     const View sum = result_of(call, out, broadcast(x.shape, broadcast(y.shape, z.shape)), type);
     return pointwise(sum, type, [scale](double a, double b, double c) { return a + scale * b * c; }, x, y, z);
   });

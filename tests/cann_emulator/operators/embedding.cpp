@@ -11,6 +11,7 @@ aclnnStatus aclnnEmbeddingGetWorkspaceSize(const aclTensor* weight, const aclTen
     Shape shape = ids.shape;
     shape.push_back(table.shape[1]);
     const View y = call.output("out", out, shape, {.types = only(table.type)});
+    call.add_own_bytes(y.bytes() - table.bytes());  // It reads only the rows that are named.
     return [=] {
       std::vector<double> values;
       View row = table;

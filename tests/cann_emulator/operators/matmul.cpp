@@ -10,7 +10,7 @@ class Product {
  public:
   Product(Call& call, std::string_view name, const aclTensor* left, const aclTensor* right, int64_t rank, int8_t math)
       : math_(math) {
-    const Rule rule{.min_rank = rank, .max_rank = rank, .in_place = false};
+    const Rule rule{.min_rank = rank, .max_rank = rank, .in_place = false, .transposed = true};
     a_ = call.input(name, left, rule);
     b_ = call.input("mat2", right, rule);
     check((a_.type == ACL_BF16) == (b_.type == ACL_BF16), name, " is ", a_.type, " and mat2 is ", b_.type,
@@ -91,6 +91,8 @@ aclnnStatus aclnnAddmmGetWorkspaceSize(const aclTensor* self, const aclTensor* m
     // Only a plain row of biases is added inside the product. Anything else is added to the rounded product.
     const bool fused =
         bias.type == matrices.type() && bias.count() == bias.shape.back() && bias_scale == 1 && scale == 1;
+    if (!fused) call.add_kernel("Add", 2 * y.bytes());
+    if (fused && bias.type == ACL_BF16 && !is_950()) call.cast(bias, ACL_FLOAT);
     return [=] {
       auto values = matrices.compute();
       if (!fused && math != add_in_float32) round_to(matrices.type(), values);

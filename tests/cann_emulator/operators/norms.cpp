@@ -80,6 +80,8 @@ aclnnStatus aclnnLayerNormGetWorkspaceSize(const aclTensor* input, const aclIntA
     const View means = call.output("meanOut", mean, reduced, optional);
     const View rstds = call.output("rstdOut", rstd, reduced, optional);
     call.reserve(8 * product(normalised));
+    for (const View& given : {w, b})
+      if (!given && !is_950()) call.add_kernel("Fill", 4 * product(normalised));
     return [=] {
       auto values = read(x);
       const RowStatistics statistics = normalise(values, product(normalised), true, epsilon, w, b);

@@ -42,6 +42,7 @@ class Reduction {
   /// The input is converted to `working_type` before it is reduced.
   Work into(Call& call, const aclTensor* out, Types types, aclDataType working_type, double (*reduce)(Row)) const {
     const View y = call.output("out", out, shape_, {.types = types});
+    call.cast(rows_, working_type);
     return [y, working_type, reduce, rows = rows_, width = width_] {
       auto values = read<double>(rows);
       round_to(working_type, values);

@@ -1,7 +1,6 @@
 // Events: the only thing that orders one stream after another.
 
 #include <algorithm>
-#include <chrono>
 
 #include "cann_emulator/runtime/stream.h"
 
@@ -18,7 +17,7 @@ struct Mark {
   std::shared_ptr<Graph> capture;
   Predecessors follows;  // Within the capture.
   bool reached = false;
-  std::chrono::steady_clock::time_point time;
+  int64_t time = 0;
 
   void reach() const {
     while (!reached && !stream->queue.empty()) stream->run_next();
@@ -52,7 +51,7 @@ std::shared_ptr<Event> find_for_host(aclrtEvent handle) {
   return event;
 }
 
-std::chrono::steady_clock::time_point time_of(aclrtEvent handle) {
+int64_t time_of(aclrtEvent handle) {
   const auto event = find_for_host(handle);
   require((event->flags & for_timing) != 0, code::no_timestamp, "the event lacks the timing flag 0x8");
   if (!event->mark) refuse(code::no_timestamp, "the event was never recorded");
@@ -85,7 +84,7 @@ aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
     if (target->capture) return;
     const auto arrive = [mark] {
       mark->reached = true;
-      mark->time = std::chrono::steady_clock::now();
+      mark->time = state().counts.clock;
     };
     target->submit({"aclrtRecordEvent", arrive});
   });
@@ -137,7 +136,6 @@ aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* statu
 }
 
 aclError aclrtEventElapsedTime(float* milliseconds, aclrtEvent start, aclrtEvent end) {
-  return guarded("aclrtEventElapsedTime", [&] {
-    result(milliseconds) = std::chrono::duration<float, std::milli>(time_of(end) - time_of(start)).count();
-  });
+  return guarded("aclrtEventElapsedTime",
+                 [&] { result(milliseconds) = static_cast<float>(time_of(end) - time_of(start)) / 1e6F; });
 }

@@ -85,6 +85,8 @@ int current_device() {
   return thread_device;
 }
 
+bool is_950() { return state().settings.soc.starts_with("Ascend950"); }
+
 void* add_handle(Handle handle) {
   static uintptr_t serial = 0;
   auto* token = reinterpret_cast<void*>(++serial * 16);  // NOLINT(performance-no-int-to-ptr): never dereferenced
@@ -188,4 +190,17 @@ int64_t cann_emulator_count(const char* what) {
     if (name == "live_descriptors") count = live_descriptors();
   });
   return count;
+}
+
+const char* cann_emulator_kernel(int64_t index, int64_t* launches, int64_t* bytes) {
+  const char* name = nullptr;
+  guarded("cann_emulator_kernel", [&] {
+    const auto& kernels = state().counts.kernels;
+    if (index < 0 || index >= std::ssize(kernels)) return;
+    const auto& [key, total] = *std::next(kernels.begin(), index);
+    result(launches) = total.launches;
+    result(bytes) = total.bytes;
+    name = key.data();  // NOLINT(bugprone-suspicious-stringview-data-usage): the end of a literal
+  });
+  return name;
 }

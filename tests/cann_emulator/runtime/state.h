@@ -24,11 +24,24 @@ struct Settings {
   std::string wrong_operator;
 };
 
+/// What the card would launch, and the bytes that it would read and write.
+struct Kernel {
+  std::string_view name;  // A literal.
+  int64_t bytes;
+};
+
+struct KernelTotal {
+  int64_t launches = 0;
+  int64_t bytes = 0;
+};
+
 struct Counts {
   int64_t mallocs = 0;
   int64_t synchronous_copies = 0;
   int64_t waits = 0;
   int64_t launches = 0;
+  std::map<std::string_view, KernelTotal> kernels;
+  int64_t clock = 0;  // Events read this as nanoseconds. A byte of a kernel's adds 1, and a task 1000.
 };
 
 struct Device {
@@ -65,6 +78,9 @@ void unlocked(const std::function<void()>& sleep);
 
 /// The calling thread's device. Refuses a thread that has none.
 int current_device();
+
+/// Whether the chip is of the 950's generation.
+bool is_950();
 
 /// A handle is a serial number, not an address, so that a stale one never comes to mean a newer object.
 void* add_handle(Handle handle);

@@ -10,6 +10,7 @@ namespace {
 constexpr size_t most_streams = 1984;
 
 void run(const Task& task, int device) {
+  state().counts.clock += 1000;
   try {
     task.work();
   } catch (const Refusal& refusal) {
