@@ -1,5 +1,7 @@
 #include "upslope/nn/convolution.h"
 
+#include <utility>
+
 #include "upslope/core/copy.h"
 #include "upslope/ops/convolution.h"
 
@@ -39,6 +41,13 @@ CausalConvolution::CausalConvolution(const Parameters& parameters, int64_t in, i
 Tensor CausalConvolution::next_input(const Tensor& frame, FrameHistory& history) const {
   const int64_t taps = weight_.size(1);
   FrameHistory::Ring& ring = history.rings_[this];
+  if (frame.device().traits().copies_views) {
+    const Tensor before =
+        std::exchange(ring.frames, {{frame.shape().with(1, taps - 1 + frame.size(1)), frame.dtype()}, frame.device()});
+    const Tensor past = ring.frames.narrow(1, 0, taps - 1);
+    before ? copy(before.narrow(1, before.size(1) - past.size(1), past.size(1)), past) : fill(past, 0);
+    return ring.frames.narrow(1, taps - 1, frame.size(1));
+  }
   if (!ring.frames) ring.frames = zeros({frame.shape().with(1, taps), frame.dtype()}, frame.device());
   return ring.frames.narrow(1, ring.seen % taps, 1);
 }
@@ -46,7 +55,7 @@ Tensor CausalConvolution::next_input(const Tensor& frame, FrameHistory& history)
 Tensor CausalConvolution::advance(FrameHistory& history, const Tensor& residual) const {
   const int64_t taps = weight_.size(1);
   FrameHistory::Ring& ring = history.rings_.at(this);
-  const int64_t oldest = ++ring.seen % taps;
+  const int64_t oldest = weight_.device().traits().copies_views ? 0 : ++ring.seen % taps;
   const Tensor turned =
       oldest == 0
           ? weight_

@@ -43,7 +43,8 @@ class FrameHistory {
 /// A convolution over the newest frame and those before it, with zeros before the first.
 ///
 /// Its inputs stay where they were written, in a ring. The kernel's taps are turned to meet them, since weights are
-/// far smaller than frames.
+/// far smaller than frames. A device that `copies_views` would copy the whole ring for each frame. It gets the frames
+/// in order instead, and may be given several at once.
 class CausalConvolution {
  public:
   /// `kernel` is [frames, height, width].

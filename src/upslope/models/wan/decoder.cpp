@@ -21,12 +21,26 @@ class Upsampler {
 
   std::vector<Tensor> spread_in_time(const Tensor& x, bool is_first, FrameHistory& history) const {
     if (!in_time_ || is_first) return {x};
-    const auto [earlier, later] = (*in_time_)(x, history).chunk<2>(-1);
+    const Tensor pairs = (*in_time_)(x, history);
+    if (x.device().traits().copies_views)
+      return {pairs.unflatten(4, {2, -1}).permute({0, 1, 4, 2, 3, 5}).flatten(1, 2)};
+    const auto [earlier, later] = pairs.chunk<2>(-1);
     return {earlier, later};
   }
 
   Tensor spread_in_space(const Tensor& x, const Tensor& residual) const { return in_space_(nn::doubled(x), residual); }
 
+  /// For `count` frames. Those that one frame of the input makes are counted back from 0, and these end at `last`.
+  Tensor shortcuts(const Tensor& input, int64_t last, int64_t count) const {
+    const int64_t each = count / input.size(1);
+    std::vector<Tensor> frames;
+    for (int64_t i = 0; i < count; ++i) {
+      frames.push_back(shortcut(input.narrow(1, i / each, 1), last + 1 - each + (i % each)));
+    }
+    return count == 1 ? frames[0] : concatenate(frames, 1);
+  }
+
+ private:
   /// The level's input, with its channels repeated and dealt out to frames and pixels. `frame` counts from the end.
   Tensor shortcut(const Tensor& input, int64_t frame) const {
     const int64_t frames = in_time_ ? 2 : 1;
@@ -36,7 +50,6 @@ class Upsampler {
     return contiguous(dealt.permute({0, 3, 1, 4, 2})).reshape({1, 1, 2 * input.size(2), 2 * input.size(3), out_});
   }
 
- private:
   int64_t out_;
   nn::Convolution2d in_space_;
   std::optional<nn::CausalConvolution> in_time_;
@@ -118,14 +131,16 @@ class VideoDecoder final : public Decoder {
       for (const ResidualBlock& block : blocks) x = block(x, history);
     });
     if (!upsampler) {
-      on_frame(pixels_of(strip.own_rows(in_layer("conv_out", [&] { return output_(x, history); }))));
+      const Tensor rows = strip.own_rows(in_layer("conv_out", [&] { return output_(x, history); }));
+      for (int64_t i = 0; i < rows.size(1); ++i) on_frame(pixels_of(rows.narrow(1, i, 1)));
       return;
     }
     const std::vector<Tensor> frames =
         in_layer("time_upsamplers", index, [&] { return upsampler->spread_in_time(x, is_first, history); });
     for (int64_t i = -std::ssize(frames); i < 0; ++i) {
       Tensor larger = in_layer("upsamplers", index, [&] {
-        return upsampler->spread_in_space(frames.end()[i], input ? upsampler->shortcut(input, i) : input);
+        const Tensor& some = frames.end()[i];
+        return upsampler->spread_in_space(some, input ? upsampler->shortcuts(input, i, some.size(1)) : input);
       });
       climb(index + 1, std::move(larger), strip.scaled(2), is_first, history, on_frame);
     }

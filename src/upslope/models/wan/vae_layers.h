@@ -1,6 +1,7 @@
 #pragma once
 
 // What the encoder and the decoder of Wan's VAE share. Throughout, x is one frame: [1, 1, height, width, channels].
+// Past its middle block, the decoder gives all frames of a latent at once to a device that `copies_views`.
 
 #include <optional>
 
