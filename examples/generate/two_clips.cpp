@@ -22,6 +22,7 @@ int main(int argc, char** argv) {
       clip.save("clip_" + seed + ".mp4");
       std::cerr << ": " << clip.shape()[1] << " frames on " << generator.device() << '\n';
     }
+    upslope::Generator::shut_down();
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
     return 1;

@@ -75,6 +75,9 @@ class Generator {
   /// Such as "cuda:0".
   std::string device() const;
 
+  /// Ends the vendors' libraries that must be ended before the process exits, as Ascend's must. Call it last in `main`.
+  static void shut_down();
+
  private:
   struct Loaded;
 

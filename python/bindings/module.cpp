@@ -51,5 +51,6 @@ NB_MODULE(_core, module) {             // NOLINT(readability-identifier-naming,p
   nanobind::register_exception_translator(upslope::python::translate);
   module.attr("version") = UPSLOPE_VERSION;
   module.def("install_root", [] { return upslope::install_root().string(); });
+  module.def("shut_down", upslope::shut_down_platforms);
   upslope::python::Bindings::add_all(module);
 }

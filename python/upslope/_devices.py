@@ -1,4 +1,14 @@
+import atexit
+import sys
+
 from upslope import _core
+
+
+@atexit.register
+def _shut_down() -> None:
+    """torch_npu ends CANN itself. After an uncaught exception, queued work may wait for a rank that has gone."""
+    if "torch_npu" not in sys.modules and not hasattr(sys, "last_value"):
+        _core.shut_down()
 
 
 class compute_on:

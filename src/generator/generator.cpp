@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "upslope/core/platform.h"
 #include "upslope/io/json.h"
 #include "upslope/pipelines/device_flags.h"
 #include "upslope/pipelines/job_record.h"
@@ -194,5 +195,7 @@ Generator::Result Generator::generate(const Flags& flags, const Callbacks& callb
 }
 
 std::string Generator::device() const { return loaded_->placement.device->name(); }
+
+void Generator::shut_down() { shut_down_platforms(); }
 
 }  // namespace upslope
