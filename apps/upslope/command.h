@@ -23,6 +23,7 @@ Command serve_command();
 Command devices_command();
 Command bench_command();
 Command selftest_command();
+Command tune_command();
 Command plan_command();
 Command preprocess_command();
 Command train_command();

@@ -10,6 +10,7 @@
 #include "report.h"
 #include "upslope/core/build_id.h"
 #include "upslope/core/interrupt.h"
+#include "upslope/core/platform.h"
 #include "xdit_flags.h"
 
 namespace upslope::cli {
@@ -118,9 +119,17 @@ Arguments arguments_of(const CLI::App& parser, const Command& command) {
   return Arguments(std::move(values));
 }
 
+void shut_down_after_failure() {
+  try {
+    shut_down_platforms();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first error is the cause
+  }
+}
+
 void run(std::span<char*> words) {
-  std::vector<Command> commands{generate_command(), devices_command(),    bench_command(), plan_command(),
-                                selftest_command(), preprocess_command(), train_command(), export_command()};
+  std::vector<Command> commands{generate_command(),   devices_command(),  bench_command(),
+                                plan_command(),       selftest_command(), tune_command(),
+                                preprocess_command(), train_command(),    export_command()};
 #ifdef UPSLOPE_SERVER
   commands.insert(commands.begin() + 1, serve_command());
 #endif
@@ -146,6 +155,7 @@ void run(std::span<char*> words) {
   command.run(arguments);
   flush_output();
   leave_job();
+  shut_down_platforms();
 }
 
 }  // namespace
@@ -162,6 +172,7 @@ int main(int argc, char** argv) {
     fail_job(ending);
     ending.print();
     if (ending.status == upslope::Ending::interrupted) std::raise(stop_signal);  // so a shell loop around us stops too
+    shut_down_after_failure();
     return ending.status;
   }
 }

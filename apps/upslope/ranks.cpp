@@ -68,6 +68,7 @@ void start_ranks(int count, const Arguments& arguments, bool (*wants_stop)()) {
   if (count * arguments.whole("threads", 1, 1, 1024) > usable_cores()) setenv("OMP_WAIT_POLICY", "passive", 0);
   const Ending ending = run_ranks(count, own_command_line(), read_timeout(arguments), wants_stop);
   ending.print();
+  shut_down_platforms();
   std::exit(ending.status);
 }
 

@@ -31,6 +31,12 @@ void print_report(const Json& report) {
   flush_output();
 }
 
+std::string verdict(const CrossCheck::Row& row) {
+  const std::string what =
+      row.failure.empty() ? fmt::format("error {:.2g} is over {:.2g}", row.error, row.bound) : row.failure;
+  return fmt::format("{}({}): {}.", row.op, row.arguments, what);
+}
+
 void flush_output() { require<Error>(std::fflush(stdout) == 0, "the standard output cannot be written"); }
 
 }  // namespace upslope::cli

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "upslope/core/cross_check.h"
 #include "upslope/io/json.h"
 
 namespace upslope::cli {
@@ -7,6 +8,9 @@ namespace upslope::cli {
 /// The result of --json, as one line of standard output. Say nothing on standard error after it: mpirun moves the part
 /// of a line that it has read so far to whichever stream it hears from next.
 void print_report(const Json& report);
+
+/// Why a call failed its check, as a sentence.
+std::string verdict(const CrossCheck::Row& row);
 
 /// Throws where standard output is full or closed.
 void flush_output();

@@ -2,6 +2,13 @@
 
 // Made-up inputs, for the commands that time or check a model.
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "upslope/models/registry.h"
+#include "upslope/pipelines/arguments.h"
+#include "upslope/pipelines/noise.h"
 #include "upslope/pipelines/pipeline.h"
 
 namespace upslope::cli {
@@ -14,6 +21,46 @@ inline std::string sample_prompt(size_t tokens) {
 }
 
 inline Picture sample_picture() { return {2, 2, {200, 30, 30, 30, 200, 30, 30, 30, 200, 250, 250, 250}}; }
+
+/// Those that --model names, or else `usual`. The small ones come first.
+inline std::vector<std::string> random_models(const Arguments& arguments, std::vector<std::string> usual) {
+  std::vector<std::string> names = arguments.has("model") ? arguments.list("model") : std::move(usual);
+  for (const std::string& name : names) {
+    require_input(std::ranges::count(random_model_names(), name) > 0, "--model {} is unknown. Give any of {}", name,
+                  fmt::join(random_model_names(), ", "));
+  }
+  std::ranges::sort(names, {}, [](const std::string& name) { return std::pair(!name.starts_with("small"), name); });
+  return names;
+}
+
+inline bool is_small(const Model& model) { return model.name().starts_with("small"); }
+
+/// One step of one pass at the model's own size. A small model gets a small job, with guidance.
+inline Settings sample_settings(const Model& model) {
+  Settings settings = model.defaults();
+  const bool is_video = settings.num_frames > 1;
+  if (is_small(model)) {
+    return {.prompt = {sample_prompt(11)},
+            .height = 32,
+            .width = 48,
+            .num_frames = is_video ? 5 : 1,
+            .num_inference_steps = is_video ? 3 : 1,
+            .sampler = settings.sampler,
+            .max_sequence_length = 20};
+  }
+  settings.prompt = {sample_prompt(128)};
+  settings.num_inference_steps = 1;
+  settings.guidance_scale = 1;
+  return settings;
+}
+
+/// Of a clip, the first two latents, which have all of its shapes.
+inline void decode_sample(Pipeline& pipeline, const Model& model, Settings settings, Device& device) {
+  settings.num_frames = std::min<int64_t>(settings.num_frames, 5);
+  const Shape shape = model.latent_shape(settings);
+  pipeline.decoder().decode(Tensor::from_host(Noise(0).draw(shape.count()), shape, device), Mesh().world(), {},
+                            [](const Tensor& /*frame*/) {});
+}
 
 inline Pipeline::Inputs sample_inputs(Pipeline& pipeline, const Model& model, const Settings& settings) {
   const Parked prompt = pipeline.encode(settings.prompt, settings)[0];

@@ -1,4 +1,5 @@
 #include <fmt/ranges.h>
+#include <sys/utsname.h>
 
 #include <algorithm>
 #include <set>
@@ -13,7 +14,10 @@
 #include "upslope/core/build_id.h"
 #include "upslope/core/copy.h"
 #include "upslope/core/cross_check.h"
+#include "upslope/core/environment.h"
 #include "upslope/core/platform.h"
+#include "upslope/core/tuning.h"
+#include "upslope/io/pending_file.h"
 #include "upslope/models/registry.h"
 #include "upslope/nn/matrix.h"
 #include "upslope/ops/quantized.h"
@@ -22,27 +26,12 @@
 namespace upslope::cli {
 namespace {
 
-bool is_small(const Model& model) { return model.name().starts_with("small"); }
-
 void run_stages(const std::shared_ptr<const Model>& model, Placement placement, bool composed, CrossCheck& check) {
   Listener nobody;
-  Settings settings = model->defaults();
-  settings.prompt = {sample_prompt(128)};
-  settings.num_inference_steps = 1;
-  settings.guidance_scale = 1;
-  const bool is_video = settings.num_frames > 1;
-  if (is_small(*model)) {
-    settings = {.prompt = {sample_prompt(11)},
-                .height = 32,
-                .width = 48,
-                .num_frames = is_video ? 5 : 1,
-                .num_inference_steps = is_video ? 3 : 1,
-                .sampler = settings.sampler,
-                .max_sequence_length = 20};
-  }
+  const Settings settings = sample_settings(*model);
   Pipeline pipeline(model, placement, nobody);
   check.watch([&] { pipeline.denoise(settings, sample_inputs(pipeline, *model, settings)); }, composed);
-  if (is_video && !composed) {
+  if (settings.num_frames > 1 && !composed) {
     Settings lossy = settings;
     lossy.shortcuts = {.attention_bits = 8, .attention_share = 0.3};
     for (const DType type : {DType::i8, DType::fp8}) {
@@ -53,15 +42,7 @@ void run_stages(const std::shared_ptr<const Model>& model, Placement placement, 
     }
   }
   pipeline.unload_transformer();
-
-  settings.num_frames = is_video ? 5 : 1;
-  const Shape shape = model->latent_shape(settings);
-  check.watch(
-      [&] {
-        pipeline.decoder().decode(Tensor::from_host(Noise(0).draw(shape.count()), shape, *placement.device),
-                                  Mesh().world(), {}, [](const Tensor& /*frame*/) {});
-      },
-      composed);
+  check.watch([&] { decode_sample(pipeline, *model, settings, *placement.device); }, composed);
 }
 
 /// Any bytes will do whose scales and 8-bit floats are finite.
@@ -79,21 +60,25 @@ void unpack_every_encoding(Placement placement) {
   }
 }
 
-/// A small model has too few tokens for a device to offer this.
+std::array<Tensor, 3> sample_heads(const Shape& shape, Placement placement) {
+  return cast(Tensor::from_host(Noise(0).draw(shape.count()), shape, *placement.device), placement.dtype).chunk<3>(0);
+}
+
+/// A small model has too few tokens for a device to offer this, or the next.
 void attend_to_few_blocks(Placement placement) {
   const Shape shape{3, 2100, 1, 128};
-  const auto [q, k, v] =
-      cast(Tensor::from_host(Noise(0).draw(shape.count()), shape, *placement.device), placement.dtype).chunk<3>(0);
+  const auto [q, k, v] = sample_heads(shape, placement);
   for (const bool eight_bit : {false, true}) {
     const AttentionLoss loss{eight_bit, 0.2F};
     if (loss_taken(loss, placement, shape[1], shape[3]).eight_bit == eight_bit) lossy_attention(q, k, v, loss);
   }
 }
 
-std::string verdict(const CrossCheck::Row& row) {
-  const std::string what =
-      row.failure.empty() ? fmt::format("error {:.2g} is over {:.2g}", row.error, row.bound) : row.failure;
-  return fmt::format("{}({}): {}.", row.op, row.arguments, what);
+void attend_in_fp16(Placement placement) {
+  const Shape shape{3, 4100, 1, 128};
+  if (!loss_taken({.in_fp16 = true}, placement, shape[1], shape[3]).in_fp16) return;
+  const auto [q, k, v] = sample_heads(shape, placement);
+  lossy_attention(q, k, v, {.in_fp16 = true});
 }
 
 /// One setting for all, as several ops may share a faulty kernel.
@@ -139,31 +124,51 @@ Json listed(const std::vector<CrossCheck::Row>& rows, Console& console) {
   return calls;
 }
 
-void conclude(const std::vector<CrossCheck::Row>& rows, const Device& device, const Arguments& arguments,
-              Console& console) {
-  const Json calls = listed(rows, console);
-  const auto failures = std::ranges::count(rows, false, &CrossCheck::Row::passed);
-  if (!arguments.has("json")) print_table(rows);
-  if (failures == 0) console.say(fmt::format("All {} checks passed", calls.size()));
-  if (arguments.has("json")) {
-    print_report({{"upslope", UPSLOPE_VERSION},
-                  {"device", device.name()},
-                  {"hardware", device.traits().description},
-                  {"passed", failures == 0},
-                  {"calls", calls}});
-  }
-  require<Error>(failures == 0, "{} of {} checks failed{}", failures, calls.size(), remedy(rows));
+/// A library's message may quote a path in the user's home folder.
+std::string without_home(std::string text) {
+  const std::string home = std::string(environment("HOME")) + "/";
+  for (size_t at = 0; home.size() > 2 && (at = text.find(home, at)) != std::string::npos;)
+    text.replace(at, home.size(), "~/");
+  return text;
 }
 
-/// The small ones first.
-std::vector<std::string> models_to_check(const Arguments& arguments) {
-  std::vector<std::string> names = arguments.has("model") ? arguments.list("model") : random_model_names();
-  for (const std::string& name : names) {
-    require_input(std::ranges::count(random_model_names(), name) > 0, "--model {} is unknown. Give any of {}", name,
-                  fmt::join(random_model_names(), ", "));
+Json report_of(Device& device, const Diagnostics& diagnostics, bool passed, const Json& calls) {
+  Json tuned = Json::object();
+  if (const Tuning* tuning = device.tuning()) {
+    for (const auto& [name, choice] : tuning->choices()) tuned[name] = format_as(choice);
   }
-  std::ranges::sort(names, {}, [](const std::string& name) { return std::pair(!name.starts_with("small"), name); });
-  return names;
+  utsname system{};
+  uname(&system);
+  return {{"format", 1},
+          {"upslope", UPSLOPE_VERSION},
+          {"architecture", &system.machine[0]},
+          {"device", device.name()},
+          {"hardware", device.traits().description},
+          {"versions", diagnostics.versions},
+          {"emulated", diagnostics.kernels.has_value()},
+          {"tuned", tuned},
+          {"declined", diagnostics.declined},
+          {"passed", passed},
+          {"calls", calls}};
+}
+
+void conclude(const std::vector<CrossCheck::Row>& rows, Device& device, const Arguments& arguments,
+              std::optional<PendingFile>& file, Console& console) {
+  const Json calls = listed(rows, console);
+  const auto failures = std::ranges::count(rows, false, &CrossCheck::Row::passed);
+  const Diagnostics diagnostics = device.diagnostics();
+  const Json report = report_of(device, diagnostics, failures == 0, calls);
+  if (!arguments.has("json")) print_table(rows);
+  if (diagnostics.kernels) console.say("This is an emulator, whose clock follows the bytes moved: these are no times");
+  for (const std::string& reason : diagnostics.declined) console.warn("plainer kernels ran, since " + reason);
+  if (failures == 0) console.say(fmt::format("All {} checks passed", calls.size()));
+  if (file) {
+    file->write(without_home(report.dump(1, ' ', false, Json::error_handler_t::replace)) + "\n");
+    file->commit();
+    console.say(fmt::format("Wrote {}", file->path().string()));
+  }
+  if (arguments.has("json")) print_report(report);
+  require<Error>(failures == 0, "{} of {} checks failed{}", failures, calls.size(), remedy(rows));
 }
 
 bool is_left_out(DType dtype, const Arguments& arguments) {
@@ -172,13 +177,16 @@ bool is_left_out(DType dtype, const Arguments& arguments) {
 
 void selftest(const Arguments& arguments) {
   if (arguments.has("num_devices") || launched_ranks() > 1) {
+    require_input(!arguments.has("report"), "--report is for one device. With several ranks, give --json");
     selftest_ranks(arguments);
     return;
   }
+  std::optional<PendingFile> file;
+  if (arguments.has("report")) file.emplace(arguments.text("report", ""), "--report");
   Device& device = open_device(arguments.text("device", "auto"));
   Console console;
   console.say(fmt::format("Checking {} ({}) against the CPU", device.name(), device.traits().description));
-  const std::vector<std::string> names = models_to_check(arguments);
+  const std::vector<std::string> names = random_models(arguments, random_model_names());
 
   // On small shapes, threads would only wait for each other.
   Device& trusted = open_device("cpu", {.threads = arguments.has("quick") ? 1 : 0});
@@ -189,6 +197,7 @@ void selftest(const Arguments& arguments) {
   const std::array types{DType::f32, DType::bf16, DType::f16};
   for (const DType dtype : types) check.watch([&] { unpack_every_encoding({&device, dtype}); }, false);
   check.watch([&] { attend_to_few_blocks({&device, DType::bf16}); }, false);
+  check.watch([&] { attend_in_fp16({&device, DType::bf16}); }, false);
   for (const DType dtype : types) {
     console.say(fmt::format("  training in {}", dtype));
     check_training_ops({&device, dtype}, true, check);
@@ -205,7 +214,7 @@ void selftest(const Arguments& arguments) {
       if (is_small(*model)) run_stages(model, {&device, dtype}, true, check);  // reaches the plain ops too
     }
   }
-  conclude(check.rows(), device, arguments, console);
+  conclude(check.rows(), device, arguments, file, console);
 }
 
 }  // namespace
@@ -219,7 +228,8 @@ Command selftest_command() {
                {"dtype", "TYPE", "Only this type at the real models' shapes"},
                {"num_devices", "N", "Check every collective among this many ranks instead, and time it"},
                {"quick", "", "Small shapes only: seconds, not minutes", Flag::Takes::nothing},
-               {"json", "", "Print every check as one JSON object, to send with a bug report", Flag::Takes::nothing}}),
+               {"report", "FILE", "Write versions, checks, timings and tuned choices there, to send with a bug report"},
+               {"json", "", "Print the same as one JSON object", Flag::Takes::nothing}}),
           .run = selftest};
 }
 

@@ -95,13 +95,30 @@ void flash(const std::array<Tensor, 3>& qkv, float scale, const Sparsity& sparsi
   }
 }
 
+/// The same from the operator that is meant for inference. The 950 does not have this version of it.
+bool flash_for_inference(const std::array<Tensor, 3>& qkv, float scale, const Tensor& y, const Tensor& log_sum_exp) {
+  if (!is_installed(cann::aclnnFusedInferAttentionScoreV2) || is_950() || y.dtype() == DType::f32 ||
+      y.size(3) % 16 != 0)
+    return false;
+  using One = Argument<cann::In>;
+  const Tensor k = contiguous(qkv[1]);
+  const Tensor v = contiguous(qkv[2]);
+  run(cann::aclnnFusedInferAttentionScoreV2, contiguous(qkv[0]), One(k), One(v), /*bias*/ {}, /*mask*/ {},
+      /*lengths*/ {}, {},
+      /*quantising*/ {}, {}, {}, {}, {}, {}, {}, /*pages*/ {}, /*padding*/ {}, {}, /*for 8-bit keys*/ {}, {}, {}, {},
+      /*prefix*/ {}, {}, {}, y.size(2), scale, INT32_MAX, INT32_MAX, "BSND", /*heads of keys*/ 0, /*sparsity*/ 0,
+      /*precision*/ 0, /*page size*/ 0, /*quantising*/ 0, static_cast<bool>(log_sum_exp), /*for 8-bit keys*/ 0, 0, y,
+      log_sum_exp ? log_sum_exp.unsqueeze(-1) : f32_temporary({1}, y));
+  return true;
+}
+
 // The operator's own bias would have to be rounded to q's type.
 bool attention(const op::Attention& op, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bias,
                const Tensor& y, const Tensor& log_sum_exp) {
   if (bias || !fits_flash(q, k.size(1) + op.last_key_copies - 1)) return false;
-  flash({q, repeat_last(k, 1, op.last_key_copies), repeat_last(v, 1, op.last_key_copies)}, op.scale, {}, y,
-        log_sum_exp);
-  return true;
+  const std::array qkv{q, repeat_last(k, 1, op.last_key_copies), repeat_last(v, 1, op.last_key_copies)};
+  return succeeds([&] { flash(qkv, op.scale, {}, y, log_sum_exp); }) ||
+         flash_for_inference(qkv, op.scale, y, log_sum_exp);
 }
 
 /// None where the flash operators cannot serve.
@@ -155,7 +172,7 @@ bool masked_softmax(const op::MaskedSoftmax& op, const Tensor& x, const Tensor& 
 void softmax_backward(const op::SoftmaxBackward& op, const Tensor& dy, const Tensor& y, const Tensor& dx) {
   const Tensor unscaled = op.scale == 1 ? dx : temporary_like(dx);
   run(cann::aclnnSoftmaxBackward, dy, y, -1, unscaled);
-  if (op.scale != 1) run(cann::aclnnMuls, unscaled, op.scale, dx);
+  if (op.scale != 1) unary({UnaryFunction::affine, op.scale}, unscaled, dx);
 }
 
 }  // namespace

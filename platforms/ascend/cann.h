@@ -18,7 +18,7 @@ namespace upslope::ascend {
 
 using Status = int32_t;
 using Enum = int32_t;
-using Handle = void*;  // of a stream, an event, a graph or a group of ranks
+using Handle = void*;  // of a context, a stream, an event, a graph or a group of ranks
 
 /// A function that is looked up by its name.
 template <class Signature>
@@ -55,9 +55,12 @@ UPSLOPE_CONSTANT(i64, ACL_INT64, 9);
 UPSLOPE_CONSTANT(i8, ACL_INT8, 2);
 UPSLOPE_CONSTANT(u8, ACL_UINT8, 4);
 UPSLOPE_CONSTANT(bf16, ACL_BF16, 27);
+UPSLOPE_CONSTANT(fp8, ACL_FLOAT8_E4M3FN, 36);
 UPSLOPE_CONSTANT(any_axes, ACL_FORMAT_ND, 2);
 UPSLOPE_CONSTANT(fractal, ACL_FORMAT_FRACTAL_NZ, 29);
 UPSLOPE_CONSTANT(volume_axes, ACL_FORMAT_NCDHW, 30);
+UPSLOPE_CONSTANT(channels_last_axes, ACL_FORMAT_NDHWC, 27);
+UPSLOPE_CONSTANT(whole_package, ACL_PKG_NAME_CANN, 0);
 UPSLOPE_CONSTANT(to_device, ACL_MEMCPY_HOST_TO_DEVICE, 1);
 UPSLOPE_CONSTANT(to_host, ACL_MEMCPY_DEVICE_TO_HOST, 2);
 UPSLOPE_CONSTANT(huge_pages_first, ACL_MEM_MALLOC_HUGE_FIRST, 0);
@@ -69,6 +72,8 @@ UPSLOPE_CONSTANT(event_reached, ACL_EVENT_RECORDED_STATUS_COMPLETE, 1);
 UPSLOPE_CONSTANT(overflow_to_infinity, ACL_RT_OVERFLOW_MODE_INFNAN, 1);
 UPSLOPE_CONSTANT(relaxed_capture, ACL_MODEL_RI_CAPTURE_MODE_RELAXED, 2);
 UPSLOPE_CONSTANT(invalid_argument, ACLNN_ERR_PARAM_INVALID, 161002);
+UPSLOPE_CONSTANT(runtime_error, ACLNN_ERR_RUNTIME_ERROR, 361001);
+UPSLOPE_CONSTANT(inner_error, ACLNN_ERR_INNER, 561000);
 UPSLOPE_CONSTANT(kernel_not_found, ACLNN_ERR_INNER_FIND_KERNEL_ERROR, 561003);
 UPSLOPE_CONSTANT(hccl_f16, HCCL_DATA_TYPE_FP16, 3);
 UPSLOPE_CONSTANT(hccl_f32, HCCL_DATA_TYPE_FP32, 4);
@@ -82,6 +87,11 @@ struct RootInfo {
   std::array<char, 4108> opaque;
 };
 
+struct PackageVersion {
+  std::array<char, 128> whole;
+  std::array<char, 384> parts;
+};
+
 struct SendOrReceive {
   Enum way;
   void* data;
@@ -92,15 +102,22 @@ struct SendOrReceive {
 
 // NOLINTBEGIN(readability-identifier-naming)
 UPSLOPE_FUNCTION(aclInit, Status(const char* config));
+UPSLOPE_FUNCTION(aclFinalize, Status());
+UPSLOPE_FUNCTION(aclsysGetCANNVersion, Status(Enum package, PackageVersion*));
 UPSLOPE_FUNCTION(aclGetRecentErrMsg, const char*());
 UPSLOPE_FUNCTION(aclrtGetDeviceCount, Status(uint32_t*));
 UPSLOPE_FUNCTION(aclrtSetDevice, Status(int32_t));
+UPSLOPE_FUNCTION(aclrtGetDevice, Status(int32_t*));
+UPSLOPE_FUNCTION(aclrtResetDeviceForce, Status(int32_t));
+UPSLOPE_FUNCTION(aclrtGetCurrentContext, Status(Handle*));
+UPSLOPE_FUNCTION(aclrtSetCurrentContext, Status(Handle));
 UPSLOPE_FUNCTION(aclrtGetSocName, const char*());
 UPSLOPE_FUNCTION(aclrtSetDeviceSatMode, Status(Enum));
 UPSLOPE_FUNCTION(aclrtSynchronizeDevice, Status());
 UPSLOPE_FUNCTION(aclrtDeviceTaskAbort, Status(int32_t device, uint32_t milliseconds));
 
 UPSLOPE_FUNCTION(aclrtCreateStream, Status(Handle*));
+UPSLOPE_FUNCTION(aclrtDestroyStream, Status(Handle));
 UPSLOPE_FUNCTION(aclrtSynchronizeStream, Status(Handle));
 UPSLOPE_FUNCTION(aclrtStreamWaitEvent, Status(Handle stream, Handle event));
 UPSLOPE_FUNCTION(aclrtCreateEventExWithFlag, Status(Handle*, uint32_t));
@@ -180,17 +197,25 @@ UPSLOPE_OPERATOR(aclnnReduceSum, In, Ints, bool, Enum, Out);
 UPSLOPE_OPERATOR(aclnnAmax, In, Ints, bool, Out);
 UPSLOPE_OPERATOR(aclnnSort, In, bool, int64_t, bool, Out, Out);
 UPSLOPE_OPERATOR(aclnnEmbedding, In, In, Out);
+UPSLOPE_OPERATOR(aclnnInplaceScatterValue, Out, int64_t, In, Scalar, int64_t);
 UPSLOPE_OPERATOR(aclnnMm, In, In, Out, CubeMath);
 UPSLOPE_OPERATOR(aclnnAddmm, In, In, In, Scalar, Scalar, Out, CubeMath);
+UPSLOPE_OPERATOR(aclnnMatmulWeightNz, In, In, Out, CubeMath);
+UPSLOPE_OPERATOR(aclnnAddmmWeightNz, In, In, In, Scalar, Scalar, Out, CubeMath);
 UPSLOPE_OPERATOR(aclnnBatchMatMul, In, In, Out, CubeMath);
 UPSLOPE_OPERATOR(aclnnDynamicQuant, In, In, Out, Out);
 UPSLOPE_OPERATOR(aclnnGroupedMatmulV4, List, List, List, List, List, List, List, List, In, List, List, List, int64_t,
                  int64_t, int64_t, int64_t, List, List, List);
 UPSLOPE_OPERATOR(aclnnMoeTokenUnpermute, In, In, In, bool, Ints, Out);
 UPSLOPE_OPERATOR(aclnnQuantMatmulV4, In, In, In, In, In, In, bool, bool, Out);
+UPSLOPE_OPERATOR(aclnnQuantMatmulV5, In, In, In, In, In, In, In, In, In, bool, bool, int64_t, Out);
+UPSLOPE_OPERATOR(aclnnQuantMatmulWeightNz, In, In, In, In, In, In, In, In, In, bool, bool, int64_t, Out);
+UPSLOPE_OPERATOR(aclnnFusedQuantMatmul, In, In, In, In, In, In, In, In, In, In, const char*, int64_t, Out);
+UPSLOPE_OPERATOR(aclnnFusedQuantMatmulWeightNz, In, In, In, In, In, In, In, In, In, In, const char*, int64_t, Out);
 UPSLOPE_OPERATOR(aclnnConvolution, In, In, In, Ints, Ints, Ints, bool, Ints, int64_t, Out, CubeMath);
 UPSLOPE_OPERATOR(aclnnLayerNorm, In, Ints, In, In, double, Out, Out, Out);
 UPSLOPE_OPERATOR(aclnnGroupNorm, In, In, In, int64_t, int64_t, int64_t, int64_t, double, Out, Out, Out);
+UPSLOPE_OPERATOR(aclnnGroupNormSiluV2, In, In, In, int64_t, double, bool, Out, Out, Out);
 UPSLOPE_OPERATOR(aclnnRmsNorm, In, In, double, Out, Out);
 UPSLOPE_OPERATOR(aclnnAddRmsNorm, In, In, In, double, Out, Out, Out);
 UPSLOPE_OPERATOR(aclnnLayerNormBackward, In, In, Ints, In, In, In, In, Bools, Out, Out, Out);
@@ -207,6 +232,16 @@ UPSLOPE_OPERATOR(aclnnFlashAttentionScoreGrad, In, In, In, In, In, In, In, In, I
 UPSLOPE_OPERATOR(aclnnRotaryPositionEmbedding, In, In, In, int64_t, Out);
 UPSLOPE_OPERATOR(aclnnFlashAttentionScore, In, In, In, In, In, In, In, Ints, double, double, int64_t, int64_t, int64_t,
                  const char*, int64_t, int64_t, Out, Out, Out, Out);
+UPSLOPE_OPERATOR(aclnnFusedInferAttentionScoreV2, In, List, List, In, In, Ints, Ints, In, In, In, In, In, In, In, In,
+                 In, In, In, In, In, In, In, In, Ints, int64_t, double, int64_t, int64_t, const char*, int64_t, int64_t,
+                 int64_t, int64_t, int64_t, bool, int64_t, int64_t, Out, Out);
+UPSLOPE_OPERATOR(aclnnBlockSparseAttention, In, In, In, In, In, Ints, Ints, Ints, In, const char*, const char*, int64_t,
+                 int64_t, double, int64_t, int64_t, int64_t, int64_t, int64_t, Out, Out);
+
+// These are the mindiesd package's.
+UPSLOPE_OPERATOR(aclnnLaPreprocess, In, In, In, int64_t, Out, Out, Out);
+UPSLOPE_OPERATOR(aclnnLaserAttention, In, In, In, In, In, In, double, int64_t, const char*, double, int64_t, int64_t,
+                 bool, Out, Out);
 // NOLINTEND(readability-identifier-naming)
 
 }  // namespace cann

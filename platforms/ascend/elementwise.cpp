@@ -1,3 +1,6 @@
+#include <bit>
+#include <cmath>
+
 #include "ascend/kernels.h"
 #include "ascend/operators.h"
 #include "upslope/core/copy.h"
@@ -20,11 +23,19 @@ void copy(const op::Copy& /*op*/, const Tensor& from, const Tensor& to) {
 
 void fill(const op::Fill& op, const Tensor& to) { run(cann::aclnnInplaceFillScalar, to, op.value); }
 
+/// CANN rounds a scalar to the type of the tensor beside it. So this is x, widened unless its type holds the scalar.
+Tensor wide_enough_for(float scalar, const Tensor& x) {
+  const uint32_t lost_bits = x.dtype() == DType::bf16 ? 0xFFFF : 0x1FFF;
+  const bool is_in_range =
+      x.dtype() == DType::bf16 || scalar == 0 || (std::abs(scalar) >= 0x1p-14F && std::abs(scalar) < 0x1p16F);
+  return (std::bit_cast<uint32_t>(scalar) & lost_bits) == 0 && is_in_range ? x : cast(x, DType::f32);
+}
+
 void affine(float scale, float shift, const Tensor& x, const Tensor& y) {
   if (shift == 0) {
-    run(cann::aclnnMuls, x, scale, y);
+    run(cann::aclnnMuls, wide_enough_for(scale, x), scale, y);
   } else if (scale == 1) {
-    run(cann::aclnnAdds, x, shift, 1, y);
+    run(cann::aclnnAdds, wide_enough_for(shift, x), shift, 1, y);
   } else {
     const Tensor scaled({x.shape(), DType::f32}, x.device());  // so that there is one rounding
     run(cann::aclnnMuls, cast(x, DType::f32), scale, scaled);
@@ -73,7 +84,7 @@ void unary(const op::Unary& op, const Tensor& x, const Tensor& y) {
     case UnaryFunction::tanh: run(cann::aclnnTanh, x, y); break;
     case UnaryFunction::erf: run(cann::aclnnErf, x, y); break;
     case UnaryFunction::sqrt: run(cann::aclnnSqrt, x, y); break;
-    case UnaryFunction::step: run(cann::aclnnGtScalar, x, op.a, y); break;
+    case UnaryFunction::step: run(cann::aclnnGtScalar, wide_enough_for(op.a, x), op.a, y); break;
   }
 }
 

@@ -31,29 +31,26 @@ struct Runs {
 
 class Hccl final : public Collectives {
  public:
-  // A fresh root for every group: the call that makes sub-groups takes a struct that changes with each release.
-  Hccl(AscendStream& stream, HostCommunicator& ranks) : stream_(&stream) {
-    use_device(stream.device());
-    cann::RootInfo root{};
-    if (ranks.rank() == 0) call(cann::HcclGetRootInfo, &root);
-    root = ranks.gather(root).front();
-    call(cann::HcclCommInitRootInfo, ranks.size(), &root, ranks.rank(), &group_);
-  }
+  Hccl(AscendStream& stream, HostCommunicator& ranks)
+      : stream_(&stream), group_(stream.device(), join(stream, ranks), cann::HcclCommDestroy) {}
   Hccl(const Hccl&) = delete;
   Hccl& operator=(const Hccl&) = delete;
 
   // On the way out of a failure, what is queued may wait for a rank that has gone, and the group is left to the driver.
   ~Hccl() override {
-    if (is_abandoned_ || std::uncaught_exceptions() > 0) return;
-    drain_device();
-    destroy_(group_);
+    if (is_abandoned_ || std::uncaught_exceptions() > 0) {
+      group_.abandon();
+      leave_cann_to_the_driver();
+    } else {
+      drain_device(stream_->device());
+    }
   }
 
   Stream& stream() override { return *stream_; }
 
   std::string name() const override {
     std::array<char, 128> text{};
-    call(cann::HcclGetCommName, group_, text.data());
+    stream_->call_here(cann::HcclGetCommName, group_.get(), text.data());
     return text.data();
   }
 
@@ -102,17 +99,26 @@ class Hccl final : public Collectives {
   }
 
  private:
+  // A fresh root for every group: the call that makes sub-groups takes a struct that changes with each release.
+  static Handle join(const AscendStream& stream, HostCommunicator& ranks) {
+    cann::RootInfo root{};
+    if (ranks.rank() == 0) stream.call_here(cann::HcclGetRootInfo, &root);
+    root = ranks.gather(root).front();
+    Handle group = nullptr;
+    stream.call_here(cann::HcclCommInitRootInfo, ranks.size(), &root, ranks.rank(), &group);
+    return group;
+  }
+
   template <class Signature, class... Arguments>
   void queue(Function<Signature> function, Arguments... arguments) {
-    call(function, arguments..., group_, stream_->handle());
+    stream_->call_here(function, arguments..., group_.get(), stream_->handle());
   }
 
   using Abort = Status(int32_t, uint32_t);
 
   Abort* abort_ = reinterpret_cast<Abort*>(find_symbol(cann::aclrtDeviceTaskAbort.name));
-  Status (*destroy_)(Handle) = need(cann::HcclCommDestroy);
   AscendStream* stream_;
-  Handle group_ = nullptr;
+  Owned group_;
   std::atomic<bool> is_abandoned_ = false;
 };
 

@@ -9,7 +9,9 @@ void add_elementwise_kernels(KernelTable& table);
 void add_expert_kernels(KernelTable& table);
 void add_fused_expert_kernels(KernelTable& table);
 void add_product_kernels(KernelTable& table);
-void add_lossy_kernels(KernelTable& table);
+void add_convolution_kernels(KernelTable& table);
+void add_quantized_kernels(KernelTable& table);
+void add_lossy_attention_kernels(KernelTable& table);
 
 struct OptionalKernels;
 void add_norm_kernels(const OptionalKernels& kernels);
@@ -17,6 +19,9 @@ void add_attention_kernels(const OptionalKernels& kernels);
 void add_training_kernels(OptionalKernels kernels);
 
 void unary(const op::Unary& op, const Tensor& x, const Tensor& y);
+
+/// Device::arrange.
+Tensor in_strips_if_tuned(const Tensor& matrix);
 
 /// y = residual + gate * activation(product), where multiply(product) writes that as [rows, out].
 void with_epilogue(Activation activation, const Tensor& gate, const Tensor& residual, const Tensor& y,

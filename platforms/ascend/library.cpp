@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <filesystem>
+#include <sstream>
 #include <unordered_map>
 #include <vector>
 
@@ -17,6 +18,7 @@ constexpr std::string_view source_remedy =
     "Run `source /usr/local/Ascend/cann/set_env.sh` (before CANN 8.5, /usr/local/Ascend/ascend-toolkit/set_env.sh)";
 constexpr std::string_view kernel_remedy =
     "Install CANN's kernel (ops) package for this chip, of the toolkit's version";
+constexpr std::string_view custom_operators = "op_api/lib/libcust_opapi.so";
 
 std::vector<void*> open_libraries() {
   const fs::path home = environment("ASCEND_HOME_PATH");
@@ -51,12 +53,26 @@ void* hccl_library() {
 void* custom_library() {
   static void* const library = [] {
     const std::string_view folders = environment("ASCEND_CUSTOM_OPP_PATH");
-    const fs::path file = fs::path(folders.substr(0, folders.find(':'))) / "op_api/lib/libcust_opapi.so";
+    const fs::path file = fs::path(folders.substr(0, folders.find(':'))) / custom_operators;
     void* opened = folders.empty() ? nullptr : dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL);
     if (opened != nullptr) return opened;
     throw InputError(
         "the fused expert operator does not load: {}. Put its package's folder first in ASCEND_CUSTOM_OPP_PATH",
         folders.empty() ? "no folder is named" : dlerror());
+  }();
+  return library;
+}
+
+/// Whichever package in that variable has mindiesd's attention; null where none does.
+void* laser_library() {
+  static void* const library = []() -> void* {
+    std::istringstream folders{std::string(environment("ASCEND_CUSTOM_OPP_PATH"))};
+    for (std::string folder; std::getline(folders, folder, ':');) {
+      const fs::path file = fs::path(folder) / custom_operators;
+      void* opened = folder.empty() ? nullptr : dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL);
+      if (opened != nullptr && dlsym(opened, cann::aclnnLaserAttention.plan.name) != nullptr) return opened;
+    }
+    return nullptr;
   }();
   return library;
 }
@@ -67,6 +83,9 @@ void* find_symbol(const char* name) {
   static const std::vector<void*> libraries = open_libraries();
   if (std::string_view(name).starts_with("Hccl")) return dlsym(hccl_library(), name);
   if (std::string_view(name).starts_with("aclnnDispatchFFNCombine")) return dlsym(custom_library(), name);
+  if (const std::string_view start = name; start.starts_with("aclnnLaser") || start.starts_with("aclnnLaPreprocess")) {
+    return laser_library() == nullptr ? nullptr : dlsym(laser_library(), name);
+  }
   thread_local std::unordered_map<std::string_view, void*> known;
   const auto [entry, is_new] = known.try_emplace(name);
   for (size_t i = 0; is_new && entry->second == nullptr && i < libraries.size(); ++i) {
@@ -82,6 +101,22 @@ void* need_symbol(const char* name) {
                 std::string_view(name).starts_with("aclnn") ? kernel_remedy : "Install CANN 8.1 or later");
   }
   return symbol;
+}
+
+const std::string& chip_name() {
+  static const std::string name = [] {
+    const char* reported = need(cann::aclrtGetSocName)();
+    return reported == nullptr ? "a chip with no name" : reported;
+  }();
+  return name;
+}
+
+std::string cann_version() {
+  cann::PackageVersion version{};
+  if (find_symbol(cann::aclsysGetCANNVersion.name) == nullptr) return "unknown";
+  if (need(cann::aclsysGetCANNVersion)(cann::whole_package, &version) == cann::success) return version.whole.data();
+  recent_error();
+  return "unknown";
 }
 
 std::optional<KernelCounts> emulated_kernels() {
@@ -100,10 +135,13 @@ std::string recent_error() {
   return whole.substr(0, whole.find_last_not_of(" .\r\n") + 1);
 }
 
+std::string describe_failure(Status status, std::string_view function) {
+  return fmt::format("{} failed with {}: {}{}", function, status, recent_error(),
+                     status == cann::kernel_not_found ? fmt::format(". {}", kernel_remedy) : "");
+}
+
 void check(Status status, std::string_view function) {
-  if (status == cann::success) return;
-  throw Error("{} failed with {}: {}{}", function, status, recent_error(),
-              status == cann::kernel_not_found ? fmt::format(". {}", kernel_remedy) : "");
+  if (status != cann::success) throw Error("{}", describe_failure(status, function));
 }
 
 }  // namespace upslope::ascend

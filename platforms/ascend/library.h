@@ -2,6 +2,8 @@
 
 // CANN's libraries, opened at run time.
 
+#include <optional>
+#include <string>
 #include <string_view>
 
 #include "ascend/cann.h"
@@ -21,13 +23,23 @@ Signature* need(Function<Signature> function) {
   return reinterpret_cast<Signature*>(need_symbol(function.name));
 }
 
-/// Throws with CANN's own text, and the remedy where one is known.
+/// CANN's own text, and the remedy where one is known.
+std::string describe_failure(Status status, std::string_view function);
+
+/// Throws that.
 void check(Status status, std::string_view function);
 
 template <class Signature, class... Arguments>
 void call(Function<Signature> function, Arguments... arguments) {
   check(need(function)(arguments...), function.name);
 }
+
+/// The chip's name, as CANN gives it. It sets no device.
+const std::string& chip_name();
+inline bool is_950() { return chip_name().starts_with("Ascend950"); }
+
+/// As CANN gives it, or "unknown".
+std::string cann_version();
 
 /// None on a card.
 std::optional<KernelCounts> emulated_kernels();

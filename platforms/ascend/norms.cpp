@@ -34,8 +34,23 @@ void rms_norm(const op::RmsNorm& op, const Tensor& x, const Tensor& weight, cons
   if (op.activation != Activation::none) unary({function_of(op.activation)}, normed, y);
 }
 
-// The operator wants the channels first, and the weights in x's type: so all of it is fp32.
+void fused_group_norm(const op::GroupNorm& op, const Tensor& x, const Tensor& weight, const Tensor& bias,
+                      const Tensor& y) {
+  const Tensor planes = x.transpose(1, 2);
+  const Tensor normed = temporary_like(planes);
+  const Spec statistics{{x.size(0), op.groups}, is_950() ? DType::f32 : x.dtype()};
+  run(cann::aclnnGroupNormSiluV2, planes, contiguous(weight), contiguous(bias), op.groups, op.epsilon,
+      op.activation == Activation::silu, normed, Tensor(statistics, x.device()), Tensor(statistics, x.device()));
+  copy(normed.transpose(1, 2), y);
+}
+
+// Both operators want the channels first. The plain one wants the weights in x's type too: so all of it is fp32.
 void group_norm(const op::GroupNorm& op, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& y) {
+  constexpr Path fused{"fused_group_norm", op::GroupNorm::name, true};
+  const bool fits = op.activation == Activation::none || op.activation == Activation::silu;
+  if (fits && is_installed(cann::aclnnGroupNormSiluV2) && takes(fused, x) &&
+      succeeds([&] { fused_group_norm(op, x, weight, bias, y); }))
+    return;
   const Tensor planes = f32_temporary(x.transpose(1, 2).shape(), x);
   const Tensor normed = temporary_like(planes);
   copy(x.transpose(1, 2), planes);
@@ -60,9 +75,13 @@ bool qk_norm_rotate(const op::QkNormRotate& op, const Tensor& q, const Tensor& k
   if (q.size(3) >= 896 || q.size(0) * q.size(2) >= 1000) return false;
 
   // The operator wants the cosine and the sine once for each of a pair, as [1, tokens, 1, dim].
-  const Tensor tables({rotation.shape().with(0, 2 * q.size(1)), q.dtype()}, q.device());
-  copy(rotation.permute({2, 0, 1}).unsqueeze(-1), tables.unflatten(0, {2, -1}));
-  const auto [cosines, sines] = tables.reshape({2, q.size(1), 1, q.size(3)}).chunk<2>(0);
+  const auto table = [&](int64_t which) {
+    const Tensor given = rotation.select(2, which);
+    const Tensor pairs = given.rank() == 3 ? given : given.unsqueeze(-1).expand({q.size(1), q.size(3) / 2, 2});
+    return cast(pairs, q.dtype()).reshape({1, q.size(1), 1, q.size(3)});
+  };
+  const Tensor cosines = table(0);
+  const Tensor sines = table(1);
   for (const auto& [x, weight, y] : {std::array{q, q_weight, q_out}, {k, k_weight, k_out}}) {
     const Tensor normed = temporary_like(y);
     norm(x, weight, normed);

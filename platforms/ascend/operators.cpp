@@ -1,9 +1,35 @@
 #include "ascend/operators.h"
 
-#include "ascend/stream.h"
-#include "upslope/core/device.h"
+#include <map>
+#include <mutex>
+#include <ranges>
 
 namespace upslope::ascend {
+namespace {
+
+thread_local uint64_t launches = 0;
+
+struct Fallbacks {
+  std::mutex mutex;
+  std::map<std::string, std::string> reasons;  // by operator
+};
+
+Fallbacks& fallbacks() {
+  static Fallbacks all;
+  return all;
+}
+
+/// An axis of one element has any stride, but CANN would choose a slower copy for some.
+Shape plain_strides(const Tensor& tensor) {
+  Shape strides = tensor.strides();
+  for (int axis = tensor.rank() - 1; axis >= 0; --axis) {
+    if (tensor.size(axis) != 1) continue;
+    strides[axis] = axis + 1 == tensor.rank() ? 1 : std::max<int64_t>(strides[axis + 1] * tensor.size(axis + 1), 1);
+  }
+  return strides;
+}
+
+}  // namespace
 
 Enum type_of(DType dtype) {
   switch (dtype) {
@@ -13,20 +39,37 @@ Enum type_of(DType dtype) {
     case DType::i32: return cann::i32;
     case DType::u8: return cann::u8;
     case DType::i8: return cann::i8;
-    case DType::fp8: break;
+    case DType::fp8: return cann::fp8;
   }
   throw Error("CANN has no type for {}", dtype);
 }
 
-// A view is described from its storage's start, since only that is sure to be aligned.
+// A view is described from its storage's start, since only that is sure to be aligned. With less than
+// the storage's true size, CANN would not know a slice for one, and would copy it with its slowest kernel.
 Argument<cann::Out>::Argument(const Tensor& tensor, Enum format) {
   if (!tensor) return;
   tensor_ = tensor;
-  int64_t reach = tensor.offset() + 1;
-  for (int axis = 0; axis < tensor.rank(); ++axis) reach += (tensor.size(axis) - 1) * tensor.stride(axis);
+  const int64_t extent = tensor.extent();
   std::byte* storage = tensor.data<std::byte>() - (tensor.offset() * size_of(tensor.dtype()));
   own(need(cann::aclCreateTensor)(tensor.shape().begin(), tensor.rank(), type_of(tensor.dtype()),
-                                  tensor.strides().begin(), tensor.offset(), format, &reach, 1, storage),
+                                  plain_strides(tensor).begin(), tensor.offset(), format, &extent, 1, storage),
+      cann::aclDestroyTensor);
+}
+
+Argument<cann::Out>::Argument(const Volume& volume)
+    : Argument(volume.as_it_is ? volume.channels_last : volume.channels_last.permute({0, 4, 1, 2, 3}),
+               volume.as_it_is ? cann::channels_last_axes : cann::volume_axes) {}
+
+Argument<cann::Out>::Argument(const Strips& strips) {
+  constexpr int64_t block_rows = 16;
+  tensor_ = strips.weight;
+  const int64_t out = tensor_.size(0);
+  const int64_t in = tensor_.size(1) * tensor_.size(2);
+  const Shape shape = strips.transposed ? Shape{in, out} : Shape{out, in};
+  const Shape strides = strips.transposed ? Shape{1, in} : Shape{in, 1};
+  const Shape stored{tensor_.size(1), out / block_rows, block_rows, tensor_.size(2)};
+  own(need(cann::aclCreateTensor)(shape.begin(), 2, type_of(tensor_.dtype()), strides.begin(), 0, cann::fractal,
+                                  stored.begin(), stored.rank(), tensor_.data()),
       cann::aclDestroyTensor);
 }
 
@@ -72,10 +115,36 @@ Argument<cann::Bools>::Argument(std::initializer_list<bool> values) {
   own(need(cann::aclCreateBoolArray)(values.begin(), values.size()), cann::aclDestroyBoolArray);
 }
 
+// The inner errors are those of shapes, of tiling and of a missing kernel. An operator that a chip lacks gives the
+// runtime's.
+void throw_refusal(Status status, std::string_view function) {
+  const std::string text = describe_failure(status, function);
+  const bool is_inner = status / 1000 == cann::inner_error / 1000;
+  if (status == cann::invalid_argument || status == cann::runtime_error || is_inner) throw Declined("{}", text);
+  throw Error("{}", text);
+}
+
+void note_fallback(const Declined& refusal) {
+  const std::string text = refusal.what();
+  const std::scoped_lock lock(fallbacks().mutex);
+  fallbacks().reasons.try_emplace(text.substr(0, text.find(' ')), text);
+}
+
+std::vector<std::string> fallback_reasons() {
+  const std::scoped_lock lock(fallbacks().mutex);
+  const auto reasons = std::views::values(fallbacks().reasons);
+  return {reasons.begin(), reasons.end()};
+}
+
+uint64_t launch_count() { return launches; }
+
+// The context is entered again, since PyTorch may have lent the workspace and then gone back to its own device.
 void launch(Function<Operator<>::Launch> function, aclOpExecutor* executor, uint64_t workspace_bytes, Device& device) {
   const Shape floats{divide_up(static_cast<int64_t>(workspace_bytes), sizeof(float))};
   const Tensor workspace = workspace_bytes > 0 ? Tensor({floats, DType::f32}, device) : Tensor();
-  call(function, workspace.data(), workspace_bytes, executor, dynamic_cast<AscendStream&>(device.stream()).handle());
+  const AscendStream& stream = stream_of(device);
+  stream.call_here(function, workspace.data(), workspace_bytes, executor, stream.handle());
+  ++launches;
 }
 
 }  // namespace upslope::ascend

@@ -4,9 +4,11 @@
 
 #include <memory>
 #include <type_traits>
+#include <vector>
 
-#include "ascend/library.h"
-#include "upslope/core/kernel_table.h"
+#include "ascend/stream.h"
+#include "upslope/core/device.h"
+#include "upslope/core/tuning.h"
 
 namespace upslope::ascend {
 
@@ -15,6 +17,7 @@ Enum type_of(DType dtype);
 /// A tensor that is to be seen as [batch, channels, t, h, w], though its channels are its last axis.
 struct Volume {
   Tensor channels_last;
+  bool as_it_is = false;  // tagged NDHWC instead
 };
 
 /// A fresh tensor of 32-bit words that is to be seen as int64, with half as long a last axis.
@@ -26,6 +29,12 @@ struct Longs {
 struct Fractal {
   Tensor stored;
   Shape shape;
+};
+
+/// A weight [out, strips, width] from `arrange`, which is FRACTAL_NZ. It is to be seen as [out, in], or transposed.
+struct Strips {
+  Tensor weight;
+  bool transposed;
 };
 
 /// One argument as the C interface takes it. It lasts until the operator is queued.
@@ -64,7 +73,8 @@ template <>
 class Argument<cann::Out> : public OwnedArgument<aclTensor> {
  public:
   Argument(const Tensor& tensor = {}) : Argument(tensor, cann::any_axes) {}
-  Argument(const Volume& volume) : Argument(volume.channels_last.permute({0, 4, 1, 2, 3}), cann::volume_axes) {}
+  Argument(const Volume& volume);
+  Argument(const Strips& strips);
   Argument(const Longs& longs);
   Argument(const Fractal& fractal);
 
@@ -106,31 +116,61 @@ class Argument<cann::Bools> : public OwnedArgument<aclBoolArray> {
   Argument(std::initializer_list<bool> values);
 };
 
+/// An operator's first call has turned its arguments down, and nothing of it was queued.
+class Declined : public Error {
+ public:
+  using Error::Error;
+};
+
+/// Throws Declined, or an Error where the status tells of something worse.
+[[noreturn]] void throw_refusal(Status status, std::string_view function);
+
+/// Keeps the first reason that each operator gave, for work that has gone another way.
+void note_fallback(const Declined& refusal);
+std::vector<std::string> fallback_reasons();
+
+/// The operators that this thread has queued so far.
+uint64_t launch_count();
+
 /// Queues a planned operator on the device's current stream, with its workspace from the pool.
 void launch(Function<Operator<>::Launch> function, aclOpExecutor* executor, uint64_t workspace_bytes, Device& device);
 
-/// Gives the planning call's status, and queues the work if that is success.
+inline AscendStream& stream_of(Device& device) { return dynamic_cast<AscendStream&>(device.stream()); }
+
 template <class... Parameters>
-[[nodiscard]] Status try_run(const Operator<Parameters...>& op,
-                             const std::type_identity_t<Argument<Parameters>>&... arguments) {
+void run(const Operator<Parameters...>& op, const std::type_identity_t<Argument<Parameters>>&... arguments) {
   Device* device = nullptr;
   ((device = device == nullptr ? arguments.device() : device), ...);
   uint64_t workspace_bytes = 0;
   aclOpExecutor* executor = nullptr;
+  const DeviceScope scope(stream_of(*device).device());
   const Status status = need(op.plan)(arguments.get()..., &workspace_bytes, &executor);
-  if (status == cann::success) launch(op.launch, executor, workspace_bytes, *device);
-  return status;
+  if (status != cann::success) throw_refusal(status, op.plan.name);
+  launch(op.launch, executor, workspace_bytes, *device);
 }
 
-template <class... Parameters>
-void run(const Operator<Parameters...>& op, const std::type_identity_t<Argument<Parameters>>&... arguments) {
-  check(try_run(op, arguments...), op.plan.name);
+/// False, and noted, where an operator declines in `work`. The caller has another way.
+template <class Work>
+bool succeeds(const Work& work) {
+  try {
+    work();
+    return true;
+  } catch (const Declined& refusal) {
+    note_fallback(refusal);
+    return false;
+  }
 }
 
 template <class... Parameters>
 bool is_installed(const Operator<Parameters...>& op) {
   return find_symbol(op.plan.name) != nullptr;
 }
+
+/// Whether products take an fp32 bias beside bf16 factors, and give fp32 from 16-bit ones, with no cast of their own.
+/// Those of the 910B and the 910C do since CANN 8.5, which also brought this operator.
+inline bool products_mix_types() { return !is_950() && is_installed(cann::aclnnAddmmWeightNz); }
+
+inline bool takes(const Path& path, const Tensor& x) { return x.device().tuning()->takes(path, x.dtype()); }
 
 /// Fresh memory, for a result that another operator then reads.
 inline Tensor temporary_like(const Tensor& x) { return {x.spec(), x.device()}; }

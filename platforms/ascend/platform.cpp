@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <bit>
 #include <cctype>
 #include <map>
@@ -19,17 +20,15 @@
 namespace upslope::ascend {
 namespace {
 
-/// The chip's name, if it is a 910B or a 910C. The first 910 also has a model called plain "Ascend910B".
-/// It sets no device, or every rank of a job would hold a context on the first.
-std::string served_chip() {
-  const char* reported = need(cann::aclrtGetSocName)();
-  std::string name = reported == nullptr ? "a chip with no name" : reported;
+/// The first 910 also has a model called plain "Ascend910B".
+void require_served_chip() {
+  const std::string& name = chip_name();
   constexpr std::string_view family = "Ascend910B";
   const bool is_910b = name.starts_with(family) && std::isdigit(static_cast<unsigned char>(name[family.size()])) != 0;
-  require_input(is_910b || name.starts_with("Ascend910_93"),
-                "{} is not served: Upslope needs bf16 and the fused operators of a 910B (Atlas A2) or 910C (Atlas A3)",
-                name);
-  return name;
+  require_input(
+      is_910b || name.starts_with("Ascend910_93") || is_950(),
+      "{} is not served: Upslope needs bf16 and the fused operators of a 910B (Atlas A2), a 910C (Atlas A3) or a 950",
+      name);
 }
 
 class CardMemory final : public CardMemorySource {
@@ -40,7 +39,7 @@ class CardMemory final : public CardMemorySource {
   size_t padded(size_t bytes) const override { return ((bytes + 31) / 32 * 32) + 32; }
 
   void* allocate(size_t bytes) override {
-    use_device(device_);
+    const DeviceScope scope(device_);
     void* data = nullptr;
     const Status status = need(cann::aclrtMalloc)(&data, bytes, cann::huge_pages_first);
     if (status == cann::out_of_memory) throw OutOfMemory("aclrtMalloc: {}", recent_error());
@@ -50,14 +49,15 @@ class CardMemory final : public CardMemorySource {
 
  private:
   Usage usage() override {
-    use_device(device_);
+    const DeviceScope scope(device_);
     Usage usage{};
     call(cann::aclrtGetMemInfo, cann::card_memory, &usage.free, &usage.total);
     return usage;
   }
 
   void free_when_idle(void* data) override {
-    drain_device();  // aclrtFree waits for nothing
+    drain_device(device_);  // aclrtFree waits for nothing
+    const DeviceScope scope(device_);
     call(cann::aclrtFree, data);
   }
 
@@ -73,7 +73,9 @@ struct Kernels {
     add_expert_kernels(table);
     add_fused_expert_kernels(table);
     add_product_kernels(table);
-    add_lossy_kernels(table);
+    add_convolution_kernels(table);
+    add_quantized_kernels(table);
+    add_lossy_attention_kernels(table);
   }
 
   KernelTable table;
@@ -81,7 +83,7 @@ struct Kernels {
 };
 
 DeviceTraits describe(int index, const Kernels& kernels) {
-  std::string description = served_chip();
+  std::string description = chip_name();
   if (!kernels.composed.empty()) {
     description +=
         fmt::format(" (composed, for want of operators in this CANN: {})", fmt::join(kernels.composed, ", "));
@@ -89,18 +91,27 @@ DeviceTraits describe(int index, const Kernels& kernels) {
   return {.name = fmt::format("npu:{}", index),
           .description = description,
           .default_dtype = DType::bf16,
-          .maps_weights = false};
+          .maps_weights = false,
+          .copies_views = true,
+          .spreads_rotation = is_installed(cann::aclnnRotaryPositionEmbedding),
+          .unpacks_slowly = true,
+          .bounds_fp8 = false};
+}
+
+bool writes_an_input(const Call& call) {
+  return std::ranges::any_of(call.outputs, [&](const Tensor& y) {
+    return std::ranges::any_of(call.inputs, [&](const Tensor& x) { return x.shares_storage(y); });
+  });
 }
 
 class AscendDevice final : public Device {
  public:
-  AscendDevice(int index, const Kernels& kernels)
+  AscendDevice(int index, const Kernels& kernels, Tuning& tuning)
       : Device(describe(index, kernels), std::make_unique<CardMemory>(index)),
         kernels_(&kernels),
+        tuning_(&tuning),
         compute_(index),
-        copy_(index) {
-    call(cann::aclrtSetDeviceSatMode, cann::overflow_to_infinity);  // saturation would hide an overflow
-  }
+        copy_(index) {}
 
   Stream& compute_stream() override { return compute_; }
   Stream& copy_stream() override { return copy_; }
@@ -110,15 +121,38 @@ class AscendDevice final : public Device {
   }
   AscendStream& collective_stream() { return collectives_ ? *collectives_ : collectives_.emplace(compute_.device()); }
 
-  Diagnostics diagnostics() override { return {.kernels = emulated_kernels()}; }
+  // A product would cast a bf16 bias to fp32 at every call.
+  Tensor prepare(const Weight& weight, WeightUse use, DType dtype) override {
+    if (use == WeightUse::convolution) return weight.upload(*this, dtype).permute({0, 2, 3, 4, 1});  // stays NCDHW
+    const Tensor tensor = Device::prepare(weight, use, dtype);
+    return use == WeightUse::bias && dtype == DType::bf16 && products_mix_types() ? cast(tensor, DType::f32) : tensor;
+  }
 
+  Tensor arrange(const Tensor& matrix) override { return in_strips_if_tuned(matrix); }
+  Tuning* tuning() override { return tuning_; }
+
+  Diagnostics diagnostics() override {
+    return {.versions = {{"cann", version_}}, .declined = fallback_reasons(), .kernels = emulated_kernels()};
+  }
+
+  // The composed form serves where an operator declines, unless the kernel may already have changed an input.
   bool run(const Call& call) override {
-    compute_.handle();  // planning an operator needs the context too
-    return kernels_->table.run(call);
+    const uint64_t before = launch_count();
+    try {
+      return kernels_->table.run(call);
+    } catch (const Declined& refusal) {
+      if (call.rules.compose == nullptr) throw;
+      require<Error>(launch_count() == before || !writes_an_input(call), "{}. UPSLOPE_COMPOSE={} does without it",
+                     refusal.what(), call.name);
+      note_fallback(refusal);
+      return false;
+    }
   }
 
  private:
   const Kernels* kernels_;
+  Tuning* tuning_;
+  std::string version_ = cann_version();
   AscendStream compute_;
   AscendStream copy_;
   std::optional<AscendStream> collectives_;
@@ -126,27 +160,36 @@ class AscendDevice final : public Device {
   std::map<uintptr_t, AscendStream> adopted_;
 };
 
+void with_driver_remedy(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    throw Error(
+        "{}. Check the driver with `npu-smi info`; a container needs /dev/davinci* and /usr/local/Ascend/driver",
+        error.what());
+  }
+}
+
 class AscendPlatform final : public Platform {
  public:
-  AscendPlatform() {
-    try {
-      if (const Status status = need(cann::aclInit)(nullptr); status != cann::already_started) check(status, "aclInit");
-      call(cann::aclrtGetDeviceCount, &count_);
-      require<Error>(count_ > 0, "CANN sees no device");
-    } catch (const Error& error) {
-      throw Error(
-          "{}. Check the driver with `npu-smi info`; a container needs /dev/davinci* and /usr/local/Ascend/driver",
-          error.what());
-    }
-    served_chip();
-  }
+  // Once CANN has started, nothing here may fail: only a platform that opened is shut down.
+  AscendPlatform() { with_driver_remedy(start_cann); }
 
-  int device_count() override { return static_cast<int>(count_); }
+  int device_count() override {
+    uint32_t count = 0;
+    with_driver_remedy([&] {
+      call(cann::aclrtGetDeviceCount, &count);
+      require<Error>(count > 0, "CANN sees no device");
+    });
+    require_served_chip();
+    return static_cast<int>(count);
+  }
 
   Device& device(int index, const DeviceOptions& /*options*/) override {
     const std::scoped_lock lock(mutex_);
     std::unique_ptr<AscendDevice>& device = devices_[index];
-    if (!device) device = std::make_unique<AscendDevice>(index, kernels_);
+    if (!tuning_) tuning_.emplace(fmt::format("{}-cann-{}", chip_name(), cann_version()));
+    if (!device) device = std::make_unique<AscendDevice>(index, kernels_, *tuning_);
     try {
       zeros({{1}, DType::f32}, *device);  // a missing kernel package shows only when an operator is planned
     } catch (const OutOfMemory&) {
@@ -170,9 +213,11 @@ class AscendPlatform final : public Platform {
     return connect_hccl(dynamic_cast<AscendDevice&>(device).collective_stream(), ranks);
   }
 
+  void shut_down() override { shut_down_cann(); }
+
  private:
-  uint32_t count_ = 0;
   Kernels kernels_;
+  std::optional<Tuning> tuning_;
   std::mutex mutex_;
   std::map<int, std::unique_ptr<AscendDevice>> devices_;
 };

@@ -1,73 +1,46 @@
 #include "ascend/kernels.h"
 #include "ascend/operators.h"
 #include "upslope/core/copy.h"
+#include "upslope/core/lossy_attributes.h"
 
 namespace upslope::ascend {
 namespace {
 
-// These chips give no fp32 result from 16-bit factors, so the factors are widened.
+// BatchMatMul would round an fp32 result to its factors' type, so the factors are widened.
 void matmul(const op::Matmul& /*op*/, const Tensor& a, const Tensor& b, const Tensor& y) {
   run(cann::aclnnBatchMatMul, cast(a, y.dtype()), cast(b, y.dtype()), y, cann::keep_type);
 }
 
 void linear(const op::Linear& op, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& gate,
             const Tensor& residual, const Tensor& y) {
-  const Tensor columns = cast(weight, x.dtype()).transpose(0, 1);
+  const bool keeps_bias = x.dtype() == DType::bf16 && bias.dtype() == DType::f32 && products_mix_types();
+  const Tensor offsets = keeps_bias ? bias : cast(bias, x.dtype());
   with_epilogue(op.activation, gate, residual, y, [&](const Tensor& product) {
-    if (bias) {
-      run(cann::aclnnAddmm, cast(bias, x.dtype()), as_rows(x), columns, 1, 1, product, cann::keep_type);
+    const auto multiply = [&](const auto& with_bias, const auto& without, const Argument<cann::In>& columns) {
+      offsets ? run(with_bias, offsets, as_rows(x), columns, 1, 1, product, cann::keep_type)
+              : run(without, as_rows(x), columns, product, cann::keep_type);
+    };
+    if (weight.rank() == 3 && weight.dtype() == x.dtype()) {
+      multiply(cann::aclnnAddmmWeightNz, cann::aclnnMatmulWeightNz, Strips{weight, true});
     } else {
-      run(cann::aclnnMm, as_rows(x), columns, product, cann::keep_type);
+      multiply(cann::aclnnAddmm, cann::aclnnMm, cast(weight.flatten(1, -1), x.dtype()).transpose(0, 1));
     }
   });
 }
 
-Status try_convolve(const op::Convolution& op, const Tensor& x, const Tensor& weight, const Tensor& bias,
-                    const Tensor& y, cann::CubeMath maths) {
-  const Shape stride{op.stride[0], op.stride[1], op.stride[2]};
-  const Shape padding{op.padding[0], op.padding[1], op.padding[2]};
-  return try_run(cann::aclnnConvolution, Volume{x}, Volume{weight}, bias, stride, padding, /*dilation*/ Shape{1, 1, 1},
-                 /*transposed*/ false, Shape{0, 0, 0}, /*groups*/ 1, Volume{y}, maths);
-}
-
-/// Some releases convolve fp32 only as HF32, which drops half of the mantissa. Each factor is split into a head that
-/// HF32 holds exactly and a small rest, and three products give fp32's precision back.
-void convolve_in_parts(const op::Convolution& op, const Tensor& x, const Tensor& weight, const Tensor& bias,
-                       const Tensor& y) {
-  const auto split = [](const Tensor& whole) {
-    const Tensor head = cast(cast(whole, DType::bf16), DType::f32);
-    const Tensor rest = temporary_like(whole);
-    run(cann::aclnnSub, whole, head, 1, rest);
-    return std::array{head, rest};
-  };
-  const auto product = [&](const Tensor& a, const Tensor& b, const Tensor& offsets) {
-    Tensor part = temporary_like(y);
-    check(try_convolve(op, a, b, offsets, part, cann::allow_hf32), cann::aclnnConvolution.plan.name);
-    return part;
-  };
-  const auto [x_head, x_rest] = split(x);
-  const auto [weight_head, weight_rest] = split(weight);
-  const Tensor small = temporary_like(y);
-  run(cann::aclnnAdd, product(x_rest, weight, {}), product(x_head, weight_rest, {}), 1, small);
-  run(cann::aclnnAdd, product(x_head, weight_head, bias), small, 1, y);
-}
-
-void convolution(const op::Convolution& op, const Tensor& x, const Tensor& weight, const Tensor& bias,
-                 const Tensor& residual, const Tensor& y) {
-  const Tensor filters = cast(weight, x.dtype());
-  const Tensor offsets = cast(bias, x.dtype());
-  const Tensor product = residual ? temporary_like(y) : y;
-  const Status status = try_convolve(op, x, filters, offsets, product, cann::keep_type);
-  if (status == cann::invalid_argument && x.dtype() == DType::f32) {
-    recent_error();
-    convolve_in_parts(op, x, filters, offsets, product);
-  } else {
-    check(status, cann::aclnnConvolution.plan.name);
-  }
-  if (residual) run(cann::aclnnAdd, residual, product, 1, y);
-}
-
 }  // namespace
+
+Tensor in_strips_if_tuned(const Tensor& matrix) {
+  const bool is_int8 = matrix.dtype() == DType::i8;
+  const bool has_operators = is_int8 ? is_installed(cann::aclnnQuantMatmulWeightNz)
+                                     : size_of(matrix.dtype()) == 2 && is_installed(cann::aclnnAddmmWeightNz) &&
+                                           is_installed(cann::aclnnMatmulWeightNz);
+  const int64_t width = is_int8 ? 32 : 16;
+  if (!has_operators || matrix.size(0) % 16 != 0 || matrix.size(1) % width != 0 ||
+      !takes({"nz_weights", is_int8 ? op::QuantizedLinear::name : op::Linear::name, false}, matrix))
+    return matrix;
+  return contiguous(matrix.unflatten(1, {-1, width}).transpose(0, 1)).transpose(0, 1);
+}
 
 void with_epilogue(Activation activation, const Tensor& gate, const Tensor& residual, const Tensor& y,
                    const std::function<void(const Tensor&)>& multiply) {
@@ -86,7 +59,6 @@ void with_epilogue(Activation activation, const Tensor& gate, const Tensor& resi
 void add_product_kernels(KernelTable& table) {
   table.add(matmul);
   table.add(linear);
-  table.add(convolution);
 }
 
 }  // namespace upslope::ascend

@@ -3,8 +3,6 @@
 #include <exception>
 #include <utility>
 
-#include "ascend/library.h"
-
 namespace upslope::ascend {
 namespace {
 
@@ -12,119 +10,108 @@ thread_local std::exception_ptr unreported_fault;
 
 class AscendEvent final : public Event {
  public:
-  explicit AscendEvent(int device) : device_(device) {
-    call(cann::aclrtCreateEventExWithFlag, &event_,
-         cann::event_joins_streams | cann::event_tracks_progress | cann::event_tells_time);
-  }
-  AscendEvent(const AscendEvent&) = delete;
-  AscendEvent& operator=(const AscendEvent&) = delete;
-  ~AscendEvent() override { destroy_(event_); }
+  explicit AscendEvent(const AscendStream& stream)
+      : stream_(&stream), event_(stream.device(), make(stream), cann::aclrtDestroyEvent) {}
 
-  static Handle handle_of(const Event& event) { return dynamic_cast<const AscendEvent&>(event).event_; }
+  static Handle handle_of(const Event& event) { return dynamic_cast<const AscendEvent&>(event).event_.get(); }
 
   bool reached() const override {
-    use_device(device_);  // any thread may ask
     Enum state = 0;
-    call(cann::aclrtQueryEventStatus, event_, &state);
+    stream_->call_here(cann::aclrtQueryEventStatus, event_.get(), &state);
     return state == cann::event_reached;
   }
 
-  void wait() const override { call(cann::aclrtSynchronizeEvent, event_); }
+  void wait() const override { stream_->call_here(cann::aclrtSynchronizeEvent, event_.get()); }
 
   double seconds_since(const Event& earlier) const override {
     wait();
     float milliseconds = 0;
-    call(cann::aclrtEventElapsedTime, &milliseconds, handle_of(earlier), event_);
+    stream_->call_here(cann::aclrtEventElapsedTime, &milliseconds, handle_of(earlier), event_.get());
     return milliseconds / 1000.0;
   }
 
  private:
-  Status (*destroy_)(Handle) = need(cann::aclrtDestroyEvent);
-  int device_;
-  Handle event_ = nullptr;
+  static Handle make(const AscendStream& stream) {
+    Handle event = nullptr;
+    stream.call_here(cann::aclrtCreateEventExWithFlag, &event,
+                     cann::event_joins_streams | cann::event_tracks_progress | cann::event_tells_time);
+    return event;
+  }
+
+  const AscendStream* stream_;
+  Owned event_;
 };
 
 class AscendGraph final : public Graph {
  public:
-  explicit AscendGraph(const AscendStream& stream) : stream_(&stream) {
-    call(cann::aclmdlRICaptureEnd, stream.handle(), &graph_);
-  }
+  AscendGraph(const AscendStream& stream, Handle graph)
+      : stream_(&stream), graph_(stream.device(), graph, cann::aclmdlRIDestroy) {}
   AscendGraph(const AscendGraph&) = delete;
   AscendGraph& operator=(const AscendGraph&) = delete;
-  ~AscendGraph() override {
-    drain_device();  // a replay may still be queued
-    destroy_(graph_);
-  }
+  ~AscendGraph() override { drain_device(stream_->device()); }  // a replay may still be queued
 
-  void replay() override { call(cann::aclmdlRIExecuteAsync, graph_, stream_->handle()); }
+  void replay() override { stream_->call_here(cann::aclmdlRIExecuteAsync, graph_.get(), stream_->handle()); }
 
  private:
-  Status (*destroy_)(Handle) = need(cann::aclmdlRIDestroy);
   const AscendStream* stream_;
-  Handle graph_ = nullptr;
+  Owned graph_;
 };
 
 }  // namespace
 
-void use_device(int index) {
-  thread_local int current = -1;  // CANN counts these calls, so make one only for a change
-  if (index != current) call(cann::aclrtSetDevice, index);
-  current = index;
-}
-
-void drain_device() noexcept {
+void drain_device(int device) noexcept {
   try {
+    const DeviceScope scope(device);
     call(cann::aclrtSynchronizeDevice);
   } catch (...) {
     unreported_fault = std::current_exception();
   }
 }
 
+// Saturation would hide an overflow. The mode reaches only the streams that are made after it is set.
 AscendStream::AscendStream(int device) : device_(device) {
-  use_device(device);
-  call(cann::aclrtCreateStream, &stream_);
-}
-
-Handle AscendStream::handle() const {
-  use_device(device_);
-  return stream_;
+  call_here(cann::aclrtSetDeviceSatMode, cann::overflow_to_infinity);
+  call_here(cann::aclrtCreateStream, &stream_);
+  owned_.emplace(device, stream_, cann::aclrtDestroyStream);
 }
 
 std::unique_ptr<Event> AscendStream::record() {
-  Handle stream = handle();
-  auto event = std::make_unique<AscendEvent>(device_);
-  call(cann::aclrtRecordEvent, AscendEvent::handle_of(*event), stream);
+  auto event = std::make_unique<AscendEvent>(*this);
+  call_here(cann::aclrtRecordEvent, AscendEvent::handle_of(*event), stream_);
   return event;
 }
 
 void AscendStream::wait_for(const Event& event) {
-  call(cann::aclrtStreamWaitEvent, handle(), AscendEvent::handle_of(event));
+  call_here(cann::aclrtStreamWaitEvent, stream_, AscendEvent::handle_of(event));
 }
 
 void AscendStream::synchronize() {
   if (unreported_fault) std::rethrow_exception(std::exchange(unreported_fault, nullptr));
-  call(cann::aclrtSynchronizeStream, handle());
+  call_here(cann::aclrtSynchronizeStream, stream_);
 }
 
 // The relaxed mode lets the pool ask for memory meanwhile.
 bool AscendStream::begin_capture() {
   if (find_symbol(cann::aclmdlRICaptureBegin.name) == nullptr) return false;
-  call(cann::aclmdlRICaptureBegin, handle(), cann::relaxed_capture);
+  call_here(cann::aclmdlRICaptureBegin, stream_, cann::relaxed_capture);
   return true;
 }
 
-std::unique_ptr<Graph> AscendStream::end_capture() { return std::make_unique<AscendGraph>(*this); }
+std::unique_ptr<Graph> AscendStream::end_capture() {
+  Handle graph = nullptr;
+  call_here(cann::aclmdlRICaptureEnd, stream_, &graph);
+  return std::make_unique<AscendGraph>(*this, graph);
+}
 
 void* AscendStream::pin(size_t bytes) {
-  use_device(device_);
   void* memory = nullptr;
-  call(cann::aclrtMallocHost, &memory, bytes);
+  call_here(cann::aclrtMallocHost, &memory, bytes);
   return memory;
 }
 
 void AscendStream::queue_copy(void* to, const void* from, size_t bytes, Direction direction) {
-  call(cann::aclrtMemcpyAsync, to, bytes, from, bytes,
-       direction == Direction::to_device ? cann::to_device : cann::to_host, handle());
+  call_here(cann::aclrtMemcpyAsync, to, bytes, from, bytes,
+            direction == Direction::to_device ? cann::to_device : cann::to_host, stream_);
 }
 
 }  // namespace upslope::ascend

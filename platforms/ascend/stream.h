@@ -1,27 +1,32 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
-#include "ascend/cann.h"
+#include "ascend/context.h"
+#include "ascend/library.h"
 #include "upslope/core/staged_stream.h"
 
 namespace upslope::ascend {
 
-/// Gives this thread the device's context, which every other call needs.
-void use_device(int index);
-
-/// Waits for the thread's device, where nothing may be thrown. CANN may tell of a fault only once, so one that shows
+/// Waits for the device, where nothing may be thrown. CANN may tell of a fault only once, so one that shows
 /// here is kept for the thread's next wait on a stream.
-void drain_device() noexcept;
+void drain_device(int device) noexcept;
 
 class AscendStream final : public StagedStream {
  public:
   explicit AscendStream(int device);
   AscendStream(int device, Handle adopted) : device_(device), stream_(adopted) {}
 
-  /// Makes the stream's device the thread's current one too.
-  Handle handle() const;
+  Handle handle() const { return stream_; }
   int device() const { return device_; }
+
+  /// Calls a function of CANN's in the context of this stream's device.
+  template <class Signature, class... Arguments>
+  void call_here(Function<Signature> function, Arguments... arguments) const {
+    const DeviceScope scope(device_);
+    call(function, arguments...);
+  }
 
   std::unique_ptr<Event> record() override;
   void wait_for(const Event& event) override;
@@ -35,6 +40,7 @@ class AscendStream final : public StagedStream {
 
   int device_;
   Handle stream_ = nullptr;
+  std::optional<Owned> owned_;  // unless it was adopted
 };
 
 }  // namespace upslope::ascend

@@ -47,6 +47,7 @@ bool activate_backward(const op::ActivateBackward& op, const Tensor& dy, const T
   const std::optional<UnaryFunction> function = function_for(op.forward.curve);
   if (!function) return false;
   const bool is_silu = function == UnaryFunction::silu;
+  if (!is_silu && is_950()) return false;  // it has no GeluBackwardV2
   const Tensor both = whole_of_halves(a, b);
   const Tensor dboth = whole_of_halves(da, db);
   if (is_silu && both && dboth && both.data() != dboth.data() && a.size(-1) * size_of(a.dtype()) % 64 == 0) {
@@ -85,13 +86,17 @@ bool column_sum(const op::ColumnSum& /*op*/, const Tensor& x, const Tensor& fact
   return true;
 }
 
-// These chips give no fp32 result from 16-bit factors, but HF32 holds those exactly.
+// Where there is no fp32 result from 16-bit factors, HF32 holds those exactly.
 bool add_product(const op::AddProduct& /*op*/, const Tensor& a, const Tensor& b, const Tensor& sums, const Tensor& y) {
   if (a.count() == 0) return false;
   const bool are_narrow = a.dtype() != DType::f32 && b.dtype() != DType::f32;
   const Tensor product = temporary_like(y);
-  run(cann::aclnnMm, cast(a, DType::f32), cast(b, DType::f32), product,
-      are_narrow ? cann::allow_hf32 : cann::keep_type);
+  if (a.dtype() == b.dtype() && products_mix_types()) {
+    run(cann::aclnnMm, a, b, product, cann::keep_type);
+  } else {
+    run(cann::aclnnMm, cast(a, DType::f32), cast(b, DType::f32), product,
+        are_narrow ? cann::allow_hf32 : cann::keep_type);
+  }
   run(cann::aclnnAdd, sums, product, 1, y);
   return true;
 }

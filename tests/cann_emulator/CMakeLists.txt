@@ -14,11 +14,13 @@ cann_objects(runtime runtime/copies.cpp runtime/events.cpp runtime/memory.cpp ru
 cann_objects(base base/arithmetic.cpp base/call.cpp base/descriptors.cpp base/staging.cpp base/view.cpp)
 cann_objects(math operators/elementwise.cpp operators/reductions.cpp operators/sort.cpp)
 cann_objects(nn operators/activations.cpp operators/adam.cpp operators/convolution.cpp operators/embedding.cpp
-  operators/matmul.cpp operators/norms.cpp operators/quantized.cpp)
-cann_objects(transformer operators/attention.cpp operators/attention_mask.cpp operators/experts.cpp)
+  operators/matmul.cpp operators/norms.cpp operators/product.cpp operators/quantized.cpp operators/scatter.cpp)
+cann_objects(transformer operators/attention.cpp operators/attention_mask.cpp operators/experts.cpp
+  operators/inference_attention.cpp)
 cann_objects(hccl hccl/calls.cpp hccl/deadlock.cpp hccl/group.cpp hccl/leg.cpp hccl/schedule.cpp hccl/sockets.cpp)
-cann_objects(later_nn operators/ada_layer_norm.cpp)
-cann_objects(later_transformer operators/rotary.cpp)
+cann_objects(later_nn operators/ada_layer_norm.cpp operators/later_products.cpp)
+cann_objects(later_transformer operators/rotary.cpp operators/sparse_attention.cpp)
+cann_objects(retired operators/retired.cpp)
 set_source_files_properties(base/arithmetic.cpp base/view.cpp operators/convolution.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 add_custom_target(cann_emulator ALL)
@@ -40,8 +42,12 @@ function(cann_library root name)
   install(TARGETS ${target} LIBRARY DESTINATION ${root}/lib64 COMPONENT tests EXCLUDE_FROM_ALL)
 endfunction()
 
-foreach(root cann_emulator cann_emulator_8)
-  cann_library(${root} ascendcl cann_runtime Threads::Threads)
+set(roots cann_emulator cann_emulator_8)
+set(releases 9 8)
+foreach(root release IN ZIP_LISTS roots releases)
+  cann_objects(release_${release} runtime/release.cpp)
+  target_compile_definitions(cann_release_${release} PRIVATE CANN_RELEASE=${release})
+  cann_library(${root} ascendcl cann_runtime cann_release_${release} Threads::Threads)
   cann_library(${root} nnopbase cann_base ${root}_ascendcl)
   cann_library(${root} hccl cann_hccl ${root}_nnopbase ${root}_ascendcl Threads::Threads)
   file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/${root}/opp)
@@ -52,20 +58,21 @@ set(below cann_emulator_nnopbase cann_emulator_ascendcl)
 cann_library(cann_emulator opapi_math cann_math ${below})
 cann_library(cann_emulator opapi_nn cann_nn cann_later_nn ${below})
 cann_library(cann_emulator opapi_transformer cann_transformer cann_later_transformer ${below})
-cann_library(cann_emulator_8 opapi cann_math cann_nn cann_transformer cann_emulator_8_nnopbase cann_emulator_8_ascendcl)
+cann_library(cann_emulator_8 opapi cann_math cann_nn cann_transformer cann_retired
+  cann_emulator_8_nnopbase cann_emulator_8_ascendcl)
 
 # Laid out as a project's package of operators is.
-cann_objects(custom operators/dispatch_ffn_combine.cpp)
-cann_library(cann_emulator cust_opapi cann_custom cann_emulator_hccl ${below})
+cann_objects(custom operators/dispatch_ffn_combine.cpp operators/laser_attention.cpp)
+cann_library(cann_emulator cust_opapi cann_custom cann_emulator_hccl cann_emulator_opapi_transformer ${below})
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/cann_emulator/opp/op_api)
 file(CREATE_LINK ../../lib64 ${PROJECT_BINARY_DIR}/cann_emulator/opp/op_api/lib SYMBOLIC)
 
-add_executable(cann_emulator_tests capture_test.cpp experts_test.cpp hccl_test.cpp limits_test.cpp rules_test.cpp
-  training_test.cpp values_test.cpp)
+add_executable(cann_emulator_tests capture_test.cpp counts_test.cpp experts_test.cpp hccl_test.cpp limits_test.cpp
+  rules_test.cpp training_test.cpp values_test.cpp)
 upslope_compile_by_folder(cann_emulator_tests)
 target_include_directories(cann_emulator_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(cann_emulator_tests PRIVATE -O0)
-target_link_libraries(cann_emulator_tests PRIVATE cann_emulator_hccl
+target_link_libraries(cann_emulator_tests PRIVATE cann_emulator_hccl cann_emulator_cust_opapi
   cann_emulator_opapi_math cann_emulator_opapi_nn cann_emulator_opapi_transformer ${below} GTest::gtest_main)
 set_target_properties(cann_emulator_tests PROPERTIES INSTALL_RPATH "$ORIGIN/../cann_emulator/lib64;${CMAKE_INSTALL_RPATH}")
 gtest_discover_tests(cann_emulator_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60

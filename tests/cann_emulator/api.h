@@ -7,6 +7,7 @@
 
 using aclError = int;
 using aclnnStatus = int32_t;
+using aclrtContext = void*;
 using aclrtStream = void*;
 using aclrtEvent = void*;
 using aclmdlRI = void*;
@@ -26,10 +27,12 @@ enum aclDataType : int32_t {
   ACL_INT64 = 9,
   ACL_DOUBLE = 11,
   ACL_BF16 = 27,
+  ACL_FLOAT8_E4M3FN = 36,
 };
 enum aclFormat : int32_t {
   ACL_FORMAT_NCHW = 0,
   ACL_FORMAT_ND = 2,
+  ACL_FORMAT_NDHWC = 27,
   ACL_FORMAT_FRACTAL_NZ = 29,
   ACL_FORMAT_NCDHW = 30,
   ACL_FORMAT_NCL = 47,
@@ -49,14 +52,21 @@ enum aclmdlRICaptureMode : int32_t {
   ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL,
   ACL_MODEL_RI_CAPTURE_MODE_RELAXED,
 };
+enum aclCANNPackageName : int32_t { ACL_PKG_NAME_CANN };
+
+struct aclCANNPackageVersion;
 
 extern "C" {
 
 aclError aclInit(const char* config);
 aclError aclFinalize();
+aclError aclsysGetCANNVersion(aclCANNPackageName package, aclCANNPackageVersion* version);
 aclError aclrtGetDeviceCount(uint32_t* count);
 aclError aclrtSetDevice(int32_t device);
 aclError aclrtResetDevice(int32_t device);
+aclError aclrtResetDeviceForce(int32_t device);
+aclError aclrtGetCurrentContext(aclrtContext* context);
+aclError aclrtSetCurrentContext(aclrtContext context);
 aclError aclrtGetDevice(int32_t* device);
 aclError aclrtSetDeviceSatMode(aclrtFloatOverflowMode mode);
 const char* aclrtGetSocName();
@@ -153,9 +163,14 @@ CANN_OPERATOR(aclnnGroupedMatmulV4, const aclTensorList* x, const aclTensorList*
               int64_t activation, aclTensorList* out, aclTensorList* features, aclTensorList* out_scale);
 CANN_OPERATOR(aclnnMoeTokenUnpermute, const aclTensor* tokens, const aclTensor* indices, const aclTensor* probs,
               bool padded, const aclIntArray* restore_shape, aclTensor* out);
-CANN_OPERATOR(aclnnQuantMatmulV4, const aclTensor* x1, const aclTensor* x2, const aclTensor* scale,
-              const aclTensor* offset, const aclTensor* token_scale, const aclTensor* bias, bool transpose_x1,
-              bool transpose_x2, const aclTensor* out);
+CANN_OPERATOR(aclnnQuantMatmulWeightNz, const aclTensor* x1, const aclTensor* x2, const aclTensor* x1_scale,
+              const aclTensor* x2_scale, const aclTensor* y_scale, const aclTensor* x1_offset,
+              const aclTensor* x2_offset, const aclTensor* y_offset, const aclTensor* bias, bool transpose_x1,
+              bool transpose_x2, int64_t group_size, aclTensor* out);
+CANN_OPERATOR(aclnnInplaceScatterValue, aclTensor* self, int64_t axis, const aclTensor* index, const aclScalar* value,
+              int64_t reduce);
+CANN_OPERATOR(aclnnGroupNormSiluV2, const aclTensor* self, const aclTensor* gamma, const aclTensor* beta,
+              int64_t groups, double epsilon, bool activates, aclTensor* out, aclTensor* mean, aclTensor* rstd);
 CANN_OPERATOR(aclnnConvolution, const aclTensor* input, const aclTensor* weight, const aclTensor* bias,
               const aclIntArray* stride, const aclIntArray* padding, const aclIntArray* dilation, bool transposed,
               const aclIntArray* output_padding, int64_t groups, aclTensor* out, int8_t math);
@@ -194,8 +209,54 @@ CANN_OPERATOR(aclnnFlashAttentionScore, const aclTensor* query, const aclTensor*
               int64_t tokens_after, int64_t heads, char* layout, int64_t inner_precise, int64_t sparse_mode,
               const aclTensor* softmax_max, const aclTensor* softmax_sum, const aclTensor* softmax_out,
               const aclTensor* out);
+CANN_OPERATOR(aclnnFusedInferAttentionScoreV2, const aclTensor* query, const aclTensorList* key,
+              const aclTensorList* value, const aclTensor* shift, const aclTensor* mask,
+              const aclIntArray* query_lengths, const aclIntArray* key_lengths, const aclTensor* dequant_scale1,
+              const aclTensor* quant_scale1, const aclTensor* dequant_scale2, const aclTensor* quant_scale2,
+              const aclTensor* quant_offset2, const aclTensor* antiquant_scale, const aclTensor* antiquant_offset,
+              const aclTensor* block_table, const aclTensor* query_padding, const aclTensor* key_padding,
+              const aclTensor* key_scale, const aclTensor* key_offset, const aclTensor* value_scale,
+              const aclTensor* value_offset, const aclTensor* key_prefix, const aclTensor* value_prefix,
+              const aclIntArray* prefix_length, int64_t heads, double scale, int64_t tokens_before,
+              int64_t tokens_after, char* layout, int64_t key_heads, int64_t sparse_mode, int64_t inner_precise,
+              int64_t block_size, int64_t antiquant_mode, bool gives_log_sum_exp, int64_t key_mode, int64_t value_mode,
+              const aclTensor* out, const aclTensor* log_sum_exp);
+
+// Only in CANN 8.1, since later releases mark it for retirement.
+CANN_OPERATOR(aclnnQuantMatmulV4, const aclTensor* x1, const aclTensor* x2, const aclTensor* scale,
+              const aclTensor* offset, const aclTensor* token_scale, const aclTensor* bias, bool transpose_x1,
+              bool transpose_x2, const aclTensor* out);
+
+// In the mindiesd package.
+CANN_OPERATOR(aclnnLaPreprocess, const aclTensor* query, const aclTensor* key, const aclTensor* value, int64_t multiple,
+              const aclTensor* query_out, const aclTensor* key_out, const aclTensor* value_out);
+CANN_OPERATOR(aclnnLaserAttention, const aclTensor* query, const aclTensor* key, const aclTensor* value,
+              const aclTensor* mask, const aclTensor* alibi, const aclTensor* drop_mask, double scale, int64_t heads,
+              char* layout, double keep_probability, int64_t tokens_before, int64_t tokens_after, bool is_precise,
+              const aclTensor* log_sum_exp, const aclTensor* out);
 
 // Not in CANN 8.1.
+CANN_OPERATOR(aclnnAddmmWeightNz, const aclTensor* self, const aclTensor* mat1, const aclTensor* mat2,
+              const aclScalar* beta, const aclScalar* alpha, aclTensor* out, int8_t math);
+CANN_OPERATOR(aclnnMatmulWeightNz, const aclTensor* self, const aclTensor* mat2, aclTensor* out, int8_t math);
+CANN_OPERATOR(aclnnQuantMatmulV5, const aclTensor* x1, const aclTensor* x2, const aclTensor* x1_scale,
+              const aclTensor* x2_scale, const aclTensor* y_scale, const aclTensor* x1_offset,
+              const aclTensor* x2_offset, const aclTensor* y_offset, const aclTensor* bias, bool transpose_x1,
+              bool transpose_x2, int64_t group_size, aclTensor* out);
+CANN_OPERATOR(aclnnFusedQuantMatmul, const aclTensor* x1, const aclTensor* x2, const aclTensor* x1_scale,
+              const aclTensor* x2_scale, const aclTensor* y_scale, const aclTensor* x1_offset,
+              const aclTensor* x2_offset, const aclTensor* y_offset, const aclTensor* bias, const aclTensor* x3,
+              const char* fused, int64_t group_size, aclTensor* out);
+CANN_OPERATOR(aclnnFusedQuantMatmulWeightNz, const aclTensor* x1, const aclTensor* x2, const aclTensor* x1_scale,
+              const aclTensor* x2_scale, const aclTensor* y_scale, const aclTensor* x1_offset,
+              const aclTensor* x2_offset, const aclTensor* y_offset, const aclTensor* bias, const aclTensor* x3,
+              const char* fused, int64_t group_size, aclTensor* out);
+CANN_OPERATOR(aclnnBlockSparseAttention, const aclTensor* query, const aclTensor* key, const aclTensor* value,
+              const aclTensor* blocks, const aclTensor* mask, const aclIntArray* block_shape,
+              const aclIntArray* query_lengths, const aclIntArray* key_lengths, const aclTensor* block_table,
+              char* query_layout, char* key_layout, int64_t key_heads, int64_t mask_type, double scale,
+              int64_t inner_precise, int64_t block_size, int64_t tokens_before, int64_t tokens_after,
+              int64_t gives_log_sum_exp, aclTensor* out, aclTensor* log_sum_exp);
 CANN_OPERATOR(aclnnAdaLayerNorm, const aclTensor* input, const aclTensor* scale, const aclTensor* shift,
               const aclTensor* weight, const aclTensor* bias, double epsilon, aclTensor* out);
 CANN_OPERATOR(aclnnRotaryPositionEmbedding, const aclTensor* input, const aclTensor* cos, const aclTensor* sin,

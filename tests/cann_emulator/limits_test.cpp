@@ -69,6 +69,19 @@ TEST_F(CannEmulatorLimits, Convolution) {
                          "transposed"));
 }
 
+TEST_F(CannEmulatorLimits, ChannelsLastConvolution) {
+  const auto attempt = [&](const Sizes& weight, int64_t stride, const Sizes& out, aclFormat format = ACL_FORMAT_NDHWC) {
+    return convolve(blank({1, 1, 1, 3, 2}, ACL_FLOAT, ACL_FORMAT_NDHWC), volume(weight), nullptr, {1, 1, stride},
+                    {0, 0, 0}, blank(out, ACL_FLOAT, format), 1);
+  };
+  EXPECT_EQ(attempt({4, 2, 1, 1, 3}, 1, {1, 1, 1, 1, 4}), 0);
+  EXPECT_TRUE(is_invalid(attempt({4, 2, 1, 1, 3}, 2, {1, 1, 1, 1, 4}), "strides of 1"));
+  EXPECT_TRUE(is_invalid(attempt({4, 2, 1, 1, 1}, 1, {1, 1, 1, 3, 4}), "more than one point"));
+  EXPECT_TRUE(is_invalid(attempt({4, 2, 1, 1, 3}, 1, {1, 4, 1, 1, 1}, ACL_FORMAT_NCDHW), "one format"));
+  restart_with("CANN_EMULATOR_SOC", "Ascend950PR_9599");
+  EXPECT_TRUE(is_invalid(attempt({4, 2, 1, 1, 3}, 1, {1, 1, 1, 1, 4}), "NCDHW"));
+}
+
 TEST_F(CannEmulatorLimits, Products) {
   const auto square = [&](aclDataType type = ACL_FLOAT) { return blank({2, 2}, type); };
   EXPECT_TRUE(is_invalid(LAUNCH(aclnnMm, square(ACL_BF16), square(), square(), 0), "mixes with no other type"));
@@ -84,8 +97,8 @@ TEST_F(CannEmulatorLimits, Products) {
 
 TEST_F(CannEmulatorLimits, Int8Products) {
   const auto multiply = [&](int64_t k1, int64_t k2, aclTensor* offset = nullptr, aclTensor* bias = nullptr) {
-    return LAUNCH(aclnnQuantMatmulV4, blank({2, k1}, ACL_INT8), blank({2, k2}, ACL_INT8), blank({2}), offset,
-                  blank({2}), bias, false, true, blank({2, 2}, ACL_BF16));
+    return LAUNCH(aclnnQuantMatmulV5, blank({2, k1}, ACL_INT8), blank({2, k2}, ACL_INT8), blank({2}), blank({2}),
+                  nullptr, nullptr, offset, nullptr, bias, false, true, 0, blank({2, 2}, ACL_BF16));
   };
   EXPECT_EQ(multiply(4, 4), 0);
   EXPECT_TRUE(is_invalid(multiply(4, 8), "cannot be multiplied"));

@@ -14,8 +14,8 @@ void* after(void* data, size_t bytes) { return static_cast<char*>(data) + bytes;
 TEST_F(CannEmulator, RefusesTypes) {
   EXPECT_TRUE(refused(LAUNCH(aclnnSilu, blank({4}, ACL_INT32), blank({4})), invalid, "aclnnSilu: self is int32"));
   EXPECT_TRUE(refused(LAUNCH(aclnnMul, blank({4}), blank({4}), blank({4}, ACL_INT32)), invalid, "out is int32"));
-  EXPECT_TRUE(refused(LAUNCH(aclnnMm, blank({2, 2}, ACL_BF16), blank({2, 2}, ACL_BF16), blank({2, 2}), 0), invalid,
-                      "must be bfloat16"));
+  EXPECT_TRUE(refused(LAUNCH(aclnnMm, blank({2, 2}, ACL_BF16), blank({2, 2}, ACL_BF16), blank({2, 2}, ACL_FLOAT16), 0),
+                      invalid, "must be float32 or bfloat16"));
   EXPECT_TRUE(
       refused(LAUNCH(aclnnRmsNorm, blank({2}), nullptr, 1e-6, blank({2}), blank({1})), 161001, "gamma is null"));
   restart_with("CANN_EMULATOR_SOC", "Ascend310P3");
@@ -276,6 +276,11 @@ TEST_F(CannEmulator, StartsAndStopsInOrder) {
   TearDown();
   EXPECT_TRUE(refused(aclrtSetDevice(0), 100001, "aclInit has not succeeded"));
   SetUp();
+}
+
+TEST_F(CannEmulator, ComplainsOfAnExitWithoutFinalising) {
+  EXPECT_EXIT(std::exit(0), testing::ExitedWithCode(0), "without aclFinalize");
+  EXPECT_TRUE(refused(aclrtResetDeviceForce(0), 107000, "streams first"));
 }
 
 TEST_F(CannEmulator, RunsOutOfStreams) {

@@ -18,6 +18,12 @@ class CannValues : public CannEmulator {
     return last_;
   }
 
+  aclTensor* narrow(const Sizes& shape, const Floats& values, aclDataType type) {
+    aclTensor* made = blank(shape, type);
+    EXPECT_EQ(LAUNCH(aclnnInplaceCopy, made, tensor(shape, values)), 0);
+    return made;
+  }
+
   void expect(int status, const Floats& wanted) {
     ASSERT_EQ(status, 0) << aclGetRecentErrMsg();
     const Floats found = values_of(last_, shape_);
@@ -53,12 +59,105 @@ TEST_F(CannValues, Int8Products) {
   aclTensor* values = out({2, 2}, ACL_INT8);
   expect(LAUNCH(aclnnDynamicQuant, x, nullptr, values, scales), {127, 2, 0, -127});
   const auto multiply = [&](aclDataType type) {
-    return LAUNCH(aclnnQuantMatmulV4, values, values, tensor({2}, {0, 0.5}), nullptr, scales, tensor({2}, {3, -0.5}),
-                  false, true, out({2, 2}, type));
+    return LAUNCH(aclnnQuantMatmulV5, values, values, scales, tensor({2}, {0, 0.5}), nullptr, nullptr, nullptr, nullptr,
+                  tensor({2}, {3, -0.5}), false, true, 0, out({2, 2}, type));
   };
   expect(multiply(ACL_FLOAT16), {3, -254.5, 3, 8064});
   EXPECT_TRUE(refused(multiply(ACL_FLOAT), 161002, "out"));
   EXPECT_TRUE(refused(LAUNCH(aclnnDynamicQuant, blank({2, 2}), nullptr, values, scales), 161002, "x"));
+}
+
+// In fp8 the bias comes before the scales.
+TEST_F(CannValues, The950HasFp8) {
+  EXPECT_TRUE(refused(LAUNCH(aclnnInplaceCopy, blank({1}, ACL_FLOAT8_E4M3FN), blank({1})), 161002, "float8"));
+  restart_with("CANN_EMULATOR_SOC", "Ascend950PR_9599");
+  expect(LAUNCH(aclnnInplaceCopy, out({5}, ACL_FLOAT8_E4M3FN), tensor({5}, {17, 19, -460, 0x1p-9, 0x1p-10})),
+         {16, 20, -448, 0x1p-9, 0});
+  aclTensor* scales = blank({1});
+  aclTensor* x = narrow({1, 2}, {896, 3}, ACL_BF16);
+  aclTensor* values = out({1, 2}, ACL_FLOAT8_E4M3FN);
+  expect(LAUNCH(aclnnDynamicQuant, x, nullptr, values, scales), {448, 1.5});
+  expect(LAUNCH(aclnnQuantMatmulV5, values, narrow({1, 2}, {1, 2}, ACL_FLOAT8_E4M3FN), scales, tensor({1}, {3}),
+                nullptr, nullptr, nullptr, nullptr, tensor({1}, {1}), false, true, 0, out({1, 1})),
+         {2712});
+}
+
+TEST_F(CannValues, ScalarsAreRoundedToTheTensorsTypeBeforeThe950) {
+  const auto check = [&](const Floats& wanted) {
+    expect(LAUNCH(aclnnMuls, narrow({1}, {1024}, ACL_FLOAT16), scalar(0x1p-26), out({1}, ACL_FLOAT16)), {wanted[0]});
+    expect(LAUNCH(aclnnAdds, narrow({1}, {-1}, ACL_BF16), scalar(1 + 0x1p-10), scalar(1), out({1}, ACL_BF16)),
+           {wanted[1]});
+  };
+  check({0, 0});
+  restart_with("CANN_EMULATOR_SOC", "Ascend950PR_9599");
+  check({0x1p-16, 0x1p-10});
+}
+
+TEST_F(CannValues, OnlyThe910sFillAWiderProduct) {
+  const auto multiply = [&] {
+    return LAUNCH(aclnnMm, narrow({1, 2}, {256, 1}, ACL_BF16), narrow({2, 1}, {1, 1}, ACL_BF16), out({1, 1}), 0);
+  };
+  expect(multiply(), {257});
+  restart_with("CANN_EMULATOR_SOC", "Ascend950PR_9599");
+  expect(multiply(), {256});
+}
+
+// Column k of row n lies at (k / 16) * 256 + n * 16 + k % 16.
+TEST_F(CannValues, WeightsInFractalNz) {
+  Floats stored(512);
+  stored[256 + 16 * 3 + 1] = 5;
+  void* data = allocate(1024);
+  ASSERT_EQ(LAUNCH(aclnnInplaceCopy, view(data, {512}, {.type = ACL_BF16}), tensor({512}, stored)), 0);
+  const Sizes shape{32, 16};
+  const Sizes strides{1, 32};
+  const Sizes storage{2, 1, 16, 16};
+  aclTensor* weight =
+      aclCreateTensor(shape.data(), 2, ACL_BF16, strides.data(), 0, ACL_FORMAT_FRACTAL_NZ, storage.data(), 4, data);
+  Floats x(32);
+  std::iota(x.begin(), x.end(), 0);
+  Floats wanted(16);
+  wanted[3] = 85;
+  expect(LAUNCH(aclnnMatmulWeightNz, narrow({1, 32}, x, ACL_BF16), weight, out({1, 16}, ACL_BF16), 0), wanted);
+  EXPECT_TRUE(
+      refused(LAUNCH(aclnnMm, blank({1, 32}, ACL_BF16), weight, blank({1, 16}, ACL_BF16), 0), 161002, "format"));
+  aclDestroyTensor(weight);
+}
+
+// With equal scores, a query gets the mean of the values that it sees.
+TEST_F(CannValues, BlockSparseAttentionSeesItsBlocks) {
+  const Sizes shape{130, 1, 64};
+  Floats values(count_of(shape), 1);
+  std::fill(values.end() - 128, values.end(), 66);
+  aclTensor* zeros = narrow(shape, Floats(values.size()), ACL_BF16);
+  aclTensor* blocks = narrow({1, 1, 2, 2}, {0, 1, 1, 1}, ACL_INT8);
+  std::string layout = "TND";
+  const auto attend = [&](int64_t precision, int64_t keys) {
+    return LAUNCH(aclnnBlockSparseAttention, zeros, zeros, narrow(shape, values, ACL_BF16), blocks, nullptr,
+                  array({129, keys}), array({130}), array({130}), nullptr, layout.data(), layout.data(), 1, 0, 1.0,
+                  precision, 0, INT32_MAX, INT32_MAX, 0, out(shape, ACL_BF16), nullptr);
+  };
+  Floats wanted(values.size(), 66);
+  std::fill(wanted.end() - 64, wanted.end(), 2);
+  expect(attend(0, 128), wanted);
+  EXPECT_TRUE(refused(attend(4, 128), 161002, "innerPrecise"));
+  EXPECT_TRUE(refused(attend(0, 96), 161002, "multiple of 128"));
+}
+
+TEST_F(CannValues, LaserAttentionHidesOnlyThePaddingThatItIsToldOf) {
+  const Sizes padded{1, 1, 256, 128};
+  aclTensor* x = narrow({1, 64, 1, 128}, Floats(8192, 4), ACL_BF16);
+  aclTensor* heads = blank(padded, ACL_FLOAT16);
+  ASSERT_EQ(LAUNCH(aclnnLaPreprocess, x, x, x, 256, heads, blank(padded, ACL_FLOAT16), blank(padded, ACL_FLOAT16)), 0);
+  std::string layout = "BNSD";
+  const auto attend = [&](aclTensor* qkv, int64_t padding) {
+    return LAUNCH(aclnnLaserAttention, qkv, qkv, qkv, nullptr, nullptr, nullptr, 0.0, 1, layout.data(), 1.0, padding, 1,
+                  true, blank({1, 1, 256}), out(padded));
+  };
+  expect(attend(heads, 192), Floats(count_of(padded), 4));
+  expect(attend(heads, INT32_MAX), Floats(count_of(padded), 1));
+  EXPECT_TRUE(refused(attend(blank(padded, ACL_BF16), 192), 161002, "float16"));
+  aclTensor* thin = blank({1, 256, 1, 64}, ACL_FLOAT16);
+  EXPECT_TRUE(refused(LAUNCH(aclnnLaPreprocess, thin, thin, thin, 256, heads, heads, heads), 161002, "128 wide"));
 }
 
 TEST_F(CannValues, Elementwise) {

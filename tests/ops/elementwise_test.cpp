@@ -65,6 +65,18 @@ TEST_P(Elementwise, Unary) {
   }
 }
 
+// Neither 16-bit type holds any of these scalars.
+TEST_P(Elementwise, ScalarsKeepTheirPrecision) {
+  const Tensor large = random({1001}, 1e4);
+  const Tensor small = random({1001}, 1e-3);
+  EXPECT_TRUE(is_close(1e-8F * large, mapped(large, [](double v) { return 1e-8 * v; })));
+  EXPECT_TRUE(is_close(1e5F * small, mapped(small, [](double v) { return 1e5 * v; })));
+  const Tensor near_one = random({1001}, 0.01, 1);
+  EXPECT_TRUE(is_close(near_one + -1.00123F, mapped(near_one, [](double v) { return v - double{1.00123F}; })));
+  const Tensor one = zeros({{1}, dtype()}, device()) + 1;
+  EXPECT_EQ(values_of(above(one, 0.9999F)), Exact{1});
+}
+
 TEST_P(Elementwise, ActivationsHoldFarFromZero) {
   for (const Activation activation : {Activation::silu, Activation::gelu_tanh}) {
     for (const double spread : {0.01, 2.0, 3000.0}) {

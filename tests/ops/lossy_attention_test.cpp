@@ -126,7 +126,8 @@ TEST_P(LossyAttention, IsExactOverTheKeptBlocks) {
                          {2, 203, 2, 24, 7},
                          {1, 2560, 1, wide(), 40},
                          {2, 2457, 2, wide(), 91},
-                         {1, 2100, 1, wide() / 2, 30}}) {
+                         {1, 2100, 1, wide() / 2, 30},
+                         {2, 2100, 2, GetParam().platform == "npu" && dtype() != DType::f32 ? 64 : 8, 300}}) {
     const auto [q, k, v] = random({s[0], s[1], 3 * s[2], s[3]}).chunk<3>(2);
     const auto [result, exact] = attend(q, k, v, {.kept_share = 0.3F}, s[4]);
     EXPECT_TRUE(is_close(result, exact)) << s[1] << " tokens";
@@ -188,8 +189,18 @@ TEST_P(LossyAttention, InEightBitsKeepsAFaintBackground) {
   check_eight_bit(random({1, 16, 1, 128}, 0.01, 1), k, v, 1, 1);
 }
 
+// The weights are off by what fp16 rounds a score of a few deviations by, twice.
+TEST_P(LossyAttention, InFp16StaysClose) {
+  for (const int64_t tokens : {4096, 4100}) {
+    if (!loss_taken({.in_fp16 = true}, placement(), tokens, 128).in_fp16) GTEST_SKIP() << "no attention in fp16";
+    const auto [q, k, v] = random({1, tokens, tokens == 4096 ? 3 : 6, 128}, 1, 0.2).chunk<3>(2);
+    const auto [result, exact] = attend(q, k, v, {.in_fp16 = true}, tokens == 4096 ? 256 : 410);
+    EXPECT_LE(relative_error(values_of(result), exact), std::hypot(0x1p-10, dtype() == DType::bf16 ? 0x1p-8 : 0x1p-11));
+  }
+}
+
 TEST_P(LossyAttention, InFp8IsTheNearestToWhatItGivesOtherwise) {
-  if (!can_quantize(placement(), DType::fp8)) GTEST_SKIP() << "no fp8";
+  if (!can_quantize(placement(), DType::fp8) || !device().traits().bounds_fp8) GTEST_SKIP() << "no fp8";
   for (const Shape& s : {Shape{2, 261, 3, 128}, {1, 2457, 2, 128}, {2, 500, 3, 64}, {1, 37, 2, 24}}) {
     const auto [q, k, v] = random(s.with(2, 3 * s[2])).chunk<3>(2);
     const int64_t width = s[2] * s[3];

@@ -137,7 +137,7 @@ TEST_P(Quantize, NanIsNotLost) {
 TEST_P(Quantize, RefusesWhatItCannotDo) {
   EXPECT_THROW(quantize(random({3, 24}), DType::i8), ArgumentError);
   EXPECT_FALSE(can_quantize(placement(), DType::u8));
-  if (GetParam().platform == "cuda") return;
+  if (GetParam().platform == "cuda" || device().traits().description.starts_with("Ascend950")) return;
   EXPECT_FALSE(can_quantize(placement(), DType::fp8));
   EXPECT_THROW(quantize(random({3, 32}), DType::fp8), ArgumentError);
 }
@@ -161,7 +161,9 @@ class BoundedFp8 : public DeviceTest {
  protected:
   void SetUp() override {
     DeviceTest::SetUp();
-    if (!IsSkipped() && !HasFatalFailure() && !can_quantize(placement(), DType::fp8)) GTEST_SKIP() << "no fp8 products";
+    if (IsSkipped() || HasFatalFailure()) return;
+    if (!can_quantize(placement(), DType::fp8) || !device().traits().bounds_fp8)
+      GTEST_SKIP() << "no products write fp8";
   }
 
   static Quantized fp8(const Tensor& x) { return quantize(x, DType::fp8); }

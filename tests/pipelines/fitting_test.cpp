@@ -1,5 +1,6 @@
 // What a job does to fit its device, or to save launches, leaves its result as it was.
 
+#include "support/layouts.h"
 #include "support/models.h"
 #include "upslope/core/error.h"
 #include "upslope/core/shape_device.h"
@@ -79,6 +80,31 @@ TEST_P(Fitting, AnEncodeInStripsIsTheWholeEncode) {
     };
     EXPECT_LE(relative_error(encoded_in(3), encoded_in(1)), placement().dtype == DType::f32 ? 1e-5 : 1e-2) << name;
   }
+}
+
+TEST(PackedWeights, AreUnpackedOnceOnlyWhereThatIsWantedAndFits) {
+  const Scratch folder;
+  const std::string gguf =
+      write_gguf(folder / "wan", in_layout("wan_transformer", arrays_of("wan-shapes", "transformer")), Packing::q8_0);
+  const auto model = open_model(*open_model_files({model_folder("wan-shapes"), {{"transformer", gguf}}}));
+  Settings settings = model->defaults();
+  settings.prompt = {""};
+  settings.height = settings.width = 2048;  // so large that no room goes to graphs
+  settings.num_frames = 81;
+  const auto plan_for = [&](bool unpacks_slowly, size_t budget) {
+    ShapeDevice card(DeviceTraits{"card", "", DType::bf16, false, false, false, unpacks_slowly});
+    return MemoryPlan::make(model, {&card, DType::bf16}, {&settings, 2, false, false, budget});
+  };
+  const MemoryPlan packed = plan_for(false, SIZE_MAX);
+  const MemoryPlan roomy = plan_for(true, SIZE_MAX);
+  EXPECT_FALSE(packed.unpacks);
+  EXPECT_TRUE(roomy.unpacks);
+  EXPECT_GT(roomy.bytes.weights, packed.bytes.weights);
+
+  const MemoryPlan tight = plan_for(true, packed.bytes.weights + packed.bytes.steps);
+  EXPECT_FALSE(tight.unpacks);
+  EXPECT_EQ(tight.resident_share, 1);
+  EXPECT_EQ(tight.bytes.weights, packed.bytes.weights);
 }
 
 class RealSizePlan : public testing::Test {

@@ -5,28 +5,13 @@
 
 #include <set>
 
-#include "cli/program.h"
+#include "platforms/emulated_ascend.h"
 #include "support/models.h"
 #include "upslope/core/environment.h"
-#include "upslope/io/json.h"
+#include "upslope/ops/elementwise.h"
 
 namespace upslope::test {
 namespace {
-
-class EmulatedAscend : public Program {
- protected:
-  static std::string home(const std::string& layout = "cann_emulator") {
-    return "ASCEND_HOME_PATH=" + (install_root() / layout).string();
-  }
-
-  void expect_refusal(const Words& variables, const Words& message) const {
-    const auto outcome =
-        run(quick({"--prompt", "x", "--device", "npu", "--output", "a.png"}), Words{home()} + variables);
-    EXPECT_EQ(outcome.status, 2) << outcome.errors;
-    EXPECT_TRUE(contains_all(outcome.errors, message));
-    EXPECT_EQ(here_.names(), Words());
-  }
-};
 
 TEST_F(EmulatedAscend, WhatIsMissingIsNamedWithItsRemedy) {
   expect_refusal({"ASCEND_HOME_PATH="}, {"--device npu", "set_env.sh"});
@@ -35,11 +20,11 @@ TEST_F(EmulatedAscend, WhatIsMissingIsNamedWithItsRemedy) {
   expect_refusal({"CANN_EMULATOR_NO_KERNELS=1"}, {"561003", "kernel (ops) package"});
 }
 
-TEST_F(EmulatedAscend, OnlyThe910BAnd910CAreServed) {
+TEST_F(EmulatedAscend, OnlyThe910B910CAnd950AreServed) {
   for (const std::string chip : {"Ascend310P3", "Ascend910A", "Ascend910B"}) {
     expect_refusal({"CANN_EMULATOR_SOC=" + chip}, {chip + " is not served"});
   }
-  for (const std::string chip : {"Ascend910B4-1", "Ascend910_9391"}) {
+  for (const std::string chip : {"Ascend910B4-1", "Ascend910_9391", "Ascend950PR_9599"}) {
     EXPECT_TRUE(contains_all(run({"devices"}, {home(), "CANN_EMULATOR_SOC=" + chip}).output, {"npu:15", chip}));
   }
 }
@@ -63,6 +48,93 @@ TEST_F(EmulatedAscend, AnOlderCannComposesWhatItLacks) {
   EXPECT_LT(relative_error(tensor_in("npu:3.safetensors", "video"), tensor_in("cpu.safetensors", "video")), 1e-4);
 }
 
+TEST_F(EmulatedAscend, CannIsShutDownHoweverTheProgramEnds) {
+  const Words job = quick({"--prompt", "x", "--device", "npu", "--output", "a.png"});
+  for (const Words& arguments :
+       {Words{"devices"}, job, job + Words{"--height", "3"}, job + Words{"--ulysses_degree", "2"}}) {
+    const auto outcome = run(arguments, emulated());
+    EXPECT_EQ(outcome.status, arguments.back() == "3" ? 2 : 0) << outcome.errors;
+    EXPECT_EQ(outcome.errors.find("aclFinalize"), std::string::npos) << arguments.back();
+  }
+}
+
+TEST_F(EmulatedAscend, AnOperatorThatDeclinesIsDoneWithoutAndNamed) {
+  const auto generate = [&](const std::string& name, const std::string& declining) {
+    const auto outcome = run(quick({"--prompt", "x", "--device", "npu", "--dtype", "fp32", "--output", name}),
+                             emulated({"CANN_EMULATOR_DECLINE=" + declining}));
+    EXPECT_EQ(outcome.status, 0) << outcome.errors;
+    return outcome.errors;
+  };
+  EXPECT_EQ(generate("fused.safetensors", "").find("plainer"), std::string::npos);
+  EXPECT_TRUE(contains_all(
+      generate("plain.safetensors", "aclnnFlashAttentionScore,aclnnRotaryPositionEmbedding,aclnnAddmm"),
+      {"warning: plainer kernels", "aclnnFlashAttentionScoreGet", "aclnnRotaryPositionEmbeddingGet", "aclnnAddmmGet"}));
+  EXPECT_LT(relative_error(tensor_in("plain.safetensors", "video"), tensor_in("fused.safetensors", "video")), 1e-4);
+}
+
+TEST_F(EmulatedAscend, AttentionFallsBackToTheInferenceOperator) {
+  const std::string declining = "CANN_EMULATOR_DECLINE=aclnnFlashAttentionScore";
+  expect_to_pass("Attention.*/npu_bf16", {declining});
+  const Json counts =
+      json_of({"bench", "--model", "wan-1.3b", "--layers", "1", "--num_frames", "1", "--stages", "denoise"},
+              {declining, "CANN_EMULATOR_DRY_RUN=1"});
+  EXPECT_EQ(counts["stages"]["denoise"]["emulated"]["kernels"]["FusedInferAttentionScoreV2"]["launches"], 2);
+}
+
+TEST_F(EmulatedAscend, MindiesdGivesAttentionInFp16) {
+  expect_to_pass("LossyAttention.InFp16StaysClose/npu_bf16", {with_mindiesd()});
+}
+
+TEST_F(EmulatedAscend, The950HasProductsInFp8) {
+  expect_to_pass("Quantize.*/npu_bf16:Lossy.E*/npu_bf16:LossyAttention.InFp8KeepsZeros/npu_bf16", {as_950});
+}
+
+TEST_F(EmulatedAscend, AReportHoldsWhatAMaintainerNeedsAndNoPath) {
+  json_of({"tune", "--model", "small-flux"});
+  const auto outcome =
+      run({"selftest", "--device", "npu", "--quick", "--model", "small-sd3", "--report", "report.json"},
+          emulated({"CANN_EMULATOR_DECLINE=aclnnGroupNormSiluV2"}));
+  ASSERT_EQ(outcome.status, 0) << outcome.errors;
+  const Json report = read_json_object(here_ / "report.json");
+  EXPECT_EQ(report["format"], 1);
+  EXPECT_EQ(report["hardware"], "Ascend910B3");
+  EXPECT_EQ(report["versions"]["cann"], "9.0.0-emulated");
+  EXPECT_EQ(report["emulated"], true);
+  EXPECT_EQ(report["tuned"]["ndhwc_2d_convolution bf16"], "on");
+  ASSERT_EQ(report["declined"].size(), 1);
+  EXPECT_TRUE(contains_all(report["declined"][0].dump(), {"aclnnGroupNormSiluV2"}));
+  EXPECT_GT(report["calls"].at(0)["seconds"], 0);
+  EXPECT_EQ(report.dump().find('/'), std::string::npos);
+  EXPECT_EQ(run({"selftest", "--device", "npu", "--report", "no/folder.json"}, emulated()).status, 2);
+}
+
+struct System {
+  std::string chip;
+  std::string layout;
+};
+
+class EverySystem : public EmulatedAscend, public testing::WithParamInterface<System> {};
+
+// The references are diffusers' results, to which the CPU is held too.
+TEST_P(EverySystem, RunsEveryModel) {
+  expect_to_pass(
+      "ModelParts.*/npu_bf16:WholeJob.*EqualsDiffusers/npu_bf16:Quantize.*/npu_bf16:LossyAttention.IsExact*/npu_bf16",
+      {home(GetParam().layout), "CANN_EMULATOR_SOC=" + GetParam().chip});
+}
+
+TEST_P(EverySystem, PassesTheSelftestWithNothingDeclined) {
+  const Json report =
+      json_of({"selftest", "--quick"}, {home(GetParam().layout), "CANN_EMULATOR_SOC=" + GetParam().chip});
+  EXPECT_EQ(report["declined"], Json::array());
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    , EverySystem,
+    testing::Values(System{"Ascend910B3", "cann_emulator_8"}, System{"Ascend910_9391", "cann_emulator_8"},
+                    System{"Ascend950PR_9599", "cann_emulator_8"}, System{"Ascend910B3", "cann_emulator"},
+                    System{"Ascend910_9391", "cann_emulator"}, System{"Ascend950PR_9599", "cann_emulator"}),
+    [](const auto& system) { return system.param.chip + (system.param.layout.ends_with('8') ? "_cann8" : "_cann9"); });
+
 TEST_F(EmulatedAscend, AFaultIsTracedToItsOp) {
   const auto outcome = run(quick({"--prompt", "x", "--device", "npu", "--output", "a.png"}),
                            {home(), "CANN_EMULATOR_FAULT=aclnnLayerNorm", "UPSLOPE_SYNCHRONIZE=1"});
@@ -80,7 +152,8 @@ TEST_F(EmulatedAscend, SelftestChecksEveryOp) {
       fmt::format("{}", fmt::join(ops, " ")),
       "activate activate_backward adam_step add_product add_rms_norm attention attention_backward binary column_sum "
       "convolution copy dispatch_ffn_combine fill gated_add gather group_norm keep_blocks layer_norm linear "
-      "masked_attention masked_softmax matmul norm_backward norm_modulate qk_norm_rotate quantize quantized_linear "
+      "lossy_attention masked_attention masked_softmax matmul norm_backward norm_modulate pool_tokens qk_norm_rotate "
+      "quantize quantized_linear "
       "reduce rms_modulate rms_norm rotate softmax_backward unary");
 }
 
@@ -127,9 +200,28 @@ using AscendSteps = DeviceTest;
 INSTANTIATE_TEST_SUITE_P(, AscendSteps, testing::Values(Target{"npu", DType::bf16, false}),
                          testing::PrintToStringParamName());
 
-TEST_P(AscendSteps, NeitherAllocateNorWaitNorLeak) {
+template <class Signature>
+Signature* from_cann(const char* name) {
   void* runtime = dlopen((fs::path(environment("ASCEND_HOME_PATH")) / "lib64/libascendcl.so").c_str(), RTLD_LAZY);
-  const auto count = reinterpret_cast<int64_t (*)(const char*)>(dlsym(runtime, "cann_emulator_count"));
+  return reinterpret_cast<Signature*>(dlsym(runtime, name));
+}
+
+// As torch_npu does, this switches the thread's device behind our back, and relies on its staying so.
+TEST_P(AscendSteps, LeaveTheThreadsDeviceAsTheyFoundIt) {
+  if (count_devices("npu") < 2) GTEST_SKIP() << "this needs two devices";
+  const Tensor x = random({8});
+  const Exact before = values_of(x);
+  for (const int32_t theirs : {1, 0, 1}) {
+    ASSERT_EQ(from_cann<int(int32_t)>("aclrtSetDevice")(theirs), 0);
+    EXPECT_EQ(values_of(x + x - x), before);
+    int32_t current = -1;
+    ASSERT_EQ(from_cann<int(int32_t*)>("aclrtGetDevice")(&current), 0);
+    EXPECT_EQ(current, theirs);
+  }
+}
+
+TEST_P(AscendSteps, NeitherAllocateNorWaitNorLeak) {
+  const auto count = from_cann<int64_t(const char*)>("cann_emulator_count");
   if (count == nullptr || switched_on("UPSLOPE_NO_MEMORY_CACHE"))
     GTEST_SKIP() << "this needs the emulator and the memory cache";
 
@@ -159,7 +251,7 @@ TEST_P(AscendSteps, NeitherAllocateNorWaitNorLeak) {
   for (size_t i = 0; i < waits.size(); ++i) EXPECT_EQ(waits[i] - waits[0], i / blocks_in_a_step);  // one between steps
   EXPECT_EQ(watcher.readings["mallocs"].front(), count("mallocs"));
   EXPECT_EQ(count("synchronous_copies"), 0);
-  EXPECT_EQ(watcher.readings["launches"][1] - watcher.readings["launches"][0], 33);  // as docs/ascend.md says
+  EXPECT_EQ(watcher.readings["launches"][1] - watcher.readings["launches"][0], 27);  // as docs/ascend.md says
   EXPECT_EQ(count("live_descriptors"), 0);
 }
 

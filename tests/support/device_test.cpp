@@ -8,6 +8,16 @@
 #include "upslope/core/platform.h"
 
 namespace upslope::test {
+namespace {
+
+struct Platforms final : testing::Environment {
+  void TearDown() override { shut_down_platforms(); }
+};
+
+// NOLINTNEXTLINE(cert-err58-cpp,bugprone-throwing-static-initialization): as GoogleTest registers its tests
+const testing::Environment* const platforms = testing::AddGlobalTestEnvironment(new Platforms());
+
+}  // namespace
 
 Exact values_of(const Tensor& tensor) {
   if (!tensor) return {};
@@ -60,6 +70,15 @@ void DeviceTest::SetUp() {
   if (GetParam().composed) composer_.emplace();
   // The pool hands this memory out next, so a result that is not wholly written shows.
   for (const int64_t count : {1 << 15, 1 << 20}) fill(Tensor({{count}, DType::f16}, *device_), NAN);
+}
+
+// A call that the emulator refuses would else pass unseen, in its composed form.
+void DeviceTest::TearDown() {
+  if (device_ == nullptr) return;
+  const Diagnostics diagnostics = device_->diagnostics();
+  if (diagnostics.kernels && environment("CANN_EMULATOR_DECLINE").empty()) {
+    EXPECT_EQ(diagnostics.declined, std::vector<std::string>());
+  }
 }
 
 Tensor DeviceTest::random(const Shape& shape, double spread, double centre, std::optional<DType> type) {

@@ -38,6 +38,7 @@ std::vector<Target> targets(bool also_composed);
 class DeviceTest : public testing::TestWithParam<Target> {
  protected:
   void SetUp() override;
+  void TearDown() override;
 
   Device& device() const { return *device_; }
   static DType dtype() { return GetParam().dtype; }

@@ -46,6 +46,7 @@ std::vector<std::string> test_command() {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   const Ending ending = run_ranks(launch.ranks, test_command(), launch.timeout);
   ending.print();
+  shut_down_platforms();
   std::exit(ending.status);
 }
 
@@ -74,6 +75,7 @@ void pose_as_a_host_of_its_own() {
       require<Error>(!result.GetTestPartResult(i).failed(), "an expectation failed");
     }
     world.finish();
+    shut_down_platforms();
   } catch (const std::exception& error) {
     world.fail(Ending::of(error));
   }

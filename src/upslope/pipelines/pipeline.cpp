@@ -58,6 +58,10 @@ class Pipeline::StageScope {
     pipeline_->device().stream().synchronize();
     pipeline_->seconds(stage_) += clock_.seconds() - (pipeline_->seconds(Stage::load) - loading_);
     pipeline_->listener_->progress(stage_, static_cast<double>(total_), total_);
+    for (const std::string& reason : pipeline_->device().diagnostics().declined) {
+      if (!pipeline_->declined_.insert(reason).second) continue;
+      pipeline_->listener_->warn(fmt::format("plainer kernels ran, which may be slower, since {}", reason));
+    }
   }
 
  private:

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <set>
 #include <span>
 
 #include "upslope/pipelines/memory_plan.h"
@@ -108,6 +109,7 @@ class Pipeline {
   std::optional<DType> quantize_;
   std::unique_ptr<Decoder> decoder_;
   Totals totals_;
+  std::set<std::string> declined_;  // that the listener has heard of
 };
 
 /// The model's sampler with what `settings` change in it, and its schedule.

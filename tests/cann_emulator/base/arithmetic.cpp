@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numbers>
 
 namespace cann_emulator {
 namespace {
@@ -48,6 +49,30 @@ std::vector<float> read_for_cube(const View& view, aclDataType type, int8_t math
       if (std::isfinite(value)) value = std::bit_cast<float>((std::bit_cast<uint32_t>(value) + 0x1000U) & ~0x1FFFU);
   }
   return values;
+}
+
+View rows_of_weight(const View& weight) {
+  if (weight.format != ACL_FORMAT_FRACTAL_NZ) return weight;
+  const int64_t n = weight.shape[0];
+  const auto strip = static_cast<int64_t>(32 / size_of(weight.type));
+  check(weight.is_contiguous() && weight.offset == 0 && n % 16 == 0 && weight.shape[1] % strip == 0, weight.name,
+        " is in FRACTAL_NZ, of which only a whole transposed matrix with no padding is emulated");
+  const Shape stored{weight.shape[1] / strip, n / 16, 16, strip};
+  check(weight.storage_shape == stored, weight.name, "'s storage is ", weight.storage_shape, ", but must be ", stored);
+  View rows = weight;
+  rows.shape = {n, stored[0], strip};
+  rows.strides = {strip, n * strip, 1};
+  return rows;
+}
+
+float silu(float x) { return x / (1 + std::exp(-x)); }
+
+float gelu_erf(float x) { return x * std::erfc(-x / std::numbers::sqrt2_v<float>) / 2; }
+
+// (1 + tanh(u)) / 2 is the logistic function of 2u.
+float gelu_tanh(float x) {
+  constexpr float root = std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
+  return x / (1 + std::exp(-2 * root * (x + 0.044715F * x * x * x)));
 }
 
 SoftmaxTotals softmax(std::span<float> row) {

@@ -18,6 +18,13 @@ void check_cube_math(int8_t math, aclDataType type, CubeMath highest);
 /// An operand of a product that computes in `type`, at the precision that `math` leaves it.
 std::vector<float> read_for_cube(const View& view, aclDataType type, int8_t math);
 
+/// A weight that may be in FRACTAL_NZ, as a view whose elements in row-major order are its rows [n, k].
+View rows_of_weight(const View& weight);
+
+float silu(float x);
+float gelu_erf(float x);
+float gelu_tanh(float x);
+
 struct SoftmaxTotals {
   float max;
   float sum;

@@ -50,8 +50,10 @@ bool chip_has_bfloat16() {
 
 void check_type(const View& view, Types types) {
   std::string allowed;
-  for (const aclDataType type : {ACL_FLOAT, ACL_FLOAT16, ACL_BF16, ACL_INT8, ACL_UINT8, ACL_INT32, ACL_INT64}) {
+  for (const aclDataType type :
+       {ACL_FLOAT, ACL_FLOAT16, ACL_BF16, ACL_FLOAT8_E4M3FN, ACL_INT8, ACL_UINT8, ACL_INT32, ACL_INT64}) {
     if ((types & only(type)) == 0 || (type == ACL_BF16 && !chip_has_bfloat16())) continue;
+    if (type == ACL_FLOAT8_E4M3FN && !is_950()) continue;
     if (type == view.type) return;
     allowed.append(allowed.empty() ? "" : " or ").append(text(type));
   }
@@ -61,6 +63,7 @@ void check_type(const View& view, Types types) {
 // The pages list ND alone. The vendor's PyTorch port also tags plain tensors by their rank, so that must work too.
 void check_format(const View& view, const Rule& rule) {
   if (rule.fractal && view.format == ACL_FORMAT_FRACTAL_NZ) return;
+  if (rule.ndhwc && view.format == ACL_FORMAT_NDHWC && view.rank() == 5) return;
   const bool ncdhw = view.format == ACL_FORMAT_NCDHW && view.rank() == 5;
   const bool plain = view.format == ACL_FORMAT_ND || (view.format == ACL_FORMAT_NCL && view.rank() == 3) ||
                      (view.format == ACL_FORMAT_NCHW && view.rank() == 4);
@@ -164,6 +167,12 @@ std::vector<const aclTensor*> Call::list(std::string_view name, const aclTensorL
   return find<TensorList>(handle, name)->tensors;
 }
 
+const aclTensor* Call::lone(std::string_view name, const aclTensorList* handle) {
+  const auto tensors = list(name, handle);
+  check(tensors.size() == 1, name, " has ", tensors.size(), " tensors, but only a list of one is emulated");
+  return tensors.front();
+}
+
 Scalar Call::scalar(std::string_view name, const aclScalar* handle) {
   note(name, handle);
   return *find<Scalar>(handle, name);
@@ -225,6 +234,8 @@ Shape broadcast(const Shape& a, const Shape& b) {
   }
   return shape;
 }
+
+void require_before_950() { require(!is_950(), code::not_on_this_chip, "the 950 does not have this operator"); }
 
 int64_t check_axis(const View& view, int64_t axis) {
   const int64_t rank = std::max<int64_t>(view.rank(), 1);

@@ -36,11 +36,12 @@ struct BoolArray {
 };
 
 /// A set of element types.
-using Types = uint32_t;
-constexpr Types only(aclDataType type) { return 1U << static_cast<uint32_t>(type); }
+using Types = uint64_t;
+constexpr Types only(aclDataType type) { return Types{1} << static_cast<uint32_t>(type); }
 constexpr Types floats = only(ACL_FLOAT) | only(ACL_FLOAT16) | only(ACL_BF16);
+constexpr Types halves = only(ACL_FLOAT16) | only(ACL_BF16);
 constexpr Types integers = only(ACL_INT32) | only(ACL_INT64);
-constexpr Types bytes = only(ACL_INT8) | only(ACL_UINT8);
+constexpr Types bytes = only(ACL_INT8) | only(ACL_UINT8) | only(ACL_FLOAT8_E4M3FN);
 constexpr Types numbers = floats | integers;
 
 /// One row of the table of parameters on an operator's page.
@@ -54,6 +55,7 @@ struct Rule {
   /// Whether an output may be this very input: so only where each element is read before its place is written.
   bool in_place = true;
   bool ncdhw = false;
+  bool ndhwc = false;       // allows that too
   bool transposed = false;  // its kernel reads a transposed matrix where it lies
   bool fractal = false;     // allows FRACTAL_NZ too
 };
@@ -69,6 +71,7 @@ class Call {
   View input(std::string_view name, const aclTensor* tensor, const Rule& rule = {});
   View output(std::string_view name, const aclTensor* tensor, const Shape& shape, const Rule& rule = {});
   std::vector<const aclTensor*> list(std::string_view name, const aclTensorList* handle);
+  const aclTensor* lone(std::string_view name, const aclTensorList* handle);
   /// An output of any shape.
   View target(std::string_view name, const aclTensor* tensor, const Rule& rule);
   Scalar scalar(std::string_view name, const aclScalar* handle);
@@ -111,6 +114,8 @@ class Call {
 /// Passes an absent view.
 void check_shape(const View& view, const Shape& wanted);
 Shape broadcast(const Shape& a, const Shape& b);
+/// For an operator that only the 910B and the 910C have.
+void require_before_950();
 /// The axis counted from the front.
 int64_t check_axis(const View& view, int64_t axis);
 

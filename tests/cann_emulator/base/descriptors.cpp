@@ -69,6 +69,8 @@ aclnnStatus prepare(std::string_view name, uint64_t* size, aclOpExecutor** execu
     made->device = current_device();
     made->work = describe(made->call);
     require(!state().settings.no_kernels, code::no_kernel, "no kernel found for ", state().settings.soc);
+    check(state().settings.declining_operators.find("," + text(name) + ",") == std::string::npos,
+          "declined by CANN_EMULATOR_DECLINE");
     *size = made->call.workspace();
     *executor = static_cast<aclOpExecutor*>(create(made));
   });
@@ -81,6 +83,8 @@ aclnnStatus launch(std::string_view name, void* workspace, uint64_t size, aclOpE
     check(used->name == name, "the executor was made for ", used->name);
     const auto target = find_stream(stream);
     check(used->device == target->device, "the executor was made on device ", used->device);
+    require(!target->saturates, code::unsupported,
+            "the stream was made before aclrtSetDeviceSatMode, and saturation is not emulated");
     used->call.check_descriptors_live();
     const Place place = used->call.accept_workspace(workspace, size);
     ++state().counts.launches;

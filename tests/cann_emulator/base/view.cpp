@@ -2,6 +2,7 @@
 
 #include "cann_emulator/base/view.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -43,6 +44,27 @@ struct Float16 {
   }
 };
 
+/// E4M3, which has no infinity.
+struct Float8 {
+  uint8_t bits;
+
+  static Float8 from(float value) {
+    const float size = std::abs(value);
+    int narrow = 0x7F;
+    if (size <= 464) {
+      const int exponent = std::ilogb(std::max(size, 0x1p-6F));
+      narrow = (exponent + 6) * 8 + static_cast<int>(std::nearbyint(std::ldexp(size, 3 - exponent)));
+    }
+    return {static_cast<uint8_t>(narrow + (std::signbit(value) ? 0x80 : 0))};
+  }
+  float value() const {
+    const int magnitude = bits % 0x80;
+    const int steps = magnitude < 8 ? magnitude : 8 + magnitude % 8;
+    const float size = magnitude == 0x7F ? NAN : std::ldexp(static_cast<float>(steps), std::max(magnitude / 8, 1) - 10);
+    return bits == magnitude ? size : -size;
+  }
+};
+
 template <class T, class Stored>
 T decode(Stored element) {
   if constexpr (std::is_class_v<Stored>) {
@@ -70,6 +92,7 @@ void with_type(aclDataType type, const Visitor& visit) {
   switch (type) {
     case ACL_FLOAT16: return visit(Float16{});
     case ACL_BF16: return visit(BFloat16{});
+    case ACL_FLOAT8_E4M3FN: return visit(Float8{});
     case ACL_INT8: return visit(int8_t{});
     case ACL_UINT8: return visit(uint8_t{});
     case ACL_INT32: return visit(int32_t{});
@@ -153,7 +176,7 @@ View View::expanded(const Shape& target) const {
 }
 
 size_t size_of(aclDataType type) {
-  if (type == ACL_INT8 || type == ACL_UINT8) return 1;
+  if (type == ACL_INT8 || type == ACL_UINT8 || type == ACL_FLOAT8_E4M3FN) return 1;
   if (type == ACL_FLOAT16 || type == ACL_BF16) return 2;
   if (type == ACL_FLOAT || type == ACL_INT32) return 4;
   return type == ACL_INT64 || type == ACL_DOUBLE ? 8 : 0;

@@ -15,16 +15,6 @@ Work activation(Call& call, const aclTensor* self, const aclTensor* out, float (
   return [=] { apply_to_elements<float>(y, x.type, function, x); };
 }
 
-float silu(float x) { return x / (1 + std::exp(-x)); }
-
-float gelu_erf(float x) { return x * std::erfc(-x / std::numbers::sqrt2_v<float>) / 2; }
-
-// (1 + tanh(u)) / 2 is the logistic function of 2u.
-float gelu_tanh(float x) {
-  constexpr float root = std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
-  return x / (1 + std::exp(-2 * root * (x + 0.044715F * x * x * x)));
-}
-
 double silu_slope(double x) {
   const double logistic = 1 / (1 + std::exp(-x));
   return logistic * (1 + x * (1 - logistic));
@@ -129,6 +119,7 @@ aclnnStatus aclnnGeluBackwardV2GetWorkspaceSize(
     char* approximate,  // NOLINT(readability-non-const-parameter): the vendor's signature
     aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
   return prepare("aclnnGeluBackwardV2", size, executor, [&](Call& call) {
+    require_before_950();
     if (!approximate) refuse(code::null_argument, "approximate is null");
     const std::string_view form = approximate;
     check(form == "none" || form == "tanh", "approximate is ", form, ", but must be none or tanh");

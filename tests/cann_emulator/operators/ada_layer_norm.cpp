@@ -8,6 +8,7 @@ aclnnStatus aclnnAdaLayerNormGetWorkspaceSize(const aclTensor* input, const aclT
                                               const aclTensor* weight, const aclTensor* bias, double epsilon,
                                               aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
   return prepare("aclnnAdaLayerNorm", size, executor, [&](Call& call) -> Work {
+    require_before_950();
     const View x = call.input("x", input, {.min_rank = 2, .empty = false});  // [batch..., tokens, width]
     const int64_t tokens = x.shape[x.rank() - 2];
     const int64_t width = x.shape.back();

@@ -100,7 +100,10 @@ aclnnStatus aclnnConvolutionGetWorkspaceSize(const aclTensor* input, const aclTe
   return prepare("aclnnConvolution", size, executor, [&](Call& call) -> Work {
     check(!transposed, "transposed convolution is not emulated");
     Convolution c;
-    c.x = call.input("input", input, {.empty = false, .in_place = false, .ncdhw = true});
+    c.x = call.input("input", input, {.empty = false, .in_place = false, .ncdhw = true, .ndhwc = !is_950()});
+    const bool is_channels_last = c.x.format == ACL_FORMAT_NDHWC;
+    const auto by_channel = [&](const View& view) { return is_channels_last ? view.permuted({0, 4, 1, 2, 3}) : view; };
+    c.x = by_channel(c.x);
     c.w = call.input("weight", weight, {.empty = false, .in_place = false, .ncdhw = true});
     const aclDataType type = promote(c.x.type, c.w.type);
     c.bias = call.input("bias", bias, {.types = only(type), .optional = true});
@@ -125,7 +128,12 @@ aclnnStatus aclnnConvolutionGetWorkspaceSize(const aclTensor* input, const aclTe
     check(math != keep_type || type != ACL_FLOAT || state().settings.exact_convolution,
           "cubeMathType 0 does not take float32: use 1, which computes in HF32");
     c.math = math;
-    c.y = call.output("output", out, c.output_shape(), {.types = only(type), .ncdhw = true});
+    c.y = by_channel(call.target("output", out, {.types = only(type), .ncdhw = true, .ndhwc = is_channels_last}));
+    check(c.y.format == c.x.format, "input and output must have one format");
+    check_shape(c.y, c.output_shape());
+    // No page lists NDHWC. The source takes it, but seems to read strides, and a kernel of one point, as for NCDHW.
+    check(!is_channels_last || (product(c.stride) == 1 && c.w.count() > c.w.shape[0] * c.w.shape[1]),
+          "NDHWC needs strides of 1, and a kernel of more than one point");
     // Before the 950, the card converts all three to a blocked format in the workspace.
     call.reserve(c.x.bytes() + c.w.bytes() + c.y.bytes());
     if (is_950()) return c;

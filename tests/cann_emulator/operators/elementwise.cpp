@@ -32,6 +32,13 @@ double factor(Call& call, std::string_view name, const aclScalar* handle, aclDat
   return scalar.value;
 }
 
+/// Before the 950, a scalar becomes a tensor of the type that the operator computes in.
+double narrowed(double value, aclDataType type) {
+  std::vector values{value};
+  round_to(is_950() || is_integer(type) ? ACL_FLOAT : type, values);
+  return values[0];
+}
+
 struct Operands {
   Operands(Call& call, const aclTensor* self, const aclTensor* other)
       : a(call.input("self", self, any_number)),
@@ -56,7 +63,8 @@ struct Operands {
 Work add(Call& call, const aclTensor* self, const aclTensor* other, const aclScalar* alpha, aclTensor* out,
          double sign) {
   const Operands operands(call, self, other);
-  const double scale = sign * factor(call, "alpha", alpha, operands.type);
+  double scale = sign * factor(call, "alpha", alpha, operands.type);
+  if (operands.type == ACL_BF16) scale = narrowed(scale, ACL_BF16);
   return operands.combine(call, out, scale == 1, [scale](double a, double b) { return a + scale * b; });
 }
 
@@ -132,7 +140,7 @@ aclnnStatus aclnnAddsGetWorkspaceSize(const aclTensor* self, const aclScalar* ot
     const View x = call.input("self", self, any_number);
     const Scalar scalar = call.scalar("other", other);
     const aclDataType type = with_scalar(x.type, scalar);
-    const auto term = static_cast<float>(scalar.value * factor(call, "alpha", alpha, type));
+    const auto term = static_cast<float>(narrowed(scalar.value, type) * factor(call, "alpha", alpha, type));
     return pointwise(result_of(call, out, x.shape, type), type, [term](auto a) { return a + term; }, x);
   });
 }
@@ -145,7 +153,9 @@ aclnnStatus aclnnMulsGetWorkspaceSize(const aclTensor* self, const aclScalar* ot
     const Scalar scalar = call.scalar("other", other);
     const aclDataType type = x.type == ACL_BF16 && !is_950() ? ACL_FLOAT : with_scalar(x.type, scalar);
     call.cast(x, type);
-    const auto scale = [by = static_cast<float>(scalar.value)](auto a) { return static_cast<float>(a) * by; };
+    const auto scale = [by = static_cast<float>(narrowed(scalar.value, type))](auto a) {
+      return static_cast<float>(a) * by;
+    };
     return pointwise(result_of(call, out, x.shape, type), type, scale, x);
   });
 }
@@ -159,7 +169,7 @@ aclnnStatus aclnnAddcmulGetWorkspaceSize(const aclTensor* self, const aclTensor*
     const View y = call.input("tensor1", tensor1, any_number);
     const View z = call.input("tensor2", tensor2, any_number);
     const aclDataType type = promote(x.type, promote(y.type, z.type));
-    const double scale = factor(call, "value", value, type);
+    const double scale = narrowed(factor(call, "value", value, type), type);
     for (const View& operand : {x, y, z}) call.cast(operand, type);
     const View sum = result_of(call, out, broadcast(x.shape, broadcast(y.shape, z.shape)), type);
     return pointwise(sum, type, [scale](double a, double b, double c) { return a + scale * b * c; }, x, y, z);

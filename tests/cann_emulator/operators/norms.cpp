@@ -19,6 +19,44 @@ Shape statistics_shape(const View& x, std::string_view name, const Shape& normal
 
 Types own_or_float32(const View& x) { return only(x.type) | only(ACL_FLOAT); }
 
+struct GroupNormArguments {
+  const aclTensor* gamma;
+  const aclTensor* beta;
+  int64_t groups;
+  double epsilon;
+  const aclTensor* out;
+  const aclTensor* mean;
+  const aclTensor* rstd;
+};
+
+Work group_norm(Call& call, const View& x, const GroupNormArguments& given, Types weight_types, bool activates) {
+  const int64_t channels = x.shape[1];
+  const int64_t pixels = product({x.shape.begin() + 2, x.shape.end()});
+  check(given.groups > 0 && channels % given.groups == 0, "group must divide C");
+  check(given.epsilon > 0, "eps must be positive");
+  const View w = call.input("gamma", given.gamma, {.types = weight_types});
+  const View b = call.input("beta", given.beta, {.types = only(w.type)});
+  check_shape(w, {channels});
+  check_shape(b, {channels});
+  const View y = call.output("out", given.out, x.shape, {.types = only(x.type), .strided = false});
+  const Rule statistic{.types = only(is_950() ? w.type : x.type), .strided = false};
+  const View means = call.output("meanOut", given.mean, {x.shape[0], given.groups}, statistic);
+  const View rstds = call.output("rstdOut", given.rstd, {x.shape[0], given.groups}, statistic);
+  return [=] {
+    auto values = read(x);
+    const RowStatistics statistics = normalise(values, channels / given.groups * pixels, true, given.epsilon, {}, {});
+    const auto weights = read(w);
+    const auto biases = read(b);
+    for (int64_t i = 0; i < x.count(); ++i) {
+      values[i] = (values[i] * weights[i / pixels % channels]) + biases[i / pixels % channels];
+      if (activates) values[i] = silu(values[i]);
+    }
+    write(y, values);
+    write(means, statistics.mean);
+    write(rstds, statistics.rstd);
+  };
+}
+
 /// The gradients of y = (x - mean) * rstd * weight + bias. Without a mean, it is an RMS norm.
 struct NormGradients {
   View dy{};
@@ -101,31 +139,21 @@ aclnnStatus aclnnGroupNormGetWorkspaceSize(const aclTensor* self, const aclTenso
     const View x = call.input("self", self, {.min_rank = 2});
     check(x.shape[0] == batch && x.shape[1] == channels && x.count() == batch * channels * pixels, "self is ", x.shape,
           ", which N, C and HxW do not describe");
-    check(groups > 0 && channels % groups == 0, "group must divide C");
-    check(epsilon > 0, "eps must be positive");
-    const Rule same{.types = only(x.type)};
-    const View w = call.input("gamma", gamma, same);
-    const View b = call.input("beta", beta, same);
-    check_shape(w, {channels});
-    check_shape(b, {channels});
-    const View y = call.output("out", out, x.shape, same);
-    const View means = call.output("meanOut", mean, {batch, groups}, same);
-    const View rstds = call.output("rstdOut", rstd, {batch, groups}, same);
-    return [=] {
-      auto values = read(x);
-      const RowStatistics statistics = normalise(values, channels / groups * pixels, true, epsilon, {}, {});
-      const auto weights = read(w);
-      const auto biases = read(b);
-      for (int64_t i = 0; i < x.count(); ++i) {
-        values[i] = (values[i] * weights[i / pixels % channels]) + biases[i / pixels % channels];
-      }
-      write(y, values);
-      write(means, statistics.mean);
-      write(rstds, statistics.rstd);
-    };
+    return group_norm(call, x, {gamma, beta, groups, epsilon, out, mean, rstd}, only(x.type), false);
   });
 }
 CANN_SECOND_PHASE(aclnnGroupNorm)
+
+aclnnStatus aclnnGroupNormSiluV2GetWorkspaceSize(const aclTensor* self, const aclTensor* gamma, const aclTensor* beta,
+                                                 int64_t groups, double epsilon, bool activates, aclTensor* out,
+                                                 aclTensor* mean, aclTensor* rstd, uint64_t* size,
+                                                 aclOpExecutor** executor) {
+  return prepare("aclnnGroupNormSiluV2", size, executor, [&](Call& call) {
+    const View x = call.input("self", self, {.min_rank = 2});
+    return group_norm(call, x, {gamma, beta, groups, epsilon, out, mean, rstd}, own_or_float32(x), activates);
+  });
+}
+CANN_SECOND_PHASE(aclnnGroupNormSiluV2)
 
 aclnnStatus aclnnRmsNormGetWorkspaceSize(const aclTensor* input, const aclTensor* gamma, double epsilon,
                                          const aclTensor* out, const aclTensor* rstd, uint64_t* size,

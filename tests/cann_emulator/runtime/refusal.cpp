@@ -15,6 +15,7 @@ std::string text(aclDataType type) {
     case ACL_FLOAT: return "float32";
     case ACL_FLOAT16: return "float16";
     case ACL_BF16: return "bfloat16";
+    case ACL_FLOAT8_E4M3FN: return "float8_e4m3fn";
     case ACL_INT8: return "int8";
     case ACL_UINT8: return "uint8";
     case ACL_INT32: return "int32";

@@ -37,6 +37,7 @@ constexpr int null_argument = 161001;        // ACLNN_ERR_PARAM_NULLPTR
 constexpr int bad_argument = 161002;         // ACLNN_ERR_PARAM_INVALID
 constexpr int unsupported = 207000;          // ACL_ERROR_RT_FEATURE_NOT_SUPPORT
 constexpr int out_of_memory = 207001;        // ACL_ERROR_RT_MEMORY_ALLOCATION
+constexpr int not_on_this_chip = 361001;     // ACLNN_ERR_RUNTIME_ERROR
 constexpr int internal = 500000;             // ACL_ERROR_INTERNAL_ERROR
 constexpr int event_pending = 507006;        // ACL_ERROR_RT_EVENT_NOT_COMPLETE
 constexpr int core_fault = 507015;           // ACL_ERROR_RT_AICORE_EXCEPTION

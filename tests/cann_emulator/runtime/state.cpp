@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <mutex>
 
 #include "cann_emulator/control.h"
@@ -49,6 +51,15 @@ void shut_down(int32_t index) {
   for (const auto& stream : state().devices[index].streams) stream->queue.clear();
   free_all(index);
   state().devices[index] = {};
+}
+
+void require_no_streams(const Device& device) {
+  require(device.streams.size() == 1, code::bad_parameter, "destroy the device's streams first");
+}
+
+// On a card, such a process may crash as it exits.
+[[gnu::destructor]] void complain_unless_finalised() {
+  if (state().initialised) std::fputs("cann_emulator: the process exits without aclFinalize\n", stderr);
 }
 
 }  // namespace
@@ -108,7 +119,8 @@ aclError aclInit(const char* /*config*/) {
                         .no_kernels = control("NO_KERNELS") == "1",
                         .exact_convolution = control("EXACT_CONVOLUTION") == "1",
                         .faulting_operator = control("FAULT"),
-                        .wrong_operator = control("WRONG")};
+                        .wrong_operator = control("WRONG"),
+                        .declining_operators = "," + control("DECLINE") + ","};
     state().devices.resize(std::stoul(control("DEVICES", "16")));
     state().initialised = true;
   });
@@ -123,6 +135,15 @@ aclError aclFinalize() {
     state() = {};
     thread_device = -1;
     require(leaked == 0, code::internal, leaked, " leaked descriptors (tensors, scalars, arrays or unused executors)");
+  });
+}
+
+// The structure is 512 bytes of text, and begins with the whole version.
+aclError aclsysGetCANNVersion(aclCANNPackageName package, aclCANNPackageVersion* version) {
+  return guarded("aclsysGetCANNVersion", [&] {
+    require(package == ACL_PKG_NAME_CANN && version != nullptr, code::bad_parameter, "only CANN's own is emulated");
+    const std::string_view words = is_release_8() ? "8.1.RC1-emulated" : "9.0.0-emulated";
+    words.copy(static_cast<char*>(std::memset(version, 0, 512)), words.size());
   });
 }
 
@@ -144,8 +165,30 @@ aclError aclrtResetDevice(int32_t device) {
   return guarded("aclrtResetDevice", [&] {
     Device& target = device_at(device);
     require(target.users > 0, code::no_context, "device ", device, " was reset more often than it was set");
-    require(target.users > 1 || target.streams.size() == 1, code::bad_parameter, "destroy the device's streams first");
+    if (target.users == 1) require_no_streams(target);
     if (--target.users == 0) shut_down(device);
+  });
+}
+
+aclError aclrtResetDeviceForce(int32_t device) {
+  return guarded("aclrtResetDeviceForce", [&] {
+    require(device_at(device).users > 0, code::no_context, "device ", device, " is not set");
+    require_no_streams(device_at(device));
+    shut_down(device);
+  });
+}
+
+// A device's default context is the only one that is emulated.
+aclError aclrtGetCurrentContext(aclrtContext* context) {
+  return guarded("aclrtGetCurrentContext", [&] { result(context) = &state().devices[current_device()]; });
+}
+
+aclError aclrtSetCurrentContext(aclrtContext context) {
+  return guarded("aclrtSetCurrentContext", [&] {
+    auto& devices = state().devices;
+    const auto found = std::ranges::find_if(devices, [&](const Device& device) { return &device == context; });
+    require(found != devices.end() && found->users > 0, code::no_context, "the context is not a live one");
+    thread_device = static_cast<int>(found - devices.begin());
   });
 }
 
@@ -159,8 +202,9 @@ aclError aclrtGetDevice(int32_t* device) {
 
 aclError aclrtSetDeviceSatMode(aclrtFloatOverflowMode mode) {
   return guarded("aclrtSetDeviceSatMode", [&] {
-    current_device();
+    Device& device = state().devices[current_device()];
     require(mode == ACL_RT_OVERFLOW_MODE_INFNAN, code::unsupported, "only the Inf/NaN mode is emulated");
+    device.overflows_to_infinity = true;
   });
 }
 

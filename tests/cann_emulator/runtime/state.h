@@ -13,6 +13,11 @@ namespace cann_emulator {
 struct Allocation;
 struct Stream;
 
+/// Whether the chip is of the 950's generation.
+bool is_950();
+/// Whether these are the libraries of CANN 8.1, and not of 9.0.
+bool is_release_8();
+
 /// The CANN_EMULATOR_* environment variables, as they were at aclInit.
 struct Settings {
   std::string soc;
@@ -22,6 +27,7 @@ struct Settings {
   bool exact_convolution = false;
   std::string faulting_operator;
   std::string wrong_operator;
+  std::string declining_operators;  // Between commas.
 };
 
 /// What the card would launch, and the bytes that it would read and write.
@@ -49,6 +55,7 @@ struct Device {
   size_t bytes_in_use = 0;
   std::vector<std::shared_ptr<Stream>> streams;  // The first is the default stream.
   std::optional<Refusal> fault;                  // The next wait reports it.
+  bool overflows_to_infinity = !is_release_8();  // For streams that are made from now on.
   bool is_aborted = false;                       // Calls of HCCL fail from then on.
 };
 
@@ -78,9 +85,6 @@ void unlocked(const std::function<void()>& sleep);
 
 /// The calling thread's device. Refuses a thread that has none.
 int current_device();
-
-/// Whether the chip is of the 950's generation.
-bool is_950();
 
 /// A handle is a serial number, not an address, so that a stale one never comes to mean a newer object.
 void* add_handle(Handle handle);

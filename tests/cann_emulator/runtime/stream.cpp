@@ -120,7 +120,9 @@ using namespace cann_emulator;
 aclError aclrtCreateStream(aclrtStream* stream) {
   return guarded("aclrtCreateStream", [&] {
     aclrtStream& slot = result(stream);
-    slot = create(add_stream(current_device()));
+    const auto made = add_stream(current_device());
+    made->saturates = !state().devices[made->device].overflows_to_infinity;
+    slot = create(made);
   });
 }
 

@@ -38,6 +38,7 @@ struct Stream {
   static constexpr int invalid = code::bad_parameter;
 
   int device = 0;
+  bool saturates = false;
   std::deque<Task> queue;
   int64_t last_submission = 0;
   std::shared_ptr<Graph> capture;

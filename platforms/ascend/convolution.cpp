@@ -1,0 +1,66 @@
+#include "ascend/kernels.h"
+#include "ascend/operators.h"
+#include "upslope/core/copy.h"
+
+namespace upslope::ascend {
+namespace {
+
+/// CANN transposes a channels-last tensor that is tagged NCDHW. Before the 950 its source also takes NDHWC, though no
+/// page says so. It seems to misread that with other strides, or with a kernel of one point.
+bool takes_channels_last(const op::Convolution& op, const Tensor& x, const Tensor& weight) {
+  const bool is_point = weight.size(1) * weight.size(2) * weight.size(3) == 1;
+  if (is_950() || is_point || op.stride != std::array<int64_t, 3>{1, 1, 1}) return false;
+  return takes({weight.size(1) == 1 ? "ndhwc_2d_convolution" : "ndhwc_3d_convolution", op::Convolution::name, false},
+               x);
+}
+
+void convolve(const op::Convolution& op, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& y,
+              cann::CubeMath maths) {
+  const Shape stride{op.stride[0], op.stride[1], op.stride[2]};
+  const Shape padding{op.padding[0], op.padding[1], op.padding[2]};
+  const bool as_it_is = takes_channels_last(op, x, weight);
+  run(cann::aclnnConvolution, Volume{x, as_it_is}, Volume{weight}, bias, stride, padding, /*dilation*/ Shape{1, 1, 1},
+      /*transposed*/ false, Shape{0, 0, 0}, /*groups*/ 1, Volume{y, as_it_is}, maths);
+}
+
+/// Some releases convolve fp32 only as HF32, which drops half of the mantissa. Each factor is split into a head that
+/// HF32 holds exactly and a small rest, and three products give fp32's precision back.
+void convolve_in_parts(const op::Convolution& op, const Tensor& x, const Tensor& weight, const Tensor& bias,
+                       const Tensor& y) {
+  const auto split = [](const Tensor& whole) {
+    const Tensor head = cast(cast(whole, DType::bf16), DType::f32);
+    const Tensor rest = temporary_like(whole);
+    run(cann::aclnnSub, whole, head, 1, rest);
+    return std::array{head, rest};
+  };
+  const auto product = [&](const Tensor& a, const Tensor& b, const Tensor& offsets) {
+    Tensor part = temporary_like(y);
+    convolve(op, a, b, offsets, part, cann::allow_hf32);
+    return part;
+  };
+  const auto [x_head, x_rest] = split(x);
+  const auto [weight_head, weight_rest] = split(weight);
+  const Tensor small = temporary_like(y);
+  run(cann::aclnnAdd, product(x_rest, weight, {}), product(x_head, weight_rest, {}), 1, small);
+  run(cann::aclnnAdd, product(x_head, weight_head, bias), small, 1, y);
+}
+
+void convolution(const op::Convolution& op, const Tensor& x, const Tensor& weight, const Tensor& bias,
+                 const Tensor& residual, const Tensor& y) {
+  const Tensor filters = cast(weight, x.dtype());
+  const Tensor offsets = cast(bias, x.dtype());
+  const Tensor product = residual ? temporary_like(y) : y;
+  try {
+    convolve(op, x, filters, offsets, product, cann::keep_type);
+  } catch (const Declined&) {
+    if (x.dtype() != DType::f32) throw;
+    convolve_in_parts(op, x, filters, offsets, product);
+  }
+  if (residual) run(cann::aclnnAdd, residual, product, 1, y);
+}
+
+}  // namespace
+
+void add_convolution_kernels(KernelTable& table) { table.add(convolution); }
+
+}  // namespace upslope::ascend

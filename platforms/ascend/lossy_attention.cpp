@@ -1,0 +1,145 @@
+// Sparse attention with its choice of blocks, and attention in fp16.
+
+#include <cmath>
+
+#include "ascend/kernels.h"
+#include "ascend/operators.h"
+#include "upslope/core/copy.h"
+#include "upslope/core/lossy_attributes.h"
+
+namespace upslope::ascend {
+namespace {
+
+bool fits_block_sparse(DType dtype, int64_t dim, op::Blocks blocks) {
+  return is_installed(cann::aclnnBlockSparseAttention) && dtype != DType::f32 && (dim == 64 || dim == 128) &&
+         blocks.keys % 128 == 0;
+}
+
+// In the composed form, each block of queries gets a copy of its keys and values. By the chips' stated rates that takes
+// longer than the attention over them, so only large blocks and small shares can gain.
+bool offers_lossy_attention(const op::OffersLossyAttention& question) {
+  if (question.eight_bit) return false;
+  return fits_block_sparse(question.dtype, question.dim, question.blocks) ||
+         (question.blocks.queries >= 256 && question.kept_share < 0.36F);
+}
+
+// MindIE-SD itself leaves shorter sequences to FlashAttentionScore.
+bool offers_fp16_attention(const op::OffersFp16Attention& question) {
+  return question.dtype != DType::f32 && question.dim == 128 && question.tokens >= 4000 && !is_950() &&
+         is_installed(cann::aclnnLaserAttention) && is_installed(cann::aclnnLaPreprocess);
+}
+
+/// [rows, columns] of zeros, with `value` in `run` columns of each row, which follow those of the row before. Seen in
+/// rows that are longer by `run`, those are the first columns.
+Tensor staircase(int64_t rows, int64_t columns, int64_t run, float value, DType dtype, Device& device) {
+  const Tensor room = zeros({{rows, columns + run}, dtype}, device);
+  fill(room.narrow(1, 0, run), value);
+  return room.strided({rows, columns}, {columns, 1}, 0);
+}
+
+// ReduceSum would first widen all of x, which a product with ones need not.
+void pool_tokens(const op::PoolTokens& op, const Tensor& x, const Tensor& y) {
+  const int64_t blocks = y.size(2);
+  const int64_t whole = x.size(1) / op.block;
+  const bool multiplies = x.dtype() != DType::f32 && products_mix_types();
+  const Tensor ones = multiplies ? staircase(blocks, x.size(1), op.block, 1, x.dtype(), x.device()) : Tensor();
+  const Tensor sums = f32_temporary({blocks, x.size(2) * x.size(3)}, x);
+  for (int64_t i = 0; i < x.size(0); ++i) {
+    const Tensor rows = x.select(0, i).flatten(1, 2);
+    if (ones) run(cann::aclnnMm, ones, rows, sums, cann::keep_type);
+    for (const auto& [first, count, size] :
+         {std::array{int64_t{0}, whole, op.block}, {whole, blocks - whole, x.size(1) % op.block}}) {
+      if (count == 0) continue;
+      const Tensor part = sums.narrow(0, first, count);
+      const Tensor tokens = rows.narrow(0, first * op.block, count * size).unflatten(0, {count, size});
+      if (!ones) run(cann::aclnnReduceSum, tokens, Shape{1}, false, cann::f32, part);
+      run(cann::aclnnMuls, part, 1 / static_cast<float>(size), part);
+    }
+    copy(sums.unflatten(1, {x.size(2), -1}).transpose(0, 1), y.select(0, i));
+  }
+}
+
+/// The scores, with infinity added for the blocks that are always kept.
+Tensor priorities_of(const op::KeepBlocks& op, const Tensor& scores) {
+  const int64_t diagonal = op.blocks.queries / op.blocks.keys;
+  const Tensor forced = staircase(scores.size(2), scores.size(3), diagonal, INFINITY, DType::f32, scores.device());
+  if (op.tokens % op.blocks.keys != 0) fill(forced.select(1, scores.size(3) - 1), INFINITY);
+  Tensor priorities = temporary_like(scores);
+  run(cann::aclnnAdd, scores, forced, 1, priorities);
+  return priorities;
+}
+
+/// Gives the sorted rows of an fp32 x, and the int32 places that their values came from.
+std::array<Tensor, 2> sort_rows(const Tensor& x, bool descending) {
+  const Tensor sorted = temporary_like(x);
+  const Tensor places({x.shape().with(-1, 2 * x.size(-1)), DType::i32}, x.device());
+  run(cann::aclnnSort, x, /*stable*/ true, /*axis*/ -1, descending, sorted, Longs{places});
+  return {sorted, places.unflatten(-1, {-1, 2}).select(-1, 0)};
+}
+
+// Integers would be sorted on the chip's slow control cores.
+void keep_blocks(const op::KeepBlocks& op, const Tensor& scores, const Tensor& kept) {
+  const Tensor best({kept.shape(), DType::f32}, kept.device());
+  run(cann::aclnnInplaceCopy, best, sort_rows(priorities_of(op, scores), true)[1].narrow(3, 0, op.kept));
+  run(cann::aclnnInplaceCopy, kept, sort_rows(best, false)[0]);
+}
+
+// The layout TND is that of one sample as it lies. BSND is for the 950 alone.
+void block_sparse(const op::LossyAttention& op, const std::array<Tensor, 3>& qkv, const Tensor& kept, const Tensor& y) {
+  const int64_t tokens = y.size(1);
+  const Tensor chosen = zeros({kept.shape().with(3, divide_up(tokens, op.blocks.keys)), DType::f32}, y.device());
+  const Tensor mask({chosen.shape(), DType::i8}, y.device());
+  run(cann::aclnnInplaceScatterValue, chosen, 3, kept, 1, /*replace*/ 0);
+  run(cann::aclnnInplaceCopy, mask, chosen);
+  const int64_t precision = is_950() ? 4 : 0;  // the 950 has only its mixed one, and the others have fp32
+  for (int64_t i = 0; i < y.size(0); ++i) {
+    const auto own = [&](size_t which) { return contiguous(qkv.at(which).select(0, i)); };
+    run(cann::aclnnBlockSparseAttention, own(0), own(1), own(2), mask.narrow(0, i, 1), /*mask of tokens*/ {},
+        Shape{op.blocks.queries, op.blocks.keys}, Shape{tokens}, Shape{tokens}, /*pages*/ {}, "TND", "TND", y.size(2),
+        /*kind of mask*/ 0, op.scale, precision, /*page size*/ 0, INT32_MAX, INT32_MAX, /*log-sum-exp*/ 0,
+        y.select(0, i), {});
+  }
+}
+
+/// fp32 [batch, heads, tokens and their padding, dim].
+Tensor laser(float scale, const std::array<Tensor, 3>& qkv) {
+  constexpr int64_t multiple = 256;
+  const Tensor& q = qkv[0];
+  const Shape padded{q.size(0), q.size(2), round_up(q.size(1), multiple), q.size(3)};
+  const auto in_fp16 = [&] { return Tensor({padded, DType::f16}, q.device()); };
+  const std::array narrow{in_fp16(), in_fp16(), in_fp16()};
+  run(cann::aclnnLaPreprocess, contiguous(q), contiguous(qkv[1]), contiguous(qkv[2]), multiple, narrow[0], narrow[1],
+      narrow[2]);
+  Tensor wide = f32_temporary(padded, q);
+  const int64_t padding = padded[2] - q.size(1);  // which the operator takes in place of a window
+  run(cann::aclnnLaserAttention, narrow[0], narrow[1], narrow[2], /*mask*/ {}, /*ALiBi*/ {}, /*dropout*/ {}, scale,
+      q.size(2), "BNSD", /*kept share*/ 1, padding == 0 ? INT32_MAX : padding, /*tokens after*/ 1, /*precise*/ true,
+      f32_temporary(padded.without(3), q), wide);
+  return wide;
+}
+
+bool lossy_attention(const op::LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
+                     const Tensor& kept, const Tensor& /*least*/, const Tensor& y, const Tensor& /*scales*/) {
+  if (op.gives_fp8 || k.shape() != q.shape() || op.last_key_copies != 1) return false;
+  if (kept) {
+    if (!fits_block_sparse(q.dtype(), q.size(3), op.blocks)) return false;
+    block_sparse(op, {q, k, v}, kept, y);
+    return true;
+  }
+  if (!op.in_fp16 || !offers_fp16_attention({q.dtype(), q.size(1), q.size(3)})) return false;
+  copy(cast(laser(op.scale, {q, k, v}), y.dtype()).narrow(2, 0, y.size(1)).transpose(1, 2), y);
+  return true;
+}
+
+}  // namespace
+
+void add_lossy_attention_kernels(KernelTable& table) {
+  table.add(offers_fp16_attention);
+  table.add(lossy_attention);
+  if (!is_installed(cann::aclnnSort)) return;
+  table.add(offers_lossy_attention);
+  table.add(pool_tokens);
+  table.add(keep_blocks);
+}
+
+}  // namespace upslope::ascend

@@ -1,0 +1,96 @@
+// Products in int8, and on the 950 in fp8.
+
+#include "ascend/kernels.h"
+#include "ascend/operators.h"
+#include "upslope/core/copy.h"
+#include "upslope/core/lossy_attributes.h"
+
+namespace upslope::ascend {
+namespace {
+
+// DynamicQuant takes no fp32.
+bool offers_quantized(const op::OffersQuantized& question) {
+  const bool has_fp8 = is_950() && is_installed(cann::aclnnQuantMatmulV5);
+  return question.dtype != DType::f32 && (question.type == DType::i8 || has_fp8);
+}
+
+void quantize(const op::Quantize& /*op*/, const Tensor& x, const Tensor& values, const Tensor& scales) {
+  run(cann::aclnnDynamicQuant, as_rows(x), /*smoothing*/ {}, as_rows(values), scales.flatten(0, -1));
+}
+
+// Only products that write fp8 bring a least scale, and these chips have none.
+bool quantize_above(const op::QuantizeAbove& /*op*/, const Tensor& x, const Tensor& least, const Tensor& values,
+                    const Tensor& scales) {
+  if (!least) quantize({DType::fp8}, x, values, scales);
+  return !least;
+}
+
+struct Factors {
+  Tensor x;  // [rows, in]
+  Tensor x_scales;
+  Tensor weight;  // [out, in], or in strips
+  Tensor weight_scales;
+
+  void multiply(const Tensor& bias, const Tensor& y) const {
+    const auto with = [&](const auto& op, const Argument<cann::In>& rows) {
+      run(op, x, rows, x_scales, weight_scales, /*y's scale*/ {}, /*zero points*/ {}, {}, {}, bias,
+          /*transpose x*/ false,
+          /*and the weight*/ true, /*groups*/ 0, y);
+    };
+    if (weight.rank() == 3 && succeeds([&] { with(cann::aclnnQuantMatmulWeightNz, Strips{weight, false}); })) return;
+    const Tensor rows = contiguous(weight.flatten(1, -1));
+    if (is_installed(cann::aclnnQuantMatmulV5)) {
+      with(cann::aclnnQuantMatmulV5, rows);
+    } else {
+      run(cann::aclnnQuantMatmulV4, x, rows, weight_scales, /*zero points*/ {}, x_scales, bias, false, true, y);
+    }
+  }
+
+  /// False where there is no such operator, or it is not to be used.
+  bool multiply_with_gelu(const Tensor& bias, Activation activation, const Tensor& y) const {
+    constexpr Path fused{"fused_gelu", op::QuantizedLinear::name, true};
+    const bool is_in_strips = weight.rank() == 3;
+    const auto& op = is_in_strips ? cann::aclnnFusedQuantMatmulWeightNz : cann::aclnnFusedQuantMatmul;
+    const bool is_gelu = activation == Activation::gelu_tanh || activation == Activation::gelu;
+    if (!is_gelu || is_950() || !is_installed(op) || !takes(fused, x)) return false;
+    using One = Argument<cann::In>;
+    return succeeds([&] {
+      run(op, x, is_in_strips ? One(Strips{weight, true}) : One(contiguous(weight).transpose(0, 1)), x_scales,
+          weight_scales,
+          /*y's scale*/ {}, /*zero points*/ {}, {}, {}, bias, /*addend*/ {},
+          activation == Activation::gelu ? "gelu_erf" : "gelu_tanh", /*groups*/ 0, y);
+    });
+  }
+};
+
+bool quantized_linear(const op::QuantizedLinear& op, const Tensor& x, const Tensor& x_scales, const Tensor& weight,
+                      const Tensor& weight_scales, const Tensor& bias, const Tensor& gate, const Tensor& residual,
+                      const Tensor& y_scales, const Tensor& y) {
+  if (y_scales) return false;
+  const auto as_vector = [](const Tensor& scales) { return contiguous(scales).flatten(0, -1); };
+  const Factors factors{as_rows(contiguous(x)), as_vector(x_scales), weight, as_vector(weight_scales)};
+  const bool is_fp8 = x.dtype() == DType::fp8;
+  // In fp8, the page of CANN 9.0 adds the bias before the scales, and later pages add it after them.
+  const bool adds_later = is_fp8 && bias && !takes({"fused_bias", op::QuantizedLinear::name, false}, x);
+  const bool widens = (is_fp8 && !adds_later) || bias.dtype() != y.dtype();
+  const Tensor offsets = contiguous(widens ? cast(bias, DType::f32) : bias);
+  if (!residual && factors.multiply_with_gelu(offsets, op.activation, as_rows(y))) return true;
+  with_epilogue(op.activation, gate, residual, y, [&](const Tensor& product) {
+    factors.multiply(adds_later ? Tensor() : offsets, product);
+    if (adds_later) run(cann::aclnnAdd, product, cast(bias, y.dtype()), 1, product);
+  });
+  return true;
+}
+
+}  // namespace
+
+void add_quantized_kernels(KernelTable& table) {
+  const bool has_product = is_installed(cann::aclnnQuantMatmulV5) || is_installed(cann::aclnnQuantMatmulV4);
+  if (!has_product || !is_installed(cann::aclnnDynamicQuant)) return;
+  table.add(offers_quantized);
+  table.add(quantize);
+  table.add(quantize_above);
+  table.add(quantized_linear);
+}
+
+}  // namespace upslope::ascend

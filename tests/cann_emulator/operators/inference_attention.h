@@ -1,0 +1,28 @@
+#pragma once
+
+#include "cann_emulator/base/call.h"
+
+namespace cann_emulator {
+
+/// What the attention operators with no gradient share. Every view is [batch, heads, tokens, ...].
+struct InferenceAttention {
+  View q;
+  View k;
+  View v;
+  View out;
+  View log_sum_exp{};
+  float scale = 1;
+  View blocks{};  // [batch, heads, query blocks, key blocks]: a block of queries sees the blocks that are not 0.
+  Shape block_shape{};
+  int64_t hidden_keys = 0;  // at the end
+  aclDataType score_type = ACL_FLOAT;
+
+  /// Only as many heads of keys as of queries are emulated.
+  void check_shapes() const;
+  void operator()() const;
+
+ private:
+  void attend(int64_t batch, int64_t head) const;
+};
+
+}  // namespace cann_emulator
