@@ -113,8 +113,8 @@ wheel: .deps/reference/installed
 	@rm -f dist/*.whl
 	$(PYTHON) -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
 
-check-cann:
-	platforms/ascend/check/run "$(CANN_INCLUDE)"
+check-cann: $(if $(CANN_INCLUDE),,.deps/ascend/installed)
+	platforms/ascend/check/run "$(or $(CANN_INCLUDE),.deps/ascend)"
 
 bench-cpu: program .deps/reference/installed
 	$(PYTHON) bench/wan_cpu.py build/bin/upslope
@@ -147,6 +147,13 @@ downloads: .deps/flan-t5-small/installed
 .deps/cuda/installed: | .deps/tools/installed
 	.deps/tools/bin/pip install --quiet --no-deps --upgrade --root-user-action=ignore --target $(@D) \
 		nvidia-cudnn-frontend==1.23.0
+	@touch $@
+
+# Only their headers are read, so one platform's wheels serve every host.
+.deps/ascend/installed: | .deps/tools/installed
+	.deps/tools/bin/pip install --quiet --no-deps --no-compile --upgrade --root-user-action=ignore --target $(@D) \
+		--python-version 3.11 --platform manylinux_2_28_x86_64 --platform manylinux_2_34_x86_64 \
+		torch-npu==2.14.0 mindiesd==3.1.0
 	@touch $@
 
 .deps/aarch64/installed: scripts/install-aarch64 environments/aarch64.yml environment.yml

@@ -27,6 +27,12 @@ struct Passed<Result(Parameters...)> {
   using type = typename Passed<Result>::type(typename Passed<Parameters>::type...);
 };
 
+template <>
+struct Passed<aclCANNPackageVersion> {
+  using type = cann::PackageVersion;
+  static_assert(sizeof(type) == sizeof(aclCANNPackageVersion) && offsetof(aclCANNPackageVersion, version) == 0);
+};
+
 #ifdef HAS_HCCL
 template <>
 struct Passed<HcclRootInfo> {
@@ -54,7 +60,6 @@ constexpr bool agrees(Theirs* /*theirs*/, Function<Ours> /*ours*/) {
 
 }  // namespace upslope::ascend
 
-#define CHECK_CONSTANT(ours, theirs, value) static_assert((theirs) == upslope::ascend::cann::ours, #theirs)
 #define CHECK_FUNCTION(name) static_assert(agrees(::name, upslope::ascend::cann::name), #name)
 #define CHECK_OPERATOR(name)                                                          \
   static_assert(agrees(::name##GetWorkspaceSize, upslope::ascend::cann::name.plan) && \
