@@ -199,6 +199,7 @@ UPSLOPE_OPERATOR(aclnnSort, In, bool, int64_t, bool, Out, Out);
 UPSLOPE_OPERATOR(aclnnEmbedding, In, In, Out);
 UPSLOPE_OPERATOR(aclnnInplaceScatterValue, Out, int64_t, In, Scalar, int64_t);
 UPSLOPE_OPERATOR(aclnnMm, In, In, Out, CubeMath);
+UPSLOPE_OPERATOR(aclnnMatmulAllReduce, In, In, In, const char*, const char*, int64_t, int64_t, Out);
 UPSLOPE_OPERATOR(aclnnAddmm, In, In, In, Scalar, Scalar, Out, CubeMath);
 UPSLOPE_OPERATOR(aclnnMatmulWeightNz, In, In, Out, CubeMath);
 UPSLOPE_OPERATOR(aclnnAddmmWeightNz, In, In, In, Scalar, Scalar, Out, CubeMath);

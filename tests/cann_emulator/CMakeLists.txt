@@ -16,7 +16,7 @@ cann_objects(math operators/elementwise.cpp operators/reductions.cpp operators/s
 cann_objects(nn operators/activations.cpp operators/adam.cpp operators/convolution.cpp operators/embedding.cpp
   operators/matmul.cpp operators/norms.cpp operators/product.cpp operators/quantized.cpp operators/scatter.cpp)
 cann_objects(transformer operators/attention.cpp operators/attention_mask.cpp operators/experts.cpp
-  operators/inference_attention.cpp)
+  operators/inference_attention.cpp operators/matmul_all_reduce.cpp)
 cann_objects(hccl hccl/calls.cpp hccl/deadlock.cpp hccl/group.cpp hccl/leg.cpp hccl/schedule.cpp hccl/sockets.cpp)
 cann_objects(later_nn operators/ada_layer_norm.cpp operators/later_products.cpp)
 cann_objects(later_transformer operators/rotary.cpp operators/sparse_attention.cpp)
@@ -57,9 +57,9 @@ endforeach()
 set(below cann_emulator_nnopbase cann_emulator_ascendcl)
 cann_library(cann_emulator opapi_math cann_math ${below})
 cann_library(cann_emulator opapi_nn cann_nn cann_later_nn ${below})
-cann_library(cann_emulator opapi_transformer cann_transformer cann_later_transformer ${below})
+cann_library(cann_emulator opapi_transformer cann_transformer cann_later_transformer cann_emulator_hccl ${below})
 cann_library(cann_emulator_8 opapi cann_math cann_nn cann_transformer cann_retired
-  cann_emulator_8_nnopbase cann_emulator_8_ascendcl)
+  cann_emulator_8_hccl cann_emulator_8_nnopbase cann_emulator_8_ascendcl)
 
 # Laid out as a project's package of operators is.
 cann_objects(custom operators/dispatch_ffn_combine.cpp operators/laser_attention.cpp)

@@ -150,6 +150,8 @@ CANN_OPERATOR(aclnnGeluV2, const aclTensor* self, int64_t approximate, aclTensor
 CANN_OPERATOR(aclnnSoftmax, const aclTensor* self, int64_t axis, aclTensor* out);
 CANN_OPERATOR(aclnnEmbedding, const aclTensor* weight, const aclTensor* indices, const aclTensor* out);
 CANN_OPERATOR(aclnnMm, const aclTensor* self, const aclTensor* mat2, aclTensor* out, int8_t math);
+CANN_OPERATOR(aclnnMatmulAllReduce, const aclTensor* x1, const aclTensor* x2, const aclTensor* bias, const char* group,
+              const char* reduction, int64_t turns, int64_t stream_mode, const aclTensor* out);
 CANN_OPERATOR(aclnnAddmm, const aclTensor* self, const aclTensor* mat1, const aclTensor* mat2, const aclScalar* beta,
               const aclScalar* alpha, aclTensor* out, int8_t math);
 CANN_OPERATOR(aclnnBatchMatMul, const aclTensor* self, const aclTensor* mat2, aclTensor* out, int8_t math);

@@ -89,6 +89,44 @@ TEST_F(EmulatedAscend, The950HasProductsInFp8) {
   expect_to_pass("Quantize.*/npu_bf16:Lossy.E*/npu_bf16:LossyAttention.InFp8KeepsZeros/npu_bf16", {as_950});
 }
 
+TEST_F(EmulatedAscend, ASwitchFusesTheSumsOfTensorParallelism) {
+  const std::string fusing = "UPSLOPE_ASCEND_FUSED_ALL_REDUCE=1";
+  const Words job{"generate",
+                  "--model",
+                  model_folder("wan-shapes"),
+                  "--prompt",
+                  "a red ball",
+                  "--width",
+                  "32",
+                  "--height",
+                  "32",
+                  "--num_frames",
+                  "1",
+                  "--num_inference_steps",
+                  "2",
+                  "--output_type",
+                  "latent",
+                  "--output",
+                  "a.safetensors"};
+  const Words shared = job + Words{"--tensor_parallel_degree", "2"};
+  const auto latents = [&](const Words& arguments, const Words& variables) {
+    const Json report = json_of(arguments, variables);
+    return std::pair(tensor_in("a.safetensors", "latents"), report["denoising_bytes_sent"]);
+  };
+  const Exact exact = latents(job + Words{"--dtype", "fp32"}, {}).first;
+  const auto [plain, plain_bytes] = latents(shared, {});
+  for (const char* layout : {"cann_emulator", "cann_emulator_8"}) {
+    const auto [fused, fused_bytes] = latents(shared, {fusing, home(layout)});
+    EXPECT_LT(relative_error(fused, exact), 1.5 * relative_error(plain, exact)) << layout;
+    EXPECT_EQ(fused_bytes, plain_bytes);
+  }
+  const auto errors = [&](const std::string& variable) {
+    return run(shared + Words{"--device", "npu"}, emulated({fusing, variable})).errors;
+  };
+  EXPECT_TRUE(contains_all(errors("CANN_EMULATOR_DECLINE=aclnnMatmulAllReduce"), {"aclnnMatmulAllReduce", "Unset"}));
+  EXPECT_TRUE(contains_all(errors("CANN_EMULATOR_SOC=Ascend910_9391"), {"FUSED_ALL_REDUCE is for", "910B"}));
+}
+
 TEST_F(EmulatedAscend, AReportHoldsWhatAMaintainerNeedsAndNoPath) {
   json_of({"tune", "--model", "small-flux"});
   const auto outcome =

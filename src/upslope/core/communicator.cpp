@@ -45,6 +45,19 @@ Pending Communicator::all_reduce(const Tensor& x) {
   return x.count() == 0 ? Pending() : start_all_reduce(x);
 }
 
+Pending Communicator::sum_products(const Product& own, const Tensor& y) {
+  require_contiguous("sum_products", y);
+  require(y.dtype() == own.x.dtype() && y.shape() == own.x.shape().with(-1, own.weight.size(0)),
+          "sum_products: {} {} is not the product of {} {} and {}", y.dtype(), y.shape(), own.x.dtype(), own.x.shape(),
+          own.weight.shape());
+  bytes_sent_ += 2 * bytes_of(y) * (size_ - 1) / size_;
+  return y.count() == 0 ? Pending() : start_sum_products(own, y);
+}
+
+Pending Communicator::start_sum_products(const Product& /*own*/, const Tensor& /*y*/) {
+  throw ArgumentError("sum_products: this group does not fuse products");
+}
+
 Pending Communicator::all_gather(const Tensor& part, const Tensor& whole) {
   require_share("all_gather", part, whole, size_);
   bytes_sent_ += bytes_of(part) * (size_ - 1);

@@ -41,6 +41,12 @@ class Communicator {
     int peer;
   };
 
+  struct Product {
+    Tensor x;
+    Tensor weight;
+    Tensor bias;
+  };
+
   Communicator(int rank, int size) : rank_(rank), size_(size) {}
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
@@ -51,6 +57,10 @@ class Communicator {
 
   /// Sums in place.
   Pending all_reduce(const Tensor& x);
+  /// Whether the next is to be used for this type. All ranks give the same answer.
+  virtual bool fuses_products(DType /*dtype*/) const { return false; }
+  /// `y` is the sum of every rank's linear(x, weight, bias). Their shapes are alike, and all have a bias or none does.
+  Pending sum_products(const Product& own, const Tensor& y);
   /// `whole` is each rank's equal `part` in turn.
   Pending all_gather(const Tensor& part, const Tensor& whole);
   /// `part` is this rank's equal share of the sum of every `whole`.
@@ -76,6 +86,7 @@ class Communicator {
  private:
   // The arguments are checked, and in all but all_to_all no tensor is empty. A group of one gets these calls too.
   virtual Pending start_all_reduce(const Tensor& x) = 0;
+  virtual Pending start_sum_products(const Product& own, const Tensor& y);
   virtual Pending start_all_gather(const Tensor& part, const Tensor& whole) = 0;
   virtual Pending start_reduce_scatter(const Tensor& whole, const Tensor& part) = 0;
   virtual Pending start_broadcast(const Tensor& x, int root) = 0;

@@ -47,10 +47,16 @@ Linear::Linear(std::span<const Parameters> layers, const LinearShape& shape) {
     if (matrix.is_whole() || first.unpacks()) matrix = Matrix(arranged(matrix.values()));
     first.count_kept(matrix.bytes());
     weight_ = std::move(matrix);
+    // Where one rank's single run of inputs is exactly its share, so is every other's.
+    fuses_sum_ = shape.own_inputs.size() == 1 && sums_over_ != nullptr &&
+                 shape.own_inputs[0].count * sums_over_->size() == shape.in &&
+                 sums_over_->fuses_products(first.dtype());
   }
   if (shape.bias && (sums_over_ == nullptr || sums_over_->rank() == 0)) {
     bias_ = first.prepare(Weight::stack(biases), WeightUse::bias);
   }
+  if (shape.bias && fuses_sum_)
+    bias_ = bias_ ? cast(bias_, first.dtype()) : zeros({{out_}, first.dtype()}, first.device());
   if (quantized_.values && quantized_.values.dtype() == DType::fp8 && shape.own_inputs.empty() &&
       first.device().traits().bounds_fp8) {
     reach_ = reach_of(quantized_, bias_);
@@ -79,12 +85,24 @@ Tensor Linear::product(const Operand& x, const Epilogue& epilogue) const {
   return linear(rows, matrix(), bias_, epilogue);
 }
 
+// The residual is added last, so that it is rounded only once.
+Tensor Linear::summed(const Operand& x, const Epilogue& epilogue) const {
+  Tensor sum;
+  if (fuses_sum_) {
+    const Tensor& rows = x.plain();
+    sum = Tensor({rows.shape().with(-1, out_), rows.dtype()}, rows.device());
+    sums_over_->sum_products({rows, matrix(), bias_}, sum).wait();
+    if (epilogue.gate) return gated_add(sum, epilogue.gate, epilogue.residual);
+  } else {
+    sum = product(x, {.gate = epilogue.gate, .residual = epilogue.gate ? zeros_for(x) : Tensor()});
+    sums_over_->all_reduce(sum).wait();
+  }
+  return epilogue.residual ? epilogue.residual + sum : sum;
+}
+
 Tensor Linear::operator()(const Operand& x, const Epilogue& epilogue) const {
   if (sums_over_ == nullptr) return product(x, epilogue);
-  // The residual is added last, so that it is rounded only once.
-  Tensor sum = product(x, {.gate = epilogue.gate, .residual = epilogue.gate ? zeros_for(x) : Tensor()});
-  sums_over_->all_reduce(sum).wait();
-  if (epilogue.residual) sum = epilogue.residual + sum;
+  Tensor sum = summed(x, epilogue);
   if (!epilogue.into) return sum;
   copy(sum, epilogue.into);
   return epilogue.into;

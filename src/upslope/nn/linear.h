@@ -43,6 +43,7 @@ class Linear {
   Tensor matrix() const;
   Tensor zeros_for(const Operand& x) const;
   Tensor product(const Operand& x, const Epilogue& epilogue) const;
+  Tensor summed(const Operand& x, const Epilogue& epilogue) const;
 
   int64_t out_ = 0;
   std::optional<Matrix> weight_;  // or else the next, unless this rank's share is empty
@@ -51,6 +52,7 @@ class Linear {
   Tensor bias_;
   Tensor reach_;
   Communicator* sums_over_ = nullptr;
+  bool fuses_sum_ = false;
 };
 
 /// This rank's share of a feed-forward's hidden channels. The cuts spare 8-bit rows and most packed blocks.

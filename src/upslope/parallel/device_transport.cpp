@@ -41,6 +41,7 @@ class DeviceTransport final : public Communicator {
   void barrier() override { ranks_->gather(std::byte{}); }
 
   std::string vendor_name() const override { return collectives_->name(); }
+  bool fuses_products(DType dtype) const override { return collectives_->fuses_products(dtype); }
 
   // A vendor's group takes hundreds of megabytes of the card, so none is made that need not be.
   std::unique_ptr<Communicator> split(int colour) override {
@@ -63,6 +64,12 @@ class DeviceTransport final : public Communicator {
 
   Pending start_all_reduce(const Tensor& x) override {
     return start({x}, [&] { collectives_->all_reduce(x); });
+  }
+
+  Pending start_sum_products(const Product& own, const Tensor& y) override {
+    std::vector tensors{own.x, own.weight, y};
+    if (own.bias) tensors.push_back(own.bias);
+    return start(std::move(tensors), [&] { collectives_->sum_products(own, y); });
   }
 
   Pending start_all_gather(const Tensor& part, const Tensor& whole) override {
