@@ -107,7 +107,7 @@ double allowance_for(const Call& call) {
   const auto* attention = call.as<op::LossyAttention>();
   if (attention != nullptr && attention->eight_bit) return 0x1p-3;
   if (attention != nullptr && attention->in_fp16) return 0x1p-8;  // what fp16 rounds a score of 8 by
-  if (is_quantized(call.outputs[0])) return 0x1p-4;               // the most that e4m3 rounds by
+  if (is_quantized(call.outputs[0])) return call.name == op::Copy::name ? 0 : 0x1p-4;  // the most that e4m3 rounds by
   if (call.as<op::QuantizedLinear>() == nullptr || call.inputs[0].dtype() != DType::fp8) return 0;
   return static_cast<double>(divide_up(call.inputs[0].size(-1), 32)) * 0x1p-14;  // tensor cores cut the sums short
 }
@@ -179,7 +179,11 @@ void CrossCheck::compare(const Call& call, Device& device, Row& row) const {
   std::vector<Tensor> outputs;
   std::vector<Tensor> results;
   for (const Tensor& y : call.outputs) results.push_back(moved_to(*trusted_, y));
-  if (is_quantized(results[0])) {
+  if (call.name == op::Copy::name && is_quantized(inputs[0])) {
+    const Tensor one = Tensor::from_host(std::vector{1.0F}, {1}, *trusted_);  // a copy has no scales
+    inputs[0] = dequantized(inputs[0], one);
+    results[0] = dequantized(results[0], one);
+  } else if (is_quantized(results[0])) {
     results[0] = dequantized(results[0], results.size() > 1 ? std::exchange(results[1], {}) : inputs.back());
   }
   outputs.reserve(results.size());
