@@ -34,6 +34,18 @@ Linear::Linear(std::span<const Parameters> layers, const LinearShape& shape) {
 
   Weight weight = Weight::stack(weights);
   if (sums_over_ != nullptr) weight = columns_of(weight, shape.own_inputs, first.device());
+  keep(weight, first);
+  if (shape.bias && (sums_over_ == nullptr || sums_over_->rank() == 0)) {
+    bias_ = first.prepare(Weight::stack(biases), WeightUse::bias);
+  }
+  if (weight_ && sums_over_ != nullptr) fuse_sum_if_even(shape, first.placement());
+  if (quantized_.values && quantized_.values.dtype() == DType::fp8 && shape.own_inputs.empty() &&
+      first.device().traits().bounds_fp8) {
+    reach_ = reach_of(quantized_, bias_);
+  }
+}
+
+void Linear::keep(const Weight& weight, const Parameters& first) {
   Matrix matrix(weight, first.placement());
   const auto arranged = [&](const Tensor& values) {
     return first.is_streamed() || first.is_taught() ? values : first.device().arrange(values);
@@ -47,20 +59,15 @@ Linear::Linear(std::span<const Parameters> layers, const LinearShape& shape) {
     if (matrix.is_whole() || first.unpacks()) matrix = Matrix(arranged(matrix.values()));
     first.count_kept(matrix.bytes());
     weight_ = std::move(matrix);
-    // Where one rank's single run of inputs is exactly its share, so is every other's.
-    fuses_sum_ = shape.own_inputs.size() == 1 && sums_over_ != nullptr &&
-                 shape.own_inputs[0].count * sums_over_->size() == shape.in &&
-                 sums_over_->fuses_products(first.dtype());
   }
-  if (shape.bias && (sums_over_ == nullptr || sums_over_->rank() == 0)) {
-    bias_ = first.prepare(Weight::stack(biases), WeightUse::bias);
-  }
-  if (shape.bias && fuses_sum_)
-    bias_ = bias_ ? cast(bias_, first.dtype()) : zeros({{out_}, first.dtype()}, first.device());
-  if (quantized_.values && quantized_.values.dtype() == DType::fp8 && shape.own_inputs.empty() &&
-      first.device().traits().bounds_fp8) {
-    reach_ = reach_of(quantized_, bias_);
-  }
+}
+
+// Where one rank's single run of inputs is exactly its share, so is every other's.
+void Linear::fuse_sum_if_even(const LinearShape& shape, Placement placement) {
+  fuses_sum_ = shape.own_inputs.size() == 1 && shape.own_inputs[0].count * sums_over_->size() == shape.in &&
+               sums_over_->fuses_products(placement.dtype);
+  if (!fuses_sum_ || !shape.bias) return;
+  bias_ = bias_ ? cast(bias_, placement.dtype) : zeros({{out_}, placement.dtype}, *placement.device);
 }
 
 // An adapter is merged for each use: a clip has far more tokens than a matrix has rows, so that costs less than further

@@ -40,6 +40,8 @@ class Linear {
   }
 
  private:
+  void keep(const Weight& weight, const Parameters& first);
+  void fuse_sum_if_even(const LinearShape& shape, Placement placement);
   Tensor matrix() const;
   Tensor zeros_for(const Operand& x) const;
   Tensor product(const Operand& x, const Epilogue& epilogue) const;

@@ -12,8 +12,8 @@ bool is_scheduled(int64_t step, int64_t steps, double share);
 /// What the blocks added to one run of tokens in earlier steps, to stand in for them in later ones.
 class StepCache {
  public:
-  StepCache(const Shortcuts& shortcuts, TeaCacheFit fit, int64_t steps)
-      : shortcuts_(shortcuts), fit_(std::move(fit)), steps_(steps) {}
+  StepCache(Shortcuts shortcuts, TeaCacheFit fit, int64_t steps)
+      : shortcuts_(std::move(shortcuts)), fit_(std::move(fit)), steps_(steps) {}
 
   bool is_used() const { return shortcuts_.watches_for_change() || shortcuts_.computed_share < 1; }
   /// Whether the blocks must run, by the schedule.

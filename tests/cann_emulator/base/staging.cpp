@@ -1,6 +1,7 @@
 #include "cann_emulator/base/staging.h"
 
 #include <algorithm>
+#include <ranges>
 
 namespace cann_emulator {
 namespace {
@@ -31,10 +32,10 @@ bool reorder(Axes& axes) {
 Shape runs_of(const Axes& axes) {
   Shape runs{1};
   int64_t next = 1;
-  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
-    if (axis->stride != next) runs.push_back(1);
-    runs.back() *= axis->size;
-    next = axis->size * axis->stride;
+  for (const auto& axis : std::views::reverse(axes)) {
+    if (axis.stride != next) runs.push_back(1);
+    runs.back() *= axis.size;
+    next = axis.size * axis.stride;
   }
   return runs;
 }

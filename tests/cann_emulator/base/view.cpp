@@ -61,7 +61,7 @@ struct Float8 {
     const int magnitude = bits % 0x80;
     const int steps = magnitude < 8 ? magnitude : 8 + magnitude % 8;
     const float size = magnitude == 0x7F ? NAN : std::ldexp(static_cast<float>(steps), std::max(magnitude / 8, 1) - 10);
-    return bits == magnitude ? size : -size;
+    return bits < 0x80 ? size : -size;
   }
 };
 

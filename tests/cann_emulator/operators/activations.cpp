@@ -150,12 +150,12 @@ aclnnStatus aclnnSwiGluGradGetWorkspaceSize(const aclTensor* gradient, const acl
     check(x.shape.back() * size_of(x.type) % 64 == 0, "x is ", x.shape, ", but its rows must be whole 64-byte blocks");
     const Rule plain{.types = only(x.type), .strided = false, .in_place = false};
     const View dy = call.input("yGrad", gradient, plain);
-    const std::array<View, 2> halves = halves_of(x, axis);
-    check_shape(dy, halves[0].shape);
+    const std::array<View, 2> parts = halves_of(x, axis);
+    check_shape(dy, parts[0].shape);
     return [=, results = halves_of(call.output("out", out, x.shape, plain), axis)] {
       const auto of_gate = [](float given, float a, float b) { return silu_slope(a) * given * b; };
-      apply_to_elements<float>(results[0], x.type, of_gate, dy, halves[0], halves[1]);
-      apply_to_elements<float>(results[1], x.type, [](float given, float a) { return given * silu(a); }, dy, halves[0]);
+      apply_to_elements<float>(results[0], x.type, of_gate, dy, parts[0], parts[1]);
+      apply_to_elements<float>(results[1], x.type, [](float given, float a) { return given * silu(a); }, dy, parts[0]);
     };
   });
 }

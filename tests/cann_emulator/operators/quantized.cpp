@@ -7,17 +7,36 @@
 
 using namespace cann_emulator;
 
+namespace {
+
+void check_factor(const View& view) {
+  check(view.is_contiguous() || view.transposed(0, 1).is_contiguous(), view.name, " must be contiguous or transposed");
+  check(view.shape[view.is_contiguous() ? 1 : 0] <= 65535, view.name, " has a last axis above 65535");
+}
+
+/// In place. Gives the scale.
+float quantize_row(std::span<float> row, aclDataType type) {
+  float step = 0;
+  for (const float value : row)
+    if (std::abs(value) > step || std::isnan(value)) step = std::abs(value);
+  step /= type == ACL_INT8 ? 127 : 448;
+  for (float& value : row) {
+    value = std::isnormal(step) ? value / step : 0;
+    if (type == ACL_INT8) value = std::nearbyint(value);
+  }
+  return step;
+}
+
+}  // namespace
+
 Work QuantizedProduct::describe(Call& call) const {
   Rule rule{.types = types, .min_rank = 2, .max_rank = 2, .empty = false, .in_place = false, .transposed = true};
   const View left = call.input("x1", x1, rule);
   rule.types = only(left.type);
   rule.fractal = is_fractal;
   const View right = call.input("x2", x2, rule);
-  for (const View& view : {left, right}) {
-    check(view.is_contiguous() || view.transposed(0, 1).is_contiguous(), view.name,
-          " must be contiguous or transposed");
-    check(view.shape[view.is_contiguous() ? 1 : 0] <= 65535, view.name, " has a last axis above 65535");
-  }
+  check_factor(left);
+  check_factor(right);
   check(is_fractal == (right.format == ACL_FORMAT_FRACTAL_NZ), "x2 must be in FRACTAL_NZ");
   const View rows = transposes_x1 ? left.transposed(0, 1) : left;
   const View matrix = transposes_x2 ? right : right.transposed(0, 1);
@@ -71,16 +90,8 @@ aclnnStatus aclnnDynamicQuantGetWorkspaceSize(const aclTensor* input, const aclT
     return [=] {
       auto values = read(x);
       std::vector<float> steps(scales.count());
-      for (size_t i = 0; i < steps.size(); ++i) {
-        const auto row = std::span(values).subspan(i * x.shape.back(), x.shape.back());
-        for (const float value : row)
-          if (std::abs(value) > steps[i] || std::isnan(value)) steps[i] = std::abs(value);
-        steps[i] /= y.type == ACL_INT8 ? 127 : 448;
-        for (float& value : row) {
-          value = std::isnormal(steps[i]) ? value / steps[i] : 0;
-          if (y.type == ACL_INT8) value = std::nearbyint(value);
-        }
-      }
+      for (size_t i = 0; i < steps.size(); ++i)
+        steps[i] = quantize_row(std::span(values).subspan(i * x.shape.back(), x.shape.back()), y.type);
       write(y, values);
       write(scales, steps);
     };

@@ -15,8 +15,9 @@ View as_one_batch(const View& view) {
 aclnnStatus aclnnBlockSparseAttentionGetWorkspaceSize(
     const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* blocks,
     const aclTensor* mask, const aclIntArray* block_shape, const aclIntArray* query_lengths,
-    const aclIntArray* key_lengths, const aclTensor* block_table, char* query_layout,
-    char* key_layout,  // NOLINT(readability-non-const-parameter): the vendor's signature
+    const aclIntArray* key_lengths, const aclTensor* block_table,
+    char* query_layout,  // NOLINT(readability-non-const-parameter): as the next
+    char* key_layout,    // NOLINT(readability-non-const-parameter): the vendor's signature
     int64_t key_heads, int64_t mask_type, double scale, int64_t inner_precise, int64_t block_size,
     int64_t tokens_before, int64_t tokens_after, int64_t gives_log_sum_exp, aclTensor* out, aclTensor* /*log_sum_exp*/,
     uint64_t* size, aclOpExecutor** executor) {

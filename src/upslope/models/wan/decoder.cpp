@@ -33,10 +33,9 @@ class Upsampler {
   /// For `count` frames. Those that one frame of the input makes are counted back from 0, and these end at `last`.
   Tensor shortcuts(const Tensor& input, int64_t last, int64_t count) const {
     const int64_t each = count / input.size(1);
-    std::vector<Tensor> frames;
-    for (int64_t i = 0; i < count; ++i) {
-      frames.push_back(shortcut(input.narrow(1, i / each, 1), last + 1 - each + (i % each)));
-    }
+    std::vector<Tensor> frames(count);
+    for (int64_t i = 0; i < count; ++i)
+      frames[i] = shortcut(input.narrow(1, i / each, 1), last + 1 - each + (i % each));
     return count == 1 ? frames[0] : concatenate(frames, 1);
   }
 
