@@ -3,12 +3,17 @@
 #include <atomic>
 #include <numeric>
 
-#include "ascend/library.h"
+#include "ascend/operators.h"
+#include "upslope/core/copy.h"
+#include "upslope/core/environment.h"
 
 namespace upslope::ascend {
 namespace {
 
 using Numbers = std::vector<uint64_t>;
+
+// The operator needs a direct link between every two of the group's cards, which only their owner knows of.
+constexpr const char* fusing_switch = "UPSLOPE_ASCEND_FUSED_ALL_REDUCE";
 
 /// Only sums need the true type. All else moves as bytes, since HCCL has no 8-bit floats.
 Enum summed_type(const Tensor& x) {
@@ -31,34 +36,51 @@ struct Runs {
 
 class Hccl final : public Collectives {
  public:
-  // A fresh root for every group: the call that makes sub-groups takes a struct that changes with each release.
-  Hccl(AscendStream& stream, HostCommunicator& ranks) : stream_(&stream) {
-    use_device(stream.device());
-    cann::RootInfo root{};
-    if (ranks.rank() == 0) call(cann::HcclGetRootInfo, &root);
-    root = ranks.gather(root).front();
-    call(cann::HcclCommInitRootInfo, ranks.size(), &root, ranks.rank(), &group_);
-  }
+  Hccl(AscendStream& stream, HostCommunicator& ranks)
+      : ranks_(ranks.size()), stream_(&stream), group_(stream.device(), join(stream, ranks), cann::HcclCommDestroy) {}
   Hccl(const Hccl&) = delete;
   Hccl& operator=(const Hccl&) = delete;
 
   // On the way out of a failure, what is queued may wait for a rank that has gone, and the group is left to the driver.
   ~Hccl() override {
-    if (is_abandoned_ || std::uncaught_exceptions() > 0) return;
-    drain_device();
-    destroy_(group_);
+    if (is_abandoned_ || std::uncaught_exceptions() > 0) {
+      group_.abandon();
+      leave_cann_to_the_driver();
+    } else {
+      drain_device(stream_->device());
+    }
   }
 
   Stream& stream() override { return *stream_; }
 
   std::string name() const override {
     std::array<char, 128> text{};
-    call(cann::HcclGetCommName, group_, text.data());
+    stream_->call_here(cann::HcclGetCommName, group_.get(), text.data());
     return text.data();
   }
 
   void all_reduce(const Tensor& x) override {
     queue(cann::HcclAllReduce, x.data(), x.data(), x.count(), summed_type(x), cann::hccl_sum);
+  }
+
+  bool fuses_products(DType dtype) const override {
+    if (!switched_on(fusing_switch)) return false;
+    require_input(
+        chip_name().starts_with("Ascend910B") && (ranks_ == 2 || ranks_ == 4 || ranks_ == 8) && dtype != DType::f32,
+        "{} is for 2, 4 or 8 ranks on the 910B, in 16 bits, but these are {} on {}, in {}", fusing_switch, ranks_,
+        chip_name(), dtype);
+    return true;
+  }
+
+  void sum_products(const Communicator::Product& own, const Tensor& y) override {
+    const StreamScope scope(y.device(), *stream_);
+    const Tensor weight = contiguous(cast(own.weight.flatten(1, -1), y.dtype()));
+    try {
+      run(cann::aclnnMatmulAllReduce, as_rows(contiguous(own.x)), weight.transpose(0, 1), cast(own.bias, y.dtype()),
+          name().c_str(), "sum", /*turns*/ 0, /*stop on failure*/ 1, as_rows(y));
+    } catch (const Declined& refusal) {
+      throw Error("{}. Unset {}", refusal.what(), fusing_switch);
+    }
   }
 
   void all_gather(const Tensor& part, const Tensor& whole) override {
@@ -102,17 +124,27 @@ class Hccl final : public Collectives {
   }
 
  private:
+  // A fresh root for every group: the call that makes sub-groups takes a struct that changes with each release.
+  static Handle join(const AscendStream& stream, HostCommunicator& ranks) {
+    cann::RootInfo root{};
+    if (ranks.rank() == 0) stream.call_here(cann::HcclGetRootInfo, &root);
+    root = ranks.gather(root).front();
+    Handle group = nullptr;
+    stream.call_here(cann::HcclCommInitRootInfo, ranks.size(), &root, ranks.rank(), &group);
+    return group;
+  }
+
   template <class Signature, class... Arguments>
   void queue(Function<Signature> function, Arguments... arguments) {
-    call(function, arguments..., group_, stream_->handle());
+    stream_->call_here(function, arguments..., group_.get(), stream_->handle());
   }
 
   using Abort = Status(int32_t, uint32_t);
 
   Abort* abort_ = reinterpret_cast<Abort*>(find_symbol(cann::aclrtDeviceTaskAbort.name));
-  Status (*destroy_)(Handle) = need(cann::HcclCommDestroy);
+  int ranks_;
   AscendStream* stream_;
-  Handle group_ = nullptr;
+  Owned group_;
   std::atomic<bool> is_abandoned_ = false;
 };
 

@@ -34,21 +34,40 @@ Linear::Linear(std::span<const Parameters> layers, const LinearShape& shape) {
 
   Weight weight = Weight::stack(weights);
   if (sums_over_ != nullptr) weight = columns_of(weight, shape.own_inputs, first.device());
-  Matrix matrix(weight, first.placement());
-  if (const auto type = first.quantized_type(); type && fits_quantized(weight.shape()[1], out_)) {
-    quantized_ = quantize(cast(matrix.values(), first.dtype()), *type);
-    first.count_kept(quantized_.values.bytes());
-    for (const Weight::Slice& slice : weight.slices()) slice.memory->evict(slice.bytes);
-  } else {
-    first.count_kept(matrix.bytes());
-    weight_ = std::move(matrix);
-  }
+  keep(weight, first);
   if (shape.bias && (sums_over_ == nullptr || sums_over_->rank() == 0)) {
     bias_ = first.prepare(Weight::stack(biases), WeightUse::bias);
   }
-  if (quantized_.values && quantized_.values.dtype() == DType::fp8 && shape.own_inputs.empty()) {
+  if (weight_ && sums_over_ != nullptr) fuse_sum_if_even(shape, first.placement());
+  if (quantized_.values && quantized_.values.dtype() == DType::fp8 && shape.own_inputs.empty() &&
+      first.device().traits().bounds_fp8) {
     reach_ = reach_of(quantized_, bias_);
   }
+}
+
+void Linear::keep(const Weight& weight, const Parameters& first) {
+  Matrix matrix(weight, first.placement());
+  const auto arranged = [&](const Tensor& values) {
+    return first.is_streamed() || first.is_taught() ? values : first.device().arrange(values);
+  };
+  if (const auto type = first.quantized_type(); type && fits_quantized(weight.shape()[1], out_)) {
+    quantized_ = quantize(cast(matrix.values(), first.dtype()), *type);
+    quantized_.values = arranged(quantized_.values);
+    first.count_kept(quantized_.values.bytes());
+    for (const Weight::Slice& slice : weight.slices()) slice.memory->evict(slice.bytes);
+  } else {
+    if (matrix.is_whole() || first.unpacks()) matrix = Matrix(arranged(matrix.values()));
+    first.count_kept(matrix.bytes());
+    weight_ = std::move(matrix);
+  }
+}
+
+// Where one rank's single run of inputs is exactly its share, so is every other's.
+void Linear::fuse_sum_if_even(const LinearShape& shape, Placement placement) {
+  fuses_sum_ = shape.own_inputs.size() == 1 && shape.own_inputs[0].count * sums_over_->size() == shape.in &&
+               sums_over_->fuses_products(placement.dtype);
+  if (!fuses_sum_ || !shape.bias) return;
+  bias_ = bias_ ? cast(bias_, placement.dtype) : zeros({{out_}, placement.dtype}, *placement.device);
 }
 
 // An adapter is merged for each use: a clip has far more tokens than a matrix has rows, so that costs less than further
@@ -73,12 +92,24 @@ Tensor Linear::product(const Operand& x, const Epilogue& epilogue) const {
   return linear(rows, matrix(), bias_, epilogue);
 }
 
+// The residual is added last, so that it is rounded only once.
+Tensor Linear::summed(const Operand& x, const Epilogue& epilogue) const {
+  Tensor sum;
+  if (fuses_sum_) {
+    const Tensor& rows = x.plain();
+    sum = Tensor({rows.shape().with(-1, out_), rows.dtype()}, rows.device());
+    sums_over_->sum_products({rows, matrix(), bias_}, sum).wait();
+    if (epilogue.gate) return gated_add(sum, epilogue.gate, epilogue.residual);
+  } else {
+    sum = product(x, {.gate = epilogue.gate, .residual = epilogue.gate ? zeros_for(x) : Tensor()});
+    sums_over_->all_reduce(sum).wait();
+  }
+  return epilogue.residual ? epilogue.residual + sum : sum;
+}
+
 Tensor Linear::operator()(const Operand& x, const Epilogue& epilogue) const {
   if (sums_over_ == nullptr) return product(x, epilogue);
-  // The residual is added last, so that it is rounded only once.
-  Tensor sum = product(x, {.gate = epilogue.gate, .residual = epilogue.gate ? zeros_for(x) : Tensor()});
-  sums_over_->all_reduce(sum).wait();
-  if (epilogue.residual) sum = epilogue.residual + sum;
+  Tensor sum = summed(x, epilogue);
   if (!epilogue.into) return sum;
   copy(sum, epilogue.into);
   return epilogue.into;

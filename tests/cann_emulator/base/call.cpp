@@ -3,6 +3,9 @@
 #include "cann_emulator/base/call.h"
 
 #include <algorithm>
+#include <iterator>
+
+#include "cann_emulator/base/staging.h"
 
 namespace cann_emulator {
 namespace {
@@ -47,8 +50,10 @@ bool chip_has_bfloat16() {
 
 void check_type(const View& view, Types types) {
   std::string allowed;
-  for (const aclDataType type : {ACL_FLOAT, ACL_FLOAT16, ACL_BF16, ACL_INT8, ACL_UINT8, ACL_INT32, ACL_INT64}) {
+  for (const aclDataType type :
+       {ACL_FLOAT, ACL_FLOAT16, ACL_BF16, ACL_FLOAT8_E4M3FN, ACL_INT8, ACL_UINT8, ACL_INT32, ACL_INT64}) {
     if ((types & only(type)) == 0 || (type == ACL_BF16 && !chip_has_bfloat16())) continue;
+    if (type == ACL_FLOAT8_E4M3FN && !is_950()) continue;
     if (type == view.type) return;
     allowed.append(allowed.empty() ? "" : " or ").append(text(type));
   }
@@ -58,6 +63,7 @@ void check_type(const View& view, Types types) {
 // The pages list ND alone. The vendor's PyTorch port also tags plain tensors by their rank, so that must work too.
 void check_format(const View& view, const Rule& rule) {
   if (rule.fractal && view.format == ACL_FORMAT_FRACTAL_NZ) return;
+  if (rule.ndhwc && view.format == ACL_FORMAT_NDHWC && view.rank() == 5) return;
   const bool ncdhw = view.format == ACL_FORMAT_NCDHW && view.rank() == 5;
   const bool plain = view.format == ACL_FORMAT_ND || (view.format == ACL_FORMAT_NCL && view.rank() == 3) ||
                      (view.format == ACL_FORMAT_NCHW && view.rank() == 4);
@@ -85,6 +91,12 @@ bool elements_are_distinct(const View& view) {
     if (view.shape[axis] > 1 && view.strides[axis] <= inner_reach) return false;
   }
   return true;
+}
+
+/// The card stages a strided operand in the workspace.
+bool is_staged(const View& view, const Rule& rule) {
+  return !view.is_contiguous() &&
+         !(rule.transposed && view.transposed(view.rank() - 2, view.rank() - 1).is_contiguous());
 }
 
 // Here inputs are read in full before any write, which would hide what is a race on the card.
@@ -120,15 +132,16 @@ View Call::accept(std::string_view name, const aclTensor* tensor, const Rule& ru
   for (const View& earlier : tensors_) check_padding(storage_of(earlier), storage);
   tensors_.push_back(view);
 
-  // The card stages a strided operand in the workspace. A transposed matrix is the usual exception.
-  const bool transposed = view.rank() >= 2 && view.transposed(view.rank() - 2, view.rank() - 1).is_contiguous();
-  if (!view.is_contiguous() && !transposed) workspace_ += padded(view.count() * size_of(view.type));
+  own_bytes_ += view.bytes();
+  if (is_staged(view, rule)) workspace_ += padded(view.bytes());
   return view;
 }
 
 View Call::input(std::string_view name, const aclTensor* tensor, const Rule& rule) {
   View view = accept(name, tensor, rule);
-  if (view) inputs_.emplace_back(view, rule.in_place);
+  if (!view) return view;
+  inputs_.emplace_back(view, rule.in_place);
+  if (is_staged(view, rule)) std::ranges::copy(kernels_to_read(view), std::back_inserter(hidden_));
   return view;
 }
 
@@ -139,6 +152,7 @@ View Call::target(std::string_view name, const aclTensor* tensor, const Rule& ru
   for (const auto& [in, in_place] : inputs_) check_aliasing(in, in_place, view);
   for (const View& earlier : outputs_) check_aliasing(earlier, false, view);
   outputs_.push_back(view);
+  std::ranges::copy(kernels_to_write(view), std::back_inserter(hidden_));
   return view;
 }
 
@@ -151,6 +165,12 @@ View Call::output(std::string_view name, const aclTensor* tensor, const Shape& s
 std::vector<const aclTensor*> Call::list(std::string_view name, const aclTensorList* handle) {
   note(name, handle);
   return find<TensorList>(handle, name)->tensors;
+}
+
+const aclTensor* Call::lone(std::string_view name, const aclTensorList* handle) {
+  const auto tensors = list(name, handle);
+  check(tensors.size() == 1, name, " has ", tensors.size(), " tensors, but only a list of one is emulated");
+  return tensors.front();
 }
 
 Scalar Call::scalar(std::string_view name, const aclScalar* handle) {
@@ -166,6 +186,20 @@ Shape Call::array(std::string_view name, const aclIntArray* handle) {
 Shape Call::flags(std::string_view name, const aclBoolArray* handle) {
   note(name, handle);
   return find<BoolArray>(handle, name)->values;
+}
+
+void Call::cast(const View& view, aclDataType type) {
+  if (!view || view.type == type) return;
+  const int64_t converted = view.count() * static_cast<int64_t>(size_of(type));
+  add_kernel("Cast", view.bytes() + converted);
+  own_bytes_ += converted - view.bytes();
+}
+
+std::vector<Kernel> Call::kernels(std::string_view name) const {
+  if (outputs_.empty()) return {};
+  std::vector<Kernel> all = hidden_;
+  if (!only_copies_ || all.empty()) all.push_back({only_copies_ ? "TensorMove" : name.substr(5), own_bytes_});
+  return all;
 }
 
 void Call::check_descriptors_live() const {
@@ -200,6 +234,8 @@ Shape broadcast(const Shape& a, const Shape& b) {
   }
   return shape;
 }
+
+void require_before_950() { require(!is_950(), code::not_on_this_chip, "the 950 does not have this operator"); }
 
 int64_t check_axis(const View& view, int64_t axis) {
   const int64_t rank = std::max<int64_t>(view.rank(), 1);

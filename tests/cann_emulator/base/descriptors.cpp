@@ -22,6 +22,11 @@ struct Executor {
     require(settings.faulting_operator != name, code::core_fault, "injected by CANN_EMULATOR_FAULT");
     for (const View& view : call.tensors()) view.place.touch();
     if (std::byte* scratch = workspace.bytes()) std::memset(scratch, poison, call.workspace());
+    for (const Kernel& kernel : call.kernels(name)) {
+      KernelTotal& total = state().counts.kernels[kernel.name];
+      total = {total.launches + 1, total.bytes + kernel.bytes};
+      state().counts.clock += kernel.bytes;
+    }
     if (settings.dry_run || call.outputs().empty()) return;
     work();
     if (settings.wrong_operator != name) return;
@@ -64,6 +69,8 @@ aclnnStatus prepare(std::string_view name, uint64_t* size, aclOpExecutor** execu
     made->device = current_device();
     made->work = describe(made->call);
     require(!state().settings.no_kernels, code::no_kernel, "no kernel found for ", state().settings.soc);
+    check(state().settings.declining_operators.find("," + text(name) + ",") == std::string::npos,
+          "declined by CANN_EMULATOR_DECLINE");
     *size = made->call.workspace();
     *executor = static_cast<aclOpExecutor*>(create(made));
   });
@@ -76,6 +83,8 @@ aclnnStatus launch(std::string_view name, void* workspace, uint64_t size, aclOpE
     check(used->name == name, "the executor was made for ", used->name);
     const auto target = find_stream(stream);
     check(used->device == target->device, "the executor was made on device ", used->device);
+    require(!target->saturates, code::unsupported,
+            "the stream was made before aclrtSetDeviceSatMode, and saturation is not emulated");
     used->call.check_descriptors_live();
     const Place place = used->call.accept_workspace(workspace, size);
     ++state().counts.launches;

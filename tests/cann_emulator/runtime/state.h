@@ -13,6 +13,11 @@ namespace cann_emulator {
 struct Allocation;
 struct Stream;
 
+/// Whether the chip is of the 950's generation.
+bool is_950();
+/// Whether these are the libraries of CANN 8.1, and not of 9.0.
+bool is_release_8();
+
 /// The CANN_EMULATOR_* environment variables, as they were at aclInit.
 struct Settings {
   std::string soc;
@@ -22,6 +27,18 @@ struct Settings {
   bool exact_convolution = false;
   std::string faulting_operator;
   std::string wrong_operator;
+  std::string declining_operators;  // Between commas.
+};
+
+/// What the card would launch, and the bytes that it would read and write.
+struct Kernel {
+  std::string_view name;  // A literal.
+  int64_t bytes;
+};
+
+struct KernelTotal {
+  int64_t launches = 0;
+  int64_t bytes = 0;
 };
 
 struct Counts {
@@ -29,6 +46,8 @@ struct Counts {
   int64_t synchronous_copies = 0;
   int64_t waits = 0;
   int64_t launches = 0;
+  std::map<std::string_view, KernelTotal> kernels;
+  int64_t clock = 0;  // Events read this as nanoseconds. A byte of a kernel's adds 1, and a task 1000.
 };
 
 struct Device {
@@ -36,6 +55,7 @@ struct Device {
   size_t bytes_in_use = 0;
   std::vector<std::shared_ptr<Stream>> streams;  // The first is the default stream.
   std::optional<Refusal> fault;                  // The next wait reports it.
+  bool overflows_to_infinity = !is_release_8();  // For streams that are made from now on.
   bool is_aborted = false;                       // Calls of HCCL fail from then on.
 };
 

@@ -10,6 +10,7 @@ namespace {
 constexpr size_t most_streams = 1984;
 
 void run(const Task& task, int device) {
+  state().counts.clock += 1000;
   try {
     task.work();
   } catch (const Refusal& refusal) {
@@ -119,7 +120,9 @@ using namespace cann_emulator;
 aclError aclrtCreateStream(aclrtStream* stream) {
   return guarded("aclrtCreateStream", [&] {
     aclrtStream& slot = result(stream);
-    slot = create(add_stream(current_device()));
+    const auto made = add_stream(current_device());
+    made->saturates = !state().devices[made->device].overflows_to_infinity;
+    slot = create(made);
   });
 }
 
