@@ -230,6 +230,10 @@ UPSLOPE_OPERATOR(aclnnSoftmaxBackward, In, In, int64_t, Out);
 UPSLOPE_OPERATOR(aclnnApplyAdamWV2, Out, Out, Out, Out, In, In, float, float, float, float, float, bool, bool);
 UPSLOPE_OPERATOR(aclnnFlashAttentionScoreGrad, In, In, In, In, In, In, In, In, In, In, In, In, Ints, double, double,
                  int64_t, int64_t, int64_t, const char*, int64_t, int64_t, Out, Out, Out, Out);
+UPSLOPE_OPERATOR(aclnnFlashAttentionVarLenScore, In, In, In, In, In, In, In, Ints, Ints, Ints, double, double, int64_t,
+                 int64_t, int64_t, const char*, int64_t, int64_t, Out, Out, Out, Out);
+UPSLOPE_OPERATOR(aclnnFlashAttentionUnpaddingScoreGrad, In, In, In, In, In, In, In, In, In, In, In, In, Ints, Ints,
+                 Ints, double, double, int64_t, int64_t, int64_t, const char*, int64_t, int64_t, Out, Out, Out, Out);
 UPSLOPE_OPERATOR(aclnnRotaryPositionEmbedding, In, In, In, int64_t, Out);
 UPSLOPE_OPERATOR(aclnnFlashAttentionScore, In, In, In, In, In, In, In, Ints, double, double, int64_t, int64_t, int64_t,
                  const char*, int64_t, int64_t, Out, Out, Out, Out);

@@ -8,6 +8,7 @@ namespace upslope::ascend {
 void add_elementwise_kernels(KernelTable& table);
 void add_expert_kernels(KernelTable& table);
 void add_fused_expert_kernels(KernelTable& table);
+void add_packed_attention_kernels(KernelTable& table);
 void add_product_kernels(KernelTable& table);
 void add_convolution_kernels(KernelTable& table);
 void add_quantized_kernels(KernelTable& table);

@@ -111,6 +111,10 @@ Argument<cann::Ints>::Argument(const Shape& values) {
   own(need(cann::aclCreateIntArray)(values.begin(), values.rank()), cann::aclDestroyIntArray);
 }
 
+Argument<cann::Ints>::Argument(const std::vector<int64_t>& values) {
+  own(need(cann::aclCreateIntArray)(values.data(), values.size()), cann::aclDestroyIntArray);
+}
+
 Argument<cann::Bools>::Argument(std::initializer_list<bool> values) {
   own(need(cann::aclCreateBoolArray)(values.begin(), values.size()), cann::aclDestroyBoolArray);
 }

@@ -108,6 +108,7 @@ class Argument<cann::Ints> : public OwnedArgument<aclIntArray> {
  public:
   Argument() = default;
   Argument(const Shape& values);
+  Argument(const std::vector<int64_t>& values);
 };
 
 template <>

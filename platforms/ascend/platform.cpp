@@ -72,6 +72,7 @@ struct Kernels {
     add_elementwise_kernels(table);
     add_expert_kernels(table);
     add_fused_expert_kernels(table);
+    add_packed_attention_kernels(table);
     add_product_kernels(table);
     add_convolution_kernels(table);
     add_quantized_kernels(table);

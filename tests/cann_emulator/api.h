@@ -205,6 +205,20 @@ CANN_OPERATOR(aclnnFlashAttentionScoreGrad, const aclTensor* query, const aclTen
               const aclIntArray* prefix, double scale, double keep_probability, int64_t tokens_before,
               int64_t tokens_after, int64_t heads, char* layout, int64_t inner_precise, int64_t sparse_mode,
               const aclTensor* dquery, const aclTensor* dkey, const aclTensor* dvalue, const aclTensor* dshift);
+CANN_OPERATOR(aclnnFlashAttentionVarLenScore, const aclTensor* query, const aclTensor* key, const aclTensor* value,
+              const aclTensor* shift, const aclTensor* drop_mask, const aclTensor* padding_mask, const aclTensor* mask,
+              const aclIntArray* prefix, const aclIntArray* query_ends, const aclIntArray* key_ends, double scale,
+              double keep_probability, int64_t tokens_before, int64_t tokens_after, int64_t heads, char* layout,
+              int64_t inner_precise, int64_t sparse_mode, const aclTensor* softmax_max, const aclTensor* softmax_sum,
+              const aclTensor* softmax_out, const aclTensor* out);
+CANN_OPERATOR(aclnnFlashAttentionUnpaddingScoreGrad, const aclTensor* query, const aclTensor* key,
+              const aclTensor* value, const aclTensor* gradient, const aclTensor* shift, const aclTensor* drop_mask,
+              const aclTensor* padding_mask, const aclTensor* mask, const aclTensor* softmax_max,
+              const aclTensor* softmax_sum, const aclTensor* softmax_in, const aclTensor* attention_in,
+              const aclIntArray* prefix, const aclIntArray* query_ends, const aclIntArray* key_ends, double scale,
+              double keep_probability, int64_t tokens_before, int64_t tokens_after, int64_t heads, char* layout,
+              int64_t inner_precise, int64_t sparse_mode, const aclTensor* dquery, const aclTensor* dkey,
+              const aclTensor* dvalue, const aclTensor* dshift);
 CANN_OPERATOR(aclnnFlashAttentionScore, const aclTensor* query, const aclTensor* key, const aclTensor* value,
               const aclTensor* shift, const aclTensor* drop_mask, const aclTensor* padding_mask, const aclTensor* mask,
               const aclIntArray* prefix, double scale, double keep_probability, int64_t tokens_before,

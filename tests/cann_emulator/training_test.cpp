@@ -24,6 +24,15 @@ class CannEmulatorTraining : public CannEmulator {
                   nullptr, nullptr, nullptr, mask, nullptr, 1.0, 1.0, before, after, 1, layout.data(), 0, mode,
                   blank({1, 1, 2, 8}), blank({1, 1, 2, 8}), nullptr, out);
   }
+
+  /// Three tokens of two heads. All scores are 0, and the values are 1 to 6.
+  int attend_packed(const Sizes& query_ends, const Sizes& key_ends, aclTensor* mask, int64_t mode, aclTensor* sums,
+                    aclTensor* out, std::string layout = "TND") {
+    const Sizes shape{3, 2, 1};
+    return LAUNCH(aclnnFlashAttentionVarLenScore, tensor(shape, Floats(6)), tensor(shape, Floats(6)),
+                  tensor(shape, {1, 2, 3, 4, 5, 6}), nullptr, nullptr, nullptr, mask, nullptr, array(query_ends),
+                  array(key_ends), 1.0, 1.0, 3, 0, 2, layout.data(), 0, mode, blank({3, 2, 8}), sums, nullptr, out);
+  }
 };
 
 TEST_F(CannEmulatorTraining, AMaskMustAgreeWithItsMode) {
@@ -40,6 +49,27 @@ TEST_F(CannEmulatorTraining, AMaskMustAgreeWithItsMode) {
   EXPECT_TRUE(rejects(attend(causal, 0, 0, -1, out), "no band"));
   ASSERT_EQ(attend(causal, 0, 0, 0, out), 0);
   EXPECT_TRUE(refused(aclrtSynchronizeStream(stream), 507015, "disagrees"));
+}
+
+TEST_F(CannEmulatorTraining, PackedSequences) {
+  aclTensor* out = blank({3, 2, 1});
+  aclTensor* sums = blank({3, 2, 8});
+  ASSERT_EQ(attend_packed({2, 2, 3}, {2, 2, 3}, nullptr, 0, sums, out), 0);
+  EXPECT_EQ(values_of(out, {3, 2, 1}), (Floats{2, 3, 2, 3, 5, 6}));
+  aclTensor* causal = bytes({2, 2}, {0, 1, 0, 0});
+  ASSERT_EQ(attend_packed({2, 3}, {2, 3}, causal, 0, sums, out), 0);
+  EXPECT_EQ(values_of(out, {3, 2, 1}), (Floats{1, 2, 2, 3, 5, 6}));
+  Floats by_head;
+  for (const float sum : Floats{1, 2, 1, 2, 1, 1}) by_head.insert(by_head.end(), 8, sum);
+  EXPECT_EQ(values_of(sums, {3, 2, 8}), by_head);
+
+  EXPECT_TRUE(rejects(attend_packed({3}, {3}, nullptr, 0, sums, out, "BSND"), "must be TND"));
+  EXPECT_TRUE(rejects(attend_packed({2, 3}, {3}, nullptr, 0, sums, out), "as many"));
+  EXPECT_TRUE(rejects(attend_packed(Sizes(2049, 3), Sizes(2049, 3), nullptr, 0, sums, out), "to 2048"));
+  EXPECT_TRUE(rejects(attend_packed({2, 1}, {2, 3}, nullptr, 0, sums, out), "not cumulative"));
+  EXPECT_TRUE(rejects(attend_packed({2, 4}, {2, 3}, nullptr, 0, sums, out), "past the tokens"));
+  EXPECT_TRUE(rejects(attend_packed({3}, {3}, causal, 0, sums, out), "attenMask is"));
+  EXPECT_TRUE(rejects(attend_packed({2, 3}, {1, 3}, blank({2048, 2048}, ACL_UINT8), 3, sums, out), "sees no key"));
 }
 
 TEST_F(CannEmulatorTraining, Norms) {

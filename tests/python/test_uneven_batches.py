@@ -1,11 +1,18 @@
 """Attention over padded and packed batches, at sizes that cross the kernels' tiles."""
 
+import collections
+import ctypes
 import itertools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import plain_layers as plain
 import pytest
 import torch
-from support import check, check_compiled, error, stirred
+from support import Device, check, check_compiled, error, stirred
 
 import upslope.torch as up
 
@@ -135,6 +142,119 @@ def test_cuda_attends_in_one_call_and_reads_no_length(format):
         torch.cuda.synchronize()
     names = [event.name for event in profile.events()]
     assert [sum(part in name for name in names) for part in ("flash_fprop", "flash_bprop", "DtoH")] == [1, 1, 0]
+
+
+def emulator():
+    for path in (Path(os.environ["ASCEND_HOME_PATH"]) / "lib64").glob("libascendcl.so"):
+        if hasattr(library := ctypes.CDLL(str(path)), "cann_emulator_kernel"):
+            library.cann_emulator_kernel.restype = ctypes.c_char_p
+            return library
+    pytest.skip("only the emulator counts kernels")
+
+
+def npu_attention_kernels(work):
+    """The fused attentions that `work` launches, and the products that a composed one would."""
+
+    def so_far():
+        counts, launches, moved = collections.Counter(), ctypes.c_int64(), ctypes.c_int64()
+        for index in itertools.count():
+            name = library.cann_emulator_kernel(ctypes.c_int64(index), ctypes.byref(launches), ctypes.byref(moved))
+            if name is None:
+                return counts
+            if b"Attention" in name or b"MatMul" in name:
+                counts[name.decode().removeprefix("aclnn")] = launches.value
+
+    library = emulator()
+    with Device("npu"):
+        before = so_far()
+        work()
+        return so_far() - before
+
+
+BATCHED = {"FlashAttentionScore": 1, "FlashAttentionScoreGrad": 1}
+PACKED = {"FlashAttentionVarLenScore": 1, "FlashAttentionUnpaddingScoreGrad": 1}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_npu_attends_in_one_call(kind):
+    assert npu_attention_kernels(lambda: test_padded_sequences("cpu", kind)) == BATCHED
+    assert npu_attention_kernels(lambda: test_packed_sequences("cpu", kind, 0, None)) == PACKED
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 9, 11), (2, 1, 9, 11), (1, 4, 9, 11), (2, 4, 1, 11), (2, 1, 9, 1)], ids=str)
+def test_npu_takes_any_mask_in_one_call(shape):
+    torch.manual_seed(0)
+    hidden = torch.rand(shape) < 0.5
+    hidden[0, 0, -1] = True
+    attention = up.DotProductAttention(4, 16, 2, qkv_format="bshd", attn_mask_type="arbitrary")
+    qkv = [torch.randn(2, 9, 4, 16), *torch.randn(2, 2, 11, 2, 16)]
+
+    def work():
+        check(attention, lambda m, *x: plain.attention(*x, hidden), qkv, "cpu", ours=lambda m, *x: m(*x, hidden))
+
+    assert npu_attention_kernels(work) == BATCHED
+
+
+def test_npu_makes_a_long_mask_in_pieces():
+    torch.manual_seed(0)
+    places = torch.arange(4200)
+    padded, distance = ((places < 7) | (places >= 4150))[None, None, None], places[:, None] - places
+    hidden = padded | padded.mT | (distance < 0) | (distance > 20)
+    attention = up.DotProductAttention(1, 4, qkv_format="bshd", **KINDS["window"][0])
+    qkv = torch.randn(3, 1, 4200, 1, 4)
+
+    def work():
+        check(attention, lambda m, *x: plain.attention(*x, hidden), qkv, "cpu", ours=lambda m, *x: m(*x, padded))
+
+    assert npu_attention_kernels(work) == BATCHED
+
+
+@pytest.mark.parametrize(
+    ("lengths", "keys", "before"),
+    [([9, 0, 4], [3, 0, 12], -1), ([2050, 5, 30], [2050, 20, 8], -1), ([5, 2050, 30], None, 20)],
+    ids=["other_keys", "long_with_other_keys", "long_window"],
+)
+def test_npu_takes_causal_packed_sequences_and_padding_after_them_in_one_call(lengths, keys, before):
+    torch.manual_seed(0)
+    distance = torch.arange(2050)[:, None] - torch.arange(2050)
+    hidden = (distance < 0) | ((distance > before) & (before >= 0))
+    options = {"attn_mask_type": "padding_causal", "window_size": (before, 0), "attention_type": "cross"}
+    given = {"cu_seqlens_q": cumulative(lengths, "cpu"), "cu_seqlens_kv": cumulative(keys or lengths, "cpu")}
+
+    def work():
+        check(
+            up.DotProductAttention(2, 4, qkv_format="thd", **options),
+            lambda m, *qkv: one_by_one(*qkv, hidden, lengths, lengths, keys),
+            [torch.randn(sum(own) + 3, 2, 4) for own in (lengths, keys or lengths, keys or lengths)],
+            "cpu",
+            ours=lambda m, *qkv: m(*qkv, **given),
+        )
+
+    assert npu_attention_kernels(work) == PACKED
+
+
+@pytest.mark.parametrize(
+    ("offsets", "words"), [([1, 5], "begin with 0"), ([0, 9], "there are 5 tokens"), ([0, 4, 2], "a length of -2")]
+)
+def test_npu_refuses_bad_lengths(offsets, words):
+    attention = up.DotProductAttention(2, 8, qkv_format="thd", attn_mask_type="padding")
+    with Device("npu"), pytest.raises(Exception, match=words):
+        attention(*torch.randn(3, 5, 2, 8), cu_seqlens_q=torch.tensor(offsets, dtype=torch.int32))
+
+
+@pytest.mark.parametrize("declined", PACKED)
+def test_npu_goes_one_by_one_in_the_pass_that_cann_declines(declined):
+    emulator()
+    script = (
+        "from test_uneven_batches import *\n"
+        "print(json.dumps(npu_attention_kernels(lambda: test_packed_sequences('cpu', 'window', 0, None))))"
+    )
+    environment = os.environ | {"CANN_EMULATOR_DECLINE": f"aclnn{declined}"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    printed = subprocess.check_output([sys.executable, "-Bc", script], env=environment)
+    (other,) = PACKED.keys() - {declined}
+    plainer = "FlashAttentionScoreGrad" if declined.endswith("Grad") else "FlashAttentionScore"
+    assert json.loads(printed) == {other: 1, plainer: 4}
 
 
 class Packed(torch.nn.Sequential):

@@ -3,7 +3,10 @@
 // The ops that training adds, stated as in op_attributes.h. All but packed attention have composed forms. `dy` is the
 // gradient of `y`.
 
+#include <vector>
+
 #include "upslope/core/op_attributes.h"
+#include "upslope/core/shape.h"
 
 namespace upslope::op {
 
@@ -145,6 +148,7 @@ struct MaskedAttention {
   float dropout = 0;
   uint64_t seed = 0;
   bool has_other_gradients = false;  // of the bias, or from the log-sum-exp
+  bool bias_only_hides = false;      // each of its elements is 0 or minus infinity
 };
 
 /// dy, q, k, v, bias?, y, log_sum_exp, its gradient? -> dq, dk, dv, dbias?. The keys may be only some of those that y
@@ -158,13 +162,17 @@ struct AttentionBackward {
 
 /// q [queries, heads, dim], k and v [keys, groups, dim], and for the queries and then the keys, int32 cu_seqlens and
 /// their padded form [sequences + 1] -> y like q, fp32 log_sum_exp [queries, heads]. It is MaskedAttention within each
-/// sequence, and zeros between them. It has no composed form, since that would read the lengths on the host.
+/// sequence, and zeros between them. It has no composed form, since that would read the lengths on the host. Only the
+/// backward reads log_sum_exp, so the order of its elements is the kernel's choice.
 struct PackedAttention {
   static constexpr std::string_view name = "packed_attention";
   using Tensors = Arity<7, 2>;
   MaskedAttention each;
   int64_t most_queries = 0;  // in a sequence, where that is known
   int64_t most_keys = 0;
+  /// Where each sequence ends, for a device that needs that on the host. None is empty, and no padding lies between.
+  std::vector<int64_t> query_ends{};
+  std::vector<int64_t> key_ends{};
 };
 
 /// dy, the inputs of PackedAttention, y, log_sum_exp -> dq, dk, dv
@@ -180,6 +188,16 @@ struct OffersPackedAttention {
   using Tensors = Arity<0, 0>;
   DType dtype;
   int64_t dim;
+};
+
+/// Or has it them for such a call, given where the sequences end?
+struct OffersPackedAttentionByEnds {
+  static constexpr std::string_view name = "offers_packed_attention_by_ends";
+  using Tensors = Arity<0, 0>;
+  MaskedAttention each;
+  Shape queries;  // [queries, heads, dim]
+  int64_t keys;
+  int64_t sequences;
 };
 
 /// logits [rows, classes], int32 targets [rows], fp32 class weights? w [classes] -> fp32 losses and lse [rows].

@@ -4,7 +4,6 @@
 #include <cfloat>
 
 #include "upslope/core/copy.h"
-#include "upslope/layers/packing.h"
 #include "upslope/ops/activation.h"
 #include "upslope/ops/checks.h"
 #include "upslope/ops/dropout.h"
@@ -176,7 +175,12 @@ Tensor CoreAttention::attend(const Triple& qkv, const SightOptions& options, con
   // Whether or not a tape is on, since a checkpoint's two runs must drop alike.
   const bool may_learn =
       options_.softmax != SoftmaxKind::plain || given.find("core_attention_bias") || given.find("alibi_slopes");
-  const op::MaskedAttention how{options.scale, sight.window, given.rate(options_.dropout), seed, may_learn};
+  const op::MaskedAttention how{.scale = options.scale,
+                                .window = sight.window,
+                                .dropout = given.rate(options_.dropout),
+                                .seed = seed,
+                                .has_other_gradients = may_learn,
+                                .bias_only_hides = options.bias == BiasKind::none};
   if (Communicator* group = given.context_group()) return attend_in_context(*group, options_.traffic, qkv, how);
 
   Tensor sinks;
@@ -187,29 +191,49 @@ Tensor CoreAttention::attend(const Triple& qkv, const SightOptions& options, con
   return sight.kept_queries ? y * cast(sight.kept_queries, y.dtype()) : y;
 }
 
+bool CoreAttention::suits_one_call(const Triple& qkv, const Given& given) const {
+  const SightOptions& sight = options_.sight;
+  return options_.fused && options_.softmax == SoftmaxKind::plain && sight.bias == BiasKind::none && sight.scale > 0 &&
+         given.context_group() == nullptr && options_.value_dim == options_.dim && qkv[0].count() > 0 &&
+         qkv[1].count() > 0;
+}
+
 bool CoreAttention::is_one_call(const Triple& qkv, const Given& given) const {
   const SightOptions& sight = options_.sight;
   const op::Window& window = sight.masking.window;
   // With keys of other lengths, some windows would leave a query none.
   const bool suits_any_lengths = window.before < 0 && (window.after < 0 || !sight.masking.bottom_right);
-  return options_.fused && options_.softmax == SoftmaxKind::plain && sight.bias == BiasKind::none && sight.scale > 0 &&
-         given.context_group() == nullptr && options_.value_dim == options_.dim && qkv[0].count() > 0 &&
-         qkv[1].count() > 0 && (suits_any_lengths || has_one_packing(given, sight.keys)) && can_attend_packed(qkv[0]);
+  return suits_one_call(qkv, given) && (suits_any_lengths || has_one_packing(given, sight.keys)) &&
+         can_attend_packed(qkv[0]);
 }
 
 Tensor CoreAttention::packed(const Triple& qkv, const Given& given, uint64_t seed) const {
   const auto& [q, k, v] = qkv;
-  if (is_one_call(qkv, given)) {
-    const op::MaskedAttention each{options_.sight.scale, options_.sight.masking.window, given.rate(options_.dropout),
-                                   seed};
-    return packed_attention(qkv, packing_of(given, KeySide::queries), packing_of(given, options_.sight.keys),
-                            {each, options_.most_queries,
-                             has_one_packing(given, options_.sight.keys) ? options_.most_queries : options_.most_keys});
+  const KeySide side = options_.sight.keys;
+  const Masking& masking = options_.sight.masking;
+  op::PackedAttention how{{options_.sight.scale, masking.window, given.rate(options_.dropout), seed},
+                          options_.most_queries,
+                          has_one_packing(given, side) ? options_.most_queries : options_.most_keys};
+  const auto at_once = [&] {
+    return packed_attention(qkv, packing_of(given, KeySide::queries), packing_of(given, side), how);
+  };
+  if (is_one_call(qkv, given)) return at_once();
+
+  const PackedBatch batch = packed_batch(given, side, q.size(0), k.size(0));
+  if (suits_one_call(qkv, given)) {
+    const auto [query_ends, key_ends] = ends_if_tight(batch);
+    how.query_ends = query_ends;
+    how.key_ends = key_ends;
+    const bool is_causal_from_top = masking.window.before < 0 && masking.window.after == 0 && !masking.bottom_right;
+    const bool suits_lengths = query_ends == key_ends || !masking.window.hides() || is_causal_from_top;
+    if (suits_lengths && can_attend_packed_by_ends(q, how)) return at_once();
   }
-  const std::vector<PackedSequence> queries = packed_sequences(given, KeySide::queries, q.size(0));
-  const std::vector<PackedSequence> keys = packed_sequences(given, options_.sight.keys, k.size(0));
-  require(queries.size() == keys.size(), "there are {} sequences of queries, but {} of keys", queries.size(),
-          keys.size());
+  return one_by_one(qkv, batch, given, seed);
+}
+
+Tensor CoreAttention::one_by_one(const Triple& qkv, const PackedBatch& batch, const Given& given, uint64_t seed) const {
+  const auto& [q, k, v] = qkv;
+  const auto& [queries, keys] = batch;
   SightOptions sight = options_.sight;
   sight.masking.kind = MaskKind::none;
 
@@ -227,8 +251,9 @@ Tensor CoreAttention::packed(const Triple& qkv, const Given& given, uint64_t see
     Tensor part = attend({tokens_of(q, queries[i]), tokens_of(k, keys[i]), tokens_of(v, keys[i])}, sight, given,
                          derived_seed(seed, static_cast<int64_t>(i)));
     // A rank's positions rise, so its padding comes last.
+    const int64_t length = queries[i].length;
     const int64_t real = std::ranges::count_if(positions_in(queries[i].room, given),
-                                               [&](int32_t position) { return position < queries[i].length; });
+                                               [&](int32_t position) { return position < length; });
     copy(part.select(0, 0).narrow(0, 0, real), y.narrow(0, queries[i].start, real));
   }
   return y;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "upslope/layers/packing.h"
 #include "upslope/layers/sight.h"
 #include "upslope/parallel/context.h"
 
@@ -47,9 +48,13 @@ class CoreAttention {
 
  private:
   void check(const std::array<Tensor, 3>& qkv, const Given& given) const;
-  /// Whether the device takes all the packed sequences at once.
+  /// Whether the options allow all the packed sequences at once.
+  bool suits_one_call(const std::array<Tensor, 3>& qkv, const Given& given) const;
+  /// Whether the device then takes them, with no length read on the host.
   bool is_one_call(const std::array<Tensor, 3>& qkv, const Given& given) const;
   Tensor packed(const std::array<Tensor, 3>& qkv, const Given& given, uint64_t seed) const;
+  Tensor one_by_one(const std::array<Tensor, 3>& qkv, const PackedBatch& batch, const Given& given,
+                    uint64_t seed) const;
   /// On [batch, tokens, heads, dim].
   Tensor attend(const std::array<Tensor, 3>& qkv, const SightOptions& options, const Given& given, uint64_t seed) const;
 

@@ -19,6 +19,11 @@ std::vector<int64_t> offsets_on_host(const Tensor& offsets) {
   return whole;
 }
 
+bool are_one(const Tensor& a, const Tensor& b) {
+  return a.data() == b.data() && a.dtype() == b.dtype() && a.shape() == b.shape() && a.is_contiguous() &&
+         b.is_contiguous();
+}
+
 }  // namespace
 
 Packing packing_of(const Given& given, KeySide side) {
@@ -31,7 +36,8 @@ Packing packing_of(const Given& given, KeySide side) {
 std::vector<PackedSequence> packed_sequences(const Given& given, KeySide side, int64_t tokens) {
   const Packing packing = packing_of(given, side);
   const std::vector<int64_t> ends = offsets_on_host(packing.cu_seqlens);
-  const std::vector<int64_t> starts = offsets_on_host(packing.padded);
+  const std::vector<int64_t> starts =
+      are_one(packing.padded, packing.cu_seqlens) ? ends : offsets_on_host(packing.padded);
   require(starts.size() == ends.size(), "cu_seqlens has {} entries, but its padded form has {}", ends.size(),
           starts.size());
 
@@ -49,6 +55,32 @@ std::vector<PackedSequence> packed_sequences(const Given& given, KeySide side, i
     sequences.push_back({starts[i] / ranks, room / ranks, length});
   }
   return sequences;
+}
+
+PackedBatch packed_batch(const Given& given, KeySide side, int64_t queries, int64_t keys) {
+  const Packing own = packing_of(given, KeySide::queries);
+  const Packing other = packing_of(given, side);
+  PackedBatch batch{packed_sequences(given, KeySide::queries, queries), {}};
+  const bool are_alike =
+      queries == keys && are_one(own.cu_seqlens, other.cu_seqlens) && are_one(own.padded, other.padded);
+  batch.keys = are_alike ? batch.queries : packed_sequences(given, side, keys);
+  require(batch.queries.size() == batch.keys.size(), "there are {} sequences of queries, but {} of keys",
+          batch.queries.size(), batch.keys.size());
+  return batch;
+}
+
+std::array<std::vector<int64_t>, 2> ends_if_tight(const PackedBatch& batch) {
+  std::array<std::vector<int64_t>, 2> ends;
+  const auto extend = [](std::vector<int64_t>& list, const PackedSequence& sequence) {
+    const int64_t start = list.empty() ? 0 : list.back();
+    list.push_back(start + sequence.length);
+    return sequence.start == start && sequence.length > 0;
+  };
+  for (size_t i = 0; i < batch.queries.size(); ++i) {
+    if (batch.queries[i].length == 0 && batch.keys[i].length == 0) continue;
+    if (!extend(ends[0], batch.queries[i]) || !extend(ends[1], batch.keys[i])) return {};
+  }
+  return ends;
 }
 
 std::vector<int32_t> positions_in(int64_t room, const Given& given) {

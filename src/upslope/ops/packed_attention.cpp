@@ -43,6 +43,12 @@ static void backward(const PackedAttention& op, Flow& flow) {
 
 bool can_attend_packed(const Tensor& q) { return offers(q.device(), op::OffersPackedAttention{q.dtype(), q.size(-1)}); }
 
+bool can_attend_packed_by_ends(const Tensor& q, const op::PackedAttention& how) {
+  return !how.key_ends.empty() &&
+         offers(q.device(),
+                op::OffersPackedAttentionByEnds{how.each, q.shape(), how.key_ends.back(), std::ssize(how.key_ends)});
+}
+
 Tensor packed_attention(const std::array<Tensor, 3>& qkv, const Packing& queries, const Packing& keys,
                         const op::PackedAttention& how) {
   return dispatch(how, qkv[0], qkv[1], qkv[2], queries.cu_seqlens, queries.padded, keys.cu_seqlens, keys.padded)[0];

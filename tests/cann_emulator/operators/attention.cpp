@@ -1,4 +1,5 @@
-// Flash attention and its gradients. A query that sees no key gets NaN, since the pages do not say what it gets.
+// Flash attention and its gradients, for batches and for packed sequences. A query that sees no key gets NaN, since the
+// pages do not say what it gets.
 
 #include <algorithm>
 #include <cmath>
@@ -14,7 +15,37 @@ namespace {
 constexpr int64_t lanes = 8;
 constexpr int64_t rows_at_once = 64;
 
-/// The arguments that both operators have.
+/// Where each packed sequence ends.
+struct Ends {
+  Shape queries;
+  Shape keys;
+
+  Ends(Call& call, const aclIntArray* of_queries, const aclIntArray* of_keys)
+      : queries(call.array("actualSeqQLen", of_queries)), keys(call.array("actualSeqKvLen", of_keys)) {
+    check(queries.size() == keys.size() && !queries.empty() && queries.size() <= 2048, "actualSeqQLen has ",
+          queries.size(), " entries and actualSeqKvLen ", keys.size(), ", but they must have as many, from 1 to 2048");
+    for (const Shape& ends : {queries, keys})
+      check(ends[0] >= 0 && std::ranges::is_sorted(ends), "the lengths ", ends, " are not cumulative");
+  }
+
+  static int64_t start(const Shape& ends, size_t index) { return index == 0 ? 0 : ends[index - 1]; }
+  static int64_t length(const Shape& ends, size_t index) { return ends[index] - start(ends, index); }
+
+  static int64_t longest(const Shape& ends) {
+    int64_t most = 0;
+    for (size_t i = 0; i < ends.size(); ++i) most = std::max(most, length(ends, i));
+    return most;
+  }
+
+  /// One sequence of a view that is [1, heads, tokens, ...].
+  static View part(View view, const Shape& ends, size_t index) {
+    view.offset += start(ends, index) * view.strides[2];
+    view.shape[2] = length(ends, index);
+    return view;
+  }
+};
+
+/// The arguments that all the operators have.
 struct Problem {
   const aclTensor* query;
   const aclTensor* key;
@@ -29,6 +60,7 @@ struct Problem {
   const char* layout;
   int64_t inner_precise;
   int64_t sparse_mode;
+  std::optional<Ends> ends{};
 };
 
 std::vector<float> turned(const std::vector<float>& matrix, int64_t rows) {
@@ -49,17 +81,24 @@ struct Attention {
   View out;
   AttentionMask mask;
   float scale;
+  std::optional<Ends> ends;
   bool has_tokens_first = false;
   Rule rule{.min_rank = 4, .max_rank = 4, .empty = false, .in_place = false};
 
-  Attention(Call& call, const Problem& given) : scale(static_cast<float>(given.scale)) {
+  Attention(Call& call, const Problem& given) : scale(static_cast<float>(given.scale)), ends(given.ends) {
     if (!given.layout) refuse(code::null_argument, "inputLayout is null");
     const std::string_view order = given.layout;
-    check(order == "BSND" || order == "BNSD", "inputLayout is ", order, ", but only BSND and BNSD are emulated");
+    if (ends) {
+      check(order == "TND", "inputLayout is ", order, ", but must be TND");
+      check(given.shift == nullptr, "realShift is not emulated for packed sequences");
+      rule.min_rank = rule.max_rank = 3;
+    } else {
+      check(order == "BSND" || order == "BNSD", "inputLayout is ", order, ", but only BSND and BNSD are emulated");
+    }
     check(!given.has_unemulated, "padding masks, prefixes and dropout are not emulated");
     check(given.inner_precise >= 0 && given.inner_precise <= 2, "innerPrecise is ", given.inner_precise,
           ", but must be from 0 to 2");
-    has_tokens_first = order == "BSND";
+    has_tokens_first = order != "BNSD";
     q = by_head(call.input("query", given.query, rule));
     rule.types = only(q.type);
     k = by_head(call.input("key", given.key, rule));
@@ -70,8 +109,34 @@ struct Attention {
     call.reserve(1 << 16);
   }
 
-  /// Its own inverse.
-  View by_head(const View& view) const { return has_tokens_first ? view.transposed(1, 2) : view; }
+  View by_head(View view) const {
+    if (ends) {
+      view.shape.insert(view.shape.begin(), 1);
+      view.strides.insert(view.strides.begin(), 0);
+    }
+    return has_tokens_first ? view.transposed(1, 2) : view;
+  }
+
+  /// Its shape in the caller's layout.
+  Shape given_shape(const View& view) const {
+    Shape shape = (has_tokens_first ? view.transposed(1, 2) : view).shape;
+    if (ends) shape.erase(shape.begin());
+    return shape;
+  }
+
+  /// Narrows this to one packed sequence. Its statistics lie head by head, though their shape has the tokens first.
+  void keep_sequence(const Ends& all, size_t index) {
+    for (View* view : {&q, &out}) *view = Ends::part(*view, all.queries, index);
+    for (View* view : {&k, &v}) *view = Ends::part(*view, all.keys, index);
+    for (View* view : {&max, &sum}) {
+      view->offset += Ends::start(all.queries, index) * q.shape[1] * lanes;
+      view->shape = {1, q.shape[1], q.shape[2], lanes};
+      view->strides = contiguous_strides(view->shape);
+    }
+    mask = mask.for_sequence(q.shape[2], k.shape[2]);
+  }
+
+  Rule statistics_rule() const { return {.types = only(ACL_FLOAT), .strided = !ends}; }
 
   void check_sizes(int64_t heads) const {
     check(heads == q.shape[1] && heads <= 256, "headNum is ", heads, ", but query has ", q.shape[1],
@@ -83,19 +148,26 @@ struct Attention {
     check(q.shape[3] <= 768, "query has a head dimension of ", q.shape[3], ", but the limit is 768");
     check(std::max(q.shape[2], k.shape[2]) <= (1 << 20) && q.shape[0] <= (1 << 21),
           "query or key exceeds 1M tokens or 2M batches");
+    check(!ends || (ends->queries.back() <= q.shape[2] && ends->keys.back() <= k.shape[2]),
+          "the sequences end past the tokens of query or key");
     const Shape full = scores_shape();
     check(!shift || shift.shape == full || shift.shape == Shape{1, heads, full[2], full[3]} ||
               shift.shape == Shape{full[0], heads, 1, full[3]},
           "realShift is ", shift.shape, ", but must be ", full, ", or that with one batch or with one row");
   }
 
-  Shape scores_shape() const { return {q.shape[0], q.shape[1], q.shape[2], k.shape[2]}; }
+  Shape scores_shape() const {
+    if (ends) return {1, q.shape[1], Ends::longest(ends->queries), Ends::longest(ends->keys)};
+    return {q.shape[0], q.shape[1], q.shape[2], k.shape[2]};
+  }
 
-  Shape statistics_shape() const { return {q.shape[0], q.shape[1], q.shape[2], lanes}; }
+  Shape statistics_shape() const {
+    return ends ? Shape{q.shape[2], q.shape[1], lanes} : Shape{q.shape[0], q.shape[1], q.shape[2], lanes};
+  }
 
   Shape result_shape() const {
-    Shape shape = by_head(q).shape;
-    shape[3] = v.shape[3];
+    Shape shape = given_shape(q);
+    shape.back() = v.shape[3];
     return shape;
   }
 
@@ -135,8 +207,7 @@ struct Attention {
     }
   }
 
-  void operator()() const {
-    mask.verify();
+  void run() const {
     for (int64_t batch = 0; batch < q.shape[0]; ++batch)
       for (int64_t head = 0; head < q.shape[1]; ++head) attend(batch, head);
   }
@@ -149,6 +220,12 @@ struct AttentionGradients : Attention {
   View dq;
   View dk;
   View dv;
+
+  void keep_sequence(const Ends& all, size_t index) {
+    Attention::keep_sequence(all, index);
+    for (View* view : {&dy, &dq}) *view = Ends::part(*view, all.queries, index);
+    for (View* view : {&dk, &dv}) *view = Ends::part(*view, all.keys, index);
+  }
 
   /// Writes one head's dq, and adds to its group's dk and dv.
   void pass_back(int64_t batch, int64_t head, int64_t group, float* dkeys, float* dvalues) const {
@@ -185,7 +262,6 @@ struct AttentionGradients : Attention {
   }
 
   void run() const {
-    mask.verify();
     const int64_t length = k.shape[2];
     const int64_t members = q.shape[1] / k.shape[1];
     for (int64_t batch = 0; batch < q.shape[0]; ++batch) {
@@ -201,6 +277,70 @@ struct AttentionGradients : Attention {
   }
 };
 
+/// What lies outside every sequence, or in one without queries or without keys, is never written.
+template <class Pass>
+Work work_of(const Pass& whole) {
+  std::vector<Pass> parts;
+  if (const std::optional<Ends>& ends = whole.ends) {
+    Pass plain = whole;
+    plain.ends.reset();
+    for (size_t i = 0; i < ends->queries.size(); ++i) {
+      if (Ends::length(ends->queries, i) > 0 && Ends::length(ends->keys, i) > 0)
+        parts.emplace_back(plain).keep_sequence(*ends, i);
+    }
+  } else {
+    parts.push_back(whole);
+  }
+  return [mask = whole.mask, parts] {
+    mask.verify();
+    for (const Pass& part : parts) part.run();
+  };
+}
+
+/// The forward's outputs, which the backward reads.
+struct Results {
+  const aclTensor* max;
+  const aclTensor* sum;
+  const aclTensor* softmax;  // reserved, and never touched
+  const aclTensor* out;
+};
+
+Work attention_work(Call& call, const Problem& given, const Results& results) {
+  Attention a(call, given);
+  a.max = call.output("softmaxMaxOut", results.max, a.statistics_shape(), a.statistics_rule());
+  a.sum = call.output("softmaxSumOut", results.sum, a.statistics_shape(), a.statistics_rule());
+  call.input("softmaxOutOut", results.softmax, {.optional = true});
+  a.out = a.by_head(call.output("attentionOutOut", results.out, a.result_shape(), a.rule));
+  return work_of(a);
+}
+
+struct Gradients {
+  const aclTensor* out;
+  const aclTensor* query;
+  const aclTensor* key;
+  const aclTensor* value;
+  const aclTensor* shift;  // reserved
+};
+
+Work gradient_work(Call& call, const Problem& given, const Results& results, const Gradients& gradients) {
+  AttentionGradients a(call, given);
+  check(!a.ends || a.q.shape[3] <= 512, "query has a head dimension of ", a.q.shape[3], ", but the limit is 512");
+  const auto shaped = [](const View& view, const Shape& shape) {
+    check_shape(view, shape);
+    return view;
+  };
+  a.dy = a.by_head(shaped(call.input("dy", gradients.out, a.rule), a.result_shape()));
+  a.out = a.by_head(shaped(call.input("attentionIn", results.out, a.rule), a.result_shape()));
+  a.max = shaped(call.input("softmaxMax", results.max, a.statistics_rule()), a.statistics_shape());
+  a.sum = shaped(call.input("softmaxSum", results.sum, a.statistics_rule()), a.statistics_shape());
+  call.input("softmaxIn", results.softmax, {.optional = true});
+  call.input("dpseOut", gradients.shift, {.optional = true});
+  a.dq = a.by_head(call.output("dqOut", gradients.query, a.given_shape(a.q), a.rule));
+  a.dk = a.by_head(call.output("dkOut", gradients.key, a.given_shape(a.k), a.rule));
+  a.dv = a.by_head(call.output("dvOut", gradients.value, a.given_shape(a.v), a.rule));
+  return work_of(a);
+}
+
 }  // namespace
 
 aclnnStatus aclnnFlashAttentionScoreGetWorkspaceSize(
@@ -211,13 +351,10 @@ aclnnStatus aclnnFlashAttentionScoreGetWorkspaceSize(
     int64_t inner_precise, int64_t sparse_mode, const aclTensor* softmax_max, const aclTensor* softmax_sum,
     const aclTensor* softmax_out, const aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
   return prepare("aclnnFlashAttentionScore", size, executor, [&](Call& call) -> Work {
-    Attention a(call, {query, key, value, shift, mask, drop_mask || padding_mask || prefix || keep_probability != 1,
-                       scale, tokens_before, tokens_after, heads, layout, inner_precise, sparse_mode});
-    a.max = call.output("softmaxMaxOut", softmax_max, a.statistics_shape(), {.types = only(ACL_FLOAT)});
-    a.sum = call.output("softmaxSumOut", softmax_sum, a.statistics_shape(), {.types = only(ACL_FLOAT)});
-    call.input("softmaxOutOut", softmax_out, {.optional = true});  // Reserved, and never written.
-    a.out = a.by_head(call.output("attentionOutOut", out, a.result_shape(), a.rule));
-    return a;
+    return attention_work(call,
+                          {query, key, value, shift, mask, drop_mask || padding_mask || prefix || keep_probability != 1,
+                           scale, tokens_before, tokens_after, heads, layout, inner_precise, sparse_mode},
+                          {softmax_max, softmax_sum, softmax_out, out});
   });
 }
 CANN_SECOND_PHASE(aclnnFlashAttentionScore)
@@ -232,23 +369,49 @@ aclnnStatus aclnnFlashAttentionScoreGradGetWorkspaceSize(
     int64_t inner_precise, int64_t sparse_mode, const aclTensor* dquery, const aclTensor* dkey, const aclTensor* dvalue,
     const aclTensor* dshift, uint64_t* size, aclOpExecutor** executor) {
   return prepare("aclnnFlashAttentionScoreGrad", size, executor, [&](Call& call) -> Work {
-    AttentionGradients a(
-        call, {query, key, value, shift, mask, drop_mask || padding_mask || prefix || keep_probability != 1, scale,
-               tokens_before, tokens_after, heads, layout, inner_precise, sparse_mode});
-    const auto shaped = [](const View& view, const Shape& shape) {
-      check_shape(view, shape);
-      return view;
-    };
-    a.dy = a.by_head(shaped(call.input("dy", gradient, a.rule), a.result_shape()));
-    a.out = a.by_head(shaped(call.input("attentionIn", attention_in, a.rule), a.result_shape()));
-    a.max = shaped(call.input("softmaxMax", softmax_max, {.types = only(ACL_FLOAT)}), a.statistics_shape());
-    a.sum = shaped(call.input("softmaxSum", softmax_sum, {.types = only(ACL_FLOAT)}), a.statistics_shape());
-    call.input("softmaxIn", softmax_in, {.optional = true});  // Both are reserved.
-    call.input("dpseOut", dshift, {.optional = true});
-    a.dq = a.by_head(call.output("dqOut", dquery, a.by_head(a.q).shape, a.rule));
-    a.dk = a.by_head(call.output("dkOut", dkey, a.by_head(a.k).shape, a.rule));
-    a.dv = a.by_head(call.output("dvOut", dvalue, a.by_head(a.v).shape, a.rule));
-    return [a] { a.run(); };
+    return gradient_work(call,
+                         {query, key, value, shift, mask, drop_mask || padding_mask || prefix || keep_probability != 1,
+                          scale, tokens_before, tokens_after, heads, layout, inner_precise, sparse_mode},
+                         {softmax_max, softmax_sum, softmax_in, attention_in},
+                         {gradient, dquery, dkey, dvalue, dshift});
   });
 }
 CANN_SECOND_PHASE(aclnnFlashAttentionScoreGrad)
+
+aclnnStatus aclnnFlashAttentionVarLenScoreGetWorkspaceSize(
+    const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* shift,
+    const aclTensor* drop_mask, const aclTensor* padding_mask, const aclTensor* mask, const aclIntArray* prefix,
+    const aclIntArray* query_ends, const aclIntArray* key_ends, double scale, double keep_probability,
+    int64_t tokens_before, int64_t tokens_after, int64_t heads,
+    char* layout,  // NOLINT(readability-non-const-parameter): the vendor's signature
+    int64_t inner_precise, int64_t sparse_mode, const aclTensor* softmax_max, const aclTensor* softmax_sum,
+    const aclTensor* softmax_out, const aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
+  return prepare("aclnnFlashAttentionVarLenScore", size, executor, [&](Call& call) -> Work {
+    return attention_work(
+        call,
+        {query, key, value, shift, mask, drop_mask || padding_mask || prefix || keep_probability != 1, scale,
+         tokens_before, tokens_after, heads, layout, inner_precise, sparse_mode, Ends(call, query_ends, key_ends)},
+        {softmax_max, softmax_sum, softmax_out, out});
+  });
+}
+CANN_SECOND_PHASE(aclnnFlashAttentionVarLenScore)
+
+aclnnStatus aclnnFlashAttentionUnpaddingScoreGradGetWorkspaceSize(
+    const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* gradient,
+    const aclTensor* shift, const aclTensor* drop_mask, const aclTensor* padding_mask, const aclTensor* mask,
+    const aclTensor* softmax_max, const aclTensor* softmax_sum, const aclTensor* softmax_in,
+    const aclTensor* attention_in, const aclIntArray* prefix, const aclIntArray* query_ends,
+    const aclIntArray* key_ends, double scale, double keep_probability, int64_t tokens_before, int64_t tokens_after,
+    int64_t heads,
+    char* layout,  // NOLINT(readability-non-const-parameter): the vendor's signature
+    int64_t inner_precise, int64_t sparse_mode, const aclTensor* dquery, const aclTensor* dkey, const aclTensor* dvalue,
+    const aclTensor* dshift, uint64_t* size, aclOpExecutor** executor) {
+  return prepare("aclnnFlashAttentionUnpaddingScoreGrad", size, executor, [&](Call& call) -> Work {
+    return gradient_work(
+        call,
+        {query, key, value, shift, mask, drop_mask || padding_mask || prefix || keep_probability != 1, scale,
+         tokens_before, tokens_after, heads, layout, inner_precise, sparse_mode, Ends(call, query_ends, key_ends)},
+        {softmax_max, softmax_sum, softmax_in, attention_in}, {gradient, dquery, dkey, dvalue, dshift});
+  });
+}
+CANN_SECOND_PHASE(aclnnFlashAttentionUnpaddingScoreGrad)

@@ -33,11 +33,26 @@ AttentionMask::AttentionMask(Call& call, const aclTensor* mask, const Shape& sco
     check(-after < keys_ && -before < queries, "preTokens and nextTokens put the band outside the scores");
   }
   const int64_t shift = mode >= 3 ? keys_ - queries : 0;
+  if (mode >= 3) shift_ = shift;
   if (mode == 2 || mode == 3) after_ = shift;
   if (mode == 0 || mode == 4) {
     before_ = before - shift;
     after_ = after + shift;
   }
+}
+
+AttentionMask AttentionMask::for_sequence(int64_t queries, int64_t keys) const {
+  AttentionMask own = *this;
+  if (!mask_) return own;
+  own.keys_ = keys;
+  if (!is_triangle_) own.mask_.shape = {1, mask_.shape[1], queries, keys};
+  if (shift_) {
+    own.before_ -= keys - queries - *shift_;
+    own.after_ += keys - queries - *shift_;
+  }
+  check(own.after_ >= 0 && own.before_ >= queries - keys, "a sequence of ", queries, " queries and ", keys,
+        " keys has a query that sees no key");
+  return own;
 }
 
 void AttentionMask::verify() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "cann_emulator/base/call.h"
@@ -13,6 +14,9 @@ class AttentionMask {
   /// `scores` is [batch, heads, queries, keys]. Without a mask, the mode and both token limits are ignored.
   AttentionMask(Call& call, const aclTensor* mask, const Shape& scores, int64_t mode, int64_t before, int64_t after);
 
+  /// The same for one packed sequence, where this was made for the longest. Refuses one with a query that sees no key.
+  AttentionMask for_sequence(int64_t queries, int64_t keys) const;
+
   /// Faults where the mask's values disagree with the mode, which on the card gives wrong results.
   void verify() const;
   /// Sets to minus infinity what is hidden in whole rows of one head's scores, from row `first` on.
@@ -23,6 +27,7 @@ class AttentionMask {
 
   View mask_;
   int64_t keys_ = 0;
+  std::optional<int64_t> shift_;  // keys less queries, where the band is laid from the bottom right
   bool is_triangle_ = false;
   int64_t before_ = INT32_MAX;  // from the top left
   int64_t after_ = INT32_MAX;

@@ -1,0 +1,120 @@
+// Attention within packed sequences. CANN takes their ends only from the host.
+
+#include "ascend/flash.h"
+#include "ascend/kernels.h"
+#include "ascend/operators.h"
+#include "upslope/core/copy.h"
+
+namespace upslope::ascend {
+namespace {
+
+/// Some tokens of the packed ones.
+struct Stretch {
+  int64_t first;
+  int64_t count;
+
+  static Stretch of_sequence(const std::vector<int64_t>& ends, size_t index) {
+    const int64_t first = index == 0 ? 0 : ends[index - 1];
+    return {first, ends[index] - first};
+  }
+
+  Tensor of(const Tensor& x) const { return x.narrow(0, first, count); }
+  Tensor as_sample(const Tensor& x) const { return of(x).unsqueeze(0); }
+  /// The operators keep a sequence's statistics head by head, whatever their shape says.
+  Tensor by_head(const Tensor& log_sum_exp) const { return of(log_sum_exp).reshape({1, log_sum_exp.size(1), count}); }
+
+  void zero_what_follows(const Tensor& x) const {
+    if (const int64_t end = first + count; end < x.size(0)) fill(x.narrow(0, end, x.size(0) - end), 0);
+  }
+};
+
+int64_t longest(const std::vector<int64_t>& ends) {
+  int64_t most = 0;
+  for (size_t i = 0; i < ends.size(); ++i) most = std::max(most, Stretch::of_sequence(ends, i).count);
+  return most;
+}
+
+Sparsity sparsity_of_all(const op::PackedAttention& op, Device& device) {
+  return {Band::of(op.each.window, longest(op.query_ends), longest(op.key_ends)), device};
+}
+
+/// For where the operators decline, since the op has no composed form.
+void one_by_one(const op::PackedAttention& op, Device& device, const auto& attend) {
+  for (size_t i = 0; i < op.query_ends.size(); ++i) {
+    const Stretch queries = Stretch::of_sequence(op.query_ends, i);
+    const Stretch keys = Stretch::of_sequence(op.key_ends, i);
+    attend(queries, keys, Sparsity(Band::of(op.each.window, queries.count, keys.count), device));
+  }
+}
+
+bool offers_by_ends(const op::OffersPackedAttentionByEnds& question) {
+  constexpr int64_t most_sequences = 2048;
+  return question.each.dropout == 0 && question.sequences <= most_sequences &&
+         fits_flash(question.queries, question.keys);
+}
+
+void packed_attention(const op::PackedAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
+                      const Tensor& /*cu_seqlens_q*/, const Tensor& /*padded_q*/, const Tensor& /*cu_seqlens_kv*/,
+                      const Tensor& /*padded_kv*/, const Tensor& y, const Tensor& log_sum_exp) {
+  const Stretch queries{0, op.query_ends.back()};
+  const Stretch keys{0, op.key_ends.back()};
+  const bool is_done = succeeds([&] {
+    const Sparsity sparsity = sparsity_of_all(op, q.device());
+    const Statistics statistics({queries.count, q.size(1)}, q.device());
+    run(cann::aclnnFlashAttentionVarLenScore, contiguous(queries.of(q)), contiguous(keys.of(k)), contiguous(keys.of(v)),
+        /*bias*/ {}, /*dropout*/ {}, /*padding*/ {}, sparsity.mask, /*prefix*/ {}, op.query_ends, op.key_ends,
+        op.each.scale, /*kept share*/ 1, sparsity.before, sparsity.after, q.size(1), "TND", /*precision*/ 0,
+        sparsity.mode, statistics.peaks, statistics.sums, unused_like(q), queries.of(y));
+    statistics.write_log_sum_exp(queries.of(log_sum_exp));
+  });
+  if (!is_done) {
+    one_by_one(op, q.device(), [&](const Stretch& own, const Stretch& seen, const Sparsity& sparsity) {
+      flash({own.as_sample(q), seen.as_sample(k), seen.as_sample(v)}, op.each.scale, sparsity, own.as_sample(y),
+            own.by_head(log_sum_exp));
+    });
+  }
+  queries.zero_what_follows(y);
+  queries.zero_what_follows(log_sum_exp);
+}
+
+void packed_attention_backward(const op::PackedAttentionBackward& backward, const Tensor& dy, const Tensor& q,
+                               const Tensor& k, const Tensor& v, const Tensor& /*cu_seqlens_q*/,
+                               const Tensor& /*padded_q*/, const Tensor& /*cu_seqlens_kv*/, const Tensor& /*padded_kv*/,
+                               const Tensor& y, const Tensor& log_sum_exp, const Tensor& dq, const Tensor& dk,
+                               const Tensor& dv) {
+  const op::PackedAttention& op = backward.forward;
+  const Stretch queries{0, op.query_ends.back()};
+  const Stretch keys{0, op.key_ends.back()};
+  const bool is_done = succeeds([&] {
+    const Sparsity sparsity = sparsity_of_all(op, q.device());
+    const Statistics statistics(queries.of(log_sum_exp));
+    run(cann::aclnnFlashAttentionUnpaddingScoreGrad, contiguous(queries.of(q)), contiguous(keys.of(k)),
+        contiguous(keys.of(v)), contiguous(queries.of(dy)), /*bias*/ {}, /*dropout*/ {}, /*padding*/ {}, sparsity.mask,
+        statistics.peaks, statistics.sums, /*softmax*/ {}, contiguous(queries.of(y)), /*prefix*/ {}, op.query_ends,
+        op.key_ends, op.each.scale, /*kept share*/ 1, sparsity.before, sparsity.after, q.size(1), "TND",
+        /*precision*/ 0, sparsity.mode, queries.of(dq), keys.of(dk), keys.of(dv), unused_like(q));
+  });
+  if (!is_done) {
+    one_by_one(op, q.device(), [&](const Stretch& own, const Stretch& seen, const Sparsity& sparsity) {
+      flash_backward(own.as_sample(dy), {own.as_sample(q), seen.as_sample(k), seen.as_sample(v)}, op.each.scale,
+                     sparsity, own.as_sample(y), own.by_head(log_sum_exp),
+                     {own.as_sample(dq), seen.as_sample(dk), seen.as_sample(dv)});
+    });
+  }
+  queries.zero_what_follows(dq);
+  keys.zero_what_follows(dk);
+  keys.zero_what_follows(dv);
+}
+
+}  // namespace
+
+// Without these the layers go one by one, so nothing is reported as composed.
+void add_packed_attention_kernels(KernelTable& table) {
+  if (!is_installed(cann::aclnnFlashAttentionVarLenScore) || !is_installed(cann::aclnnFlashAttentionUnpaddingScoreGrad))
+    return;
+  table.add(offers_by_ends);
+  table.add(packed_attention);
+  table.add(packed_attention_backward);
+}
+
+}  // namespace upslope::ascend
