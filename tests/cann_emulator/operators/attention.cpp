@@ -124,18 +124,6 @@ struct Attention {
     return shape;
   }
 
-  /// Narrows this to one packed sequence. Its statistics lie head by head, though their shape has the tokens first.
-  void keep_sequence(const Ends& all, size_t index) {
-    for (View* view : {&q, &out}) *view = Ends::part(*view, all.queries, index);
-    for (View* view : {&k, &v}) *view = Ends::part(*view, all.keys, index);
-    for (View* view : {&max, &sum}) {
-      view->offset += Ends::start(all.queries, index) * q.shape[1] * lanes;
-      view->shape = {1, q.shape[1], q.shape[2], lanes};
-      view->strides = contiguous_strides(view->shape);
-    }
-    mask = mask.for_sequence(q.shape[2], k.shape[2]);
-  }
-
   Rule statistics_rule() const { return {.types = only(ACL_FLOAT), .strided = !ends}; }
 
   void check_sizes(int64_t heads) const {
@@ -207,7 +195,7 @@ struct Attention {
     }
   }
 
-  void run() const {
+  void attend_all() const {
     for (int64_t batch = 0; batch < q.shape[0]; ++batch)
       for (int64_t head = 0; head < q.shape[1]; ++head) attend(batch, head);
   }
@@ -220,12 +208,6 @@ struct AttentionGradients : Attention {
   View dq;
   View dk;
   View dv;
-
-  void keep_sequence(const Ends& all, size_t index) {
-    Attention::keep_sequence(all, index);
-    for (View* view : {&dy, &dq}) *view = Ends::part(*view, all.queries, index);
-    for (View* view : {&dk, &dv}) *view = Ends::part(*view, all.keys, index);
-  }
 
   /// Writes one head's dq, and adds to its group's dk and dv.
   void pass_back(int64_t batch, int64_t head, int64_t group, float* dkeys, float* dvalues) const {
@@ -261,7 +243,7 @@ struct AttentionGradients : Attention {
     }
   }
 
-  void run() const {
+  void pass_back_all() const {
     const int64_t length = k.shape[2];
     const int64_t members = q.shape[1] / k.shape[1];
     for (int64_t batch = 0; batch < q.shape[0]; ++batch) {
@@ -277,23 +259,41 @@ struct AttentionGradients : Attention {
   }
 };
 
+/// Narrows the work to one packed sequence. Its statistics lie head by head, though their shape has the tokens first.
+void keep_sequence(Attention& a, const Ends& all, size_t index) {
+  for (View* view : {&a.q, &a.out}) *view = Ends::part(*view, all.queries, index);
+  for (View* view : {&a.k, &a.v}) *view = Ends::part(*view, all.keys, index);
+  for (View* view : {&a.max, &a.sum}) {
+    view->offset += Ends::start(all.queries, index) * a.q.shape[1] * lanes;
+    view->shape = {1, a.q.shape[1], a.q.shape[2], lanes};
+    view->strides = contiguous_strides(view->shape);
+  }
+  a.mask = a.mask.for_sequence(a.q.shape[2], a.k.shape[2]);
+}
+
+void keep_sequence(AttentionGradients& a, const Ends& all, size_t index) {
+  keep_sequence(static_cast<Attention&>(a), all, index);
+  for (View* view : {&a.dy, &a.dq}) *view = Ends::part(*view, all.queries, index);
+  for (View* view : {&a.dk, &a.dv}) *view = Ends::part(*view, all.keys, index);
+}
+
 /// What lies outside every sequence, or in one without queries or without keys, is never written.
 template <class Pass>
-Work work_of(const Pass& whole) {
+Work work_of(const Pass& whole, void (Pass::*run)() const) {
   std::vector<Pass> parts;
   if (const std::optional<Ends>& ends = whole.ends) {
     Pass plain = whole;
     plain.ends.reset();
     for (size_t i = 0; i < ends->queries.size(); ++i) {
       if (Ends::length(ends->queries, i) > 0 && Ends::length(ends->keys, i) > 0)
-        parts.emplace_back(plain).keep_sequence(*ends, i);
+        keep_sequence(parts.emplace_back(plain), *ends, i);
     }
   } else {
     parts.push_back(whole);
   }
-  return [mask = whole.mask, parts] {
+  return [mask = whole.mask, parts, run] {
     mask.verify();
-    for (const Pass& part : parts) part.run();
+    for (const Pass& part : parts) (part.*run)();
   };
 }
 
@@ -311,7 +311,7 @@ Work attention_work(Call& call, const Problem& given, const Results& results) {
   a.sum = call.output("softmaxSumOut", results.sum, a.statistics_shape(), a.statistics_rule());
   call.input("softmaxOutOut", results.softmax, {.optional = true});
   a.out = a.by_head(call.output("attentionOutOut", results.out, a.result_shape(), a.rule));
-  return work_of(a);
+  return work_of(a, &Attention::attend_all);
 }
 
 struct Gradients {
@@ -338,7 +338,7 @@ Work gradient_work(Call& call, const Problem& given, const Results& results, con
   a.dq = a.by_head(call.output("dqOut", gradients.query, a.given_shape(a.q), a.rule));
   a.dk = a.by_head(call.output("dkOut", gradients.key, a.given_shape(a.k), a.rule));
   a.dv = a.by_head(call.output("dvOut", gradients.value, a.given_shape(a.v), a.rule));
-  return work_of(a);
+  return work_of(a, &AttentionGradients::pass_back_all);
 }
 
 }  // namespace
