@@ -50,4 +50,4 @@ def _gradients_of(recipe: Any) -> str:
     name = getattr(recipe.fp8_format, "name", "")
     if name not in ("E4M3", "HYBRID"):
         raise ValueError(f"autocast: fp8_format is {recipe.fp8_format!r}, but must be Format.HYBRID or Format.E4M3")
-    return Format.E4M3.value if name == "E4M3" else Format.HYBRID.value
+    return getattr(Format, name).value

@@ -10,22 +10,27 @@ from torch import Tensor
 Mask: TypeAlias = Tensor | tuple[Tensor, Tensor] | None
 
 
+def _format_and_type(name: str, settings: Mapping[str, Any], call: Mapping[str, Any]) -> tuple[str, str]:
+    """The layout, and the type of the mask `name`. Each kind of layer has its own names for them."""
+
+    def option(*keys: str) -> str:
+        return next(call.get(key) or settings[key] for key in keys if key in settings)
+
+    return option("qkv_format", "attn_input_format"), option(f"{name}_type", "self_attn_mask_type", "attn_mask_type")
+
+
 def mask_inputs(
     kind: str, name: str, mask: Mask, settings: Mapping[str, Any], call: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`name` is the mask's argument, and a call's options go before the layer's `settings`."""
     if mask is None:
         return {name: None, f"{name}_kv": None}
-
-    def option(*keys: str) -> str:
-        return next(call.get(key) or settings[key] for key in keys if key in settings)
-
-    mask_type = option(f"{name}_type", "self_attn_mask_type", "attn_mask_type")
+    format, mask_type = _format_and_type(name, settings, call)
     pair = mask if isinstance(mask, (tuple, list)) else (mask, None)
     is_padding = mask_type.startswith("padding")
     if len(pair) != 2 or (pair[1] is not None and not is_padding and (mask_type == "arbitrary" or pair[0] is None)):
         raise ValueError(f"{kind}: {name} has {len(pair)} items, but must be one mask, or two for padding")
-    if is_padding and option("qkv_format", "attn_input_format") == "thd":
+    if is_padding and format == "thd":
         for each, lengths in zip(pair, ("cu_seqlens_q", "cu_seqlens_kv"), strict=True):
             if each is not None:
                 _require_same_lengths(f"{kind}: {name}", each, lengths, call.get(lengths))
@@ -38,8 +43,7 @@ def require_no_padding(kind: str, x: Any, settings: Mapping[str, Any], call: Map
     ends = call.get("cu_seqlens_q")
     if ends is None:
         return
-    keys = ("qkv_format", "attn_input_format", "attn_mask_type", "self_attn_mask_type")
-    format, mask_type = (call.get(key) or settings[key] for key in keys if key in settings)
+    format, mask_type = _format_and_type("attention_mask", settings, call)
     if format != "thd" and not mask_type.startswith("padding"):
         are_whole = ends.diff() >= x.shape[1 if format == "bshd" else 0]
         torch._assert_async(

@@ -91,6 +91,13 @@ def _with_names(function: Any, names: dict[str, Any]) -> Any:
     return copy
 
 
+def _watch(function: Any, *others: str) -> Callable[[], bool]:
+    """Tells later whether the globals that a function reads, and these others, still have their values."""
+    theirs = function.__globals__
+    read = [(name, theirs[name]) for name in (*others, *function.__code__.co_names) if name in theirs]
+    return lambda: all(theirs[name] is value for name, value in read)
+
+
 _OTHER_TENSORS = "its tensors are not plain fp32, bf16 or fp16 ones on a cpu, cuda or npu"
 
 
@@ -188,7 +195,7 @@ def attention(own: Any) -> Any:
         return own
     unfused = theirs["apply_rotary_pos_emb"]
     is_customised = not is_published(unfused) or not is_published(theirs["rotate_half"])
-    read = [(name, theirs[name]) for name in ("rotate_half", *inner.__code__.co_names) if name in theirs]
+    is_unchanged = _watch(inner, "rotate_half")
 
     def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
         if _is_left_to_compiler(q) and q.numel() < 2**23:  # the host would take longer to call ours than it saves
@@ -204,7 +211,7 @@ def attention(own: Any) -> Any:
     fused = _with_names(inner, {"apply_rotary_pos_emb": rotate})
 
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
-        if is_customised or not all(theirs[name] is value for name, value in read):
+        if is_customised or not is_unchanged():
             _say_unfused("a rotary embedding", "a function of its model's file was replaced")
             return own(self, *arguments, **options)
         return fused(self, *arguments, **options)
@@ -215,11 +222,10 @@ def attention(own: Any) -> Any:
 def decoder(own: Any) -> Any:
     """Under a compiler, transformers makes a mask even for plain causal attention, which then takes twice the time."""
     inner = inspect.unwrap(own)
-    theirs = inner.__globals__
-    masked = theirs.get("create_causal_mask")
+    masked = inner.__globals__.get("create_causal_mask")
     if not is_published(masked):
         return own
-    read = [(name, theirs[name]) for name in inner.__code__.co_names if name in theirs]
+    is_unchanged = _watch(inner)
 
     def mask_if_special(**options: Any) -> Any:
         is_special = any(options.get(name) is not None for name in ("or_mask_function", "and_mask_function"))
@@ -235,7 +241,7 @@ def decoder(own: Any) -> Any:
             and all(options.get(name) is None for name in others)
             and self.config._attn_implementation == "sdpa"
             and getattr(self.config, "is_causal", True)
-            and all(theirs[name] is value for name, value in read)
+            and is_unchanged()
         )
         return (maskless if is_plain else own)(self, *arguments, **options)
 

@@ -64,10 +64,6 @@ Tensor unfused_attention(const Triple& qkv, Tensor bias, const Tensor& sinks, op
   return y.unflatten(0, samples).transpose(1, 2);
 }
 
-bool has_one_packing(const Given& given, KeySide keys) {
-  return packing_of(given, keys).cu_seqlens.data() == packing_of(given, KeySide::queries).cu_seqlens.data();
-}
-
 }  // namespace
 
 Shape shape_in(Format format, int64_t batch, int64_t tokens, const Shape& rest) {

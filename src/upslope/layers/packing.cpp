@@ -20,8 +20,7 @@ std::vector<int64_t> offsets_on_host(const Tensor& offsets) {
 }
 
 bool are_one(const Tensor& a, const Tensor& b) {
-  return a.data() == b.data() && a.dtype() == b.dtype() && a.shape() == b.shape() && a.is_contiguous() &&
-         b.is_contiguous();
+  return a.data() == b.data() && a.dtype() == b.dtype() && a.shape() == b.shape() && a.strides() == b.strides();
 }
 
 }  // namespace
@@ -31,6 +30,10 @@ Packing packing_of(const Given& given, KeySide side) {
   require(static_cast<bool>(offsets), "cu_seqlens_q or cu_seqlens_kv is absent, but the thd format needs it");
   const Tensor padded = find_for_keys(given, side, "cu_seqlens_q_padded", "cu_seqlens_kv_padded");
   return {offsets, padded ? padded : offsets};
+}
+
+bool has_one_packing(const Given& given, KeySide side) {
+  return are_one(packing_of(given, KeySide::queries).cu_seqlens, packing_of(given, side).cu_seqlens);
 }
 
 std::vector<PackedSequence> packed_sequences(const Given& given, KeySide side, int64_t tokens) {
@@ -58,11 +61,9 @@ std::vector<PackedSequence> packed_sequences(const Given& given, KeySide side, i
 }
 
 PackedBatch packed_batch(const Given& given, KeySide side, int64_t queries, int64_t keys) {
-  const Packing own = packing_of(given, KeySide::queries);
-  const Packing other = packing_of(given, side);
   PackedBatch batch{packed_sequences(given, KeySide::queries, queries), {}};
-  const bool are_alike =
-      queries == keys && are_one(own.cu_seqlens, other.cu_seqlens) && are_one(own.padded, other.padded);
+  const bool are_alike = queries == keys && has_one_packing(given, side) &&
+                         are_one(packing_of(given, KeySide::queries).padded, packing_of(given, side).padded);
   batch.keys = are_alike ? batch.queries : packed_sequences(given, side, keys);
   require(batch.queries.size() == batch.keys.size(), "there are {} sequences of queries, but {} of keys",
           batch.queries.size(), batch.keys.size());

@@ -16,7 +16,10 @@ struct PackedSequence {
 /// cu_seqlens_q and cu_seqlens_q_padded, or the keys' where `side` is not `queries`.
 Packing packing_of(const Given& given, KeySide side);
 
-/// The same on the host. Waits for the device.
+/// Whether the keys' cu_seqlens is the queries' own tensor, which the host can tell without reading it.
+bool has_one_packing(const Given& given, KeySide side);
+
+/// A side's packing on the host. Waits for the device.
 std::vector<PackedSequence> packed_sequences(const Given& given, KeySide side, int64_t tokens);
 
 struct PackedBatch {
