@@ -6,7 +6,7 @@ dependencies:
   - pytorch=2.13.*=cpu*
   - pip
   - pip:
-      - diffusers==0.40.0
+      - diffusers==0.43.0
       - transformers==5.17.0
       - accelerate
       - comfy-kitchen==0.2.44
