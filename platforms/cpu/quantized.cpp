@@ -56,8 +56,13 @@ void norm_quantize(const op::NormQuantize& op, const Tensor& x, const Tensor& sc
   const int64_t width = x.size(2);
   quantize_rows(x, values, scales, [&](int64_t row, const float* row_values, float* normed) {
     const int64_t at = row / tokens * width;
-    math::layer_norm(row_values, factors.data<float>() + at, op.scale_offset, shifts.data<float>() + at, op.epsilon,
-                     normed, width);
+    const float* row_shift = shifts.data<float>() + at;
+    if (op.centres) {
+      math::layer_norm(row_values, factors.data<float>() + at, op.scale_offset, row_shift, op.epsilon, normed, width);
+    } else {
+      math::rms_norm(row_values, factors.data<float>() + at, op.epsilon, normed, width);
+      std::transform(normed, normed + width, row_shift, normed, std::plus());
+    }
     return normed;
   });
 }

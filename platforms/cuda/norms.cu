@@ -36,6 +36,16 @@ __global__ void __launch_bounds__(most_threads)
   write_rms_norm(Row<T>(rows, residuals), weights, {epsilon, Activation::none});
 }
 
+template <class T>
+__global__ void __launch_bounds__(most_threads)
+    rms_norm_add_kernel(Rows<T> rows, Rows<T> residuals, const float* weights, float epsilon) {
+  Row<T> row(rows);
+  // The residual's loads start before the norm's reduction waits for the row.
+  Row<T> residual(residuals);
+  residual.add(row, row.inverse_deviation(0, epsilon), weights);
+  residual.write([](int /*column*/, Vec8& /*x*/) {});
+}
+
 __device__ void scale_and_rotate(Vec8& x, float inverse, const float* weights, const float* turns) {
   const Vec8 weight = load_vec8(weights);
   for (int i = 0; i < vec8_size; ++i) x.at[i] *= inverse * weight.at[i];
@@ -144,6 +154,19 @@ bool add_rms_norm(const op::AddRmsNorm& op, const Tensor& x, const Tensor& resid
   return true;
 }
 
+bool rms_norm_add(const op::RmsNormAdd& op, const Tensor& x, const Tensor& weight, const Tensor& residual,
+                  const Tensor& y) {
+  const RowLaunch launch(x, y);
+  const RowLaunch residuals(residual, y);
+  if (!launch.is_possible() || !residuals.is_possible()) return false;
+  const Tensor weights = packed(weight, DType::f32);
+  with_type(x.dtype(), [&]<class T>(T /*type*/) {
+    rms_norm_add_kernel<<<launch.blocks(), launch.threads(), 0, stream_of(y)>>>(launch.rows<T>(), residuals.rows<T>(),
+                                                                                weights.data<float>(), op.epsilon);
+  });
+  return true;
+}
+
 bool qk_norm_rotate(const op::QkNormRotate& op, const Tensor& q, const Tensor& k, const Tensor& q_weight,
                     const Tensor& k_weight, const Tensor& rotation, const Tensor& q_out, const Tensor& k_out) {
   const RowLaunch queries(q.flatten(2, 3), q_out);
@@ -172,6 +195,7 @@ void add_norm_kernels(KernelTable& table) {
   table.add(rms_norm);
   table.add(rms_modulate);
   table.add(add_rms_norm);
+  table.add(rms_norm_add);
   table.add(qk_norm_rotate);
 }
 

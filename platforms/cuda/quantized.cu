@@ -12,12 +12,13 @@
 namespace upslope::cuda {
 namespace {
 
-/// A layer norm, unless its scales are null.
+/// A layer norm or an RMS norm, unless its scales are null.
 struct Norm {
   Vectors scales;
   Vectors shifts;
   float scale_offset;
   float epsilon;
+  bool centres;
 };
 
 template <class T, DType Type>
@@ -25,7 +26,8 @@ __global__ void __launch_bounds__(most_threads)
     quantize_kernel(Rows<T> rows, Norm norm, const float* least, uint2* values, float* scales) {
   Row<T> row(rows);
   const int64_t index = row.index();
-  if (norm.scales.data != nullptr) row.layer_norm(norm.scales, norm.scale_offset, norm.shifts, norm.epsilon);
+  if (norm.scales.data != nullptr)
+    row.layer_norm(norm.scales, norm.scale_offset, norm.shifts, norm.epsilon, norm.centres);
   float peak = least != nullptr && index < rows.count ? least[index] * op::largest_of(Type) : 0;
   row.for_each([&](int /*column*/, const Vec8& x) {
     for (const float value : x.at) peak = abs_max(peak, value);
@@ -60,7 +62,8 @@ bool norm_quantize(const op::NormQuantize& op, const Tensor& x, const Tensor& sc
                    const Tensor& values, const Tensor& scales) {
   if (!has_aligned_rows(scale) || !has_aligned_rows(shift)) return false;
   const auto vectors = [&](const Tensor& all) { return Vectors{all.data<float>(), all.stride(0), x.size(1)}; };
-  return quantize_rows(x, {vectors(scale), vectors(shift), op.scale_offset, op.epsilon}, {}, values, scales);
+  return quantize_rows(x, {vectors(scale), vectors(shift), op.scale_offset, op.epsilon, op.centres}, {}, values,
+                       scales);
 }
 
 /// Returns the sum of squares of four e4m3 numbers, divided by 2^16. Each, shifted by one bit, is the high byte of an

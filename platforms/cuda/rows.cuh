@@ -127,6 +127,16 @@ class Row {
     });
   }
 
+  /// Adds other * factor * weights to the row.
+  __device__ void add(const Row& other, float factor, const float* weights) {
+#pragma unroll
+    for (int i = 0; i < vec8s_per_thread; ++i) {
+      if (!holds(i)) continue;
+      const Vec8 weight = load_vec8(weights + column_of(i));
+      for (int j = 0; j < vec8_size; ++j) values_[i].at[j] += other.values_[i].at[j] * factor * weight.at[j];
+    }
+  }
+
   /// Writes each vector once change(column, values) has changed it.
   template <class Change>
   __device__ void write(Change change) {

@@ -64,6 +64,19 @@ TEST_P(Norm, RmsNorm) {
   }
 }
 
+TEST_P(Norm, RmsNormBeforeAResidual) {
+  for (const int64_t width : widths) {
+    const Tensor x = with_gaps(random({1, 11, width}, 0.1), 8);
+    const Tensor residual = with_gaps(random({1, 11, width}), 16);
+    const Tensor weight = random_f32({width}, 0.3);
+    const Exact weights = values_of(weight);
+    const Exact normed = normalised(x, width, false);
+    Exact y = values_of(residual);
+    for (size_t i = 0; i < y.size(); ++i) y[i] += normed[i] * weights[i % width];
+    EXPECT_TRUE(is_close(rms_norm_add(x, weight, residual, epsilon), y));
+  }
+}
+
 TEST_P(Norm, GroupNorm) {
   // [batch, pixels, channels, groups]
   for (const Shape& size : {Shape{2, 35, 6, 3}, {1, 3001, 128, 32}, {1, 77, 512, 32}}) {

@@ -77,6 +77,9 @@ TEST_P(Quantize, AfterANorm) {
   for (const DType type : types_) {
     expect_nearest(norm_modulate_quantized(x, scale, shift, 1e-6F, type),
                    values_of(norm_modulate(wide, scale, shift, 1e-6F)), slack);
+    // A platform that adds the shift in a pass of its own rounds twice.
+    expect_nearest(rms_modulate_quantized(x, scale, shift, 1e-6F, type),
+                   values_of(rms_modulate(wide, scale, shift, 1e-6F)), 2 * slack);
     expect_nearest(layer_norm_quantized(x.select(0, 1), weight, bias, 0.5F, type),
                    values_of(layer_norm(wide.select(0, 1), weight, bias, 0.5F)), slack);
   }
@@ -95,6 +98,24 @@ TEST_P(Quantize, ProductsWithEveryEpilogue) {
       check(x, weight, bias, {.activation = Activation::gelu_tanh});
       check(x, weight, random_f32({size[3]}), {.activation = Activation::silu, .residual = residual});
       check(x, weight, bias, {.gate = gate, .residual = residual});
+    }
+  }
+}
+
+TEST_P(Quantize, SwiGlu) {
+  for (const DType type : types_) {
+    // [batch, tokens, in, inner]
+    for (const Shape& size : {Shape{2, 19, 16, 24}, {2, 261, 48, 160}, {1, 37, 272, 384}}) {
+      const Quantized x = quantize(random({size[0], size[1], size[2]}), type);
+      const Quantized weight = quantize(random({2 * size[3], size[2]}, 1 / std::sqrt(size[2])), type);
+      const Tensor wide = zeros({{size[0], size[1], size[3] + 8}, dtype()}, device());
+      const Tensor y = linear_swiglu(x, weight, dtype(), wide.narrow(2, 0, size[3]));
+      const Exact exact =
+          exact_swiglu(exact_linear(meaning_of(x), x.values.shape(), meaning_of(weight), {}, {}), size[3]);
+      // The composed form rounds both products and the result, and tensor cores truncate fp8 sums.
+      const double cuts = type == DType::fp8 ? static_cast<double>(divide_up(size[2], 32)) : 0;
+      EXPECT_LE(relative_error(values_of(y), exact), (dtype() == DType::f32 ? 1e-5 : 0x1p-8) + (cuts * 0x1p-13));
+      EXPECT_EQ(values_of(wide.narrow(2, size[3], 8)), Exact(size[0] * size[1] * 8));
     }
   }
 }

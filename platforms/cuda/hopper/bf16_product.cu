@@ -1,4 +1,4 @@
-// Training's bf16 GEMMs, fused with an activation, its derivative or the bias gradient. A plain GEMM gains nothing
+// bf16 GEMMs that are fused with an activation, its derivative or the bias gradient. A plain GEMM gains nothing
 // here, and is left to cuBLASLt.
 
 #include "cuda/column_sums.cuh"
@@ -101,6 +101,25 @@ __global__ void __launch_bounds__(threads_for(2), 1) glu_kernel(const __grid_con
         const float2 a = from_pair(products[0][i]);
         const float2 b = from_pair(products[1][i]);
         y[i] = to_pair(value_at<C>(a.x) * b.x, value_at<C>(a.y) * b.y);
+      }
+      writer.write(problem.results[0], job, slice, y);
+    }
+  });
+}
+
+/// Keeps only the GLU, for a pass that has no backward.
+__global__ void __launch_bounds__(threads_for(2), 1) swiglu_kernel(const __grid_constant__ Problem problem) {
+  for_each_product<false, false>(problem, [&](const Job& job, int warpgroup, Tiles& tiles, TileWriter& writer) {
+    float sums[128];
+    multiply<false, false>(sums, problem, warpgroup, tiles);
+#pragma unroll
+    for (int slice = 0; slice < tile_slices / 2; ++slice) {
+      Slice y;
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const float2 a = pair_at(sums, slice, i);
+        const float2 b = pair_at(sums, slice + 2, i);
+        y[i] = to_pair(fast_silu(a.x) * b.x, fast_silu(a.y) * b.y);
       }
       writer.write(problem.results[0], job, slice, y);
     }
@@ -244,6 +263,7 @@ bool linear_gelu(const op::LinearGelu& /*op*/, const Tensor& x, const Tensor& we
 
 bool linear_glu(const op::LinearGlu& op, const Tensor& x, const Tensor& gate, const Tensor& up, const Tensor& y,
                 const Tensor& a, const Tensor& b) {
+  if (!op.wants_products) return op.curve == Curve::silu && launch_if_suited(swiglu_kernel, {x, {gate, up}, {}, {y}});
   if (op.curve != Curve::silu && op.curve != Curve::gelu_tanh) return false;
   const auto kernel = op.curve == Curve::silu ? glu_kernel<Curve::silu> : glu_kernel<Curve::gelu_tanh>;
   return launch_if_suited(kernel, {x, {gate, up}, {}, {y, a, b}});
@@ -272,7 +292,7 @@ bool linear_gradients(const op::LinearGradients& /*op*/, const Tensor& dy, const
 
 void add_bf16_products(KernelTable& table) {
   table.add(linear_gelu);
-  table.add(linear_glu);
+  table.add(linear_glu, KernelTable::Outputs::any_strides);
   table.add(activated_linear_backward);
   table.add(linear_gradients);
 }

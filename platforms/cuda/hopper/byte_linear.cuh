@@ -25,8 +25,9 @@ constexpr uint32_t weight_bytes = tile_outputs * tile_depth;
 using Tiles = TmaPipeline<4, x_bytes + weight_bytes, cluster_blocks>;
 
 struct Factors {
-  /// x is [batch, tokens, depth], and the weight has whole quads of rows.
-  static Factors of(const Tensor& x, const Tensor& weight) {
+  /// x is [batch, tokens, depth], and the weight has whole quads of rows. If it `is_gated`, each half of a tile
+  /// comes from its own half of the weight.
+  static Factors of(const Tensor& x, const Tensor& weight, bool is_gated = false) {
     const auto sample_bands = static_cast<int>(divide_up(x.size(1), int64_t{cluster_blocks} * block_tokens));
     const auto bands = static_cast<int>(sample_bands * x.size(0));
     // Of 32 columns of sums, thread t of four holds 8 j + 2 t + e. Those get the weight's rows 8 t + 2 j + e.
@@ -36,7 +37,9 @@ struct Factors {
             .depth = static_cast<int>(x.size(2)),
             .sample_bands = sample_bands,
             .bands = bands,
-            .jobs = static_cast<int>(bands * divide_up(weight.size(0), tile_outputs))};
+            .jobs = static_cast<int>(bands * divide_up(weight.size(0), tile_outputs)),
+            .job_outputs = is_gated ? tile_outputs / 2 : tile_outputs,
+            .second_half = is_gated ? static_cast<int>(weight.size(0) / 2) : tile_outputs / 2};
   }
 
   Grid grid() const { return {threads_for(2), cluster_blocks, Tiles::shared_bytes_for(1), jobs}; }
@@ -47,6 +50,8 @@ struct Factors {
   int sample_bands;  // The number of cluster tiles along a sample's tokens.
   int bands;
   int jobs;
+  int job_outputs;
+  int second_half;  // The weight's rows for the two halves of a tile are this far apart.
 };
 
 /// Tiles are rasterised in groups of rows, so that concurrent tiles share both operands in L2.
@@ -64,7 +69,7 @@ struct Job {
     sample = band / factors.sample_bands;
     token =
         ((band % factors.sample_bands * cluster_blocks) + static_cast<int>(blockIdx.x % cluster_blocks)) * block_tokens;
-    output = index % group_jobs / height * tile_outputs;
+    output = index % group_jobs / height * factors.job_outputs;
   }
 
   /// This thread has the sums of this token and of the eighth after it, for a vector in each quad.
@@ -85,7 +90,7 @@ __device__ void for_each_product(const Factors& factors, Compute compute) {
   const auto load = [&](int index) {
     const Job job(factors, index);
     const int half = static_cast<int>(blockIdx.x % cluster_blocks);
-    const int quad = (job.output / quad_outputs) + (half * tile_quads / 2);
+    const int quad = (job.output + (half * factors.second_half)) / quad_outputs;
     for (int done = 0; done < factors.depth; done += tile_depth) {
       tiles.load(x_bytes + weight_bytes, [&](uint32_t tile, Barrier arrived) {
         tma_load(tile, factors.x, {done, job.token, job.sample, 0}, arrived);

@@ -47,6 +47,11 @@ __device__ uint2 rounded(const Vec8& y, Fp8 /*type*/, float inverse) {
 }
 
 template <DType Type>
+__device__ float sum_of(uint32_t bits) {
+  return Type == DType::i8 ? static_cast<float>(static_cast<int32_t>(bits)) : __uint_as_float(bits);
+}
+
+template <DType Type>
 __device__ void multiply(uint32_t (&sums)[128], int depth, int warpgroup, Tiles& tiles) {
   Tiles coming = tiles;
   for (int done = 0; done < depth; done += tile_depth) {
@@ -125,8 +130,7 @@ class Epilogue {
         Vec8 y;
 #pragma unroll
         for (int i = 0; i < vec8_size; ++i) {
-          const uint32_t bits = sums[place_of(quad, row, i)];
-          const float sum = Type == DType::i8 ? static_cast<float>(static_cast<int32_t>(bits)) : __uint_as_float(bits);
+          const float sum = sum_of<Type>(sums[place_of(quad, row, i)]);
           y.at[i] = change(fmaf(sum * token_scales_[row], scales.at[i], biases.at[i]), gates.at[i], added.at[i]);
         }
         const int token = first_token_ + (8 * row);
@@ -181,6 +185,73 @@ __global__ void __launch_bounds__(threads_for(2), 1) linear_kernel(const __grid_
   });
 }
 
+/// The first half of a thread's sums is of the gate, and the second half of the matching rows of the up projection.
+template <DType Type>
+__global__ void __launch_bounds__(threads_for(2), 1)
+    swiglu_kernel(const __grid_constant__ Problem<__nv_bfloat16> problem) {
+  constexpr int half = tile_outputs / 2;
+  __shared__ Columns shared_columns[2];
+  for_each_product(problem.factors, [&](const Job& job, int warpgroup, Tiles& tiles) {
+    const auto thread = static_cast<int>(threadIdx.x % warpgroup_threads);
+    const int own = min(job.output + thread, problem.outputs - 1);
+    const float own_scales[2] = {problem.weight_scales[own], problem.weight_scales[problem.outputs + own]};
+    const float* x_scales = problem.x_scales + (int64_t{job.sample} * problem.tokens);
+    const float token_scales[2] = {x_scales[min(job.first_token(), problem.tokens - 1)],
+                                   x_scales[min(job.first_token() + 8, problem.tokens - 1)]};
+    uint32_t sums[128];
+    multiply<Type>(sums, problem.factors.depth, warpgroup, tiles);
+    float* const scales = shared_columns[warpgroup].scales;
+    sync_warpgroup(1 + warpgroup);  // Wait for the previous job's readers.
+    scales[thread] = own_scales[0];
+    scales[half + thread] = own_scales[1];
+    sync_warpgroup(1 + warpgroup);
+    wgmma_wait<0>();
+    fence_operand(sums);
+    tiles.consumer_release();
+#pragma unroll
+    for (int quad = 0; quad < tile_quads / 2; ++quad) {
+      const int column = (quad * quad_outputs) + Job::first_column();
+      const Vec8 gate_scales = load_vec8(scales + column);
+      const Vec8 up_scales = load_vec8(scales + half + column);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        Vec8 y;
+#pragma unroll
+        for (int i = 0; i < vec8_size; ++i) {
+          const float gate = sum_of<Type>(sums[place_of(quad, row, i)]) * token_scales[row];
+          const float up = sum_of<Type>(sums[place_of(quad + (tile_quads / 2), row, i)]) * token_scales[row];
+          y.at[i] = fast_silu(gate * gate_scales.at[i]) * (up * up_scales.at[i]);
+        }
+        const int token = job.first_token() + (8 * row);
+        store_if(token < problem.tokens && job.output + column < problem.outputs,
+                 problem.y.at(job.sample, token) + job.output + column, rounded(y, __nv_bfloat16{}, 1));
+      }
+    }
+  });
+}
+
+bool quantized_swiglu(const op::QuantizedSwiGlu& /*op*/, const Tensor& x, const Tensor& x_scales, const Tensor& weight,
+                      const Tensor& weight_scales, const Tensor& y) {
+  if (y.dtype() != DType::bf16 || y.size(2) % quad_outputs != 0) return false;
+  if (!has_aligned_rows(x) || !has_aligned_rows(weight) || !has_aligned_rows(y)) return false;
+  const Tensor row_scales = contiguous(x_scales);
+  const Tensor column_scales = contiguous(weight_scales);
+  const Problem<__nv_bfloat16> problem{.factors = Factors::of(x, weight, /*is_gated=*/true),
+                                       .x_scales = row_scales.data<float>(),
+                                       .weight_scales = column_scales.data<float>(),
+                                       .bias = Elements(Tensor()),
+                                       .gates = nullptr,
+                                       .residual = StridedRows<const __nv_bfloat16>(Tensor()),
+                                       .y_scales = nullptr,
+                                       .y = StridedRows<__nv_bfloat16>(y),
+                                       .has_gelu = false,
+                                       .tokens = static_cast<int>(x.size(1)),
+                                       .outputs = static_cast<int>(y.size(2))};
+  const auto kernel = x.dtype() == DType::i8 ? swiglu_kernel<DType::i8> : swiglu_kernel<DType::fp8>;
+  launch_persistent(reinterpret_cast<const void*>(kernel), problem.factors.grid(), &problem, y);
+  return true;
+}
+
 bool quantized_linear(const op::QuantizedLinear& op, const Tensor& x, const Tensor& x_scales, const Tensor& weight,
                       const Tensor& weight_scales, const Tensor& bias, const Tensor& gate, const Tensor& residual,
                       const Tensor& y_scales, const Tensor& y) {
@@ -219,6 +290,9 @@ bool quantized_linear(const op::QuantizedLinear& op, const Tensor& x, const Tens
 
 }  // namespace
 
-void add_quantized_linear(KernelTable& table) { table.add(quantized_linear, KernelTable::Outputs::any_strides); }
+void add_quantized_linear(KernelTable& table) {
+  table.add(quantized_linear, KernelTable::Outputs::any_strides);
+  table.add(quantized_swiglu, KernelTable::Outputs::any_strides);
+}
 
 }  // namespace upslope::cuda::hopper

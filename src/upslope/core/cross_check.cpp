@@ -81,12 +81,29 @@ bool run_trusted(const Call& call, Device& trusted) {
   }
   if (const auto* norm = call.as<op::NormQuantize>()) {
     const Tensor scale(in[1].spec(), trusted);
+    if (!norm->centres) {
+      const Tensor normed(y.spec(), trusted);
+      fill(scale, 1);
+      return run_plain(op::RmsNorm{norm->epsilon, Activation::none}, {in[0], scale.select(0, 0).select(0, 0)},
+                       normed) &&
+             run_plain(op::Binary{BinaryFunction::multiply}, {normed, in[1].expand(y.shape())}, normed) &&
+             run_plain(op::Binary{BinaryFunction::add}, {normed, in[2].expand(y.shape())}, y);
+    }
     return run_plain(op::Unary{UnaryFunction::affine, 1, norm->scale_offset - 1}, {in[1]}, scale) &&
            run_plain(op::NormModulate{norm->epsilon}, {in[0], scale, in[2]}, y);
   }
   if (const auto* linear = call.as<op::QuantizedLinear>()) {
     return run_plain(op::Linear{linear->activation},
                      {dequantized(in[0], in[1]), dequantized(in[2], in[3]), in[4], in[5], in[6]}, y);
+  }
+  if (call.name == op::QuantizedSwiGlu::name) {
+    const Tensor x = dequantized(in[0], in[1]);
+    const auto [gate, up] = dequantized(in[2], in[3]).chunk<2>(0);
+    const Tensor a(y.spec(), trusted);
+    const Tensor b(y.spec(), trusted);
+    return run_plain(op::Linear{Activation::silu}, {x, gate, {}, {}, {}}, a) &&
+           run_plain(op::Linear{Activation::none}, {x, up, {}, {}, {}}, b) &&
+           run_plain(op::Binary{BinaryFunction::multiply}, {a, b}, y);
   }
   if (trusted.run(call)) return true;
   if (call.rules.compose != nullptr) call.rules.compose(call);
@@ -109,8 +126,10 @@ double allowance_for(const Call& call) {
   if (attention != nullptr && attention->eight_bit) return 0x1p-3;
   if (attention != nullptr && attention->in_fp16) return 0x1p-8;  // fp16's rounding error at a score of 8
   if (is_quantized(call.outputs[0])) return call.name == op::Copy::name ? 0 : 0x1p-4;  // e4m3's largest rounding error
-  if (call.as<op::QuantizedLinear>() == nullptr || call.inputs[0].dtype() != DType::fp8) return 0;
-  return static_cast<double>(divide_up(call.inputs[0].size(-1), 32)) * 0x1p-14;  // Tensor cores truncate fp8 sums.
+  const bool is_gated = call.name == op::QuantizedSwiGlu::name;
+  if ((!is_gated && call.name != op::QuantizedLinear::name) || call.inputs[0].dtype() != DType::fp8) return 0;
+  // Tensor cores truncate fp8 sums, and a GLU multiplies two of them.
+  return static_cast<double>(divide_up(call.inputs[0].size(-1), 32)) * (is_gated ? 0x1p-13 : 0x1p-14);
 }
 
 }  // namespace

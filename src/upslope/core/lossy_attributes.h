@@ -38,13 +38,15 @@ struct QuantizeAbove {
 };
 
 /// x [batch, tokens, width], fp32 scale and shift [batch, 1, width]
-///   -> what Quantize gives for layer_norm(x) * (scale_offset + scale) + shift.
+///   -> what Quantize gives for layer_norm(x) * (scale_offset + scale) + shift, or for rms_norm(x) * scale + shift
+///   where `centres` is false.
 struct NormQuantize {
   static constexpr std::string_view name = "norm_quantize";
   using Tensors = Arity<3, 2>;
   DType type;
   float epsilon;
   float scale_offset;
+  bool centres = true;
 };
 
 /// fp8 x [..., n] and its scales, fp32 line? [2] -> fp32 [..., 1]: each row's Euclidean length, times line[0], plus
@@ -60,6 +62,14 @@ struct QuantizedLinear {
   static constexpr std::string_view name = "quantized_linear";
   using Tensors = Arity<8>;
   Activation activation;
+  DType output;
+};
+
+/// x [batch, tokens, in] and its scales, weight [2 * inner, in] and its scales -> y = silu(a) * b, where a and b are
+/// the halves of QuantizedLinear's result.
+struct QuantizedSwiGlu {
+  static constexpr std::string_view name = "quantized_swiglu";
+  using Tensors = Arity<4>;
   DType output;
 };
 

@@ -114,6 +114,13 @@ struct RmsNorm {
   Activation activation;
 };
 
+/// x [..., width], fp32 weight [width], residual like x -> y = residual + rms_norm(x) * weight, as in a sandwich norm.
+struct RmsNormAdd {
+  static constexpr std::string_view name = "rms_norm_add";
+  using Tensors = Arity<3>;
+  float epsilon;
+};
+
 /// x [batch, pixels, channels], fp32 weight and bias [channels] -> y = activation(standardised * weight + bias), where
 /// a group of neighbouring channels is standardised over all pixels.
 struct GroupNorm {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Training GEMMs with a fused epilogue or reduction, described as in op_attributes.h. All have composed forms.
+// GEMMs with a fused epilogue or reduction, described as in op_attributes.h. All have composed forms.
 
 #include "upslope/core/training_attributes.h"
 
@@ -12,11 +12,12 @@ struct LinearGradients {
   using Tensors = Arity<2, 2>;
 };
 
-/// x [rows, in], two weights [inner, in] -> curve(a) * b, and the products a and b, all [rows, inner].
+/// x [rows, in], two weights [inner, in] -> curve(a) * b, and the products a? and b?, all [rows, inner].
 struct LinearGlu {
   static constexpr std::string_view name = "linear_glu";
   using Tensors = Arity<3, 3>;
   Curve curve;
+  bool wants_products = true;
 };
 
 /// dy [rows, out], weight [out, inner], a and b? [rows, inner] -> da, db?, for y = h weight^T and h = curve(a) * b.

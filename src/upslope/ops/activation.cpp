@@ -97,7 +97,9 @@ static void backward(const Activate& op, BackwardContext& ctx) {
 
 }  // namespace op
 
-Tensor activate(const Tensor& a, const Tensor& b, const op::Activate& how) { return dispatch(how, a, b); }
+Tensor activate(const Tensor& a, const Tensor& b, const op::Activate& how, const Tensor& into) {
+  return dispatch_into(into, how, a, b);
+}
 
 op::Curve curve_of(Activation activation) {
   if (activation == Activation::silu) return op::Curve::silu;

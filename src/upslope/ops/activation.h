@@ -6,7 +6,7 @@
 namespace upslope {
 
 /// Returns curve(a) * b, as in SwiGLU and GeGLU. b is optional.
-Tensor activate(const Tensor& a, const Tensor& b, const op::Activate& how);
+Tensor activate(const Tensor& a, const Tensor& b, const op::Activate& how, const Tensor& into = {});
 
 /// Converts an Activation, which must not be Activation::none, to its Curve.
 op::Curve curve_of(Activation activation);

@@ -124,6 +124,15 @@ static void backward(const RmsNorm& op, BackwardContext& ctx) {
   backprop_norm(ctx, op.epsilon, false, ctx.input(1), 2);
 }
 
+static Spec infer(const RmsNormAdd& op, const Tensor& x, const Tensor& weight, const Tensor& residual) {
+  require_spec("residual", residual, infer(RmsNorm{op.epsilon, Activation::none}, x, weight), x);
+  return x.spec();
+}
+
+static Tensor compose(const RmsNormAdd& op, const Tensor& x, const Tensor& weight, const Tensor& residual) {
+  return residual + rms_norm(x, weight, op.epsilon);
+}
+
 static Specs<2> infer(const AddRmsNorm& op, const Tensor& x, const Tensor& residual, const Tensor& weight) {
   require_spec("residual", residual, infer(RmsNorm{op.epsilon, Activation::none}, x, weight), x);
   return {x.spec(), x.spec()};
@@ -232,6 +241,10 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight, float epsilon, const RmsN
 
 std::array<Tensor, 2> add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight, float epsilon) {
   return dispatch(op::AddRmsNorm{epsilon}, x, residual, weight);
+}
+
+Tensor rms_norm_add(const Tensor& x, const Tensor& weight, const Tensor& residual, float epsilon) {
+  return dispatch(op::RmsNormAdd{epsilon}, x, weight, residual);
 }
 
 Tensor rms_modulate(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon) {

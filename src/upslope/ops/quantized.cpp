@@ -3,6 +3,7 @@
 #include "upslope/core/copy.h"
 #include "upslope/core/dispatch.h"
 #include "upslope/core/lossy_attributes.h"
+#include "upslope/ops/activation.h"
 #include "upslope/ops/checks.h"
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/norm.h"
@@ -54,6 +55,7 @@ static Specs<2> infer(const NormQuantize& op, const Tensor& x, const Tensor& sca
 
 static std::array<Tensor, 2> compose(const NormQuantize& op, const Tensor& x, const Tensor& scale,
                                      const Tensor& shift) {
+  if (!op.centres) return dispatch(Quantize{op.type}, rms_modulate(x, scale, shift, op.epsilon));
   const Tensor above_one = op.scale_offset == 1 ? scale : scale + (op.scale_offset - 1);
   return dispatch(Quantize{op.type}, norm_modulate(x, above_one, shift, op.epsilon));
 }
@@ -85,6 +87,23 @@ static Spec infer(const QuantizedLinear& op, const Tensor& x, const Tensor& x_sc
 static double flops(const QuantizedLinear& /*op*/, const Tensor& x, const Tensor& /*x_scales*/, const Tensor& weight,
                     const auto&... /*rest*/) {
   return 2.0 * static_cast<double>(x.count()) * static_cast<double>(weight.size(0));
+}
+
+static Spec infer(const QuantizedSwiGlu& op, const Tensor& x, const Tensor& x_scales, const Tensor& weight,
+                  const Tensor& weight_scales) {
+  const Spec both =
+      infer(QuantizedLinear{Activation::none, op.output}, x, x_scales, weight, weight_scales, {}, {}, {}, {});
+  return {both.shape.with(2, weight.size(0) / 2), op.output};
+}
+
+static double flops(const QuantizedSwiGlu& /*op*/, const auto&... inputs) {
+  return flops(QuantizedLinear{}, inputs...);
+}
+
+static Tensor compose(const QuantizedSwiGlu& op, const Tensor& x, const Tensor& x_scales, const Tensor& weight,
+                      const Tensor& weight_scales) {
+  const auto [a, b] = linear({x, x_scales}, {weight, weight_scales}, {}, {}, op.output).chunk<2>(2);
+  return activate(a, b, {Curve::silu});
 }
 
 }  // namespace op
@@ -124,6 +143,11 @@ Quantized norm_modulate_quantized(const Tensor& x, const Tensor& scale, const Te
   return {values, scales};
 }
 
+Quantized rms_modulate_quantized(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon, DType type) {
+  const auto [values, scales] = dispatch(op::NormQuantize{type, epsilon, 0, false}, x, scale, shift);
+  return {values, scales};
+}
+
 Tensor linear(const Quantized& x, const Quantized& weight, const Tensor& bias, const Epilogue& epilogue, DType output) {
   require(!epilogue.into || epilogue.into.rank() <= 3 || epilogue.into.is_contiguous(),
           "quantized_linear: a place {} of more than three axes must be contiguous", epilogue.into.shape());
@@ -131,6 +155,10 @@ Tensor linear(const Quantized& x, const Quantized& weight, const Tensor& bias, c
                                  as_samples(x.values), as_samples(x.scales), weight.values, weight.scales, bias,
                                  epilogue.gate, as_samples(epilogue.residual), Tensor());
   return epilogue.into ? epilogue.into : y.reshape(x.values.shape().with(-1, y.size(2)));
+}
+
+Tensor linear_swiglu(const Quantized& x, const Quantized& weight, DType output, const Tensor& into) {
+  return dispatch_into(into, op::QuantizedSwiGlu{output}, x.values, x.scales, weight.values, weight.scales);
 }
 
 Tensor output_bound_of(const Quantized& weight, const Tensor& bias) {

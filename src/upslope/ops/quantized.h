@@ -25,12 +25,16 @@ bool fits_quantized(int64_t in, int64_t out);
 /// Quantises each row, of activations or of a weight [out, in], mapping its amax to the type's largest value.
 Quantized quantize(const Tensor& x, DType type);
 
-/// These fuse quantisation into layer_norm and norm_modulate.
+/// These fuse quantisation into layer_norm, norm_modulate and rms_modulate.
 Quantized layer_norm_quantized(const Tensor& x, const Tensor& weight, const Tensor& bias, float epsilon, DType type);
 Quantized norm_modulate_quantized(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon, DType type);
+Quantized rms_modulate_quantized(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon, DType type);
 
 /// x [..., in], weight [out, in], and a floating bias [out] that may be absent.
 Tensor linear(const Quantized& x, const Quantized& weight, const Tensor& bias, const Epilogue& epilogue, DType output);
+
+/// Returns silu(a) * b, where a and b are the halves of linear(x, weight), for x [batch, tokens, in].
+Tensor linear_swiglu(const Quantized& x, const Quantized& weight, DType output, const Tensor& into = {});
 
 // fp8 has the same relative precision over 14 binades, so a scale that is a few hundred times too large does no harm. A
 // kernel that never sees a whole row can therefore write fp8, using scales from a bound known in advance.
