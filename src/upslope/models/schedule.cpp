@@ -29,12 +29,22 @@ double unshifted_sigma(const SchedulerConfig& config, double i, double steps, Sc
 }  // namespace
 
 Schedule Schedule::of(const SchedulerConfig& config, int64_t steps, Spacing spacing) {
+  std::vector<double> sigmas(static_cast<size_t>(steps));
+  for (size_t i = 0; i < sigmas.size(); ++i)
+    sigmas[i] = unshifted_sigma(config, static_cast<double>(i), static_cast<double>(steps), spacing);
+  return of(config, sigmas);
+}
+
+Schedule Schedule::of(const SchedulerConfig& config, const std::vector<double>& unshifted) {
   const auto range = static_cast<double>(config.train_timesteps);
+  const double last = shifted(unshifted.back(), config.shift);
   Schedule schedule;
-  for (int64_t i = 0; i < steps; ++i) {
-    const double sigma =
-        shifted(unshifted_sigma(config, static_cast<double>(i), static_cast<double>(steps), spacing), config.shift) -
-        (config.solver == Solver::unipc && i == 0 ? margin : 0);
+  for (const double given : unshifted) {
+    double sigma = shifted(given, config.shift);
+    // A single step starts at 1, which cannot be stretched.
+    if (config.shift_terminal && unshifted.size() > 1)
+      sigma = 1 - ((1 - sigma) * (1 - *config.shift_terminal) / (1 - last));
+    if (config.solver == Solver::unipc && schedule.sigmas.empty()) sigma -= margin;
     schedule.sigmas.push_back(static_cast<float>(sigma));
     schedule.timesteps.push_back(is_multistep(config.solver) ? static_cast<float>(std::trunc(sigma * range))
                                                              : schedule.sigmas.back() * static_cast<float>(range));

@@ -21,6 +21,8 @@ struct Schedule {
   /// The schedule of diffusers' UniPCMultistepScheduler, DPMSolverMultistepScheduler or
   /// FlowMatchEulerDiscreteScheduler.
   static Schedule of(const SchedulerConfig& config, int64_t steps, Spacing spacing = Spacing::of_scheduler);
+  /// The schedule of these sigmas, once they are shifted, as when a pipeline passes them to its scheduler.
+  static Schedule of(const SchedulerConfig& config, const std::vector<double>& unshifted);
   /// The schedule of the timesteps that a model was distilled for. No shift applies to them.
   static Schedule through(const SchedulerConfig& config, std::vector<float> timesteps);
 

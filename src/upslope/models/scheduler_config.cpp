@@ -44,7 +44,6 @@ SchedulerConfig SchedulerConfig::read(const Config& config) {
        {"use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas", "thresholding", "invert_sigmas"}) {
     config.require_one_of(key, {"false"});
   }
-  config.require_one_of("shift_terminal", {"null"});
   const int64_t train_timesteps = config.size("num_train_timesteps", 1000);
   config.require(train_timesteps > 1, "num_train_timesteps", "above 1");
   if (config.text("_class_name", "") == "FlowMatchEulerDiscreteScheduler") {
@@ -52,9 +51,14 @@ SchedulerConfig SchedulerConfig::read(const Config& config) {
                           .shift = config.positive("shift", 1),
                           .train_timesteps = train_timesteps};
     if (config.flag("use_dynamic_shifting", false)) euler.dynamic = read_shift_by_tokens(config);
+    if (const double last = config.number("shift_terminal", 0); last != 0) {
+      config.require(last > 0 && last < 1, "shift_terminal", "between 0 and 1");
+      euler.shift_terminal = last;
+    }
     return euler;
   }
 
+  config.require_one_of("shift_terminal", {"null"});
   const std::string flow = fmt::format("Upslope runs {:.80} only on flows", config.text("_class_name", "UniPC"));
   config.require(config.text("prediction_type", "") == "flow_prediction", "prediction_type",
                  "flow_prediction, since " + flow);

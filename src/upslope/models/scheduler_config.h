@@ -23,6 +23,7 @@ struct SchedulerConfig {
   int64_t order = 2;  // UniPC and DPM-Solver++ have an order from 1 to 3.
   std::optional<ShiftByTokens> dynamic{};
   std::optional<double> shift_above_480p{};
+  std::optional<double> shift_terminal{};  // The sigmas are stretched to end at this one.
 
   static SchedulerConfig read(const Config& config);
 

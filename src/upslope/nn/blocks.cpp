@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "upslope/core/copy.h"
+
 namespace upslope::nn {
 
 Parameters BlockOffloader::for_blocks(const Parameters& all, bool rarely_used) const {
@@ -16,6 +18,15 @@ bool BlockOffloader::keeps(int64_t index) const {
 
 void BlockOffloader::count_block() const {
   if (options_.on_block) options_.on_block();
+}
+
+void BlockOffloader::in_stage_order(const Tensor& x, const std::function<Tensor(const Tensor&)>& work) const {
+  Communicator* const stages = options_.stages;
+  const int stage = stages == nullptr ? 0 : stages->rank();
+  const Tensor input = stage == 0 ? x : Tensor(x.spec(), x.device());
+  if (stage > 0) stages->exchange({}, {{input, stage - 1}}).wait();
+  const Tensor output = contiguous(work(input));
+  if (stages != nullptr && stage + 1 < stages->size()) stages->exchange({{output, stage + 1}}, {}).wait();
 }
 
 const void* BlockOffloader::fetch(Device& device, const std::function<std::shared_ptr<const void>()>& make) {

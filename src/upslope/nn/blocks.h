@@ -20,6 +20,7 @@ class BlockOffloader {
     std::optional<DType> quantized{};
     std::function<void()> on_block = nullptr;  // Is called as each block is first built or skipped.
     bool unpacks = false;                      // Packed weights are dequantised once, not at each use.
+    Communicator* stages = nullptr;            // The pipeline-parallel group, if there is one.
   };
 
   explicit BlockOffloader(Options options) : options_(std::move(options)) {}
@@ -31,6 +32,8 @@ class BlockOffloader {
   /// Returns whether a block stays on the device. Such blocks are spread evenly, starting with the first.
   bool keeps(int64_t index) const;
   void count_block() const;
+  /// Gives `work` the result of the previous pipeline stage's `work`, or x on the first stage. The shape must stay.
+  void in_stage_order(const Tensor& x, const std::function<Tensor(const Tensor&)>& work) const;
 
   /// Runs `make` on the copy stream. Its result stays valid until the second fetch after this one.
   const void* fetch(Device& device, const std::function<std::shared_ptr<const void>()>& make);
@@ -69,6 +72,17 @@ class Blocks {
     if (kept_[index]) return *kept_[index];
     const auto make = [&] { return std::make_shared<Block>(make_(all_.streamed(), index)); };
     return *static_cast<const Block*>(offloader_->fetch(all_.device(), make));
+  }
+
+  /// Passes x through every block in order, across the pipeline stages, as the prefill of a KV cache does. `run` gets a
+  /// block's index and input, and returns its output. All stages must call this together.
+  void prefill(const Tensor& x, const std::function<Tensor(int64_t, const Tensor&)>& run) const {
+    offloader_->in_stage_order(x, [&](Tensor hidden) {
+      for (int64_t i = 0; i < size(); ++i) {
+        if (has(i)) hidden = run(i, hidden);
+      }
+      return hidden;
+    });
   }
 
  private:

@@ -2,7 +2,9 @@
 
 #include "upslope/core/copy.h"
 #include "upslope/nn/columns.h"
+#include "upslope/ops/activation.h"
 #include "upslope/ops/elementwise.h"
+#include "upslope/ops/mlp.h"
 
 namespace upslope::nn {
 
@@ -115,6 +117,29 @@ Tensor Linear::operator()(const Operand& x, const Epilogue& epilogue) const {
   if (!epilogue.into) return sum;
   copy(sum, epilogue.into);
   return epilogue.into;
+}
+
+Tensor Linear::swiglu(const Operand& x, const Tensor& into) const {
+  if (const Tensor& values = quantized_.values)
+    return linear_swiglu(x.quantized(values.dtype()), quantized_, x.like().dtype(), into);
+  if (!weight_) return zeros_for(x);
+  const Tensor& rows = x.plain();
+  const auto [gate, up] = matrix().chunk<2>(0);
+  return linear_swiglu(rows, gate, up, into);
+}
+
+std::vector<Linear> fused_if_faster(std::span<const Parameters> layers, const LinearShape& shape) {
+  const DeviceTraits& traits = layers[0].device().traits();
+  if (!traits.maps_weights && !traits.copies_views && !layers[0].is_trainable()) return {Linear(layers, shape)};
+  std::vector<Linear> products;
+  for (const Parameters& layer : layers) products.emplace_back(layer, shape);
+  return products;
+}
+
+Tensor SwiGlu::operator()(const Operand& x, const Tensor& into) const {
+  if (products_.size() == 1) return products_[0].swiglu(x, into);
+  const Tensor gate = products_[0](x);
+  return activate(gate, products_[1](x), {op::Curve::silu}, into);
 }
 
 }  // namespace upslope::nn

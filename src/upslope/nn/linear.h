@@ -30,6 +30,8 @@ class Linear {
   Linear(std::span<const Parameters> layers, const LinearShape& shape);
 
   Tensor operator()(const Operand& x, const Epilogue& epilogue = {}) const;
+  /// Returns silu(a) * b, where a and b are the halves of the output of a column-parallel layer that has no bias.
+  Tensor swiglu(const Operand& x, const Tensor& into) const;
 
   /// Returns whether scales_for() and in_fp8() can be called.
   bool gives_fp8() const { return static_cast<bool>(output_bound_); }
@@ -63,19 +65,16 @@ inline Range hidden_share(const Parameters& parameters, int64_t hidden) {
   return parameters.share(hidden, std::gcd(hidden, int64_t{32}));
 }
 
-/// Several projections of one input, such as q, k and v. They are fused into one matmul, unless that would copy the
-/// weights out of their file, the device would have to copy the results apart, or the weights are being trained.
+/// Returns the layers as one matmul, unless that would copy the weights out of their file, the device would have to
+/// copy the results apart, or the weights are being trained.
+std::vector<Linear> fused_if_faster(std::span<const Parameters> layers, const LinearShape& shape);
+
+/// Several projections of one input, such as q, k and v.
 template <size_t Count>
 class Projections {
  public:
-  Projections(const std::array<Parameters, Count>& layers, const LinearShape& shape) {
-    const DeviceTraits& traits = layers[0].device().traits();
-    if (traits.maps_weights || traits.copies_views || layers[0].is_trainable()) {
-      for (const Parameters& layer : layers) products_.emplace_back(layer, shape);
-    } else {
-      products_.emplace_back(layers, shape);
-    }
-  }
+  Projections(const std::array<Parameters, Count>& layers, const LinearShape& shape)
+      : products_(fused_if_faster(layers, shape)) {}
 
   std::array<Tensor, Count> operator()(const Operand& x) const {
     if (products_.size() == 1) return products_[0](x).template chunk<Count>(-1);
@@ -131,6 +130,43 @@ class Mlp {
   Linear first_;
   Activation activation_;
   Linear second_;
+};
+
+/// silu(gate(x)) * up(x), with no biases (Shazeer 2020). x is [1, tokens, in].
+class SwiGlu {
+ public:
+  /// Under tensor parallelism, this rank computes its hidden_share() of the outputs.
+  SwiGlu(const Parameters& gate, const Parameters& up, int64_t in, int64_t hidden)
+      : products_(
+            fused_if_faster(std::array{gate, up},
+                            {.in = in, .out = hidden, .bias = false, .own_outputs = hidden_share(gate, hidden)})) {}
+
+  Tensor operator()(const Operand& x, const Tensor& into = {}) const;
+
+ private:
+  std::vector<Linear> products_;
+};
+
+/// A feed-forward with a SwiGLU and no biases, as in Llama.
+class GatedMlp {
+ public:
+  struct Layers {
+    Parameters gate;
+    Parameters up;
+    Parameters down;
+  };
+
+  GatedMlp(const Layers& layers, int64_t width, int64_t hidden)
+      : swiglu_(layers.gate, layers.up, width, hidden),
+        down_(layers.down,
+              {.in = hidden, .out = width, .bias = false, .own_inputs = {hidden_share(layers.down, hidden)}}) {}
+
+  // The bound on a product of two sums is too loose for fp8, so an 8-bit `down` quantises in a pass of its own.
+  Tensor operator()(const Operand& x, const Epilogue& epilogue = {}) const { return down_(swiglu_(x), epilogue); }
+
+ private:
+  SwiGlu swiglu_;
+  Linear down_;
 };
 
 }  // namespace upslope::nn

@@ -11,6 +11,13 @@ Parameters Parameters::operator/(std::string_view name) const {
   return inner;
 }
 
+Parameters Parameters::slice(Range rows, int64_t all) const {
+  Parameters other = *this;
+  other.rows_ = rows;
+  other.stored_rows_ = all;
+  return other;
+}
+
 Parameters Parameters::in(DType dtype) const {
   Parameters other = *this;
   other.placement_.dtype = dtype;
@@ -57,7 +64,8 @@ void Parameters::count_kept(size_t bytes) const {
 }
 
 Weight Parameters::weight(std::string_view name, const Shape& shape) const {
-  Weight taken = source_->take(prefix_ + std::string(name), shape);
+  Weight taken = source_->take(prefix_ + std::string(name), stored_rows_ == 0 ? shape : shape.with(0, stored_rows_));
+  if (stored_rows_ != 0) taken = taken.rows(rows_.first, rows_.count);
   return is_streamed_ ? taken.staying_resident() : taken;
 }
 

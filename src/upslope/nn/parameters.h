@@ -20,6 +20,8 @@ class Parameters {
   /// Appends to the prefix: `parameters / "blocks" / 3`.
   Parameters operator/(std::string_view name) const;
   Parameters operator/(int64_t index) const { return *this / std::to_string(index); }
+  /// Returns a copy for the layer that is these `rows` of a fused one, which is stored with `all` outputs.
+  Parameters slice(Range rows, int64_t all) const;
   /// Returns a copy for a layer that computes in another type.
   Parameters in(DType dtype) const;
   /// Returns a copy for an offloaded layer, which is loaded again for each use.
@@ -64,6 +66,8 @@ class Parameters {
   WeightSource* source_;
   Placement placement_;
   std::string prefix_;
+  Range rows_;
+  int64_t stored_rows_ = 0;  // This is 0 unless the layer is a slice.
   bool is_streamed_ = false;
   bool unpacks_ = false;
   Communicator* group_ = nullptr;

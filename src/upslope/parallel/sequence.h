@@ -13,7 +13,11 @@ namespace upslope {
 struct Segment {
   std::string name;
   int64_t tokens;
-  int64_t patch_dim = 0;  // The latent values in each token, or 0 if the segment is not denoised.
+  int64_t patch_dim = 0;      // The latent values in each token, or 0 if the segment is not denoised.
+  bool is_of_prompt = false;  // The length differs from prompt to prompt.
+
+  /// Returns the segment of a text whose length depends on the prompt.
+  static Segment text(int64_t tokens) { return {"text", tokens, 0, true}; }
 };
 
 /// A transformer's sequence: its segments, one after another.
@@ -26,6 +30,10 @@ struct SequenceLayout {
     for (const Segment& segment : segments) all.count += segment.tokens;
     return all;
   }
+
+  /// Returns a rank's tokens, or with `parts` above 1, one part of them. A segment whose length depends on the prompt
+  /// stays whole, so that a rank has the same latents for the prompt as for the negative prompt.
+  Range share(int rank, int ranks, int part = 0, int parts = 1) const;
 
   /// Returns a segment's range in the sequence.
   Range of(std::string_view name) const {

@@ -1,15 +1,25 @@
 #include "upslope/parallel/sequence_parallel.h"
 
+#include <utility>
+
 #include "upslope/core/copy.h"
 #include "upslope/parallel/ring.h"
 #include "upslope/parallel/ulysses.h"
 
 namespace upslope {
+namespace {
+
+Qkv after(const KvPrefix& prefix, const Qkv& qkv) {
+  if (!prefix[0]) return qkv;
+  return {qkv[0], concatenate(std::array{prefix[0], qkv[1]}, 1), concatenate(std::array{prefix[1], qkv[2]}, 1)};
+}
+
+}  // namespace
 
 Range SequenceParallel::range_of(int sequence_rank, int pipeline_patch) const {
   const ParallelConfig& parallel = mesh_->parallel();
-  const Range run = layout_->all().share(sequence_rank, parallel.sequence(), layout_->grain);
-  return pipeline_patch == whole_sequence ? run : run.share(pipeline_patch, parallel.pipeline_patches, layout_->grain);
+  if (pipeline_patch == whole_sequence) return layout_->share(sequence_rank, parallel.sequence());
+  return layout_->share(sequence_rank, parallel.sequence(), pipeline_patch, parallel.pipeline_patches);
 }
 
 SequenceShard SequenceParallel::begin(int pipeline_patch, const AttentionLoss& loss) {
@@ -34,19 +44,21 @@ Range SequenceParallel::ScopedAttention::all_of(int ring_rank) const {
 Tensor SequenceParallel::ScopedAttention::attend(const Qkv& qkv, const Tensor& into) {
   const Mesh& mesh = *sequence_->mesh_;
   Communicator& group = mesh.ulysses();
-  if (group.size() == 1) return attend_gathered(qkv, into);
+  const KvPrefix prefix = std::exchange(prefix_, {});
+  if (group.size() == 1) return attend_gathered(qkv, prefix, into);
   std::vector<int64_t> lengths(static_cast<size_t>(group.size()));
   for (int rank = 0; rank < group.size(); ++rank)
     lengths[rank] = range_of(mesh.ring().rank(), rank, sequence_->pipeline_patch_).count;
-  return ulysses_attention(group, lengths, qkv, into,
-                           [&](const Qkv& gathered) { return attend_gathered(gathered, {}); });
+  return ulysses_attention(group, lengths, qkv, into, [&](const Qkv& gathered, Range heads) {
+    return attend_gathered(gathered, {heads.of(prefix[0], 2), heads.of(prefix[1], 2)}, {});
+  });
 }
 
 // Results that come from other ranks, or are merged around the ring, are quantised in a separate pass.
 Quantized SequenceParallel::ScopedAttention::attend_in_fp8(const Qkv& qkv, const Fp8Place& place) {
   if (sequence_->mesh_->parallel().sequence() > 1 || qkv[0].count() == 0)
     return AttentionStrategy::attend_in_fp8(qkv, place);
-  const auto [q, k, v] = with_kv_cache(qkv);
+  const auto [q, k, v] = after(std::exchange(prefix_, {}), with_kv_cache(qkv));
   return attention_in_fp8(q, k, v, sequence_->loss_, place);
 }
 
@@ -70,12 +82,15 @@ Qkv SequenceParallel::ScopedAttention::with_kv_cache(const Qkv& qkv) {
   return {q, keys, values};
 }
 
-Tensor SequenceParallel::ScopedAttention::attend_gathered(const Qkv& qkv, const Tensor& into) {
+Tensor SequenceParallel::ScopedAttention::attend_gathered(const Qkv& qkv, const KvPrefix& prefix, const Tensor& into) {
   const Mesh& mesh = *sequence_->mesh_;
-  const Qkv all = with_kv_cache(qkv);
+  Qkv all = with_kv_cache(qkv);
+  // The prefix goes around the ring with the first rank's keys.
+  if (mesh.ring().rank() == 0) all = after(prefix, all);
   if (Communicator& ring = mesh.ring(); ring.size() > 1) {
     std::vector<int64_t> lengths(static_cast<size_t>(ring.size()));
     for (int rank = 0; rank < ring.size(); ++rank) lengths[rank] = all_of(rank).count;
+    if (prefix[0]) lengths[0] += prefix[0].size(1);
     return ring_attention(ring, lengths, all, into);
   }
   const auto& [q, k, v] = all;

@@ -37,17 +37,22 @@ class SequenceParallel {
     void rewind() { next_ = 0; }
     Tensor attend(const Qkv& qkv, const Tensor& into) override;
     Quantized attend_in_fp8(const Qkv& qkv, const Fp8Place& place) override;
+    AttentionStrategy& with_prefix(const KvPrefix& prefix) override {
+      prefix_ = prefix;
+      return *this;
+    }
 
    private:
     Range range_of(int ring_rank, int ulysses_rank, int pipeline_patch) const;
     Range all_of(int ring_rank) const;
     Qkv with_kv_cache(const Qkv& qkv);
-    Tensor attend_gathered(const Qkv& qkv, const Tensor& into);
+    Tensor attend_gathered(const Qkv& qkv, const KvPrefix& prefix, const Tensor& into);
 
     const SequenceParallel* sequence_;
     Range scope_;
     std::vector<std::array<Tensor, 2>> kv_cache_;  // There is one entry for each attention call in a pass.
     size_t next_ = 0;
+    KvPrefix prefix_;
   };
 
   Range range_of(int sequence_rank, int pipeline_patch) const;

@@ -44,11 +44,12 @@ class Round {
     pending_ = differentiable_all_to_all(*group_, sent, sent_counts, arrived_, counts);
   }
 
-  void attend_and_return(const std::function<Tensor(const Qkv&)>& attend) {
+  void attend_and_return(const AttendHeads& attend) {
     pending_.wait();
     const int64_t tokens = std::reduce(lengths_.begin(), lengths_.end());
     const Tensor all = arrived_.reshape({1, tokens, 3, own_heads(), like_.size(3)});
-    const Tensor results = contiguous(attend({all.select(2, 0), all.select(2, 1), all.select(2, 2)}));
+    const Tensor results =
+        contiguous(attend({all.select(2, 0), all.select(2, 1), all.select(2, 2)}, heads_[group_->rank()]));
     const std::vector<int64_t> counts = for_each_peer(1);
     arrived_ = buffer(counts);
     pending_ = differentiable_all_to_all(*group_, results, from_each_peer(1), arrived_, counts);
@@ -101,7 +102,7 @@ class Round {
 }  // namespace
 
 Tensor ulysses_attention(Communicator& group, std::span<const int64_t> lengths, const Qkv& qkv, const Tensor& into,
-                         const std::function<Tensor(const Qkv&)>& attend) {
+                         const AttendHeads& attend) {
   const Tensor& q = qkv[0];
   const int64_t count = ulysses_rounds(q.size(2), group.size());
   std::vector<Round> rounds;

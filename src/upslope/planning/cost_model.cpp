@@ -72,9 +72,7 @@ class PassCost {
 
  private:
   static double ratio(int64_t part, int64_t whole) { return static_cast<double>(part) / static_cast<double>(whole); }
-  Range tokens_of(int rank) const {
-    return work_->sequence.all().share(rank, parallel_.sequence(), work_->sequence.grain);
-  }
+  Range tokens_of(int rank) const { return work_->sequence.share(rank, parallel_.sequence()); }
   Range heads_of(int rank) const { return Range{0, work_->heads()}.share(rank, parallel_.tensor); }
   int64_t attention_calls() const {
     int64_t all = 0;

@@ -13,6 +13,7 @@ struct CountedAttention final : AttentionStrategy {
     ++calls;
     return into ? into : Tensor(qkv[0].spec(), qkv[0].device());
   }
+  AttentionStrategy& with_prefix(const KvPrefix& /*prefix*/) override { return *this; }
   int64_t calls = 0;
 };
 

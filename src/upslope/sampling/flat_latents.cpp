@@ -5,8 +5,8 @@ namespace {
 
 std::vector<Shape> denoised_shapes(const SequenceLayout& sequence, Range tokens) {
   std::vector<Shape> shapes;
-  for (const auto& [name, count, patch_dim] : sequence.segments) {
-    if (patch_dim > 0) shapes.push_back({1, tokens.within(sequence.of(name)).count, patch_dim});
+  for (const Segment& segment : sequence.segments) {
+    if (segment.patch_dim > 0) shapes.push_back({1, tokens.within(sequence.of(segment.name)).count, segment.patch_dim});
   }
   return shapes;
 }

@@ -190,7 +190,7 @@ void Pipeline::load_transformer(size_t index, std::optional<DType> quantize, std
   Range blocks = stage_blocks(model_->depth(index), mesh_);
   if (mesh_.is_last_stage()) ++blocks.count;  // The head's modulation may be stored as one more block.
   offloader_ = std::make_unique<nn::BlockOffloader>(nn::BlockOffloader::Options{
-      plan_.resident_share, blocks, &mesh_.tensor(), quantize, std::move(on_block), plan_.unpacks});
+      plan_.resident_share, blocks, &mesh_.tensor(), quantize, std::move(on_block), plan_.unpacks, &mesh_.pipeline()});
   const nn::Parameters parameters(model_->weights(model_->transformer_names()[index]), placement_);
   transformer_ = model_->load(index, parameters, *offloader_);
   totals_.parameter_bytes = std::max(totals_.parameter_bytes, parameters.kept_bytes());

@@ -35,7 +35,7 @@ BlockAttention::Scoped::Scoped(BlockAttention& block, Range scope) : block_(&blo
 Tensor BlockAttention::Scoped::attend(const Qkv& qkv, const Tensor& into) {
   if (lengths_.size() == 1) return block_->attend_locally(qkv, into);
   return ulysses_attention(*block_->group_, lengths_, qkv, into,
-                           [&](const Qkv& gathered) { return block_->attend_locally(gathered, {}); });
+                           [&](const Qkv& gathered, Range /*heads*/) { return block_->attend_locally(gathered, {}); });
 }
 
 Tensor BlockAttention::attend_locally(const Qkv& qkv, const Tensor& into) {

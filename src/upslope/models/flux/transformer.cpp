@@ -111,7 +111,7 @@ class Transformer final : public TransformerModel {
           guidance_scale_(guidance_scale),
           sequence_{{{"text", text_.size(1)}, latents.segment()}} {
       // Every text token has RoPE position 0, like the image's first token.
-      const Tensor image = nn::rope_table(latents.grid(), model.config_.rotary_widths, text_.device());
+      const Tensor image = nn::Rope{model.config_.rotary_widths}.grid(latents.grid(), text_.device());
       const Tensor text = image.narrow(0, 0, 1).expand(image.shape().with(0, text_.size(1)));
       rotation_ = prepared_rotation(concatenate(std::array{text, image}, 0), model.placement_.dtype);
     }

@@ -11,8 +11,17 @@ std::array<nn::Parameters, 3> projections_of(const nn::Parameters& attention, Qk
   return {attention / "add_q_proj", attention / "add_k_proj", attention / "add_v_proj"};
 }
 
-nn::Linear from_heads(const Sizes& sizes, const nn::Parameters& parameters) {
-  return {parameters, {.in = sizes.width(), .out = sizes.width(), .own_inputs = {sizes.own(parameters)}}};
+std::array<nn::Parameters, 2> norms_of(const nn::Parameters& attention, QkvProjection::Modality modality) {
+  if (modality == QkvProjection::Modality::image) return {attention / "norm_q", attention / "norm_k"};
+  return {attention / "norm_added_q", attention / "norm_added_k"};
+}
+
+std::variant<nn::Mlp, nn::GatedMlp> feed_forward_of(const nn::Parameters& ffn, int64_t width, int64_t swiglu_width) {
+  if (swiglu_width == 0) return nn::Mlp::feed_forward(ffn, width, 4 * width, Activation::gelu_tanh, width);
+  const auto half = [&](int64_t i) {
+    return (ffn / "linear_in").slice({i * swiglu_width, swiglu_width}, 2 * swiglu_width);
+  };
+  return nn::GatedMlp({half(0), half(1), ffn / "linear_out"}, width, swiglu_width);
 }
 
 Qkv in_heads(const Tensor& projected, int64_t dim) {
@@ -22,19 +31,24 @@ Qkv in_heads(const Tensor& projected, int64_t dim) {
 
 }  // namespace
 
-std::array<Tensor, 2> Sequence::split(const Tensor& x, int axis) const {
-  if (!x) return {};
-  return {shard->rows_of("text").of(x, axis), shard->rows_of("image").of(x, axis)};
+nn::Linear output_projection(const Sizes& sizes, const nn::Parameters& parameters) {
+  return {parameters,
+          {.in = sizes.width(), .out = sizes.width(), .bias = sizes.has_bias, .own_inputs = {sizes.own(parameters)}}};
 }
 
 QkvProjection::QkvProjection(const Sizes& sizes, const nn::Parameters& attention, Modality modality)
+    : QkvProjection(sizes, projections_of(attention, modality), norms_of(attention, modality)) {}
+
+QkvProjection::QkvProjection(const Sizes& sizes, const std::array<nn::Parameters, 3>& layers,
+                             const std::array<nn::Parameters, 2>& norms)
     : head_dim_(sizes.head_dim),
-      width_(sizes.own(attention).count),
-      qkv_(projections_of(attention, modality),
-           {.in = sizes.width(), .out = sizes.width(), .own_outputs = sizes.own(attention)}) {
+      width_(sizes.own(layers[0]).count),
+      epsilon_(sizes.norm_epsilon),
+      qkv_(layers,
+           {.in = sizes.width(), .out = sizes.width(), .bias = sizes.has_bias, .own_outputs = sizes.own(layers[0])}) {
   if (!sizes.has_qk_norm) return;
-  q_norm_ = attention.precise(modality == Modality::image ? "norm_q.weight" : "norm_added_q.weight", {sizes.head_dim});
-  k_norm_ = attention.precise(modality == Modality::image ? "norm_k.weight" : "norm_added_k.weight", {sizes.head_dim});
+  q_norm_ = norms[0].precise("weight", {sizes.head_dim});
+  k_norm_ = norms[1].precise("weight", {sizes.head_dim});
 }
 
 QkvProjection::Buffers QkvProjection::buffers_for(const Tensor& x) const {
@@ -50,7 +64,7 @@ void QkvProjection::operator()(const nn::Operand& x, const Tensor& rotation, con
   qkv_(x, own(buffers.projected));
   if (!q_norm_) return;
   const auto [q, k, v] = in_heads(own(buffers.projected), head_dim_);
-  qk_norm_rotate(q, k, q_norm_, k_norm_, rotation, epsilon, {own(buffers.qkv[0]), own(buffers.qkv[1])});
+  qk_norm_rotate(q, k, q_norm_, k_norm_, rotation, epsilon_, {own(buffers.qkv[0]), own(buffers.qkv[1])});
 }
 
 Qkv QkvProjection::operator()(const nn::Operand& x, const Tensor& rotation) const {
@@ -59,20 +73,21 @@ Qkv QkvProjection::operator()(const nn::Operand& x, const Tensor& rotation) cons
   return buffers.qkv;
 }
 
-JointBlock::PostAttention::PostAttention(const Sizes& sizes, const nn::Parameters& out, const nn::Parameters& ffn)
-    : project(from_heads(sizes, out)),
-      feed_forward(nn::Mlp::feed_forward(ffn, sizes.width(), 4 * sizes.width(), Activation::gelu_tanh, sizes.width())) {
-}
+JointBlock::PostAttention::PostAttention(const Sizes& sizes, const Options& options, const nn::Parameters& out,
+                                         const nn::Parameters& ffn)
+    : project(output_projection(sizes, out)), feed_forward(feed_forward_of(ffn, sizes.width(), options.swiglu_width)) {}
 
 JointBlock::JointBlock(const Sizes& sizes, const nn::Parameters& parameters, const Options& options)
     : options_(options),
+      epsilon_(sizes.norm_epsilon),
       text_qkv_(sizes, parameters / "attn", QkvProjection::Modality::text),
-      image_qkv_(sizes, parameters / "attn", QkvProjection::Modality::image),
-      image_post_(sizes, parameters / "attn.to_out.0", parameters / "ff") {
-  if (!options.context_pre_only) text_post_.emplace(sizes, parameters / "attn.to_add_out", parameters / "ff_context");
+      image_qkv_(sizes, parameters / "attn"),
+      image_post_(sizes, options, parameters / "attn.to_out.0", parameters / "ff") {
+  if (!options.context_pre_only)
+    text_post_.emplace(sizes, options, parameters / "attn.to_add_out", parameters / "ff_context");
   if (options.use_dual_attention) {
-    image_attention_.emplace(QkvProjection(sizes, parameters / "attn2", QkvProjection::Modality::image),
-                             from_heads(sizes, parameters / "attn2.to_out.0"));
+    image_attention_.emplace(QkvProjection(sizes, parameters / "attn2"),
+                             output_projection(sizes, parameters / "attn2.to_out.0"));
   }
 }
 
@@ -83,44 +98,53 @@ std::array<int64_t, 2> JointBlock::modulation_rows(const Options& options) {
 Tensor JointBlock::modulated_image(const Options& options, const Tensor& x, const Tensor& modulation,
                                    const SequenceShard& shard) {
   const auto [shift, scale] = modulation.narrow(1, modulation_rows(options)[0], 2).chunk<2>(1);
-  return norm_modulate(Sequence{&shard}.split(x)[1], scale, shift, epsilon);
+  return norm_modulate(shard.rows_of("image").of(x, 1), scale, shift, epsilon);
 }
 
-Tensor JointBlock::operator()(const Tensor& x, const Tensor& modulation, const Sequence& sequence) const {
+Tensor JointBlock::operator()(const Tensor& x, const Tensor& modulation, const Sequence& sequence,
+                              const Tensor& of_references) const {
   // Each stream has a shift, a scale and a gate for attention, for the feed-forward, and for any second attention.
-  const int64_t of_text = 0;
-  const int64_t of_image = modulation_rows(options_)[0];
-  const auto row = [&](int64_t index) { return modulation.narrow(1, index, 1); };
-  const auto modulated = [&](const Tensor& rows, int64_t at) {
-    return nn::modulated(rows, row(at + 1), row(at), epsilon);
+  const auto [text_count, image_count] = modulation_rows(options_);
+  const Tensor of_text = modulation.narrow(1, 0, text_count);
+  const Tensor of_image = modulation.narrow(1, text_count, image_count);
+  const Tensor of_rest = Range{text_count, image_count}.of(of_references, 1);
+  const auto row = [](const Tensor& rows, int64_t index) { return rows.narrow(1, index, 1); };
+  const auto modulated = [&](const Tensor& tokens, const Tensor& by, int64_t at) {
+    return nn::modulated(tokens, row(by, at + 1), row(by, at), epsilon_);
   };
-  const auto [text, image] = sequence.split(x);
-  const auto [text_rotation, image_rotation] = sequence.split(sequence.rotation, 0);
+  const Range text{0, sequence.shard->rows_of("text").count};
+  const Range image{text.count, of_rest ? sequence.shard->rows_of("image").count : x.size(1) - text.count};
+  const Range references{image.end(), x.size(1) - image.end()};
 
   // The text's layers get no device stream of their own. An H100 is already at its power limit, so overlap saves no
   // time.
   const QkvProjection::Buffers buffers = image_qkv_.buffers_for(x);
-  text_qkv_(text_post_ ? modulated(text, of_text) : nn::modulated(text, row(0), row(1), epsilon), text_rotation,
-            buffers, 0);
-  image_qkv_(modulated(image, of_image), image_rotation, buffers, text.size(1));
+  const auto project = [&](const QkvProjection& qkv, Range rows, const nn::Operand& normed) {
+    qkv(normed, rows.of(sequence.rotation, 0), buffers, rows.first);
+  };
+  project(text_qkv_, text,
+          text_post_ ? modulated(text.of(x, 1), of_text, 0)
+                     : nn::modulated(text.of(x, 1), row(of_text, 0), row(of_text, 1), epsilon_));
+  project(image_qkv_, image, modulated(image.of(x, 1), of_image, 0));
+  if (of_rest) project(image_qkv_, references, modulated(references.of(x, 1), of_rest, 0));
   const nn::Operand mixed = nn::attended(sequence.shard->attention(), buffers.qkv, x);
 
   Tensor y(x.spec(), x.device());
-  const auto [text_out, image_out] = sequence.split(y);
-  const auto finish = [&](const PostAttention& post, int64_t first, const Tensor& before, int64_t at,
-                          const Tensor& out) {
-    const Tensor rows = post.project(mixed.rows({first, before.size(1)}), {.gate = row(at + 2), .residual = before});
-    post.feed_forward(modulated(rows, at + 3), {.gate = row(at + 5), .residual = rows, .into = out});
+  const auto finish = [&](const PostAttention& post, Range rows, const Tensor& before, const Tensor& by) {
+    const Tensor attended = post.project(mixed.rows(rows), {.gate = row(by, 2), .residual = before});
+    const Epilogue epilogue{.gate = row(by, 5), .residual = attended, .into = rows.of(y, 1)};
+    std::visit([&](const auto& mlp) { mlp(modulated(attended, by, 3), epilogue); }, post.feed_forward);
   };
-  text_post_ ? finish(*text_post_, 0, text, of_text, text_out) : copy(text, text_out);
-  Tensor attended = image;
+  text_post_ ? finish(*text_post_, text, text.of(x, 1), of_text) : copy(text.of(x, 1), text.of(y, 1));
+  Tensor before = image.of(x, 1);
   if (image_attention_) {
-    const auto& [projection, project] = *image_attention_;
-    const Qkv qkv = projection(modulated(image, of_image + 6), image_rotation);
-    attended = project(nn::attended(sequence.shard->attention_within("image"), qkv, image),
-                       {.gate = row(of_image + 8), .residual = image});
+    const auto& [qkv, to_out] = *image_attention_;
+    const Qkv own = qkv(modulated(before, of_image, 6), image.of(sequence.rotation, 0));
+    before = to_out(nn::attended(sequence.shard->attention_within("image"), own, before),
+                    {.gate = row(of_image, 8), .residual = before});
   }
-  finish(image_post_, text.size(1), attended, of_image, image_out);
+  finish(image_post_, image, before, of_image);
+  if (of_rest) finish(image_post_, references, references.of(x, 1), of_rest);
   return y;
 }
 

@@ -1,10 +1,11 @@
 #pragma once
 
-// The MMDiT block of Esser et al. (2024), which SD3 and FLUX share. The text and image streams have their own weights,
+// The MMDiT block of Esser et al. (2024). The text and image streams have their own weights,
 // and meet in joint attention. Both lie in one sequence, text first, and each writes to its own rows, so that nothing
-// is concatenated.
+// is concatenated. A segment of reference pictures may follow the image, and takes the image's weights.
 
 #include <optional>
+#include <variant>
 
 #include "upslope/nn/linear.h"
 #include "upslope/parallel/attention_strategy.h"
@@ -18,6 +19,8 @@ struct Sizes {
   int64_t heads;
   int64_t head_dim;
   bool has_qk_norm;
+  bool has_bias = true;
+  float norm_epsilon = epsilon;
 
   int64_t width() const { return heads * head_dim; }
   /// Returns the channels of this rank's heads under tensor parallelism.
@@ -28,9 +31,6 @@ struct Sizes {
 struct Sequence {
   const SequenceShard* shard;
   Tensor rotation{};
-
-  /// Splits x along `axis` into the text's rows and the image's. Both are absent if x is.
-  std::array<Tensor, 2> split(const Tensor& x, int axis = 1) const;
 };
 
 /// One stream's QKV projection, with its QK norm and RoPE.
@@ -38,7 +38,10 @@ class QkvProjection {
  public:
   enum class Modality : uint8_t { image, text };
 
-  QkvProjection(const Sizes& sizes, const nn::Parameters& attention, Modality modality);
+  QkvProjection(const Sizes& sizes, const nn::Parameters& attention, Modality modality = Modality::image);
+  /// `layers` are the projections, and `norms` the QK norms, for weights that do not have the usual names.
+  QkvProjection(const Sizes& sizes, const std::array<nn::Parameters, 3>& layers,
+                const std::array<nn::Parameters, 2>& norms);
 
   /// Buffers for the queries, keys and values of all tokens, which both streams write to.
   struct Buffers {
@@ -55,16 +58,21 @@ class QkvProjection {
  private:
   int64_t head_dim_;
   int64_t width_;
+  float epsilon_;
   nn::Projections<3> qkv_;
   Tensor q_norm_;
   Tensor k_norm_;
 };
+
+/// Returns the projection that follows attention.
+nn::Linear output_projection(const Sizes& sizes, const nn::Parameters& parameters);
 
 class JointBlock {
  public:
   struct Options {
     bool context_pre_only = false;    // The text gives only keys and values, and is not updated.
     bool use_dual_attention = false;  // The image also attends to itself alone, as in SD3.5 Medium.
+    int64_t swiglu_width = 0;         // Unless this is 0, the feed-forwards have a SwiGLU of this width, and no GELU.
   };
 
   JointBlock(const Sizes& sizes, const nn::Parameters& parameters, const Options& options);
@@ -76,18 +84,21 @@ class JointBlock {
   static Tensor modulated_image(const Options& options, const Tensor& x, const Tensor& modulation,
                                 const SequenceShard& shard);
 
-  /// x is [1, tokens, width], and `modulation` is fp32 [1, rows, width].
-  Tensor operator()(const Tensor& x, const Tensor& modulation, const Sequence& sequence) const;
+  /// x is [1, tokens, width], and `modulation` is fp32 [1, rows, width]. If `of_references` is given, in the same
+  /// layout, it modulates the rows after the image instead.
+  Tensor operator()(const Tensor& x, const Tensor& modulation, const Sequence& sequence,
+                    const Tensor& of_references = {}) const;
 
  private:
   /// One stream's layers after attention: the output projection and the feed-forward.
   struct PostAttention {
-    PostAttention(const Sizes& sizes, const nn::Parameters& out, const nn::Parameters& ffn);
+    PostAttention(const Sizes& sizes, const Options& options, const nn::Parameters& out, const nn::Parameters& ffn);
     nn::Linear project;
-    nn::Mlp feed_forward;
+    std::variant<nn::Mlp, nn::GatedMlp> feed_forward;
   };
 
   Options options_;
+  float epsilon_;
   QkvProjection text_qkv_;
   QkvProjection image_qkv_;
   std::optional<PostAttention> text_post_;

@@ -21,7 +21,6 @@ Modulation::Modulation(const nn::Parameters& parameters, const Layers& layers, i
     : placement_(parameters.placement()),
       width_(width),
       timestep_embedder_(embedder(parameters, "timestep_embedder", sinusoid_count, width)),
-      text_embedder_(embedder(parameters, "text_embedder", pooled_width, width)),
       layers_(
           parameters, {0, std::ssize(layers)},
           [layers, width](const nn::Parameters& all, int64_t index) {
@@ -33,6 +32,7 @@ Modulation::Modulation(const nn::Parameters& parameters, const Layers& layers, i
             return made;
           },
           offloader, /*rarely_used=*/true) {
+  if (pooled_width > 0) text_embedder_ = embedder(parameters, "text_embedder", pooled_width, width);
   if (takes_guidance) guidance_embedder_ = embedder(parameters, "guidance_embedder", sinusoid_count, width);
   for (int64_t i = 0; i < layers_.size(); ++i) {
     starts_.push_back(starts_.back());
@@ -42,8 +42,8 @@ Modulation::Modulation(const nn::Parameters& parameters, const Layers& layers, i
 
 Tensor Modulation::operator()(std::span<const float> timesteps, const Tensor& pooled, double guidance_scale) const {
   Device& device = *placement_.device;
-  Tensor sum = timestep_embedder_(nn::sinusoidal_embedding(timesteps, sinusoid_count, device)) +
-               text_embedder_(cast(pooled, DType::f32));
+  Tensor sum = timestep_embedder_(nn::sinusoidal_embedding(timesteps, sinusoid_count, device));
+  if (text_embedder_) sum = sum + (*text_embedder_)(cast(pooled, DType::f32));
   if (guidance_embedder_) {
     const std::array guidance{1000 * static_cast<float>(guidance_scale)};
     sum = sum + (*guidance_embedder_)(nn::sinusoidal_embedding(guidance, sinusoid_count, device));
@@ -65,7 +65,7 @@ Tensor Modulation::operator()(std::span<const float> timesteps, const Tensor& po
 
 Tensor Modulation::for_head(const Tensor& x, const Tensor& all, const SequenceShard& shard) const {
   const auto [scale, shift] = of_block(all, layers_.size() - 1).chunk<2>(1);
-  return norm_modulate(Sequence{&shard}.split(x)[1], scale, shift, epsilon);
+  return norm_modulate(shard.rows_of("image").of(x, 1), scale, shift, epsilon);
 }
 
 }  // namespace upslope::mmdit

@@ -19,6 +19,7 @@ class Modulation {
   /// Each block's modulation layers. Their rows are concatenated in this order.
   using Layers = std::vector<std::vector<Layer>>;
 
+  /// `pooled_width` is 0 for a model that has no pooled prompt.
   Modulation(const nn::Parameters& parameters, const Layers& layers, int64_t width, int64_t pooled_width,
              bool takes_guidance, nn::BlockOffloader& offloader);
 
@@ -43,7 +44,7 @@ class Modulation {
   int64_t width_;
   nn::Mlp timestep_embedder_;
   std::optional<nn::Mlp> guidance_embedder_;
-  nn::Mlp text_embedder_;
+  std::optional<nn::Mlp> text_embedder_;
   nn::Blocks<std::vector<Share>> layers_;
   std::vector<int64_t> starts_{0};
 };

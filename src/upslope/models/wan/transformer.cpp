@@ -72,7 +72,7 @@ class Transformer final : public TransformerModel {
       const TransformerConfig& c = model.config_;
       const int64_t side = 2 * (c.head_dim / 6);
       rotation_ = prepared_rotation(
-          nn::rope_table(latents.grid(), {c.head_dim - (2 * side), side, side}, *model.placement_.device),
+          nn::Rope{{c.head_dim - (2 * side), side, side}}.grid(latents.grid(), *model.placement_.device),
           model.placement_.dtype);
       const Context context = model.context_of(conditioning, text_length);
       for (int64_t i = 0; i < c.layers; ++i) {
