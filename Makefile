@@ -15,6 +15,7 @@ JOBS := $(shell nproc)
 export PATH := $(DEPS)/bin:$(PATH)
 export UPSLOPE_TEST_FLAN_T5 ?= $(DEPS)/flan-t5-small
 export UPSLOPE_TEST_T5_TOKENIZER ?= $(UPSLOPE_TEST_FLAN_T5)
+export UPSLOPE_TEST_SMOLLM2 ?= $(DEPS)/smollm2-135m
 
 LIBRARIES := .deps/host/installed
 ifneq ($(filter ON AUTO/%,$(CUDA) $(CUDA)$(NVCC)),)
@@ -87,6 +88,7 @@ fixtures: downloads .deps/reference/installed
 	$(PYTHON) tests/reference/make_tokens.py --t5_tokenizer $(UPSLOPE_TEST_FLAN_T5) --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_pictures.py --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_models.py --output $(FIXTURES)
+	$(PYTHON) tests/reference/make_qwen_encoders.py --smollm2 $(UPSLOPE_TEST_SMOLLM2) --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_formats.py --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_layouts.py --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_loras.py --output $(FIXTURES)
@@ -126,7 +128,12 @@ libraries: $(LIBRARIES)
 
 dependencies: $(BUILD_DEPS) .deps/tools/installed .deps/reference/installed downloads
 
-downloads: .deps/flan-t5-small/installed
+downloads: .deps/flan-t5-small/installed .deps/smollm2-135m/installed
+
+.deps/smollm2-135m/installed: | .deps/tools/installed
+	.deps/tools/bin/hf download HuggingFaceTB/SmolLM2-135M-Instruct config.json model.safetensors tokenizer.json \
+		tokenizer_config.json --local-dir $(@D) --quiet
+	@touch $@
 
 .deps/flan-t5-small/installed: | .deps/tools/installed
 	.deps/tools/bin/hf download google/flan-t5-small config.json model.safetensors spiece.model tokenizer.json \

@@ -4,6 +4,7 @@ channels:
 dependencies:
   - python=3.12
   - pytorch=2.13.*=cpu*
+  - torchvision=0.28.*=cpu*  # transformers' Qwen processors need it
   - pip
   - pip:
       - diffusers==0.43.0

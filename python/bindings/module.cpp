@@ -7,6 +7,7 @@
 #include "upslope/core/build_id.h"
 #include "upslope/core/interrupt.h"
 #include "upslope/core/platform.h"
+#include "upslope/io/text/tokenizer.h"
 
 namespace upslope::python {
 namespace {
@@ -51,6 +52,12 @@ NB_MODULE(_core, module) {             // NOLINT(readability-identifier-naming,p
   nanobind::register_exception_translator(upslope::python::translate);
   module.attr("version") = UPSLOPE_VERSION;
   module.def("install_root", [] { return upslope::install_root().string(); });
+  module.def("tokenize", [](const std::string& path, const std::vector<std::string>& texts) {
+    const upslope::Tokenizer tokenizer(path);
+    std::vector<upslope::Tokens> tokens(texts.size());
+    for (size_t i = 0; i < texts.size(); ++i) tokens[i] = tokenizer.encode(texts[i]);
+    return tokens;
+  });
   module.def("shut_down", upslope::shut_down_platforms);
   upslope::python::Bindings::add_all(module);
 }

@@ -18,6 +18,22 @@ namespace fs = std::filesystem;
 
 enum class ModelLayout : uint8_t { diffusers, original, single_file };
 
+/// transformers 5 saves an image processor inside processor_config.json, and transformers 4 in a file of its own.
+Config image_processor_in(const fs::path& folder) {
+  if (const fs::path file = folder / "processor_config.json"; lexists(file)) {
+    const Json inner = read_json_object(file).value("image_processor", Json());
+    if (inner.is_object()) return {inner, file};
+  }
+  const fs::path file = folder / "preprocessor_config.json";
+  return lexists(file) ? Config(file) : Config(Json::object(), file);
+}
+
+std::string_view tokenizer_kind_for(const Config& encoder) {
+  const std::string type = encoder.text("model_type", "");
+  if (type.starts_with("qwen")) return "Qwen";
+  return type == "clip_text_model" ? "CLIP" : "T5";
+}
+
 class StoredModel final : public ModelFiles {
  public:
   /// `index` is the model_index.json of a folder, and is ignored for a single file.
@@ -68,6 +84,8 @@ class StoredModel final : public ModelFiles {
       if (!is_built_in || tables_.image_processor == nullptr) return Config(file);
       return tables_.image_processor(config("image_encoder"));
     }
+    if (component == "processor")
+      return folder_.empty() ? Config(Json::object(), name()) : image_processor_in(folder_ / component);
     require_input(!folder_.empty(), "{} needs its {}. Name one with --{}", name(), component, component);
     return Config(folder_ / component / "config.json");
   }
@@ -88,13 +106,12 @@ class StoredModel final : public ModelFiles {
     if (!tokenizers_.contains(component) && place == own_tokenizer(component)) return Tokenizer(place);
     // The pad token depends on the encoder, since a model's CLIP encoders may share one tokenizer file.
     const Config encoder = config(encoder_of(component));
-    const bool is_clip = encoder.text("model_type", "") == "clip_text_model";
+    const std::string_view kind = tokenizer_kind_for(encoder);
     Tokenizer other(place, spec(encoder_of(component)).pad_token);
     const int64_t rows = encoder.size("vocab_size", 1);
-    require_input(other.is_clip() == is_clip && other.size() * 4 > rows,
+    require_input(other.kind() == kind && other.size() * 4 > rows,
                   "{} is a {} tokenizer of {} tokens, but this model's {} is a {} of {}. Name its own with --{}",
-                  place.string(), other.is_clip() ? "CLIP" : "T5", other.size(), encoder_of(component),
-                  is_clip ? "CLIP" : "T5", rows, component);
+                  place.string(), other.kind(), other.size(), encoder_of(component), kind, rows, component);
     return other;
   }
 
@@ -127,6 +144,8 @@ class StoredModel final : public ModelFiles {
       add(folder_ / "model_index.json");
       if (!scheduler_) add(folder_ / "scheduler/scheduler_config.json");
       if (has("image_encoder")) add(folder_ / "image_processor/preprocessor_config.json");
+      add(folder_ / "processor/processor_config.json");
+      add(folder_ / "processor/preprocessor_config.json");
     }
     for (const std::string& component : replaceable_components) {
       if (!has(component) || request_.components.contains(component)) continue;
@@ -207,7 +226,12 @@ class StoredModel final : public ModelFiles {
 
   fs::path own_tokenizer(const std::string& component) const {
     const OriginalRepository* repository = original();
-    return folder_ / (repository != nullptr ? repository->tokenizer : component);
+    if (repository != nullptr) return folder_ / repository->tokenizer;
+    const fs::path processor = folder_ / "processor";
+    const bool is_processors = component == "tokenizer" && !folder_.empty() &&
+                               (is_listed("processor") || !lexists(folder_ / component)) &&
+                               (lexists(processor / "tokenizer.json") || lexists(processor / "vocab.json"));
+    return is_processors ? processor : folder_ / component;
   }
 
   /// Returns the tokenizer that a flag names, or else the folder's, or else the one that is embedded in the encoder's

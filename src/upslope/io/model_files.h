@@ -31,9 +31,11 @@ class ModelFiles {
   /// Returns model_index.json.
   virtual Config index() const = 0;
   virtual bool has(const std::string& component) const = 0;
-  /// Returns the config of a component with weights, of the scheduler or of the image processor.
+  /// Returns the config of a component with weights, of the scheduler or of the image processor. That of
+  /// "processor" is its image processor's, and is empty if the model has none.
   virtual Config config(const std::string& component) const = 0;
   virtual std::shared_ptr<WeightSource> weights(const std::string& component) const = 0;
+  /// In a model with a processor, "tokenizer" is the processor's.
   virtual Tokenizer tokenizer(const std::string& component) const = 0;
   /// Returns warnings for the user, such as that some of a LoRA's keys were skipped.
   virtual std::vector<std::string> warnings() const { return {}; }

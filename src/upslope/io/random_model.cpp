@@ -2,9 +2,42 @@
 
 #include "upslope/io/json.h"
 #include "upslope/io/random_weights.h"
+#include "upslope/io/text/qwen_tokenizer.h"
 
 namespace upslope {
 namespace {
+
+/// A token for each word gives a prompt's template about its real length. The ids are below 110, except the image's.
+Tokenizer made_up_qwen_tokenizer(const Config& encoder) {
+  Tokenizer::Vocabulary vocabulary;
+  vocabulary.append = [](std::string_view text, Tokens& tokens) {
+    for (const std::string& word : qwen_words(text)) {
+      int32_t hash = 0;
+      for (const unsigned char byte : word) hash = ((31 * hash) + byte) % 97;
+      tokens.push_back(10 + hash);
+    }
+  };
+  for (const char* text :
+       {"<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<think>", "</think>"}) {
+    vocabulary.added.push_back({text, static_cast<int32_t>(vocabulary.added.size())});
+  }
+  if (encoder.has("image_token_id")) {
+    vocabulary.added.push_back({"<|image_pad|>", static_cast<int32_t>(encoder.size("image_token_id", 0))});
+  }
+  return Tokenizer(vocabulary);
+}
+
+/// Cuts a network, and those nested in it, to `most` blocks. A text encoder's former depth is kept as "uncut_layers",
+/// since a pipeline asks for its hidden states by number.
+void cut_depth(Json& config, int64_t most) {
+  if (config.contains("num_hidden_layers")) config["uncut_layers"] = config["num_hidden_layers"];
+  for (const char* key : {"num_layers", "num_single_layers", "num_hidden_layers", "depth"}) {
+    if (config.contains(key)) config[key] = std::min(most, config[key].get<int64_t>());
+  }
+  for (const char* key : {"text_config", "vision_config"}) {
+    if (config.contains(key)) cut_depth(config[key], most);
+  }
+}
 
 class RandomModel final : public ModelFiles {
  public:
@@ -23,6 +56,8 @@ class RandomModel final : public ModelFiles {
   }
 
   Tokenizer tokenizer(const std::string& /*component*/) const override {
+    const Config encoder = config("text_encoder");
+    if (encoder.text("model_type", "").starts_with("qwen")) return made_up_qwen_tokenizer(encoder);
     const auto append = [](std::string_view text, Tokens& tokens) {
       for (const unsigned char byte : text) tokens.push_back(2 + (byte % 100));
     };
@@ -41,10 +76,7 @@ std::shared_ptr<const ModelFiles> random_model(std::string name, std::string_vie
                                                const RandomModelOptions& options) {
   Json json = parse_json_object(configs, name);
   for (Json& component : json) {
-    for (const char* key : {"num_layers", "num_single_layers", "num_hidden_layers"}) {
-      if (options.layers && component.contains(key))
-        component[key] = std::min(*options.layers, component[key].get<int64_t>());
-    }
+    if (options.layers) cut_depth(component, *options.layers);
   }
   return std::make_shared<RandomModel>(std::move(name), std::move(json), options.is_blank);
 }

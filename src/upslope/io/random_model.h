@@ -11,8 +11,9 @@ struct RandomModelOptions {
   bool is_blank = false;            // gives all-zero weights, for dry runs, which read none
 };
 
-/// Makes a model with random weights, whose tokenizers make one token of each byte. `configs` is a JSON object that
-/// holds each component's config under its name, and perhaps model_index.json under "index".
+/// Makes a model with random weights, whose tokenizers make one token of each byte, or for Qwen of each word.
+/// `configs` is a JSON object that holds each component's config under its name, and perhaps model_index.json under
+/// "index".
 std::shared_ptr<const ModelFiles> random_model(std::string name, std::string_view configs,
                                                const RandomModelOptions& options);
 

@@ -25,10 +25,16 @@ class FileSelection {
     const Json index = read("model_index.json");
     for (const auto& [component, entry] : index.items()) {
       if (component.starts_with('_') || !entry.is_array() || entry.size() != 2 || !entry[1].is_string()) continue;
-      if (!options_.only_components.empty() && !options_.only_components.contains(component)) continue;
+      // A processor holds the model's tokenizer, and is fetched in its name.
+      const std::string role = component == "processor" ? "tokenizer" : component;
+      if (!options_.only_components.empty() && !options_.only_components.contains(role)) continue;
       const std::string folder = plain_name(component, "model_index.json") + '/';
       const auto is = [kind = entry[1].get<std::string>()](const char* word) { return kind.find(word) < kind.size(); };
-      if (is("Tokenizer")) {
+      if (component == "processor") {
+        add_tokenizer(role, folder);
+        add_if_there(folder + "processor_config.json");
+        add_if_there(folder + "preprocessor_config.json");
+      } else if (is("Tokenizer")) {
         add_tokenizer(component, folder);
       } else if (is("Scheduler")) {
         files_.insert(folder + "scheduler_config.json");
@@ -64,14 +70,19 @@ class FileSelection {
   void add_tokenizer(const std::string& component, const std::string& folder) {
     if (options_.components_without_weights.contains(component)) return;
     files_.insert(folder + "tokenizer_config.json");
-    if (model_.has(folder + "special_tokens_map.json")) files_.insert(folder + "special_tokens_map.json");
+    add_if_there(folder + "special_tokens_map.json");
     if (model_.has(folder + "tokenizer.json") || lexists(model_.folder / folder / "tokenizer.json")) {
       files_.insert(folder + "tokenizer.json");
     } else if (model_.has(folder + "vocab.json")) {
       files_.insert({folder + "vocab.json", folder + "merges.txt"});
+      add_if_there(folder + "added_tokens.json");
     } else {
       files_.insert(folder + "spiece.model");
     }
+  }
+
+  void add_if_there(const std::string& file) {
+    if (model_.has(file)) files_.insert(file);
   }
 
   void add_weights(const std::string& component, const std::string& file) {

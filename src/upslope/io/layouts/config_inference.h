@@ -19,6 +19,7 @@ class ConfigInference {
   Config result() const { return {json_, "the config that fits " + file_}; }
 
   bool has(const std::string& module) const { return any_starts_with(names_, module + "."); }
+  bool has_weight(const std::string& name) const { return names_.contains(name); }
   /// The number of modules in a ModuleList.
   int64_t length(const std::string& list) const { return module_list_length(names_, list); }
   /// Throws an InputError if the weight is missing, is empty or has fewer axes than `min_rank`.

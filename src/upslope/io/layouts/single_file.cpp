@@ -84,14 +84,15 @@ SingleFile::SingleFile(const ModelRequest& request, const KnownFamilies& familie
     }
   }
   for (const std::string& tokenizer : replaceable_tokenizers) {
-    if (index.has(tokenizer) && !tokenizers.contains(tokenizer)) find_tokenizer(tokenizer, index);
+    const bool is_needed = index.has(tokenizer) || (tokenizer == "tokenizer" && index.has("processor"));
+    if (is_needed && !tokenizers.contains(tokenizer)) find_tokenizer(tokenizer, index);
   }
 }
 
 void SingleFile::find_tokenizer(const std::string& tokenizer, const Config& index) {
   const auto encoder = components.find(encoder_of(tokenizer));
   if (encoder != components.end() && encoder->second.empty()) return;
-  if (index.json()[tokenizer][1] == "CLIPTokenizer") {
+  if (index.has(tokenizer) && index.json()[tokenizer][1] == "CLIPTokenizer") {
     // The tokenizers of a model's CLIP encoders differ only in their padding.
     if (tokenizers.contains("tokenizer")) tokenizers.emplace(tokenizer, tokenizers.at("tokenizer"));
   } else if (encoder != components.end() && has_embedded_tokenizer(encoder->second)) {

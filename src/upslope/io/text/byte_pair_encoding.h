@@ -1,6 +1,6 @@
 #pragma once
 
-#include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -18,8 +18,10 @@ class BytePairEncoding {
   using Ids = std::unordered_map<std::string, int32_t>;
   using Merges = std::vector<std::pair<std::string, std::string>>;
 
-  /// In the vocabulary, each byte is written as a printable character, and "</w>" follows the last one of a word.
-  BytePairEncoding(const Ids& ids, const Merges& merges, int32_t unknown);
+  /// In the vocabulary, each byte is written as a printable character, and `end_of_word` follows the last one of a
+  /// word. A byte that the vocabulary lacks becomes `unknown`, or is left out if there is no such token.
+  BytePairEncoding(const Ids& ids, const Merges& merges, const std::string& end_of_word,
+                   std::optional<int32_t> unknown);
 
   void append(std::string_view word, Tokens& tokens) const;
 
@@ -31,7 +33,7 @@ class BytePairEncoding {
 
   Tokens inner_bytes_;
   Tokens last_bytes_;
-  std::map<std::pair<int32_t, int32_t>, Merge> merges_;
+  std::unordered_map<uint64_t, Merge> merges_;  // The key holds the ids of both pieces.
 };
 
 }  // namespace upslope

@@ -4,8 +4,7 @@
 #include "upslope/io/text/clip_tokenizer.h"
 
 #include "upslope/core/error.h"
-#include "upslope/io/mapped_file.h"
-#include "upslope/io/text/byte_pair_encoding.h"
+#include "upslope/io/text/bpe_files.h"
 #include "upslope/io/text/regex.h"
 #include "upslope/io/text/unicode.h"
 
@@ -33,19 +32,6 @@ std::vector<std::string> words_of(std::string_view normalised) {
   return words;
 }
 
-std::pair<std::string, std::string> split_merge(std::string_view line) {
-  const size_t space = line.find(' ');
-  require<Error>(space != std::string_view::npos, "the merge {:.80?} is not two pieces", line);
-  return {std::string(line.substr(0, space)), std::string(line.substr(space + 1))};
-}
-
-int32_t to_id(const Json& value) {
-  require<Error>(value.is_number_unsigned() && value <= INT32_MAX, "{} is not a token's number", excerpt(value));
-  return value.get<int32_t>();
-}
-
-Json read_if_there(const fs::path& path) { return lexists(path) ? read_json_object(path) : Json::object(); }
-
 /// `added` is tokenizer.json's list of added tokens.
 Tokenizer::Vocabulary assemble(const fs::path& folder, const Json& pieces, const BytePairEncoding::Merges& merges,
                                Json added, const std::string& padding) {
@@ -60,8 +46,7 @@ Tokenizer::Vocabulary assemble(const fs::path& folder, const Json& pieces, const
   }
   if (!padding.empty()) config["pad_token"] = padding;
 
-  BytePairEncoding::Ids ids;
-  for (const auto& [piece, id] : pieces.items()) ids[piece] = to_id(id);
+  BytePairEncoding::Ids ids = ids_in(pieces);
   // This says, for each added token, whether it is matched against the normalised text.
   std::map<std::string, bool> is_normalised;
   for (const Json& token : added) {
@@ -83,7 +68,7 @@ Tokenizer::Vocabulary assemble(const fs::path& folder, const Json& pieces, const
                                    .bos_token_id = special("bos_token", "<|startoftext|>"),
                                    .padding = special("pad_token", "<|endoftext|>"),
                                    .size = std::ssize(ids)};
-  const auto pairs = std::make_shared<BytePairEncoding>(ids, merges, special("unk_token", "<|endoftext|>"));
+  const auto pairs = std::make_shared<BytePairEncoding>(ids, merges, "</w>", special("unk_token", "<|endoftext|>"));
 
   Tokenizer::Vocabulary inner = vocabulary;
   for (const auto& [text, normalised] : is_normalised) {
@@ -96,43 +81,19 @@ Tokenizer::Vocabulary assemble(const fs::path& folder, const Json& pieces, const
   return vocabulary;
 }
 
-Tokenizer::Vocabulary or_refuse(const fs::path& folder, const std::function<Tokenizer::Vocabulary()>& read) {
-  try {
-    return read();
-  } catch (const InputError&) {
-    throw;
-  } catch (const std::exception& error) {
-    throw InputError("{} is not a CLIP tokenizer: {:.200}. Download it again", folder.string(), error.what());
-  }
-}
-
 }  // namespace
 
-Tokenizer::Vocabulary read_clip_vocabulary(const fs::path& file, const std::string& padding) {
+Tokenizer::Vocabulary read_clip_vocabulary(const fs::path& file, const Json& pieces, const std::string& padding) {
   const fs::path folder = file.parent_path();
-  return or_refuse(folder, [&] {
-    static const Regex line(R"([^\r\n]+)");
-    constexpr size_t max_bytes = 16'000'000;
-    const MappedFile lines(folder / "merges.txt");
-    require<Error>(lines.text().size() <= max_bytes, "merges.txt is over the limit of {} bytes", max_bytes);
-    BytePairEncoding::Merges merges;
-    for (const std::string& each : line.matches(lines.text())) {
-      if (!each.starts_with("#version")) merges.push_back(split_merge(each));
-    }
-    return assemble(folder, read_json_object(file), merges, Json::array(), padding);
-  });
+  return read_or_refuse(folder, "CLIP",
+                        [&] { return assemble(folder, pieces, read_merges(folder), Json::array(), padding); });
 }
 
 Tokenizer::Vocabulary read_clip_tokenizer(const fs::path& folder, const Json& tokenizer, const std::string& padding) {
-  return or_refuse(folder, [&] {
+  return read_or_refuse(folder, "CLIP", [&] {
     const Json& model = tokenizer.at("model");
     require<Error>(model.value("end_of_word_suffix", Json()) == "</w>", "its words do not end in </w>");
-    BytePairEncoding::Merges merges;
-    for (const Json& each : model.at("merges")) {
-      merges.push_back(each.is_string() ? split_merge(each.get<std::string>())
-                                        : each.get<BytePairEncoding::Merges::value_type>());
-    }
-    return assemble(folder, model.at("vocab"), merges, tokenizer.at("added_tokens"), padding);
+    return assemble(folder, model.at("vocab"), merges_in(model.at("merges")), tokenizer.at("added_tokens"), padding);
   });
 }
 

@@ -9,8 +9,9 @@
 
 namespace upslope {
 
-/// Reads a vocab.json, and the merges.txt beside it.
-Tokenizer::Vocabulary read_clip_vocabulary(const std::filesystem::path& file, const std::string& padding);
+/// Reads the parsed `pieces` of a vocab.json, and the merges.txt beside it.
+Tokenizer::Vocabulary read_clip_vocabulary(const std::filesystem::path& file, const Json& pieces,
+                                           const std::string& padding);
 /// Reads the parsed contents of the folder's tokenizer.json.
 Tokenizer::Vocabulary read_clip_tokenizer(const std::filesystem::path& folder, const Json& tokenizer,
                                           const std::string& padding);

@@ -1,7 +1,7 @@
 #pragma once
 
-// Reads a T5 tokenizer that is embedded in a file of weights. ComfyUI stores spiece.model as a tensor of bytes, and
-// llama.cpp lists its pieces in GGUF's metadata.
+// Reads a tokenizer that is embedded in a file of weights. ComfyUI stores T5's spiece.model as a tensor of bytes, and
+// llama.cpp lists the pieces of T5 or Qwen in GGUF's metadata.
 
 #include <filesystem>
 

@@ -5,7 +5,6 @@
 
 #include "upslope/core/error.h"
 #include "upslope/io/mapped_file.h"
-#include "upslope/io/text/clip_tokenizer.h"
 #include "upslope/io/text/embedded_tokenizer.h"
 #include "upslope/io/text/sentencepiece_model.h"
 
@@ -28,9 +27,7 @@ std::filesystem::path tokenizer_file_at(const std::filesystem::path& path) {
 
 Tokenizer::Tokenizer(const std::filesystem::path& path, const std::string& clip_padding)
     : file_(tokenizer_file_at(path)) {
-  if (file_.filename() == "vocab.json") {
-    vocabulary_ = read_clip_vocabulary(file_, clip_padding);
-  } else if (file_.extension() == ".json") {
+  if (file_.extension() == ".json") {
     vocabulary_ = read_tokenizer_json(file_, clip_padding);
   } else if (file_.extension() == ".model") {
     vocabulary_ = read_sentencepiece_model(file_);
@@ -40,8 +37,14 @@ Tokenizer::Tokenizer(const std::filesystem::path& path, const std::string& clip_
 }
 
 std::vector<std::filesystem::path> tokenizer_files(const std::filesystem::path& folder) {
-  return {folder / "tokenizer.json", folder / "spiece.model",          folder / "vocab.json",
-          folder / "merges.txt",     folder / "tokenizer_config.json", folder / "special_tokens_map.json"};
+  return {folder / "tokenizer.json",   folder / "spiece.model",          folder / "vocab.json",
+          folder / "merges.txt",       folder / "tokenizer_config.json", folder / "special_tokens_map.json",
+          folder / "added_tokens.json"};
+}
+
+std::string_view Tokenizer::kind() const {
+  if (!vocabulary_.eos_token_id) return "Qwen";
+  return vocabulary_.bos_token_id ? "CLIP" : "T5";
 }
 
 Tokens Tokenizer::encode(std::string_view text, int64_t max_length) const {
@@ -53,8 +56,9 @@ Tokens Tokenizer::encode(std::string_view text, int64_t max_length) const {
   } catch (const Error& error) {
     throw InputError("{} cannot split the prompt: {}. Download it again", file_.string(), error.what());
   }
-  tokens.resize(static_cast<size_t>(std::min<int64_t>(std::ssize(tokens), max_length - 1)));
-  tokens.push_back(vocabulary_.eos_token_id);
+  const int64_t room = max_length - (vocabulary_.eos_token_id ? 1 : 0);
+  tokens.resize(static_cast<size_t>(std::min<int64_t>(std::ssize(tokens), room)));
+  if (vocabulary_.eos_token_id) tokens.push_back(*vocabulary_.eos_token_id);
   return tokens;
 }
 

@@ -12,7 +12,7 @@ namespace upslope {
 
 using Tokens = std::vector<int32_t>;
 
-/// A T5, umT5 or CLIP tokenizer, which gives the same tokens as transformers.
+/// A T5, umT5, CLIP or Qwen tokenizer, which gives the same tokens as transformers.
 class Tokenizer {
  public:
   /// An added token, such as "</s>", is text that becomes one token wherever it appears.
@@ -25,7 +25,7 @@ class Tokenizer {
   struct Vocabulary {
     std::function<void(std::string_view text, Tokens& tokens)> append;  // encodes the text between added tokens
     std::vector<AddedToken> added;
-    int32_t eos_token_id;
+    std::optional<int32_t> eos_token_id{};
     std::optional<int32_t> bos_token_id{};
     int32_t padding = 0;
     int64_t size = 0;
@@ -37,13 +37,14 @@ class Tokenizer {
   explicit Tokenizer(const std::filesystem::path& path, const std::string& clip_padding = "");
   explicit Tokenizer(Vocabulary vocabulary) : vocabulary_(std::move(vocabulary)) {}
 
-  /// Encodes UTF-8 text, adding the BOS token, if there is one, and the EOS token. The text is truncated so that there
+  /// Encodes UTF-8 text, adding the BOS and EOS tokens, if there are any. The text is truncated so that there
   /// are at most `max_length` tokens in all.
   Tokens encode(std::string_view text, int64_t max_length = INT64_MAX) const;
   /// Returns the id of the pad token.
   int32_t padding() const { return vocabulary_.padding; }
 
-  bool is_clip() const { return vocabulary_.bos_token_id.has_value(); }
+  /// Returns "T5", "CLIP" or "Qwen".
+  std::string_view kind() const;
   int64_t size() const { return vocabulary_.size; }
 
   const std::filesystem::path& file() const { return file_; }
@@ -59,7 +60,7 @@ void append_tokens(const Tokenizer::Vocabulary& vocabulary, std::string_view tex
 /// Lists the files in a folder that a tokenizer may be read from, whether they exist or not.
 std::vector<std::filesystem::path> tokenizer_files(const std::filesystem::path& folder);
 
-/// Reads a tokenizer.json, or CLIP's vocab.json.
+/// Reads a tokenizer.json, or a vocab.json and the merges.txt beside it.
 Tokenizer::Vocabulary read_tokenizer_json(const std::filesystem::path& path, const std::string& clip_padding);
 
 }  // namespace upslope

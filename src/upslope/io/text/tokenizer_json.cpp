@@ -4,6 +4,7 @@
 #include "upslope/io/json.h"
 #include "upslope/io/text/clip_tokenizer.h"
 #include "upslope/io/text/precompiled_charsmap.h"
+#include "upslope/io/text/qwen_tokenizer.h"
 #include "upslope/io/text/regex.h"
 #include "upslope/io/text/tokenizer.h"
 #include "upslope/io/text/unicode.h"
@@ -116,9 +117,12 @@ Tokenizer::Vocabulary read_vocabulary(const Json& json) {
 Tokenizer::Vocabulary read_tokenizer_json(const std::filesystem::path& path, const std::string& clip_padding) {
   const Json json = read_json_object(path);
   if (const Json::json_pointer type("/model/type"); json.contains(type) && json[type] == "BPE") {
+    const Json suffix = json["model"].value("end_of_word_suffix", Json());
+    if (suffix.is_null() || suffix == Json("")) return read_qwen_tokenizer(path.parent_path(), json);
     return read_clip_tokenizer(path.parent_path(), json, clip_padding);
   }
-  if (json.contains("<|startoftext|>")) return read_clip_vocabulary(path, clip_padding);
+  if (json.contains("<|startoftext|>") || json.contains("a</w>")) return read_clip_vocabulary(path, json, clip_padding);
+  if (path.filename() == "vocab.json") return read_qwen_vocabulary(path.parent_path(), json);
   try {
     return read_vocabulary(json);
   } catch (const std::exception& error) {
