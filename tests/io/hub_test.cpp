@@ -133,6 +133,20 @@ TEST_F(Hubs, OnlyTheComponentsThatAreAskedForAreFetched) {
   expect_whole();
 }
 
+TEST_F(Hubs, AProcessorIsFetchedAsTheTokenizer) {
+  Names wanted{"processor/tokenizer_config.json", "processor/vocab.json", "processor/merges.txt",
+               "processor/added_tokens.json", "processor/processor_config.json"};
+  MockHub::Files files = with(small_model(), {"processor/video_preprocessor_config.json"});
+  for (const std::string& name : wanted) files[name] = "{}";
+  files["model_index.json"] =
+      R"({"vae": ["diffusers", "AutoencoderKL"], "processor": ["transformers", "Qwen3VLProcessor"]})";
+  serve(files);
+  options.only_components = {"tokenizer"};
+  find();
+  wanted.insert("model_index.json");
+  EXPECT_EQ(hub->fetched(), wanted);
+}
+
 TEST_F(Hubs, AModelForSparseAttentionIsRefusedBeforeItsWeightsCome) {
   const std::string gate = R"("blocks.0.to_gate_compress.bias")";
   const std::string header = "{" + gate + ": {}}";
