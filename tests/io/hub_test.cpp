@@ -143,7 +143,8 @@ TEST_F(Hubs, AProcessorIsFetchedAsTheTokenizer) {
   serve(files);
   options.only_components = {"tokenizer"};
   find();
-  wanted.insert("model_index.json");
+  wanted.insert(wanted.begin(), "model_index.json");
+  std::ranges::sort(wanted);
   EXPECT_EQ(hub->fetched(), wanted);
 }
 

@@ -12,7 +12,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 ADDED = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
 ADDED += ["<|video_pad|>", "<think>", "</think>"]
 # Each word of the pipelines' templates is one token, as in the real vocabulary, where only "Comprehend" is three.
-WORDS = """system user assistant Describe Picture Com preh end 's \n\n ),""".split(" ")
+WORDS = """system user assistant Describe Picture color Com preh end 's \n\n ),""".split(" ")
 WORDS += [
     " " + word
     for word in """the image by detailing color shape size texture quantity text spatial relationships of objects and

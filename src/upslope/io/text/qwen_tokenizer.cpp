@@ -26,7 +26,7 @@ void add_listed_token(const Json& token, const Json& id, QwenPieces& pieces) {
 std::string add_special_token(const Json& token, QwenPieces& pieces) {
   auto text = (token.is_object() ? token.at("content") : token).get<std::string>();
   pieces.ids.emplace(text, static_cast<int32_t>(pieces.ids.size()));
-  pieces.added.emplace(text, false);
+  pieces.added[text] = false;
   return text;
 }
 
@@ -70,7 +70,8 @@ Tokenizer::Vocabulary with_configs(const std::filesystem::path& folder, QwenPiec
   } else {
     config.update(read_if_there(folder / "special_tokens_map.json"));
     const Json plain = read_if_there(folder / "added_tokens.json");
-    for (const auto& [text, id] : plain.items()) add_listed_token({{"content", text}}, id, pieces);
+    for (const auto& [text, id] : plain.items())
+      add_listed_token({{"content", text}, {"normalized", true}}, id, pieces);
     for (const Json& token : tokenizer.value("added_tokens", Json())) add_listed_token(token, token.at("id"), pieces);
   }
   add_special_tokens(config, pieces);
