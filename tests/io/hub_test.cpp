@@ -137,7 +137,7 @@ TEST_F(Hubs, AProcessorIsFetchedAsTheTokenizer) {
   Names wanted{"processor/tokenizer_config.json", "processor/vocab.json", "processor/merges.txt",
                "processor/added_tokens.json", "processor/processor_config.json"};
   MockHub::Files files = with(small_model(), {"processor/video_preprocessor_config.json"});
-  for (const std::string& name : wanted) files[name] = "{}";
+  for (const std::string& name : wanted) files[name] = name;
   files["model_index.json"] =
       R"({"vae": ["diffusers", "AutoencoderKL"], "processor": ["transformers", "Qwen3VLProcessor"]})";
   serve(files);

@@ -68,7 +68,7 @@ TEST(ClipTokenizer, SaysWhatIsWrong) {
   EXPECT_TRUE(refuses("merges.txt", "\xff \xfe\n", "UTF-8"));
   EXPECT_TRUE(refuses("vocab.json", R"({"a": -1})", "-1 is not a token's number"));
   EXPECT_TRUE(refuses("tokenizer_config.json", R"({"pad_token": "<pad>"})", "pad_token \"<pad>\""));
-  EXPECT_TRUE(refuses("tokenizer.json", R"({"model": {"type": "BPE"}})", "</w>"));
+  EXPECT_TRUE(refuses("tokenizer.json", R"({"model": {"type": "BPE", "end_of_word_suffix": "@@"}})", "</w>"));
 }
 
 MARK(needs_folder("UPSLOPE_TEST_T5_TOKENIZER"));

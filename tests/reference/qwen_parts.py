@@ -12,13 +12,13 @@ from tokenizers.pre_tokenizers import ByteLevel
 ADDED = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
 ADDED += ["<|video_pad|>", "<think>", "</think>"]
 # Each word of the pipelines' templates is one token, as in the real vocabulary, where only "Comprehend" is three.
-WORDS = """system user assistant Describe Picture color Com preh end 's \n\n ),""".split(" ")
-WORDS += [
-    " " + word
-    for word in """the image by detailing color shape size texture quantity text spatial relationships of objects and
-    background key features input ( then explain how user instruction should alter or modify Generate a new that meets
-    requirements while maintaining consistency with original where appropriate analyze provided prompt""".split()
-]
+WORDS = re.findall(
+    r" ?[^ |]+",
+    "system|user|assistant|Describe|Picture|color|Com|preh|end|'s|\n\n|), the image by detailing color shape size"
+    " texture quantity text spatial relationships of objects and background key features input ( then explain how user"
+    " instruction should alter or modify Generate a new that meets requirements while maintaining consistency with"
+    " original where appropriate analyze provided prompt",
+)
 # It renders what the published templates do for the turns that the pipelines give.
 CHAT_TEMPLATE = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}"
@@ -112,7 +112,7 @@ def qwen2_5_vl(model_class=transformers.Qwen2_5_VLForConditionalGeneration, visi
 
 
 def qwen3_vl(model_class=transformers.Qwen3VLForConditionalGeneration, vision=None, **text):
-    """The keywords change text_config. Qwen-Image-2.1 needs a token for each 32 x 32 pixels: give a patch_size of 16."""
+    """The keywords change text_config. Qwen-Image-2.1 needs a vision patch_size of 16, for 32 pixels a token."""
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 1], "mrope_interleaved": True}
     tower = {"patch_size": 4, "num_position_embeddings": 25, "deepstack_visual_indexes": [0, 2]} | (vision or {})
     text = text_sizes(**{"rope_parameters": rope, "head_dim": 14} | text)

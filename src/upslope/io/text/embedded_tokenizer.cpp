@@ -11,7 +11,7 @@ namespace upslope {
 namespace {
 
 // NOLINTNEXTLINE(performance-enum-size): GGUF stores 32 bits
-enum class PieceType : int32_t { unknown = 2, control = 3, user_defined = 4, unused = 5, byte = 6 };
+enum class PieceType : int32_t { undefined = 0, unknown = 2, control = 3, user_defined = 4, unused = 5, byte = 6 };
 
 constexpr int32_t max_listed_pieces = 1'000'000;
 

@@ -76,8 +76,8 @@ std::vector<int> read_rope_axes(const Config& rope, std::string_view type, int64
 void require_full_attention(const Config& text, int64_t layers) {
   if (text.has("layer_types")) {
     const Json& types = text.json()["layer_types"];
-    text.require(std::all_of(types.begin(), types.end(), [](const Json& type) { return type == "full_attention"; }),
-                 "layer_types", "full_attention in every layer");
+    text.require(std::ranges::all_of(types, [](const Json& type) { return type == "full_attention"; }), "layer_types",
+                 "full_attention in every layer");
   } else {
     text.require(
         !text.flag("use_sliding_window", false) || text.number("max_window_layers", 0) >= static_cast<double>(layers),

@@ -89,7 +89,8 @@ Tensor ImageProcessor::pixels_of(const Picture& fitted, std::span<const Position
     for (int64_t plane = 0; plane < 3 * frames_; ++plane) {
       const int64_t channel = plane / frames_;  // A still picture fills every frame of a patch.
       for (int64_t at = 0; at < patch_ * patch_; ++at) {
-        const float value = corner[(((at / patch_ * fitted.width) + (at % patch_)) * 3) + channel];
+        const int64_t pixel = (at / patch_ * fitted.width) + (at % patch_);
+        const float value = corner[(pixel * 3) + channel];
         values.push_back((value - mean_[channel]) / deviation_[channel]);
       }
     }

@@ -128,6 +128,16 @@ EncodedText result_for(const TextState& text, const EncodeOptions& options) {
   return result;
 }
 
+/// Copies each text's state to the place numbered `slot` in its result.
+void keep_states(std::span<const TextState> texts, int64_t slot, int64_t dropped,
+                 std::span<const EncodedText> results) {
+  for (size_t i = 0; i < texts.size(); ++i) {
+    const int64_t width = texts[i].x.size(2);
+    const Tensor place = results[i].states.narrow(2, slot * width, width);
+    copy(texts[i].x.narrow(1, dropped, place.size(1)), place);
+  }
+}
+
 }  // namespace
 
 TextEncoder::TextEncoder(const ModelFiles& files, WeightSource& weights)
@@ -202,7 +212,7 @@ const VisionConfig& TextEncoder::vision() const {
 
 void TextEncoder::require_places(const Tokens& text, int64_t pictures) const {
   if (pictures == 0 && !config_.vision) return;
-  const VisionConfig& tower = pictures == 0 ? *config_.vision : vision();
+  const VisionConfig& tower = pictures == 0 && config_.vision ? *config_.vision : vision();
   const int64_t places = std::ranges::count(text, tower.image_token);
   require_input(places <= pictures, "the prompt holds <|image_pad|>, which stands for a picture. Take it out");
   require_input(places == pictures,
@@ -253,11 +263,7 @@ std::vector<EncodedText> TextEncoder::operator()(std::span<const Tokens> texts, 
   }
   const auto keep = [&](int64_t layer) {
     for (int64_t slot = 0; slot < std::ssize(options.hidden_states); ++slot) {
-      if (layer_of(options.hidden_states[slot]) != layer) continue;
-      for (size_t i = 0; i < texts.size(); ++i) {
-        const Tensor place = results[i].states.narrow(2, slot * width(), width());
-        copy(states[i].x.narrow(1, options.dropped, place.size(1)), place);
-      }
+      if (layer_of(options.hidden_states[slot]) == layer) keep_states(states, slot, options.dropped, results);
     }
   };
 
