@@ -39,6 +39,7 @@ std::string with_non_finite_quoted(std::string_view text) {
       i += text[i] == '\\' ? 1 : 0;
       continue;
     }
+    if (text[i] != '-' && text[i] != 'I' && text[i] != 'N') continue;
     for (const std::string_view word : {"-Infinity", "Infinity", "NaN"}) {
       if (text[i] != word[0] || !text.substr(i).starts_with(word)) continue;
       quoted.append(text.substr(copied, i - copied)).append(1, '"').append(word).append(1, '"');
@@ -59,8 +60,9 @@ Json parse_json_object(std::string_view text, std::string_view origin) {
                 max_levels);
   try {
     Json value = Json::parse(text);
-    require_input(value.is_object(), "{} holds {}, but must hold a JSON object. Download it again", origin,
-                  excerpt(value));
+    // The excerpt is made only on failure, since it prints the whole value first.
+    if (!value.is_object())
+      throw InputError("{} holds {}, but must hold a JSON object. Download it again", origin, excerpt(value));
     return value;
   } catch (const Json::exception& error) {
     throw InputError("{} is not valid JSON in UTF-8 ({:.200}). Mend it or download it again", origin, error.what());
