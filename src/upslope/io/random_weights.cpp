@@ -31,7 +31,8 @@ Weight RandomWeights::take(const std::string& name, const Shape& shape) {
   if (is_blank_) return blank(shape);
   if (const auto found = drawn_.find(name); found != drawn_.end()) return found->second;
   throw_if_interrupted();
-  const bool is_norm = name.ends_with("gamma") || (shape.rank() == 1 && name.ends_with("weight"));
+  const bool is_norm =
+      name.ends_with("gamma") || name.ends_with("running_var") || (shape.rank() == 1 && name.ends_with("weight"));
   const float centre = is_norm ? 1 : 0;
   const int64_t inputs = shape.rank() == 1 || is_norm ? shape[0] : shape.without(0).count();
   const float step = 0x1p-31F / std::sqrt(static_cast<float>(inputs));

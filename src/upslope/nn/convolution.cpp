@@ -49,6 +49,7 @@ CausalConvolution::CausalConvolution(const Parameters& parameters, int64_t in, i
 Tensor CausalConvolution::next_input(const Tensor& frame, FrameHistory& history) const {
   const int64_t taps = weight_.size(1);
   FrameHistory::Ring& ring = history.rings_[this];
+  if (history.is_picture_) return ring.frames = Tensor({frame.shape(), frame.dtype()}, frame.device());
   if (frame.device().traits().copies_views) {
     const Tensor before =
         std::exchange(ring.frames, {{frame.shape().with(1, taps - 1 + frame.size(1)), frame.dtype()}, frame.device()});
@@ -63,6 +64,10 @@ Tensor CausalConvolution::next_input(const Tensor& frame, FrameHistory& history)
 Tensor CausalConvolution::advance(FrameHistory& history, const Tensor& residual) const {
   const int64_t taps = weight_.size(1);
   FrameHistory::Ring& ring = history.rings_.at(this);
+  if (history.is_picture_) {
+    return convolution(std::exchange(ring.frames, {}), contiguous(weight_.narrow(1, taps - 1, 1)), bias_,
+                       {.padding = same_size_padding(weight_), .residual = residual});
+  }
   const int64_t oldest = weight_.device().traits().copies_views ? 0 : ++ring.seen % taps;
   const Tensor rotated =
       oldest == 0
@@ -77,6 +82,7 @@ Tensor CausalConvolution::operator()(const Tensor& frame, FrameHistory& history)
 }
 
 void CausalConvolution::remember(const Tensor& frame, FrameHistory& history) const {
+  if (history.is_picture_) return;
   copy(frame, next_input(frame, history));
   ++history.rings_.at(this).seen;
 }

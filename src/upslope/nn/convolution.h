@@ -29,6 +29,10 @@ class CausalConvolution;
 
 /// The earlier frames that one clip's causal convolutions still need, like diffusers' feat_cache.
 class FrameHistory {
+ public:
+  /// A clip of one frame has only zeros in its past, so it keeps nothing, and its convolutions are 2D.
+  explicit FrameHistory(int64_t frames) : is_picture_(frames == 1) {}
+
  private:
   friend class CausalConvolution;
 
@@ -37,6 +41,7 @@ class FrameHistory {
     int64_t seen = 0;
   };
 
+  bool is_picture_;
   std::map<const CausalConvolution*, Ring> rings_;
 };
 

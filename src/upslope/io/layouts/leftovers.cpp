@@ -10,7 +10,11 @@ namespace {
 std::string_view leaf_of(std::string_view name) { return name.substr(name.rfind('.') + 1); }
 std::string root_of(const std::string& name) { return name.substr(0, name.find('.')); }
 
-bool is_layer_parameter(std::string_view name) { return leaf_of(name) == "weight" || leaf_of(name) == "bias"; }
+/// A batch norm may have its running statistics and nothing else.
+bool is_layer_parameter(std::string_view name) {
+  const std::string_view leaf = leaf_of(name);
+  return leaf == "weight" || leaf == "bias" || leaf == "running_mean" || leaf == "running_var";
+}
 
 bool is_training_state(const std::string& name) { return has_word(name, {"ema", "optimizer", "optim", "exp.avg"}); }
 

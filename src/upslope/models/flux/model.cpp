@@ -6,7 +6,7 @@
 #include "upslope/models/encoders/t5/encoder.h"
 #include "upslope/models/flux/checkpoints.h"
 #include "upslope/models/flux/transformer.h"
-#include "upslope/models/vae/decoder.h"
+#include "upslope/models/vae/autoencoder_kl.h"
 #include "upslope/nn/patches.h"
 
 namespace upslope::flux {
@@ -41,20 +41,19 @@ class Flux final : public Model {
         t5_{files.tokenizer("tokenizer_2"), t5::EncoderConfig::read(files.config("text_encoder_2")),
             &open(files, "text_encoder_2")},
         transformer_(TransformerConfig::read(files.config("transformer"))),
-        vae_(vae::DecoderConfig::read(files.config("vae"))) {
+        vae_(vae::open_kl(files.config("vae"), open(files, "vae"))) {
     open(files, "transformer");
-    open(files, "vae");
     const Config config = files.config("transformer");
     config.require_equal("joint_attention_dim", transformer_.text_dim, t5_.config.width,
                          "the d_model of text_encoder_2");
     config.require_equal("pooled_projection_dim", transformer_.pooled_dim, clip_.width(),
                          "the hidden_size of text_encoder");
-    config.require_equal("in_channels", transformer_.patch_dim, patch * patch * vae_.latent_channels,
+    config.require_equal("in_channels", transformer_.patch_dim, patch * patch * vae_->latent_channels(),
                          "four times the latent_channels of the vae");
   }
 
   Geometry geometry() const override {
-    return {vae_.latent_channels,     vae_.spatial_scale(),       0, patch, 1024,
+    return {vae_->latent_channels(),  vae_->spatial_scale(),      0, patch, 1024,
             transformer_.sizes.heads, transformer_.sizes.head_dim};
   }
 
@@ -99,9 +98,7 @@ class Flux final : public Model {
     return {{"image", nn::unpatchify(stored, specs[0].shape, patch)}};
   }
 
-  std::unique_ptr<Decoder> load_decoder(Placement placement) const override {
-    return vae::load_decoder(vae_, weights("vae"), placement);
-  }
+  std::unique_ptr<Decoder> load_decoder(Placement placement) const override { return vae_->load_decoder(placement); }
 
  private:
   Settings default_settings() const override {
@@ -130,7 +127,7 @@ class Flux final : public Model {
   clip::TextEncoder clip_;
   t5::TextEncoder t5_;
   TransformerConfig transformer_;
-  vae::DecoderConfig vae_;
+  std::unique_ptr<Vae> vae_;
 };
 
 std::string real_configs(bool is_dev) {

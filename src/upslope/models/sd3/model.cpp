@@ -7,7 +7,7 @@
 #include "upslope/models/encoders/t5/encoder.h"
 #include "upslope/models/sd3/checkpoints.h"
 #include "upslope/models/sd3/transformer.h"
-#include "upslope/models/vae/decoder.h"
+#include "upslope/models/vae/autoencoder_kl.h"
 
 namespace upslope::sd3 {
 namespace {
@@ -19,12 +19,11 @@ class StableDiffusion3 final : public Model {
         clip_l_(open_clip(files, "")),
         clip_g_(open_clip(files, "_2")),
         transformer_(TransformerConfig::read(files.config("transformer"))),
-        vae_(vae::DecoderConfig::read(files.config("vae"))) {
+        vae_(vae::open_kl(files.config("vae"), open(files, "vae"))) {
     // The two CLIPs' outputs are concatenated token by token, so a Long-CLIP is limited to the other's length.
     clip_l_.limit_tokens(clip_g_.tokens());
     clip_g_.limit_tokens(clip_l_.tokens());
     open(files, "transformer");
-    open(files, "vae");
     const Config config = files.config("transformer");
     if (files.has("text_encoder_3")) {
       t5_ = {files.tokenizer("tokenizer_3"), t5::EncoderConfig::read(files.config("text_encoder_3")),
@@ -37,11 +36,12 @@ class StableDiffusion3 final : public Model {
     config.require_equal("pooled_projection_dim", transformer_.pooled_dim,
                          clip_l_.pooled_width() + clip_g_.pooled_width(),
                          "the projection_dim of both CLIP encoders together");
-    config.require_equal("in_channels", transformer_.channels, vae_.latent_channels, "the latent_channels of the vae");
+    config.require_equal("in_channels", transformer_.channels, vae_->latent_channels(),
+                         "the latent_channels of the vae");
   }
 
   Geometry geometry() const override {
-    return {vae_.latent_channels,     vae_.spatial_scale(),       0, transformer_.patch, transformer_.positions,
+    return {vae_->latent_channels(),  vae_->spatial_scale(),      0, transformer_.patch, transformer_.positions,
             transformer_.sizes.heads, transformer_.sizes.head_dim};
   }
 
@@ -76,9 +76,7 @@ class StableDiffusion3 final : public Model {
     return load_transformer(transformer_, parameters, offloader);
   }
 
-  std::unique_ptr<Decoder> load_decoder(Placement placement) const override {
-    return vae::load_decoder(vae_, weights("vae"), placement);
-  }
+  std::unique_ptr<Decoder> load_decoder(Placement placement) const override { return vae_->load_decoder(placement); }
 
  private:
   clip::TextEncoder open_clip(const ModelFiles& files, const std::string& suffix) {
@@ -106,7 +104,7 @@ class StableDiffusion3 final : public Model {
   clip::TextEncoder clip_g_;
   std::optional<t5::TextEncoder> t5_;
   TransformerConfig transformer_;
-  vae::DecoderConfig vae_;
+  std::unique_ptr<Vae> vae_;
 };
 
 std::string real_configs(std::string_view transformer) {

@@ -8,8 +8,10 @@
 namespace upslope::vae {
 namespace {
 
+constexpr const char* batch_norm_marker = "bn.running_mean";
+
 RenameRules latent_diffusion_rules(const Names& names) {
-  RenameRules rules;
+  RenameRules rules{{"encoder.quant_conv", "quant_conv"}, {"decoder.post_quant_conv", "post_quant_conv"}};
   for (const std::string half : {"encoder", "decoder"}) {
     add_module_rules(rules, half + ".mid.attn_1", half + ".mid_block.attentions.0",
                      {{"norm", "group_norm"}, {"q", "to_q"}, {"k", "to_k"}, {"v", "to_v"}, {"proj_out", "to_out.0"}});
@@ -45,6 +47,26 @@ void infer_vae_config(ConfigInference& config) {
   config.set("use_post_quant_conv", config.has("post_quant_conv"));
 }
 
+void infer_flux2_config(ConfigInference& config) {
+  infer_vae_config(config);
+  config.set("_class_name", "AutoencoderKLFlux2");
+  std::vector<int64_t> widths = decoder_widths(config);
+  config.set("decoder_block_out_channels", widths);
+  if (!config.has("encoder")) return;
+  for (size_t i = 0; i < widths.size(); ++i) {
+    widths[i] = config.out_features(fmt::format("encoder.down_blocks.{}.resnets.0.conv2", i));
+  }
+  config.set("block_out_channels", widths);
+}
+
+/// AutoencoderKLFlux2 has all of AutoencoderKL's names, so no marker tells them apart.
+void require_no_batch_norm(const Names& names, const std::string& origin) {
+  require_input(!names.contains(batch_norm_marker),
+                "{} seems to hold an AutoencoderKLFlux2, but this model's vae is an AutoencoderKL. Name another file "
+                "with --vae",
+                origin);
+}
+
 }  // namespace
 
 const Architecture& architecture() {
@@ -52,7 +74,17 @@ const Architecture& architecture() {
       .description = "an image VAE",
       .class_names = {"AutoencoderKL"},
       .layouts = {{"decoder.conv_norm_out.weight"}, {"decoder.mid.block_1.conv1.weight", latent_diffusion_rules}},
-      .infer_config = infer_vae_config};
+      .infer_config = infer_vae_config,
+      .require_supported = require_no_batch_norm};
+  return autoencoder;
+}
+
+const Architecture& flux2_architecture() {
+  // The rules leave diffusers' names as they are, so one layout serves both.
+  static const Architecture autoencoder{.description = "an AutoencoderKLFlux2",
+                                        .class_names = {"AutoencoderKLFlux2"},
+                                        .layouts = {{batch_norm_marker, latent_diffusion_rules}},
+                                        .infer_config = infer_flux2_config};
   return autoencoder;
 }
 

@@ -4,8 +4,7 @@
 
 namespace upslope::wan {
 
-/// The layouts of Wan's transformer and VAE: diffusers' and that of the original code.
+/// The layouts of Wan's transformer: diffusers' and that of the original code.
 const Architecture& transformer_architecture();
-const Architecture& vae_architecture();
 
 }  // namespace upslope::wan

@@ -8,6 +8,7 @@
 #include "upslope/io/model_files.h"
 #include "upslope/models/encoders/clip/checkpoints.h"
 #include "upslope/models/encoders/t5/checkpoints.h"
+#include "upslope/models/vae/causal/checkpoints.h"
 #include "upslope/models/wan/architectures.h"
 #include "upslope/models/wan/original_repository.h"
 
@@ -120,7 +121,7 @@ CheckpointTables checkpoint_tables() {
   return {.components =
               {{.name = "transformer", .architecture = &transformer_architecture(), .config_folders = config_folders},
                {.name = "transformer_2", .architecture = &transformer_architecture(), .config_folders = config_folders},
-               {.name = "vae", .architecture = &vae_architecture()},
+               {.name = "vae", .architecture = &vae::causal::architecture(vae::causal::Kind::wan)},
                {.name = "text_encoder",
                 .architecture = &t5::architecture(),
                 .default_config = R"({"model_type": "umt5"})",

@@ -1,7 +1,5 @@
 #include "upslope/models/wan/config.h"
 
-#include <algorithm>
-
 namespace upslope::wan {
 
 TransformerConfig TransformerConfig::read(const Config& config) {
@@ -29,37 +27,6 @@ TransformerConfig TransformerConfig::read(const Config& config) {
   config.require(config.size("added_kv_proj_dim", 0) == (c.image_dim > 0 ? c.width() : 0), "added_kv_proj_dim",
                  "the model's width where there is an image_dim, and else null");
   return c;
-}
-
-VaeConfig VaeConfig::read(const Config& config) {
-  config.require_one_of("_class_name", {R"("AutoencoderKLWan")"});
-  config.require_one_of("attn_scales", {"[]"});
-
-  VaeConfig c;
-  c.encoder_dim = config.size("base_dim", c.encoder_dim);
-  c.decoder_dim = config.size("decoder_base_dim", c.encoder_dim);
-  c.patch = config.size("patch_size", c.patch);
-  c.is_residual = config.flag("is_residual", c.is_residual);
-  config.require_equal("out_channels", config.size("out_channels", 3), 3 * c.patch * c.patch, "as patch_size gives");
-  c.latent_channels = config.size("z_dim", c.latent_channels);
-  c.dim_mult = config.sizes("dim_mult", c.dim_mult);
-  c.residual_blocks = config.size("num_res_blocks", c.residual_blocks);
-  c.halves_time = config.flags("temperal_downsample", c.halves_time);  // The misspelling is diffusers' own.
-  c.latents_mean = config.numbers("latents_mean", c.latents_mean);
-  c.latents_std = config.numbers("latents_std", c.latents_std);
-  config.require(!c.dim_mult.empty() && c.dim_mult.size() <= 8, "dim_mult", "a list of 1 to 8 numbers");
-  config.require(c.halves_time.size() + 1 == c.dim_mult.size(), "temperal_downsample", "one shorter than dim_mult");
-  config.require(std::ssize(c.latents_mean) == c.latent_channels, "latents_mean", "a list of z_dim numbers");
-  config.require(std::ssize(c.latents_std) == c.latent_channels, "latents_std", "a list of z_dim numbers");
-  for (const auto& [key, scale] :
-       {std::pair{"scale_factor_spatial", c.spatial_scale()}, {"scale_factor_temporal", c.temporal_scale()}}) {
-    config.require_equal(key, config.size(key, scale), scale, "as the layers give");
-  }
-  return c;
-}
-
-int64_t VaeConfig::temporal_scale() const {
-  return int64_t{1} << std::count(halves_time.begin(), halves_time.end(), true);
 }
 
 }  // namespace upslope::wan

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <vector>
-
 #include "upslope/io/config.h"
-#include "upslope/models/wan/latent_statistics.h"
 
 namespace upslope::wan {
 
@@ -27,26 +24,6 @@ struct TransformerConfig {
 
   int64_t width() const { return heads * head_dim; }
   bool operator==(const TransformerConfig&) const = default;
-};
-
-struct VaeConfig {
-  int64_t encoder_dim = 96;
-  int64_t decoder_dim = 96;
-  int64_t patch = 1;         // Squares of patch x patch pixels are first folded into the channels.
-  bool is_residual = false;  // Wan2.2's VAE has a shortcut around each level.
-  int64_t latent_channels = 16;
-  std::vector<int64_t> dim_mult{1, 2, 4, 4};
-  int64_t residual_blocks = 2;
-  std::vector<bool> halves_time{false, true, true};  // There is an entry for each of the encoder's downsamplers.
-  std::vector<float> latents_mean = as_floats(wan2_1_latents().mean);
-  std::vector<float> latents_std = as_floats(wan2_1_latents().deviation);
-
-  static VaeConfig read(const Config& config);
-
-  /// Returns the number of pixels along a side of one latent.
-  int64_t spatial_scale() const { return patch << halves_time.size(); }
-  /// Returns the number of frames that each latent frame decodes to, except the first, which gives one.
-  int64_t temporal_scale() const;
 };
 
 }  // namespace upslope::wan

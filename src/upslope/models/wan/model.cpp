@@ -8,9 +8,8 @@
 #include "upslope/models/encoders/clip/image_encoder.h"
 #include "upslope/models/encoders/t5/encoder.h"
 #include "upslope/models/trainable.h"
+#include "upslope/models/vae/causal/autoencoder.h"
 #include "upslope/models/wan/checkpoints.h"
-#include "upslope/models/wan/decoder.h"
-#include "upslope/models/wan/encoder.h"
 #include "upslope/models/wan/transformer.h"
 
 namespace upslope::wan {
@@ -44,13 +43,24 @@ std::vector<std::string> transformer_names_of(const ModelFiles& files) {
   return {"transformer", "transformer_2"};
 }
 
+/// Returns a clip that starts with `given`, and is padded with mid-grey to `count` frames.
+Frames padded_clip(std::span<const Picture> given, int64_t count) {
+  return {count, given[0].height, given[0].width, [given](int64_t index) {
+            std::vector<float> values(given[0].pixels.size());
+            if (index >= std::ssize(given)) return values;
+            std::ranges::transform(given[index].pixels, values.begin(),
+                                   [](float value) { return (value / 127.5F) - 1; });
+            return values;
+          }};
+}
+
 class Wan final : public Model, public Trainable {
  public:
   explicit Wan(const ModelFiles& files)
       : Model(files),
         t5_{files.tokenizer("tokenizer"), t5::EncoderConfig::read(files.config("text_encoder")),
             &open(files, "text_encoder")},
-        vae_(VaeConfig::read(files.config("vae"))),
+        vae_{vae::causal::Kind::wan, files.config("vae"), open(files, "vae")},
         transformer_names_(transformer_names_of(files)),
         stored_config_(with_class_name(files.config(transformer_names_[0]))) {
     const Config index = files.index();
@@ -64,7 +74,6 @@ class Wan final : public Model, public Trainable {
       open(files, component);
       add_transformer(files.config(component));
     }
-    open(files, "vae");
     if (const int64_t width = transformers_[0].image_dim; width > 0) {
       WeightSource& weights = open(files, "image_encoder");
       clip_.emplace(files.config("image_processor"), files.config("image_encoder"), weights);
@@ -74,7 +83,7 @@ class Wan final : public Model, public Trainable {
 
   Geometry geometry() const override {
     const TransformerConfig& transformer = transformers_[0];
-    return {vae_.latent_channels,      vae_.spatial_scale(), vae_.temporal_scale(), transformer.patch,
+    return {vae_.latent_channels(),    vae_.spatial_scale(), vae_.temporal_scale(), transformer.patch,
             transformer.max_positions, transformer.heads,    transformer.head_dim};
   }
 
@@ -104,7 +113,7 @@ class Wan final : public Model, public Trainable {
     if (clip_) encoded["clip_feature"] = (*clip_)(image, context);
     const Picture first = resize(image, settings.height, settings.width, Resampling::lanczos);
     Tensor& latents = encoded["first_frame_latent"] =
-        encode_clip(vae_, weights("vae"), {&first, 1}, needs_image() ? settings.num_frames : 1, context);
+        vae_.encode(padded_clip({&first, 1}, needs_image() ? settings.num_frames : 1), context).mean;
     if (!needs_image()) return encoded;
     // The mask has a channel for each frame within a latent frame, which is 1 where that frame is given.
     const Tensor mask = zeros({latents.shape().with(1, vae_.temporal_scale()), DType::f32}, latents.device());
@@ -151,20 +160,21 @@ class Wan final : public Model, public Trainable {
     return load_transformer(transformers_[transformer], parameters, offloader);
   }
 
-  std::unique_ptr<Decoder> load_decoder(Placement placement) const override {
-    return wan::load_decoder(vae_, weights("vae"), placement);
-  }
+  std::unique_ptr<Decoder> load_decoder(Placement placement) const override { return vae_.load_decoder(placement); }
 
   const Trainable* trainable() const override {
     return !needs_image() && transformer_names_ == std::vector<std::string>{"transformer"} ? this : nullptr;
   }
 
   Info training_info() const override {
-    return {stored_config_, {{"text_embedding", {-1, t5_.config.width}}}, vae_.latents_mean, vae_.latents_std};
+    return {stored_config_,
+            {{"text_embedding", {-1, t5_.config.width}}},
+            vae_.config().latents_mean,
+            vae_.config().latents_std};
   }
 
   Latents encode_frames(std::span<const Picture> frames, const EncodeContext& context) const override {
-    return {{"video", encode_clip(vae_, weights("vae"), frames, std::ssize(frames), context)}};
+    return {{"video", vae_.encode(padded_clip(frames, std::ssize(frames)), context).mean}};
   }
 
   // A dropped prompt is all padding, as in FastVideo.
@@ -182,7 +192,7 @@ class Wan final : public Model, public Trainable {
   }
 
  private:
-  bool needs_image() const { return transformers_[0].in_channels > vae_.latent_channels; }
+  bool needs_image() const { return transformers_[0].in_channels > vae_.latent_channels(); }
 
   SettingsTable own_options() const override { return wan_options(); }
 
@@ -200,7 +210,7 @@ class Wan final : public Model, public Trainable {
   void add_transformer(const Config& config) {
     const TransformerConfig& added = transformers_.emplace_back(TransformerConfig::read(config));
     const TransformerConfig& first = transformers_[0];
-    const int64_t latent = vae_.latent_channels;
+    const int64_t latent = vae_.latent_channels();
     const int64_t with_clip = (2 * latent) + vae_.temporal_scale();
     config.require_equal("text_dim", added.text_dim, t5_.config.width, "the d_model of the text_encoder");
     config.require_equal("out_channels", added.channels, latent, "the z_dim of the vae");
@@ -237,7 +247,7 @@ class Wan final : public Model, public Trainable {
   }
 
   t5::TextEncoder t5_;
-  VaeConfig vae_;
+  vae::causal::Autoencoder vae_;
   std::vector<std::string> transformer_names_;
   Config stored_config_;  // This is the first transformer's config.
   std::vector<TransformerConfig> transformers_;

@@ -1,12 +1,13 @@
-#include "upslope/models/wan/decoder.h"
+#include "upslope/models/vae/causal/decoder.h"
 
 #include "upslope/core/copy.h"
-#include "upslope/models/wan/vae_layers.h"
+#include "upslope/models/vae/causal/layers.h"
+#include "upslope/models/vae/latent_norm.h"
 #include "upslope/nn/strip.h"
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/layer_scope.h"
 
-namespace upslope::wan {
+namespace upslope::vae::causal {
 namespace {
 
 using nn::FrameHistory;
@@ -14,9 +15,9 @@ using nn::FrameHistory;
 /// Doubles the height and width. A temporal upsampler also doubles each frame after the clip's first.
 class Upsampler {
  public:
-  Upsampler(const nn::Parameters& parameters, int64_t in, int64_t out, bool doubles_time)
+  Upsampler(const nn::Parameters& parameters, int64_t in, int64_t out, bool doubles_time, int64_t taps)
       : out_(out), in_space_(parameters / "resample" / 1, in, out, 3) {
-    if (doubles_time) in_time_.emplace(parameters / "time_conv", in, 2 * in, Shape{3, 1, 1});
+    if (doubles_time) in_time_.emplace(parameters / "time_conv", in, 2 * in, Shape{taps, 1, 1});
   }
 
   std::vector<Tensor> upsample_time(const Tensor& x, bool is_first, FrameHistory& history) const {
@@ -71,12 +72,13 @@ std::vector<Level> make_levels(const VaeConfig& config, const nn::Parameters& pa
   for (int64_t i = 0; i < count; ++i) {
     const int64_t out = config.decoder_dim * config.dim_mult[count - 1 - i];
     for (int64_t block = 0; block <= config.residual_blocks; ++block) {
-      levels[i].blocks.emplace_back(parameters / i / "resnets" / block, block == 0 ? channels : out, out);
+      levels[i].blocks.emplace_back(parameters / i / "resnets" / block, block == 0 ? channels : out, out,
+                                    config.time_kernel);
     }
     channels = config.is_residual ? out : out / 2;
     if (i + 1 == count) break;
     levels[i].upsampler.emplace(parameters / i / (config.is_residual ? "upsampler" : "upsamplers.0"), out, channels,
-                                config.halves_time[count - 2 - i]);
+                                config.halves_time[count - 2 - i], config.time_kernel);
   }
   return levels;
 }
@@ -92,15 +94,14 @@ class VideoDecoder final : public Decoder {
   VideoDecoder(const VaeConfig& c, const nn::Parameters& vae, const nn::Parameters& decoder, int64_t widest)
       : config_(c),
         dtype_(vae.dtype()),
-        mean_(Tensor::from_host(c.latents_mean, {c.latent_channels}, vae.device())),
-        deviation_(Tensor::from_host(c.latents_std, {c.latent_channels}, vae.device())),
+        norm_(c.latents_mean, c.latents_std, vae.device()),
         post_quant_conv_(vae / "post_quant_conv",
                          {.in = c.latent_channels, .out = c.latent_channels, .kernel = {1, 1, 1}}),
-        input_(decoder / "conv_in", c.latent_channels, widest, {3, 3, 3}),
-        middle_(decoder / "mid_block", widest),
+        input_(decoder / "conv_in", c.latent_channels, widest, {c.time_kernel, 3, 3}),
+        middle_(decoder / "mid_block", widest, c.time_kernel),
         levels_(make_levels(c, decoder / "up_blocks")),
-        output_(decoder / "norm_out", decoder / "conv_out", c.decoder_dim * c.dim_mult.front(), 3 * c.patch * c.patch) {
-  }
+        output_(decoder / "norm_out", decoder / "conv_out", c.decoder_dim * c.dim_mult.front(), c.patch_channels(),
+                c.time_kernel) {}
 
   void decode(const Tensor& latents, Communicator& group, const Strips& strips,
               const OnFrame& on_frame) const override {
@@ -117,9 +118,9 @@ class VideoDecoder final : public Decoder {
  private:
   // The middle block attends to the whole frame. It is small, so each strip runs it again.
   void decode_strip(const Tensor& latents, const nn::Strip& strip, const OnFrame& on_rows) const {
-    FrameHistory history;
+    FrameHistory history(latents.size(2));
     for (int64_t t = 0; t < latents.size(2); ++t) {
-      const Tensor latent = latents.narrow(2, t, 1).permute({0, 2, 3, 4, 1}) * deviation_ + mean_;
+      const Tensor latent = norm_.denormalised(latents.narrow(2, t, 1));
       Tensor x = in_layer("mid_block",
                           [&] { return middle_(input_(post_quant_conv_(cast(latent, dtype_)), history), history); });
       run_levels_from(0, std::move(x), strip, t == 0, history, on_rows);
@@ -153,14 +154,14 @@ class VideoDecoder final : public Decoder {
 
   /// Unpatchifies a frame. The channels hold each colour's patch, column by column.
   Tensor pixels_of(const Tensor& x) const {
-    const Tensor patches = x.flatten(0, 2).unflatten(2, {3, config_.patch, config_.patch}).permute({0, 4, 1, 3, 2});
+    const Tensor patches =
+        x.flatten(0, 2).unflatten(2, {config_.channels, config_.patch, config_.patch}).permute({0, 4, 1, 3, 2});
     return clamp(affine(cast(patches, DType::f32), 0.5F, 0.5F), 0, 1).flatten(2, 3).flatten(0, 1);
   }
 
   VaeConfig config_;
   DType dtype_;
-  Tensor mean_;
-  Tensor deviation_;
+  LatentNorm norm_;
   nn::Linear post_quant_conv_;
   nn::CausalConvolution input_;
   MiddleBlock middle_;
@@ -178,4 +179,4 @@ std::unique_ptr<Decoder> load_decoder(const VaeConfig& config, WeightSource& wei
   return decoder;
 }
 
-}  // namespace upslope::wan
+}  // namespace upslope::vae::causal

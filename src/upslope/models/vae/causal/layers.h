@@ -1,6 +1,6 @@
 #pragma once
 
-// What the encoder and the decoder of Wan's VAE share. Throughout, x is one frame: [1, 1, height, width, channels].
+// What the encoder and the decoder share. Throughout, x is one frame: [1, 1, height, width, channels].
 // Past its middle block, the decoder gives all frames of a latent at once to a device that `copies_views`.
 
 #include <optional>
@@ -10,18 +10,19 @@
 #include "upslope/nn/norm.h"
 #include "upslope/ops/attention.h"
 
-namespace upslope::wan {
+namespace upslope::vae::causal {
 
-/// Wan's norm divides by max(L2 norm, 1e-12) and multiplies by sqrt(channels), which makes it an RMS norm.
+/// The norm divides by max(L2 norm, 1e-12) and multiplies by sqrt(channels), which makes it an RMS norm.
 inline nn::RmsNorm channel_norm(const nn::Parameters& parameters, const Shape& stored) {
   return {parameters.precise("gamma", stored).flatten(0, -1), 1e-24F / static_cast<float>(stored[0])};
 }
 
-/// Norm, SiLU, and a causal 3x3x3 convolution.
+/// Norm, SiLU, and a causal convolution of 3x3 pixels in `taps` frames.
 class NormedConvolution {
  public:
-  NormedConvolution(const nn::Parameters& norm, const nn::Parameters& convolution, int64_t in, int64_t out)
-      : norm_(channel_norm(norm, {in, 1, 1, 1})), convolution_(convolution, in, out, {3, 3, 3}) {}
+  NormedConvolution(const nn::Parameters& norm, const nn::Parameters& convolution, int64_t in, int64_t out,
+                    int64_t taps)
+      : norm_(channel_norm(norm, {in, 1, 1, 1})), convolution_(convolution, in, out, {taps, 3, 3}) {}
 
   Tensor operator()(const Tensor& x, nn::FrameHistory& history, const Tensor& residual = {}) const {
     norm_(x, {.activation = Activation::silu, .into = convolution_.next_input(x, history)});
@@ -35,9 +36,9 @@ class NormedConvolution {
 
 class ResidualBlock {
  public:
-  ResidualBlock(const nn::Parameters& parameters, int64_t in, int64_t out)
-      : first_(parameters / "norm1", parameters / "conv1", in, out),
-        second_(parameters / "norm2", parameters / "conv2", out, out) {
+  ResidualBlock(const nn::Parameters& parameters, int64_t in, int64_t out, int64_t taps)
+      : first_(parameters / "norm1", parameters / "conv1", in, out, taps),
+        second_(parameters / "norm2", parameters / "conv2", out, out, taps) {
     if (in != out)
       shortcut_.emplace(parameters / "conv_shortcut", nn::LinearShape{.in = in, .out = out, .kernel = {1, 1, 1}});
   }
@@ -73,10 +74,10 @@ class FrameAttention {
 
 class MiddleBlock {
  public:
-  MiddleBlock(const nn::Parameters& parameters, int64_t channels)
-      : before_(parameters / "resnets.0", channels, channels),
+  MiddleBlock(const nn::Parameters& parameters, int64_t channels, int64_t taps)
+      : before_(parameters / "resnets.0", channels, channels, taps),
         attention_(parameters / "attentions.0", channels),
-        after_(parameters / "resnets.1", channels, channels) {}
+        after_(parameters / "resnets.1", channels, channels, taps) {}
 
   Tensor operator()(const Tensor& x, nn::FrameHistory& history) const {
     return after_(attention_(before_(x, history)), history);
@@ -88,4 +89,4 @@ class MiddleBlock {
   ResidualBlock after_;
 };
 
-}  // namespace upslope::wan
+}  // namespace upslope::vae::causal

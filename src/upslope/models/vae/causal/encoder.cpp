@@ -1,14 +1,17 @@
-#include "upslope/models/wan/encoder.h"
+#include "upslope/models/vae/causal/encoder.h"
 
 #include <algorithm>
 
 #include "upslope/core/copy.h"
-#include "upslope/models/wan/vae_layers.h"
+#include "upslope/core/error.h"
+#include "upslope/models/vae/causal/layers.h"
+#include "upslope/models/vae/encoding.h"
+#include "upslope/models/vae/latent_norm.h"
 #include "upslope/nn/strip.h"
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/reduce.h"
 
-namespace upslope::wan {
+namespace upslope::vae::causal {
 namespace {
 
 /// The causal encoder's state between the frames of one clip.
@@ -41,7 +44,7 @@ struct DownLevel {
   std::optional<nn::CausalConvolution> in_time;
 };
 
-// Wan2.1 numbers all layers in one list; Wan2.2 has an entry for each level.
+// A residual VAE has an entry for each level, and any other numbers all layers in one list.
 std::vector<DownLevel> make_down_levels(const VaeConfig& config, const nn::Parameters& parameters) {
   std::vector<DownLevel> levels(config.dim_mult.size());
   int64_t channels = config.encoder_dim;
@@ -52,12 +55,14 @@ std::vector<DownLevel> make_down_levels(const VaeConfig& config, const nn::Param
     };
     const int64_t out = config.encoder_dim * config.dim_mult[i];
     for (int64_t block = 0; block < config.residual_blocks; ++block) {
-      levels[i].blocks.emplace_back(place("resnets." + std::to_string(block)), std::exchange(channels, out), out);
+      levels[i].blocks.emplace_back(place("resnets." + std::to_string(block)), std::exchange(channels, out), out,
+                                    config.time_kernel);
     }
     if (i + 1 == std::ssize(levels)) break;
     const nn::Parameters downsampler = place("downsampler");
     levels[i].in_space.emplace(downsampler / "resample" / 1, out, out, 3);
-    if (config.halves_time[i]) levels[i].in_time.emplace(downsampler / "time_conv", out, out, Shape{3, 1, 1});
+    if (config.halves_time[i])
+      levels[i].in_time.emplace(downsampler / "time_conv", out, out, Shape{config.time_kernel, 1, 1});
   }
   return levels;
 }
@@ -66,16 +71,16 @@ class Encoder {
  public:
   Encoder(const VaeConfig& c, const nn::Parameters& vae, const nn::Parameters& encoder, int64_t widest)
       : config_(c),
-        mean_(Tensor::from_host(c.latents_mean, {c.latent_channels}, vae.device())),
-        deviation_(Tensor::from_host(c.latents_std, {c.latent_channels}, vae.device())),
-        input_(encoder / "conv_in", 3 * c.patch * c.patch, c.encoder_dim, {3, 3, 3}),
+        input_(encoder / "conv_in", c.patch_channels(), c.encoder_dim, {c.time_kernel, 3, 3}),
         levels_(make_down_levels(c, encoder / "down_blocks")),
-        middle_(encoder / "mid_block", widest),
-        output_(encoder / "norm_out", encoder / "conv_out", widest, 2 * c.latent_channels),
+        middle_(encoder / "mid_block", widest, c.time_kernel),
+        output_(encoder / "norm_out", encoder / "conv_out", widest, 2 * c.latent_channels, c.time_kernel),
         quant_conv_(vae / "quant_conv",
                     {.in = 2 * c.latent_channels, .out = 2 * c.latent_channels, .kernel = {1, 1, 1}}) {}
 
-  CausalState start() const { return {{}, std::vector<int64_t>(levels_.size()), std::vector<Tensor>(levels_.size())}; }
+  CausalState start(int64_t frames) const {
+    return {nn::FrameHistory(frames), std::vector<int64_t>(levels_.size()), std::vector<Tensor>(levels_.size())};
+  }
 
   /// Returns how many rows of latents at a strip's edge downsample() gets wrong, for lack of their neighbours.
   int64_t halo() const {
@@ -84,8 +89,8 @@ class Encoder {
     return spoiled;
   }
 
-  /// Downsamples the next frame [height, width, 3] to the latents' resolution. The result is absent while a temporal
-  /// downsampler waits for another frame.
+  /// Downsamples the next frame [height, width, channels] to the latents' resolution. The result is absent while a
+  /// temporal downsampler waits for another frame.
   Tensor downsample(const Tensor& pixels, CausalState& state) const {
     const int64_t side = config_.patch;
     const Tensor patches = pixels.unflatten(1, {-1, side}).unflatten(0, {-1, side}).permute({0, 2, 4, 3, 1});
@@ -94,11 +99,10 @@ class Encoder {
     return x;
   }
 
-  /// Returns the normalised fp32 latent frame, given all rows of downsample()'s result.
+  /// Returns a latent frame's mean and log-variance, given all rows of downsample()'s result.
   Tensor finish(const Tensor& downsampled, CausalState& state) const {
     const Tensor x = run_level(levels_.size() - 1, downsampled, state);
-    const Tensor moments = quant_conv_(output_(middle_(x, state.history), state.history));
-    return (cast(moments.chunk<2>(-1)[0], DType::f32) - mean_) / deviation_;
+    return quant_conv_(output_(middle_(x, state.history), state.history));
   }
 
  private:
@@ -106,13 +110,14 @@ class Encoder {
   Tensor run_level(size_t index, Tensor x, CausalState& state) const {
     const auto& [blocks, in_space, in_time] = levels_[index];
     const Tensor input = config_.is_residual ? x : Tensor();
-    const std::array inputs{std::exchange(state.last_input[index], in_time ? input : Tensor()), input};
     const int64_t frame = state.frames_seen[index]++;
+    const bool waits = in_time && frame % 2 == 1;
+    const std::array inputs{std::exchange(state.last_input[index], waits ? input : Tensor()), input};
     for (const ResidualBlock& block : blocks) x = block(x, state.history);
     if (in_space) x = in_space->downsample_2x(x);
-    if (in_time && (frame == 0 || frame % 2 == 1)) {
+    if (in_time && (frame == 0 || waits)) {
       in_time->remember(x, state.history);
-      if (frame > 0) return {};
+      if (waits) return {};
     } else if (in_time) {
       x = (*in_time)(x, state.history);
     }
@@ -120,8 +125,6 @@ class Encoder {
   }
 
   VaeConfig config_;
-  Tensor mean_;
-  Tensor deviation_;
   nn::CausalConvolution input_;
   std::vector<DownLevel> levels_;
   MiddleBlock middle_;
@@ -131,38 +134,33 @@ class Encoder {
 
 }  // namespace
 
-Tensor encode_clip(const VaeConfig& config, WeightSource& weights, std::span<const Picture> given, int64_t frames,
-                   const EncodeContext& context) {
+Posterior encode_clip(const VaeConfig& config, WeightSource& weights, const Frames& frames,
+                      const EncodeContext& context) {
+  const int64_t scale = config.spatial_scale();
+  require_encodable(frames, scale, weights);
+  require_input(frames.count == 1 || config.time_kernel > 1, "this model's VAE takes one picture, not {} frames",
+                frames.count);
   const nn::Parameters vae(weights, context.placement);
   const Encoder encoder(config, vae, vae / "encoder", config.encoder_dim * config.dim_mult.back());
   weights.require_all_taken(std::array<std::string_view, 2>{"decoder.", "post_quant_conv."});
 
-  const Picture& first = given.front();
-  const auto pixels_of = [&](const Picture& picture) {
-    std::vector<float> values(picture.pixels.size());
-    std::ranges::transform(picture.pixels, values.begin(), [](float value) { return (value / 127.5F) - 1; });
-    return cast(Tensor::from_host(values, {first.height, first.width, 3}, vae.device()), vae.dtype());
-  };
-
-  const int64_t scale = config.spatial_scale();
-  const nn::Strip whole(first.height / scale);
+  const nn::Strip whole(frames.height / scale);
+  const int64_t strips = std::min(context.strips, whole.own().count);
   nn::StripJoiner joiner;
-  CausalState clip_state = encoder.start();
-  std::vector<Tensor> latents;
-  for (int64_t i = 0; i < context.strips; ++i) {
-    nn::Strip strip = whole.part(i, context.strips);
+  CausalState clip_state = encoder.start(frames.count);
+  std::vector<Tensor> moments;
+  for (int64_t i = 0; i < strips; ++i) {
+    nn::Strip strip = whole.part(i, strips);
     const Range rows = strip.widened(encoder.halo()).scaled(scale).own();
     strip.crop(encoder.halo());
-    const Tensor grey = zeros({{rows.count, first.width, 3}, vae.dtype()}, vae.device());
-    CausalState strip_state = encoder.start();
-    for (int64_t frame = 0; frame < frames; ++frame) {
-      Tensor x =
-          encoder.downsample(frame < std::ssize(given) ? rows.of(pixels_of(given[frame]), 0) : grey, strip_state);
-      if (x) x = joiner.add(strip.own_rows(x), i, context.strips);
-      if (x) latents.push_back(encoder.finish(x, clip_state));
+    CausalState strip_state = encoder.start(frames.count);
+    for (int64_t frame = 0; frame < frames.count; ++frame) {
+      Tensor x = encoder.downsample(upload_rows(frames, frame, rows, config.channels, context.placement), strip_state);
+      if (x) x = joiner.add(strip.own_rows(x), i, strips);
+      if (x) moments.push_back(encoder.finish(x, clip_state));
     }
   }
-  return concatenate(latents, 1).permute({0, 4, 1, 2, 3});
+  return LatentNorm(config.latents_mean, config.latents_std, vae.device()).posterior(concatenate(moments, 1));
 }
 
-}  // namespace upslope::wan
+}  // namespace upslope::vae::causal

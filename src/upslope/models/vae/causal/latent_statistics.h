@@ -2,9 +2,9 @@
 
 #include <vector>
 
-namespace upslope::wan {
+namespace upslope::vae::causal {
 
-/// The `latents_mean` and `latents_std` of each channel. Wan keeps these in its code, so a VAE's file lacks them.
+/// The `latents_mean` and `latents_std` of each channel. The authors keep these in code, so a single file lacks them.
 struct LatentStatistics {
   std::vector<double> mean;
   std::vector<double> deviation;
@@ -19,7 +19,7 @@ inline LatentStatistics wan2_1_latents() {
            1.1253, 2.8251, 1.9160}};
 }
 
-// NOLINTBEGIN(modernize-use-std-numbers): one is near the root of two by chance
+// NOLINTBEGIN(modernize-use-std-numbers): some are near a named constant by chance
 inline LatentStatistics wan2_2_latents() {
   return {{-0.2289, -0.0052, -0.1323, -0.2339, -0.2799, 0.0174,  0.1838,  0.1557,  -0.1382, 0.0542,  0.2813,  0.0891,
            0.1570,  -0.0098, 0.0375,  -0.1825, -0.2246, -0.1207, -0.0698, 0.5109,  0.2665,  -0.2108, -0.2158, 0.2502,
@@ -30,6 +30,20 @@ inline LatentStatistics wan2_2_latents() {
            0.7069, 0.5338, 0.4889, 0.4917, 0.4069, 0.4999, 0.6866, 0.4093, 0.5709, 0.6065, 0.6415, 0.4944,
            0.5726, 1.2042, 0.5458, 1.6887, 0.3971, 1.0600, 0.3943, 0.5537, 0.5444, 0.4089, 0.7468, 0.7744}};
 }
+
+inline LatentStatistics qwen_image21_latents() {
+  return {{0.5126,  0.7721,  -0.0631, 1.3506,  -0.7855, -2.1025, -0.3458, 1.3722,  1.8873,  -1.7177, -0.6510,
+           0.2732,  0.7562,  -0.6163, -1.0277, 3.8363,  2.0210,  0.0472,  0.9320,  2.0087,  2.4954,  -0.1391,
+           -1.4249, 1.8464,  -0.5236, 1.2826,  3.7046,  -1.3035, 2.7286,  -1.4518, -1.9036, -1.9955, -0.0342,
+           -1.0265, -0.7636, 3.0555,  0.0746,  -3.0751, -0.1076, 1.7376,  -1.0914, -1.9435, -0.2784, -1.3680,
+           0.4809,  -0.4433, 0.3764,  0.5729,  -2.0595, 1.0960,  -1.3260, -2.0211, -5.0179, 0.5275,  4.0162,
+           1.8505,  0.3026,  1.9373,  1.4937,  0.2632,  0.5547,  -1.7121, -0.1562, 0.0304},
+          {3.2001, 3.2936, 3.4321, 3.0091, 3.1061, 4.0379, 4.0705, 3.7910, 3.0785, 3.6500, 3.9308, 3.0904, 2.8778,
+           3.7675, 3.7320, 5.0756, 3.2864, 4.0397, 3.1317, 4.0443, 2.9249, 3.9454, 3.0988, 4.2489, 3.4896, 3.8513,
+           3.9323, 3.4719, 3.7498, 4.2830, 3.5694, 4.2467, 3.9037, 3.2947, 5.0770, 3.5075, 3.2700, 3.4767, 2.8063,
+           5.1125, 3.5327, 4.7833, 3.1286, 4.1819, 3.8527, 3.8312, 3.5605, 4.3875, 3.9624, 4.0168, 3.5643, 4.0550,
+           5.5614, 4.2963, 4.4080, 3.4959, 3.8747, 3.7608, 3.5735, 3.1490, 3.7662, 3.6746, 3.4563, 3.8161}};
+}
 // NOLINTEND(modernize-use-std-numbers)
 
-}  // namespace upslope::wan
+}  // namespace upslope::vae::causal

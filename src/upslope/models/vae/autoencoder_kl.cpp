@@ -1,0 +1,69 @@
+#include "upslope/models/vae/autoencoder_kl.h"
+
+#include "upslope/core/error.h"
+#include "upslope/models/vae/decoder.h"
+#include "upslope/models/vae/encoder.h"
+#include "upslope/models/vae/encoding.h"
+#include "upslope/ops/elementwise.h"
+
+namespace upslope::vae {
+namespace {
+
+class AutoencoderKl final : public Vae {
+ public:
+  AutoencoderKl(KlConfig config, WeightSource& weights) : config_(std::move(config)), weights_(&weights) {}
+
+  int64_t latent_channels() const override { return config_.latent_channels; }
+  int64_t spatial_scale() const override { return config_.spatial_scale(); }
+
+  Posterior encode(const Frames& frames, const EncodeContext& context) const override {
+    require_encodable(frames, spatial_scale() * config_.patch, *weights_);
+    require_input(frames.count == 1, "this model's VAE takes one picture, not {} frames", frames.count);
+    const nn::Parameters vae = parameters_on(context.placement);
+    const ImageEncoder encoder(config_, vae);
+    weights_->require_all_taken(std::array<std::string_view, 3>{"decoder.", "post_quant_conv.", "bn."});
+    const Tensor pixels = upload_rows(frames, 0, {0, frames.height}, channels(), vae.placement());
+    return latent_norm(vae).posterior(encoder(pixels.unsqueeze(0).unsqueeze(0), context.strips));
+  }
+
+  std::unique_ptr<Decoder> load_decoder(Placement placement) const override {
+    const nn::Parameters vae = parameters_on(placement);
+    auto decoder = vae::load_decoder(config_, vae, latent_norm(vae));
+    weights_->require_all_taken(std::array<std::string_view, 3>{"encoder.", "quant_conv.", "bn.num_batches_tracked"});
+    return decoder;
+  }
+
+ private:
+  nn::Parameters parameters_on(Placement placement) const {
+    if (placement.dtype == DType::f16 && config_.overflows_fp16) placement.dtype = DType::f32;
+    return {*weights_, placement};
+  }
+
+  LatentNorm latent_norm(const nn::Parameters& vae) const {
+    const int64_t count = config_.latent_channels;
+    if (!config_.has_batch_norm) {
+      return {std::vector(count, config_.shift), std::vector(count, 1 / config_.scale), vae.device()};
+    }
+    // The batch norm's channels hold each latent channel's patch, row by row.
+    const auto statistic = [&](std::string_view name) {
+      const int64_t side = config_.patch;
+      return vae.precise(name, {count * side * side}).unflatten(0, {count, side, side}).permute({1, 2, 0});
+    };
+    return {statistic("bn.running_mean"), sqrt(statistic("bn.running_var") + config_.batch_norm_epsilon)};
+  }
+
+  KlConfig config_;
+  WeightSource* weights_;
+};
+
+}  // namespace
+
+std::unique_ptr<Vae> open_kl(const Config& config, WeightSource& weights) {
+  return std::make_unique<AutoencoderKl>(KlConfig::read(config), weights);
+}
+
+std::unique_ptr<Vae> open_kl_flux2(const Config& config, WeightSource& weights) {
+  return std::make_unique<AutoencoderKl>(KlConfig::read_flux2(config), weights);
+}
+
+}  // namespace upslope::vae
