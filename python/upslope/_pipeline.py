@@ -36,7 +36,10 @@ class Result:
 
     @property
     def video(self) -> NDArray[np.float32]:
-        """The video as [prompts, frames, height, width, 3], from 0 to 1. A picture has one frame."""
+        """The video as [prompts, frames, height, width, 3], from 0 to 1. A picture has one frame.
+
+        A model that makes alpha gives 4 channels.
+        """
         if self._output_type == "latent":
             raise ValueError('this result has only latents, since output_type was "latent"')
         return self._made.values()

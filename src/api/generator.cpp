@@ -154,6 +154,8 @@ struct Generator::Loaded {
     made->shape.assign(shape.begin(), shape.end());
     made->values.reserve(static_cast<size_t>(shape.count()));
     const auto keep = [&](std::span<const float> values) {
+      // Only a frame's size shows whether it has alpha.
+      if (!plan.outputs_latents) made->shape.back() = std::ssize(values) / (settings.height * settings.width);
       made->values.insert(made->values.end(), values.begin(), values.end());
     };
     engine->run(model, plan, relay, {.on_values = keep, .on_noise = relay.callbacks.noise});

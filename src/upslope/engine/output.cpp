@@ -24,13 +24,16 @@ Output::Output(const JobPlan& plan, const std::optional<Shape>& latent_row) : pl
   }
   if (open_clip_ != nullptr) return;
 
-  const int64_t rows = std::ssize(settings.prompt);
-  const Shape shape =
-      latent_row ? latent_row->with(0, rows) : Shape{rows, settings.num_frames, settings.height, settings.width, 3};
-  std::map<std::string, std::string> metadata;
-  if (plan.has_metadata) metadata[settings_key] = plan.record_of(0, settings.prompt.size()).dump();
   file_ = std::make_unique<PendingFile>(path_of(0));
-  file_->write(safetensors_header(latent_row ? "latents" : "video", shape, metadata));
+  if (latent_row) write_header("latents", *latent_row);
+}
+
+void Output::write_header(const std::string& name, const Shape& row) {
+  const size_t prompts = plan_->settings.prompt.size();
+  std::map<std::string, std::string> metadata;
+  if (plan_->has_metadata) metadata[settings_key] = plan_->record_of(0, prompts).dump();
+  file_->write(safetensors_header(name, row.with(0, static_cast<int64_t>(prompts)), metadata));
+  has_header_ = true;
 }
 
 void Output::choose_clip_writer(const std::string& ending) {
@@ -65,12 +68,14 @@ std::filesystem::path Output::path_of(size_t index) const {
 }
 
 void Output::add(std::span<const float> values) {
+  const Settings& settings = plan_->settings;
+  const auto channels = [&] { return std::ssize(values) / (settings.height * settings.width); };
   if (open_clip_ == nullptr) {
+    if (!has_header_) write_header("video", {1, settings.num_frames, settings.height, settings.width, channels()});
     file_->write({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
     return;
   }
   if (!clip_) {
-    const Settings& settings = plan_->settings;
     if (!plan_->replaces_files) find_free_names();
     file_ = std::make_unique<PendingFile>(path_of(current_));
     clip_ = open_clip_(*file_, {.frames = settings.num_frames,
@@ -78,7 +83,8 @@ void Output::add(std::span<const float> values) {
                                 .width = settings.width,
                                 .fps = settings.fps,
                                 .title = settings.prompt[current_],
-                                .comment = plan_->has_metadata ? plan_->record_of(current_, 1).dump() : ""});
+                                .comment = plan_->has_metadata ? plan_->record_of(current_, 1).dump() : "",
+                                .channels = channels()});
   }
   clip_->add(values);
 }

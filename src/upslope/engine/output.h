@@ -24,12 +24,13 @@ class Output {
   size_t committed() const { return committed_; }
   const std::vector<std::filesystem::path>& files() const { return files_; }
 
-  /// Appends the next frame of the current prompt, or all of its latents.
+  /// Appends the next frame of the current prompt, or all of its latents. A frame's size shows whether it has alpha.
   void add(std::span<const float> values);
   void finish_prompt();
 
  private:
   void choose_clip_writer(const std::string& ending);
+  void write_header(const std::string& name, const Shape& row);
   void find_free_names();
   void commit();
 
@@ -38,6 +39,7 @@ class Output {
   decltype(&write_mp4) open_clip_ = nullptr;  // This is null for a .safetensors output.
   std::unique_ptr<PendingFile> file_;
   std::unique_ptr<ClipWriter> clip_;
+  bool has_header_ = false;  // The header of a .safetensors file of frames waits for the first, to count its channels.
   size_t current_ = 0;
   size_t committed_ = 0;
   std::vector<std::filesystem::path> files_;

@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "upslope/io/pending_file.h"
 
@@ -14,15 +15,16 @@ struct ClipFormat {
   int64_t height;
   int64_t width;
   int64_t fps;
-  std::string title;    // the prompt
-  std::string comment;  // the job's record; if it is empty, the title is left out too
+  std::string title;     // the prompt
+  std::string comment;   // the job's record; if it is empty, the title is left out too
+  int64_t channels = 3;  // 4 with alpha, which is not premultiplied
 };
 
 /// Encodes frames as the VAE produces them. Its file must outlive it, and is complete after finish().
 class ClipWriter {
  public:
   virtual ~ClipWriter() = default;
-  /// A frame is [height, width, 3], with values from 0 to 1.
+  /// A frame is [height, width, channels], with values from 0 to 1. A format without alpha shows it over white.
   virtual void add(std::span<const float> frame) = 0;
   virtual void finish() = 0;
 };
@@ -35,6 +37,16 @@ std::unique_ptr<ClipWriter> write_png(PendingFile& file, const ClipFormat& forma
 
 /// Throws an InputError unless there is an ffmpeg program that has this encoder.
 void require_ffmpeg(const std::string& encoder);
+
+/// Composites RGBA pixels, with values from 0 to 1, over white. The result is RGB.
+inline std::vector<float> over_white(std::span<const float> frame) {
+  std::vector<float> colours(frame.size() / 4 * 3);
+  for (size_t i = 0; i < colours.size(); ++i) {
+    const std::span<const float> pixel = frame.subspan(i / 3 * 4, 4);
+    colours[i] = 1 - (pixel[3] * (1 - pixel[i % 3]));
+  }
+  return colours;
+}
 
 /// Converts values from 0 to 1 to eight bits for each channel.
 inline std::string to_bytes(std::span<const float> frame) {

@@ -30,10 +30,10 @@ std::string metadata_file(const ClipFormat& format) {
 class FfmpegWriter : public ClipWriter {
  public:
   FfmpegWriter(PendingFile& file, const ClipFormat& format, const Arguments& encoding)
-      : file_(&file), ffmpeg_(command(format, encoding), metadata_file(format)) {}
+      : file_(&file), has_alpha_(format.channels == 4), ffmpeg_(command(format, encoding), metadata_file(format)) {}
 
   void add(std::span<const float> frame) override {
-    if (!ffmpeg_.send(to_bytes(frame))) fail(ffmpeg_.finish());
+    if (!ffmpeg_.send(has_alpha_ ? to_bytes(over_white(frame)) : to_bytes(frame))) fail(ffmpeg_.finish());
   }
 
   void finish() override {
@@ -63,6 +63,7 @@ class FfmpegWriter : public ClipWriter {
   }
 
   PendingFile* file_;
+  bool has_alpha_;
   Subprocess ffmpeg_;
 };
 

@@ -26,12 +26,12 @@ std::string words(std::initializer_list<int64_t> values) {
   return bytes;
 }
 
-std::string compress_rgb(int64_t height, int64_t width, const void* pixels) {
+std::string compress_pixels(int64_t height, int64_t width, int64_t channels, const void* pixels) {
   png_image image{};
   image.version = PNG_IMAGE_VERSION;
   image.width = static_cast<png_uint_32>(width);
   image.height = static_cast<png_uint_32>(height);
-  image.format = PNG_FORMAT_RGB;
+  image.format = channels == 4 ? PNG_FORMAT_RGBA : PNG_FORMAT_RGB;
   png_alloc_size_t size = PNG_IMAGE_PNG_SIZE_MAX(image);
   std::string picture(size, 0);
   if (png_image_write_to_memory(&image, picture.data(), &size, 0, pixels, 0, nullptr) == 0) {
@@ -46,7 +46,8 @@ class PngWriter final : public ClipWriter {
   PngWriter(PendingFile& file, ClipFormat format) : file_(&file), format_(std::move(format)) {}
 
   void add(std::span<const float> frame) override {
-    const std::string picture = compress_rgb(format_.height, format_.width, to_bytes(frame).data());
+    const std::string picture =
+        compress_pixels(format_.height, format_.width, format_.channels, to_bytes(frame).data());
     const bool first = frames_++ == 0;
     if (first) file_->write(picture.substr(0, signature_bytes));
     std::string pixels;
@@ -97,7 +98,7 @@ class PngWriter final : public ClipWriter {
 }  // namespace
 
 std::string encode_png(const Picture& picture) {
-  return compress_rgb(picture.height, picture.width, picture.pixels.data());
+  return compress_pixels(picture.height, picture.width, 3, picture.pixels.data());
 }
 
 std::unique_ptr<ClipWriter> write_png(PendingFile& file, const ClipFormat& format) {
