@@ -87,6 +87,7 @@ fixtures: downloads .deps/reference/installed
 	$(PYTHON) tests/reference/make_tokens.py --t5_tokenizer $(UPSLOPE_TEST_FLAN_T5) --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_pictures.py --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_models.py --output $(FIXTURES)
+	$(PYTHON) tests/reference/make_vaes.py --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_formats.py --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_layouts.py --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_loras.py --output $(FIXTURES)
