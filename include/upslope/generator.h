@@ -49,8 +49,8 @@ class Generator {
 
   class Result {
    public:
-    /// The values are [prompts, frames, height, width, 3], from 0 to 1. With `output_type` latent, they are the latents
-    /// in diffusers' layout.
+    /// The values are [prompts, frames, height, width, 3], from 0 to 1, or have 4 channels if the model makes alpha.
+    /// With `output_type` latent, they are the latents in diffusers' layout.
     const std::vector<int64_t>& shape() const;
     std::span<float> values() const;
     /// Returns the job's record as a JSON object: the model, the other inputs, and the settings in force.

@@ -21,7 +21,7 @@ class Decoder {
 
   virtual ~Decoder() = default;
 
-  /// Calls `on_frame` with each fp32 frame [height, width, 3], from 0 to 1, as soon as its work is queued. `latents`
+  /// Calls `on_frame` with each fp32 frame [height, width, 3 or 4], from 0 to 1, once its work is queued. `latents`
   /// are those of the model's first LatentSpec. Each rank of `group` decodes its share of their rows.
   virtual void decode(const Tensor& latents, Communicator& group, const Strips& strips,
                       const OnFrame& on_frame) const = 0;

@@ -63,8 +63,8 @@ class Pipeline {
   Weight denoise(const Settings& settings, const Encoded& encoded, const AfterStep& on_step = nullptr,
                  const Noise::OnDraw& on_draw = nullptr);
 
-  /// Calls `on_frame` with each frame in host memory, as [height, width, 3] from 0 to 1, while the device works on the
-  /// next. Only the first rank gets the frames.
+  /// Calls `on_frame` with each frame in host memory, as [height, width, 3 or 4] from 0 to 1, while the device works
+  /// on the next. Only the first rank gets the frames.
   void decode(const Weight& latents, const Settings& settings, const OnFrame& on_frame);
 
   /// Only one of a model's transformers is loaded at a time.
