@@ -107,7 +107,8 @@ struct Bench {
   Json encode(Timer& timer) const {
     const auto model = open({});
     Pipeline pipeline(model, rank_context->placement, timer, {}, rank_context->mesh);
-    return timer.of([&] { pipeline.encode_prompts(settings.prompt, sample_inputs(*model), settings); });
+    const Inputs inputs = sample_inputs(*model, settings);
+    return timer.of([&] { pipeline.encode_prompts(settings.prompt, inputs, settings); });
   }
 
   /// Each timed run is one denoising step.
@@ -121,7 +122,7 @@ struct Bench {
     Settings steps = settings;
     steps.num_inference_steps = timer.runs();
     steps.timesteps.clear();
-    const Inputs inputs = sample_inputs(*model);
+    const Inputs inputs = sample_inputs(*model, settings);
     const auto available =
         AvailableMemory::of(*rank_context->placement.device, rank_context->ranks_on_device, rank_context->mesh);
     const MemoryPlan plan = plan_memory(open({.is_blank = true}), rank_context->placement,
@@ -221,7 +222,8 @@ void bench(const Arguments& arguments) {
     Settings sized = settings;
     size_options().read(arguments, sized);
     const auto blank = is_random ? open_random_model(name, {.is_blank = true}) : model;
-    return Workload::of(blank, model->fit(sized, console), model->blank_inputs(), dtype);
+    sized = model->fit(sized, console);
+    return Workload::of(blank, sized, model->blank_inputs(sized), dtype);
   };
   start_ranks_if_asked(arguments, workload);
   const RankContext rank_context = join_parallel_job(arguments, workload, console);

@@ -19,7 +19,12 @@
 namespace upslope::cli {
 namespace {
 
-std::string describe(const Model& model, const Settings& s, Placement placement) {
+std::string describe(const Model& model, const Job::Plan& plan, Placement placement) {
+  const Settings& s = plan.settings;
+  std::string steps = std::to_string(s.num_inference_steps);
+  if (s.strength && !plan.saved_latents) {
+    steps = fmt::format("strength {}, {} of {}", *s.strength, model.schedule(s).timesteps.size(), steps);
+  }
   std::string guidance = fmt::format("{}", s.guidance_scale);
   for (const auto& [name, value] : s.family.items()) guidance += fmt::format(", {} {}", name, value.dump());
   return fmt::format(
@@ -27,7 +32,7 @@ std::string describe(const Model& model, const Settings& s, Placement placement)
       placement.device->name(), placement.dtype,
       s.prompt.size() > 1 ? fmt::format("{} prompts, ", s.prompt.size()) : "", s.width, s.height,
       model.geometry().temporal_scale == 0 ? "" : fmt::format(", {} frames at {} fps", s.num_frames, s.fps),
-      s.num_inference_steps, s.sampler, guidance,
+      steps, s.sampler, guidance,
       s.timesteps.empty() ? fmt::format("shift {:.4g}", s.flow_shift.value_or(1))
                           : fmt::format("timesteps {}", fmt::join(s.timesteps, " ")),
       s.max_sequence_length, s.seed);
@@ -107,7 +112,7 @@ void generate(const Arguments& given) {
   };
   const auto workload = [&](DType dtype) {
     if (!model) read_request();
-    return Workload::of(model, plan.settings, plan.saved_latents ? model->blank_inputs() : plan.inputs, dtype);
+    return Workload::of(model, plan.settings, plan.saved_latents ? model->blank_inputs(plan.settings) : plan.inputs, dtype);
   };
   start_ranks_if_asked(arguments, workload);
   read_request();
@@ -124,7 +129,7 @@ void generate(const Arguments& given) {
     console.warn("--use_cfg_parallel leaves half of the ranks idle: this job has no pass with a negative prompt");
   }
   if (!arguments.has("model")) console.say(demo_notice);
-  console.say(describe(*model, plan.settings, rank_context.placement));
+  console.say(describe(*model, plan, rank_context.placement));
   console.set_prompts(divide_up(std::ssize(plan.settings.prompt), parallel.data), std::ssize(plan.settings.prompt));
   const double opening = clock.seconds();
 

@@ -45,7 +45,9 @@ inline Settings sample_settings(const Model& model) {
             .num_frames = is_video ? 5 : 1,
             .num_inference_steps = is_video ? 3 : 1,
             .sampler = settings.sampler,
-            .max_sequence_length = 20};
+            .max_sequence_length = 20,
+.strength = settings.strength,
+.input_counts = settings.input_counts};
   }
   settings.prompt = {sample_prompt(128)};
   settings.num_inference_steps = 1;
@@ -61,15 +63,19 @@ inline void decode_sample(Pipeline& pipeline, const Model& model, Settings setti
                             [](const Tensor& /*frame*/) {});
 }
 
-/// A picture for each input that the model requires.
-inline Inputs sample_inputs(const Model& model) {
-  Inputs inputs = model.blank_inputs();
-  for (auto& [name, pictures] : inputs) pictures = {{2, 2, {200, 30, 30, 30, 200, 30, 30, 30, 200, 250, 250, 250}}};
+/// The model's blank inputs, with colours in all but a mask.
+inline Inputs sample_inputs(const Model& model, const Settings& settings) {
+  const Picture colours{2, 2, {200, 30, 30, 30, 200, 30, 30, 30, 200, 250, 250, 250}};
+  Inputs inputs = model.blank_inputs(settings);
+  for (auto& [name, pictures] : inputs) {
+    if (name == "mask") continue;
+    std::ranges::fill(pictures, resize(colours, settings.height, settings.width, Resampling::bicubic));
+  }
   return inputs;
 }
 
 inline Pipeline::Encoded encode_sample(Pipeline& pipeline, const Model& model, const Settings& settings) {
-  const Inputs inputs = sample_inputs(model);
+  const Inputs inputs = sample_inputs(model, settings);
   const HostConditioning prompt = pipeline.encode_prompts(settings.prompt, inputs, settings)[0];
   return {prompt, prompt, pipeline.encode_inputs(inputs, settings)};
 }

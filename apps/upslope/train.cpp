@@ -130,7 +130,7 @@ class Validation {
     const Shape shape =
         train::DataLoader::used_shape(std::ranges::max(trainer.clips().shapes(), {}, &Shape::count), trainer.config());
     const Model& model = trainer.model();
-    require_input(model.blank_inputs().empty(),
+    require_input(model.blank_inputs(settings_).empty(),
                   "--validation_prompt cannot be used: {} needs a picture beside the prompt. Leave it out, and try "
                   "the checkpoints with `upslope generate`",
                   model.name());

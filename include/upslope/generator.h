@@ -31,12 +31,13 @@ class Generator {
     /// Called after each denoising step of each prompt. Steps count from 0.
     std::function<void(int64_t step, double timestep)> step{};
     std::function<void(std::string_view message)> warning{};
-    /// May overwrite the standard normal values that the seed gave. Draw 0 is a prompt's initial latents, and some
-    /// samplers make one more draw at each step. Unless `seed` is among the flags, the result then records no seed.
+    /// May overwrite the standard normal values that the seed gave. A prompt's draws count from 0, in diffusers' order:
+    /// the VAE's sample of a start picture, if the model takes one, and then the initial latents. Some samplers make one
+    /// more draw at each step. Unless `seed` is among the flags, the result then records no seed.
     std::function<void(int64_t prompt, int64_t draw, std::span<float> values)> noise{};
   };
 
-  /// A picture in memory, with eight bits for each of red, green and blue.
+  /// A picture in memory, with eight bits for each of red, green and blue, and optionally for alpha.
   struct Image {
     int64_t height;
     int64_t width;
@@ -44,7 +45,7 @@ class Generator {
   };
 
   /// Pictures in place of the files that input flags such as `image` name. A name is repeated for each of several
-  /// pictures.
+  /// pictures, and for each frame of a clip.
   using Images = std::multimap<std::string, Image>;
 
   class Result {

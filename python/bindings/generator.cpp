@@ -14,7 +14,7 @@ namespace upslope::python {
 namespace {
 
 using FlagList = std::vector<std::pair<std::string, std::string>>;
-using Pixels = nb::ndarray<const uint8_t, nb::shape<-1, -1, 3>, nb::c_contig, nb::device::cpu>;
+using Pixels = nb::ndarray<const uint8_t, nb::ndim<3>, nb::c_contig, nb::device::cpu>;
 
 /// Each callback also checks Python's signals, so that Ctrl-C stops the work.
 Generator::Callbacks callbacks_of(nb::handle listener) {

@@ -115,9 +115,10 @@ class Pipeline:
     ) -> Result:
         """`flags` are those of `upslope generate`, such as `num_inference_steps`, `seed` and `preset`.
 
-        A picture, such as `image`, is a path, a PIL image, or an array [height, width, 3] of bytes or from 0 to 1. The
-        noise comes from `seed`, from a `torch.Generator` or a list of them, or else from a fresh seed, which the result
-        reports. `progress` gets the stage, how much of it is done, and its total.
+        A picture, such as `image` or `mask`, is a path, a PIL image, or an array [height, width, 3] of bytes or from 0
+        to 1. A clip, such as `video`, is a path or a list of pictures. The noise comes from `seed`, from a
+        `torch.Generator` or a list of them, or else from a fresh seed, which the result reports. `progress` gets the
+        stage, how much of it is done, and its total.
         """
         if output_type not in ("np", "pil", "latent"):
             raise ValueError(f'output_type is {output_type!r}, but must be "np", "pil" or "latent"')

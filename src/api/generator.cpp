@@ -51,9 +51,11 @@ Inputs inputs_from(const Generator::Images& images) {
   Inputs inputs;
   for (const auto& [name, image] : images) {
     const auto& [height, width, pixels] = image;
-    require_input(is_side(height) && is_side(width) && height * width * 3 == std::ssize(pixels),
-                  "--{} is {}x{} with {} bytes. Give 3 for each pixel", name, width, height, pixels.size());
-    inputs[name].push_back({height, width, {pixels.begin(), pixels.end()}});
+    const int64_t bytes = std::ssize(pixels);
+    require_input(is_side(height) && is_side(width) && (bytes == height * width * 3 || bytes == height * width * 4),
+                  "--{} is {}x{} with {} bytes. Give 3 for each pixel, or 4 with alpha", name, width, height, bytes);
+    inputs[name].push_back(bytes == height * width * 4 ? from_rgba(height, width, pixels.data())
+                                                       : Picture{height, width, {pixels.begin(), pixels.end()}});
   }
   return inputs;
 }

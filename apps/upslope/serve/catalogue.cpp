@@ -23,8 +23,9 @@ Inputs decode_uploads(const Uploads& uploads, const Model& model) {
   Inputs inputs;
   for (const auto& [input, files] : uploads) {
     require_taken(input, files.size(), model);  // A small file can hold a huge picture, so this comes before decoding.
+    require_option(!model.is_clip(input), "{} cannot be uploaded: this server takes no clips", Field{input});
     try {
-      for (const std::string& file : files) inputs[input].push_back(decode_picture(file, "", most_uploaded_pixels));
+      for (const std::string& file : files) inputs[input].push_back(load_picture(file, "", most_uploaded_pixels).picture);
     } catch (const InputError& error) {
       throw OptionError(Message::format("{}{}", Field{input}, error.what()));
     }

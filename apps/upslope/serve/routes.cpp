@@ -257,8 +257,9 @@ Json Routes::describe_model() const {
             {"input_reference", "none"},
             {"loras", catalogue_->loras()},
             {"defaults", defaults}};
-  for (const InputSpec& input : model.inputs())
-    json[upload_field(input.name)] = input.is_required ? "needed" : "optional";
+  for (const InputSpec& input : model.inputs()) {
+    if (!model.is_clip(input.name)) json[upload_field(input.name)] = input.is_required ? "needed" : "optional";
+  }
   return json;
 }
 

@@ -99,7 +99,8 @@ void run_server(const Arguments& arguments) {
   const auto opened = [&]() -> Catalogue& { return read ? *read : read.emplace(read_catalogue(arguments, console)); };
   const auto workload = [&](DType dtype) {
     const auto& model = opened().models.at("");
-    return Workload::of(model, default_job(*model), model->blank_inputs(), dtype);
+    const Settings settings = default_job(*model);
+    return Workload::of(model, settings, model->blank_inputs(settings), dtype);
   };
   start_ranks_if_asked(arguments, workload);
 

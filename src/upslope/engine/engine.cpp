@@ -102,7 +102,7 @@ class Engine::Run final : public Listener {
     return [this](const Pipeline::StepView& step) {
       barrier_.attempt(step.require_finite);
       if (!sync(has_room_for_previews_ && hooks_.wants_preview && hooks_.wants_preview())) return;
-      const Tensor latents = step.pred_original_sample().at(model_->latents(plan_->settings)[0].name);
+      const Tensor latents = model_->to_decoded(step.pred_original_sample(), plan_->settings);
       if (hooks_.on_preview) barrier_.attempt([&] { hooks_.on_preview(preview_of(latents, pipeline_->decoder())); });
     };
   }
@@ -255,7 +255,7 @@ Pipeline& Engine::pipeline_for(const std::shared_ptr<const Model>& model, const 
 void Engine::load(const std::shared_ptr<const Model>& model, std::optional<size_t> max_device_memory,
                   Listener& listener) {
   // The plan is for a small job, since the model's default one may not fit where others do.
-  JobPlan plan{.settings = model->defaults(), .inputs = model->blank_inputs(), .max_device_memory = max_device_memory};
+  JobPlan plan{.settings = model->defaults(), .max_device_memory = max_device_memory};
   plan.settings.prompt = {""};
   plan.settings.height = std::min<int64_t>(plan.settings.height, 256);
   plan.settings.width = std::min<int64_t>(plan.settings.width, 256);
@@ -266,6 +266,7 @@ void Engine::load(const std::shared_ptr<const Model>& model, std::optional<size_
   }
   Listener nobody;
   plan.settings = model->fit(plan.settings, nobody);
+  plan.inputs = model->blank_inputs(plan.settings);
 
   const MemoryPlan memory = dry_run(model, plan);
   Pipeline& pipeline = pipeline_for(model, memory, listener);

@@ -1,6 +1,8 @@
 #include "upslope/engine/input_flags.h"
 
+#include "upslope/io/media/clip_reader.h"
 #include "upslope/io/media/picture_bytes.h"
+#include "upslope/models/pixels.h"
 #include "upslope/models/registry.h"
 
 namespace upslope {
@@ -13,6 +15,59 @@ Picture read_first_frame(const std::string& name, const std::string& file, Liste
         Message::format("{} {} is animated: the first of its {} frames is used", Field{name}, file, loaded.frames));
   }
   return std::move(loaded.picture);
+}
+
+/// The readers of clips leave their caller to name the input.
+template <class Work>
+auto naming_clip(const std::string& name, const std::string& file, const Work& work) {
+  try {
+    return work();
+  } catch (const InputError& error) {
+    throw OptionError(Message::format("{}{} cannot be used: {}", Field{name}, file.empty() ? "" : " " + file, error.what()));
+  }
+}
+
+void require_one_clip(std::span<const Picture> frames) {
+  const Picture& first = frames[0];
+  require_clip_within_limits(std::ssize(frames), first.height, first.width);
+  for (const Picture& frame : frames) {
+    require_input(ImageSize::of(frame) == ImageSize::of(first), "it has frames of {}x{} and of {}x{}. Give them one size",
+                  first.width, first.height, frame.width, frame.height);
+  }
+}
+
+/// A mask loses its alpha as it does in Pillow, since over white all that is transparent would be repainted.
+void remove_alpha(Inputs& inputs, const Model& model) {
+  for (auto& [name, pictures] : inputs) {
+    for (Picture& picture : pictures) {
+      if (name == "mask") picture.alpha.clear();
+      if (model.vae().channels() < 4) picture = over_white(std::move(picture));
+    }
+  }
+}
+
+/// A mask may have another resolution than its picture, so its sides may be off by the rounding of one pixel.
+bool has_same_shape(const Picture& a, const Picture& b) {
+  return std::abs((a.width * b.height) - (a.height * b.width)) <= std::max({a.width, a.height, b.width, b.height});
+}
+
+void check_mask(const Inputs& inputs, const Model& model, Listener& listener) {
+  constexpr Field flag{"mask"};
+  const std::string start = model.start_input();
+  require_option(inputs.contains(start), "{} has nothing to repaint. Give {} too", flag, Field{start});
+  const std::vector<Picture>& mask = inputs.at("mask");
+  const std::vector<Picture>& masked = inputs.at(start);
+  require_option(has_same_shape(mask[0], masked[0]), "{} is {}x{}, but {} is {}x{}. Give a mask of the same shape", flag,
+                 mask[0].width, mask[0].height, Field{start}, masked[0].width, masked[0].height);
+  require_option(mask.size() == 1 || mask.size() == masked.size(),
+                 "{} has {} frames, but {} has {}. Give a mask with as many, or one picture for all", flag, mask.size(),
+                 Field{start}, masked.size());
+  const auto has_white = [](const Picture& frame) {
+    return std::ranges::max(binary_mask(frame, ImageSize::of(frame))) > 0;
+  };
+  if (std::ranges::none_of(mask, has_white)) {
+    listener.warn(Message::format("{} has no white, so nothing is repainted. Its transparency is not read", flag));
+  }
 }
 
 }  // namespace
@@ -35,32 +90,47 @@ void require_taken(const std::string& name, size_t count, const Model& model, co
 }
 
 void read_inputs(const Arguments& arguments, const Model& model, Listener& listener, JobPlan& plan) {
-  for (const auto& [name, pictures] : plan.inputs) {
-    require_taken(name, pictures.size(), model);
+  for (const auto& entry : plan.inputs) {
+    const std::string& name = entry.first;
+    require_taken(name, model.is_clip(name) ? 1 : entry.second.size(), model);
     require_option(!arguments.has(name), "{} is given both as a file and as pixels. Give one", Field{name});
+    if (model.is_clip(name)) naming_clip(name, "", [&] { require_one_clip(entry.second); });
   }
   for (const Flag& flag : input_flags()) {
     if (!arguments.has(flag.name)) continue;
     const std::vector<std::string> files =
         flag.takes == Flag::Takes::several ? arguments.list(flag.name) : std::vector{arguments.text(flag.name, "")};
     require_taken(flag.name, files.size(), model, files[0]);
-    for (const std::string& file : files) {
-      plan.inputs[flag.name].push_back(read_first_frame(flag.name, file, listener));
-      plan.input_files[flag.name].emplace_back(file);
+    plan.input_files[flag.name].assign(files.begin(), files.end());
+    std::vector<Picture>& pictures = plan.inputs[flag.name];
+    if (model.is_clip(flag.name)) {
+      pictures = naming_clip(flag.name, files[0], [&] { return read_frames(files[0]); });
+      continue;
     }
+    for (const std::string& file : files) pictures.push_back(read_first_frame(flag.name, file, listener));
   }
   for (const InputSpec& input : model.inputs()) {
     require_option(!input.is_required || plan.inputs.contains(input.name),
-                   "{} is missing: {} needs that picture. Give it as a PNG, JPEG or WebP file", Field{input.name},
-                   model.name());
+                   "{} is missing: {} needs that {} file", Field{input.name}, model.name(),
+                   input.name == "video" ? "clip. Give it as an MP4 or GIF" : "picture. Give it as a PNG, JPEG or WebP");
   }
+  remove_alpha(plan.inputs, model);
+  if (plan.inputs.contains("mask")) check_mask(plan.inputs, model, listener);
 }
 
-std::pair<const Picture*, std::string> leading_picture(const Inputs& inputs, const Model& model) {
-  for (const InputSpec& input : model.inputs()) {
-    if (inputs.contains(input.name)) return {inputs.at(input.name).data(), input.name};
+void require_usable_strength(const JobPlan& plan, const Model& model) {
+  constexpr Field strength{"strength"};
+  const std::string start = model.start_input();
+  if (plan.settings.strength) {
+    require_option(model.image_to_image().has_value(), "{} cannot be used: {} always starts from noise. Leave it out",
+                   strength, model.name());
+    require_option(plan.inputs.contains(start), "{} has nothing to start from. Give {} too", strength, Field{start});
+    return;
   }
-  return {};
+  const std::vector<InputSpec> own = model.own_inputs();
+  require_option(!plan.inputs.contains(start) || std::ranges::count(own, start, &InputSpec::name) > 0,
+                 "{} needs a {}: {} can only start from it. Give one from 0 to 1, where 1 changes the most",
+                 Field{start}, strength, model.name());
 }
 
 }  // namespace upslope

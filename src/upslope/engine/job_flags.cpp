@@ -1,7 +1,6 @@
 #include "upslope/engine/job_flags.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "upslope/engine/input_flags.h"
 #include "upslope/engine/job.h"
@@ -17,14 +16,14 @@ bool is_no_shortcut(const SettingsTable::Row& row) { return row.group != groups:
 
 void refuse_other_families_options(const Arguments& arguments, const Model& model) {
   const SettingsTable own = model.options();
-  for (const Family& family : families()) {
-    for (const SettingsTable::Row& row : family.options.rows()) {
-      if (!arguments.has(row.name) || own.has(row.name)) continue;
-      const Field flag{row.name};
-      require_option(row.counterpart.empty(), "{} is for {}. For this model, give {}", flag, family.name,
-                     Field{row.counterpart});
-      throw OptionError(Message::format("{} is for {}. For this model, leave it out", flag, family.name));
-    }
+  const SettingsTable all = all_options();
+  for (const SettingsTable::Row& row : all.rows()) {
+    if (!arguments.has(row.name) || own.has(row.name)) continue;
+    const Field flag{row.name};
+    const std::string owners = families_with_option(row.name);
+    require_option(row.counterpart.empty(), "{} is for {}. For this model, give {}", flag, owners,
+                   Field{row.counterpart});
+    throw OptionError(Message::format("{} is for {}. For this model, leave it out", flag, owners));
   }
 }
 
@@ -42,41 +41,70 @@ void settle_timesteps(const Arguments& arguments, Settings& settings) {
       Field{"flow_shift"}, Field{"timesteps"}, Field{"num_inference_steps"});
 }
 
-/// Where only one side is given, the other keeps the picture's aspect ratio.
-void keep_aspect_ratio(const Picture& picture, const Arguments& arguments, const Geometry& geometry,
-                       Settings& settings) {
-  const auto multiple = static_cast<double>(geometry.spatial_scale * geometry.patch);
-  const auto side = [&](int64_t given, int64_t own, int64_t other) {
-    const double exact = static_cast<double>(given) * static_cast<double>(own) / static_cast<double>(other);
-    return static_cast<int64_t>(std::clamp(std::round(exact / multiple) * multiple, multiple, 8192.0));
+void settle_size(const Arguments& arguments, const Model& model, Listener& listener, JobPlan& plan) {
+  Settings& settings = plan.settings;
+  const auto given = [&](const char* flag, int64_t side) {
+    return arguments.has(flag) ? std::optional(side) : std::nullopt;
   };
-  if (arguments.has("width") == arguments.has("height")) return;
-  if (arguments.has("width")) settings.height = side(settings.width, picture.height, picture.width);
-  if (arguments.has("height")) settings.width = side(settings.height, picture.width, picture.height);
+  const GivenSize asked{given("height", settings.height), given("width", settings.width)};
+  const ImageSize size = model.size_for(asked, plan.inputs, settings);
+  if (asked.or_else(size) != size) {
+    listener.warn(Message::format("this model adjusts {} and {} by a rule of its own; using {}x{}", Field{"width"},
+                                  Field{"height"}, size.width, size.height));
+  }
+  settings.height = size.height;
+  settings.width = size.width;
 }
 
-void warn_of_stretching(const Picture& picture, Field input, const Settings& settings, Listener& listener) {
+bool is_distorted(const Picture& picture, ImageSize size) {
   const double stretch =
-      static_cast<double>(settings.width * picture.height) / static_cast<double>(settings.height * picture.width);
-  if (std::max(stretch, 1 / stretch) < 1.1) return;
-  listener.warn(Message::format("{} is {}x{}, and is stretched to {}x{}. Without {} or {} it keeps its shape", input,
-                                picture.width, picture.height, settings.width, settings.height, Field{"width"},
-                                Field{"height"}));
+      static_cast<double>(size.width * picture.height) / static_cast<double>(size.height * picture.width);
+  return std::max(stretch, 1 / stretch) >= 1.1;
+}
+
+/// `usual` is the size that the job would have if it gave none.
+void warn_of_stretching(const JobPlan& plan, const Model& model, ImageSize usual, Listener& listener) {
+  const Settings& settings = plan.settings;
+  for (const InputSpec& input : model.inputs()) {
+    const bool is_start = settings.strength && input.name == model.start_input();
+    if (!plan.inputs.contains(input.name) || !(input.is_frame || is_start)) continue;
+    const Picture& picture = plan.inputs.at(input.name)[0];
+    if (!is_distorted(picture, {settings.height, settings.width})) continue;
+    const bool needs_size = is_distorted(picture, usual);
+    listener.warn(Message::format("{} is {}x{}, and is stretched to {}x{}. {} {} {} {} {}", Field{input.name},
+                                  picture.width, picture.height, settings.width, settings.height,
+                                  needs_size ? "Give a" : "Without", Field{"width"}, needs_size ? "and a" : "or",
+                                  Field{"height"}, needs_size ? "of its shape" : "it keeps its shape"));
+  }
+}
+
+void check_start_clip(const Arguments& arguments, const JobPlan& plan, Listener& listener) {
+  if (!plan.settings.strength || !plan.inputs.contains("video")) return;
+  const int64_t frames = std::ssize(plan.inputs.at("video"));
+  const int64_t used = plan.settings.num_frames;
+  require_option(used <= frames, "{} has {} frames, but {} is {}. Leave that flag out, or give a longer clip",
+                 Field{"video"}, frames, Field{"num_frames"}, used);
+  if (used < frames && !arguments.has("num_frames")) {
+    listener.warn(
+        Message::format("{} has {} frames, which this model cannot make; using the first {}", Field{"video"}, frames, used));
+  }
 }
 
 JobPlan read_new_plan(const Arguments& arguments, const Model& model, Listener& listener, Inputs pictures) {
   JobPlan plan{.inputs = std::move(pictures)};
   read_inputs(arguments, model, listener, plan);
-  const auto [picture, input] = leading_picture(plan.inputs, model);
-  Settings& settings = plan.settings = model.defaults(picture);
+  Settings& settings = plan.settings = model.defaults(plan.inputs, arguments);
+  require_usable_strength(plan, model);
+  const ImageSize usual_size = model.size_for({}, plan.inputs, settings);
   model.options().where(is_no_shortcut).read(arguments, settings);
   for (const std::string& file : arguments.list("prompt_file")) {
     for (std::string& prompt : read_prompt_file(file)) settings.prompt.push_back(std::move(prompt));
   }
   settle_timesteps(arguments, settings);
-  if (picture != nullptr) keep_aspect_ratio(*picture, arguments, model.geometry(), settings);
+  settle_size(arguments, model, listener, plan);
   settings = model.fit(settings, listener);
-  if (picture != nullptr) warn_of_stretching(*picture, {input}, settings, listener);
+  check_start_clip(arguments, plan, listener);
+  warn_of_stretching(plan, model, usual_size, listener);
   return plan;
 }
 

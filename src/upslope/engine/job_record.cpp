@@ -1,5 +1,7 @@
 #include "upslope/engine/job_record.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "upslope/core/build_id.h"
@@ -86,7 +88,10 @@ Json sizes_of(std::span<const Picture> pictures) {
 
 std::vector<std::string> digests_of(std::span<const Picture> pictures) {
   std::vector<std::string> digests;
-  for (const Picture& picture : pictures) digests.push_back(digest_of(std::as_bytes(std::span(picture.pixels))));
+  for (const Picture& picture : pictures) {
+    std::string& digest = digests.emplace_back(digest_of(std::as_bytes(std::span(picture.pixels))));
+    if (!picture.alpha.empty()) digest = digest_of_text(digest + digest_of(std::as_bytes(std::span(picture.alpha))));
+  }
   return digests;
 }
 
@@ -127,8 +132,10 @@ Json job_record(Json record, const Model& model, const JobPlan& plan, DType dtyp
       record["use_dynamic_shifting"] = true;
     }
     for (const auto& [name, pictures] : plan.inputs) {
+      std::vector<std::string> digests = digests_of(pictures);
+      if (model.is_clip(name)) digests = {digest_of_text(fmt::to_string(fmt::join(digests, "")))};
       add_files(record, name, plan.input_files.contains(name) ? plan.input_files.at(name) : std::vector<fs::path>(),
-                digests_of(pictures));
+                digests);
     }
     // Only PipeFusion is recorded, since the other kinds of parallelism do not change the result.
     if (parallel.pipeline_patches > 1) {
@@ -185,7 +192,7 @@ void follow_first_rank(JobPlan& plan, const Model& model, HostCommunicator& host
   require_input(flag.empty(), "--{} is not the same on rank {} as on rank 0. Give every host the same", flag,
                 hosts.rank());
   plan.record = first[0];
-  plan.settings = model.settings_in(first[1]);
+  plan.settings = model.settings_in(first[1], {.input_counts = plan.settings.input_counts});
 }
 
 std::vector<fs::path> files_read_by(const Model& model) {

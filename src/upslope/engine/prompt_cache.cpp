@@ -8,7 +8,9 @@ std::string PromptCache::key_for(std::span<const std::string> prompts, const Job
   const auto is_read = [](const SettingsTable::Row& row) { return row.stage == Stage::encode; };
   Json key = model.options().where(is_read).record(plan.settings);
   key["prompt"] = std::vector(prompts.begin(), prompts.end());
-  for (const auto& [name, pictures] : plan.inputs) key[name] = {digests_of(pictures), sizes_of(pictures)};
+  for (const auto& [name, pictures] : model.prompt_inputs(plan.inputs)) {
+    key[name] = {digests_of(pictures), sizes_of(pictures)};
+  }
   return key.dump();
 }
 

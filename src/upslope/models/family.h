@@ -10,7 +10,8 @@ struct Family {
   std::string name;                    // --help and messages show this name.
   std::vector<std::string> pipelines;  // These are the values of `_class_name` in model_index.json.
   std::function<std::unique_ptr<Model>(const ModelFiles&)> open;
-  /// Every input and option that any of its models takes, beside the shared options.
+  /// Every input and option that any of its models takes, beside the shared ones. An option's help starts with the
+  /// models that it is for, and a colon.
   std::vector<InputSpec> inputs{};
   SettingsTable options{};
   /// Configs for random_model(), by name. Those whose names start with "small" have odd sizes, and run quickly.

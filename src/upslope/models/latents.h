@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "upslope/models/conditioning.h"
 #include "upslope/parallel/sequence.h"
 
 namespace upslope {
@@ -23,13 +24,17 @@ using LatentSpecs = std::vector<LatentSpec>;
 /// fp32 tensors by the names of their specs: either whole, or as patches [1, tokens, patch_dim].
 using Latents = std::map<std::string, Tensor>;
 
-/// The initial latents for image-to-image and inpainting. A tensor that has no entry here starts as pure noise.
+/// What one prompt's denoising starts from.
 struct InitLatents {
-  /// Whole latents with no noise. Where the schedule starts part of the way, they are noised to its first sigma.
+  Latents noise{};  // There is whole noise for each spec.
+  /// Whole latents with no noise, for image-to-image and inpainting. If the job has a strength, they are noised to the
+  /// schedule's first sigma. A tensor that has no entry here starts as pure noise.
   Latents clean{};
   /// The inpainting mask is 1 where the latents are denoised, and 0 where `clean` is kept. Each tensor broadcasts to
   /// its latents' shape.
   Latents mask{};
+  /// Conditioning that depends on the prompt's random draws. bind() sees it beside the encoders'.
+  Conditioning conditioning{};
 };
 
 }  // namespace upslope

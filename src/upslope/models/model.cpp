@@ -55,35 +55,33 @@ void Model::require_finite(std::string_view prefix) const {
   }
 }
 
-Inputs Model::blank_inputs() const {
-  Inputs blank;
-  for (const InputSpec& input : inputs()) {
-    if (input.is_required) blank[input.name] = {Picture{1, 1, {0, 0, 0}}};
-  }
-  return blank;
-}
-
 SettingsTable Model::decoding_options() const {
   return options().where([](const SettingsTable::Row& row) { return row.stage == Stage::decode; });
 }
 
-Settings Model::defaults(const Picture* picture) const {
+Settings Model::defaults() const { return defaults(blank_inputs(default_settings()), Arguments({})); }
+
+Settings Model::defaults(const Inputs& inputs, const Arguments& given) const {
   Settings settings = default_settings();
   if (settings.timesteps.empty()) settings.sampler = scheduler_.solver;
-  if (picture == nullptr) return settings;
-  const int64_t multiple = geometry().spatial_scale * geometry().patch;
-  const auto area = static_cast<double>(settings.height * settings.width);
-  const auto side = [&](int64_t own, int64_t other) {
-    const int64_t exact = std::llround(std::sqrt(area * static_cast<double>(own) / static_cast<double>(other)));
-    return std::clamp<int64_t>(exact / multiple * multiple, multiple, 4096);
-  };
-  settings.height = side(picture->height, picture->width);
-  settings.width = side(picture->width, picture->height);
+  for (const auto& [input, pictures] : inputs) settings.input_counts[input] = is_clip(input) ? 1 : std::ssize(pictures);
+  if (const auto rules = image_to_image(); rules && inputs.contains("mask")) {
+    settings.strength = rules->inpainting_strength;
+  }
+  if (given.has("strength")) shared_options().named({"strength"}).read(given, settings);
+  if (makes_video() && inputs.contains("video")) {
+    const int64_t group = geometry().temporal_scale;
+    settings.num_frames = ((std::ssize(inputs.at("video")) - 1) / group * group) + 1;
+  }
+  adapt_defaults(settings, inputs, given);
   return settings;
 }
 
 Settings Model::settings_in(const Json& record, Settings otherwise) const {
   options().read_record(record, otherwise);
+  for (const InputSpec& input : inputs()) {
+    if (record.contains(input.name)) otherwise.input_counts[input.name] = std::ssize(record[input.name]);
+  }
   if (!otherwise.timesteps.empty()) otherwise.num_inference_steps = std::ssize(otherwise.timesteps);
   return otherwise;
 }
@@ -102,6 +100,9 @@ Settings Model::fit(Settings settings, Listener& listener) const {
                  settings.width, Field{"height"}, settings.height, Field{"num_frames"}, settings.num_frames, tokens,
                  most_tokens);
   if (!settings.flow_shift) settings.flow_shift = scheduler_.shift_for(tokens, settings.height * settings.width);
+  require_option(!schedule(settings).timesteps.empty(), "{} {} leaves none of the {} steps. Raise it, or {}",
+                 Field{"strength"}, settings.strength.value_or(1), settings.num_inference_steps,
+                 Field{"num_inference_steps"});
   check_settings(settings, listener);
   return settings;
 }
@@ -126,7 +127,8 @@ int64_t Model::latent_tokens(const Settings& settings) const { return latents(se
 
 Settings Model::sized_for(const Shape& shape, Settings settings) const {
   const Geometry sizes = geometry();
-  settings.num_frames = ((shape[-3] - 1) * sizes.temporal_scale) + 1;
+  const int64_t undecoded = latents(settings)[0].shape[2] - latent_shape(settings)[2];
+  settings.num_frames = ((shape[-3] - undecoded - 1) * sizes.temporal_scale) + 1;
   settings.height = shape[-2] * sizes.spatial_scale;
   settings.width = shape[-1] * sizes.spatial_scale;
   return settings;
@@ -140,6 +142,12 @@ SchedulerConfig Model::scheduler(const Settings& settings) const {
 }
 
 Schedule Model::schedule(const Settings& settings) const {
+  Schedule whole = whole_schedule(settings);
+  if (!settings.strength) return whole;
+  return whole.at_strength(*settings.strength, image_to_image().value_or(ImageToImage()).rounding);
+}
+
+Schedule Model::whole_schedule(const Settings& settings) const {
   return schedule_with(Schedule::Spacing::of_scheduler, settings);
 }
 
@@ -163,6 +171,10 @@ Tensor Model::to_stored(const Latents& latents) const {
 
 Latents Model::from_stored(const Tensor& stored, const LatentSpecs& specs) const {
   return {{specs[0].name, stored.reshape(specs[0].shape)}};
+}
+
+Tensor Model::to_decoded(const Latents& whole, const Settings& settings) const {
+  return whole.at(latents(settings)[0].name);
 }
 
 }  // namespace upslope

@@ -5,9 +5,11 @@
 #include <string>
 
 #include "upslope/io/model_files.h"
-#include "upslope/models/decoder.h"
-#include "upslope/models/schedule.h"
+#include "upslope/models/draws.h"
+#include "upslope/models/image_size.h"
+#include "upslope/models/image_to_image.h"
 #include "upslope/models/transformer.h"
+#include "upslope/models/vae/vae.h"
 #include "upslope/nn/blocks.h"
 
 namespace upslope {
@@ -54,16 +56,33 @@ class Model {
   // What a job may ask for.
 
   virtual Geometry geometry() const = 0;
-  /// Returns the inputs that the model takes. The first one that a job gives decides its default size.
-  virtual std::vector<InputSpec> inputs() const { return {}; }
-  /// Returns a black picture for each required input, for a job that is only planned or timed.
-  Inputs blank_inputs() const;
+  bool makes_video() const { return geometry().temporal_scale > 0; }
+
+  /// Returns the inputs that the model has a use of its own for, such as a first frame or references.
+  virtual std::vector<InputSpec> own_inputs() const { return {}; }
+  /// Returns how the model starts from a picture or a clip, or nothing if it takes no strength.
+  virtual std::optional<ImageToImage> image_to_image() const { return ImageToImage(); }
+  /// Returns all inputs that the model takes: its own, and then those of image-to-image and inpainting.
+  std::vector<InputSpec> inputs() const;
+  /// Returns the input that a strength starts from, and that a mask belongs to. Of several pictures, that is the first.
+  std::string start_input() const { return makes_video() ? "video" : "image"; }
+  /// Whether an input's pictures are the frames of one clip.
+  bool is_clip(const std::string& input) const { return input == "video" || (input == "mask" && makes_video()); }
+  /// Returns the required and the usual inputs at the size of `settings`, for a job that is only planned or timed.
+  Inputs blank_inputs(const Settings& settings) const;
+
   /// Returns the options that every model takes, followed by this model's own.
   SettingsTable options() const { return shared_options() + own_options(); }
   /// Returns the options that can still change after denoising.
   SettingsTable decoding_options() const;
-  /// Returns the default settings. With a picture, the size has its aspect ratio and the model's default area.
-  Settings defaults(const Picture* picture = nullptr) const;
+  /// Returns the default settings of a job with blank_inputs().
+  Settings defaults() const;
+  /// Returns the default settings of a request with these inputs and flags, and its strength. size_for() comes later.
+  Settings defaults(const Inputs& inputs, const Arguments& given) const;
+  /// Returns the size that a request makes. `settings` has the sides that are given, and else the default ones. Unless
+  /// image_to_image() says otherwise, the result keeps the aspect ratio of the first input. --settings_from gives the
+  /// result back as `given`, which must then stay as it is.
+  virtual ImageSize size_for(const GivenSize& given, const Inputs& inputs, const Settings& settings) const;
   /// Returns the settings that a job's record holds. Those that it lacks come from `otherwise`.
   Settings settings_in(const Json& record, Settings otherwise = {}) const;
   /// Rounds sizes as diffusers does, with a warning, and refuses what this model cannot make.
@@ -72,33 +91,37 @@ class Model {
   // Encoding. An encoder is on the device a layer at a time, and calls on_layer() after each.
 
   virtual int64_t prompt_layers() const = 0;
-  virtual int64_t input_layers() const { return 0; }
-  /// The result is cached, so this may read only the settings whose option has Stage::encode.
+  virtual int64_t input_layers() const { return 1; }
+  /// Returns the inputs that the text encoder looks at.
+  Inputs prompt_inputs(const Inputs& inputs) const;
+  /// The result is cached, so this gets only prompt_inputs(), and may read only the settings whose option has
+  /// Stage::encode.
   virtual std::vector<Conditioning> encode_prompts(std::span<const std::string> prompts, const Inputs& inputs,
                                                    const Settings& settings, const EncodeContext& context) const = 0;
-  /// Returns the conditioning that all prompts share. It is called only if the job has inputs.
-  virtual Conditioning encode_inputs(const Inputs& /*inputs*/, const Settings& /*settings*/,
-                                     const EncodeContext& /*context*/) const {
-    return {};
-  }
+  /// Returns the conditioning that all prompts share. It is called only if the job has inputs, and draws nothing. This
+  /// version encodes the start and the mask of a job that has a strength, so an override adds to its result.
+  virtual Conditioning encode_inputs(const Inputs& inputs, const Settings& settings,
+                                     const EncodeContext& context) const;
 
   // Denoising.
 
-  /// Returns the tensors that a job denoises. The VAE decodes the first, whose shape is latent_shape().
+  /// Returns the tensors that a job denoises. The VAE decodes the first, or the part of it that has latent_shape().
   virtual LatentSpecs latents(const Settings& settings) const;
   Shape latent_shape(const Settings& settings) const;
   int64_t latent_tokens(const Settings& settings) const;
   /// Returns `settings` with the size of latents whose shape ends in [frames, height, width].
   Settings sized_for(const Shape& shape, Settings settings) const;
-  /// `conditioning` is the result of encode_inputs().
-  virtual InitLatents init_latents(const Conditioning& /*conditioning*/, const Settings& /*settings*/) const {
-    return {};
-  }
+  /// Takes one prompt's random draws, in its pipeline's order, on every rank. `encoded` is the result of
+  /// encode_inputs(). This version samples the start's posterior if there is one, and then calls draw_noise().
+  virtual InitLatents init_latents(const Conditioning& encoded, const Settings& settings, Draws& draws) const;
+  /// Draws whole noise for each spec. A model overrides this if its pipeline draws in another layout than the spec's.
+  virtual Latents draw_noise(const LatentSpecs& specs, Draws& draws) const;
 
   const SchedulerConfig& scheduler() const { return scheduler_; }
   /// Returns the scheduler's config with the sampler and the shift of `settings`.
   SchedulerConfig scheduler(const Settings& settings) const;
-  virtual Schedule schedule(const Settings& settings) const;
+  /// Returns the steps that a job takes, which with a strength are only the last of whole_schedule().
+  Schedule schedule(const Settings& settings) const;
   virtual Guidance guidance(const Settings& settings, float timestep) const;
   /// Whether any step has a pass with the negative prompt.
   bool is_guided(const Settings& settings) const;
@@ -116,7 +139,9 @@ class Model {
   /// Convert whole latents to the one tensor that diffusers returns, and back.
   virtual Tensor to_stored(const Latents& latents) const;
   virtual Latents from_stored(const Tensor& stored, const LatentSpecs& specs) const;
-  virtual std::unique_ptr<Decoder> load_decoder(Placement placement) const = 0;
+  /// Returns what the VAE decodes of the whole latents. This version returns the first tensor as it is.
+  virtual Tensor to_decoded(const Latents& whole, const Settings& settings) const;
+  virtual const Vae& vae() const = 0;
 
   /// Returns null if the model cannot be fine-tuned.
   virtual const Trainable* trainable() const { return nullptr; }
@@ -130,12 +155,20 @@ class Model {
  protected:
   /// Opens a component's weights, which the model keeps.
   WeightSource& open(const ModelFiles& files, const std::string& component);
+  /// Encodes frames with the VAE, and in a dry run reads no pixel.
+  Posterior encode(Frames frames, const EncodeContext& context) const;
+  /// Stretches a picture, or a clip's frames, to `size` and encodes them.
+  Posterior encode(std::span<const Picture> frames, ImageSize size, const EncodeContext& context) const;
+  virtual Schedule whole_schedule(const Settings& settings) const;
   Schedule schedule_with(Schedule::Spacing spacing, const Settings& settings) const;
   /// The last step of fit(), in which a family checks or adjusts the settings by its own rules.
   virtual void check_settings(Settings& settings, Listener& listener) const;
 
  private:
   virtual Settings default_settings() const = 0;
+  /// Changes the defaults that depend on the request, as those of an image-to-image pipeline do. `settings` already has
+  /// its strength and input counts, and as many frames as any clip.
+  virtual void adapt_defaults(Settings& /*settings*/, const Inputs& /*inputs*/, const Arguments& /*given*/) const {}
   virtual SettingsTable own_options() const { return {}; }
 
   std::string name_;

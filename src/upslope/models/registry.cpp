@@ -20,19 +20,51 @@ std::vector<Family>& registered() {
 
 const Family& family_of(const Config& index) { return families()[find_family(known_families(), index)]; }
 
+std::string listed(const std::vector<std::string>& names, std::string_view conjunction) {
+  if (names.size() < 2) return fmt::to_string(fmt::join(names, ""));
+  return fmt::format("{} {} {}", fmt::join(names.begin(), names.end() - 1, ", "), conjunction, names.back());
+}
+
+/// The help of an option that several families have names the models of all, before the first one's text.
+std::string help_of_all_families(const SettingsTable::Row& first) {
+  const size_t colon = first.help.find(": ");
+  if (colon == std::string::npos) return first.help;
+  std::vector<std::string> models;
+  for (const Family& family : families()) {
+    for (const SettingsTable::Row& row : family.options.rows()) {
+      if (row.name != first.name) continue;
+      const size_t end = row.help.find(": ");
+      models.push_back(end == std::string::npos ? family.name : row.help.substr(0, end));
+    }
+  }
+  return listed(models, "and") + first.help.substr(colon);
+}
+
 }  // namespace
 
 const std::vector<Family>& families() { return registered(); }
 
 void register_family(Family family) { registered().push_back(std::move(family)); }
 
+std::vector<InputSpec> shared_inputs() {
+  return {{.name = "image",
+           .help = "An image-to-video model's first frame, an editing model's references, or with --strength the "
+                   "picture to start from: PNG, JPEG or WebP",
+           .most = SIZE_MAX},
+          {.name = "mask", .help = "White where --image or --video is to be repainted, and black where it is kept"},
+          {.name = "last_image", .help = "The last frame, for a model that takes both ends of a clip"},
+          {.name = "video",
+           .help = "With --strength, the clip to start from, or else a control clip: MP4, GIF, or animated WebP or PNG"},
+          {.name = "reference_image", .help = "Pictures of what a video is to show", .most = SIZE_MAX}};
+}
+
 std::vector<InputSpec> all_inputs() {
-  std::vector<InputSpec> all;
+  std::vector<InputSpec> all = shared_inputs();
   for (const Family& family : families()) {
     for (const InputSpec& input : family.inputs) {
       const auto same = std::ranges::find(all, input.name, &InputSpec::name);
-      InputSpec& listed = same == all.end() ? all.emplace_back(input) : *same;
-      listed.most = std::max(listed.most, input.most);
+      InputSpec& known = same == all.end() ? all.emplace_back(input) : *same;
+      known.most = std::max(known.most, input.most);
     }
   }
   return all;
@@ -40,14 +72,26 @@ std::vector<InputSpec> all_inputs() {
 
 SettingsTable all_options() {
   SettingsTable all = shared_options();
-  for (const Family& family : families()) all = all + family.options;
+  for (const Family& family : families()) {
+    std::vector<SettingsTable::Row> rows = family.options.rows();
+    for (SettingsTable::Row& row : rows) row.help = help_of_all_families(row);
+    all = all + rows;
+  }
   return all;
+}
+
+std::string families_with_option(const std::string& name) {
+  std::vector<std::string> names;
+  for (const Family& family : families()) {
+    if (family.options.has(name)) names.push_back(family.name);
+  }
+  return listed(names, "or");
 }
 
 std::string family_names() {
   std::vector<std::string> names(families().size());
   std::ranges::transform(families(), names.begin(), &Family::name);
-  return fmt::format("{} or {}", fmt::join(names.begin(), names.end() - 1, ", "), names.back());
+  return listed(names, "or");
 }
 
 void require_known_model(const Config& index) { family_of(index); }

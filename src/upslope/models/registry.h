@@ -11,10 +11,14 @@ const std::vector<Family>& families();
 /// Adds a family from outside the library, before anything else is called.
 void register_family(Family family);
 
-/// Return the inputs and the options of all families, with each name once.
+/// Returns the inputs whose meaning all families share, such as `image` and `mask`.
+std::vector<InputSpec> shared_inputs();
+/// Return the shared inputs and options, and those of all families, with each name once.
 std::vector<InputSpec> all_inputs();
 SettingsTable all_options();
 
+/// Returns the names of the families that have this option of their own, such as "FLUX.1 or SD3".
+std::string families_with_option(const std::string& name);
 /// Returns the families' names for a message, such as "Wan, FLUX.1 or SD3".
 std::string family_names();
 

@@ -52,10 +52,11 @@ Schedule Schedule::through(const SchedulerConfig& config, std::vector<float> tim
   return {std::move(timesteps), sigmas};
 }
 
-Schedule Schedule::at_strength(double strength) const {
+Schedule Schedule::at_strength(double strength, Rounding rounding) const {
   const auto steps = static_cast<double>(timesteps.size());
-  const auto skipped = static_cast<int64_t>(std::clamp(steps - (steps * strength), 0.0, steps - 1));
-  return {{timesteps.begin() + skipped, timesteps.end()}, {sigmas.begin() + skipped, sigmas.end()}, skipped == 0};
+  const double taken = rounding == Rounding::down ? std::floor(steps * strength) : steps * strength;
+  const auto skipped = static_cast<int64_t>(std::clamp(steps - taken, 0.0, steps));
+  return {{timesteps.begin() + skipped, timesteps.end()}, {sigmas.begin() + skipped, sigmas.end()}, false, skipped};
 }
 
 }  // namespace upslope

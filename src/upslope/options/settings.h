@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -28,9 +29,13 @@ struct Settings {
   Solver sampler = Solver::unipc;
   std::vector<float> timesteps{};  // Custom timesteps replace the scheduler's own.
   int64_t max_sequence_length = 512;
+  std::optional<double> strength{};  // This is set if, and only if, the job starts from a picture or a clip.
   Shortcuts shortcuts{};
   Json family = Json::object();  // Holds the family's own options that are set.
+  /// The number of pictures or clips that each of the job's inputs has. It follows from the inputs, and has no row.
+  std::map<std::string, int64_t> input_counts{};
 
+  int64_t count_of(const std::string& input) const { return input_counts.contains(input) ? input_counts.at(input) : 0; }
   /// Returns the settings for `count` prompts from `first` on, with their seeds unchanged.
   Settings part(size_t first, size_t count) const;
 };

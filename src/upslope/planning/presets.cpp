@@ -11,7 +11,7 @@ Shortcuts shortcuts_of(Preset preset, const Model& model, const Settings& settin
                        const ParallelConfig& parallel) {
   if (preset == Preset::exact) return {};
   const bool is_fastest = preset == Preset::fastest;
-  const int64_t steps = settings.num_inference_steps;
+  const int64_t steps = std::ssize(model.schedule(settings).timesteps);
   // A model that was distilled to a few steps has none to spare.
   const int64_t computed =
       is_fastest ? std::max<int64_t>(divide_up(steps, 3), 8) : std::max<int64_t>(divide_up(steps, 2), 12);

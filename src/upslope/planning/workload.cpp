@@ -39,7 +39,10 @@ Workload Workload::of(const std::shared_ptr<const Model>& model, const Settings&
   Pipeline alone(model, {&shapes, dtype}, nobody, dry_run);
   Conditioning conditioning =
       to_device(alone.encode_prompts(std::array<std::string, 1>{}, inputs, settings)[0], shapes);
-  conditioning.merge(to_device(alone.encode_inputs(inputs, settings), shapes));
+  Conditioning shared = to_device(alone.encode_inputs(inputs, settings), shapes);
+  Draws draws([&](const Shape& shape) { return Tensor({shape, DType::f32}, shapes); });
+  conditioning.merge(model->init_latents(shared, settings, draws).conditioning);
+  conditioning.merge(shared);
   const LatentSpecs specs = model->latents(settings);
 
   const auto measure = [&](const Mesh& mesh) {

@@ -7,19 +7,10 @@
 namespace upslope {
 namespace {
 
-/// Every rank draws all of the noise, so that a seed means the same on any number of ranks.
-Latents draw_noise(const LatentSpecs& specs, std::optional<Noise>& noise, Device& device) {
-  Latents drawn;
-  for (const auto& [name, shape, patch] : specs) {
-    drawn[name] =
-        noise ? Tensor::from_host(noise->draw(shape.count()), shape, device) : Tensor({shape, DType::f32}, device);
-  }
-  return drawn;
-}
-
 Tensor add_noise(const Tensor& clean, const Tensor& noise, float sigma) { return sigma * noise + (1 - sigma) * clean; }
 
-Latents first_latents(const LatentState::Start& start, Latents noise) {
+Latents first_latents(const LatentState::Start& start) {
+  Latents noise = start.init.noise;
   if (start.schedule.starts_from_noise) return noise;
   for (const auto& [name, clean] : start.init.clean)
     noise[name] = add_noise(clean, noise[name], start.schedule.sigmas[0]);
@@ -45,22 +36,17 @@ LatentState::LatentState(const Start& start, const StageRunner& runner, int pipe
   const auto flat = [whole = whole_, specs = specs_](const Latents& latents) {
     return whole.flatten(patchify(latents, specs));
   };
-  std::optional<Noise> generator;
-  if (start.seed) generator.emplace(*start.seed, start.on_draw);
-  const Latents noise = draw_noise(specs_, generator, device);
-  const Tensor first = flat(first_latents(start, noise));
+  const Tensor first = flat(first_latents(start));
   Inpainting all;
   if (!start.init.mask.empty()) {
     all = {flat(filled_up(start.init.mask, specs_, 1, device)), flat(filled_up(start.init.clean, specs_, 0, device)),
-           flat(noise)};
+           flat(start.init.noise)};
   }
   for (int pipeline_patch = 0; pipeline_patch < pipeline_patches; ++pipeline_patch) {
     const Range tokens = runner.tokens_of(pipeline_patch);
     const FlatLatents layout(runner.sequence(), tokens);
     const Range rows{FlatLatents(runner.sequence(), {0, tokens.first}).shape()[1], layout.shape()[1]};
-    const auto fresh_noise = [flat, rows, generator, specs = specs_, &device]() mutable {
-      return rows.of(flat(draw_noise(specs, generator, device)), 1);
-    };
+    const auto fresh_noise = [flat, rows, draw = start.fresh_noise] { return rows.of(flat(draw()), 1); };
     pipeline_patches_.push_back({layout,
                                  rows,
                                  rows.of(first, 1),

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "upslope/sampling/flat_latents.h"
-#include "upslope/sampling/noise.h"
 #include "upslope/sampling/sampler.h"
 #include "upslope/sampling/stage_runner.h"
 
@@ -16,10 +15,10 @@ class LatentState {
     SchedulerConfig scheduler;
     Schedule schedule;
     InitLatents init;
-    std::optional<uint64_t> seed;  // A dry run has no seed, and draws no noise.
+    /// Draws the whole noise of a later step. Each copy of this function gives the same sequence of draws.
+    std::function<Latents()> fresh_noise;
     Device* device;
     bool predicts_original_sample = false;
-    Noise::OnDraw on_draw{};
   };
 
   /// `runner` says which tokens are this rank's.

@@ -30,6 +30,14 @@ Range uniform_steps(const Model& model, std::span<const float> timesteps, std::s
   return steps;
 }
 
+/// Every rank takes all of the draws, so that a seed means the same on any number of ranks. A dry run has no generator.
+Draws draws_from(std::optional<Noise>& generator, Device& device) {
+  return Draws([&generator, &device](const Shape& shape) {
+    return generator ? Tensor::from_host(generator->draw(shape.count()), shape, device)
+                     : Tensor({shape, DType::f32}, device);
+  });
+}
+
 }  // namespace
 
 /// Times a stage, and reports its progress. Loading that happens within it does not count towards it.
@@ -143,8 +151,9 @@ std::vector<HostConditioning> Pipeline::encode_prompts(std::span<const std::stri
   std::vector<HostConditioning> on_host;
   if (mesh_.replica().rank() == 0) {
     reserve(plan_.bytes.encoding);
-    const EncodeContext context{placement_, listener_, [&] { stage.advance(); }};
-    for (const Conditioning& encoded : model_->encode_prompts(prompts, inputs, settings, context)) {
+    const EncodeContext context{placement_, listener_, [&] { stage.advance(); }, 1, plan_.is_dry_run};
+    const Inputs seen = model_->prompt_inputs(inputs);
+    for (const Conditioning& encoded : model_->encode_prompts(prompts, seen, settings, context)) {
       require_finite(encoded, "the prompt's encoding", "text_encoder");
       on_host.push_back(to_host(encoded));
     }
@@ -163,7 +172,7 @@ HostConditioning Pipeline::encode_inputs(const Inputs& inputs, const Settings& s
   HostConditioning on_host;
   if (mesh_.replica().rank() == 0) {
     reserve(plan_.bytes.encoding);
-    const EncodeContext context{placement_, listener_, [&] { stage.advance(); }, plan_.encoder_strips};
+    const EncodeContext context{placement_, listener_, [&] { stage.advance(); }, plan_.encoder_strips, plan_.is_dry_run};
     const Conditioning encoded = model_->encode_inputs(inputs, settings, context);
     require_finite(encoded, "the image's encoding", "image_encoder");
     on_host = to_host(encoded);
@@ -207,7 +216,7 @@ void Pipeline::unload_transformer() {
 const Decoder& Pipeline::decoder() {
   if (!decoder_) {
     const Stopwatch clock;
-    decoder_ = model_->load_decoder(placement_);
+    decoder_ = model_->vae().load_decoder(placement_);
     seconds(Stage::load) += clock.seconds();
   }
   return *decoder_;
@@ -236,6 +245,20 @@ std::unique_ptr<StageRunner> Pipeline::bind(const Settings& settings, const Enco
   return std::make_unique<StageRunner>(loaded.bind(conditioning, model_->latents(settings), settings), mesh_, options);
 }
 
+LatentState::Start Pipeline::start_of(const Settings& settings, const HostConditioning& inputs,
+                                      const Noise::OnDraw& on_draw) const {
+  std::optional<Noise> generator;
+  if (!plan_.is_dry_run) generator.emplace(settings.seed, on_draw);
+  Draws draws = draws_from(generator, device());
+  InitLatents init = model_->init_latents(to_device(inputs, device()), settings, draws);
+  const LatentSpecs specs = model_->latents(settings);
+  const auto fresh_noise = [this, generator, specs]() mutable {
+    Draws later = draws_from(generator, device());
+    return model_->draw_noise(specs, later);
+  };
+  return {specs, model_->scheduler(settings), model_->schedule(settings), std::move(init), fresh_noise, &device()};
+}
+
 Weight Pipeline::denoise(const Settings& settings, const Encoded& encoded, const AfterStep& on_step,
                          const Noise::OnDraw& on_draw) {
   const Schedule schedule = model_->schedule(settings);
@@ -247,16 +270,10 @@ Weight Pipeline::denoise(const Settings& settings, const Encoded& encoded, const
   StageScope stage(*this, Stage::denoise, std::ssize(timesteps));
   reserve_for_steps();
 
-  const auto start = [&] {
-    return LatentState::Start{model_->latents(settings),
-                              model_->scheduler(settings),
-                              schedule,
-                              model_->init_latents(to_device(encoded.inputs, device()), settings),
-                              plan_.is_dry_run ? std::nullopt : std::optional(settings.seed),
-                              &device(),
-                              on_step != nullptr,
-                              on_draw};
-  };
+  LatentState::Start start = start_of(settings, encoded.inputs, on_draw);
+  start.predicts_original_sample = on_step != nullptr;
+  Encoded with_draws = encoded;
+  for (const auto& [key, x] : to_host(start.init.conditioning)) with_draws.inputs.insert_or_assign(key, x);
   std::unique_ptr<LatentState> latents;
   const auto after_step = [&](int64_t step) {
     const auto check = [&] {
@@ -271,11 +288,12 @@ Weight Pipeline::denoise(const Settings& settings, const Encoded& encoded, const
     steps = uniform_steps(*model_, timesteps, guidance, steps.end());
     std::array<std::unique_ptr<StageRunner>, 2> runners;
     const auto own = static_cast<Branch>(mesh_.cfg().rank());
-    runners[own] = bind(settings, encoded, own, timesteps, steps, stage);
+    runners[own] = bind(settings, with_draws, own, timesteps, steps, stage);
     if (guidance[steps.first].scale != 1 && mesh_.cfg().size() == 1)
-      runners[unconditional] = bind(settings, encoded, unconditional, timesteps, steps, stage);
+      runners[unconditional] = bind(settings, with_draws, unconditional, timesteps, steps, stage);
     if (!latents) {
-      latents = std::make_unique<LatentState>(start(), *runners[own], mesh_.parallel().pipeline_patches);
+      latents = std::make_unique<LatentState>(start, *runners[own], mesh_.parallel().pipeline_patches);
+      start.init = {};
       device().stream().synchronize();
       listener_->steps_done(0);
     }
@@ -301,7 +319,7 @@ void Pipeline::decode(const Weight& latents, const Settings& settings, const OnF
   if (!transformer_) reserve(plan_.bytes.decoding);
   decoder();
   const LatentSpecs specs = model_->latents(settings);
-  const Tensor whole = model_->from_stored(latents.upload(device(), DType::f32), specs).at(specs[0].name);
+  const Tensor whole = model_->to_decoded(model_->from_stored(latents.upload(device(), DType::f32), specs), settings);
   StageScope stage(*this, Stage::decode, settings.num_frames);
   const int64_t strips = divide_up(plan_.decoder_strips, mesh_.world().size());
   const auto advance = [&] { stage.advance(1 / static_cast<double>(strips)); };

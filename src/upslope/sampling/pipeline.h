@@ -7,14 +7,12 @@
 
 #include "upslope/models/model.h"
 #include "upslope/sampling/host_conditioning.h"
+#include "upslope/sampling/latent_state.h"
 #include "upslope/sampling/memory_plan.h"
 #include "upslope/sampling/noise.h"
 #include "upslope/sampling/pipeline_schedule.h"
-#include "upslope/sampling/sampler.h"
 
 namespace upslope {
-
-class StageRunner;
 
 /// This rank's part in encoding, denoising and decoding. The transformer and the VAE are loaded when they are first
 /// needed.
@@ -85,6 +83,9 @@ class Pipeline {
   void load_transformer(size_t index, std::optional<DType> quantize, std::function<void()> on_block);
   /// Reserves the memory that the plan gives to the steps, so that no step asks the driver for any.
   void reserve_for_steps();
+  /// Takes the prompt's random draws.
+  LatentState::Start start_of(const Settings& settings, const HostConditioning& inputs,
+                              const Noise::OnDraw& on_draw) const;
   std::unique_ptr<StageRunner> bind(const Settings& settings, const Encoded& encoded, Branch branch,
                                     std::span<const float> timesteps, Range steps, StageScope& stage);
   Tensor whole_frame(const Tensor& rows, int64_t latent_rows) const;

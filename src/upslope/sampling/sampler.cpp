@@ -126,7 +126,8 @@ class UniPc final : public Multistep {
 /// DPM-Solver++ (Lu et al. 2022) in its multistep form, with the midpoint rule at the second order.
 class DpmSolver final : public Multistep {
  public:
-  using Multistep::Multistep;
+  DpmSolver(const Schedule& schedule, int64_t order)
+      : Multistep(schedule, order), skipped_steps_(static_cast<size_t>(schedule.skipped_steps)) {}
 
   Tensor step(size_t index, const Tensor& latents, const Tensor& velocity) override {
     constexpr size_t few_steps = 15;  // With fewer steps, diffusers lowers the order of the penultimate one.
@@ -134,7 +135,7 @@ class DpmSolver final : public Multistep {
     if (index + 1 == steps()) return clean;
 
     Tensor first_order = first_order_step(index, latents, clean);
-    const size_t most = steps() < few_steps ? steps() - index : order();
+    const size_t most = skipped_steps_ + steps() < few_steps ? steps() - index : order();
     const std::vector<Tensor> slopes = slopes_to(index, clean, std::min({order(), index + 1, most}) - 1);
     if (slopes.empty()) return first_order;
     const double h = span(index);
@@ -146,6 +147,9 @@ class DpmSolver final : public Multistep {
     const Tensor first = slopes[0] - times(lag(index), second);
     return first_order + times(alpha * ((phi / h) + 1), first) - times(alpha * (((phi + h) / (h * h)) - 0.5), second);
   }
+
+ private:
+  size_t skipped_steps_;
 };
 
 }  // namespace

@@ -28,14 +28,21 @@ bool has_image_extension(const std::filesystem::path& path) {
 }
 
 Picture fitted_picture(const Picture& whole, const ClipFit& fit) {
-  Picture part{.height = std::clamp<int64_t>(whole.width * fit.height / fit.width, 1, whole.height),
-               .width = std::clamp<int64_t>(whole.height * fit.width / fit.height, 1, whole.width)};
-  for (int64_t y = 0; y < part.height; ++y) {
-    const int64_t start = ((y + ((whole.height - part.height) / 2)) * whole.width) + ((whole.width - part.width) / 2);
-    const auto row = whole.pixels.begin() + (3 * start);
-    part.pixels.insert(part.pixels.end(), row, row + (3 * part.width));
-  }
+  const Picture part =
+      centre_crop(over_white(whole), std::clamp<int64_t>(whole.width * fit.height / fit.width, 1, whole.height),
+                  std::clamp<int64_t>(whole.height * fit.width / fit.height, 1, whole.width));
   return resize(part, fit.height, fit.width, Resampling::lanczos);
+}
+
+/// Calls `show` with each upright frame of a WebP and its duration in milliseconds, until `show` returns false.
+void play_webp(std::string_view bytes, const std::function<bool(Picture, int)>& show) {
+  try {
+    decode_webp_frames(bytes, max_pixels_in_a_file, [&](StoredPicture frame, int duration) {
+      return show(turn_upright(std::move(frame.picture), orientation(frame.exif, frame.xmp)), duration);
+    });
+  } catch (const Error& error) {
+    throw InputError("it cannot be decoded as WebP: {}. Copy or save it again", error.what());
+  }
 }
 
 /// Decodes an animated WebP, which ffmpeg cannot read before version 9. Frames are chosen as ffmpeg's fps filter does.
@@ -44,38 +51,40 @@ DecodedClip read_animated_webp(std::string_view bytes, const ClipFit& fit) {
   std::vector<Picture>& frames = decoded.clip.frames;
   int64_t played = 0;
   int64_t milliseconds = 0;
-  const auto show = [&](StoredPicture frame, int duration) {
-    const Picture upright = turn_upright(std::move(frame.picture), orientation(frame.exif, frame.xmp));
+  play_webp(bytes, [&](const Picture& upright, int duration) {
     milliseconds += duration > 10 ? duration : 100;  // Browsers show a frame of 10 ms or less for 100 ms.
     decoded.source = {.height = upright.height,
                       .width = upright.width,
                       .fps = 1000 * static_cast<double>(++played) / static_cast<double>(milliseconds),
-                      .is_transparent = decoded.source.is_transparent || frame.is_transparent};
+                      .is_transparent = decoded.source.is_transparent || !upright.alpha.empty()};
     const int64_t due = std::min(((milliseconds * fit.fps) + 500) / 1000, fit.frames + 1);
     if (due > std::ssize(frames)) frames.resize(static_cast<size_t>(due), fitted_picture(upright, fit));
     return due <= fit.frames;
-  };
-  try {
-    decode_webp_frames(bytes, max_pixels_in_a_file, show);
-  } catch (const Error& error) {
-    throw InputError("it cannot be decoded as WebP: {}. Copy or save it again", error.what());
-  }
+  });
   return decoded;
 }
 
-/// Chooses the decoder by the file's contents, since files from the web often have another format's extension.
-DecodedClip decode_clip(const std::filesystem::path& path, const ClipFit& fit) {
+/// Looks at the file's contents, since files from the web often have another format's extension.
+bool is_picture_file(const std::filesystem::path& path) {
   std::string start(16, 0);
   std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
-  const bool is_picture = is_decodable_picture(start) || (has_image_extension(path) && !start.starts_with("GIF8"));
-  if (!is_picture) return read_video(path, fit);
+  return is_decodable_picture(start) || (has_image_extension(path) && !start.starts_with("GIF8"));
+}
+
+void require_regular_file(const std::filesystem::path& path) {
+  std::error_code unreadable;
+  require_input(std::filesystem::is_regular_file(path, unreadable), "there is no such file");
+}
+
+DecodedClip decode_clip(const std::filesystem::path& path, const ClipFit& fit) {
+  if (!is_picture_file(path)) return read_video(path, fit);
 
   const std::string bytes = read_picture_bytes(path, "it");
   const LoadedPicture loaded = load_picture(bytes, "it", max_pixels_in_a_file);
   if (loaded.frames > 1) return loaded.format == "WebP" ? read_animated_webp(bytes, fit) : read_video(path, fit);
   return {.source = {.height = loaded.picture.height,
                      .width = loaded.picture.width,
-                     .is_transparent = loaded.is_transparent},
+                     .is_transparent = !loaded.picture.alpha.empty()},
           .clip = {.frames = {fitted_picture(loaded.picture, fit)}, .is_still = true}};
 }
 
@@ -101,9 +110,31 @@ bool is_clip_or_still(const std::filesystem::path& path) {
   return has_image_extension(path) || videos.contains(lowercase_extension(path));
 }
 
+void require_clip_within_limits(int64_t frames, int64_t height, int64_t width) {
+  require_input(frames <= most_frames_in_a_clip(height, width),
+                "it has more than {} frames, which is the limit at {}x{}. Cut it shorter, or scale it down",
+                most_frames_in_a_clip(height, width), width, height);
+}
+
+std::vector<Picture> read_frames(const std::filesystem::path& path) {
+  require_regular_file(path);
+  if (!is_picture_file(path)) return read_video_frames(path);
+
+  const std::string bytes = read_picture_bytes(path, "it");
+  LoadedPicture first = load_picture(bytes, "it", max_pixels_in_a_file);
+  require_clip_within_limits(first.frames, first.picture.height, first.picture.width);
+  if (first.frames <= 1) return {std::move(first.picture)};
+  if (first.format != "WebP") return read_video_frames(path);
+  std::vector<Picture> frames;
+  play_webp(bytes, [&](Picture frame, int /*duration*/) {
+    frames.push_back(std::move(frame));
+    return true;
+  });
+  return frames;
+}
+
 FittedClip read_clip(const std::filesystem::path& path, const ClipFit& fit) {
-  std::error_code unreadable;
-  require_input(std::filesystem::is_regular_file(path, unreadable), "there is no such file");
+  require_regular_file(path);
   DecodedClip decoded = decode_clip(path, fit);
   FittedClip clip = std::move(decoded.clip);
   const int64_t found = std::ssize(clip.frames);

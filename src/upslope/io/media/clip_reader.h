@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 
 #include "upslope/io/media/picture.h"
@@ -32,6 +33,16 @@ struct FittedClip {
 /// Reads one frame of a still image, or all the requested frames of a video. An InputError gives the reason for a
 /// failure, but leaves the caller to name the file.
 FittedClip read_clip(const std::filesystem::path& path, const ClipFit& fit);
+
+/// A clip that is read whole has at most 4,093 frames, and 500 million pixels in all.
+constexpr int64_t most_frames_in_a_clip(int64_t height, int64_t width) {
+  return std::min<int64_t>(4093, 500'000'000 / (height * width));
+}
+void require_clip_within_limits(int64_t frames, int64_t height, int64_t width);
+
+/// Reads every frame of a video, an animation or a still image, at its own size and with any alpha. An InputError gives
+/// the reason for a failure, but leaves the caller to name the file.
+std::vector<Picture> read_frames(const std::filesystem::path& path);
 
 /// Returns the ffmpeg that UPSLOPE_FFMPEG names, or else the one installed with this program, or else the one on the
 /// PATH.

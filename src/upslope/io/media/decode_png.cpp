@@ -72,7 +72,7 @@ class PngReader {
       for (int64_t row = 0; row < passes * height; ++row) png_read_row(png_, &rgba[row % height * width * 4], nullptr);
       png_read_end(png_, info_);
     });
-    StoredPicture stored = over_white(height, width, rgba.get());
+    StoredPicture stored{.picture = from_rgba(height, width, rgba.get())};
     read_metadata(stored);
     return stored;
   }

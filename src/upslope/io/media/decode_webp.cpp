@@ -33,7 +33,7 @@ void decode_webp_frames(std::string_view bytes, int64_t max_pixels,
   for (int start = 0, end = 0;; start = end) {
     uint8_t* rgba = nullptr;
     require<Error>(decoder && WebPAnimDecoderGetNext(decoder.get(), &rgba, &end) != 0, "it is damaged");
-    StoredPicture frame = over_white(height, width, rgba);
+    StoredPicture frame{.picture = from_rgba(height, width, rgba)};
     frame.exif = chunk(file.get(), "EXIF");
     frame.xmp = chunk(file.get(), "XMP ");
     frame.frames = WebPDemuxGetI(file.get(), WEBP_FF_FRAME_COUNT);

@@ -16,7 +16,6 @@ struct StoredPicture {
   std::string exif{};
   std::string xmp{};
   int64_t frames = 1;  // the number in the file, of which `picture` is the first
-  bool is_transparent = false;
   bool is_hdr = false;
 };
 
@@ -36,9 +35,6 @@ class PictureTooLarge : public std::runtime_error {
 };
 
 void require_size_within_limit(int64_t height, int64_t width, int64_t max_pixels);
-
-/// Composites RGBA pixels over a white background.
-StoredPicture over_white(int64_t height, int64_t width, const uint8_t* rgba);
 
 /// Runs `work`, and returns false if a C library failed and called longjmp to `escape`. The jump runs no destructors,
 /// so `work` must need none.

@@ -52,13 +52,15 @@ Picture turn_upright(Picture picture, int orientation) {
   const bool last_row_first = orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7;
   Picture upright{.height = transposed ? picture.width : picture.height,
                   .width = transposed ? picture.height : picture.width,
-                  .pixels = std::vector<uint8_t>(picture.pixels.size())};
+                  .pixels = std::vector<uint8_t>(picture.pixels.size()),
+.alpha = std::vector<uint8_t>(picture.alpha.size())};
   for (int64_t row = 0; row < picture.height; ++row) {
     for (int64_t column = 0; column < picture.width; ++column) {
       const int64_t y = last_row_first ? picture.height - 1 - row : row;
       const int64_t x = last_column_first ? picture.width - 1 - column : column;
       const int64_t place = transposed ? (x * upright.width) + y : (y * upright.width) + x;
       std::copy_n(&picture.pixels[((row * picture.width) + column) * 3], 3, &upright.pixels[place * 3]);
+      if (!picture.alpha.empty()) upright.alpha[place] = picture.alpha[(row * picture.width) + column];
     }
   }
   return upright;

@@ -57,14 +57,23 @@ void require_size_within_limit(int64_t height, int64_t width, int64_t max_pixels
   throw PictureTooLarge(fmt::format("{}x{} pixels; the limit is {} million", width, height, max_pixels / 1'000'000));
 }
 
-StoredPicture over_white(int64_t height, int64_t width, const uint8_t* rgba) {
-  StoredPicture stored{
-      .picture = {.height = height, .width = width, .pixels = std::vector<uint8_t>(height * width * 3)}};
-  for (auto out = stored.picture.pixels.begin(); out != stored.picture.pixels.end(); rgba += 4) {
-    for (int c = 0; c < 3; ++c) *out++ = static_cast<uint8_t>(255 - (((255 - rgba[c]) * rgba[3] + 127) / 255));
-    stored.is_transparent |= rgba[3] < 255;
+Picture from_rgba(int64_t height, int64_t width, const uint8_t* rgba) {
+  Picture picture{height, width, std::vector<uint8_t>(height * width * 3), std::vector<uint8_t>(height * width)};
+  for (int64_t i = 0; i < height * width; ++i, rgba += 4) {
+    std::copy_n(rgba, 3, &picture.pixels[i * 3]);
+    picture.alpha[i] = rgba[3];
   }
-  return stored;
+  if (std::ranges::all_of(picture.alpha, [](uint8_t alpha) { return alpha == 255; })) {
+    picture.alpha = std::vector<uint8_t>();
+  }
+  return picture;
+}
+
+Picture over_white(Picture picture) {
+  for (size_t i = 0; i < 3 * picture.alpha.size(); ++i) {
+    picture.pixels[i] = static_cast<uint8_t>(255 - (((255 - picture.pixels[i]) * picture.alpha[i / 3] + 127) / 255));
+  }
+  return {picture.height, picture.width, std::move(picture.pixels)};
 }
 
 // The file is not memory-mapped, since it may be a pipe.
@@ -92,11 +101,7 @@ bool is_decodable_picture(std::string_view bytes) {
   return format != formats.end() && format->decode != nullptr;
 }
 
-Picture read_picture(const std::filesystem::path& path) { return load_picture(path, "image").picture; }
-
-Picture decode_picture(std::string_view bytes, std::string_view origin, int64_t max_pixels) {
-  return load_picture(bytes, origin, max_pixels).picture;
-}
+Picture read_picture(const std::filesystem::path& path) { return over_white(load_picture(path, "image").picture); }
 
 LoadedPicture load_picture(const std::filesystem::path& path, std::string_view flag) {
   const std::string origin = fmt::format("--{} {}", flag, path.native());
@@ -118,8 +123,7 @@ LoadedPicture load_picture(std::string_view bytes, std::string_view origin, int6
     throw InputError("{} cannot be decoded as {}: {}. Copy or save it again", origin, format->name, error.what());
   }
   require_input(!stored.is_hdr, "{} is an HDR picture (PQ or HLG). Save it in sRGB", origin);
-  return {turn_upright(std::move(stored.picture), orientation(stored.exif, stored.xmp)), format->name, stored.frames,
-          stored.is_transparent};
+  return {turn_upright(std::move(stored.picture), orientation(stored.exif, stored.xmp)), format->name, stored.frames};
 }
 
 }  // namespace upslope

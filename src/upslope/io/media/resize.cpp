@@ -77,11 +77,36 @@ std::vector<uint8_t> resample(const std::vector<uint8_t>& values, int64_t from, 
 }
 
 Picture with_width(const Picture& picture, int64_t width, Resampling resampling) {
-  return {picture.height, width, resample(picture.pixels, picture.width, width, 3, resampling)};
+  return {picture.height, width, resample(picture.pixels, picture.width, width, 3, resampling),
+          resample(picture.alpha, picture.width, width, 1, resampling)};
 }
 
 Picture with_height(const Picture& picture, int64_t height, Resampling resampling) {
-  return {height, picture.width, resample(picture.pixels, picture.height, height, picture.width * 3, resampling)};
+  return {height, picture.width, resample(picture.pixels, picture.height, height, picture.width * 3, resampling),
+          resample(picture.alpha, picture.height, height, picture.width, resampling)};
+}
+
+Picture with_size(const Picture& picture, int64_t height, int64_t width, Resampling resampling) {
+  // The order of the axes affects the rounding. This is Pillow 13's order; older versions mostly resize the width
+  // first.
+  const bool height_first = picture.height - height > std::max<int64_t>(2 * (picture.width - width), 0);
+  if (height_first) return with_width(with_height(picture, height, resampling), width, resampling);
+  return with_height(with_width(picture, width, resampling), height, resampling);
+}
+
+Picture premultiplied(Picture picture) {
+  for (size_t i = 0; i < picture.pixels.size(); ++i) {
+    picture.pixels[i] = static_cast<uint8_t>(((picture.pixels[i] * picture.alpha[i / 3]) + 127) / 255);
+  }
+  return picture;
+}
+
+Picture unpremultiplied(Picture picture) {
+  for (size_t i = 0; i < picture.pixels.size(); ++i) {
+    const int alpha = picture.alpha[i / 3];
+    if (alpha > 0) picture.pixels[i] = static_cast<uint8_t>(std::min(255 * picture.pixels[i] / alpha, 255));
+  }
+  return picture;
 }
 
 }  // namespace
@@ -91,11 +116,24 @@ Picture resize(const Picture& picture, int64_t height, int64_t width, Resampling
               std::ssize(picture.pixels) == picture.height * picture.width * 3,
           "resize: {} bytes of {}x{} pixels cannot become {}x{}", picture.pixels.size(), picture.width, picture.height,
           width, height);
-  // The order of the axes affects the rounding. This is Pillow 13's order; older versions mostly resize the width
-  // first.
-  const bool height_first = picture.height - height > std::max<int64_t>(2 * (picture.width - width), 0);
-  if (height_first) return with_width(with_height(picture, height, resampling), width, resampling);
-  return with_height(with_width(picture, width, resampling), height, resampling);
+  if (height == picture.height && width == picture.width) return picture;
+  if (picture.alpha.empty()) return with_size(picture, height, width, resampling);
+  // The colours are weighted by their alpha, so that those of transparent pixels do not bleed into the edges.
+  return unpremultiplied(with_size(premultiplied(picture), height, width, resampling));
+}
+
+Picture centre_crop(const Picture& picture, int64_t height, int64_t width) {
+  require(height > 0 && height <= picture.height && width > 0 && width <= picture.width,
+          "centre_crop: {}x{} pixels have no part of {}x{}", picture.width, picture.height, width, height);
+  const auto middle_of = [&](const std::vector<uint8_t>& plane, int64_t channels) {
+    std::vector<uint8_t> part;
+    for (int64_t y = 0; y < height && !plane.empty(); ++y) {
+      const int64_t start = ((y + ((picture.height - height) / 2)) * picture.width) + ((picture.width - width) / 2);
+      part.insert(part.end(), plane.begin() + (channels * start), plane.begin() + (channels * (start + width)));
+    }
+    return part;
+  };
+  return {height, width, middle_of(picture.pixels, 3), middle_of(picture.alpha, 1)};
 }
 
 }  // namespace upslope

@@ -87,9 +87,8 @@ class VideoProbe {
     return {height, width, ratio_in(field(" sar:"), 1), ratio_in(field("frame_rate:"), 0)};
   }
 
-  bool is_still() const {
-    return starts_with_any(text_after(container_, "Input #0,"), {"gif"}) && field(" n:   1 ").empty();
-  }
+  bool is_gif() const { return starts_with_any(text_after(container_, "Input #0,"), {"gif"}); }
+  bool is_still() const { return is_gif() && field(" n:   1 ").empty(); }
   bool starts_late() const { return field(" pts:") != "0"; }
   bool is_interlaced() const { return starts_with_any(field(" i:"), {"T", "B"}); }
   bool is_hdr() const { return starts_with_any(field("color_trc:"), {"smpte2084", "arib-std-b67"}); }
@@ -165,7 +164,47 @@ void add_frames(DecodedClip& decoded, std::string_view pixels, size_t channels, 
   }
 }
 
+/// Returns the frames as raw RGB, or as RGBA if the video may have alpha.
+Subprocess::Outcome decode_video(const std::filesystem::path& path, const VideoProbe& probe, FfmpegArguments writing) {
+  FfmpegArguments reading{"-v", "level+error"};
+  if (const std::string decoder = probe.alpha_decoder(); !decoder.empty())
+    reading.insert(reading.end(), {"-c:v", decoder});
+  // A GIF's transparent pixels would be white, which a mask repaints.
+  if (probe.is_gif()) reading.insert(reading.end(), {"-trans_color", "0"});
+  writing.insert(writing.end(), {"-f", "rawvideo", "-pix_fmt", probe.has_alpha() ? "rgba" : "rgb24", "pipe:1"});
+  Subprocess::Outcome outcome = run_ffmpeg(path, reading, writing);
+  require_input(outcome.status == 0 || !(probe.is_hdr() || probe.has_wide_gamut()),
+                "it is HDR or of a wide gamut, which this ffmpeg cannot convert ({:.200}). Name ffmpeg 8 or later in "
+                "UPSLOPE_FFMPEG, or export it as SDR",
+                first_error(outcome.errors));
+  return outcome;
+}
+
 }  // namespace
+
+std::vector<Picture> read_video_frames(const std::filesystem::path& path) {
+  const VideoProbe probe(path);
+  const ClipSource source = probe.source();
+  require_clip_within_limits(1, source.height, source.width);
+  // A video with no colour tags is left to ffmpeg's BT.601, as diffusers' load_video leaves it.
+  std::vector<ClipChange> changes;
+  const std::string filters = probe.is_hdr() || probe.has_wide_gamut() ? colour_filters(probe, changes) : "";
+  const auto [status, pixels, errors] =
+      decode_video(path, probe,
+                   {"-vf", filters + "null", "-fps_mode", "passthrough", "-frames:v",
+                    std::to_string(most_frames_in_a_clip(source.height, source.width) + 1)});
+  const int64_t frame_bytes = source.height * source.width * (probe.has_alpha() ? 4 : 3);
+  const int64_t count = std::ssize(pixels) / frame_bytes;
+  require_input(status == 0 && errors.empty() && count > 0, "ffmpeg cannot read it: {:.200}", first_error(errors));
+  require_clip_within_limits(count, source.height, source.width);
+  std::vector<Picture> frames;
+  for (int64_t i = 0; i < count; ++i) {
+    const auto* bytes = reinterpret_cast<const uint8_t*>(&pixels[i * frame_bytes]);
+    frames.push_back(probe.has_alpha() ? from_rgba(source.height, source.width, bytes)
+                                       : Picture{source.height, source.width, {bytes, bytes + frame_bytes}});
+  }
+  return frames;
+}
 
 DecodedClip read_video(const std::filesystem::path& path, const ClipFit& fit) {
   const VideoProbe probe(path);
@@ -178,17 +217,8 @@ DecodedClip read_video(const std::filesystem::path& path, const ClipFit& fit) {
       "crop='max(1,min(iw,ih*{0}/{1}/sar))':'max(1,min(ih,iw*sar*{1}/{0}))',scale={0}:{1}:flags=lanczos+accurate_rnd",
       fit.width, fit.height);
 
-  FfmpegArguments reading{"-v", "level+error"};
-  if (const std::string decoder = probe.alpha_decoder(); !decoder.empty())
-    reading.insert(reading.end(), {"-c:v", decoder});
   const auto [status, pixels, errors] =
-      run_ffmpeg(path, reading,
-                 {"-vf", filters, "-frames:v", std::to_string(probe.is_still() ? 1 : fit.frames + 1), "-f", "rawvideo",
-                  "-pix_fmt", probe.has_alpha() ? "rgba" : "rgb24", "pipe:1"});
-  require_input(status == 0 || !(probe.is_hdr() || probe.has_wide_gamut()),
-                "it is HDR or of a wide gamut, which this ffmpeg cannot convert ({:.200}). Name ffmpeg 8 or later in "
-                "UPSLOPE_FFMPEG, or export it as SDR",
-                first_error(errors));
+      decode_video(path, probe, {"-vf", filters, "-frames:v", std::to_string(probe.is_still() ? 1 : fit.frames + 1)});
   add_frames(decoded, pixels, probe.has_alpha() ? 4 : 3, fit);
   require_input(status == 0 && (std::ssize(decoded.clip.frames) >= fit.frames || errors.empty()),
                 "ffmpeg cannot read it: {:.200}", first_error(errors));

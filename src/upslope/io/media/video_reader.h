@@ -22,5 +22,7 @@ struct DecodedClip {
 
 /// Decodes a video with the ffmpeg program, in SDR and over white. An InputError gives the reason for a failure.
 DecodedClip read_video(const std::filesystem::path& path, const ClipFit& fit);
+/// Decodes each of a video's frames once, whatever its duration, at its own size and with any alpha.
+std::vector<Picture> read_video_frames(const std::filesystem::path& path);
 
 }  // namespace upslope
