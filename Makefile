@@ -86,6 +86,7 @@ fixtures: downloads .deps/reference/installed
 	$(PYTHON) tests/reference/make_fixtures.py --flan_t5 $(UPSLOPE_TEST_FLAN_T5) --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_tokens.py --t5_tokenizer $(UPSLOPE_TEST_FLAN_T5) --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_pictures.py --output $(FIXTURES)
+	$(PYTHON) tests/reference/make_inputs.py --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_models.py --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_formats.py --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_layouts.py --output $(FIXTURES)

@@ -59,6 +59,21 @@ TEST_F(Records, EveryFormatIsMadeAgainFromItsOwnFile) {
   }
 }
 
+MARK(long_tier);
+TEST_F(Records, CoverAMaskAClipAndAStrength) {
+  const Words inpainting{"--model", model_folder("sd35-odd"), "--num_frames", "1",
+                         "--image", data("photo.png"),        "--mask",       data("inputs/mask.png")};
+  for (const Words& inputs : {inpainting, Words{"--video", data("inputs/clip.gif"), "--strength", "0.6"}}) {
+    const Words job = quick(inputs + Words{"--prompt", "a"});
+    EXPECT_EQ(made(job + Words{"--output", "first.png"}).at("strength"), 0.6);
+    made(again("first.png", {"--output", "second.png"}));
+    EXPECT_TRUE(bytes_of("second.png") == bytes_of("first.png"));
+    made(job + Words{"--output_type", "latent", "--output", "latents.safetensors"});
+    made({"generate", "--device", "cpu", "--from_latents", "latents.safetensors", "--output", "third.png"});
+    EXPECT_TRUE(bytes_of("third.png") == bytes_of("first.png"));
+  }
+}
+
 TEST_F(Records, NameEveryInputAndNoFolder) {
   const Json report = made(every_input_ + Words{"--output", "first.png"});
   const Json record = record_in("first.png");

@@ -1,5 +1,5 @@
 // Duet is a model family that exists only for the tests, and as the example of docs/adding-a-model.md. It takes several
-// pictures, and denoises a picture together with its depth map. Its latents are pixels, so it needs no VAE.
+// pictures, and denoises a picture together with its depth map. Its latents are pixels, so its VAE has no weights.
 
 #include "transformer.h"
 #include "upslope/models/registry.h"
@@ -12,27 +12,21 @@
 namespace upslope::duet {
 namespace {
 
-constexpr FamilySetting<double> strength{"strength"};
+constexpr FamilySetting<double> guidance_until{"guidance_until"};
 
 SettingsTable duet_options() {
-  return {{{.name = strength.name,
-            .member = strength.member(),
-            .help = "Duet: how far the result may move from --image",
-            .limits = {{0, 1}}}}};
+  return {{{.name = guidance_until.name,
+            .member = guidance_until.member(),
+            .help = "Duet: the timestep below which guidance is off",
+            .limits = {{0, 1000}}}}};
 }
 
-std::vector<InputSpec> duet_inputs() {
-  return {{.name = "image", .help = "The picture to edit", .is_required = true},
-          {.name = "style_image", .help = "Duet: pictures whose style to follow", .is_required = true, .most = 2},
-          {.name = "mask", .help = "Duet: white where the picture may change"}};
-}
-
-/// Resizes a picture, and returns its pixels as latents [1, 3, 1, height, width], from -1 to 1.
-Tensor latents_of(const Picture& picture, int64_t height, int64_t width, Device& device) {
-  const std::vector<uint8_t> bytes = resize(picture, height, width, Resampling::lanczos).pixels;
-  const Tensor pixels =
-      Tensor::from_host(std::vector<float>(bytes.begin(), bytes.end()), {1, 1, height, width, 3}, device);
-  return affine(contiguous(pixels.permute({0, 4, 1, 2, 3})), 2.0F / 255, -1);
+InputSpec style_image() {
+  return {.name = "style_image",
+          .help = "Duet: pictures whose style to follow",
+          .is_required = true,
+          .most = 2,
+          .is_in_prompt = true};
 }
 
 struct PixelDecoder final : Decoder {
@@ -44,6 +38,22 @@ struct PixelDecoder final : Decoder {
   }
 };
 
+struct PixelVae final : Vae {
+  int64_t latent_channels() const override { return 3; }
+  int64_t spatial_scale() const override { return 1; }
+
+  Posterior encode(const Frames& frames, const EncodeContext& context) const override {
+    const Tensor pixels =
+        Tensor::from_host(frames.frame(0), {1, 1, frames.height, frames.width, 3}, *context.placement.device);
+    const Tensor mean = contiguous(pixels.permute({0, 4, 1, 2, 3}));
+    return {mean, zeros(mean.spec(), mean.device())};
+  }
+
+  std::unique_ptr<Decoder> load_decoder(Placement /*placement*/) const override {
+    return std::make_unique<PixelDecoder>();
+  }
+};
+
 class Duet final : public Model, public Trainable {
  public:
   explicit Duet(const ModelFiles& files) : Model(files), config_(files.config("transformer")) {
@@ -51,10 +61,10 @@ class Duet final : public Model, public Trainable {
   }
 
   Geometry geometry() const override { return {3, 1, 0, patch, 64, heads, head_dim}; }
-  std::vector<InputSpec> inputs() const override { return duet_inputs(); }
+  std::vector<InputSpec> own_inputs() const override { return {{.name = "image", .is_required = true}, style_image()}; }
+  std::optional<ImageToImage> image_to_image() const override { return ImageToImage{.samples_posterior = false}; }
 
   int64_t prompt_layers() const override { return 1; }
-  int64_t input_layers() const override { return 1; }
 
   // Like the text encoder of an editing model, this one looks at the pictures: it adds their number to each byte.
   std::vector<Conditioning> encode_prompts(std::span<const std::string> prompts, const Inputs& inputs,
@@ -72,14 +82,14 @@ class Duet final : public Model, public Trainable {
 
   Conditioning encode_inputs(const Inputs& inputs, const Settings& settings,
                              const EncodeContext& context) const override {
-    const auto encode = [&](const Picture& picture) {
-      return latents_of(picture, settings.height, settings.width, *context.placement.device);
-    };
-    Conditioning encoded{{"image_latent", encode(inputs.at("image")[0])}};
-    std::vector<Tensor> references{encoded["image_latent"]};
-    for (const Picture& style : inputs.at("style_image")) references.push_back(encode(style));
+    Conditioning encoded = Model::encode_inputs(inputs, settings, context);
+    std::vector<Tensor> references;
+    for (const char* input : {"image", "style_image"}) {
+      for (const Picture& picture : inputs.at(input)) {
+        references.push_back(encode({&picture, 1}, {settings.height, settings.width}, context).mean);
+      }
+    }
     encoded["reference_patches"] = nn::patchify(concatenate(references, 2), patch);
-    if (inputs.contains("mask")) encoded["mask"] = above(encode(inputs.at("mask")[0]).narrow(1, 0, 1), 0);
     return encoded;
   }
 
@@ -87,19 +97,9 @@ class Duet final : public Model, public Trainable {
     return {{"image", latent_shape(settings), patch}, {"depth", latent_shape(settings).with(1, 1), patch}};
   }
 
-  InitLatents init_latents(const Conditioning& conditioning, const Settings& /*settings*/) const override {
-    InitLatents init{.clean = {{"image", conditioning.at("image_latent")}}};
-    if (conditioning.contains("mask")) init.mask["image"] = conditioning.at("mask");
-    return init;
-  }
-
-  Schedule schedule(const Settings& settings) const override {
-    return Model::schedule(settings).at_strength(strength.of(settings).value_or(1));
-  }
-
   // Guidance is off at low noise, and each guided token keeps the norm of its conditional velocity.
   Guidance guidance(const Settings& settings, float timestep) const override {
-    if (timestep < 300) return {};
+    if (timestep < guidance_until.of(settings).value_or(300)) return {};
     return {Model::guidance(settings, timestep).scale, [](const Tensor& guided, const Tensor& cond) {
               return guided * sqrt(row_sum(cond * cond) / row_sum(guided * guided));
             }};
@@ -120,9 +120,7 @@ class Duet final : public Model, public Trainable {
     return {{"image", stored.narrow(1, 0, 3).unsqueeze(2)}, {"depth", stored.narrow(1, 3, 1).unsqueeze(2)}};
   }
 
-  std::unique_ptr<Decoder> load_decoder(Placement /*placement*/) const override {
-    return std::make_unique<PixelDecoder>();
-  }
+  const Vae& vae() const override { return vae_; }
 
   const Trainable* trainable() const override { return this; }
 
@@ -135,7 +133,7 @@ class Duet final : public Model, public Trainable {
 
   // The green channel stands in for the depth map.
   Latents encode_frames(std::span<const Picture> frames, const EncodeContext& context) const override {
-    const Tensor image = latents_of(frames[0], frames[0].height, frames[0].width, *context.placement.device);
+    const Tensor image = encode(frames, ImageSize::of(frames[0]), context).mean;
     return {{"image", image}, {"depth", image.narrow(1, 1, 1)}};
   }
 
@@ -155,6 +153,7 @@ class Duet final : public Model, public Trainable {
   SettingsTable own_options() const override { return duet_options(); }
 
   Config config_;
+  PixelVae vae_;
 };
 
 // A family of the library has a line in models/registry.cpp in place of this.
@@ -162,7 +161,7 @@ const bool is_registered = [] {  // NOLINT(bugprone-throwing-static-initializati
   register_family({.name = "Duet",
                    .pipelines = {"DuetPipeline"},
                    .open = [](const ModelFiles& files) { return std::make_unique<Duet>(files); },
-                   .inputs = duet_inputs(),
+                   .inputs = {style_image()},
                    .options = duet_options()});
   return true;
 }();

@@ -118,7 +118,7 @@ class RealSizePlan : public testing::Test {
     const auto model = open_random_model(name, {.is_blank = true});
     Settings settings = model->defaults();
     settings.prompt = {""};
-    const Inputs inputs = model->blank_inputs();
+    const Inputs inputs = model->blank_inputs(settings);
     return plan_memory(model, {&card_, DType::bf16},
                        {&settings, &inputs, 2, true, static_cast<size_t>(gibibytes * 0x1p30)},
                        AvailableMemory::of(card_, 1));

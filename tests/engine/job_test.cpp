@@ -1,60 +1,9 @@
 #include "upslope/engine/job.h"
 
-#include "support/models.h"
-#include "upslope/io/json.h"
+#include "support/stored_jobs.h"
 
 namespace upslope::test {
 namespace {
-
-class WholeJob : public DeviceTest {
- protected:
-  /// Runs a job, and returns its latents or its video.
-  Weight result_of(const std::shared_ptr<const Model>& model, Job::Plan plan) {
-    const Scratch scratch;
-    plan.output = scratch / "out.safetensors";
-    Job(model, placement(), plan).run(nobody_);
-    return Safetensors(plan.output).weight(plan.outputs_latents ? "latents" : "video");
-  }
-
-  /// The stored video holds one value in every `step` along each of its axes, or one in `every` of them all.
-  void expect_stored_results(const std::string& name, int64_t step = 1) {
-    const Stored stored(name);
-    const int64_t every = stored.metadata().contains("every") ? std::stoi(stored.metadata().at("every")) : 1;
-    const Json jobs = Json::parse(stored.metadata().at("jobs"));
-    ASSERT_FALSE(jobs.empty());
-    for (const auto& [job, flags] : jobs.items()) {
-      ModelRequest request{.folder = model_folder(name)};
-      if (flags.contains("text_encoder_3")) request.components["text_encoder_3"] = "";
-      const auto model = open_model(*open_model_files(request));
-      const Settings settings = model->fit(model->settings_in(flags, model->defaults()), nobody_);
-      Job::Plan plan{.settings = settings, .outputs_latents = true};
-      if (flags.contains("image")) plan.inputs["image"] = {read_picture(data(flags["image"]))};
-      const Weight latents = result_of(model, plan);
-      const Exact pixels = values_in(result_of(model, {.settings = settings, .saved_latents = latents}));
-      Exact sampled;
-      for (int64_t i = 0; i < std::ssize(pixels); i += every) {
-        const int64_t row = i / 3 / settings.width;
-        if (i / 3 % step == 0 && row % step == 0 && row / settings.height % step == 0) sampled.push_back(pixels[i]);
-      }
-      EXPECT_TRUE(stored.matches(job + ".video", sampled, dtype(), 1e-3));
-      EXPECT_TRUE(stored.matches(job + ".latents", values_in(latents), dtype(), 1e-3));
-    }
-  }
-
-  Listener nobody_;
-};
-MARK_SUITE(WholeJob, long_tier.on("npu fp32"));
-UPSLOPE_ON_EVERY_DEVICE(WholeJob, false);
-
-TEST_P(WholeJob, WanEqualsDiffusers) { expect_stored_results("wan-odd"); }
-MARK(long_tier.on("npu"));
-TEST_P(WholeJob, WanFromAnImageEqualsDiffusers) { expect_stored_results("wan-i2v-odd"); }
-TEST_P(WholeJob, WanWithTwoTransformersEqualsDiffusers) { expect_stored_results("wan-a14b-odd"); }
-TEST_P(WholeJob, WanFromTextOrAnImageEqualsDiffusers) { expect_stored_results("wan-ti2v-odd"); }
-TEST_P(WholeJob, FluxDevEqualsDiffusers) { expect_stored_results("flux-odd"); }
-TEST_P(WholeJob, FluxSchnellEqualsDiffusers) { expect_stored_results("flux-schnell-odd"); }
-TEST_P(WholeJob, Sd3EqualsDiffusers) { expect_stored_results("sd3-odd"); }
-TEST_P(WholeJob, Sd35EqualsDiffusers) { expect_stored_results("sd35-odd"); }
 
 using SlowWholeJob = WholeJob;
 MARK_SUITE(SlowWholeJob, heavy_tier);

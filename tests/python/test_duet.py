@@ -87,10 +87,14 @@ def test_step_caches_carry_both_hidden_tensors_across_stages(files, shortcut):
 
 
 def test_its_inputs_and_its_setting_are_in_the_help_and_the_record(files):
-    assert all(text in files.run("generate", "--help").stdout for text in ("--style_image FILE...", "--strength X"))
-    made = files.run("generate", "--prompt", "snow", *INPUTS, "--strength", "0.6", "--output", "first.png", "--json")
+    assert all(
+        text in files.run("generate", "--help").stdout for text in ("--style_image FILE...", "--guidance_until X")
+    )
+    settings = ["--strength", "0.6", "--guidance_until", "500"]
+    made = files.run("generate", "--prompt", "snow", *INPUTS, *settings, "--output", "first.png", "--json")
     record = json.loads(made.stdout)
     assert (record["image"], record["style_image"], record["strength"]) == ("a.png", ["b.png", "c.png"], 0.6)
+    assert record["guidance_until"] == 500
     files.run("generate", "--settings_from", "first.png", "--output", "again.png")
     assert (files.folder / "again.png").read_bytes() == (files.folder / "first.png").read_bytes()
 
@@ -102,6 +106,7 @@ def test_its_inputs_and_its_setting_are_in_the_help_and_the_record(files):
         ([*INPUTS, "a.png"], "--style_image has 3 pictures"),
         ([*INPUTS, "--mask", "none.png"], "--mask none.png cannot be read"),
         ([*INPUTS, "--strength", "2"], "--strength 2 is out of range"),
+        ([*INPUTS, "--guidance_until", "2000"], "--guidance_until 2000 is out of range"),
         ([*INPUTS, "--true_cfg_scale", "2"], "--true_cfg_scale is for FLUX"),
         (["--from_latents", "x.safetensors", "--strength", "1"], "--strength cannot change the latents"),
     ],

@@ -9,7 +9,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageSequence
 from safetensors.numpy import load_file
 from support import DATA, PROGRAM, error
 
@@ -56,6 +56,36 @@ def test_a_first_frame_may_be_a_path_a_picture_or_an_array():
     images = (DATA / "photo.png", picture, np.asarray(picture.convert("RGB")) / 255)
     first, *others = (pipe(**JOB, image=image, width=32, height=32).video for image in images)
     assert all(np.array_equal(first, other) for other in others)
+
+
+@pytest.mark.long
+def test_a_mask_and_a_clip_may_be_pixels():
+    job = {"prompt": "a", "width": 32, "height": 16, "num_inference_steps": 2, "seed": 1, "strength": 0.5}
+    flux = upslope.Pipeline.from_pretrained(DATA / "flux-odd", device="cpu")
+    path = DATA / "inputs/mask-alpha.png"
+    masks = (path, Image.open(path), np.asarray(Image.open(path))[..., 0] > 0)
+    first, *others = (flux(**job, image=DATA / "photo.png", mask=mask).video for mask in masks)
+    assert all(np.array_equal(first, other) for other in others)
+
+    wan = upslope.Pipeline.from_pretrained(DATA / "wan-odd", device="cpu")
+    path = DATA / "inputs/clip.gif"
+    frames = [frame.convert("RGB") for frame in ImageSequence.Iterator(Image.open(path))]
+    first, *others = (wan(**job, video=clip, num_frames=5).video for clip in (path, frames, np.stack(frames)))
+    assert all(np.array_equal(first, other) for other in others)
+    with pytest.raises(ValueError, match="one size"):
+        wan(**job, video=[frames[0], frames[1].resize((8, 8))])
+
+
+@pytest.mark.long
+def test_inpainting_leaves_a_generator_as_diffusers_does():
+    job = {"prompt": "a", "width": 32, "height": 16, "num_inference_steps": 2, "output_type": "latent"}
+    image, mask = (Image.open(DATA / name) for name in ("photo.png", "inputs/mask-rgb.png"))
+    ours = upslope.Pipeline.from_pretrained(DATA / "flux-odd", device="cpu")
+    theirs = diffusers.FluxInpaintPipeline.from_pretrained(DATA / "flux-odd", dtype=torch.float32)
+    one, other = (torch.Generator().manual_seed(3) for _ in range(2))
+    for _ in range(2):
+        found = ours(**job, image=image, mask=mask, generator=one).latents
+        assert error(torch.tensor(found), theirs(**job, image=image, mask_image=mask, generator=other)[0]) < 1e-4
 
 
 def test_a_picture_is_read_as_its_file_is(tmp_path):

@@ -29,7 +29,9 @@ inline Job::Plan small_plan(const Model& model, const std::string& changes = "{}
   record.update(Json::parse(changes));
   Listener nobody;
   plan.settings = model.fit(model.settings_in(record, plan.settings), nobody);
-  if (!model.inputs().empty()) plan.inputs["image"] = {read_picture(data("photo.png"))};
+  for (const InputSpec& input : model.own_inputs()) {
+    if (input.is_required || input.name == "image") plan.inputs[input.name] = {read_picture(data("photo.png"))};
+  }
   return plan;
 }
 

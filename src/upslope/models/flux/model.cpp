@@ -57,6 +57,10 @@ class Flux final : public Model {
             transformer_.sizes.heads, transformer_.sizes.head_dim};
   }
 
+  std::optional<ImageToImage> image_to_image() const override {
+    return ImageToImage{.size = ImageToImage::Size::of_model, .discards_a_draw = true};
+  }
+
   int64_t prompt_layers() const override { return clip_.layers() + t5_.config.layers; }
 
   std::vector<Conditioning> encode_prompts(std::span<const std::string> prompts, const Inputs& /*inputs*/,
@@ -70,7 +74,7 @@ class Flux final : public Model {
     return encoded;
   }
 
-  Schedule schedule(const Settings& settings) const override {
+  Schedule whole_schedule(const Settings& settings) const override {
     return schedule_with(Schedule::Spacing::even, settings);
   }
 
@@ -98,7 +102,7 @@ class Flux final : public Model {
     return {{"image", nn::unpatchify(stored, specs[0].shape, patch)}};
   }
 
-  std::unique_ptr<Decoder> load_decoder(Placement placement) const override { return vae_->load_decoder(placement); }
+  const Vae& vae() const override { return *vae_; }
 
  private:
   Settings default_settings() const override {
@@ -109,6 +113,10 @@ class Flux final : public Model {
             .num_inference_steps = is_dev ? 28 : 4,
             .guidance_scale = is_dev ? 3.5 : 0,
             .max_sequence_length = is_dev ? 512 : 256};
+  }
+
+  void adapt_defaults(Settings& settings, const Inputs& /*inputs*/, const Arguments& /*given*/) const override {
+    if (settings.strength && transformer_.takes_guidance) settings.guidance_scale = 7;
   }
 
   SettingsTable own_options() const override { return flux_options(); }

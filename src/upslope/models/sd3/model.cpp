@@ -8,6 +8,8 @@
 #include "upslope/models/sd3/checkpoints.h"
 #include "upslope/models/sd3/transformer.h"
 #include "upslope/models/vae/autoencoder_kl.h"
+#include "upslope/models/vae/config.h"
+#include "upslope/ops/elementwise.h"
 
 namespace upslope::sd3 {
 namespace {
@@ -38,11 +40,18 @@ class StableDiffusion3 final : public Model {
                          "the projection_dim of both CLIP encoders together");
     config.require_equal("in_channels", transformer_.channels, vae_->latent_channels(),
                          "the latent_channels of the vae");
+    sample_size_ = config.size("sample_size", sample_size_);
+    const vae::KlConfig kl = vae::KlConfig::read(files.config("vae"));
+    normalised_shift_ = kl.shift * kl.scale;
   }
 
   Geometry geometry() const override {
     return {vae_->latent_channels(),  vae_->spatial_scale(),      0, transformer_.patch, transformer_.positions,
             transformer_.sizes.heads, transformer_.sizes.head_dim};
+  }
+
+  std::optional<ImageToImage> image_to_image() const override {
+    return ImageToImage{.size = ImageToImage::Size::of_model, .discards_a_draw = true};
   }
 
   int64_t prompt_layers() const override {
@@ -76,7 +85,12 @@ class StableDiffusion3 final : public Model {
     return load_transformer(transformer_, parameters, offloader);
   }
 
-  std::unique_ptr<Decoder> load_decoder(Placement placement) const override { return vae_->load_decoder(placement); }
+  // diffusers' inpainting pipeline alone decodes without the VAE's shift_factor.
+  Tensor to_decoded(const Latents& whole, const Settings& settings) const override {
+    return settings.count_of("mask") > 0 ? whole.at("image") + -normalised_shift_ : whole.at("image");
+  }
+
+  const Vae& vae() const override { return *vae_; }
 
  private:
   clip::TextEncoder open_clip(const ModelFiles& files, const std::string& suffix) {
@@ -100,11 +114,21 @@ class StableDiffusion3 final : public Model {
     return settings;
   }
 
+  // These are the defaults of diffusers' image-to-image and inpainting pipelines.
+  void adapt_defaults(Settings& settings, const Inputs& /*inputs*/, const Arguments& /*given*/) const override {
+    if (!settings.strength) return;
+    settings.height = settings.width = sample_size_ * vae_->spatial_scale();
+    settings.num_inference_steps = 50;
+    settings.guidance_scale = 7;
+  }
+
   clip::TextEncoder clip_l_;
   clip::TextEncoder clip_g_;
   std::optional<t5::TextEncoder> t5_;
   TransformerConfig transformer_;
   std::unique_ptr<Vae> vae_;
+  int64_t sample_size_ = 128;
+  float normalised_shift_ = 0;  // This is the VAE's shift_factor, on the scale of the transformer's latents.
 };
 
 std::string real_configs(std::string_view transformer) {

@@ -7,6 +7,7 @@
 #include "upslope/io/text/prompt.h"
 #include "upslope/models/encoders/clip/image_encoder.h"
 #include "upslope/models/encoders/t5/encoder.h"
+#include "upslope/models/pixels.h"
 #include "upslope/models/trainable.h"
 #include "upslope/models/vae/causal/autoencoder.h"
 #include "upslope/models/wan/checkpoints.h"
@@ -26,10 +27,6 @@ SettingsTable wan_options() {
             .counterpart = "guidance_scale"}}};
 }
 
-InputSpec first_frame(bool is_required = false) {
-  return {"image", "The first frame, for an image-to-video model: PNG, JPEG or WebP", is_required};
-}
-
 /// The low-noise transformer takes every step where it is alone. The high-noise one cannot finish a clip, so it is
 /// alone only where the index says so.
 std::vector<std::string> transformer_names_of(const ModelFiles& files) {
@@ -43,14 +40,10 @@ std::vector<std::string> transformer_names_of(const ModelFiles& files) {
   return {"transformer", "transformer_2"};
 }
 
-/// Returns a clip that starts with `given`, and is padded with mid-grey to `count` frames.
-Frames padded_clip(std::span<const Picture> given, int64_t count) {
-  return {count, given[0].height, given[0].width, [given](int64_t index) {
-            std::vector<float> values(given[0].pixels.size());
-            if (index >= std::ssize(given)) return values;
-            std::ranges::transform(given[index].pixels, values.begin(),
-                                   [](float value) { return (value / 127.5F) - 1; });
-            return values;
+/// Pads a clip with mid-grey to `count` frames.
+Frames padded_clip(const Frames& given, int64_t count) {
+  return {count, given.height, given.width, [given](int64_t index) {
+            return index < given.count ? given.frame(index) : std::vector<float>(given.height * given.width * 3);
           }};
 }
 
@@ -87,9 +80,14 @@ class Wan final : public Model, public Trainable {
             transformer.max_positions, transformer.heads,    transformer.head_dim};
   }
 
-  std::vector<InputSpec> inputs() const override {
+  std::vector<InputSpec> own_inputs() const override {
     if (!needs_image() && !takes_first_frame_) return {};
-    return {first_frame(needs_image())};
+    return {{.name = "image", .is_required = needs_image(), .is_frame = true}};
+  }
+
+  std::optional<ImageToImage> image_to_image() const override {
+    return ImageToImage{
+        .size = ImageToImage::Size::of_model, .samples_posterior = false, .rounding = Schedule::Rounding::down};
   }
 
   int64_t prompt_layers() const override { return t5_.config.layers; }
@@ -108,12 +106,12 @@ class Wan final : public Model, public Trainable {
 
   Conditioning encode_inputs(const Inputs& inputs, const Settings& settings,
                              const EncodeContext& context) const override {
-    const Picture& image = inputs.at("image")[0];
-    Conditioning encoded;
-    if (clip_) encoded["clip_feature"] = (*clip_)(image, context);
-    const Picture first = resize(image, settings.height, settings.width, Resampling::lanczos);
+    Conditioning encoded = Model::encode_inputs(inputs, settings, context);
+    if (!inputs.contains("image")) return encoded;
+    if (clip_) encoded["clip_feature"] = (*clip_)(inputs.at("image")[0], context);
+    const Frames first = frames_of(inputs.at("image"), {settings.height, settings.width});
     Tensor& latents = encoded["first_frame_latent"] =
-        vae_.encode(padded_clip({&first, 1}, needs_image() ? settings.num_frames : 1), context).mean;
+        encode(padded_clip(first, needs_image() ? settings.num_frames : 1), context).mean;
     if (!needs_image()) return encoded;
     // The mask has a channel for each frame within a latent frame, which is 1 where that frame is given.
     const Tensor mask = zeros({latents.shape().with(1, vae_.temporal_scale()), DType::f32}, latents.device());
@@ -123,13 +121,17 @@ class Wan final : public Model, public Trainable {
   }
 
   // TI2V keeps the input image's latents as the first frame, through an inpainting mask.
-  InitLatents init_latents(const Conditioning& conditioning, const Settings& settings) const override {
-    if (needs_image() || conditioning.empty()) return {};
-    const Tensor& first = conditioning.at("first_frame_latent");
-    const Tensor mask({{1, 1, latent_shape(settings)[2], 1, 1}, DType::f32}, first.device());
+  InitLatents init_latents(const Conditioning& encoded, const Settings& settings, Draws& draws) const override {
+    InitLatents init = Model::init_latents(encoded, settings, draws);
+    if (needs_image() || !encoded.contains("first_frame_latent")) return init;
+    const Tensor& first = encoded.at("first_frame_latent");
+    const int64_t frames = latent_shape(settings)[2];
+    Tensor& clean = init.clean["video"];
+    clean = clean && frames > 1 ? concatenate(std::array{first, clean.narrow(2, 1, frames - 1)}, 2) : first;
+    const Tensor& mask = init.mask["video"] = Tensor({{1, 1, frames, 1, 1}, DType::f32}, first.device());
     fill(mask, 1);
     fill(mask.narrow(2, 0, 1), 0);
-    return {.clean = {{"video", first}}, .mask = {{"video", mask}}};
+    return init;
   }
 
   Guidance guidance(const Settings& settings, float timestep) const override {
@@ -160,7 +162,7 @@ class Wan final : public Model, public Trainable {
     return load_transformer(transformers_[transformer], parameters, offloader);
   }
 
-  std::unique_ptr<Decoder> load_decoder(Placement placement) const override { return vae_.load_decoder(placement); }
+  const Vae& vae() const override { return vae_; }
 
   const Trainable* trainable() const override {
     return !needs_image() && transformer_names_ == std::vector<std::string>{"transformer"} ? this : nullptr;
@@ -174,7 +176,7 @@ class Wan final : public Model, public Trainable {
   }
 
   Latents encode_frames(std::span<const Picture> frames, const EncodeContext& context) const override {
-    return {{"video", vae_.encode(padded_clip(frames, std::ssize(frames)), context).mean}};
+    return {{"video", encode(frames, ImageSize::of(frames[0]), context).mean}};
   }
 
   // A dropped prompt is all padding, as in FastVideo.
@@ -298,7 +300,6 @@ Family family() {
   return {.name = "Wan",
           .pipelines = {"WanPipeline", "WanImageToVideoPipeline", "WanDMDPipeline"},
           .open = [](const ModelFiles& files) { return std::make_unique<Wan>(files); },
-          .inputs = {first_frame()},
           .options = wan_options(),
           .random = {{"wan-1.3b", configs(R"("num_attention_heads": 12, "num_layers": 30, "ffn_dim": 8960)")},
                      {"wan-14b", configs(R"("num_layers": 40)")},
