@@ -2,8 +2,10 @@
 
 #include "support/stored_jobs.h"
 #include "upslope/engine/engine.h"
+#include "upslope/engine/job_record.h"
 #include "upslope/io/media/clip_reader.h"
 #include "upslope/io/media/picture_bytes.h"
+#include "upslope/io/media/subprocess.h"
 #include "upslope/models/pixels.h"
 #include "upslope/planning/presets.h"
 
@@ -119,6 +121,26 @@ TEST(Clips, GiveEveryFrameAsPillowDoes) {
     Exact sampled;
     for (size_t i = 0; i < values.size(); i += 7) sampled.push_back(values[i]);
     EXPECT_EQ(sampled, stored.values(name)) << name;
+  }
+}
+
+TEST(Clips, GiveEachFrameOfAVideoOnceWhateverItsDuration) {
+  const Scratch scratch;
+  const fs::path gif = data("inputs/clip.gif");
+  ASSERT_EQ(Subprocess({ffmpeg_program(), "-i", gif, "-fps_mode", "passthrough", "-c:v", "png", "-pix_fmt", "rgb24",
+                        scratch / "lossless.mp4"})
+                .finish()
+                .status,
+            0);
+  EXPECT_EQ(digests_of(read_frames(scratch / "lossless.mp4")), digests_of(read_frames(gif)));
+}
+
+TEST(Clips, ThatAreCutShortAreRefused) {
+  const Scratch scratch;
+  for (const char* name : {"clip.webp", "clip.gif", "clip.png"}) {
+    const std::string bytes = read_file(data("inputs") / name);
+    write_file(scratch / name, bytes.substr(0, bytes.size() / 2));
+    EXPECT_TRUE(throws<InputError>([&] { read_frames(scratch / name); }, {"cut short"})) << name;
   }
 }
 

@@ -17,7 +17,7 @@ Arguments arguments_of(const Json& flags) {
     for (const Json& value : given.is_array() ? given : Json::array({given})) {
       std::string word = value.is_string() ? value.get<std::string>() : value.dump();
       if (flag == "model") word = model_folder(word);
-      if (has_flag(files, flag)) word = data(word);
+      if (has_flag(files, flag)) word = test::data(word);
       values[flag].push_back(word);
     }
   }

@@ -6,6 +6,7 @@
 
 #include "upslope/core/error.h"
 #include "upslope/core/interrupt.h"
+#include "upslope/io/mapped_file.h"
 #include "upslope/io/media/subprocess.h"
 
 namespace upslope {
@@ -186,6 +187,8 @@ std::vector<Picture> read_video_frames(const std::filesystem::path& path) {
   const VideoProbe probe(path);
   const ClipSource source = probe.source();
   require_clip_within_limits(1, source.height, source.width);
+  // ffmpeg reads a GIF up to where it is cut, and reports nothing. A whole one ends in a semicolon.
+  require_input(!probe.is_gif() || MappedFile(path).text().ends_with(';'), "it is cut short. Copy or save it again");
   // A video with no colour tags is left to ffmpeg's BT.601, as diffusers' load_video leaves it.
   std::vector<ClipChange> changes;
   const std::string filters = probe.is_hdr() || probe.has_wide_gamut() ? colour_filters(probe, changes) : "";
