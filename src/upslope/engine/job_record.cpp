@@ -90,7 +90,9 @@ std::vector<std::string> digests_of(std::span<const Picture> pictures) {
   std::vector<std::string> digests;
   for (const Picture& picture : pictures) {
     std::string& digest = digests.emplace_back(digest_of(std::as_bytes(std::span(picture.pixels))));
-    if (!picture.alpha.empty()) digest = digest_of_text(digest + digest_of(std::as_bytes(std::span(picture.alpha))));
+    if (picture.alpha.empty()) continue;
+    digest += digest_of(std::as_bytes(std::span(picture.alpha)));
+    digest = digest_of_text(digest);
   }
   return digests;
 }
