@@ -88,6 +88,7 @@ fixtures: downloads .deps/reference/installed
 	$(PYTHON) tests/reference/make_pictures.py --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_inputs.py --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_models.py --output $(FIXTURES)
+	$(PYTHON) tests/reference/make_vaes.py --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_formats.py --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_layouts.py --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_loras.py --output $(FIXTURES)
