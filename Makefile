@@ -87,6 +87,7 @@ fixtures: downloads .deps/reference/installed
 	$(PYTHON) tests/reference/make_fixtures.py --flan_t5 $(UPSLOPE_TEST_FLAN_T5) --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_tokens.py --t5_tokenizer $(UPSLOPE_TEST_FLAN_T5) --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_pictures.py --output $(FIXTURES)
+	$(PYTHON) tests/reference/make_inputs.py --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_models.py --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_qwen_encoders.py --smollm2 $(UPSLOPE_TEST_SMOLLM2) --output $(FIXTURES)
 	$(PYTHON) tests/reference/make_vaes.py --output $(FIXTURES)
