@@ -216,7 +216,7 @@ void bench(const Arguments& arguments) {
   const auto model = open({});
   Settings settings = model->defaults();
   settings.prompt = {sample_prompt(prompt_tokens)};
-  settings.guidance_scale = 1;
+  settings.guidance_scale = 0;
   bench_options().read(arguments, settings);
   const auto workload = [&](DType dtype) {
     Settings sized = settings;

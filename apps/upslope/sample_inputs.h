@@ -46,12 +46,12 @@ inline Settings sample_settings(const Model& model) {
             .num_inference_steps = is_video ? 3 : 1,
             .sampler = settings.sampler,
             .max_sequence_length = 20,
-.strength = settings.strength,
-.input_counts = settings.input_counts};
+            .strength = settings.strength,
+            .input_counts = settings.input_counts};
   }
   settings.prompt = {sample_prompt(128)};
   settings.num_inference_steps = 1;
-  settings.guidance_scale = 1;
+  settings.guidance_scale = 0;
   return settings;
 }
 

@@ -160,7 +160,7 @@ void tune(const Arguments& arguments) {
     const auto model = open_random_model(name, {.layers = 1});
     Settings settings = sample_settings(*model);
     const bool is_picture = settings.num_frames == 1;
-    settings.guidance_scale = 1;
+    settings.guidance_scale = 0;
     size_options().read(arguments, settings);
     if (is_picture && names.size() > 1) settings.num_frames = 1;  // --num_frames applies to the video models.
     tuner.try_paths_of(model, model->fit(settings, console));

@@ -129,8 +129,7 @@ Json job_record(Json record, const Model& model, const JobPlan& plan, DType dtyp
     const Settings& settings = plan.settings;
     record.update(settings);
     const SchedulerConfig& scheduler = model.scheduler();
-    if ((scheduler.dynamic || scheduler.shift_above_480p) &&
-        settings.flow_shift == scheduler.shift_for(model.latent_tokens(settings), settings.height * settings.width)) {
+    if ((scheduler.dynamic || scheduler.shift_above_480p) && settings.flow_shift == model.default_shift(settings)) {
       record["use_dynamic_shifting"] = true;
     }
     for (const auto& [name, pictures] : plan.inputs) {

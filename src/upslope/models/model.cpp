@@ -99,7 +99,7 @@ Settings Model::fit(Settings settings, Listener& listener) const {
                  "{} {} {} {} {} {} make {} tokens; the limit is {}. Ask for a smaller or shorter clip", Field{"width"},
                  settings.width, Field{"height"}, settings.height, Field{"num_frames"}, settings.num_frames, tokens,
                  most_tokens);
-  if (!settings.flow_shift) settings.flow_shift = scheduler_.shift_for(tokens, settings.height * settings.width);
+  if (!settings.flow_shift) settings.flow_shift = default_shift(settings);
   require_option(!schedule(settings).timesteps.empty(), "{} {} leaves none of the {} steps. Raise it, or {}",
                  Field{"strength"}, settings.strength.value_or(1), settings.num_inference_steps,
                  Field{"num_inference_steps"});
@@ -139,6 +139,10 @@ SchedulerConfig Model::scheduler(const Settings& settings) const {
   config.solver = settings.sampler;
   config.shift = settings.flow_shift.value_or(config.shift);
   return config;
+}
+
+double Model::default_shift(const Settings& settings) const {
+  return scheduler_.shift_for(latent_tokens(settings), settings.height * settings.width);
 }
 
 Schedule Model::schedule(const Settings& settings) const {

@@ -120,6 +120,8 @@ class Model {
   const SchedulerConfig& scheduler() const { return scheduler_; }
   /// Returns the scheduler's config with the sampler and the shift of `settings`.
   SchedulerConfig scheduler(const Settings& settings) const;
+  /// Returns the shift of a job that gives no flow_shift.
+  virtual double default_shift(const Settings& settings) const;
   /// Returns the steps that a job takes, which with a strength are only the last of whole_schedule().
   Schedule schedule(const Settings& settings) const;
   virtual Guidance guidance(const Settings& settings, float timestep) const;

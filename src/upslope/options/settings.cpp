@@ -75,7 +75,7 @@ std::vector<Row> job_rows() {
        .limits = {{1, 1000}}},
       {.name = "guidance_scale",
        .member = member(&Settings::guidance_scale),
-       .help = "How closely to follow the prompt. 1 or less turns classifier-free guidance off",
+       .help = "How closely to follow the prompt. 0 turns classifier-free guidance off, and so does 1 on most models",
        .limits = {{0, 1000}}},
       {.name = "sampler", .member = sampler_member(), .help = "unipc, euler, dpm++, or lcm for a distilled model"},
       {.name = "timesteps",

@@ -96,6 +96,14 @@ struct OriginalRepository {
   std::map<std::string, std::string> (*downloads)(const Listing& repository);
 };
 
+/// A published model's licence that forbids or limits commercial use.
+struct RestrictedLicence {
+  /// It applies to each repository whose name contains this, in any case.
+  std::string repository;
+  /// This completes "MODEL is under ...": "the X licence, which forbids commercial use".
+  std::string terms;
+};
+
 struct CheckpointTables {
   /// A component that is not listed here has the architecture, if any, whose class model_index.json names.
   std::vector<ComponentSpec> components{};
@@ -113,6 +121,7 @@ struct CheckpointTables {
   /// Gives the preprocessor_config.json for an image encoder that comes without one.
   Config (*image_processor)(const Config& image_encoder) = nullptr;
   std::optional<OriginalRepository> original{};
+  std::vector<RestrictedLicence> licences{};
 };
 
 /// What io/ is told of one family.
