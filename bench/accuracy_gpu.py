@@ -2,52 +2,124 @@
 
 import argparse
 import gc
+import inspect
+import json
 import sys
 import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from common import upslope
-from diffusers.utils import load_image
+from PIL import Image
 from real_models import MODELS, convert, make
 from safetensors.torch import load_file
 
-PHOTO = Path(__file__).parents[1] / "tests/data/photo.png"
+DATA = Path(__file__).parents[1] / "tests/data"
+sys.path.append(str(DATA.parent / "reference"))
+import pipelines  # noqa: E402
+
+PHOTO, OTHER, MASK = DATA / "photo.png", DATA / "inputs/other.png", DATA / "inputs/mask.png"
 JOB: dict[str, Any] = {"prompt": "a red ball moving left in the snow", "num_inference_steps": 2}
-PICTURE = {"height": 1024, "width": 1024}
-CLIP = {"height": 480, "width": 832, "num_frames": 5, "guidance_scale": 1.0}
+PICTURE = JOB | {"height": 1024, "width": 1024}
+CLIP = JOB | {"height": 480, "width": 832, "num_frames": 5, "guidance_scale": 1.0}
+INPAINTING = PICTURE | {"image": PHOTO, "mask": MASK, "strength": 0.5, "num_inference_steps": 4}
+CONTROL = {"video": DATA / "inputs/clip-9.webp", "mask": DATA / "inputs/mask-9.webp", "num_frames": 9}
+
+
+@dataclass
+class Case:
+    flags: dict[str, Any]
+    pipeline: str = ""  # The model's own pipeline is used unless this names another.
+    config: dict[str, Any] = field(default_factory=dict)  # These changes to the transformer's config add no weight.
+
+
+CASES: dict[str, dict[str, Case]] = {
+    "flux-kontext": {"editing": Case(PICTURE | {"image": PHOTO})},
+    "flux-fill": {"inpainting": Case(PICTURE | {"image": PHOTO, "mask": MASK})},
+    "klein-4b": {
+        "text": Case(PICTURE),
+        "references": Case(PICTURE | {"image": [PHOTO, OTHER]}),
+    },
+    "klein-9b": {"text": Case(PICTURE)},
+    "krea-2": {"text": Case(PICTURE)},
+    "qwen-image": {
+        "text": Case(PICTURE | {"negative_prompt": "grass"}, "QwenImagePipeline"),
+        "Edit-2509": Case(PICTURE | {"image": PHOTO}, "QwenImageEditPlusPipeline"),
+        "Edit-2511": Case(PICTURE | {"image": OTHER}, "QwenImageEditPlusPipeline", {"zero_cond_t": True}),
+    },
+    "qwen-image-2.1": {"editing": Case(PICTURE | {"image": PHOTO})},
+    "z-image": {
+        "text": Case(PICTURE | {"guidance_scale": 4.0}),
+        "inpainting": Case(INPAINTING | {"guidance_scale": 0.0}),
+    },
+    "wan-flf2v-14b": {"two frames": Case(CLIP | {"image": PHOTO, "last_image": OTHER})},
+    "wan-vace-1.3b": {"control": Case(CLIP | CONTROL | {"reference_image": PHOTO})},
+}
 
 
 def job_for(name: str) -> dict[str, Any]:
     if name.startswith("wan"):
-        return JOB | CLIP | ({"image": PHOTO} if "i2v" in name else {})
-    return JOB | PICTURE | {"guidance_scale": 3.5, "max_sequence_length": 256}
+        return CLIP | ({"image": PHOTO} if "i2v" in name else {})
+    return PICTURE | {"guidance_scale": 3.5, "max_sequence_length": 256}
 
 
 def theirs(pipeline: Any, job: dict[str, Any], dtype: torch.dtype) -> torch.Tensor:
     convert(pipeline, dtype)
-    module: Any = sys.modules[type(pipeline).__module__]
-    module.randn_tensor = lambda shape, generator, device, dtype: torch.randn(shape, generator=generator).to(
-        device, dtype
-    )
-    options = job | ({"image": load_image(str(PHOTO))} if "image" in job else {})
-    pixels = pipeline(**options, generator=torch.Generator().manual_seed(42), output_type="pt")[0].float().cpu()
-    return (pixels if pixels.ndim == 5 else pixels[:, None]).permute(0, 1, 3, 4, 2)
+    return pipelines.run(pipeline, DATA, torch.Generator().manual_seed(42), "pt", job).cpu()
+
+
+def variant_for(pipeline: Any, case: Case) -> Any:
+    kind = pipelines.pipeline_for(case.pipeline or type(pipeline).__name__, case.flags)
+    for module in pipeline.transformer.modules():
+        vars(module).update({key: value for key, value in case.config.items() if hasattr(module, key)})
+    pipeline.transformer.register_to_config(**case.config)
+    if kind is type(pipeline):
+        return pipeline
+    taken = inspect.signature(kind.__init__).parameters
+    return kind(**{key: value for key, value in {**pipeline.config, **pipeline.components}.items() if key in taken})
+
+
+def enlarged(value: Any, folder: Path) -> Any:
+    """Replaces each of the tests' small pictures with a copy of a realistic size."""
+    if isinstance(value, list):
+        return [enlarged(item, folder) for item in value]
+    if not isinstance(value, Path) or value.suffix != ".png":
+        return value
+    picture = Image.open(value)
+    picture.resize((16 * picture.width, 16 * picture.height)).save(folder / value.name)
+    return folder / value.name
+
+
+def change_json(path: Path, changes: dict[str, Any]) -> None:
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def compare(program: str, name: str, folder: Path) -> None:
-    pipeline, job = make(name, folder), job_for(name)
-    results = {"diffusers bf16": theirs(pipeline, job, torch.bfloat16)}
-    exact = theirs(pipeline, job, torch.float32)
-    del pipeline
+    pipeline, cases = make(name, folder), CASES.get(name, {"": Case(job_for(name))})
+    expected = {}
+    for title, case in cases.items():
+        case.flags = {flag: enlarged(value, folder) for flag, value in case.flags.items()}
+        variant = pipelines.prepared(variant_for(pipeline, case))
+        expected[title] = {
+            "diffusers bf16": theirs(variant, case.flags, torch.bfloat16),
+            "another prompt": theirs(variant, case.flags | {"prompt": "two blue cubes"}, torch.bfloat16),
+            "exact": theirs(variant, case.flags, torch.float32),
+        }
+    del pipeline, variant
     gc.collect()
     torch.cuda.empty_cache()
-    for dtype in ("bf16", "fp32"):
-        upslope(program, "generate", model=folder, device="cuda", dtype=dtype, output=folder / "out.safetensors", **job)
-        results[dtype] = load_file(folder / "out.safetensors")["video"]
-    errors = (f"{kind} {(result - exact).norm() / exact.norm():.2e}" for kind, result in results.items())
-    print(f"error of {name}:", ", ".join(errors), flush=True)
+    for title, case in cases.items():
+        change_json(folder / "model_index.json", {"_class_name": case.pipeline} if case.pipeline else {})
+        change_json(folder / "transformer/config.json", case.config)
+        results, output = expected[title], folder / "out.safetensors"
+        for dtype in ("bf16", "fp32"):
+            upslope(program, "generate", model=folder, device="cuda", dtype=dtype, output=output, **case.flags)
+            results[dtype] = load_file(output)["video"].clone()
+        exact = results.pop("exact")
+        errors = (f"{kind} {(result - exact).norm() / exact.norm():.2e}" for kind, result in results.items())
+        print(f"error of {name} {title}:", ", ".join(errors), flush=True)
 
 
 def main() -> None:

@@ -11,7 +11,11 @@ GIB = 2**30
 
 def words(flags: dict[str, object]) -> list[str]:
     """Turns a dict into command-line arguments. A value of True gives a flag with no value."""
-    return [word for name, value in flags.items() for word in [f"--{name}", str(value)][: 1 if value is True else 2]]
+    line = []
+    for name, value in flags.items():
+        values = value if isinstance(value, list) else [value]
+        line += [f"--{name}", *([] if value is True else map(str, values))]
+    return line
 
 
 def upslope(program: str, command: str, **flags: object) -> Any:

@@ -1,7 +1,8 @@
 """Measures jobs under a memory budget on one NVIDIA card, in bf16 on random weights.
 
 For Wan2.1 at 832x480x81, it gives the peaks of a whole 1.3B job with its real text encoder, and times a 14B pass with
-and without a budget. For Wan's and FLUX's VAEs, it compares a decode in the least memory with a whole one.
+and without a budget. For Wan's and FLUX's VAEs, it compares a decode in the least memory with a whole one. For Z-Image
+and Qwen-Image, it gives the peaks of a whole job at 1024x1024.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from typing import Any
 
 import pynvml
 import torch
+from accuracy_gpu import change_json
 from common import GIB, upslope, words
 from real_models import make
 from safetensors.torch import load_file
@@ -41,9 +43,14 @@ def watch(program: str, command: str, **flags: object) -> tuple[Any, str]:
     return report, f"{(max(on_card) - on_card[0]) / GIB:.2f} GiB on the card, {max(on_host) / GIB:.2f} GiB on the host"
 
 
-def whole_job(program: str, folder: Path) -> None:
+def whole_job(program: str, folder: Path, budget: str = "8GiB") -> None:
     job = {"model": folder, "prompt": "a red ball", "num_inference_steps": 2, "output": folder / "out.safetensors"}
-    print("a job in 8 GiB:", watch(program, "generate", **job, max_device_memory="8GiB")[1], flush=True)
+    report, peaks = watch(program, "generate", **job, max_device_memory=budget)
+    print(f"a job in {budget}: {report['seconds']['denoise']:.2f} s for two steps, {peaks}", flush=True)
+
+
+def as_text_to_image(_program: str, folder: Path) -> None:
+    change_json(folder / "model_index.json", {"_class_name": "QwenImagePipeline"})
 
 
 def streamed_pass(program: str, folder: Path) -> None:
@@ -72,6 +79,8 @@ def decode_in_strips(program: str, folder: Path, **size: int) -> None:
 MEASURES: dict[str, list[Callable[[str, Path], None]]] = {
     "wan-1.3b": [whole_job, functools.partial(decode_in_strips, width=1280, height=720, num_frames=17)],
     "wan-14b": [streamed_pass],
+    "z-image": [whole_job],
+    "qwen-image": [as_text_to_image, functools.partial(whole_job, budget="16GiB")],
     "flux-dev": [functools.partial(decode_in_strips, width=1024, height=1024)],
 }
 

@@ -43,7 +43,7 @@ def flux(program: str, folder: Path, model: Any) -> None:
     peer = at_its_best([*model.transformer_blocks, *model.single_transformer_blocks], lambda: model(**inputs))
     variants: dict[str, dict[str, Any]] = {"FLUX": {}, "FLUX in 8 bits": {"quantize": "fp8"}}
     runs = {"stages": "denoise", "warmups": 15, "repeats": 15}
-    compare(program, peer, variants, 2, model=folder, max_sequence_length=512, **runs)
+    compare(program, lambda: peer, variants, 2, model=folder, max_sequence_length=512, **runs)
 
 
 def sd3(program: str) -> None:
@@ -53,7 +53,7 @@ def sd3(program: str) -> None:
     peer = at_its_best(model.transformer_blocks, lambda: model(*inputs))
     compare(
         program,
-        peer,
+        lambda: peer,
         {"SD3": {}},
         rounds=2,
         model="sd3-medium",

@@ -1,5 +1,6 @@
 """Times diffusers on a GPU, alternating with `upslope bench`."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -34,13 +35,19 @@ def at_its_best(blocks: Iterable[Any], work: Callable[[], object]) -> Callable[[
 
 
 def compare(
-    program: str, peer: Callable[[], object], variants: dict[str, dict[str, Any]], rounds: int, **flags: Any
+    program: str,
+    make_peer: Callable[[], Callable[[], object]],
+    variants: dict[str, dict[str, Any]],
+    rounds: int,
+    **flags: Any,
 ) -> None:
     """Times both sides. `flags` give `upslope bench` one stage, warm-ups and repeats, and each variant adds more."""
     theirs = []
     ours: dict[str, list[Any]] = {name: [] for name in variants}
     for _ in range(rounds):
-        theirs.append(median_seconds(peer, flags["warmups"], flags["repeats"]))
+        theirs.append(median_seconds(make_peer(), flags["warmups"], flags["repeats"]))
+        gc.collect()  # A large peer must leave the card before Upslope's turn.
+        torch.cuda.empty_cache()
         for name, more in variants.items():
             ours[name].append(upslope(program, "bench", device="cuda", **flags, **more)["stages"][flags["stages"]])
     for name, stages in ours.items():

@@ -39,11 +39,20 @@ class Bench:
     def passes(self) -> None:
         variants: dict[str, dict[str, Any]] = {"pass": {}, "pass in 8 bits": {"quantize": "fp8"}}
         # Each measurement runs for several seconds, so that the card settles at its power limit.
-        compare(self.program, self.peer_pass, variants, 1, model="wan-1.3b", stages="denoise", warmups=3, repeats=7)
+        compare(
+            self.program, lambda: self.peer_pass, variants, 1, model="wan-1.3b", stages="denoise", warmups=3, repeats=7
+        )
 
     def decode(self) -> None:
         compare(
-            self.program, self.peer_decode, {"decode": {}}, 1, model="wan-1.3b", stages="decode", warmups=1, repeats=3
+            self.program,
+            lambda: self.peer_decode,
+            {"decode": {}},
+            1,
+            model="wan-1.3b",
+            stages="decode",
+            warmups=1,
+            repeats=3,
         )
 
     def presets(self) -> None:

@@ -18,6 +18,7 @@ import comfyui
 import gguf
 import make_layouts as layouts
 import numpy as np
+import pipelines
 import real_models
 import torch
 from accuracy_gpu import job_for, theirs
@@ -131,7 +132,7 @@ def generate(program, device, **flags):
 def check(program, device, name, folder):
     is_wan, job = name.startswith("wan"), job_for(name)
     table = layouts.WAN_TRANSFORMER if is_wan else layouts.FLUX
-    pipeline = real_models.make(name)
+    pipeline = pipelines.prepared(real_models.make(name))
     if is_wan:
         # This is the published shift.
         pipeline.scheduler = pipeline.scheduler.from_config(pipeline.scheduler.config, flow_shift=3.0)

@@ -44,7 +44,11 @@ def load(model, dtype, flags):
     kind = pipeline_for(index["_class_name"], flags)
     absent = [part for part, stored in index.items() if stored == [None, None] or flags.get(part) == "none"]
     taken = inspect.signature(kind.__init__).parameters
-    pipeline = kind.from_pretrained(model, dtype=dtype, **{part: None for part in absent if part in taken})
+    return prepared(kind.from_pretrained(model, dtype=dtype, **{part: None for part in absent if part in taken}))
+
+
+def prepared(pipeline):
+    kind = type(pipeline)
     pipeline.set_progress_bar_config(disable=True)
     # diffusers would draw in `dtype`, which gives other values.
     sys.modules[kind.__module__].randn_tensor = diffusers.models.autoencoders.vae.randn_tensor = noise_in_fp32
@@ -75,7 +79,7 @@ def read_inputs(pipeline, data, flags, inverted):
     given = {}
     for flag in filter(flags.__contains__, INPUTS):
         mode = "RGBA" if has_alpha and flag == "image" else "RGB"
-        files = [flags[flag]] if isinstance(flags[flag], str) else flags[flag]
+        files = flags[flag] if isinstance(flags[flag], list) else [flags[flag]]
         frames = [frame.convert(mode) for file in files for frame in ImageSequence.Iterator(Image.open(data / file))]
         given[flag] = [ImageChops.invert(frame) for frame in frames] if flag == inverted else frames
 
@@ -98,6 +102,10 @@ def generate(data, dtype, model, output_type="pt", seed=42, inverted=None, **fla
     pipeline = load(data / model, dtype, flags)
     generator = torch.Generator().manual_seed(seed)
     set_scheduler(pipeline, generator, *(flags.pop(flag, None) for flag in ("sampler", "timesteps", "flow_shift")))
+    return run(pipeline, data, generator, output_type, flags, inverted)
+
+
+def run(pipeline, data, generator, output_type, flags, inverted=None):
     options = {flag: value for flag, value in flags.items() if flag not in INPUTS and flag not in pipeline.components}
     options |= read_inputs(pipeline, data, flags, inverted)
     result = pipeline(generator=generator, output_type=output_type, **options)[0].float()
