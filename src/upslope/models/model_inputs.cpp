@@ -21,6 +21,12 @@ Tensor latent_mask(const Picture& picture, ImageSize size, const Geometry& geome
   return Tensor::from_host(interpolate_nearest(mask, size, latents), {1, 1, 1, latents.height, latents.width}, device);
 }
 
+/// Whether a model would make this size itself: whole tokens, and from 3/4 to 4/3 of its default area.
+bool is_usual_size(ImageSize size, int64_t area, int64_t multiple) {
+  const int64_t own = size.height * size.width;
+  return size == size.rounded_down(multiple) && 4 * own >= 3 * area && 3 * own <= 4 * area;
+}
+
 }  // namespace
 
 std::vector<InputSpec> Model::inputs() const {
@@ -62,7 +68,10 @@ ImageSize Model::size_for(const GivenSize& given, const Inputs& inputs, const Se
   if (const auto rules = image_to_image(); rules && settings.strength) {
     const Picture& start = inputs.at(start_input())[0];
     if (rules->size == ImageToImage::Size::of_model) return {settings.height, settings.width};
-    const bool has_own_size = rules->size == ImageToImage::Size::of_picture && !given.height && !given.width;
+    // A picture of a usual size, such as an earlier result, is not resampled for a small change in area.
+    const bool has_own_size = !given.height && !given.width &&
+                              (rules->size == ImageToImage::Size::of_picture ||
+                               is_usual_size(ImageSize::of(start), settings.height * settings.width, multiple));
     return has_own_size ? ImageSize::of(start).rounded_down(multiple) : shaped_like(start);
   }
   for (const InputSpec& input : own_inputs()) {
