@@ -28,6 +28,21 @@ TEST(Krea2, HasTurbosDefaultsOnlyAtThePublishedWidth) {
   EXPECT_EQ(defaults_of(stored_model("krea2-turbo-odd")), std::pair(int64_t{28}, 4.5));
 }
 
+MARK(needs_folder("UPSLOPE_TEST_REAL_CONFIGS"));
+TEST(Krea2, TakesThePublishedConfigs) {
+  const fs::path root = outside_folder("UPSLOPE_TEST_REAL_CONFIGS");
+  const auto read = [&](const char* file) { return Json::parse(read_file(root / file)); };
+  const Json configs{{"index", read("Krea-2-Raw/model_index.json")},
+                     {"scheduler", read("Krea-2-Raw/scheduler/scheduler_config.json")},
+                     {"text_encoder", read("Krea-2-Raw/text_encoder/config.json")},
+                     {"transformer", read("Krea-2-Raw/transformer/config.json")},
+                     {"vae", read("Qwen-Image-Edit-2509/vae/config.json")}};
+  const auto model = open_model(*random_model("published", configs.dump(), {.is_blank = true}));
+  EXPECT_EQ(model->prompt_layers(), 35);
+  EXPECT_EQ(model->latent_tokens(model->defaults()), 4096);
+  EXPECT_NEAR(std::log(model->default_shift(model->defaults())), 0.5 + (0.65 * (4096 - 256) / (6400 - 256)), 1e-9);
+}
+
 // diffusers cannot start Krea 2 from a picture, so the remaining tests state what that must do.
 
 TEST(Krea2, KeepsAPicturesShape) {
@@ -42,6 +57,7 @@ TEST(Krea2, KeepsAPicturesShape) {
   EXPECT_EQ(size_for({1216, 832}), (ImageSize{1216, 832}));
   EXPECT_EQ(size_for({768, 1024}), (ImageSize{768, 1024}));
   EXPECT_EQ(size_for({768, 1024}, {.width = 640}), (ImageSize{480, 640}));
+  EXPECT_EQ(size_for({512, 512}, {.width = 100}), (ImageSize{112, 112}));
 }
 
 class Krea2FromAPicture : public testing::Test {

@@ -26,7 +26,7 @@ GatedAttention::GatedAttention(const BlockSizes& sizes, const nn::Parameters& at
            {.in = sizes.width(), .out = sizes.width(), .bias = false, .own_inputs = {channels_}}) {}
 
 Tensor GatedAttention::repeat_kv(const Tensor& x) const {
-  const Tensor heads = x.unflatten(2, {-1, sizes_.head_dim});
+  Tensor heads = x.unflatten(2, {-1, sizes_.head_dim});
   if (group_size_ == 1) return heads;
   const Tensor groups = heads.unsqueeze(3);
   return contiguous(groups.expand(groups.shape().with(3, group_size_))).flatten(2, 3);

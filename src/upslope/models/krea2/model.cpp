@@ -65,8 +65,10 @@ class Krea2 final : public Model {
   // Krea 2's pipeline rounds sizes up, where others round down.
   ImageSize size_for(const GivenSize& given, const Inputs& inputs, const Settings& settings) const override {
     const int64_t multiple = vae_.spatial_scale() * patch_;
-    const auto [height, width] = Model::size_for(given, inputs, settings);
-    return {divide_up(height, multiple) * multiple, divide_up(width, multiple) * multiple};
+    const auto up = [&](int64_t side) { return divide_up(side, multiple) * multiple; };
+    const auto if_given = [&](std::optional<int64_t> side) { return side ? std::optional(up(*side)) : side; };
+    const auto [height, width] = Model::size_for({if_given(given.height), if_given(given.width)}, inputs, settings);
+    return {up(height), up(width)};
   }
 
   int64_t prompt_layers() const override { return prompt_layers_; }
