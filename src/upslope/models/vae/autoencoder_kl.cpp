@@ -4,7 +4,6 @@
 #include "upslope/models/vae/decoder.h"
 #include "upslope/models/vae/encoder.h"
 #include "upslope/models/vae/encoding.h"
-#include "upslope/ops/elementwise.h"
 
 namespace upslope::vae {
 namespace {
@@ -23,12 +22,12 @@ class AutoencoderKl final : public Vae {
     const ImageEncoder encoder(config_, vae);
     weights_->require_all_taken(std::array<std::string_view, 3>{"decoder.", "post_quant_conv.", "bn."});
     const Tensor pixels = upload_rows(frames, 0, {0, frames.height}, channels(), vae.placement());
-    return latent_norm(vae).posterior(encoder(pixels.unsqueeze(0).unsqueeze(0), context.strips));
+    return LatentNorm::of(config_, vae).posterior(encoder(pixels.unsqueeze(0).unsqueeze(0), context.strips));
   }
 
   std::unique_ptr<Decoder> load_decoder(Placement placement) const override {
     const nn::Parameters vae = parameters_on(placement);
-    auto decoder = vae::load_decoder(config_, vae, latent_norm(vae));
+    auto decoder = vae::load_decoder(config_, vae, LatentNorm::of(config_, vae));
     weights_->require_all_taken(std::array<std::string_view, 3>{"encoder.", "quant_conv.", "bn.num_batches_tracked"});
     return decoder;
   }
@@ -37,19 +36,6 @@ class AutoencoderKl final : public Vae {
   nn::Parameters parameters_on(Placement placement) const {
     if (placement.dtype == DType::f16 && config_.overflows_fp16) placement.dtype = DType::f32;
     return {*weights_, placement};
-  }
-
-  LatentNorm latent_norm(const nn::Parameters& vae) const {
-    const int64_t count = config_.latent_channels;
-    if (!config_.has_batch_norm) {
-      return {std::vector(count, config_.shift), std::vector(count, 1 / config_.scale), vae.device()};
-    }
-    // The batch norm's channels hold each latent channel's patch, row by row.
-    const auto statistic = [&](std::string_view name) {
-      const int64_t side = config_.patch;
-      return vae.precise(name, {count * side * side}).unflatten(0, {count, side, side}).permute({1, 2, 0});
-    };
-    return {statistic("bn.running_mean"), sqrt(statistic("bn.running_var") + config_.batch_norm_epsilon)};
   }
 
   KlConfig config_;

@@ -21,6 +21,23 @@ LatentNorm::LatentNorm(const std::vector<float>& mean, const std::vector<float>&
     : LatentNorm(Tensor::from_host(mean, {std::ssize(mean)}, device),
                  Tensor::from_host(deviation, {std::ssize(deviation)}, device)) {}
 
+LatentNorm LatentNorm::of(const KlConfig& config, const nn::Parameters& vae) {
+  const int64_t count = config.latent_channels;
+  if (!config.has_batch_norm) {
+    return {std::vector(count, config.shift), std::vector(count, 1 / config.scale), vae.device()};
+  }
+  // The batch norm's channels hold each latent channel's patch, row by row.
+  const auto statistic = [&](std::string_view name) {
+    const int64_t side = config.patch;
+    return vae.precise(name, {count * side * side}).unflatten(0, {count, side, side}).permute({1, 2, 0});
+  };
+  return {statistic("bn.running_mean"), sqrt(statistic("bn.running_var") + config.batch_norm_epsilon)};
+}
+
+Tensor LatentNorm::normalised(const Tensor& x) const {
+  return contiguous(((x - tiled_over(mean_, x)) / tiled_over(deviation_, x)).permute({0, 4, 1, 2, 3}));
+}
+
 Tensor LatentNorm::denormalised(const Tensor& latents) const {
   const Tensor x = latents.permute({0, 2, 3, 4, 1});
   return x * tiled_over(deviation_, x) + tiled_over(mean_, x);
@@ -29,9 +46,7 @@ Tensor LatentNorm::denormalised(const Tensor& latents) const {
 Posterior LatentNorm::posterior(const Tensor& moments) const {
   const auto [mean, log_variance] = cast(moments, DType::f32).chunk<2>(-1);
   const Tensor deviation = exp(0.5F * clamp(log_variance, -30, 20));  // The limits are diffusers'.
-  const Tensor unit = tiled_over(deviation_, mean);
-  const auto channels_first = [](const Tensor& x) { return contiguous(x.permute({0, 4, 1, 2, 3})); };
-  return {channels_first((mean - tiled_over(mean_, mean)) / unit), channels_first(deviation / unit)};
+  return {normalised(mean), contiguous((deviation / tiled_over(deviation_, mean)).permute({0, 4, 1, 2, 3}))};
 }
 
 }  // namespace upslope::vae
