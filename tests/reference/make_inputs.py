@@ -82,6 +82,7 @@ if __name__ == "__main__":
     photo.save(data / "photo.png")
     alpha.save(folder / "alpha.png")
     blotches((67, 90), 1, cells=(4, 3)).save(folder / "other.png")
+    blotches((85, 65), 2, cells=(3, 4)).save(folder / "landscape.png")
     make_masks(folder)
     make_clips(folder)
     clips = {name: some_values_of(folder / name) for name in ("clip.webp", "clip.gif", "clip.png")}

@@ -116,7 +116,13 @@ class Transformer final : public TransformerModel {
         single_blocks_(
             parameters / "single_transformer_blocks", {c.joint_layers, c.single_layers},
             [c](const nn::Parameters& all, int64_t i) { return SingleBlock(c, all / i / "attn"); }, offloader),
-        head_(unbiased(parameters / "proj_out", c.sizes.width(), c.patch_dim)) {}
+        head_(unbiased(parameters / "proj_out", c.sizes.width(), c.patch_dim)) {
+    if (!c.has_guidance_embedder) return;
+    // klein's pipelines give the transformer no guidance scale, so these weights are checked but not loaded.
+    const nn::Parameters unused = parameters / "time_guidance_embed.guidance_embedder";
+    unused.weight("linear_1.weight", {c.sizes.width(), c.sinusoids});
+    unused.weight("linear_2.weight", {c.sizes.width(), c.sizes.width()});
+  }
 
   std::unique_ptr<Denoiser> bind(const Conditioning& conditioning, const LatentSpecs& latents,
                                  const Settings& /*settings*/) const override {
@@ -207,7 +213,6 @@ class Transformer final : public TransformerModel {
 
 }  // namespace
 
-// guidance_embeds is not read, since klein's pipelines never give the transformer a guidance scale.
 TransformerConfig TransformerConfig::read(const Config& config) {
   config.require_one_of("_class_name", {R"("Flux2Transformer2DModel")"});
   config.require_one_of("patch_size", {"1"});
@@ -229,6 +234,7 @@ TransformerConfig TransformerConfig::read(const Config& config) {
                                .patch_dim = config.size("in_channels", 128),
                                .text_dim = config.size("joint_attention_dim", 15360),
                                .sinusoids = config.size("timestep_guidance_channels", 256),
+                               .has_guidance_embedder = config.flag("guidance_embeds", true),
                                .rope = {{axes[0], axes[1], axes[2], axes[3]}, config.positive("rope_theta", 2000)}};
   config.require(config.size("out_channels", read.patch_dim) == read.patch_dim, "out_channels",
                  "the same as in_channels");

@@ -19,6 +19,7 @@ struct TransformerConfig {
   int64_t patch_dim;
   int64_t text_dim;
   int64_t sinusoids;
+  bool has_guidance_embedder;
   nn::Rope rope;  // Its axes are the picture's index, the row, the column and the place in the text.
 
   static TransformerConfig read(const Config& config);
