@@ -60,7 +60,9 @@ TEST(Klein, OnlyAPublishedDistilledModelTakesFourSteps) {
 TEST(Klein, WarnsOfWhatHasNoEffect) {
   const auto warnings_of = [](const char* flags) {
     KleinWarnings warnings;
-    StoredJob::of(Json::parse(flags), warnings);
+    Json all = Json::parse(flags);
+    all["prompt"] = "a ball";
+    StoredJob::of(all, warnings);
     return warnings.all;
   };
   EXPECT_EQ(warnings_of(R"({"model": "klein-distilled-odd"})"), "");
