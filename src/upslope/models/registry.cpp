@@ -8,6 +8,7 @@
 #include "upslope/core/platform.h"
 #include "upslope/models/flux/model.h"
 #include "upslope/models/krea2/model.h"
+#include "upslope/models/flux2/model.h"
 #include "upslope/models/sd3/model.h"
 #include "upslope/models/wan/model.h"
 
@@ -16,6 +17,7 @@ namespace {
 
 std::vector<Family>& registered() {
   static std::vector<Family> all{wan::family(), flux::family(), sd3::family(), krea2::family()};
+  static std::vector<Family> all{wan::family(), flux::family(), sd3::family(), flux2::family()};
   return all;
 }
 
@@ -96,7 +98,10 @@ std::string family_names() {
   return listed(names, "or");
 }
 
-void require_known_model(const Config& index) { family_of(index); }
+void require_known_model(const Config& index) {
+  flux2::refuse_dev(index);
+  family_of(index);
+}
 
 KnownFamilies known_families() {
   KnownFamilies known;
@@ -111,6 +116,8 @@ std::vector<LoraAlias> all_lora_aliases() {
 }
 
 std::shared_ptr<const ModelFiles> open_model_files(const ModelRequest& request) {
+  const std::filesystem::path index = request.folder / "model_index.json";
+  if (std::error_code unreadable; std::filesystem::is_regular_file(index, unreadable)) flux2::refuse_dev(Config(index));
   return open_model_files(request, known_families());
 }
 
