@@ -62,8 +62,8 @@ ImageSize Model::size_for(const GivenSize& given, const Inputs& inputs, const Se
   if (const auto rules = image_to_image(); rules && settings.strength) {
     const Picture& start = inputs.at(start_input())[0];
     if (rules->size == ImageToImage::Size::of_model) return {settings.height, settings.width};
-    const bool has_own_size = rules->size == ImageToImage::Size::of_picture && !given.height && !given.width;
-    return has_own_size ? ImageSize::of(start).rounded_down(multiple) : shaped_like(start);
+    const ImageSize own = ImageSize::of(start).rounded_down(multiple);
+    return rules->size == ImageToImage::Size::of_picture && given.or_else(own) == own ? own : shaped_like(start);
   }
   for (const InputSpec& input : own_inputs()) {
     if (inputs.contains(input.name)) return shaped_like(inputs.at(input.name)[0]);
