@@ -31,7 +31,7 @@ Tokenizer made_up_qwen_tokenizer(const Config& encoder) {
 /// since a pipeline asks for its hidden states by number.
 void cut_depth(Json& config, int64_t most) {
   if (config.contains("num_hidden_layers")) config["uncut_layers"] = config["num_hidden_layers"];
-  for (const char* key : {"num_layers", "num_single_layers", "num_hidden_layers", "depth"}) {
+  for (const char* key : {"num_layers", "num_single_layers", "num_hidden_layers", "n_layers", "depth"}) {
     if (config.contains(key)) config[key] = std::min(most, config[key].get<int64_t>());
   }
   for (const char* key : {"text_config", "vision_config"}) {
