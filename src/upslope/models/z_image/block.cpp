@@ -1,0 +1,99 @@
+#include "upslope/models/z_image/block.h"
+
+#include "upslope/ops/activation.h"
+#include "upslope/ops/elementwise.h"
+#include "upslope/ops/rotate.h"
+
+namespace upslope::z_image {
+namespace {
+
+constexpr float qk_norm_epsilon = 1e-5F;  // norm_eps does not apply to the QK norm.
+
+// With the real weights, the outputs of attention and of the feed-forward overflow fp16. An RMSNorm follows each, so in
+// fp16 they are scaled down by a power of two, and that norm's epsilon by its square. Unlike a clamp, this leaves the
+// result as it is.
+
+/// This scales attention's input, so the QK norm is needed to restore the queries and the keys.
+float attention_scale(const TransformerConfig& config, const nn::Parameters& block) {
+  return block.dtype() == DType::f16 && config.has_qk_norm ? 1.0F / 16 : 1;
+}
+
+float feed_forward_scale(const nn::Parameters& block) { return block.dtype() == DType::f16 ? 1.0F / 128 : 1; }
+
+float epsilon_at(float scale, float epsilon) { return scale * scale * epsilon; }
+
+mmdit::Sizes attention_sizes(const TransformerConfig& config, const nn::Parameters& block) {
+  return {.heads = config.heads,
+          .head_dim = config.head_dim(),
+          .has_qk_norm = config.has_qk_norm,
+          .has_bias = false,
+          .norm_epsilon = epsilon_at(attention_scale(config, block), qk_norm_epsilon)};
+}
+
+std::function<Tensor(const nn::Operand&)> scaled_swiglu(const TransformerConfig& config, const nn::Parameters& ffn) {
+  const float scale = feed_forward_scale(ffn);
+  if (scale == 1) return nn::SwiGlu(ffn / "w1", ffn / "w3", config.width, config.ffn_dim);
+  const nn::LinearShape shape{
+      .in = config.width, .out = config.ffn_dim, .bias = false, .own_outputs = nn::hidden_share(ffn, config.ffn_dim)};
+  return [scale, gate = nn::Linear(ffn / "w1", shape), up = nn::Linear(ffn / "w3", shape)](const nn::Operand& x) {
+    const Tensor scaled = scale * up(x);
+    return activate(gate(x), scaled, {op::Curve::silu});
+  };
+}
+
+}  // namespace
+
+Tensor load_norm_weights(const TransformerConfig& config, const nn::Parameters& block) {
+  const auto row = [&](std::string_view norm) { return (block / norm).precise("weight", {config.width}).unsqueeze(0); };
+  return concatenate(std::array{attention_scale(config, block) * row("attention_norm1"), row("attention_norm2"),
+                                row("ffn_norm1"), row("ffn_norm2")},
+                     0);
+}
+
+Tensor rotation_for_blocks(const TransformerConfig& config, const Tensor& table, DType dtype) {
+  return config.has_qk_norm ? prepared_rotation(table, dtype) : table;
+}
+
+Block::Block(const TransformerConfig& config, const nn::Parameters& block)
+    : has_qk_norm_(config.has_qk_norm),
+      epsilon_(config.epsilon),
+      epsilon_after_attention_(epsilon_at(attention_scale(config, block), config.epsilon)),
+      epsilon_after_feed_forward_(epsilon_at(feed_forward_scale(block), config.epsilon)),
+      no_shift_(block.quantized_type() ? zeros({{1, 1, config.width}, DType::f32}, block.device()) : Tensor()),
+      qkv_(attention_sizes(config, block), block / "attention"),
+      to_out_(mmdit::output_projection(attention_sizes(config, block), block / "attention.to_out.0")),
+      swiglu_(scaled_swiglu(config, block / "feed_forward")),
+      down_(block / "feed_forward.w2", {.in = config.ffn_dim,
+                                        .out = config.width,
+                                        .bias = false,
+                                        .own_inputs = {nn::hidden_share(block, config.ffn_dim)}}) {}
+
+// nn::rms_normed would fill a new shift with zeros for each 8-bit layer.
+nn::Operand Block::normed(const Tensor& x, const Tensor& weight) const {
+  return {x, [this, x, weight] { return rms_norm(x, weight, epsilon_); },
+          [this, x, weight](DType type) {
+            return rms_modulate_quantized(x, weight.reshape(no_shift_.shape()), no_shift_, epsilon_, type);
+          }};
+}
+
+Qkv Block::rotated_qkv(const nn::Operand& x, const Tensor& rotation) const {
+  Qkv qkv = qkv_(x, rotation);
+  if (has_qk_norm_) return qkv;  // RoPE is fused with that norm.
+  const auto rotated = [&](const Tensor& heads) {
+    return rotate(heads, rotation.select(2, 0), rotation.select(2, 1), {true, false});
+  };
+  return {rotated(qkv[0]), rotated(qkv[1]), qkv[2]};
+}
+
+Tensor Block::operator()(const Tensor& x, const Tensor& norm_weights, const Tensor& rotation,
+                         AttentionStrategy& attention) const {
+  const auto weight = [&](int64_t norm) { return norm_weights.select(0, norm); };
+  const Tensor y = [&] {
+    const Qkv qkv = rotated_qkv(normed(x, weight(0)), rotation);
+    return rms_norm_add(to_out_(nn::attended(attention, qkv, x)), weight(1), x, epsilon_after_attention_);
+  }();
+  const Tensor hidden = swiglu_(normed(y, weight(2)));
+  return rms_norm_add(down_(hidden), weight(3), y, epsilon_after_feed_forward_);
+}
+
+}  // namespace upslope::z_image
