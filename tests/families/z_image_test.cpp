@@ -1,16 +1,20 @@
 // The stored jobs cover these traps:
 // - "guided": time runs as 1 - sigma and the output is negated; patches have their channels last; the picture and the
-//   text are padded with learned tokens; the picture's position follows the padded text; a scale of 1 still guides.
+//   text are padded with learned tokens; the text counts from 1, and the picture follows its padding; the text is the
+//   last state but one, with no think block; a guidance scale of 1 still guides.
 // - "unpadded": neither is padded at a multiple of 32, and the prompt is cut with its template.
 
 #include "support/stored_jobs.h"
 #include "upslope/core/copy.h"
+#include "upslope/core/shape_device.h"
 #include "upslope/models/forward.h"
+#include "upslope/models/z_image/config.h"
 #include "upslope/ops/reduce.h"
 
 namespace upslope::test {
 namespace {
 
+MARK(long_tier.on("npu"), long_tier.on("fp16"));
 TEST_P(WholeJob, ZImageEqualsDiffusers) { expect_stored_results("z-image-odd"); }
 MARK(long_tier);
 TEST_P(WholeJob, ZImageWithPicturesAndOptionsEqualsDiffusers) { expect_stored_results("z-image-odd-more"); }
@@ -60,6 +64,45 @@ TEST_P(WholeJob, ZImageSurvivesOutputsBeyondFp16) {
   EXPECT_LE(error_at(256), 2 * error_at(16));
   // An overflow that remains must reach the latents, where a job stops at it.
   EXPECT_EQ(all_finite(velocity(dtype(), 8192)), dtype() != DType::f16);
+}
+
+MARK(long_tier, needs_int8);
+TEST_P(WholeJob, ZImageStaysCloseInEightBits) {
+  const auto model = open_random_model("small-z-image");
+  Job::Plan plan = small_plan(*model, R"({"guidance_scale": 0, "num_inference_steps": 1})");
+  const Exact exact = run_job(model, placement(), plan).values;
+  for (const DType type : {DType::i8, DType::fp8}) {
+    if (!can_quantize(placement(), type)) continue;
+    plan.settings.shortcuts.quantize = type;
+    const double error = relative_error(run_job(model, placement(), plan).values, exact);
+    EXPECT_GT(error, 1e-5);
+    EXPECT_LT(error, type == DType::i8 ? 0.02 : 0.06);
+  }
+}
+
+MARK(long_tier);
+TEST(ZImage, MakesAMegapixelWithinEightGibibytes) {
+  constexpr size_t budget = size_t{8} << 30U;
+  const auto model = open_random_model("z-image", {.is_blank = true});
+  Settings settings = model->defaults();
+  settings.prompt = {""};
+  const Inputs none;
+  ShapeDevice card(false);
+  const MemoryPlan plan =
+      plan_memory(model, {&card, DType::bf16}, {&settings, &none, 2, true, budget}, AvailableMemory::of(card, 1));
+  EXPECT_GT(plan.resident_share, 0.3);
+  EXPECT_LE(plan.bytes.weights + plan.bytes.steps + plan.bytes.on_copy_stream, budget);
+  EXPECT_LE(std::max(plan.bytes.encoding, plan.bytes.decoding), budget);
+}
+
+MARK(needs_folder("UPSLOPE_TEST_REAL_CONFIGS"));
+TEST(ZImage, ReadsThePublishedConfigs) {
+  for (const char* name : {"Z-Image", "Z-Image-Turbo"}) {
+    const fs::path file = outside_folder("UPSLOPE_TEST_REAL_CONFIGS") / name / "transformer/config.json";
+    const auto config = z_image::TransformerConfig::read(Config(file));
+    EXPECT_EQ(config.depth(), 32);
+    EXPECT_EQ(config.ffn_dim, 10240);
+  }
 }
 
 TEST(ZImage, HasTurbosDefaultsOnlyAtItsSizeAndShift) {

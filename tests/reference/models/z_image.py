@@ -3,7 +3,7 @@
 import diffusers as d
 import qwen_parts
 import transformers as t
-from parts import PICTURE, PROMPT, image_vae
+from parts import PROMPT, image_vae
 
 
 def z_image():
@@ -35,15 +35,17 @@ def z_image():
     )
 
 
-# Most tokens are letters, so the prompt is padded to 64 tokens and the negative prompt to 32.
-GUIDED = {"prompt": PROMPT, "negative_prompt": "grass", "num_inference_steps": 4, "guidance_scale": 1.0}
+# With the template, this prompt is padded to 64 tokens, and the negative prompt to 32.
+LONG = f"{PROMPT} Slowly."
+GUIDED = {"prompt": LONG, "negative_prompt": "grass", "num_inference_steps": 4, "guidance_scale": 1.0}
+UNGUIDED = {"prompt": LONG, "num_inference_steps": 3, "guidance_scale": 0.0}
 SMALL = {**GUIDED, "height": 48, "width": 80}
 
 MODELS = {"z-image-odd": z_image}
 JOBS = {
     "z-image-odd": {
         "guided": SMALL,
-        "unpadded": {**PICTURE, "height": 64, "width": 128, "max_sequence_length": 32, "guidance_scale": 0.0},
+        "unpadded": {**UNGUIDED, "height": 64, "width": 128, "max_sequence_length": 32},
     },
     "z-image-odd-more": {
         name: {**flags, "model": "z-image-odd"}
