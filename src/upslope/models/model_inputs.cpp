@@ -69,10 +69,10 @@ ImageSize Model::size_for(const GivenSize& given, const Inputs& inputs, const Se
     const Picture& start = inputs.at(start_input())[0];
     if (rules->size == ImageToImage::Size::of_model) return {settings.height, settings.width};
     // A picture of a usual size, such as an earlier result, is not resampled for a small change in area.
-    const bool has_own_size = !given.height && !given.width &&
-                              (rules->size == ImageToImage::Size::of_picture ||
-                               is_usual_size(ImageSize::of(start), settings.height * settings.width, multiple));
-    return has_own_size ? ImageSize::of(start).rounded_down(multiple) : shaped_like(start);
+    const bool has_own_size = rules->size == ImageToImage::Size::of_picture ||
+                              is_usual_size(ImageSize::of(start), settings.height * settings.width, multiple);
+    const ImageSize own = ImageSize::of(start).rounded_down(multiple);
+    return has_own_size && given.or_else(own) == own ? own : shaped_like(start);
   }
   for (const InputSpec& input : own_inputs()) {
     if (inputs.contains(input.name)) return shaped_like(inputs.at(input.name)[0]);

@@ -11,6 +11,7 @@
 #include "upslope/models/flux2/model.h"
 #include "upslope/models/sd3/model.h"
 #include "upslope/models/wan/model.h"
+#include "upslope/models/z_image/model.h"
 
 namespace upslope {
 namespace {
@@ -18,6 +19,7 @@ namespace {
 std::vector<Family>& registered() {
   static std::vector<Family> all{wan::family(), flux::family(), sd3::family(), krea2::family()};
   static std::vector<Family> all{wan::family(), flux::family(), sd3::family(), flux2::family()};
+  static std::vector<Family> all{wan::family(), flux::family(), sd3::family(), z_image::family()};
   return all;
 }
 
