@@ -82,9 +82,9 @@ JointBlock::JointBlock(const Sizes& sizes, const nn::Parameters& parameters, con
       epsilon_(sizes.norm_epsilon),
       text_qkv_(sizes, parameters / "attn", QkvProjection::Modality::text),
       image_qkv_(sizes, parameters / "attn"),
-      image_post_(sizes, options, parameters / "attn.to_out.0", parameters / "ff") {
+      image_post_(sizes, options, parameters / "attn.to_out.0", parameters / options.image_ffn) {
   if (!options.context_pre_only)
-    text_post_.emplace(sizes, options, parameters / "attn.to_add_out", parameters / "ff_context");
+    text_post_.emplace(sizes, options, parameters / "attn.to_add_out", parameters / options.text_ffn);
   if (options.use_dual_attention) {
     image_attention_.emplace(QkvProjection(sizes, parameters / "attn2"),
                              output_projection(sizes, parameters / "attn2.to_out.0"));

@@ -73,6 +73,8 @@ class JointBlock {
     bool context_pre_only = false;    // The text gives only keys and values, and is not updated.
     bool use_dual_attention = false;  // The image also attends to itself alone, as in SD3.5 Medium.
     int64_t swiglu_width = 0;         // Unless this is 0, the feed-forwards have a SwiGLU of this width, and no GELU.
+    const char* image_ffn = "ff";     // These are the names of the feed-forwards' weights.
+    const char* text_ffn = "ff_context";
   };
 
   JointBlock(const Sizes& sizes, const nn::Parameters& parameters, const Options& options);
