@@ -7,6 +7,7 @@
 #include "upslope/core/error.h"
 #include "upslope/core/platform.h"
 #include "upslope/models/flux/model.h"
+#include "upslope/models/qwen_image/model.h"
 #include "upslope/models/sd3/model.h"
 #include "upslope/models/wan/model.h"
 
@@ -14,7 +15,7 @@ namespace upslope {
 namespace {
 
 std::vector<Family>& registered() {
-  static std::vector<Family> all{wan::family(), flux::family(), sd3::family()};
+  static std::vector<Family> all{wan::family(), flux::family(), sd3::family(), qwen_image::family()};
   return all;
 }
 
