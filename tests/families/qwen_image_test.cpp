@@ -5,6 +5,7 @@
 #include "upslope/core/shape_device.h"
 #include "upslope/ops/quantized.h"
 #include "upslope/planning/presets.h"
+#include "upslope/planning/workload.h"
 
 namespace upslope::test {
 namespace {
@@ -102,15 +103,17 @@ TEST_F(QwenImage, OnlyZeroCondTTellsEdit2511From2509) {
 
 MARK(long_tier, unsanitized);
 TEST_F(QwenImage, AnEditWithAStrengthStartsFromItsFirstPicture) {
-  // With a black mask, the latents are the start's, whatever the prompt.
-  const auto kept_with = [](const char* prompt) {
-    StoredJob job = StoredJob::named("qwen-edit-2511-odd", "two",
-                                     R"({"image": "photo.png", "mask": "inputs/mask.png", "negative_prompt": null})");
+  // With a black mask, the latents are the start's, whatever else the model sees.
+  const auto kept_with = [&](const char* pictures) {
+    const std::string flags = fmt::format(
+        R"({{"image": {}, "mask": "inputs/mask.png", "height": 96, "width": 160, "num_inference_steps": 2}})",
+        pictures);
+    StoredJob job = job_of("qwen-edit-2511-odd", flags);
     std::ranges::fill(job.plan.inputs.at("mask")[0].pixels, 0);
-    job.plan.settings.prompt = {prompt};
     return latents_of(job);
   };
-  EXPECT_EQ(kept_with("a ball"), kept_with("the other"));
+  EXPECT_EQ(kept_with(R"(["photo.png", "inputs/other.png"])"), kept_with(R"("photo.png")"));
+  EXPECT_NE(kept_with(R"("inputs/mask.png")"), kept_with(R"("photo.png")"));
 }
 
 MARK(long_tier, unsanitized);
@@ -127,6 +130,24 @@ TEST_F(QwenImage, TheRealSizeFitsIn16GiB) {
                                       {.free = 5 * budget, .overhead = budget / 16});
   EXPECT_GT(plan.resident_share, 0.25);
   EXPECT_LT(plan.bytes.weights + plan.bytes.steps, budget);
+}
+
+MARK(long_tier, needs_folder("UPSLOPE_TEST_REAL_CONFIGS"));
+TEST_F(QwenImage, TakesThePublishedConfigs) {
+  const fs::path all = outside_folder("UPSLOPE_TEST_REAL_CONFIGS");
+  for (const char* name : {"Qwen-Image", "Qwen-Image-Edit-2509", "Qwen-Image-Edit-2511"}) {
+    const fs::path edit = all / "Qwen-Image-Edit-2511";
+    const Json configs{{"index", Config(edit / "model_index.json").json()},
+                       {"scheduler", Config(all / "Qwen-Image/scheduler/scheduler_config.json").json()},
+                       {"text_encoder", Config(edit / "text_encoder/config.json").json()},
+                       {"transformer", Config(all / name / "transformer/config.json").json()},
+                       {"vae", Config(edit / "vae/config.json").json()}};
+    const auto model = open_model(*random_model(name, configs.dump(), {.is_blank = true}));
+    const Settings settings = model->defaults();
+    const Workload work = Workload::of(model, settings, model->blank_inputs(settings), DType::bf16);
+    EXPECT_NEAR(work.weight_bytes / 2, 20.4e9, 0.1e9) << name;
+    EXPECT_EQ(work.sequence.of("references").count, 4096) << name;
+  }
 }
 
 /// A small random model whose transformer has some weights multiplied. The factors' keys are parts of their names.
@@ -218,11 +239,11 @@ TEST_P(WholeJob, QwenImageKeepsHugeActivationsOrFails) {
   }
 }
 
-MARK(needs_fp16_attention);
-TEST_P(WholeJob, QwenImageNeverAttendsInFp16) {
+TEST_F(QwenImage, NeverAttendsInFp16) {
+  ShapeDevice card(/*maps_weights=*/false);  // This device offers every kernel.
   const auto attention_of = [&](const char* name) {
     const auto model = open_random_model(name, {.is_blank = true});
-    return shortcuts_of(Preset::fast, *model, model->defaults(), placement(), {}).attention_dtype;
+    return shortcuts_of(Preset::fast, *model, model->defaults(), {&card, DType::bf16}, {}).attention_dtype;
   };
   EXPECT_EQ(attention_of("flux-dev"), "fp16");
   EXPECT_EQ(attention_of("qwen-image"), "auto");
