@@ -10,6 +10,7 @@
 namespace upslope::test {
 namespace {
 
+MARK(long_tier.on("npu"), long_tier.on("fp16"));
 TEST_P(WholeJob, QwenImageEqualsDiffusers) { expect_stored_results("qwen-image-odd"); }
 MARK(long_tier);
 TEST_P(WholeJob, QwenImageFromAPictureEqualsDiffusers) { expect_stored_results("qwen-image-odd-editing"); }
