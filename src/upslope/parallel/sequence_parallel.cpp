@@ -9,9 +9,10 @@
 namespace upslope {
 namespace {
 
-Qkv after(const KvPrefix& prefix, const Qkv& qkv) {
+/// The prefix's keys go last, so that a query's own key stays on the diagonal, which sparse attention always keeps.
+Qkv with_keys_of(const KvPrefix& prefix, const Qkv& qkv) {
   if (!prefix[0]) return qkv;
-  return {qkv[0], concatenate(std::array{prefix[0], qkv[1]}, 1), concatenate(std::array{prefix[1], qkv[2]}, 1)};
+  return {qkv[0], concatenate(std::array{qkv[1], prefix[0]}, 1), concatenate(std::array{qkv[2], prefix[1]}, 1)};
 }
 
 }  // namespace
@@ -58,7 +59,7 @@ Tensor SequenceParallel::ScopedAttention::attend(const Qkv& qkv, const Tensor& i
 Quantized SequenceParallel::ScopedAttention::attend_in_fp8(const Qkv& qkv, const Fp8Place& place) {
   if (sequence_->mesh_->parallel().sequence() > 1 || qkv[0].count() == 0)
     return AttentionStrategy::attend_in_fp8(qkv, place);
-  const auto [q, k, v] = after(std::exchange(prefix_, {}), with_kv_cache(qkv));
+  const auto [q, k, v] = with_keys_of(std::exchange(prefix_, {}), with_kv_cache(qkv));
   return attention_in_fp8(q, k, v, sequence_->loss_, place);
 }
 
@@ -83,14 +84,14 @@ Qkv SequenceParallel::ScopedAttention::with_kv_cache(const Qkv& qkv) {
 }
 
 Tensor SequenceParallel::ScopedAttention::attend_gathered(const Qkv& qkv, const KvPrefix& prefix, const Tensor& into) {
-  const Mesh& mesh = *sequence_->mesh_;
-  Qkv all = with_kv_cache(qkv);
-  // The prefix goes around the ring with the first rank's keys.
-  if (mesh.ring().rank() == 0) all = after(prefix, all);
-  if (Communicator& ring = mesh.ring(); ring.size() > 1) {
+  Communicator& ring = sequence_->mesh_->ring();
+  // Each rank of a ring adds an equal share of the prefix to its keys, since a hop lasts as long as its longest.
+  const auto share_of = [&](int rank) { return Range{0, prefix[0] ? prefix[0].size(1) : 0}.share(rank, ring.size()); };
+  const Range own = share_of(ring.rank());
+  const Qkv all = with_keys_of({own.of(prefix[0], 1), own.of(prefix[1], 1)}, with_kv_cache(qkv));
+  if (ring.size() > 1) {
     std::vector<int64_t> lengths(static_cast<size_t>(ring.size()));
-    for (int rank = 0; rank < ring.size(); ++rank) lengths[rank] = all_of(rank).count;
-    if (prefix[0]) lengths[0] += prefix[0].size(1);
+    for (int rank = 0; rank < ring.size(); ++rank) lengths[rank] = all_of(rank).count + share_of(rank).count;
     return ring_attention(ring, lengths, all, into);
   }
   const auto& [q, k, v] = all;
