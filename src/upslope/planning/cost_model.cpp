@@ -18,7 +18,7 @@ class PassCost {
 
   /// Returns self-attention's time, summed over all pipeline stages.
   double attention_seconds() const {
-    double flops = 0;
+    double flops = 4.0 * static_cast<double>(work_->prefix_keys * work_->sequence.all().count * work_->width);
     for (const auto& [scope, calls] : work_->attention_calls)
       flops += 4.0 * static_cast<double>(calls * scope.count * scope.count * work_->width);
     const double heads = ratio(heads_of(0).share(0, parallel_.ulysses).count, work_->heads());
@@ -34,10 +34,15 @@ class PassCost {
     const double again =
         (parallel_.tensor > 1 ? 4 * work_->summed_bytes : 0) +
         (query_bytes() * head_share() * ((parallel_.ulysses > 1 ? 8 : 0) + (17 * (parallel_.ring - 1))));
-    const double streams = (work_->streamed_bytes + again) * token_share() / hardware_->memory_rate;
+    // Any cached prefix is copied into one tensor with the pass's own keys and values.
+    const double joined = work_->prefix_keys > 0 ? 2 * kv_bytes() * head_share() : 0;
+    const double streams = (work_->streamed_bytes + again + joined) * token_share() / hardware_->memory_rate;
     return std::max(products + attention_seconds() + streams,
                     static_cast<double>((work_->ops + more_ops) * parallel_.pipeline_patches) * hardware_->op_seconds);
   }
+
+  /// Every sequence-parallel rank prefills the whole prefix, and the pipeline stages do so in turn.
+  double prefill_seconds() const { return work_->prefill_flops * head_share() / hardware_->flops; }
 
   double waiting_seconds() const {
     const int stage = parallel_.tensor * parallel_.sequence();
@@ -88,7 +93,8 @@ class PassCost {
   }
 
   double tensor_bytes() const { return 2 * work_->summed_bytes * (parallel_.tensor - 1); }
-  double ring_bytes() const { return 2 * query_bytes() * (parallel_.ring - 1) * parallel_.pipeline_patches; }
+  double kv_bytes() const { return (2 * query_bytes()) + work_->prefix_bytes(); }
+  double ring_bytes() const { return kv_bytes() * (parallel_.ring - 1) * parallel_.pipeline_patches; }
 
   double pipeline_bytes() const {
     return parallel_.pipeline == 1
@@ -124,7 +130,8 @@ Cost Cost::of(const Workload& work, const Hardware& hardware, const ParallelConf
   const double kv_cache = parallel.pipeline_patches == 1 ? 0
                                                          : 2 * passes * pass.query_bytes() * pass.block_share() *
                                                                pass.head_share() / parallel.sequence();
-  const double rest = (work.activation_bytes * pass.token_share()) + kv_cache;
+  const double prefix = passes * work.prefix_bytes() * pass.block_share() * pass.head_share();
+  const double rest = (work.activation_bytes * pass.token_share()) + kv_cache + prefix;
   const double streaming =
       std::clamp(weights + rest - hardware.memory, 0.0, weights) * parallel.pipeline_patches / hardware.host_rate;
 
@@ -136,8 +143,9 @@ Cost Cost::of(const Workload& work, const Hardware& hardware, const ParallelConf
       pass.transfer_seconds(guidance_bytes / parallel.replica(), parallel.replica(), parallel.cfg - 1);
   const double waiting = (pass.waiting_seconds() * busy) + guiding;
   const double step = std::max(pass.compute_seconds() * busy, streaming * passes) + waiting;
+  const double prompt = (passes * pass.prefill_seconds()) + (step * static_cast<double>(work.steps));
   return {.parallel = parallel,
-          .seconds = step * static_cast<double>(work.steps * divide_up(work.prompts, parallel.data)),
+          .seconds = prompt * static_cast<double>(divide_up(work.prompts, parallel.data)),
           .step_seconds = step,
           .waiting_seconds = waiting,
           .step_bytes_sent = (branches * pass.bytes_sent()) + guidance_bytes,

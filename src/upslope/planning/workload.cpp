@@ -13,8 +13,12 @@ struct CountedAttention final : AttentionStrategy {
     ++calls;
     return into ? into : Tensor(qkv[0].spec(), qkv[0].device());
   }
-  AttentionStrategy& with_prefix(const KvPrefix& /*prefix*/) override { return *this; }
+  AttentionStrategy& with_prefix(const KvPrefix& prefix) override {
+    prefix_keys += prefix[0].size(1);
+    return *this;
+  }
   int64_t calls = 0;
+  int64_t prefix_keys = 0;
 };
 
 struct CountedOps final : Observer {
@@ -51,7 +55,11 @@ Workload Workload::of(const std::shared_ptr<const Model>& model, const Settings&
     Pipeline pipeline(model, {&shapes, dtype}, nobody, dry_run, mesh);
     const TransformerModel& transformer = pipeline.transformer(0, settings.shortcuts.quantize);
     found.weight_bytes = static_cast<double>(shapes.pool().statistics().in_use);
-    const auto denoiser = transformer.bind(conditioning, specs, settings);
+    Workload binding;
+    const auto denoiser = [&] {
+      const CountedOps counted(binding);
+      return transformer.bind(conditioning, specs, settings);
+    }();
     found.sequence = denoiser->sequence();
     found.depth = denoiser->depth();
     found.width = denoiser->width();
@@ -73,7 +81,11 @@ Workload Workload::of(const std::shared_ptr<const Model>& model, const Settings&
       found.hidden_bytes += static_cast<double>(shape.count() * size_of(dtype));
     found.summed_bytes = mesh.bytes_sent() - sent_before;
     found.activation_bytes = static_cast<double>(shapes.pool().statistics().peak_in_use) - found.weight_bytes;
-    for (const auto& [scope, attention] : attentions) found.attention_calls[scope] = attention.calls;
+    for (const auto& [scope, attention] : attentions) {
+      found.attention_calls[scope] = attention.calls;
+      found.prefix_keys += attention.prefix_keys;
+    }
+    if (found.prefix_keys > 0) found.prefill_flops = binding.other_flops;
     return found;
   };
   Workload workload = measure(Mesh());
@@ -81,6 +93,7 @@ Workload Workload::of(const std::shared_ptr<const Model>& model, const Settings&
   workload.summed_bytes = measure(Mesh({.tensor = 2})).summed_bytes;
   workload.head_dim = model->geometry().head_dim;
   workload.element_bytes = static_cast<double>(size_of(dtype));
+  workload.activation_bytes -= workload.prefix_bytes();
   workload.steps = std::ssize(model->schedule(settings).timesteps);
   workload.prompts = std::ssize(settings.prompt);
   workload.is_guided = model->is_guided(settings);
