@@ -168,3 +168,17 @@ def test_it_needs_no_pytorch():
     script = "import sys; sys.modules['torch'] = None; import upslope\n"
     script += "print(upslope.Pipeline.from_pretrained(device='cpu').device)"
     assert subprocess.run([sys.executable, "-c", script], check=True, capture_output=True).stdout == b"cpu\n"
+
+
+@pytest.mark.long
+def test_alpha_goes_in_and_comes_out(tmp_path):
+    pipe = upslope.Pipeline.from_pretrained(DATA / "qwen-image21-odd", device="cpu")
+    picture = Image.open(DATA / "inputs/alpha.png")
+    job = {"prompt": "a red ball", "num_inference_steps": 2, "output_resolution": 64}
+    result = pipe(**job, image=picture, output_type="pil")
+    theirs = diffusers.QwenImage21Pipeline.from_pretrained(DATA / "qwen-image21-odd", dtype=torch.float32)
+    expected = theirs(**job, image=picture, generator=torch.Generator().manual_seed(42), output_type="pt").images
+    assert error(torch.tensor(result.video[0]), expected.movedim(1, -1)) < 1e-3
+    assert result.images[0].mode == "RGBA"
+    result.save(tmp_path / "out.png")
+    assert np.array_equal(Image.open(tmp_path / "out.png"), result.images[0])
