@@ -87,7 +87,7 @@ TEST(QwenImage21, ShortcutsStayNearTheExactResult) {
   const Exact exact = values_with("");
   for (const char* shortcut :
        {R"(, "quantize": "int8", "attention_bits": 16)", R"(, "computed_share": 0.7)",
-        R"(, "use_fbcache": true, "cache_threshold": 0.3)", R"(, "use_teacache": true, "cache_threshold": 0.5)"}) {
+        R"(, "use_fbcache": true, "cache_threshold": 1)", R"(, "use_teacache": true, "cache_threshold": 0.5)"}) {
     const double error = relative_error(values_with(shortcut), exact);
     EXPECT_GT(error, 0) << shortcut;
     EXPECT_LE(error, 0.1) << shortcut;

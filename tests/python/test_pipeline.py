@@ -175,7 +175,7 @@ def test_alpha_goes_in_and_comes_out(tmp_path):
     pipe = upslope.Pipeline.from_pretrained(DATA / "qwen-image21-odd", device="cpu")
     picture = Image.open(DATA / "inputs/alpha.png")
     job = {"prompt": "a red ball", "num_inference_steps": 2, "output_resolution": 64}
-    result = pipe(**job, image=picture, output_type="pil")
+    result = pipe(**job, image=picture, seed=42, output_type="pil")
     theirs = diffusers.QwenImage21Pipeline.from_pretrained(DATA / "qwen-image21-odd", dtype=torch.float32)
     expected = theirs(**job, image=picture, generator=torch.Generator().manual_seed(42), output_type="pt").images
     assert error(torch.tensor(result.video[0]), expected.movedim(1, -1)) < 1e-3

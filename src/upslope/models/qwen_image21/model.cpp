@@ -24,7 +24,8 @@ constexpr FamilySetting<int64_t> output_resolution{"output_resolution"};
 
 void require_negative_prompt(const Arguments& arguments, const Settings& settings) {
   const double scale = true_cfg_scale.of(settings).value_or(1);
-  require_option(!(scale > 1 && scale <= 1000) || arguments.has("negative_prompt"),
+  const bool is_on = scale > 1 && scale <= 1000;
+  require_option(!is_on || arguments.has("negative_prompt"),
                  "{} needs a {} to steer away from. Give one, which may be empty", Field{true_cfg_scale.name},
                  Field{"negative_prompt"});
 }
@@ -56,23 +57,32 @@ std::span<const Picture> pictures_in(const Inputs& inputs) {
   return inputs.contains("image") ? inputs.at("image") : std::span<const Picture>();
 }
 
-/// Returns the texts around the pictures. The pictures' own rows are dropped, since their latents take their places.
-Conditioning texts_of(const qwen::EncodedText& encoded, std::span<const Picture> pictures) {
-  Conditioning texts;
-  int64_t first = 0;
+/// The latents fill the places of a picture's tokens, so the image processor must not have resized it again.
+void require_matching_tokens(const qwen::EncodedText& encoded, std::span<const Picture> pictures) {
+  constexpr int64_t side = vision_patch * latent_side;
   for (size_t i = 0; i < pictures.size(); ++i) {
-    const Range& rows = encoded.pictures[i];
-    const int64_t side = vision_patch * latent_side;
+    const int64_t found = encoded.pictures[i].count;
     const int64_t wanted = (pictures[i].height / side) * (pictures[i].width / side);
-    require_option(rows.count == wanted,
+    require_option(found == wanted,
                    "{} makes a picture {}x{}, which needs {} tokens of the text encoder, but the model's image "
                    "processor resizes it to {}. Give a {} value",
-                   Field{output_resolution.name}, pictures[i].width, pictures[i].height, wanted, rows.count,
-                   rows.count > wanted ? "higher" : "lower");
-    texts[text_key(i)] = encoded.states.narrow(1, first, rows.first - first);
+                   Field{output_resolution.name}, pictures[i].width, pictures[i].height, wanted, found,
+                   found > wanted ? "higher" : "lower");
+  }
+}
+
+/// Returns the texts around the pictures, whose own rows are dropped.
+Conditioning texts_of(const qwen::EncodedText& encoded) {
+  Conditioning texts;
+  int64_t first = 0;
+  const auto add_up_to = [&](int64_t end) {
+    texts.emplace(text_key(texts.size()), encoded.states.narrow(1, first, end - first));
+  };
+  for (const Range& rows : encoded.pictures) {
+    add_up_to(rows.first);
     first = rows.end();
   }
-  texts[text_key(pictures.size())] = encoded.states.narrow(1, first, encoded.states.size(1) - first);
+  add_up_to(encoded.states.size(1));
   return texts;
 }
 
@@ -138,7 +148,11 @@ class QwenImage21 final : public Model {
     const qwen::EncodeOptions options{
         .final_norm = false, .dropped = std::ssize(encoder_.tokenize(system_turn)), .pictures = pictures};
     std::vector<Conditioning> encoded;
-    for (const qwen::EncodedText& chat : encoder_(chats, options, context)) encoded.push_back(texts_of(chat, pictures));
+    for (const qwen::EncodedText& chat : encoder_(chats, options, context)) {
+      // A model is opened with a dry run at the default resolution, which its jobs need not use.
+      if (!context.is_dry_run) require_matching_tokens(chat, pictures);
+      encoded.push_back(texts_of(chat));
+    }
     return encoded;
   }
 
