@@ -48,16 +48,15 @@ const std::vector<Family>& families() { return registered(); }
 void register_family(Family family) { registered().push_back(std::move(family)); }
 
 std::vector<InputSpec> shared_inputs() {
-  return {
-      {.name = "image",
-       .help = "An image-to-video model's first frame, an editing model's references, or with --strength the "
-               "picture to start from: PNG, JPEG or WebP",
-       .most = SIZE_MAX},
-      {.name = "mask", .help = "White where --image or --video is to be repainted, and black where it is kept"},
-      {.name = "last_image", .help = "The last frame, for a model that takes both ends of a clip"},
-      {.name = "video",
-       .help = "With --strength, the clip to start from, or else a control clip: MP4, GIF, or animated WebP or PNG"},
-      {.name = "reference_image", .help = "Pictures of what a video is to show", .most = SIZE_MAX}};
+  return {{.name = "image",
+           .help = "An image-to-video model's first frame, an editing model's references, or with --strength the "
+                   "picture to start from: PNG, JPEG or WebP",
+           .most = SIZE_MAX},
+          {.name = "mask", .help = "White where --image or --video is to be repainted, and black where it is kept"},
+          {.name = "last_image", .help = "The last frame, for a model that takes both ends of a clip"},
+          {.name = "video",
+           .help = "With --strength, the clip to start from, or else a control clip: MP4, GIF, or animated WebP or PNG"},
+          {.name = "reference_image", .help = "Pictures of what a video is to show", .most = SIZE_MAX}};
 }
 
 std::vector<InputSpec> all_inputs() {
