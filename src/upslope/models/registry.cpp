@@ -10,6 +10,7 @@
 #include "upslope/models/krea2/model.h"
 #include "upslope/models/flux2/model.h"
 #include "upslope/models/qwen_image/model.h"
+#include "upslope/models/qwen_image21/model.h"
 #include "upslope/models/sd3/model.h"
 #include "upslope/models/wan/model.h"
 #include "upslope/models/z_image/model.h"
@@ -22,6 +23,7 @@ std::vector<Family>& registered() {
   static std::vector<Family> all{wan::family(), flux::family(), sd3::family(), flux2::family()};
   static std::vector<Family> all{wan::family(), flux::family(), sd3::family(), z_image::family()};
   static std::vector<Family> all{wan::family(), flux::family(), sd3::family(), qwen_image::family()};
+  static std::vector<Family> all{wan::family(), flux::family(), sd3::family(), qwen_image21::family()};
   return all;
 }
 
