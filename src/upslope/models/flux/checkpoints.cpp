@@ -1,9 +1,15 @@
 #include "upslope/models/flux/checkpoints.h"
 
+#include <algorithm>
+#include <cctype>
+
 #include "upslope/io/layouts/config_inference.h"
 #include "upslope/io/layouts/variant.h"
+#include "upslope/io/lora/lora_file.h"
+#include "upslope/io/model_files.h"
 #include "upslope/models/encoders/clip/checkpoints.h"
 #include "upslope/models/encoders/t5/checkpoints.h"
+#include "upslope/models/flux/transformer.h"
 #include "upslope/models/vae/checkpoints.h"
 
 namespace upslope::flux {
@@ -55,6 +61,13 @@ RenameRules bfl_rules(const Names& /*names*/) {
   return rules;
 }
 
+/// Kontext has the weight names and shapes of dev, so only a file's name shows which of them it holds.
+bool is_named_kontext(const std::filesystem::path& file) {
+  std::string name = file.filename();
+  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return name.find("kontext") != std::string::npos;
+}
+
 void infer_transformer_config(ConfigInference& config) {
   const int64_t head = config.out_features("transformer_blocks.0.attn.norm_q");
   const int64_t channels = config.in_features("x_embedder");
@@ -68,6 +81,26 @@ void infer_transformer_config(ConfigInference& config) {
   config.set("joint_attention_dim", config.in_features("context_embedder"));
   config.set("pooled_projection_dim", config.in_features("time_text_embed.text_embedder.linear_1"));
   config.set("guidance_embeds", config.has("time_text_embed.guidance_embedder"));
+  if (is_named_kontext(config.file())) config.set("is_kontext", true);
+}
+
+/// A LoRA for dev's x_embedder applies to Fill's noisy channels, which come first. As in diffusers, it is padded with
+/// zeros for the others.
+void pad_input_channels(LoraUpdate& update, const ComponentWeight& target, const ComponentWeights& weights) {
+  const auto embedder = weights.find("x_embedder.weight");
+  const auto head = weights.find("proj_out.weight");
+  if (embedder == weights.end() || &embedder->second != &target || head == weights.end()) return;
+  StoredTensor& narrow = update.down ? *update.down : update.up;
+  const Shape& outputs = head->second.base.shape;
+  const bool is_additive = !update.replaces && !update.second && !update.magnitudes;
+  if (!is_additive || narrow.shape.rank() != 2 || target.base.shape.rank() != 2 || outputs.rank() != 2) return;
+  const int64_t noisy = narrow.shape[1];
+  const int64_t inputs = target.base.shape[1];
+  if (noisy != outputs[0] || noisy >= inputs) return;
+  const std::vector<float> values = narrow.values();
+  std::vector<float> padded(narrow.shape[0] * inputs);
+  for (int64_t i = 0; i < std::ssize(values); ++i) padded[(i / noisy * inputs) + (i % noisy)] = values[i];
+  narrow = narrow.with_values(narrow.shape.with(1, inputs), std::move(padded));
 }
 
 const Architecture& transformer_architecture() {
@@ -76,7 +109,8 @@ const Architecture& transformer_architecture() {
       .class_names = {"FluxTransformer2DModel"},
       .layouts = {{"single_transformer_blocks.0.proj_mlp.weight"}, {"double_blocks.0.img_attn.qkv.weight", bfl_rules}},
       .infer_config = infer_transformer_config,
-      .optional_modules = {"guidance_embedder"}};
+      .optional_modules = {"guidance_embedder"},
+      .adapt_lora = pad_input_channels};
   return transformer;
 }
 
@@ -85,8 +119,7 @@ void drop_text_projection(ComponentWeights& weights, const std::filesystem::path
   weights.erase("text_projection.weight");
 }
 
-Variant variant_of(const Config& transformer, bool /*has_transformer_2*/) {
-  const bool is_dev = transformer.flag("guidance_embeds", false);
+Variant text_to_image(bool is_dev) {
   const std::string name = is_dev ? "FLUX.1-dev" : "FLUX.1-schnell";
   return {.name = name,
           .repository = "black-forest-labs/" + name,
@@ -104,6 +137,39 @@ Variant variant_of(const Config& transformer, bool /*has_transformer_2*/) {
                         {"use_dynamic_shifting", is_dev}}};
 }
 
+Variant variant_of(const Config& transformer, bool /*has_transformer_2*/) {
+  const int64_t inputs = transformer.size("in_channels", 64);
+  Variant variant = text_to_image(transformer.flag("guidance_embeds", false));
+  // Canny and Depth have twice as many inputs as outputs, and Fill has those of its mask too.
+  if (inputs > 2 * transformer.size("out_channels", inputs)) {
+    variant.name = "FLUX.1-Fill-dev";
+    variant.repository = "black-forest-labs/FLUX.1-Fill-dev";
+    variant.index["_class_name"] = "FluxFillPipeline";
+  } else if (transformer.flag("is_kontext", false)) {
+    // The name stays dev's, since the config in Kontext's own folder reads as dev's.
+    variant.repository = "black-forest-labs/FLUX.1-Kontext-dev";
+    variant.index["_class_name"] = "FluxKontextPipeline";
+  }
+  return variant;
+}
+
+bool has_fill_channels(int64_t in_channels, int64_t out_channels) {
+  return in_channels == fill_channels(out_channels, 8);
+}
+
+/// Makes the pipeline's class agree with the transformer that it now has. A transformer that reads as dev may be
+/// Kontext's, so it leaves a Kontext folder as it is.
+Config index_for_transformer(const ModelFiles& files, bool /*vae_is_new*/, bool variant_is_new) {
+  Config given = files.index();
+  if (!files.has("transformer")) return given;
+  const Json pipeline = variant_of(files.config("transformer"), false).index["_class_name"];
+  const bool was_fill = given.text("_class_name", "") == "FluxFillPipeline";
+  if (pipeline == "FluxPipeline" && !was_fill && !variant_is_new) return given;
+  Json index = given.json();
+  index["_class_name"] = pipeline;
+  return {index, given.origin()};
+}
+
 /// Dev's scheduler shifts dynamically, and schnell's does not.
 bool scheduler_suits(const Config& scheduler, const Variant& variant) {
   return scheduler.flag("use_dynamic_shifting", false) ==
@@ -113,6 +179,7 @@ bool scheduler_suits(const Config& scheduler, const Variant& variant) {
 }  // namespace
 
 CheckpointTables checkpoint_tables() {
+  const std::string non_commercial = "the FLUX.1 [dev] Non-Commercial License, which forbids commercial use";
   return {.components = {{.name = "transformer", .architecture = &transformer_architecture()},
                          {.name = "vae",
                           .architecture = &vae::architecture(),
@@ -128,7 +195,13 @@ CheckpointTables checkpoint_tables() {
                           .comfyui_name = "t5xxl"}},
           .lora_aliases = {{"clip_l", "text_encoder"}, {"t5xxl", "text_encoder_2"}, {"te3", "text_encoder_2"}},
           .variant = variant_of,
-          .scheduler_suits = scheduler_suits};
+          .supports_channels = has_fill_channels,
+          .scheduler_suits = scheduler_suits,
+          .update_index = index_for_transformer,
+          .licences = {{"FLUX.1-dev", non_commercial},
+                       {"FLUX.1-Kontext-dev", non_commercial},
+                       {"FLUX.1-Fill-dev", non_commercial},
+                       {"FLUX.1-Krea-dev", non_commercial}}};
 }
 
 }  // namespace upslope::flux

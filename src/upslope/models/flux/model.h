@@ -4,7 +4,7 @@
 
 namespace upslope::flux {
 
-/// FLUX.1 dev and schnell.
+/// FLUX.1 dev, schnell, Kontext and Fill.
 Family family();
 
 }  // namespace upslope::flux

@@ -6,6 +6,7 @@
 
 #include "upslope/core/copy.h"
 #include "upslope/models/mmdit/modulation.h"
+#include "upslope/nn/patches.h"
 #include "upslope/nn/positions.h"
 #include "upslope/ops/elementwise.h"
 
@@ -85,7 +86,7 @@ class Transformer final : public TransformerModel {
   Transformer(const TransformerConfig& c, const nn::Parameters& parameters, nn::BlockOffloader& offloader)
       : config_(c),
         placement_(parameters.placement()),
-        image_embedding_(parameters / "x_embedder", {.in = c.patch_dim, .out = c.sizes.width()}),
+        image_embedding_(parameters / "x_embedder", {.in = c.input_dim, .out = c.sizes.width()}),
         text_embedding_(parameters / "context_embedder", {.in = c.text_dim, .out = c.sizes.width()}),
         modulation_(parameters, modulation_layers(c), c.sizes.width(), c.pooled_dim, c.takes_guidance, offloader),
         joint_blocks_(
@@ -110,10 +111,22 @@ class Transformer final : public TransformerModel {
           pooled_(conditioning.at("pooled_projection")),
           guidance_scale_(guidance_scale),
           sequence_{{{"text", text_.size(1)}, latents.segment()}} {
-      // Every text token has RoPE position 0, like the image's first token.
-      const Tensor image = nn::Rope{model.config_.rotary_widths}.grid(latents.grid(), text_.device());
-      const Tensor text = image.narrow(0, 0, 1).expand(image.shape().with(0, text_.size(1)));
-      rotation_ = prepared_rotation(concatenate(std::array{text, image}, 0), model.placement_.dtype);
+      const auto patches_of = [&](const char* key) {
+        return cast(nn::patchify(conditioning.at(key), patch), text_.dtype());
+      };
+      if (conditioning.contains(masked_key)) masked_ = patches_of(masked_key);
+
+      // Every text token has RoPE position 0, like the image's first token. A reference is at 1 on the first axis.
+      const nn::Rope rope{model.config_.rotary_widths};
+      const Tensor image = rope.grid(latents.grid(), text_.device());
+      std::vector<Tensor> tables{image.narrow(0, 0, 1).expand(image.shape().with(0, text_.size(1))), image};
+      if (conditioning.contains(reference_key)) {
+        const LatentSpec reference{"reference", conditioning.at(reference_key).shape(), patch};
+        reference_ = model.image_embedding_(patches_of(reference_key));
+        sequence_.segments.push_back({reference.name, reference_.size(1)});
+        tables.push_back(rope.grid(reference.grid(), text_.device(), {1, 0, 0}));
+      }
+      rotation_ = prepared_rotation(concatenate(tables, 0), text_.dtype());
     }
 
     int64_t depth() const override { return model_->joint_blocks_.size() + model_->single_blocks_.size(); }
@@ -125,8 +138,11 @@ class Transformer final : public TransformerModel {
     }
 
     Hidden embed(const Latents& patches, const SequenceShard& shard) const override {
-      const Tensor image = model_->image_embedding_(cast(patches.at("image"), text_.dtype()));
-      return {concatenate(std::array{shard.of("text").of(text_, 1), image}, 1)};
+      Tensor image = cast(patches.at("image"), text_.dtype());
+      if (masked_) image = concatenate(std::array{image, shard.of("image").of(masked_, 1)}, 2);
+      std::vector<Tensor> segments{shard.of("text").of(text_, 1), model_->image_embedding_(image)};
+      if (reference_) segments.push_back(shard.of("reference").of(reference_, 1));
+      return {concatenate(segments, 1)};
     }
 
     Hidden block(int64_t index, const Hidden& hidden, const Tensor& time, const SequenceShard& shard) const override {
@@ -155,6 +171,8 @@ class Transformer final : public TransformerModel {
     double guidance_scale_;
     SequenceLayout sequence_;
     Tensor rotation_;
+    Tensor masked_;
+    Tensor reference_;
   };
 
   TransformerConfig config_;
@@ -177,17 +195,16 @@ TransformerConfig TransformerConfig::read(const Config& config) {
   config.require(axes.size() == 3 && axes[0] + axes[1] + axes[2] == head_dim &&
                      std::ranges::all_of(axes, [](int64_t width) { return width % 2 == 0; }),
                  "axes_dims_rope", "three even numbers that add up to attention_head_dim");
-  const TransformerConfig read{.sizes = {config.size("num_attention_heads", 24), head_dim, true},
-                               .joint_layers = config.size("num_layers", 19),
-                               .single_layers = config.size("num_single_layers", 38),
-                               .patch_dim = config.size("in_channels", 64),
-                               .text_dim = config.size("joint_attention_dim", 4096),
-                               .pooled_dim = config.size("pooled_projection_dim", 768),
-                               .takes_guidance = config.flag("guidance_embeds", false),
-                               .rotary_widths = {axes[0], axes[1], axes[2]}};
-  config.require(config.size("out_channels", read.patch_dim) == read.patch_dim, "out_channels",
-                 "the same as in_channels");
-  return read;
+  const int64_t inputs = config.size("in_channels", 64);
+  return {.sizes = {config.size("num_attention_heads", 24), head_dim, true},
+          .joint_layers = config.size("num_layers", 19),
+          .single_layers = config.size("num_single_layers", 38),
+          .input_dim = inputs,
+          .patch_dim = config.size("out_channels", inputs),
+          .text_dim = config.size("joint_attention_dim", 4096),
+          .pooled_dim = config.size("pooled_projection_dim", 768),
+          .takes_guidance = config.flag("guidance_embeds", false),
+          .rotary_widths = {axes[0], axes[1], axes[2]}};
 }
 
 std::unique_ptr<TransformerModel> load_transformer(const TransformerConfig& config, const nn::Parameters& parameters,

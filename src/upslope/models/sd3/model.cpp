@@ -21,7 +21,8 @@ class StableDiffusion3 final : public Model {
         clip_l_(open_clip(files, "")),
         clip_g_(open_clip(files, "_2")),
         transformer_(TransformerConfig::read(files.config("transformer"))),
-        vae_(vae::open_kl(files.config("vae"), open(files, "vae"))) {
+        vae_(vae::open_kl(files.config("vae"), open(files, "vae"))),
+        has_default_strength_(files.index().text("_class_name", "") == "StableDiffusion3Img2ImgPipeline") {
     // The two CLIPs' outputs are concatenated token by token, so a Long-CLIP is limited to the other's length.
     clip_l_.limit_tokens(clip_g_.tokens());
     clip_g_.limit_tokens(clip_l_.tokens());
@@ -115,7 +116,8 @@ class StableDiffusion3 final : public Model {
   }
 
   // These are the defaults of diffusers' image-to-image and inpainting pipelines.
-  void adapt_defaults(Settings& settings, const Inputs& /*inputs*/, const Arguments& /*given*/) const override {
+  void adapt_defaults(Settings& settings, const Inputs& inputs, const Arguments& /*given*/) const override {
+    if (has_default_strength_ && inputs.contains("image") && !settings.strength) settings.strength = 0.6;
     if (!settings.strength) return;
     settings.height = settings.width = sample_size_ * vae_->spatial_scale();
     settings.num_inference_steps = 50;
@@ -127,6 +129,7 @@ class StableDiffusion3 final : public Model {
   std::optional<t5::TextEncoder> t5_;
   TransformerConfig transformer_;
   std::unique_ptr<Vae> vae_;
+  bool has_default_strength_;
   int64_t sample_size_ = 128;
   float normalised_shift_ = 0;  // This is the VAE's shift_factor, on the scale of the transformer's latents.
 };
@@ -158,7 +161,7 @@ constexpr const char* small_configs = R"({
 Family family() {
   return {
       .name = "SD3",
-      .pipelines = {"StableDiffusion3Pipeline"},
+      .pipelines = {"StableDiffusion3Pipeline", "StableDiffusion3Img2ImgPipeline", "StableDiffusion3InpaintPipeline"},
       .open = [](const ModelFiles& files) { return std::make_unique<StableDiffusion3>(files); },
       .random = {{"sd3-medium", real_configs(R"("num_attention_heads": 24, "num_layers": 24)")},
                  {"sd3.5-large", real_configs(R"("num_attention_heads": 38, "num_layers": 38, "qk_norm": "rms_norm")")},

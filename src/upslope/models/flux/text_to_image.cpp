@@ -1,0 +1,156 @@
+#include "upslope/models/flux/text_to_image.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "upslope/models/vae/autoencoder_kl.h"
+#include "upslope/nn/patches.h"
+
+namespace upslope::flux {
+namespace {
+
+/// guidance_scale is an input of FLUX's transformer, so classifier-free guidance has a setting of its own.
+constexpr FamilySetting<double> true_cfg_scale{"true_cfg_scale"};
+
+void require_negative_prompt(const Arguments& arguments, const Settings& settings) {
+  const double scale = true_cfg_scale.of(settings).value_or(1);
+  const bool is_on = scale > 1 && scale <= 1000;
+  require_option(!is_on || arguments.has("negative_prompt"),
+                 "{} needs a {} to steer away from. Give one, which may be empty", Field{true_cfg_scale.name},
+                 Field{"negative_prompt"});
+}
+
+/// Whether the transformer comes with no model_index.json that says what it is.
+bool has_loose_transformer(const ModelFiles& files) {
+  return std::ranges::any_of(files.sources(), [](const ModelSource& source) {
+    std::error_code unreadable;
+    return source.flag == "transformer" ||
+           (source.flag == "model" && !std::filesystem::is_directory(source.path, unreadable));
+  });
+}
+
+}  // namespace
+
+SettingsTable flux_options() {
+  return {{{.name = true_cfg_scale.name,
+            .member = true_cfg_scale.member(),
+            .help = "FLUX.1: the scale of classifier-free guidance against --negative_prompt",
+            .limits = {{0, 1000}},
+            .counterpart = "guidance_scale",
+            .check = require_negative_prompt}}};
+}
+
+Flux::Flux(const ModelFiles& files, bool takes_mask)
+    : Model(files),
+      clip_(files.tokenizer("tokenizer"), files.config("text_encoder"), open(files, "text_encoder"),
+            clip::TextEncoder::Pooling::plain),
+      t5_{files.tokenizer("tokenizer_2"), t5::EncoderConfig::read(files.config("text_encoder_2")),
+          &open(files, "text_encoder_2")},
+      transformer_(TransformerConfig::read(files.config("transformer"))),
+      vae_(vae::open_kl(files.config("vae"), open(files, "vae"))),
+      has_default_strength_(files.index().text("_class_name", "") == "FluxImg2ImgPipeline"),
+      may_be_kontext_(transformer_.takes_guidance && has_loose_transformer(files)) {
+  open(files, "transformer");
+  const Config config = files.config("transformer");
+  config.require_equal("joint_attention_dim", transformer_.text_dim, t5_.config.width, "the d_model of text_encoder_2");
+  config.require_equal("pooled_projection_dim", transformer_.pooled_dim, clip_.width(),
+                       "the hidden_size of text_encoder");
+  const int64_t outputs = transformer_.patch_dim;
+  config.require_equal(config.has("out_channels") ? "out_channels" : "in_channels", outputs,
+                       patch * patch * vae_->latent_channels(), "four times the latent_channels of the vae");
+  const int64_t of_fill = fill_channels(outputs, vae_->spatial_scale());
+  config.require(transformer_.input_dim == (takes_mask ? of_fill : outputs), "in_channels",
+                 fmt::format("{} in a FluxFillPipeline, and else {}. Control models, such as Canny and Depth, are not "
+                             "supported",
+                             of_fill, outputs));
+}
+
+Geometry Flux::geometry() const {
+  return {vae_->latent_channels(),  vae_->spatial_scale(),      0, patch, 1024,
+          transformer_.sizes.heads, transformer_.sizes.head_dim};
+}
+
+std::optional<ImageToImage> Flux::image_to_image() const {
+  return ImageToImage{.size = ImageToImage::Size::of_model, .discards_a_draw = true};
+}
+
+std::vector<Conditioning> Flux::encode_prompts(std::span<const std::string> prompts, const Inputs& /*inputs*/,
+                                               const Settings& settings, const EncodeContext& context) const {
+  const auto clip = clip_(prompts, context);
+  const auto t5 = t5_(prompts, settings.max_sequence_length, t5::TextEncoder::Padding::attended, context);
+  std::vector<Conditioning> encoded(prompts.size());
+  for (size_t i = 0; i < prompts.size(); ++i) {
+    encoded[i] = {{"text_embedding", t5[i]}, {"pooled_projection", clip[i].pooled}};
+  }
+  return encoded;
+}
+
+Schedule Flux::whole_schedule(const Settings& settings) const {
+  return schedule_with(Schedule::Spacing::even, settings);
+}
+
+Guidance Flux::guidance(const Settings& settings, float /*timestep*/) const {
+  return {static_cast<float>(std::max(true_cfg_scale.of(settings).value_or(1), 1.0))};
+}
+
+// The coefficients are those that TeaCache's authors fitted to the real FLUX.1-dev.
+TeaCacheFit Flux::teacache() const {
+  if (transformer_.sizes.width() != 3072) return {};
+  return {{498.651651, -283.781631, 55.8554382, -3.82021401, 0.264230861}, 0.25};
+}
+
+int64_t Flux::depth(size_t /*transformer*/) const { return transformer_.joint_layers + transformer_.single_layers; }
+
+std::unique_ptr<TransformerModel> Flux::load(size_t /*transformer*/, const nn::Parameters& parameters,
+                                             nn::BlockOffloader& offloader) const {
+  return load_transformer(transformer_, parameters, offloader);
+}
+
+Tensor Flux::to_stored(const Latents& latents) const { return nn::patchify(latents.at("image"), patch); }
+
+Latents Flux::from_stored(const Tensor& stored, const LatentSpecs& specs) const {
+  return {{"image", nn::unpatchify(stored, specs[0].shape, patch)}};
+}
+
+Settings Flux::defaults_with(int64_t steps, double guidance_scale) const {
+  const int64_t side = 128 * vae_->spatial_scale();
+  return {.height = side,
+          .width = side,
+          .num_frames = 1,
+          .num_inference_steps = steps,
+          .guidance_scale = transformer_.takes_guidance ? guidance_scale : 0,
+          .max_sequence_length = 512};
+}
+
+Settings Flux::default_settings() const {
+  if (transformer_.takes_guidance) return defaults_with(28, 3.5);
+  Settings schnell = defaults_with(4, 0);
+  schnell.max_sequence_length = 256;
+  return schnell;
+}
+
+void Flux::adapt_defaults(Settings& settings, const Inputs& inputs, const Arguments& /*given*/) const {
+  if (inputs.contains("image") && !settings.strength) {
+    require_option(!may_be_kontext_,
+                   "{} needs a {}, from 0 to 1: the transformer is read as FLUX.1-dev. If it is Kontext, which has the "
+                   "same shapes, put \"kontext\" in its file's name, or give --model "
+                   "black-forest-labs/FLUX.1-Kontext-dev --transformer FILE",
+                   Field{"image"}, Field{"strength"});
+    if (has_default_strength_) settings.strength = 0.6;
+  }
+  if (settings.strength && transformer_.takes_guidance) settings.guidance_scale = 7;
+}
+
+void Flux::check_settings(Settings& settings, Listener& listener) const {
+  constexpr Field true_cfg{true_cfg_scale.name};
+  constexpr Field negative_prompt{"negative_prompt"};
+  require_option(transformer_.takes_guidance || settings.guidance_scale <= 1,
+                 "{} {} cannot be used: FLUX.1-schnell has no such input. Leave it out, or give {} and {}",
+                 Field{"guidance_scale"}, settings.guidance_scale, true_cfg, negative_prompt);
+  if (!is_guided(settings) && !settings.negative_prompt.empty()) {
+    listener.warn(Message::format("{} has no effect on FLUX unless {} is above 1", negative_prompt, true_cfg));
+  }
+}
+
+}  // namespace upslope::flux
