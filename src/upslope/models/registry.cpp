@@ -25,6 +25,12 @@ std::string listed(const std::vector<std::string>& names, std::string_view conju
   return fmt::format("{} {} {}", fmt::join(names.begin(), names.end() - 1, ", "), conjunction, names.back());
 }
 
+/// An option's help starts with the models that it is for, which may be only some of the family's.
+std::string models_with(const SettingsTable::Row& row, const Family& family) {
+  const size_t colon = row.help.find(": ");
+  return colon == std::string::npos ? family.name : row.help.substr(0, colon);
+}
+
 /// The help of an option that several families have names the models of all, before the first one's text.
 std::string help_of_all_families(const SettingsTable::Row& first) {
   const size_t colon = first.help.find(": ");
@@ -32,9 +38,7 @@ std::string help_of_all_families(const SettingsTable::Row& first) {
   std::vector<std::string> models;
   for (const Family& family : families()) {
     for (const SettingsTable::Row& row : family.options.rows()) {
-      if (row.name != first.name) continue;
-      const size_t end = row.help.find(": ");
-      models.push_back(end == std::string::npos ? family.name : row.help.substr(0, end));
+      if (row.name == first.name) models.push_back(models_with(row, family));
     }
   }
   return listed(models, "and") + first.help.substr(colon);
@@ -83,7 +87,9 @@ SettingsTable all_options() {
 std::string families_with_option(const std::string& name) {
   std::vector<std::string> names;
   for (const Family& family : families()) {
-    if (family.options.has(name)) names.push_back(family.name);
+    for (const SettingsTable::Row& row : family.options.rows()) {
+      if (row.name == name) names.push_back(models_with(row, family));
+    }
   }
   return listed(names, "or");
 }
