@@ -140,9 +140,9 @@ TEST_F(OneFile, WhatCannotRunIsNamedBeforeAnythingIsFetched) {
   EXPECT_TRUE(refused("models/absent.gguf", {}, {"is no file"}));
   EXPECT_TRUE(refused(transformer_of("flux-odd"), from("wan-odd", {"vae"}), {"a Wan VAE", "--vae"}));
 
-  Arrays fill = arrays_of("flux-odd", "transformer");
-  fill["x_embedder.weight"] = {{30, 384}, std::vector<float>(size_t{30} * 384)};
-  EXPECT_TRUE(refused(file(fill), {}, {"384 channels", "inpainting"}));
+  Arrays canny = arrays_of("flux-odd", "transformer");
+  canny["x_embedder.weight"] = {{30, 128}, std::vector<float>(size_t{30} * 128)};
+  EXPECT_TRUE(refused(file(canny), {}, {"128 channels", "control"}));
   Arrays sparse = arrays_of("wan-odd", "transformer");
   sparse["blocks.0.to_gate_compress.bias"] = sparse.at("patch_embedding.bias");
   EXPECT_TRUE(refused(file(sparse), {}, {"to_gate_compress", "sparse attention"}));

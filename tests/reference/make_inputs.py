@@ -82,6 +82,8 @@ if __name__ == "__main__":
     photo.save(data / "photo.png")
     alpha.save(folder / "alpha.png")
     blotches((67, 90), 1, cells=(4, 3)).save(folder / "other.png")
+    blotches((135, 95), 3, cells=(3, 2)).save(folder / "wide.png")
+    blotches((135, 95), 4, cells=(3, 2)).convert("L").save(folder / "wide-mask.png")
     make_masks(folder)
     make_clips(folder)
     clips = {name: some_values_of(folder / name) for name in ("clip.webp", "clip.gif", "clip.png")}

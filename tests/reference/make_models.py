@@ -2,7 +2,7 @@
 
 Each file in models/ has MODELS, which build pipelines, and JOBS. An entry NAME of JOBS is stored as NAME.safetensors.
 Each of its jobs has the flags of `upslope generate`, with files named from tests/data. It runs on the model NAME,
-unless it names a `model`.
+unless it names a `model`. One in 7 of a video's values is stored, unless the file's EVERY has another number for NAME.
 """
 
 import argparse
@@ -16,7 +16,6 @@ import torch
 from common import disturb_norms, save_results
 from pipelines import INPUTS, generate
 
-EVERY = 7  # One in this many of a video's values is stored.
 LEAST_CHANGE = 5e-3  # Five times the bound of the tests.
 
 FAMILIES = [
@@ -24,6 +23,7 @@ FAMILIES = [
 ]
 MODELS = {name: build for family in FAMILIES for name, build in family.MODELS.items()}
 JOBS = {name: jobs for family in FAMILIES for name, jobs in family.JOBS.items()}
+EVERY = dict.fromkeys(JOBS, 7) | {name: n for family in FAMILIES for name, n in getattr(family, "EVERY", {}).items()}
 
 
 def make_model(name, folder):
@@ -42,7 +42,7 @@ def results(data, name, dtype):
     for job, flags in JOBS[name].items():
         run = partial(generate, data, dtype, **{"model": name} | flags)
         made[f"{job}.latents"] = latents = run(output_type="latent")
-        made[f"{job}.video"] = run().flatten()[::EVERY]
+        made[f"{job}.video"] = run().flatten()[:: EVERY[name]]
         if dtype == torch.float32:
             check_sensitivity(f"{name} {job}", flags, partial(run, output_type="latent"), latents)
     return made
@@ -67,5 +67,5 @@ if __name__ == "__main__":
     for name in filter(MODELS.__contains__, names):
         make_model(name, args.output / name)
     for name in filter(JOBS.__contains__, names):
-        metadata = {"jobs": json.dumps(JOBS[name]), "every": str(EVERY)}
+        metadata = {"jobs": json.dumps(JOBS[name]), "every": str(EVERY[name])}
         save_results(args.output / f"{name}.safetensors", {}, partial(results, args.output, name), metadata)

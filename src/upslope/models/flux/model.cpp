@@ -44,6 +44,7 @@ std::string small_configs(std::string_view pipeline, bool is_dev, int64_t in_cha
 
 }  // namespace
 
+// Kontext has no small model, since it scales every picture to a megapixel.
 Family family() {
   return {.name = "FLUX.1",
           .pipelines = {"FluxPipeline", "FluxImg2ImgPipeline", "FluxInpaintPipeline", "FluxKontextPipeline",
@@ -55,7 +56,6 @@ Family family() {
                      {"flux-kontext", real_configs("FluxKontextPipeline", true)},
                      {"flux-fill", real_configs("FluxFillPipeline", true, 384)},
                      {"small-flux", small_configs("FluxPipeline", false)},
-                     {"small-kontext", small_configs("FluxKontextPipeline", true)},
                      {"small-fill", small_configs("FluxFillPipeline", true, 384)}},
           .checkpoints = checkpoint_tables()};
 }
