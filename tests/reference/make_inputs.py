@@ -83,6 +83,8 @@ if __name__ == "__main__":
     alpha.save(folder / "alpha.png")
     blotches((67, 90), 1, cells=(4, 3)).save(folder / "other.png")
     blotches((85, 65), 2, cells=(3, 4)).save(folder / "landscape.png")
+    blotches((135, 95), 3, cells=(3, 2)).save(folder / "wide.png")
+    blotches((135, 95), 4, cells=(3, 2)).convert("L").save(folder / "wide-mask.png")
     make_masks(folder)
     make_clips(folder)
     clips = {name: some_values_of(folder / name) for name in ("clip.webp", "clip.gif", "clip.png")}
