@@ -13,10 +13,10 @@
 
 namespace upslope::cli {
 
-/// A prompt of this many tokens, by a random model's tokenizer.
+/// A prompt of this many tokens, by either of the random models' tokenizers, which take a byte or a word at a time.
 inline std::string sample_prompt(size_t tokens) {
   std::string text;
-  while (text.size() < tokens) text += "a red ball moving left in the snow ";
+  while (text.size() < tokens) text += "a1r2b3m4l5";
   return text.substr(0, tokens - 1);
 }
 

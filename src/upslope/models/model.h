@@ -127,6 +127,8 @@ class Model {
   virtual Guidance guidance(const Settings& settings, float timestep) const;
   /// Whether any step has a pass with the negative prompt.
   bool is_guided(const Settings& settings) const;
+  /// Whether the published weights give activations beyond fp16's range, so that no shortcut may compute in it.
+  virtual bool overflows_fp16() const { return false; }
   virtual TeaCacheFit teacache() const { return {}; }
 
   /// Returns the component names of the model's transformers. Each one takes a range of timesteps.

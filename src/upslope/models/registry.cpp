@@ -7,8 +7,8 @@
 #include "upslope/core/error.h"
 #include "upslope/core/platform.h"
 #include "upslope/models/flux/model.h"
-#include "upslope/models/krea2/model.h"
 #include "upslope/models/flux2/model.h"
+#include "upslope/models/krea2/model.h"
 #include "upslope/models/qwen_image/model.h"
 #include "upslope/models/qwen_image21/model.h"
 #include "upslope/models/sd3/model.h"
@@ -19,11 +19,8 @@ namespace upslope {
 namespace {
 
 std::vector<Family>& registered() {
-  static std::vector<Family> all{wan::family(), flux::family(), sd3::family(), krea2::family()};
-  static std::vector<Family> all{wan::family(), flux::family(), sd3::family(), flux2::family()};
-  static std::vector<Family> all{wan::family(), flux::family(), sd3::family(), z_image::family()};
-  static std::vector<Family> all{wan::family(), flux::family(), sd3::family(), qwen_image::family()};
-  static std::vector<Family> all{wan::family(), flux::family(), sd3::family(), qwen_image21::family()};
+  static std::vector<Family> all{wan::family(),     flux::family(),       flux2::family(),        sd3::family(),
+                                 z_image::family(), qwen_image::family(), qwen_image21::family(), krea2::family()};
   return all;
 }
 
@@ -110,10 +107,7 @@ std::string family_names() {
   return listed(names, "or");
 }
 
-void require_known_model(const Config& index) {
-  flux2::refuse_dev(index);
-  family_of(index);
-}
+void require_known_model(const Config& index) { family_of(index); }
 
 KnownFamilies known_families() {
   KnownFamilies known;
@@ -128,8 +122,6 @@ std::vector<LoraAlias> all_lora_aliases() {
 }
 
 std::shared_ptr<const ModelFiles> open_model_files(const ModelRequest& request) {
-  const std::filesystem::path index = request.folder / "model_index.json";
-  if (std::error_code unreadable; std::filesystem::is_regular_file(index, unreadable)) flux2::refuse_dev(Config(index));
   return open_model_files(request, known_families());
 }
 

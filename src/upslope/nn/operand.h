@@ -2,7 +2,6 @@
 
 #include <functional>
 
-#include "upslope/core/copy.h"
 #include "upslope/ops/norm.h"
 #include "upslope/ops/quantized.h"
 #include "upslope/parallel/attention_strategy.h"
@@ -65,15 +64,6 @@ inline Operand modulated(const Tensor& x, const Tensor& scale, const Tensor& shi
 inline Operand rms_modulated(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon) {
   return {x, [=] { return rms_modulate(x, scale, shift, epsilon); },
           [=](DType type) { return rms_modulate_quantized(x, scale, shift, epsilon, type); }};
-}
-
-/// rms_norm(x) * weight, for x [1, tokens, width] and an fp32 weight [width].
-inline Operand rms_normed(const Tensor& x, const Tensor& weight, float epsilon) {
-  return {x, [=] { return rms_norm(x, weight, epsilon); },
-          [=](DType type) {
-            const Tensor scale = weight.unsqueeze(0).unsqueeze(0);
-            return rms_modulate_quantized(x, scale, zeros(scale.spec(), x.device()), epsilon, type);
-          }};
 }
 
 /// Returns attention's result, with the heads concatenated and the tokens laid out as those of `like`.

@@ -243,8 +243,8 @@ std::array<Tensor, 2> add_rms_norm(const Tensor& x, const Tensor& residual, cons
   return dispatch(op::AddRmsNorm{epsilon}, x, residual, weight);
 }
 
-Tensor rms_norm_add(const Tensor& x, const Tensor& weight, const Tensor& residual, float epsilon) {
-  return dispatch(op::RmsNormAdd{epsilon}, x, weight, residual);
+Tensor rms_norm_add(const Tensor& x, const Tensor& weight, const Tensor& residual, float epsilon, const Tensor& into) {
+  return dispatch_into(into, op::RmsNormAdd{epsilon}, x, weight, residual);
 }
 
 Tensor rms_modulate(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon) {

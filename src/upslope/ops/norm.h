@@ -25,7 +25,8 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight, float epsilon, const RmsN
 std::array<Tensor, 2> add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight, float epsilon);
 
 /// residual + rms_norm(x) * weight
-Tensor rms_norm_add(const Tensor& x, const Tensor& weight, const Tensor& residual, float epsilon);
+Tensor rms_norm_add(const Tensor& x, const Tensor& weight, const Tensor& residual, float epsilon,
+                    const Tensor& into = {});
 
 /// rms_norm(x) * scale + shift, with the shapes of norm_modulate.
 Tensor rms_modulate(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon);

@@ -6,16 +6,6 @@
 #include "upslope/ops/quantized.h"
 
 namespace upslope {
-namespace {
-
-/// A family whose values overflow fp16 turns that kind of attention off when it fits a job's settings.
-bool allows_fp16_attention(const Model& model, Settings settings) {
-  Listener nobody;
-  settings.prompt = {""};
-  return model.fit(settings, nobody).shortcuts.attention_dtype == "fp16";
-}
-
-}  // namespace
 
 Shortcuts shortcuts_of(Preset preset, const Model& model, const Settings& settings, Placement placement,
                        const ParallelConfig& parallel) {
@@ -86,7 +76,7 @@ Shortcuts useful_shortcuts(const Model& model, const Settings& settings, Placeme
         "{} fp16 has no effect: {} has no such kernel for this job, or attention is sparse or in a ring",
         Field{"attention_dtype"}, device));
     shortcuts.attention_dtype = "auto";
-  } else if (taken.in_fp16 && !allows_fp16_attention(model, settings)) {
+  } else if (taken.in_fp16 && model.overflows_fp16()) {
     listener.warn(Message::format("{} fp16 is not used: this model's values would overflow", Field{"attention_dtype"}));
     shortcuts.attention_dtype = "auto";
   }

@@ -14,6 +14,8 @@ size_t find_family(const KnownFamilies& families, const Config& index) {
   std::vector<std::string> known;
   for (size_t i = 0; i < families.size(); ++i) {
     if (std::ranges::count(families[i].pipelines, pipeline) > 0) return i;
+    if (const auto& unsupported = families[i].tables.unsupported; unsupported.contains(pipeline))
+      throw InputError("{} describes {}", index.origin(), unsupported.at(pipeline));
     known.insert(known.end(), families[i].pipelines.begin(), families[i].pipelines.end());
   }
   throw InputError("{}: _class_name is {:?}, but Upslope supports only {}. Use one of those models", index.origin(),

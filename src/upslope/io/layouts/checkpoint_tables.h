@@ -122,6 +122,8 @@ struct CheckpointTables {
   Config (*image_processor)(const Config& image_encoder) = nullptr;
   std::optional<OriginalRepository> original{};
   std::vector<RestrictedLicence> licences{};
+  /// The family's pipelines that cannot be run. Each text completes "model_index.json describes ...".
+  std::map<std::string, std::string> unsupported{};
 };
 
 /// What io/ is told of one family.

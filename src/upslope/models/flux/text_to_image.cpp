@@ -4,22 +4,12 @@
 
 #include <algorithm>
 
+#include "upslope/models/true_cfg.h"
 #include "upslope/models/vae/autoencoder_kl.h"
 #include "upslope/nn/patches.h"
 
 namespace upslope::flux {
 namespace {
-
-/// guidance_scale is an input of FLUX's transformer, so classifier-free guidance has a setting of its own.
-constexpr FamilySetting<double> true_cfg_scale{"true_cfg_scale"};
-
-void require_negative_prompt(const Arguments& arguments, const Settings& settings) {
-  const double scale = true_cfg_scale.of(settings).value_or(1);
-  const bool is_on = scale > 1 && scale <= 1000;
-  require_option(!is_on || arguments.has("negative_prompt"),
-                 "{} needs a {} to steer away from. Give one, which may be empty", Field{true_cfg_scale.name},
-                 Field{"negative_prompt"});
-}
 
 /// Whether the transformer comes with no model_index.json that says what it is.
 bool has_loose_transformer(const ModelFiles& files) {
@@ -32,14 +22,7 @@ bool has_loose_transformer(const ModelFiles& files) {
 
 }  // namespace
 
-SettingsTable flux_options() {
-  return {{{.name = true_cfg_scale.name,
-            .member = true_cfg_scale.member(),
-            .help = "FLUX.1: the scale of classifier-free guidance against --negative_prompt",
-            .limits = {{0, 1000}},
-            .counterpart = "guidance_scale",
-            .check = require_negative_prompt}}};
-}
+SettingsTable flux_options() { return true_cfg_option("FLUX.1"); }
 
 Flux::Flux(const ModelFiles& files, bool takes_mask)
     : Model(files),
@@ -90,9 +73,7 @@ Schedule Flux::whole_schedule(const Settings& settings) const {
   return schedule_with(Schedule::Spacing::even, settings);
 }
 
-Guidance Flux::guidance(const Settings& settings, float /*timestep*/) const {
-  return {static_cast<float>(std::max(true_cfg_scale.of(settings).value_or(1), 1.0))};
-}
+Guidance Flux::guidance(const Settings& settings, float /*timestep*/) const { return {true_cfg_of(settings)}; }
 
 // The coefficients are those that TeaCache's authors fitted to the real FLUX.1-dev.
 TeaCacheFit Flux::teacache() const {
@@ -143,14 +124,8 @@ void Flux::adapt_defaults(Settings& settings, const Inputs& inputs, const Argume
 }
 
 void Flux::check_settings(Settings& settings, Listener& listener) const {
-  constexpr Field true_cfg{true_cfg_scale.name};
-  constexpr Field negative_prompt{"negative_prompt"};
-  require_option(transformer_.takes_guidance || settings.guidance_scale <= 1,
-                 "{} {} cannot be used: FLUX.1-schnell has no such input. Leave it out, or give {} and {}",
-                 Field{"guidance_scale"}, settings.guidance_scale, true_cfg, negative_prompt);
-  if (!is_guided(settings) && !settings.negative_prompt.empty()) {
-    listener.warn(Message::format("{} has no effect on FLUX unless {} is above 1", negative_prompt, true_cfg));
-  }
+  if (!transformer_.takes_guidance) refuse_guidance_scale(settings, "FLUX.1-schnell");
+  check_true_cfg(settings, "FLUX", listener);
 }
 
 }  // namespace upslope::flux

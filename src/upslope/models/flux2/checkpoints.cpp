@@ -12,7 +12,10 @@ CheckpointTables checkpoint_tables() {
                          {.name = "text_encoder",
                           .architecture = &qwen::architecture(),
                           .default_config = std::string(qwen::qwen3_4b_config)}},
-          .licences = {{"FLUX.2-klein-9B", non_commercial}, {"FLUX.2-klein-base-9B", non_commercial}}};
+          .licences = {{"FLUX.2-klein-9B", non_commercial}, {"FLUX.2-klein-base-9B", non_commercial}},
+          .unsupported = {{"Flux2Pipeline",
+                           "FLUX.2-dev, whose Mistral text encoder Upslope does not have. Use FLUX.2 klein, such as "
+                           "black-forest-labs/FLUX.2-klein-4B"}}};
 }
 
 }  // namespace upslope::flux2

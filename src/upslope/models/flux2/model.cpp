@@ -225,11 +225,4 @@ Family family() {
           .checkpoints = checkpoint_tables()};
 }
 
-void refuse_dev(const Config& index) {
-  require_input(index.text("_class_name", "") != "Flux2Pipeline",
-                "{} describes FLUX.2-dev (Flux2Pipeline), whose Mistral text encoder Upslope does not have. Use FLUX.2 "
-                "klein, such as black-forest-labs/FLUX.2-klein-4B",
-                index.origin());
-}
-
 }  // namespace upslope::flux2

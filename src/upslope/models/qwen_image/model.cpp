@@ -5,6 +5,7 @@
 #include "upslope/models/encoders/qwen/text_encoder.h"
 #include "upslope/models/qwen_image/checkpoints.h"
 #include "upslope/models/qwen_image/transformer.h"
+#include "upslope/models/true_cfg.h"
 #include "upslope/models/vae/causal/autoencoder.h"
 #include "upslope/nn/patches.h"
 #include "upslope/ops/elementwise.h"
@@ -13,21 +14,7 @@
 namespace upslope::qwen_image {
 namespace {
 
-constexpr FamilySetting<double> true_cfg_scale{"true_cfg_scale"};
-
-SettingsTable guidance_options() {
-  const auto check = [](const Arguments& arguments, const Settings& settings) {
-    require_option(true_cfg_scale.of(settings) <= 1.0 || arguments.has("negative_prompt"),
-                   "{} needs a {}, without which Qwen-Image is not guided. Give one, which may be empty",
-                   Field{true_cfg_scale.name}, Field{"negative_prompt"});
-  };
-  return {{{.name = true_cfg_scale.name,
-            .member = true_cfg_scale.member(),
-            .help = "Qwen-Image: the scale of classifier-free guidance against --negative_prompt",
-            .limits = {{0, 1000}},
-            .counterpart = "guidance_scale",
-            .check = check}}};
-}
+SettingsTable guidance_options() { return true_cfg_option("Qwen-Image"); }
 
 /// Gives each token of the guided velocity the norm that it has in the conditional one.
 Tensor with_norms_of(const Tensor& guided, const Tensor& cond) {
@@ -92,8 +79,10 @@ class QwenImage : public Model {
   }
 
   Guidance guidance(const Settings& settings, float /*timestep*/) const override {
-    return {static_cast<float>(std::max(true_cfg_scale.of(settings).value_or(1), 1.0)), with_norms_of};
+    return {true_cfg_of(settings), with_norms_of};
   }
+
+  bool overflows_fp16() const override { return true; }
 
   int64_t depth(size_t /*transformer*/) const override { return transformer_.layers; }
 
@@ -136,19 +125,14 @@ class QwenImage : public Model {
   }
 
   void check_settings(Settings& settings, Listener& listener) const override {
-    constexpr Field true_cfg{true_cfg_scale.name};
-    constexpr Field negative_prompt{"negative_prompt"};
     require_option(settings.max_sequence_length <= most_text_tokens,
                    "{} {} is past this model's limit. Give at most {}", Field{"max_sequence_length"},
                    settings.max_sequence_length, most_text_tokens);
     if (settings.guidance_scale > 1) {
       listener.warn(Message::format("{} has no effect on Qwen-Image, which is guided by {} and {}",
-                                    Field{"guidance_scale"}, true_cfg, negative_prompt));
+                                    Field{"guidance_scale"}, Field{true_cfg_scale.name}, Field{"negative_prompt"}));
     }
-    if (!is_guided(settings) && !settings.negative_prompt.empty()) {
-      listener.warn(Message::format("{} has no effect on Qwen-Image unless {} is above 1", negative_prompt, true_cfg));
-    }
-    settings.shortcuts.attention_dtype = "auto";  // The real model's activations are too large for fp16.
+    check_true_cfg(settings, "Qwen-Image", listener);
   }
 
  private:

@@ -7,6 +7,7 @@
 #include "upslope/models/encoders/qwen/text_encoder.h"
 #include "upslope/models/qwen_image21/checkpoints.h"
 #include "upslope/models/qwen_image21/transformer.h"
+#include "upslope/models/true_cfg.h"
 #include "upslope/models/vae/causal/autoencoder.h"
 #include "upslope/nn/patches.h"
 
@@ -19,29 +20,16 @@ constexpr int64_t vision_patch = 2;
 constexpr int64_t planned_tokens = 512;
 constexpr std::string_view system_turn = "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n";
 
-constexpr FamilySetting<double> true_cfg_scale{"true_cfg_scale"};
 constexpr FamilySetting<int64_t> output_resolution{"output_resolution"};
 
-void require_negative_prompt(const Arguments& arguments, const Settings& settings) {
-  const double scale = true_cfg_scale.of(settings).value_or(1);
-  const bool is_on = scale > 1 && scale <= 1000;
-  require_option(!is_on || arguments.has("negative_prompt"),
-                 "{} needs a {} to steer away from. Give one, which may be empty", Field{true_cfg_scale.name},
-                 Field{"negative_prompt"});
-}
-
 SettingsTable family_options() {
-  return {{{.name = true_cfg_scale.name,
-            .member = true_cfg_scale.member(),
-            .help = "Qwen-Image-2.1: the scale of classifier-free guidance against --negative_prompt",
-            .limits = {{0, 1000}},
-            .counterpart = "guidance_scale",
-            .check = require_negative_prompt},
-           {.name = output_resolution.name,
-            .member = output_resolution.member(),
-            .help = "Qwen-Image-2.1: each --image, and by default the result, has the area of a square of this side",
-            .limits = {{32, 4096}},
-            .stage = Stage::encode}}};
+  return true_cfg_option("Qwen-Image-2.1") +
+         SettingsTable{
+             {{.name = output_resolution.name,
+               .member = output_resolution.member(),
+               .help = "Qwen-Image-2.1: each --image, and by default the result, has the area of a square of this side",
+               .limits = {{32, 4096}},
+               .stage = Stage::encode}}};
 }
 
 std::string chat_of(const std::string& prompt, size_t pictures) {
@@ -166,9 +154,7 @@ class QwenImage21 final : public Model {
     return encoded;
   }
 
-  Guidance guidance(const Settings& settings, float /*timestep*/) const override {
-    return {static_cast<float>(std::max(true_cfg_scale.of(settings).value_or(1), 1.0))};
-  }
+  Guidance guidance(const Settings& settings, float /*timestep*/) const override { return {true_cfg_of(settings)}; }
 
   int64_t depth(size_t /*transformer*/) const override { return transformer_.layers; }
 
@@ -211,14 +197,8 @@ class QwenImage21 final : public Model {
   }
 
   void check_settings(Settings& settings, Listener& listener) const override {
-    constexpr Field true_cfg{true_cfg_scale.name};
-    constexpr Field negative_prompt{"negative_prompt"};
-    require_option(settings.guidance_scale <= 1,
-                   "{} {} cannot be used: Qwen-Image-2.1 has no such input. Leave it out, or give {} and {}",
-                   Field{"guidance_scale"}, settings.guidance_scale, true_cfg, negative_prompt);
-    if (!is_guided(settings) && !settings.negative_prompt.empty()) {
-      listener.warn(Message::format("{} has no effect unless {} is above 1", negative_prompt, true_cfg));
-    }
+    refuse_guidance_scale(settings, "Qwen-Image-2.1");
+    check_true_cfg(settings, "Qwen-Image-2.1", listener);
     const int64_t steps = std::ssize(sample_sigmas_);
     if (steps > 0 && settings.timesteps.empty() && std::exchange(settings.num_inference_steps, steps) != steps) {
       listener.warn(

@@ -68,7 +68,6 @@ Block::Block(const TransformerConfig& config, const nn::Parameters& block)
                                         .bias = false,
                                         .own_inputs = {nn::hidden_share(block, config.ffn_dim)}}) {}
 
-// nn::rms_normed would fill a new shift with zeros for each 8-bit layer.
 nn::Operand Block::normed(const Tensor& x, const Tensor& weight) const {
   return {x, [this, x, weight] { return rms_norm(x, weight, epsilon_); },
           [this, x, weight](DType type) {
@@ -86,14 +85,14 @@ Qkv Block::rotated_qkv(const nn::Operand& x, const Tensor& rotation) const {
 }
 
 Tensor Block::operator()(const Tensor& x, const Tensor& norm_weights, const Tensor& rotation,
-                         AttentionStrategy& attention) const {
+                         AttentionStrategy& attention, const Tensor& into) const {
   const auto weight = [&](int64_t norm) { return norm_weights.select(0, norm); };
   const Tensor y = [&] {
     const Qkv qkv = rotated_qkv(normed(x, weight(0)), rotation);
     return rms_norm_add(to_out_(nn::attended(attention, qkv, x)), weight(1), x, epsilon_after_attention_);
   }();
   const Tensor hidden = swiglu_(normed(y, weight(2)));
-  return rms_norm_add(down_(hidden), weight(3), y, epsilon_after_feed_forward_);
+  return rms_norm_add(down_(hidden), weight(3), y, epsilon_after_feed_forward_, into);
 }
 
 }  // namespace upslope::z_image

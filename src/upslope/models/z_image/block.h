@@ -22,8 +22,8 @@ class Block {
   Block(const TransformerConfig& config, const nn::Parameters& block);
 
   /// x is [1, tokens, width]. `norm_weights` is the result of load_norm_weights(), after any modulation.
-  Tensor operator()(const Tensor& x, const Tensor& norm_weights, const Tensor& rotation,
-                    AttentionStrategy& attention) const;
+  Tensor operator()(const Tensor& x, const Tensor& norm_weights, const Tensor& rotation, AttentionStrategy& attention,
+                    const Tensor& into = {}) const;
 
  private:
   nn::Operand normed(const Tensor& x, const Tensor& weight) const;

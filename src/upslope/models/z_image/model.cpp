@@ -100,6 +100,8 @@ class ZImage final : public Model {
             }};
   }
 
+  bool overflows_fp16() const override { return true; }
+
   int64_t depth(size_t /*transformer*/) const override { return transformer_.depth(); }
 
   std::unique_ptr<TransformerModel> load(size_t /*transformer*/, const nn::Parameters& parameters,

@@ -183,9 +183,11 @@ class Transformer final : public TransformerModel {
 
       // A refiner sees only the picture, and the text passes it by.
       const Range rows = padded_image_.within(shard.tokens);
-      const Tensor image =
-          block(rows.of(hidden[0], 1), norm_weights, rows.of(rotation, 0), shard.attention_among(padded_image_));
-      return {concatenate(std::array{image, shard.rows_of("text").of(hidden[0], 1)}, 1)};
+      const Tensor y(hidden[0].spec(), hidden[0].device());
+      block(rows.of(hidden[0], 1), norm_weights, rows.of(rotation, 0), shard.attention_among(padded_image_),
+            rows.of(y, 1));
+      copy(shard.rows_of("text").of(hidden[0], 1), shard.rows_of("text").of(y, 1));
+      return {y};
     }
 
     Latents head(const Hidden& hidden, const Tensor& time, const SequenceShard& shard) const override {
