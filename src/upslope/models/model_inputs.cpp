@@ -1,9 +1,10 @@
 // The part of Model that deals with a job's pictures and clips: which it takes, the size that they give, and the start
 // of image-to-image and inpainting.
 
+#include "upslope/models/model_inputs.h"
+
 #include <algorithm>
 
-#include "upslope/models/model.h"
 #include "upslope/models/pixels.h"
 
 namespace upslope {
@@ -22,6 +23,10 @@ Tensor latent_mask(const Picture& picture, ImageSize size, const Geometry& geome
 }
 
 }  // namespace
+
+bool encodes_inputs(const Model& model, const Inputs& inputs) {
+  return !inputs.empty() || std::ranges::count(model.own_inputs(), "video", &InputSpec::name) > 0;
+}
 
 std::vector<InputSpec> Model::inputs() const {
   std::vector<InputSpec> all = own_inputs();

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "upslope/core/shape_device.h"
+#include "upslope/models/model_inputs.h"
 #include "upslope/parallel/host_values.h"
 #include "upslope/sampling/pipeline.h"
 
@@ -199,7 +200,7 @@ MemoryPlan plan_memory(const std::shared_ptr<const Model>& model, Placement plac
   MemoryPlan plan;
   if (demand.prompts > 0) {
     plan.bytes.encoding = planner.need(with_slack(dry_run.prompts(demand.prompts)));
-    if (!demand.inputs->empty()) {
+    if (encodes_inputs(*model, *demand.inputs)) {
       plan.bytes.encoding =
           std::max(plan.bytes.encoding, planner.fit_strips(&DryRun::inputs, rows, plan.encoder_strips));
     }

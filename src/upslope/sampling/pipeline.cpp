@@ -10,6 +10,7 @@
 #include "upslope/core/error.h"
 #include "upslope/core/interrupt.h"
 #include "upslope/core/stopwatch.h"
+#include "upslope/models/model_inputs.h"
 #include "upslope/ops/layer_scope.h"
 #include "upslope/ops/reduce.h"
 #include "upslope/sampling/denoising_loop.h"
@@ -166,13 +167,14 @@ std::vector<HostConditioning> Pipeline::encode_prompts(std::span<const std::stri
 }
 
 HostConditioning Pipeline::encode_inputs(const Inputs& inputs, const Settings& settings) {
-  if (inputs.empty()) return {};
+  if (!encodes_inputs(*model_, inputs)) return {};
   StageScope stage(*this, Stage::encode, model_->input_layers());
   const LayerScope scope("image_encoder");
   HostConditioning on_host;
   if (mesh_.replica().rank() == 0) {
     reserve(plan_.bytes.encoding);
-    const EncodeContext context{placement_, listener_, [&] { stage.advance(); }, plan_.encoder_strips, plan_.is_dry_run};
+    const EncodeContext context{placement_, listener_, [&] { stage.advance(); }, plan_.encoder_strips,
+                                plan_.is_dry_run};
     const Conditioning encoded = model_->encode_inputs(inputs, settings, context);
     require_finite(encoded, "the image's encoding", "image_encoder");
     on_host = to_host(encoded);
