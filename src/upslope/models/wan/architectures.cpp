@@ -15,10 +15,6 @@ RenameRules original_transformer_rules(const Names& /*names*/) {
                               {"o", "to_out.0"},       {"norm_q", "norm_q"},    {"norm_k", "norm_k"},
                               {"k_img", "add_k_proj"}, {"v_img", "add_v_proj"}, {"norm_k_img", "norm_added_k"}};
   RenameRules rules{
-      {"blocks.#.norm3", "blocks.#.norm2"},
-      {"blocks.#.ffn.0", "blocks.#.ffn.net.0.proj"},
-      {"blocks.#.ffn.2", "blocks.#.ffn.net.2"},
-      {"blocks.#.modulation", "blocks.#.scale_shift_table"},
       {"head.head", "proj_out"},
       {"head.modulation", "scale_shift_table"},
       {"time_embedding.0", "condition_embedder.time_embedder.linear_1"},
@@ -27,15 +23,41 @@ RenameRules original_transformer_rules(const Names& /*names*/) {
       {"text_embedding.2", "condition_embedder.text_embedder.linear_2"},
       {"time_projection.1", "condition_embedder.time_proj"},
   };
-  add_module_rules(rules, "blocks.#.self_attn", "blocks.#.attn1", attention);
-  add_module_rules(rules, "blocks.#.cross_attn", "blocks.#.attn2", attention);
+  RenameRules block{{"norm3", "norm2"},         {"ffn.0", "ffn.net.0.proj"},
+                    {"ffn.2", "ffn.net.2"},     {"modulation", "scale_shift_table"},
+                    {"before_proj", "proj_in"}, {"after_proj", "proj_out"}};
+  add_module_rules(block, "self_attn", "attn1", attention);
+  add_module_rules(block, "cross_attn", "attn2", attention);
+  for (const char* list : {"blocks.#", "vace_blocks.#"}) add_module_rules(rules, list, list, block);
   add_module_rules(rules, "img_emb", "condition_embedder.image_embedder",
-                   {{"proj.0", "norm1"}, {"proj.1", "ff.net.0.proj"}, {"proj.3", "ff.net.2"}, {"proj.4", "norm2"}});
+                   {{"proj.0", "norm1"},
+                    {"proj.1", "ff.net.0.proj"},
+                    {"proj.3", "ff.net.2"},
+                    {"proj.4", "norm2"},
+                    {"emb_pos", "pos_embed"}});
   return rules;
 }
 
 /// The published image-to-video conversions hold this norm, which nothing uses.
 RenameRules diffusers_transformer_rules(const Names& /*names*/) { return {{"blocks.#.attn2.norm_added_q", ""}}; }
+
+/// Shapes do not show which blocks get a hint. Unless a config says, they are evenly spaced, as in every published
+/// model.
+void infer_vace_config(ConfigInference& config) {
+  config.set("_class_name", "WanVACETransformer3DModel");
+  config.set("vace_in_channels", config.shape("vace_patch_embedding.weight", 5)[1]);
+  config.shape("vace_blocks.0.proj_in.weight");  // This throws if there is no VACE block.
+  const int64_t depth = config.length("blocks");
+  const int64_t count = config.length("vace_blocks");
+  const Config& given = config.given();
+  if (given.has("vace_layers") && std::ssize(given.indices("vace_layers")) == count &&
+      given.size("num_layers", depth) == depth) {
+    return;
+  }
+  std::vector<int64_t> layers(count);
+  for (int64_t i = 0; i < count; ++i) layers[i] = i * (depth / count);
+  config.set("vace_layers", layers);
+}
 
 void infer_transformer_config(ConfigInference& config) {
   const Shape patch = config.shape("patch_embedding.weight", 5);
@@ -52,12 +74,19 @@ void infer_transformer_config(ConfigInference& config) {
   config.set("cross_attn_norm", config.has("blocks.0.norm2"));
   config.set("image_dim", config.has(image) ? Json(config.out_features(image + ".norm1")) : Json());
   config.set_or_null("added_kv_proj_dim", config.has("blocks.0.attn2.add_k_proj"), patch[0]);
+  const std::string positions = image + ".pos_embed";
+  config.set("pos_embed_seq_len", config.has_weight(positions) ? Json(config.shape(positions, 2)[-2]) : Json());
+  if (config.has_weight("vace_patch_embedding.weight")) {
+    infer_vace_config(config);
+  } else {
+    for (const char* key : {"vace_layers", "vace_in_channels"}) config.erase(key);
+  }
 }
 
-/// GGUF's own tools stop at four axes, so some converters merge the first two of the patch embedding's five.
-void restore_patch_axes(ComponentWeights& weights) {
-  const auto patch = weights.find("patch_embedding.weight");
-  const auto bias = weights.find("patch_embedding.bias");
+/// GGUF's own tools stop at four axes, so some converters merge the first two of a patch embedding's five.
+void restore_axes_of(const std::string& layer, ComponentWeights& weights) {
+  const auto patch = weights.find(layer + ".weight");
+  const auto bias = weights.find(layer + ".bias");
   if (patch == weights.end() || bias == weights.end()) return;
   StoredTensor tensor = patch->second.base.tensor;
   const int64_t width = bias->second.base.shape.count();
@@ -66,6 +95,10 @@ void restore_patch_axes(ComponentWeights& weights) {
   if (planes % width != 0) return;
   tensor.shape = {width, planes / width, 1, tensor.shape[2], tensor.shape[3]};
   patch->second.base = StoredRows(tensor);
+}
+
+void restore_patch_axes(ComponentWeights& weights) {
+  for (const char* layer : {"patch_embedding", "vace_patch_embedding"}) restore_axes_of(layer, weights);
 }
 
 /// Refuses a model that was trained for FastVideo's sparse attention.
@@ -108,7 +141,7 @@ void adapt_patch_channels(LoraUpdate& update, const ComponentWeight& target, con
 const Architecture& transformer_architecture() {
   static const Architecture transformer{
       .description = "a Wan transformer",
-      .class_names = {"WanTransformer3DModel"},
+      .class_names = {"WanTransformer3DModel", "WanVACETransformer3DModel"},
       .layouts = {{"condition_embedder.time_proj.weight", diffusers_transformer_rules},
                   {"time_projection.1.weight", original_transformer_rules}},
       .infer_config = infer_transformer_config,

@@ -10,6 +10,7 @@
 #include "upslope/models/encoders/t5/checkpoints.h"
 #include "upslope/models/vae/causal/checkpoints.h"
 #include "upslope/models/wan/architectures.h"
+#include "upslope/models/wan/config.h"
 #include "upslope/models/wan/original_repository.h"
 
 namespace upslope::wan {
@@ -34,15 +35,30 @@ Variant image_to_video(const char* name, const char* repository, double flow_shi
   return variant;
 }
 
+const char* transformer_class(bool is_vace) { return is_vace ? "WanVACETransformer3DModel" : "WanTransformer3DModel"; }
+
+/// Wan publishes no VACE of two transformers. Those that others train on A14B have its shift, and 14B's other parts.
+Variant vace_variant(int64_t width, bool has_transformer_2) {
+  const char* repository = width == 1536 ? "Wan-AI/Wan2.1-VACE-1.3B-diffusers" : "Wan-AI/Wan2.1-VACE-14B-diffusers";
+  Variant variant = has_transformer_2 ? text_to_video("Wan2.2 VACE A14B", repository, 12)
+                                      : text_to_video("Wan2.1 VACE", repository, 3);
+  variant.index["_class_name"] = "WanVACEPipeline";
+  variant.index["transformer"] = index_entry("diffusers", transformer_class(true));
+  return variant;
+}
+
 /// The shifts are the repositories' own, except for A14B: diffusers' configs say 3 there, and Wan's code 12 and 5.
 Variant variant_of(const Config& transformer, bool has_transformer_2) {
   const int64_t width = transformer.size("num_attention_heads", 40) * transformer.size("attention_head_dim", 128);
   const int64_t inputs = transformer.size("in_channels", 16);
   const int64_t outputs = transformer.size("out_channels", inputs);
+  if (is_vace_config(transformer)) return vace_variant(width, has_transformer_2);
   if (transformer.has("image_dim")) {
-    Variant variant = image_to_video("Wan2.1 I2V", "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers", 3);
+    const bool takes_last = transformer.has("pos_embed_seq_len");
+    Variant variant = takes_last ? image_to_video("Wan2.1 FLF2V", "Wan-AI/Wan2.1-FLF2V-14B-720P-diffusers", 16)
+                                 : image_to_video("Wan2.1 I2V", "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers", 3);
     variant.index["image_encoder"] = index_entry("transformers", "CLIPVisionModelWithProjection");
-    variant.scheduler["flow_shift_above_480p"] = 5;
+    if (!takes_last) variant.scheduler["flow_shift_above_480p"] = 5;
     return variant;
   }
   if (inputs > outputs) return image_to_video("Wan2.2 I2V A14B", "Wan-AI/Wan2.2-I2V-A14B-Diffusers", 5);
@@ -64,6 +80,7 @@ Config updated_index(const ModelFiles& files, bool vae_is_new, bool variant_is_n
   const Config transformer = files.config(files.has("transformer") ? "transformer" : "transformer_2");
   const bool takes_image = transformer.size("in_channels", 16) > transformer.size("out_channels", 16);
   const bool sees_image = transformer.has("image_dim");
+  const bool is_vace = is_vace_config(transformer);
   const bool has_two = files.has("transformer_2");
   const bool expands =
       vae_is_new ? files.config("vae").flag("is_residual", false) : given.flag("expand_timesteps", false);
@@ -75,13 +92,15 @@ Config updated_index(const ModelFiles& files, bool vae_is_new, bool variant_is_n
   Json index = given.json();
   // TI2V-5B runs under either class. A distilled model keeps its own class, which selects its timesteps.
   const std::string from_image = "WanImageToVideoPipeline";
-  if (takes_image) {
-    index["_class_name"] = from_image;
-  } else if (!expands && given.text("_class_name", "") == from_image) {
+  const std::string vace = "WanVACEPipeline";
+  const std::string former = given.text("_class_name", "");
+  if (takes_image || is_vace) {
+    index["_class_name"] = is_vace ? vace : from_image;
+  } else if (former == vace || (!expands && former == from_image)) {
     index["_class_name"] = "WanPipeline";
   }
   index["expand_timesteps"] = expands;
-  index["transformer_2"] = has_two ? index_entry("diffusers", "WanTransformer3DModel") : none;
+  index["transformer_2"] = has_two ? index_entry("diffusers", transformer_class(is_vace)) : none;
   const double usual = takes_image ? 0.9 : 0.875;
   // A folder with one transformer may have a boundary that gives it every step, which does not suit two.
   const double boundary = given.number("boundary_ratio", usual);

@@ -1,31 +1,20 @@
 #include "upslope/models/wan/model.h"
 
-#include <fmt/ranges.h>
-
 #include "upslope/core/copy.h"
 #include "upslope/core/error.h"
 #include "upslope/io/text/prompt.h"
 #include "upslope/models/encoders/clip/image_encoder.h"
 #include "upslope/models/encoders/t5/encoder.h"
-#include "upslope/models/pixels.h"
 #include "upslope/models/trainable.h"
 #include "upslope/models/vae/causal/autoencoder.h"
 #include "upslope/models/wan/checkpoints.h"
+#include "upslope/models/wan/conditions.h"
+#include "upslope/models/wan/options.h"
+#include "upslope/models/wan/random_models.h"
 #include "upslope/models/wan/transformer.h"
 
 namespace upslope::wan {
 namespace {
-
-constexpr FamilySetting<double> guidance_scale_2{"guidance_scale_2"};
-
-SettingsTable wan_options() {
-  return {{{.name = guidance_scale_2.name,
-            .member = guidance_scale_2.member(),
-            .help = "Wan2.2 A14B: the guidance scale of the second, low-noise transformer",
-            .limits = {{0, 1000}},
-            .follows = "guidance_scale",
-            .counterpart = "guidance_scale"}}};
-}
 
 /// The low-noise transformer takes every step where it is alone. The high-noise one cannot finish a clip, so it is
 /// alone only where the index says so.
@@ -38,13 +27,6 @@ std::vector<std::string> transformer_names_of(const ModelFiles& files) {
                 "--transformer_2 none to take every step with the first",
                 index.origin());
   return {"transformer", "transformer_2"};
-}
-
-/// Pads a clip with mid-grey to `count` frames.
-Frames padded_clip(const Frames& given, int64_t count) {
-  return {count, given.height, given.width, [given](int64_t index) {
-            return index < given.count ? given.frame(index) : std::vector<float>(given.height * given.width * 3);
-          }};
 }
 
 class Wan final : public Model, public Trainable {
@@ -72,6 +54,12 @@ class Wan final : public Model, public Trainable {
       clip_.emplace(files.config("image_processor"), files.config("image_encoder"), weights);
       stored_config_.require_equal("image_dim", width, clip_->width(), "the hidden_size of the image_encoder");
     }
+    if (needs_last_image()) {
+      const Config clip = files.config("image_encoder");
+      const int64_t side = clip.size("image_size", 224) / clip.size("patch_size", 32);
+      stored_config_.require_equal("pos_embed_seq_len", transformers_[0].image_positions, 2 * ((side * side) + 1),
+                                   "the image_encoder's tokens for two pictures");
+    }
   }
 
   Geometry geometry() const override {
@@ -81,17 +69,35 @@ class Wan final : public Model, public Trainable {
   }
 
   std::vector<InputSpec> own_inputs() const override {
+    if (is_vace()) {
+      return {{.name = "video", .is_frame = true}, {.name = "mask"}, {.name = "reference_image", .most = SIZE_MAX}};
+    }
     if (!needs_image() && !takes_first_frame_) return {};
-    return {{.name = "image", .is_required = needs_image(), .is_frame = true}};
+    std::vector<InputSpec> frames{{.name = "image", .is_required = needs_image(), .is_frame = true}};
+    // A transformer that sees CLIP's tokens takes a second picture only if it has positions for them.
+    if (needs_image() && (!clip_ || needs_last_image())) {
+      frames.push_back({.name = "last_image", .is_required = needs_last_image(), .is_frame = true});
+    }
+    return frames;
+  }
+
+  // VACE's references are letterboxed, so they do not shape the result.
+  ImageSize size_for(const GivenSize& given, const Inputs& inputs, const Settings& settings) const override {
+    if (is_vace() && !inputs.contains("video")) return {settings.height, settings.width};
+    return Model::size_for(given, inputs, settings);
   }
 
   std::optional<ImageToImage> image_to_image() const override {
+    if (is_vace()) return std::nullopt;
     return ImageToImage{
         .size = ImageToImage::Size::of_model, .samples_posterior = false, .rounding = Schedule::Rounding::down};
   }
 
   int64_t prompt_layers() const override { return t5_.config.layers; }
-  int64_t input_layers() const override { return (clip_ ? clip_->layers() : 0) + 1; }
+  int64_t input_layers() const override {
+    if (is_vace()) return 2;
+    return (clip_ ? clip_->layers() * (needs_last_image() ? 2 : 1) : 0) + 1;
+  }
 
   std::vector<Conditioning> encode_prompts(std::span<const std::string> prompts, const Inputs& /*inputs*/,
                                            const Settings& settings, const EncodeContext& context) const override {
@@ -106,18 +112,32 @@ class Wan final : public Model, public Trainable {
 
   Conditioning encode_inputs(const Inputs& inputs, const Settings& settings,
                              const EncodeContext& context) const override {
+    const Encode mode = [&](const Frames& frames) { return encode(frames, context).mean; };
+    if (is_vace()) return {{"control_latent", vace_condition(inputs, settings, geometry(), mode, context)}};
     Conditioning encoded = Model::encode_inputs(inputs, settings, context);
     if (!inputs.contains("image")) return encoded;
-    if (clip_) encoded["clip_feature"] = (*clip_)(inputs.at("image")[0], context);
-    const Frames first = frames_of(inputs.at("image"), {settings.height, settings.width});
-    Tensor& latents = encoded["first_frame_latent"] =
-        encode(padded_clip(first, needs_image() ? settings.num_frames : 1), context).mean;
-    if (!needs_image()) return encoded;
-    // The mask has a channel for each frame within a latent frame, which is 1 where that frame is given.
-    const Tensor mask = zeros({latents.shape().with(1, vae_.temporal_scale()), DType::f32}, latents.device());
-    fill(mask.narrow(2, 0, 1), 1);
-    latents = concatenate(std::array{mask, latents}, 1);
+    if (clip_) {
+      Tensor& tokens = encoded["clip_feature"] = (*clip_)(inputs.at("image")[0], context);
+      if (needs_last_image())
+        tokens = concatenate(std::array{tokens, (*clip_)(inputs.at("last_image")[0], context)}, 1);
+    }
+    encoded["first_frame_latent"] = needs_image()
+                                        ? frame_condition(inputs, settings, geometry(), mode)
+                                        : encode(inputs.at("image"), {settings.height, settings.width}, context).mean;
     return encoded;
+  }
+
+  // VACE denoises a leading frame for each reference, which is not decoded.
+  LatentSpecs latents(const Settings& settings) const override {
+    LatentSpecs specs = Model::latents(settings);
+    specs[0].shape[2] += settings.count_of("reference_image");
+    return specs;
+  }
+
+  Tensor to_decoded(const Latents& whole, const Settings& settings) const override {
+    const Tensor& video = whole.at("video");
+    const int64_t references = settings.count_of("reference_image");
+    return references == 0 ? video : contiguous(video.narrow(2, references, video.size(2) - references));
   }
 
   // TI2V keeps the input image's latents as the first frame, through an inpainting mask.
@@ -155,7 +175,7 @@ class Wan final : public Model, public Trainable {
     return {{-5784.54975, 5449.50912, -1811.16592, 256.271784, -13.022524}, 0.2};
   }
 
-  int64_t depth(size_t transformer) const override { return transformers_[transformer].layers; }
+  int64_t depth(size_t transformer) const override { return transformers_[transformer].depth(); }
 
   std::unique_ptr<TransformerModel> load(size_t transformer, const nn::Parameters& parameters,
                                          nn::BlockOffloader& offloader) const override {
@@ -165,7 +185,8 @@ class Wan final : public Model, public Trainable {
   const Vae& vae() const override { return vae_; }
 
   const Trainable* trainable() const override {
-    return !needs_image() && transformer_names_ == std::vector<std::string>{"transformer"} ? this : nullptr;
+    const bool is_from_text = !needs_image() && !is_vace();
+    return is_from_text && transformer_names_ == std::vector<std::string>{"transformer"} ? this : nullptr;
   }
 
   Info training_info() const override {
@@ -195,6 +216,8 @@ class Wan final : public Model, public Trainable {
 
  private:
   bool needs_image() const { return transformers_[0].in_channels > vae_.latent_channels(); }
+  bool needs_last_image() const { return transformers_[0].image_positions > 0; }
+  bool is_vace() const { return !transformers_[0].vace_layers.empty(); }
 
   SettingsTable own_options() const override { return wan_options(); }
 
@@ -206,7 +229,25 @@ class Wan final : public Model, public Trainable {
       settings.guidance_scale = *second;
       guidance_scale_2.set(settings, {});
     }
+    require_option(settings.count_of("last_image") == 0 || settings.num_frames > 1,
+                   "{} cannot be used in a clip of one frame. Give a {} of at least {}", Field{"last_image"},
+                   Field{"num_frames"}, vae_.temporal_scale() + 1);
+    check_vace_settings(settings);
     Model::check_settings(settings, listener);
+  }
+
+  void check_vace_settings(const Settings& settings) const {
+    const TransformerConfig& c = transformers_[0];
+    const int64_t frames = latents(settings)[0].shape[2];
+    require_option(frames <= c.max_positions, "{} and {} make {} latent frames; the limit is {}. Give fewer",
+                   Field{"num_frames"}, Field{"reference_image"}, frames, c.max_positions);
+    const auto scales = conditioning_scale.of(settings);
+    if (!scales) return;
+    constexpr Field flag{conditioning_scale.name};
+    require_option(is_vace(), "{} cannot be used: {} is not a VACE model. Leave it out", flag, name());
+    require_option(scales->size() == 1 || scales->size() == c.vace_layers.size(),
+                   "{} has {} numbers, but this model has {} VACE blocks. Give one number, or one for each", flag,
+                   scales->size(), c.vace_layers.size());
   }
 
   void add_transformer(const Config& config) {
@@ -221,6 +262,14 @@ class Wan final : public Model, public Trainable {
     config.require(
         added.in_channels == first.in_channels && added.image_dim == first.image_dim && added.patch == first.patch,
         "in_channels", "the first transformer's, as must image_dim and patch_size");
+    config.require_equal("pos_embed_seq_len", added.image_positions, first.image_positions, "the first transformer's");
+    config.require(added.vace_layers.size() == first.vace_layers.size(), "vace_layers",
+                   "as many as the first transformer's, so that both or neither are VACE");
+    if (added.vace_layers.empty()) return;
+    config.require_equal("in_channels", added.in_channels, latent, "the z_dim of the vae");
+    config.require_equal("vace_in_channels", added.vace_channels,
+                         (2 * latent) + (vae_.spatial_scale() * vae_.spatial_scale()),
+                         "the channels of two clips' latents and a mask");
   }
 
   // The defaults come from Wan's own scripts.
@@ -231,6 +280,7 @@ class Wan final : public Model, public Trainable {
       return {.height = 128, .width = 192, .num_frames = 17, .num_inference_steps = 20, .guidance_scale = 2};
     }
     Settings settings;
+    if (is_vace() || needs_last_image()) return settings;
     const bool from_image = needs_image();
     if (takes_first_frame_) settings = {.height = 704, .width = 1280, .num_frames = 121, .fps = 24};
     if (from_image || is_mixture_) settings.num_inference_steps = 40;
@@ -260,53 +310,14 @@ class Wan final : public Model, public Trainable {
   bool is_distilled_ = false;
 };
 
-constexpr std::string_view umt5_xxl =
-    R"("vocab_size": 256384, "d_model": 4096, "d_ff": 10240, "num_heads": 64, "num_layers": 24)";
-
-std::string configs(std::string_view transformer, std::string_view vae = "", std::string_view text = umt5_xxl,
-                    std::string_view more = "") {
-  return fmt::format(
-      R"({{"scheduler": {{"prediction_type": "flow_prediction", "use_flow_sigmas": true, "flow_shift": 5}},
-                         "transformer": {{{}}}, "vae": {{{}}}, "text_encoder": {{{}}} {}}})",
-      transformer, vae, text, more);
-}
-
-std::string ti2v_configs() {
-  const std::string vae = fmt::format(R"("base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual": true,
-      "patch_size": 2, "out_channels": 12, "latents_mean": {}, "latents_std": {})",
-                                      std::vector(48, 0), std::vector(48, 1));
-  return configs(R"("num_attention_heads": 24, "num_layers": 30, "ffn_dim": 14336, "in_channels": 48)", vae, umt5_xxl,
-                 R"(, "index": {"expand_timesteps": true})");
-}
-
 }  // namespace
 
 Family family() {
-  const std::string i2v = configs(
-      R"("num_layers": 40, "in_channels": 36, "out_channels": 16, "image_dim": 1280, "added_kv_proj_dim": 5120)", "",
-      umt5_xxl,
-      R"(, "image_encoder": {"hidden_size": 1280, "num_attention_heads": 16, "num_hidden_layers": 32, "patch_size": 14,
-                             "hidden_act": "gelu"})");
-  const std::string small =
-      configs(R"("num_attention_heads": 2, "num_layers": 1, "ffn_dim": 80, "text_dim": 32)",
-              R"("base_dim": 8, "num_res_blocks": 1)",
-              R"("vocab_size": 128, "d_model": 32, "d_kv": 8, "d_ff": 40, "num_heads": 2, "num_layers": 1)");
-  const std::string small_i2v = configs(
-      R"("num_attention_heads": 2, "attention_head_dim": 14, "num_layers": 1, "ffn_dim": 27, "text_dim": 12,
-         "in_channels": 36, "out_channels": 16, "image_dim": 6, "added_kv_proj_dim": 28)",
-      R"("base_dim": 3, "num_res_blocks": 1)",
-      R"("vocab_size": 128, "d_model": 12, "d_kv": 3, "d_ff": 15, "num_heads": 2, "num_layers": 1)",
-      R"(, "image_encoder": {"hidden_size": 6, "num_attention_heads": 2, "num_hidden_layers": 2, "patch_size": 56})");
   return {.name = "Wan",
-          .pipelines = {"WanPipeline", "WanImageToVideoPipeline", "WanDMDPipeline"},
+          .pipelines = {"WanPipeline", "WanImageToVideoPipeline", "WanDMDPipeline", "WanVACEPipeline"},
           .open = [](const ModelFiles& files) { return std::make_unique<Wan>(files); },
           .options = wan_options(),
-          .random = {{"wan-1.3b", configs(R"("num_attention_heads": 12, "num_layers": 30, "ffn_dim": 8960)")},
-                     {"wan-14b", configs(R"("num_layers": 40)")},
-                     {"wan-i2v-14b", i2v},
-                     {"wan-ti2v-5b", ti2v_configs()},
-                     {"small-wan", small},
-                     {"small-wan-i2v", small_i2v}},
+          .random = random_models(),
           .checkpoints = checkpoint_tables()};
 }
 

@@ -4,7 +4,7 @@
 
 namespace upslope::wan {
 
-/// Wan2.1 and Wan2.2, from text or from an image.
+/// Wan2.1 and Wan2.2, from text, from a first and perhaps a last frame, or with VACE's control.
 Family family();
 
 }  // namespace upslope::wan

@@ -14,7 +14,10 @@ constexpr const char* tokenizer_folder = "google/umt5-xxl";
 constexpr const char* t5_stem = "models_t5_umt5-xxl-enc-bf16";
 constexpr const char* clip_stem = "models_clip_open-clip-xlm-roberta-large-vit-huge-14";
 
-bool is_wan_model(const Config& config) { return config.text("_class_name", "") == "WanModel"; }
+bool is_wan_model(const Config& config) {
+  const Json name = config.json().value("_class_name", Json());
+  return name == "WanModel" || name == "VaceWanModel";
+}
 
 /// People convert the .pth files to safetensors and keep their names.
 fs::path safetensors_or_pth(const fs::path& folder, const std::string& stem) {
@@ -50,8 +53,8 @@ std::map<std::string, std::string> original_downloads(const OriginalRepository::
   const bool has_two = repository.has("high_noise_model/config.json");
   const std::string folder = has_two ? "high_noise_model/" : "";
   if (!repository.has(folder + "config.json")) return {};
-  const Json config = repository.read_config(folder + "config.json").json();
-  if (config.value("_class_name", Json()) != "WanModel") return {};
+  const Config config = repository.read_config(folder + "config.json");
+  if (!is_wan_model(config)) return {};
   std::map<std::string, std::string> places{
       {"transformer", folder},
       {"text_encoder", std::string(t5_stem) + ".pth"},
@@ -59,8 +62,9 @@ std::map<std::string, std::string> original_downloads(const OriginalRepository::
   };
   if (has_two) places["transformer_2"] = "low_noise_model/";
   // Wan2.2's image-to-video model has no image encoder.
-  if (!has_two && config.value("model_type", Json()) == "i2v")
-    places["image_encoder"] = std::string(clip_stem) + ".pth";
+  const std::string clip = std::string(clip_stem) + ".pth";
+  const bool takes_image = config.size("in_dim", 16) > config.size("out_dim", 16);
+  if (!has_two && (takes_image || repository.has(clip))) places["image_encoder"] = clip;
   return places;
 }
 
@@ -78,10 +82,11 @@ Config convert_original_config(const Config& config) {
   if (!is_wan_model(config)) return config;
   config.require_one_of("window_size", {"[-1, -1]"});
   config.require_one_of("text_len", {"512"});
-  return {Json{{"attention_head_dim", std::max<int64_t>(config.size("dim", 2048) / config.size("num_heads", 16), 1)},
-               {"eps", config.positive("eps", 1e-6)},
-               {"qk_norm", "rms_norm_across_heads"}},
-          config.origin()};
+  Json json{{"attention_head_dim", std::max<int64_t>(config.size("dim", 2048) / config.size("num_heads", 16), 1)},
+            {"eps", config.positive("eps", 1e-6)},
+            {"qk_norm", "rms_norm_across_heads"}};
+  if (config.has("vace_layers")) json["vace_layers"] = config.indices("vace_layers");
+  return {json, config.origin()};
 }
 
 Json common_index() {

@@ -1,6 +1,7 @@
 #include "upslope/models/wan/transformer.h"
 
 #include "upslope/models/wan/block.h"
+#include "upslope/models/wan/options.h"
 #include "upslope/nn/patches.h"
 #include "upslope/nn/positions.h"
 #include "upslope/ops/elementwise.h"
@@ -10,19 +11,77 @@ namespace {
 
 class ImageEmbedding {
  public:
-  ImageEmbedding(const nn::Parameters& parameters, int64_t in, int64_t out)
-      : before_(parameters / "norm1", in, epsilon),
+  ImageEmbedding(const nn::Parameters& parameters, int64_t in, int64_t out, int64_t positions)
+      : dtype_(parameters.dtype()),
+        positions_(positions > 0 ? parameters.precise("pos_embed", {1, positions, in}) : Tensor()),
+        before_(parameters / "norm1", in, epsilon),
         mlp_(nn::Mlp::feed_forward(parameters / "ff", in, in, Activation::gelu, out)),
         after_(parameters / "norm2", out, epsilon) {}
 
-  Tensor operator()(const Tensor& x) const { return after_(mlp_(before_(x))); }
+  Tensor operator()(const Tensor& x) const {
+    return after_(mlp_(before_(cast(positions_ ? cast(x, DType::f32) + positions_ : x, dtype_))));
+  }
 
  private:
   static constexpr float epsilon = 1e-5F;
 
+  DType dtype_;
+  Tensor positions_;
   nn::LayerNorm before_;
   nn::Mlp mlp_;
   nn::LayerNorm after_;
+};
+
+/// A block of the main stream, or of VACE's control stream.
+struct StackedBlock {
+  Block block;
+  std::optional<nn::Linear> hint{};  // A VACE block projects its output to a hint, which the main stream adds.
+};
+
+/// Where a block is stored: its index in `blocks`, or in `vace_blocks`.
+struct BlockPlace {
+  int64_t index;
+  bool is_vace;
+};
+
+/// The control stream depends on the main stream only through its input. So each VACE block can run just before its
+/// hint is added, no hint is kept, and both kinds form one stack that is streamed and split into stages evenly.
+std::vector<BlockPlace> block_order(const TransformerConfig& config) {
+  std::vector<BlockPlace> order;
+  int64_t hints = 0;
+  for (int64_t i = 0; i < config.layers; ++i) {
+    order.push_back({i, false});
+    if (std::ranges::binary_search(config.vace_layers, i)) order.push_back({hints++, true});
+  }
+  return order;
+}
+
+StackedBlock load_block(const TransformerConfig& config, const nn::Parameters& all, BlockPlace place) {
+  if (!place.is_vace) return {Block(config, all / "blocks" / place.index)};
+  const nn::Parameters own = all / "vace_blocks" / place.index;
+  return {Block(config, own), nn::Linear(own / "proj_out", {.in = config.width(), .out = config.width()})};
+}
+
+/// Makes the input of VACE's control stream.
+class ControlEmbedding {
+ public:
+  ControlEmbedding(const TransformerConfig& c, const nn::Parameters& parameters)
+      : patch_embedding_(parameters / "vace_patch_embedding",
+                         {.in = c.vace_channels, .out = c.width(), .kernel = {1, c.patch, c.patch}}),
+        projection_(parameters / "vace_blocks.0.proj_in", {.in = c.width(), .out = c.width()}) {}
+
+  /// x is the main stream's input. Its last tokens may have no `patches`, and their embedding is then zero.
+  Tensor operator()(const Tensor& patches, const Tensor& x) const {
+    const int64_t given = patches.size(1);
+    if (given == x.size(1)) return projection_(patch_embedding_(patches), {.residual = x});
+    const Tensor padded = zeros(x.spec(), x.device());
+    if (given > 0) patch_embedding_(patches, {.into = padded.narrow(1, 0, given)});
+    return projection_(padded, {.residual = x});
+  }
+
+ private:
+  nn::Linear patch_embedding_;
+  nn::Linear projection_;
 };
 
 class Transformer final : public TransformerModel {
@@ -37,17 +96,21 @@ class Transformer final : public TransformerModel {
         time_embedding_(
             nn::Mlp::embedder(conditions.in(DType::f32) / "time_embedder", c.time_dim, Activation::silu, c.width())),
         time_modulation_(conditions.in(DType::f32) / "time_proj", {.in = c.width(), .out = 6 * c.width()}),
+        order_(block_order(c)),
         blocks_(
-            parameters / "blocks", {0, c.layers},
-            [c](const nn::Parameters& all, int64_t i) { return Block(c, all / i); }, offloader),
+            parameters, {0, c.depth()},
+            [this](const nn::Parameters& all, int64_t i) { return load_block(config_, all, order_[i]); }, offloader),
         head_modulation_(parameters.precise("scale_shift_table", {1, 2, c.width()})),
         head_(parameters / "proj_out", {.in = c.width(), .out = c.patch * c.patch * c.channels}) {
-    if (c.image_dim > 0) image_embedding_.emplace(conditions / "image_embedder", c.image_dim, c.width());
+    if (c.image_dim > 0) {
+      image_embedding_.emplace(conditions / "image_embedder", c.image_dim, c.width(), c.image_positions);
+    }
+    if (!c.vace_layers.empty()) control_embedding_.emplace(c, parameters);
   }
 
   std::unique_ptr<Denoiser> bind(const Conditioning& conditioning, const LatentSpecs& latents,
                                  const Settings& settings) const override {
-    return std::make_unique<Bound>(*this, conditioning, latents[0], settings.max_sequence_length);
+    return std::make_unique<Bound>(*this, conditioning, latents[0], settings);
   }
 
  private:
@@ -61,23 +124,24 @@ class Transformer final : public TransformerModel {
     copy(text, padded.narrow(1, 0, text.size(1)));
     return {.text = text_embedding_(padded),
             .last_row_copies = padding - kept + 1,
-            .image = image_embedding_ ? (*image_embedding_)(cast(conditioning.at("clip_feature"), placement_.dtype))
-                                      : Tensor()};
+            .image = image_embedding_ ? (*image_embedding_)(conditioning.at("clip_feature")) : Tensor()};
   }
 
   class Bound final : public Denoiser {
    public:
-    Bound(const Transformer& model, const Conditioning& conditioning, const LatentSpec& latents, int64_t text_length)
+    Bound(const Transformer& model, const Conditioning& conditioning, const LatentSpec& latents,
+          const Settings& settings)
         : model_(&model), sequence_{{latents.segment()}} {
       const TransformerConfig& c = model.config_;
       const int64_t side = 2 * (c.head_dim / 6);
       rotation_ = prepared_rotation(
           nn::Rope{{c.head_dim - (2 * side), side, side}}.grid(latents.grid(), *model.placement_.device),
           model.placement_.dtype);
-      const Context context = model.context_of(conditioning, text_length);
-      for (int64_t i = 0; i < c.layers; ++i) {
-        kv_caches_.push_back(model.blocks_.has(i) ? model.blocks_[i].kv_cache_of(context) : KvCache());
+      const Context context = model.context_of(conditioning, settings.max_sequence_length);
+      for (int64_t i = 0; i < c.depth(); ++i) {
+        kv_caches_.push_back(model.blocks_.has(i) ? model.blocks_[i].block.kv_cache_of(context) : KvCache());
       }
+      if (model.control_embedding_) bind_control(conditioning.at("control_latent"), settings);
       if (!conditioning.contains("first_frame_latent")) return;
       (c.in_channels > c.channels ? image_channels_ : first_frame_) =
           nn::patchify(conditioning.at("first_frame_latent"), c.patch);
@@ -89,6 +153,11 @@ class Transformer final : public TransformerModel {
     int64_t depth() const override { return model_->blocks_.size(); }
     int64_t width() const override { return model_->config_.width(); }
     const SequenceLayout& sequence() const override { return sequence_; }
+
+    // VACE's control stream passes from block to block beside the main stream.
+    std::vector<Shape> hidden_shapes(const SequenceShard& shard) const override {
+      return std::vector(control_ ? 2 : 1, Shape{1, shard.tokens.count, width()});
+    }
 
     // Returns fp32 [timesteps, 7, width]: six rows of modulation for the blocks, and one for the head.
     Tensor embed_timesteps(std::span<const float> timesteps) const override {
@@ -115,13 +184,22 @@ class Transformer final : public TransformerModel {
       if (const Range given = first_frame_in(shard); given.count > 0) {
         x = concatenate(std::array{given.of(first_frame_, 1), x.narrow(1, given.count, x.size(1) - given.count)}, 1);
       }
-      return {model_->patch_embedding_(cast(x, model_->placement_.dtype))};
+      x = model_->patch_embedding_(cast(x, model_->placement_.dtype));
+      if (!model_->control_embedding_) return {x};
+      const int64_t first = std::min(shard.tokens.first, control_.size(1));
+      const Range given{first, std::min(shard.tokens.end(), control_.size(1)) - first};
+      return {x, (*model_->control_embedding_)(given.of(control_, 1), x)};
     }
 
     Hidden block(int64_t index, const Hidden& hidden, const Tensor& time, const SequenceShard& shard) const override {
-      const Tensor y = model_->blocks_[index](by_time(hidden[0], time), time.narrow(1, 0, 6), kv_caches_[index],
-                                              shard.tokens.of(rotation_, 0), shard.attention());
-      return {y.reshape(hidden[0].shape())};
+      const auto& [block, hint] = model_->blocks_[index];
+      Hidden next = hidden;
+      Tensor& x = next[hint ? 1 : 0];
+      x = block(by_time(x, time), time.narrow(1, 0, 6), kv_caches_[index], shard.tokens.of(rotation_, 0),
+                shard.attention())
+              .reshape(x.shape());
+      if (hint) next[0] = (*hint)(x, {.gate = hint_gates_[model_->order_[index].index], .residual = next[0]});
+      return next;
     }
 
     Latents head(const Hidden& hidden, const Tensor& time, const SequenceShard& /*shard*/) const override {
@@ -137,6 +215,21 @@ class Transformer final : public TransformerModel {
     }
 
    private:
+    // The control stays as patches. Its embedding is the same at every step, but is many times as large, and costs less
+    // than a tenth of a block.
+    void bind_control(const Tensor& latents, const Settings& settings) {
+      const TransformerConfig& c = model_->config_;
+      control_ = cast(nn::patchify(latents, c.patch), model_->placement_.dtype);
+      std::vector<float> scales = conditioning_scale.of(settings).value_or(std::vector{1.0F});
+      scales.resize(c.vace_layers.size(), scales[0]);
+      for (const float scale : scales) {
+        Tensor& gate = hint_gates_.emplace_back();
+        if (scale == 1) continue;
+        gate = Tensor({{1, 1, c.width()}, DType::f32}, latents.device());
+        fill(gate, scale);
+      }
+    }
+
     static Tensor by_time(const Tensor& x, const Tensor& time) {
       return x.select(0, 0).unflatten(0, {time.size(0), -1});
     }
@@ -152,6 +245,8 @@ class Transformer final : public TransformerModel {
     Tensor image_channels_;  // Image-to-video adds these to the latents' channels: the mask and the image's latents.
     Tensor first_frame_;     // In TI2V, these patches of the input image replace the noisy first frame.
     Tensor timestep_zero_;   // This is the embedding of timestep 0.
+    Tensor control_;
+    std::vector<Tensor> hint_gates_;  // Each VACE block has its conditioning scale here, unless that is 1.
   };
 
   TransformerConfig config_;
@@ -161,7 +256,9 @@ class Transformer final : public TransformerModel {
   std::optional<ImageEmbedding> image_embedding_;
   nn::Mlp time_embedding_;
   nn::Linear time_modulation_;
-  nn::Blocks<Block> blocks_;
+  std::optional<ControlEmbedding> control_embedding_;
+  std::vector<BlockPlace> order_;
+  nn::Blocks<StackedBlock> blocks_;
   Tensor head_modulation_;
   nn::Linear head_;
 };

@@ -7,7 +7,7 @@
 namespace upslope::wan {
 
 /// Wan's diffusion transformer. Its conditioning is `text_embedding`, and with an image also `first_frame_latent` and
-/// perhaps `clip_feature`.
+/// perhaps `clip_feature`. VACE has `control_latent`.
 std::unique_ptr<TransformerModel> load_transformer(const TransformerConfig& config, const nn::Parameters& parameters,
                                                    nn::BlockOffloader& offloader);
 
