@@ -50,6 +50,15 @@ def make_clips(folder):
     save_clip(folder / "mask-9.webp", [mask_at(left, size) for left in range(9)])
 
 
+def make_controls(folder):
+    """A control clip of one frame too many, and masks of half its size that have greys and colours."""
+    frames = [blotches((48, 16), seed, cells=(3, 4)).quantize(16).convert("RGB") for seed in range(10)]
+    save_clip(folder / "control.webp", frames)
+    masks = [blotches((24, 8), 10 + seed, cells=(3, 4)).quantize(8).convert("RGB") for seed in range(10)]
+    save_clip(folder / "control-mask.webp", masks)
+    masks[0].save(folder / "control-mask.png")
+
+
 def prepared(photo, alpha):
     plain = VaeImageProcessor()
     masks = VaeImageProcessor(do_normalize=False, do_binarize=True, do_convert_grayscale=True)
@@ -84,5 +93,6 @@ if __name__ == "__main__":
     blotches((67, 90), 1, cells=(4, 3)).save(folder / "other.png")
     make_masks(folder)
     make_clips(folder)
+    make_controls(folder)
     clips = {name: some_values_of(folder / name) for name in ("clip.webp", "clip.gif", "clip.png")}
     save_file(prepared(photo, alpha) | clips, data / "inputs.safetensors")

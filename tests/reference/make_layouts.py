@@ -31,12 +31,15 @@ WAN_TRANSFORMER = {
     "^scale_shift_table": "head.modulation",
     "scale_shift_table": "modulation",
     "^proj_out": "head.head",
+    r"\.proj_in": ".before_proj",
+    r"\.proj_out": ".after_proj",
     r"condition_embedder\.(time|text)_embedder\.linear_(\d)": lambda m: f"{m[1]}_embedding.{2 * int(m[2]) - 2}",
     "condition_embedder.time_proj": "time_projection.1",
     "condition_embedder.image_embedder.norm1": "img_emb.proj.0",
     "condition_embedder.image_embedder.ff.net.0.proj": "img_emb.proj.1",
     "condition_embedder.image_embedder.ff.net.2": "img_emb.proj.3",
     "condition_embedder.image_embedder.norm2": "img_emb.proj.4",
+    "condition_embedder.image_embedder.pos_embed": "img_emb.emb_pos",
 }
 
 
@@ -212,7 +215,9 @@ def check_with_diffusers(data):
         check(utils.convert_sd3_transformer_checkpoint_to_diffusers, state_of(data / model / "transformer"), SD3)
     config = json.loads((data / "flux-odd/vae/config.json").read_text())
     check(lambda state: utils.convert_ldm_vae_checkpoint(state, config), state_of(data / "flux-odd/vae"), IMAGE_VAE)
-    check(utils.convert_wan_transformer_to_diffusers, state_of(data / "wan-i2v-odd/transformer"), WAN_TRANSFORMER)
+    # This converter lacks FLF2V's position table, whose name is that in Wan's own code.
+    for model in ("wan-i2v-odd", "wan-vace-odd"):
+        check(utils.convert_wan_transformer_to_diffusers, state_of(data / model / "transformer"), WAN_TRANSFORMER)
     # This converter knows only the real VAE's layers, though at any width.
     check(utils.convert_wan_vae_to_diffusers, diffusers.AutoencoderKLWan(base_dim=4).state_dict(), wan_vae(2))
 
@@ -229,8 +234,9 @@ def main():
     def blocks(model):
         return json.loads((data / model / "vae/config.json").read_text())["num_res_blocks"]
 
+    wan_transformers = "wan-flf2v-odd/transformer", "wan-vace-odd/transformer", SHAPES / "transformer"
     layouts = {
-        "wan_transformer": recipe(names("wan-i2v-odd/transformer", SHAPES / "transformer"), WAN_TRANSFORMER),
+        "wan_transformer": recipe(names(*wan_transformers), WAN_TRANSFORMER),
         "wan_vae": recipe(names("wan-i2v-odd/vae"), wan_vae(blocks("wan-i2v-odd"))),
         "wan2_2_vae": recipe(names("wan-ti2v-odd/vae"), wan2_2_vae(blocks("wan-ti2v-odd"))),
         "wan_t5": recipe(names("wan-odd/text_encoder"), WAN_T5),
