@@ -8,6 +8,8 @@
 
 #include "support/layouts.h"
 #include "support/stored_jobs.h"
+#include "upslope/io/layouts/single_file.h"
+#include "upslope/models/trainable.h"
 
 namespace upslope::test {
 namespace {
@@ -82,7 +84,9 @@ TEST(WanVariants, RefuseWhatTheyCannotUse) {
     EXPECT_TRUE(throws<InputError>([&] { StoredJob::named(bad[0], bad[1], bad[2]); }, {bad[3]})) << bad[2];
   }
   for (const char* name : {"wan-vace-1.3b", "wan-flf2v-14b"}) {
-    EXPECT_EQ(open_random_model(name, {.layers = 2})->trainable(), nullptr) << name;
+    const auto model = open_random_model(name, {.layers = 2});
+    EXPECT_TRUE(
+        throws<InputError>([&] { Trainable::of(*model); }, {"cannot be fine-tuned", "picture or control clip"}));
   }
 }
 
@@ -134,6 +138,16 @@ TEST_F(WanVariantFiles, ComfyUisFilesAndGguf) {
     for (const fs::path& file : {comfyui, write_gguf(scratch_ / (model + ".gguf"), arrays)}) {
       expect_transformer_of(model, *open_model_files({model_folder(model), {{"transformer", file}}}));
     }
+  }
+}
+
+TEST_F(WanVariantFiles, OneFileNamesTheRepositoryOfItsOtherParts) {
+  for (const auto& [model, repository] : {std::pair{"wan-flf2v-odd", "Wan-AI/Wan2.1-FLF2V-14B-720P-diffusers"},
+                                          {"wan-vace-odd", "Wan-AI/Wan2.1-VACE-14B-diffusers"}}) {
+    const fs::path file = write_safetensors(scratch_ / model, original(model));
+    EXPECT_EQ(SingleFile({file}, known_families()).variant.repository, repository);
+    const fs::path own = model_folder(model) / "transformer/diffusion_pytorch_model.safetensors";
+    expect_transformer_of(model, *open_model_files({.folder = own, .published = model_folder(model)}));
   }
 }
 

@@ -34,7 +34,9 @@ class Trainable {
   /// Throws an InputError if the model cannot be fine-tuned.
   static const Trainable& of(const Model& model) {
     require_input(model.trainable() != nullptr,
-                  "--model {} cannot be fine-tuned. Name a text-to-video model that has one transformer", model.name());
+                  "--model {} cannot be fine-tuned. Name a text-to-video model that has one transformer, and needs no "
+                  "picture or control clip",
+                  model.name());
     return *model.trainable();
   }
 };

@@ -28,8 +28,8 @@ Frames clip_of(const Inputs& inputs, const std::string& name, int64_t count, Ima
   return {count, size.height, size.width, [given](int64_t index) { return given.frame(given.count == 1 ? 0 : index); }};
 }
 
-/// Returns the first `count` frames of `video`, with mid-grey wherever the mask is not nearer to `kept` than to its
-/// opposite. Each colour of the mask applies to that colour of the video.
+/// Returns the first `count` frames of `video` where the mask is nearer to `kept`, which is black or white, and else
+/// mid-grey. Each colour of the mask applies to that colour of the video.
 Frames masked(const Frames& video, const Frames& mask, float kept, int64_t count) {
   return {count, video.height, video.width, [=](int64_t index) {
             std::vector<float> values = video.frame(index);
