@@ -98,7 +98,7 @@ class Model {
   /// Stage::encode.
   virtual std::vector<Conditioning> encode_prompts(std::span<const std::string> prompts, const Inputs& inputs,
                                                    const Settings& settings, const EncodeContext& context) const = 0;
-  /// Returns the conditioning that all prompts share. It is called only if the job has inputs, and draws nothing. This
+  /// Returns the conditioning that all prompts share. It is called only if encodes_inputs(), and draws nothing. This
   /// version encodes the start and the mask of a job that has a strength, so an override adds to its result.
   virtual Conditioning encode_inputs(const Inputs& inputs, const Settings& settings,
                                      const EncodeContext& context) const;
