@@ -1,9 +1,10 @@
 // The part of Model that deals with a job's pictures and clips: which it takes, the size that they give, and the start
 // of image-to-image and inpainting.
 
+#include "upslope/models/model_inputs.h"
+
 #include <algorithm>
 
-#include "upslope/models/model.h"
 #include "upslope/models/pixels.h"
 
 namespace upslope {
@@ -28,6 +29,10 @@ bool is_usual_size(ImageSize size, int64_t area, int64_t multiple) {
 }
 
 }  // namespace
+
+bool encodes_inputs(const Model& model, const Inputs& inputs) {
+  return !inputs.empty() || std::ranges::count(model.own_inputs(), "video", &InputSpec::name) > 0;
+}
 
 std::vector<InputSpec> Model::inputs() const {
   std::vector<InputSpec> all = own_inputs();
