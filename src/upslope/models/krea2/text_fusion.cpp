@@ -12,8 +12,8 @@ TextFusion::Block::Block(const BlockSizes& sizes, const nn::Parameters& paramete
 Tensor TextFusion::Block::operator()(const Tensor& x, int64_t length) const {
   const auto batched = [&](const Tensor& rows) { return rows.select(0, 0).unflatten(0, {x.size(1) / length, length}); };
   const auto attend = [&](const Qkv& qkv) { return attention(batched(qkv[0]), batched(qkv[1]), batched(qkv[2])); };
-  const Tensor attended = attention_(nn::rms_normed(x, attention_norm_, epsilon_), {}, attend, {.residual = x});
-  return ffn_(nn::rms_normed(attended, ffn_norm_, epsilon_), {.residual = attended});
+  const Tensor attended = attention_(rms_norm(x, attention_norm_, epsilon_), {}, attend, {.residual = x});
+  return ffn_(rms_norm(attended, ffn_norm_, epsilon_), {.residual = attended});
 }
 
 // The encoder's states are not normalised, and may overflow fp16. The fusion then computes in fp32, as the encoder
@@ -46,7 +46,7 @@ Tensor TextFusion::operator()(const Tensor& states) const {
   x = cast(projector_(contiguous(cast(states_last, DType::f32))), dtype_).reshape({1, tokens, width});
 
   for (int64_t i = 0; i < refiner_blocks_.size(); ++i) x = refiner_blocks_[i](x, tokens);
-  return projection_(nn::rms_normed(x, norm_, config_.sizes.epsilon));
+  return projection_(rms_norm(x, norm_, config_.sizes.epsilon));
 }
 
 }  // namespace upslope::krea2
