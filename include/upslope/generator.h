@@ -32,9 +32,11 @@ class Generator {
     std::function<void(int64_t step, double timestep)> step{};
     std::function<void(std::string_view message)> warning{};
     /// May overwrite the standard normal values that the seed gave. A prompt's draws count from 0, in diffusers' order:
-    /// the VAE's sample of a start picture, if the model takes one, and then the initial latents. Some samplers make one
-    /// more draw at each step. Unless `seed` is among the flags, the result then records no seed.
+    /// the VAE's sample of a start picture, if the model takes one, and then the initial latents. Some samplers make
+    /// one more draw at each step. Unless `seed` is among the flags, the result then records no seed.
     std::function<void(int64_t prompt, int64_t draw, std::span<float> values)> noise{};
+    /// If this is set, it gets the VAE's draws in place of `noise`. diffusers takes each once for all prompts.
+    std::function<void(int64_t prompt, int64_t draw, std::span<float> values)> vae_noise{};
   };
 
   /// A picture in memory, with eight bits for each of red, green and blue, and optionally for alpha.
@@ -47,6 +49,13 @@ class Generator {
   /// Pictures in place of the files that input flags such as `image` name. A name is repeated for each of several
   /// pictures, and for each frame of a clip.
   using Images = std::multimap<std::string, Image>;
+
+  /// What denoising starts from, as diffusers' `latents`: noise, or with a strength a picture that is already noised.
+  /// The shape is that of a result with `output_type` latent, or the unpacked [prompts, channels, height, width].
+  struct Latents {
+    std::vector<int64_t> shape;
+    std::span<const float> values;
+  };
 
   class Result {
    public:
@@ -78,7 +87,8 @@ class Generator {
   /// Runs one job, which the flags describe. A single `image` is the input of that name.
   Result generate(const Flags& flags);
   Result generate(const Flags& flags, const Callbacks& callbacks, const Image* image = nullptr);
-  Result generate(const Flags& flags, const Images& images, const Callbacks& callbacks);
+  Result generate(const Flags& flags, const Images& images, const Callbacks& callbacks,
+                  const Latents* latents = nullptr);
 
   /// Returns the device's name, such as "cuda:0".
   std::string device() const;

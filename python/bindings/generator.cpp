@@ -2,6 +2,7 @@
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -15,6 +16,7 @@ namespace {
 
 using FlagList = std::vector<std::pair<std::string, std::string>>;
 using Pixels = nb::ndarray<const uint8_t, nb::ndim<3>, nb::c_contig, nb::device::cpu>;
+using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
 
 /// Each callback also checks Python's signals, so that Ctrl-C stops the work.
 Generator::Callbacks callbacks_of(nb::handle listener) {
@@ -27,24 +29,32 @@ Generator::Callbacks callbacks_of(nb::handle listener) {
   };
   Generator::Callbacks callbacks{relay("progress"), relay("step"), relay("warning")};
   if (listener.attr("noise").is_none()) return callbacks;
-  callbacks.noise = [listener](int64_t prompt, int64_t draw, std::span<float> values) {
-    const nb::gil_scoped_acquire gil;
-    const nb::object drawn = listener.attr("noise")(prompt, draw, values.size());
-    if (drawn.is_none()) return;
-    const auto array = nb::cast<nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>>(drawn);
-    std::copy_n(array.data(), std::min(array.size(), values.size()), values.begin());
+  const auto draws = [listener](bool is_of_vae) {
+    return [listener, is_of_vae](int64_t prompt, int64_t draw, std::span<float> values) {
+      const nb::gil_scoped_acquire gil;
+      const nb::object drawn = listener.attr("noise")(prompt, draw, values.size(), is_of_vae);
+      if (drawn.is_none()) return;
+      const auto array = nb::cast<Floats>(drawn);
+      std::copy_n(array.data(), std::min(array.size(), values.size()), values.begin());
+    };
   };
+  callbacks.noise = draws(false);
+  callbacks.vae_noise = draws(true);
   return callbacks;
 }
 
 Generator::Result generate_with(Generator& generator, const FlagList& flags, nb::handle listener,
-                                const std::vector<std::pair<std::string, Pixels>>& pictures) {
+                                const std::vector<std::pair<std::string, Pixels>>& pictures,
+                                const std::optional<Floats>& latents) {
   Generator::Images images;
   for (const auto& [name, pixels] : pictures)
     images.insert({name, {pixels.shape_ptr()[0], pixels.shape_ptr()[1], {pixels.data(), pixels.size()}}});
   const Generator::Callbacks callbacks = callbacks_of(listener);
+  Generator::Latents given;
+  if (latents)
+    given = {{latents->shape_ptr(), latents->shape_ptr() + latents->ndim()}, {latents->data(), latents->size()}};
   const nb::gil_scoped_release released;
-  return generator.generate({flags.begin(), flags.end()}, images, callbacks);
+  return generator.generate({flags.begin(), flags.end()}, images, callbacks, latents ? &given : nullptr);
 }
 
 void bind_generator(nb::module_& module) {
@@ -70,7 +80,8 @@ void bind_generator(nb::module_& module) {
              const nb::gil_scoped_release released;
              new (place) Generator({flags.begin(), flags.end()}, callbacks);
            })
-      .def("generate", generate_with)
+      .def("generate", generate_with, nb::arg("flags"), nb::arg("listener"), nb::arg("pictures"),
+           nb::arg("latents").none())
       .def("device", &Generator::device);
 }
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from upslope import _core
 from upslope._ffmpeg import name_ffmpeg
 from upslope._noise import TorchNoise
-from upslope._pictures import as_bytes, take_pictures
+from upslope._pictures import as_array, as_bytes, take_pictures
 
 Progress = Callable[[str, float, int], object]
 TORCH_TYPES = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
@@ -111,6 +111,7 @@ class Pipeline:
         prompt: str | Sequence[str],
         *,
         generator: Any = None,
+        latents: Any = None,
         output_type: str = "np",
         progress: Progress | None = None,
         callback_on_step_end: Callable[["Pipeline", int, float, dict[str, Any]], object] | None = None,
@@ -120,20 +121,22 @@ class Pipeline:
 
         A picture, such as `image` or `mask`, is a path, a PIL image, or an array [height, width, 3] of bytes or from 0
         to 1. A clip, such as `video`, is a path or a list of pictures. The noise comes from `seed`, from a
-        `torch.Generator` or a list of them, or else from a fresh seed, which the result reports. `progress` gets the
-        stage, how much of it is done, and its total.
+        `torch.Generator` or a list of them, or else from a fresh seed, which the result reports. `latents` are what
+        denoising starts from. `progress` gets the stage, how much of it is done, and its total.
         """
         if output_type not in ("np", "pil", "latent"):
             raise ValueError(f'output_type is {output_type!r}, but must be "np", "pil" or "latent"')
         if generator is not None and flags.get("seed") is not None:
             raise ValueError("give either a seed or a generator")
-        noise = None if generator is None else TorchNoise(generator, 1 if isinstance(prompt, str) else len(prompt))
+        prompts = 1 if isinstance(prompt, str) else len(prompt)
+        noise = None if generator is None else TorchNoise(generator, prompts, latents is not None)
         if flags.get("seed") is None:
             flags["seed"] = noise.seed if noise else "random"
         pictures = take_pictures(flags)
         flags |= {"prompt": prompt, "output_type": "latent" if output_type == "latent" else None}
         listener = _Listener(progress, partial(callback_on_step_end, self) if callback_on_step_end else None, noise)
-        return Result(self._generator.generate(_as_flags(flags), listener, pictures), output_type)
+        first = None if latents is None else np.ascontiguousarray(as_array(latents), np.float32)
+        return Result(self._generator.generate(_as_flags(flags), listener, pictures, first), output_type)
 
 
 @dataclass

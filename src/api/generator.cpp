@@ -1,7 +1,10 @@
 #include "upslope/generator.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 
 #include "upslope/core/platform.h"
 #include "upslope/engine/device_flags.h"
@@ -60,6 +63,28 @@ Inputs inputs_from(const Generator::Images& images) {
   return inputs;
 }
 
+/// Returns each prompt's row of `latents`, in the layout in which the model stores them.
+std::function<Tensor(size_t)> rows_of(const Generator::Latents& latents, const Model& model, const Settings& settings,
+                                      Device& device) {
+  const Shape stored = stored_shape(model, settings);
+  const Shape all = stored.with(0, std::ssize(settings.prompt));
+  const LatentSpec spec = model.latents(settings)[0];
+  const bool is_stored = std::ranges::equal(latents.shape, all);
+  const bool is_unpacked = spec.shape[2] == 1 && spec.shape.count() == stored.count() &&
+                           latents.shape == std::vector{all[0], spec.shape[1], spec.shape[3], spec.shape[4]};
+  require_input((is_stored || is_unpacked) && std::ssize(latents.values) == all.count(),
+                "latents are [{}], but this job's are {}. Give the size and the prompts that they were made for",
+                fmt::join(latents.shape, ", "), all);
+  require_input(std::ranges::all_of(latents.values, [](float value) { return std::isfinite(value); }),
+                "latents hold a NaN or an infinity. Make them again");
+  return [=, values = latents.values, &model, &device](size_t prompt) {
+    const auto count = static_cast<size_t>(stored.count());
+    const Tensor row =
+        Tensor::from_host(values.subspan(prompt * count, count), is_stored ? stored : spec.shape, device);
+    return is_stored ? row : model.to_stored({{spec.name, row}});
+  };
+}
+
 /// Rethrows an InputError as std::invalid_argument, since the library's own error types are not public.
 template <class Work>
 auto with_standard_errors(const Work& work) {
@@ -77,6 +102,7 @@ struct Relay final : Listener {
     if (callbacks.progress) callbacks.progress(stage_names[static_cast<size_t>(stage)], done, total);
   }
   void steps_done(int64_t count) override {
+    is_stepping = true;
     if (callbacks.step && count > 0) callbacks.step(count - 1, timesteps[count - 1]);
   }
   void warn(const Message& message) override {
@@ -85,7 +111,24 @@ struct Relay final : Listener {
 
   Generator::Callbacks callbacks;
   std::vector<float> timesteps;
+  bool is_stepping = false;  // The current prompt has taken its first draws, so any more are its sampler's.
 };
+
+/// Sends each draw to its callback. Given latents take the place of the noise, and of a start that is only noised.
+auto draws_to(Relay& relay, const Model& model, const JobPlan& plan, bool has_latents) {
+  const auto rules = model.image_to_image();
+  const int64_t first_noise = plan.settings.strength && rules && rules->samples_posterior ? 1 : 0;
+  const int64_t end_of_noise = first_noise + std::ssize(model.latents(plan.settings));
+  const bool blends_start = rules && plan.inputs.contains("mask") && rules->mask != ImageToImage::Mask::condition;
+  return [=, &relay](int64_t prompt, int64_t draw, std::span<float> values) {
+    if (draw == 0) relay.is_stepping = false;
+    const bool is_start = draw < first_noise;
+    if (has_latents && draw < end_of_noise && !(is_start && blends_start)) return;
+    const bool is_of_vae = is_start || (draw >= end_of_noise && !relay.is_stepping);
+    const auto& callback = is_of_vae && relay.callbacks.vae_noise ? relay.callbacks.vae_noise : relay.callbacks.noise;
+    if (callback) callback(prompt, draw, values);
+  };
+}
 
 }  // namespace
 
@@ -127,7 +170,7 @@ struct Generator::Loaded {
       const auto& progress = relay.callbacks.progress;
       if (progress) progress("download", static_cast<double>(done), static_cast<int64_t>(total));
     };
-    model = open_requested_model(read_model_request(arguments, downloaded), relay);
+    model = open_requested_model(read_model_request(arguments, downloaded, relay), relay);
     record = model_record(*model, arguments);
     engine = std::make_unique<Engine>(placement, Mesh(), Engine::Options());
     engine->load(model, max_device_memory, relay);
@@ -139,28 +182,31 @@ struct Generator::Loaded {
     placement.device->pool().trim();
   }
 
-  std::shared_ptr<Result::Contents> generate(const Arguments& arguments, Relay& relay, const Images& images) const {
+  std::shared_ptr<Result::Contents> generate(const Arguments& arguments, Relay& relay, const Images& images,
+                                             const Latents* latents) const {
     JobPlan plan = read_plan(arguments, *model, relay, inputs_from(images));
     plan.max_device_memory = max_device_memory;
     const Settings& settings = plan.settings = with_shortcuts(arguments, *model, plan.settings, placement, {}, relay);
     plan.record = job_record(record, *model, plan, placement.dtype);
-    if (relay.callbacks.noise && !arguments.has("seed")) plan.record.erase("seed");
+    const bool has_own_noise = relay.callbacks.noise || relay.callbacks.vae_noise;
+    if (latents != nullptr || (has_own_noise && !arguments.has("seed"))) plan.record.erase("seed");
     relay.timesteps = model->schedule(settings).timesteps;
     engine->dry_run(model, plan);
 
-    const Shape row = plan.outputs_latents ? stored_shape(*model, settings)
-                                           : Shape{1, settings.num_frames, settings.height, settings.width, 3};
+    const Shape row = plan.outputs_latents
+                          ? stored_shape(*model, settings)
+                          : Shape{1, settings.num_frames, settings.height, settings.width, model->vae().channels()};
     const Shape shape = row.with(0, std::ssize(settings.prompt));
     auto made = std::make_shared<Result::Contents>(
         Result::Contents{plan, plan.outputs_latents ? std::optional(row) : std::nullopt});
     made->shape.assign(shape.begin(), shape.end());
     made->values.reserve(static_cast<size_t>(shape.count()));
     const auto keep = [&](std::span<const float> values) {
-      // Only a frame's size shows whether it has alpha.
-      if (!plan.outputs_latents) made->shape.back() = std::ssize(values) / (settings.height * settings.width);
       made->values.insert(made->values.end(), values.begin(), values.end());
     };
-    engine->run(model, plan, relay, {.on_values = keep, .on_noise = relay.callbacks.noise});
+    Engine::Hooks hooks{.on_values = keep, .on_noise = draws_to(relay, *model, plan, latents != nullptr)};
+    if (latents != nullptr) hooks.first_latents = rows_of(*latents, *model, settings, *placement.device);
+    engine->run(model, plan, relay, hooks);
     return made;
   }
 
@@ -190,7 +236,8 @@ Generator::Result Generator::generate(const Flags& flags, const Callbacks& callb
   return generate(flags, image == nullptr ? Images() : Images{{"image", *image}}, callbacks);
 }
 
-Generator::Result Generator::generate(const Flags& flags, const Images& images, const Callbacks& callbacks) {
+Generator::Result Generator::generate(const Flags& flags, const Images& images, const Callbacks& callbacks,
+                                      const Latents* latents) {
   require<Error>(!loaded_->is_busy.exchange(true), "this model is busy with another job. Wait for that to end");
   struct Turn {
     std::atomic<bool>* is_busy;
@@ -198,7 +245,7 @@ Generator::Result Generator::generate(const Flags& flags, const Images& images, 
   } const turn{&loaded_->is_busy};
   Relay relay(callbacks);
   return Result(with_standard_errors(
-      [&] { return loaded_->generate(arguments_from(flags, generating_flags()), relay, images); }));
+      [&] { return loaded_->generate(arguments_from(flags, generating_flags()), relay, images, latents); }));
 }
 
 std::string Generator::device() const { return loaded_->placement.device->name(); }

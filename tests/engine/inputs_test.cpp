@@ -2,7 +2,9 @@
 
 #include "support/stored_jobs.h"
 #include "upslope/engine/engine.h"
+#include "upslope/engine/input_flags.h"
 #include "upslope/engine/job_record.h"
+#include "upslope/io/media/clip_bytes.h"
 #include "upslope/io/media/clip_reader.h"
 #include "upslope/io/media/picture_bytes.h"
 #include "upslope/io/media/subprocess.h"
@@ -87,8 +89,37 @@ TEST_F(JobInputs, AMaskIsReadHoweverItWasSaved) {
   for (const char* file : {"mask-one-bit.png", "mask-palette.png", "mask-rgb.png", "mask-alpha.png", "mask.jpg"}) {
     EXPECT_EQ(mask_in(file), expected) << file;
   }
-  EXPECT_EQ(warnings_.find("no white"), std::string::npos);
-  mask_in("mask-only-alpha.png");
+  EXPECT_EQ(warnings_.find("--mask"), std::string::npos);
+  EXPECT_TRUE(throws<InputError>([&] { mask_in("mask-only-alpha.png"); }, {"only in its transparency"}));
+}
+
+TEST_F(JobInputs, AMasksAlphaCountsOnlyInAnErasedCopyOfThePicture) {
+  const auto model = job_of("flux-odd", R"("seed": 1)").model;
+  const Picture photo = read_picture(data("photo.png"));
+  const Picture hole = read_picture(data("inputs/mask.png"));
+  const auto erased = [&](Picture picture) {
+    for (size_t i = 0; i < hole.pixels.size(); i += 3) picture.alpha.push_back(255 - hole.pixels[i]);
+    return picture;
+  };
+  const auto grey = [&](uint8_t level) { return Picture{27, 53, std::vector(hole.pixels.size(), level)}; };
+  const auto read = [&](const Picture& image, const Picture& mask) {
+    warnings_.clear();
+    JobPlan plan{.inputs = {{"image", {image}}, {"mask", {mask}}}};
+    read_inputs(Arguments({}), *model, *this, plan);
+    return plan.inputs;
+  };
+  for (const Picture& image : {photo, erased(photo), resize(photo, 54, 106, Resampling::lanczos)}) {
+    EXPECT_EQ(read(image, erased(photo)).at("mask")[0].pixels, hole.pixels);
+    EXPECT_TRUE(contains_all(warnings_, {"--mask is --image with a part erased"}));
+  }
+  EXPECT_EQ(read(erased(photo), erased(photo)).at("image")[0].pixels, photo.pixels);
+
+  EXPECT_EQ(read(grey(0), erased(photo)).at("mask")[0].pixels, photo.pixels);
+  EXPECT_TRUE(contains_all(warnings_, {"--mask has transparent parts, which are not read"}));
+  for (const Picture& plain : {grey(0), grey(255)}) {
+    EXPECT_TRUE(throws<InputError>([&] { read(plain, erased(plain)); }, {"only in its transparency"}));
+  }
+  read(photo, grey(0));
   EXPECT_TRUE(contains_all(warnings_, {"--mask has no white"}));
 }
 
@@ -133,6 +164,16 @@ TEST(Clips, GiveEachFrameOfAVideoOnceWhateverItsDuration) {
                 .status,
             0);
   EXPECT_EQ(digests_of(read_frames(scratch / "lossless.mp4")), digests_of(read_frames(gif)));
+}
+
+TEST(Clips, InMemoryAreReadAsFilesAreWithinTheirLimits) {
+  constexpr int64_t frame = 425;
+  for (const char* name : {"clip.webp", "clip.gif", "clip.png"}) {
+    const std::string bytes = read_file(data("inputs") / name);
+    EXPECT_EQ(digests_of(decode_frames(bytes, {10'000, 10 * frame})), digests_of(read_frames(data("inputs") / name)));
+    EXPECT_TRUE(throws<InputError>([&] { decode_frames(bytes, {10'000, 9 * frame}); }, {"more than 9 frames"})) << name;
+    EXPECT_TRUE(throws<InputError>([&] { decode_frames(bytes, {frame - 1, 10 * frame}); }, {})) << name;
+  }
 }
 
 TEST(Clips, ThatAreCutShortAreRefused) {

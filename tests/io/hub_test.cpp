@@ -121,6 +121,27 @@ class Hubs : public HubTest {
   HubOptions options{.families = known_families()};
 };
 
+TEST_F(Hubs, ARestrictedLicenceIsNamedOnceBeforeADownload) {
+  Names warnings;
+  options.warn = [&](const std::string& message) {
+    warnings.push_back(message);
+    EXPECT_EQ(hub->fetched(), Names());
+  };
+  options.families[0].tables.licences = {{"org/v2", "another model's licence"}};
+  find();
+  EXPECT_EQ(warnings, Names());
+
+  options.families[1].tables.licences = {{"G/V1", "a licence that forbids commercial use"}, {"org", "a wider one"}};
+  for (const char* name : {"huggingface", "modelscope"}) {
+    options.hub = name;
+    options.only_components = {"vae"};  // A single file's missing components are fetched in this way.
+    start_afresh(small_model());
+    find();
+    find();
+    EXPECT_EQ(std::exchange(warnings, {}), Names{"org/v1.0 is under a licence that forbids commercial use"});
+  }
+}
+
 TEST_F(Hubs, OnlyTheComponentsThatAreAskedForAreFetched) {
   MockHub::Files files = with(small_model(), {"tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json"});
   files["model_index.json"] =

@@ -1,5 +1,6 @@
 """A family that is written outside the library generates, is served and trains. See tests/duet."""
 
+import base64
 import io
 import json
 import subprocess
@@ -130,6 +131,13 @@ def test_it_is_served_on_two_ranks(files, tmp_path):
         found = latents_of(Image.open(io.BytesIO(server.get(f"{job}/content").raise_for_status().content)))
         assert (found - files.expected(strength=0.6)[:, :3].clamp(-1, 1)).abs().max() < 1.01 / 255
         assert server.get(f"{job}/content?variant=style_image&index=1").content == uploads[2][1]
+
+        # On OpenAI's route, a model that has its own use for a picture gets no strength that was not asked for.
+        plain = {name: value for name, value in fields.items() if name != "strength"}
+        edited = server.post("/v1/images/edits", data=plain, files=[upload("image[]", "a"), *uploads[1:]]).json()
+        found = latents_of(Image.open(io.BytesIO(base64.b64decode(edited["data"][0]["b64_json"]))))
+        assert (found - files.expected()[:, :3].clamp(-1, 1)).abs().max() < 1.01 / 255
+        assert edited["settings"].get("strength") is None
 
         for changes, given, field in (({"strength": 2}, uploads, "strength"), ({}, uploads[:1], "style_image")):
             refusal = server.post("/v1/images", data=fields | changes, files=given)

@@ -3,6 +3,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from server import Server
+from support import DATA
 
 PROMPT = "a red ball moving left in the snow <img src=x onerror=alert(1)>"
 
@@ -43,3 +44,38 @@ def test_a_video_is_made_played_and_restored(tmp_path):
         expect(page.get_by_label("Prompt", exact=True)).to_have_value(PROMPT)
         page.screenshot(path=tmp_path / "page.png")
         assert not faults and all(url.removeprefix("blob:").startswith((server.url, "data:")) for url in fetched)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not shutil.which("chromium"), reason="there is no chromium on PATH")
+@pytest.mark.parametrize(
+    ("model", "files"),
+    [
+        ("flux-odd", {"input_reference": "photo.png", "mask": "inputs/mask.png"}),
+        ("wan-odd", {"video": "inputs/clip.gif"}),
+    ],
+)
+def test_a_models_own_inputs_are_offered_and_restored(tmp_path, model, files):
+    with Server(tmp_path, "--model", DATA / model) as server, sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        expect.set_options(timeout=60_000)
+        page.goto(server.url)
+        for label, value in {"Prompt": "a", "Width": "32", "Height": "16", "Steps": "2", "Strength": "0.5"}.items():
+            page.get_by_label(label, exact=True).fill(value)
+        fields = page.locator("input[type=file]")
+        assert fields.evaluate_all("all => all.map(field => field.name)") == list(files)
+        for name, file in files.items():
+            page.locator(f"[name={name}]").set_input_files(DATA / file)
+        page.get_by_role("button", name="Generate").click()
+        expect(page.get_by_role("link", name="Download")).to_be_visible()
+
+        page.reload()
+        page.get_by_role("button", name="Use settings").click()
+        remove = page.get_by_role("button", name="Remove")
+        expect(remove).to_have_count(len(files))
+        expect(page.get_by_label("Strength")).to_have_value("0.5")
+        sizes = fields.evaluate_all("all => all.map(field => field.files[0].size)")
+        assert sizes == [(DATA / file).stat().st_size for file in files.values()]
+        page.screenshot(path=tmp_path / "page.png")
+        remove.first.click()
+        expect(remove).to_have_count(len(files) - 1)

@@ -76,16 +76,59 @@ def test_a_mask_and_a_clip_may_be_pixels():
         wan(**job, video=[frames[0], frames[1].resize((8, 8))])
 
 
+def editing_call(kind):
+    """Returns a model, and arguments for diffusers' pipeline of this kind."""
+    job = {"width": 32, "height": 16, "num_inference_steps": 3, "strength": 0.7, "max_sequence_length": 8}
+    if kind == "WanVideoToVideo":
+        clip = ImageSequence.Iterator(Image.open(DATA / "inputs/clip-9.webp"))
+        return "wan-odd", job | {"video": [frame.convert("RGB") for frame in clip]}
+    job["image"] = Image.open(DATA / "photo.png")
+    return "flux-odd", job | ({"mask_image": Image.open(DATA / "inputs/mask.png")} if kind == "FluxInpaint" else {})
+
+
 @pytest.mark.long
-def test_inpainting_leaves_a_generator_as_diffusers_does():
-    job = {"prompt": "a", "width": 32, "height": 16, "num_inference_steps": 2, "output_type": "latent"}
-    image, mask = (Image.open(DATA / name) for name in ("photo.png", "inputs/mask-rgb.png"))
-    ours = upslope.Pipeline.from_pretrained(DATA / "flux-odd", device="cpu")
-    theirs = diffusers.FluxInpaintPipeline.from_pretrained(DATA / "flux-odd", dtype=torch.float32)
-    one, other = (torch.Generator().manual_seed(3) for _ in range(2))
-    for _ in range(2):
-        found = ours(**job, image=image, mask=mask, generator=one).latents
-        assert error(torch.tensor(found), theirs(**job, image=image, mask_image=mask, generator=other)[0]) < 1e-4
+@pytest.mark.parametrize("kind", ["FluxImg2Img", "FluxInpaint", "WanVideoToVideo"])
+def test_editing_takes_diffusers_arguments_and_leaves_a_generator_as_it_does(kind):
+    model, job = editing_call(kind)
+    ours = upslope.Pipeline.from_pretrained(DATA / model, device="cpu")
+    theirs = getattr(diffusers, f"{kind}Pipeline").from_pretrained(DATA / model, dtype=torch.float32)
+    shape = ours("a", **job, output_type="latent").latents.shape[1:]
+    if kind == "FluxInpaint":  # This pipeline takes its latents unpacked.
+        shape = (shape[1] // 4, 16 // theirs.vae_scale_factor, 32 // theirs.vae_scale_factor)
+    latents = torch.randn((2, *shape), generator=torch.Generator().manual_seed(9))
+
+    def results(call):
+        one, other = (torch.Generator().manual_seed(seed) for seed in (3, 4))
+        calls = [
+            {"prompt": "a", "generator": other, "latents": latents[:1]},
+            {"prompt": "a", "generator": one},
+            {"prompt": "a", "generator": one},
+            {"prompt": ["a", "b"], "generator": one},
+            {"prompt": ["a", "b"], "generator": [one, other]},
+            {"prompt": ["a", "b"], "generator": one, "latents": latents},
+        ]
+        made = [call(**job, **each, output_type="latent") for each in calls]
+        return made, torch.cat([one.get_state(), other.get_state()])
+
+    (found, state), (wanted, wanted_state) = results(ours), results(theirs)
+    errors = [error(torch.tensor(result.latents), exact[0]) for result, exact in zip(found, wanted, strict=True)]
+    assert max(errors) < 1e-4 and state.equal(wanted_state), errors
+    assert [result.settings.get("seed") for result in found[:3]] == [None, 3, None]
+
+
+def test_inputs_have_diffusers_names_and_may_be_tensors():
+    flux = upslope.Pipeline.from_pretrained(DATA / "flux-odd", device="cpu")
+    job = {"prompt": "a", "width": 32, "height": 16, "num_inference_steps": 2, "seed": 1}
+    photo, mask = DATA / "photo.png", DATA / "inputs/mask.png"
+    image, white = (torch.tensor(np.atleast_3d(Image.open(path))).movedim(-1, 0)[None] / 255 for path in (photo, mask))
+    assert np.array_equal(flux(**job, image=image, mask_image=white).video, flux(**job, image=[photo], mask=mask).video)
+    for flags, words in (
+        ({"image": photo, "mask": mask, "mask_image": mask}, "two names"),
+        ({"reference_images": [Image.open(photo)]}, "reference_image cannot be used"),
+        ({"latents": np.zeros((1, 2, 3))}, r"latents are \[1, 2, 3\]"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            flux(**job, **flags)
 
 
 def test_a_picture_is_read_as_its_file_is(tmp_path):

@@ -28,7 +28,7 @@ Arguments arguments_of(const Json& flags) {
 
 StoredJob StoredJob::of(const Json& flags, Listener& listener) {
   const Arguments arguments = arguments_of(flags);
-  const auto model = open_requested_model(read_model_request(arguments, nullptr), listener);
+  const auto model = open_requested_model(read_model_request(arguments, nullptr, listener), listener);
   Job::Plan plan = read_plan(arguments, *model, listener);
   plan.outputs_latents = true;
   plan.replaces_files = true;

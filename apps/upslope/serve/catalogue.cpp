@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
+#include "serve/uploads.h"
 #include "upslope/engine/input_flags.h"
 #include "upslope/engine/job_flags.h"
 #include "upslope/engine/job_record.h"
 #include "upslope/engine/shortcut_flags.h"
-#include "upslope/io/media/picture_bytes.h"
 #include "upslope/planning/presets.h"
 
 namespace upslope::serve {
@@ -16,21 +16,6 @@ namespace {
 
 std::string as_flag(const Json& record, const std::string& flag) {
   return record.contains(flag) ? fmt::format("--{} {}", flag, excerpt(record[flag])) : "no --" + flag;
-}
-
-Inputs decode_uploads(const Uploads& uploads, const Model& model) {
-  constexpr int64_t most_uploaded_pixels = 64'000'000;
-  Inputs inputs;
-  for (const auto& [input, files] : uploads) {
-    require_taken(input, files.size(), model);  // A small file can hold a huge picture, so this comes before decoding.
-    require_option(!model.is_clip(input), "{} cannot be uploaded: this server takes no clips", Field{input});
-    try {
-      for (const std::string& file : files) inputs[input].push_back(load_picture(file, "", most_uploaded_pixels).picture);
-    } catch (const InputError& error) {
-      throw OptionError(Message::format("{}{}", Field{input}, error.what()));
-    }
-  }
-  return inputs;
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "serve/secrets.h"
+#include "serve/uploads.h"
 #include "upslope/engine/job_flags.h"
 #include "upslope/engine/shortcut_flags.h"
 #include "upslope/models/registry.h"
@@ -37,21 +38,17 @@ bool is_list(const std::string& name) {
 
 /// OpenAI's fields that this server cannot vary, each with the values that describe what it makes.
 const std::map<std::string, std::vector<std::string>>& fixed_fields() {
-  static const std::map<std::string, std::vector<std::string>> fields{{"background", {"auto", "opaque"}},
-                                                                      {"moderation", {"auto", "low"}},
-                                                                      {"output_compression", {"100"}},
-                                                                      {"partial_images", {"0"}},
-                                                                      {"quality", {"auto", "standard"}},
-                                                                      {"stream", {"false"}},
-                                                                      {"style", {"natural"}}};
+  static const std::map<std::string, std::vector<std::string>> fields{
+      {"moderation", {"auto", "low"}},   {"output_compression", {"100"}}, {"partial_images", {"0"}},
+      {"quality", {"auto", "standard"}}, {"stream", {"false"}},           {"style", {"natural"}}};
   return fields;
 }
 
 constexpr std::array label_fields{"user", "safety_identifier"};
 
 bool is_field(const std::string& name) {
-  static const std::set<std::string> others{"model",        "n", "size", "seconds", "lora", "response_format",
-                                            "output_format"};
+  static const std::set<std::string> others{"model",         "n",         "size", "seconds", "lora", "response_format",
+                                            "output_format", "background"};
   return has_flag(request_flags(), name) || others.contains(name) || fixed_fields().contains(name) ||
          std::ranges::count(label_fields, name) > 0;
 }
@@ -83,7 +80,7 @@ std::vector<std::string> words_of(const Flag& flag, const Json& value) {
 
 }  // namespace
 
-Fields::Fields(const HttpRequest& request) {
+Fields::Fields(const HttpRequest& request, bool is_edit) : is_edit_(is_edit) {
   if (request.form.empty()) read_json(request.body);
   for (const HttpRequest::Part& part : request.form) read_part(part);
   for (const auto& [name, value] : request.query) {
@@ -95,7 +92,10 @@ Fields::Fields(const HttpRequest& request) {
 }
 
 void Fields::read_json(std::string_view body) {
-  if (body.size() > most_json_bytes) {
+  // An edit's data URLs may fill the body. It is the number of values that takes memory, so that has the same bound.
+  const auto starts_value = [](char c) { return c == ',' || c == '[' || c == '{'; };
+  if (body.size() > most_json_bytes &&
+      (!is_edit_ || std::cmp_greater(std::ranges::count_if(body, starts_value), most_json_bytes / 2))) {
     throw Refusal(413, "", "the body is {} bytes of JSON; the limit is {}. Shorten the prompt", body.size(),
                   most_json_bytes);
   }
@@ -109,24 +109,45 @@ void Fields::read_json(std::string_view body) {
   }
   for (const auto& [name, value] : given.items()) {
     if (value.is_null()) continue;
+    if (!input_of(name).empty()) {
+      read_data_urls(name, value);
+      continue;
+    }
     // vLLM-Omni gives a LoRA as an object. Only its name is accepted here, and no path.
     const bool has_only_name = name == "lora" && value.is_object() && value.size() == 1 && value.contains("name");
     values_[name] = has_only_name ? value["name"] : value;
   }
 }
 
+void Fields::read_data_urls(const std::string& field, const Json& value) {
+  for (const Json& each : value.is_array() ? std::span(value.get_ref<const Json::array_t&>()) : std::span(&value, 1)) {
+    const Json& url = each.size() == 1 && each.contains("image_url") ? each["image_url"] : each;
+    uploads_[input_of(field)].push_back(
+        file_in_data_url(field, url.is_string() ? url.get_ref<const std::string&>() : std::string_view()));
+  }
+}
+
+std::string Fields::input_of(const std::string& field) const {
+  return is_edit_ && (field == "image" || field == "images") ? "image" : input_uploaded_as(field);
+}
+
+std::string Fields::field_of(const std::string& input) const { return is_edit_ ? input : upload_field(input); }
+
 void Fields::read_part(const HttpRequest::Part& part) {
   const std::string listed = without_brackets(part.name);
   if (part.is_file) {
-    const std::string input = input_uploaded_as(listed);
+    const std::string input = input_of(listed);
     if (input.empty() || part.content.empty()) {
       std::vector<std::string> fields;
-      for (const InputSpec& known : all_inputs()) fields.push_back(upload_field(known.name));
+      for (const InputSpec& known : all_inputs()) fields.push_back(field_of(known.name));
       throw Refusal(400, part.name.substr(0, longest_word),
-                    "{:.200?} cannot be used. Upload a picture, which is not empty, as {}", part.name,
+                    "{:.200?} cannot be used. Upload a file, which is not empty, as {}", part.name,
                     fmt::join(fields, " or "));
     }
     uploads_[input].emplace_back(part.content);
+  } else if (const std::string field = part.name.substr(0, part.name.find_first_of("[.")); !input_of(field).empty()) {
+    // OpenAI's client sends a data URL as images[][image_url] if the request also has a file.
+    uploads_[input_of(field)].push_back(file_in_data_url(field, part.content));
   } else if (is_list(listed)) {
     if (!values_[listed].is_array()) values_[listed] = Json::array();
     values_[listed].push_back(part.content);
@@ -142,14 +163,13 @@ void Fields::read_part(const HttpRequest::Part& part) {
 
 void Fields::require_known() const {
   for (const auto& [name, value] : values_.items()) {
-    if (const std::string field = name.substr(0, name.find_first_of("[.")); !input_uploaded_as(field).empty()) {
-      throw Refusal(400, field, "{} must be a file in a multipart form: this server opens no path and no URL", field);
-    }
     if (!is_field(name)) {
       throw Refusal(400, name.substr(0, longest_word), "{:.200?} is no field of this server. Leave it out", name);
     }
   }
   if (!values_.contains("prompt")) throw Refusal(400, "prompt", "prompt is missing. Say what to show");
+  if (is_edit_ && !uploads_.contains("image"))
+    throw Refusal(400, "image", "image is missing. Upload the picture to edit");
   for (const auto& [name, allowed] : fixed_fields()) require_one_of(name, allowed);
 }
 
@@ -166,7 +186,8 @@ std::string Fields::text(const std::string& name) const {
 void Fields::require_model(const Catalogue& catalogue) const {
   const std::string name = text("model");
   // Programs that were written for OpenAI name its models.
-  const bool is_openais = name.starts_with("sora-") || name.starts_with("dall-e-") || name.starts_with("gpt-image-");
+  const bool is_openais = name.starts_with("sora-") || name.starts_with("dall-e-") || name.starts_with("gpt-image-") ||
+                          name.starts_with("chatgpt-image-");
   if (name.empty() || catalogue.is_called(name) || is_openais) return;
   throw Refusal(404, "model", "model {:?} is not here. Give {:?}, or leave the field out", name, catalogue.name);
 }
@@ -231,6 +252,11 @@ void Fields::read_count(Order& order) const {
 
 Order Fields::order(bool is_video, const Catalogue& catalogue) const {
   require_model(catalogue);
+  if (is_edit_ && catalogue.base().makes_video()) {
+    throw Refusal(400, "image",
+                  "this model makes videos, and edits no image. To start a video from one, ask /v1/videos");
+  }
+  require_one_of("background", {"auto", catalogue.base().vae().channels() == 4 ? "transparent" : "opaque"});
   if (values_.contains("lora") && !values_["lora"].is_string()) {
     throw Refusal(400, "lora", "lora must be one of the names that this server was started with, and nothing more");
   }
@@ -260,7 +286,8 @@ Json Fields::labels() const {
 
 void Fields::require_no_response_format() const {
   if (!values_.contains("response_format")) return;
-  throw Refusal(400, "response_format", "response_format is for /v1/images/generations alone. Leave it out");
+  throw Refusal(400, "response_format",
+                "response_format is only for /v1/images/generations and /v1/images/edits. Leave it out");
 }
 
 bool Fields::wants_urls() const {
@@ -272,13 +299,13 @@ bool Fields::wants_urls() const {
 std::string Fields::field_behind(const std::string& flag) const {
   if (values_.contains(flag)) return flag;
   if ((flag == "width" || flag == "height") && values_.contains("size")) return "size";
-  return flag == "num_frames" && values_.contains("seconds") ? "seconds" : upload_field(flag);
+  return flag == "num_frames" && values_.contains("seconds") ? "seconds" : field_of(flag);
 }
 
 std::string Fields::reworded(const Message& message) const {
   return message.spelled([&](const std::string& flag) {
     const std::string field = field_behind(flag);
-    return field == upload_field(flag) ? field : fmt::format("{} (from {})", flag, field);
+    return field == field_of(flag) ? field : fmt::format("{} (from {})", flag, field);
   });
 }
 

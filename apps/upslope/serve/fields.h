@@ -7,8 +7,10 @@ namespace upslope::serve {
 /// The body of a request for a video or for pictures, as JSON or as a form. Any fault in it throws a Refusal.
 class Fields {
  public:
-  explicit Fields(const HttpRequest& request);
+  /// An edit is a request to /v1/images/edits, where the input `image` has that name.
+  explicit Fields(const HttpRequest& request, bool is_edit = false);
 
+  bool is_edit() const { return is_edit_; }
   Order order(bool is_video, const Catalogue& catalogue) const;
   /// The fields by which a client tells its jobs apart.
   Json labels() const;
@@ -23,6 +25,10 @@ class Fields {
  private:
   void read_json(std::string_view body);
   void read_part(const HttpRequest::Part& part);
+  void read_data_urls(const std::string& field, const Json& value);
+  /// Returns the input that a field gives, or an empty string. field_of() does the reverse.
+  std::string input_of(const std::string& field) const;
+  std::string field_of(const std::string& input) const;
   void require_known() const;
   void require_one_of(const std::string& name, const std::vector<std::string>& allowed) const;
   void require_model(const Catalogue& catalogue) const;
@@ -34,6 +40,7 @@ class Fields {
   void read_count(Order& order) const;
   std::string field_behind(const std::string& flag) const;
 
+  bool is_edit_;
   Json values_ = Json::object();
   Uploads uploads_;
 };

@@ -45,7 +45,7 @@ void fill(httplib::Response& response, HttpReply reply) {
 }
 
 Refusal too_large(size_t limit) {
-  return {413, "", "the request's body is over the limit of {} MiB. Send a smaller input_reference or prompt",
+  return {413, "", "the request's body is over the limit of {} MiB. Send smaller files, or a shorter prompt",
           limit >> 20};
 }
 

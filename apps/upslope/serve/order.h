@@ -6,7 +6,7 @@
 
 namespace upslope::serve {
 
-/// The bytes of each uploaded picture's file, by the name of its input.
+/// The bytes of each uploaded file, by the name of its input.
 using Uploads = std::map<std::string, std::vector<std::string>>;
 
 /// The field that an input is uploaded as. OpenAI's routes have a name of their own for the first frame.

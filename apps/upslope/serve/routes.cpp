@@ -1,9 +1,11 @@
 #include "serve/routes.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "serve/fields.h"
 #include "serve/secrets.h"
+#include "serve/uploads.h"
 #include "upslope/core/interrupt.h"
 #include "upslope/core/platform.h"
 #include "upslope/io/mapped_file.h"
@@ -74,10 +76,9 @@ Routes::Routes(HttpServer& server, const Guard& guard, const Catalogue& catalogu
     if (catalogue_->is_called(request.id)) return as_reply(describe_model());
     throw Refusal(404, "model", "model {:?} is not here. This server has {:?}", request.id, catalogue_->name);
   });
-  server.route("POST", "/v1/images/generations", [this](const HttpRequest& request) { return pictures(request); });
-  server.route("POST", "/v1/images/edits", [](const HttpRequest& /*request*/) -> HttpReply {
-    throw Refusal(400, "image", "no model here edits an image. To start a video from one, see /v1/videos");
-  });
+  server.route("POST", "/v1/images/generations",
+               [this](const HttpRequest& request) { return pictures(request, false); });
+  server.route("POST", "/v1/images/edits", [this](const HttpRequest& request) { return pictures(request, true); });
   server.route("POST", "/v1/videos/sync",
                [this](const HttpRequest& request) { return content(await(admit(request, true), request), {}); });
   add_job_routes(true);
@@ -139,6 +140,7 @@ StoredJob Routes::admit(const Fields& fields, bool is_video) {
   try {
     job.order = fields.order(is_video, *catalogue_);
     const std::scoped_lock lock(admitting_);
+    if (fields.is_edit()) translate_edit(job.order, *catalogue_->model_for(job.order), heard);
     const JobPlan plan = catalogue_->plan_for(job.order, heard);
     engine_->dry_run(catalogue_->model_for(job.order), plan);
     job.settings = plan.record_of(0, 1);
@@ -192,17 +194,19 @@ Json Routes::describe(const StoredJob& job) {
       {"inference_time_s", or_null(job.is_finished(), job.finished_at - job.started_at)},
       {"error", or_null(!job.error.empty(), {{"code", "generation_failed"}, {"message", without_folders(job.error)}})},
       {"has_input_reference", job.uploads.contains("image")},
+      {"uploads", Json::object()},
       {"request", job.order.fields()},
       {"settings", job.settings},
       {"warnings", job.warnings},
       {"waits_for", or_null(!job.waits_for.empty(), without_folders(job.waits_for))}};
+  for (const auto& [input, count] : job.uploads) json["uploads"][upload_field(input)] = count;
   json.update(job.labels);
   if (job.order.is_video) json["seconds"] = fmt::format("{:g}", setting("num_frames") / setting("fps"));
   return json;
 }
 
-HttpReply Routes::pictures(const HttpRequest& request) {
-  const Fields fields(request);
+HttpReply Routes::pictures(const HttpRequest& request, bool is_edit) {
+  const Fields fields(request, is_edit);
   const bool wants_urls = fields.wants_urls();
   const StoredJob job = await(admit(fields, false), request);
   Json json = describe(job);
@@ -234,7 +238,9 @@ HttpReply Routes::list(const HttpRequest& request, bool is_video) const {
 
 HttpReply Routes::content(const StoredJob& job, const HttpRequest& request) const {
   const std::string variant = query_text(request, "variant", "video");
-  if (const std::string input = input_uploaded_as(variant); job.uploads.contains(input)) {
+  // The variant `video` is the result, so an uploaded clip has another name.
+  const std::string input = input_uploaded_as(variant == "input_video" ? "video" : variant);
+  if (variant != "video" && job.uploads.contains(input)) {
     const size_t index = query_count(request, "index", 0, 0, job.uploads.at(input) - 1);
     return {.type = "application/octet-stream", .file = store_->folder().upload_of(job, input, index)};
   }
@@ -255,10 +261,18 @@ Json Routes::describe_model() const {
             {"owned_by", "upslope"},
             {"makes_video", model.geometry().temporal_scale > 0},
             {"input_reference", "none"},
+            {"inputs", Json::array()},
+            {"takes_strength", model.image_to_image().has_value()},
             {"loras", catalogue_->loras()},
             {"defaults", defaults}};
   for (const InputSpec& input : model.inputs()) {
-    if (!model.is_clip(input.name)) json[upload_field(input.name)] = input.is_required ? "needed" : "optional";
+    const bool is_own = std::ranges::count(model.own_inputs(), input.name, &InputSpec::name) > 0;
+    json[upload_field(input.name)] = input.is_required ? "needed" : "optional";
+    json["inputs"].push_back({{"field", upload_field(input.name)},
+                              {"required", input.is_required},
+                              {"max_files", input.most},
+                              {"clip", model.is_clip(input.name)},
+                              {"needs_strength", !is_own && input.name == model.start_input()}});
   }
   return json;
 }

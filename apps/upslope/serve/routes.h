@@ -31,7 +31,7 @@ class Routes {
   static Json describe(const StoredJob& job);
   Json describe_model() const;
 
-  HttpReply pictures(const HttpRequest& request);
+  HttpReply pictures(const HttpRequest& request, bool is_edit);
   HttpReply list(const HttpRequest& request, bool is_video) const;
   HttpReply content(const StoredJob& job, const HttpRequest& request) const;
   HttpReply metrics();

@@ -15,7 +15,7 @@ struct StoredJob {
   std::string id{};
   std::string model{};
   Order order{};                            // The uploads are left out here, and stored as files of their own.
-  std::map<std::string, size_t> uploads{};  // This counts the pictures of each input.
+  std::map<std::string, size_t> uploads{};  // This counts the files of each input.
   Json settings{};                          // This is the job's record, with the settings in force.
   std::vector<std::string> warnings{};
   std::string status{queued};

@@ -8,6 +8,7 @@
 #include "upslope/engine/preview.h"
 #include "upslope/io/json.h"
 #include "upslope/parallel/host_values.h"
+#include "upslope/sampling/given_latents.h"
 #include "upslope/sampling/pipeline.h"
 
 namespace upslope {
@@ -111,6 +112,11 @@ class Engine::Run final : public Listener {
     return hooks_.on_noise ? std::bind_front(hooks_.on_noise, static_cast<int64_t>(prompt)) : Noise::OnDraw();
   }
 
+  HostConditioning with_latents(HostConditioning inputs, size_t prompt) const {
+    if (hooks_.first_latents) inputs.merge(to_host({{given_latents_key, hooks_.first_latents(prompt)}}));
+    return inputs;
+  }
+
   // The data-parallel replicas take the prompts in turn, and each result is broadcast to all ranks.
   void generate() {
     const Settings& settings = plan_->settings;
@@ -151,9 +157,10 @@ class Engine::Run final : public Listener {
     for (size_t first = start; first < end; first += replicas) {
       std::optional<Weight> made;
       if (first + own < end) {
-        made = pipeline_->denoise(settings.part(first + own, 1),
-                                  {encoded[(first - start) / replicas], encoded.back(), inputs}, after_step(),
-                                  on_draw(first + own));
+        made =
+            pipeline_->denoise(settings.part(first + own, 1),
+                               {encoded[(first - start) / replicas], encoded.back(), with_latents(inputs, first + own)},
+                               after_step(), on_draw(first + own));
       }
       const bool is_last = end == settings.prompt.size();
       if (first + replicas >= end && (engine_->options_.is_for_one_job || !is_last)) pipeline_->unload_transformer();

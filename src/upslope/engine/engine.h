@@ -36,6 +36,8 @@ class Engine {
     std::function<void(const Picture&)> on_preview{};
     /// May overwrite each of a prompt's draws of noise. It works only with a single rank.
     std::function<void(int64_t prompt, int64_t draw, std::span<float>)> on_noise{};
+    /// Returns what a prompt's denoising starts from, in diffusers' layout. It too works only with a single rank.
+    std::function<Tensor(size_t prompt)> first_latents{};
   };
 
   Engine(Placement placement, Mesh mesh, Options options);

@@ -1,8 +1,8 @@
 #include "upslope/engine/input_flags.h"
 
+#include "upslope/engine/mask.h"
 #include "upslope/io/media/clip_reader.h"
 #include "upslope/io/media/picture_bytes.h"
-#include "upslope/models/pixels.h"
 #include "upslope/models/registry.h"
 
 namespace upslope {
@@ -23,7 +23,8 @@ auto naming_clip(const std::string& name, const std::string& file, const Work& w
   try {
     return work();
   } catch (const InputError& error) {
-    throw OptionError(Message::format("{}{} cannot be used: {}", Field{name}, file.empty() ? "" : " " + file, error.what()));
+    throw OptionError(
+        Message::format("{}{} cannot be used: {}", Field{name}, file.empty() ? "" : " " + file, error.what()));
   }
 }
 
@@ -31,42 +32,15 @@ void require_one_clip(std::span<const Picture> frames) {
   const Picture& first = frames[0];
   require_clip_within_limits(std::ssize(frames), first.height, first.width);
   for (const Picture& frame : frames) {
-    require_input(ImageSize::of(frame) == ImageSize::of(first), "it has frames of {}x{} and of {}x{}. Give them one size",
-                  first.width, first.height, frame.width, frame.height);
+    require_input(ImageSize::of(frame) == ImageSize::of(first),
+                  "it has frames of {}x{} and of {}x{}. Give them one size", first.width, first.height, frame.width,
+                  frame.height);
   }
 }
 
-/// A mask loses its alpha as it does in Pillow, since over white all that is transparent would be repainted.
-void remove_alpha(Inputs& inputs, const Model& model) {
+void remove_alpha(Inputs& inputs) {
   for (auto& [name, pictures] : inputs) {
-    for (Picture& picture : pictures) {
-      if (name == "mask") picture.alpha.clear();
-      if (model.vae().channels() < 4) picture = over_white(std::move(picture));
-    }
-  }
-}
-
-/// A mask may have another resolution than its picture, so its sides may be off by the rounding of one pixel.
-bool has_same_shape(const Picture& a, const Picture& b) {
-  return std::abs((a.width * b.height) - (a.height * b.width)) <= std::max({a.width, a.height, b.width, b.height});
-}
-
-void check_mask(const Inputs& inputs, const Model& model, Listener& listener) {
-  constexpr Field flag{"mask"};
-  const std::string start = model.start_input();
-  require_option(inputs.contains(start), "{} has nothing to repaint. Give {} too", flag, Field{start});
-  const std::vector<Picture>& mask = inputs.at("mask");
-  const std::vector<Picture>& masked = inputs.at(start);
-  require_option(has_same_shape(mask[0], masked[0]), "{} is {}x{}, but {} is {}x{}. Give a mask of the same shape", flag,
-                 mask[0].width, mask[0].height, Field{start}, masked[0].width, masked[0].height);
-  require_option(mask.size() == 1 || mask.size() == masked.size(),
-                 "{} has {} frames, but {} has {}. Give a mask with as many, or one picture for all", flag, mask.size(),
-                 Field{start}, masked.size());
-  const auto has_white = [](const Picture& frame) {
-    return std::ranges::max(binary_mask(frame, ImageSize::of(frame))) > 0;
-  };
-  if (std::ranges::none_of(mask, has_white)) {
-    listener.warn(Message::format("{} has no white, so nothing is repainted. Its transparency is not read", flag));
+    for (Picture& picture : pictures) picture = over_white(std::move(picture));
   }
 }
 
@@ -110,12 +84,13 @@ void read_inputs(const Arguments& arguments, const Model& model, Listener& liste
     for (const std::string& file : files) pictures.push_back(read_first_frame(flag.name, file, listener));
   }
   for (const InputSpec& input : model.inputs()) {
-    require_option(!input.is_required || plan.inputs.contains(input.name),
-                   "{} is missing: {} needs that {} file", Field{input.name}, model.name(),
-                   input.name == "video" ? "clip. Give it as an MP4 or GIF" : "picture. Give it as a PNG, JPEG or WebP");
+    require_option(
+        !input.is_required || plan.inputs.contains(input.name), "{} is missing: {} needs that {} file",
+        Field{input.name}, model.name(),
+        input.name == "video" ? "clip. Give it as an MP4 or GIF" : "picture. Give it as a PNG, JPEG or WebP");
   }
-  remove_alpha(plan.inputs, model);
-  if (plan.inputs.contains("mask")) check_mask(plan.inputs, model, listener);
+  if (plan.inputs.contains("mask")) settle_mask(plan.inputs, model, listener);
+  if (model.vae().channels() < 4) remove_alpha(plan.inputs);
 }
 
 void require_usable_strength(const JobPlan& plan, const Model& model) {

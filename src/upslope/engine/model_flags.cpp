@@ -70,12 +70,13 @@ ModelRequest::Lora read_lora(const std::string& flag, const std::string& word, c
   return {word.substr(0, colon), strength, transformer};
 }
 
-ModelRequest read_model_request(const Arguments& arguments, DownloadProgress progress) {
+ModelRequest read_model_request(const Arguments& arguments, DownloadProgress progress, Listener& listener) {
   ModelRequest request;
   HubOptions hub{.hub = arguments.choice("hub", {"huggingface", "modelscope"}),
                  .progress = std::move(progress),
                  .check_index = require_known_model,
-                 .families = known_families()};
+                 .families = known_families(),
+                 .warn = [&](const std::string& message) { listener.warn(message); }};
   for (const std::string& component : replaceable_components) {
     if (!arguments.has(component)) continue;
     const std::string file = arguments.text(component, "");

@@ -15,7 +15,7 @@ ModelRequest::Lora read_lora(const std::string& flag, const std::string& word, c
 
 /// Resolves `--model` and the other model flags to files, and downloads what no cache has. The default is the bundled
 /// model.
-ModelRequest read_model_request(const Arguments& arguments, DownloadProgress progress);
+ModelRequest read_model_request(const Arguments& arguments, DownloadProgress progress, Listener& listener);
 std::shared_ptr<const Model> open_requested_model(const ModelRequest& request, Listener& listener);
 
 }  // namespace upslope

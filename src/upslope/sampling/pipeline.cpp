@@ -13,6 +13,7 @@
 #include "upslope/ops/layer_scope.h"
 #include "upslope/ops/reduce.h"
 #include "upslope/sampling/denoising_loop.h"
+#include "upslope/sampling/given_latents.h"
 
 namespace upslope {
 
@@ -172,7 +173,8 @@ HostConditioning Pipeline::encode_inputs(const Inputs& inputs, const Settings& s
   HostConditioning on_host;
   if (mesh_.replica().rank() == 0) {
     reserve(plan_.bytes.encoding);
-    const EncodeContext context{placement_, listener_, [&] { stage.advance(); }, plan_.encoder_strips, plan_.is_dry_run};
+    const EncodeContext context{placement_, listener_, [&] { stage.advance(); }, plan_.encoder_strips,
+                                plan_.is_dry_run};
     const Conditioning encoded = model_->encode_inputs(inputs, settings, context);
     require_finite(encoded, "the image's encoding", "image_encoder");
     on_host = to_host(encoded);
@@ -250,13 +252,19 @@ LatentState::Start Pipeline::start_of(const Settings& settings, const HostCondit
   std::optional<Noise> generator;
   if (!plan_.is_dry_run) generator.emplace(settings.seed, on_draw);
   Draws draws = draws_from(generator, device());
-  InitLatents init = model_->init_latents(to_device(inputs, device()), settings, draws);
+  const Conditioning encoded = to_device(inputs, device());
+  InitLatents init = model_->init_latents(encoded, settings, draws);
   const LatentSpecs specs = model_->latents(settings);
+  Schedule schedule = model_->schedule(settings);
+  if (encoded.contains(given_latents_key)) {
+    init.noise = model_->from_stored(encoded.at(given_latents_key), specs);
+    schedule.starts_from_noise = true;
+  }
   const auto fresh_noise = [this, generator, specs]() mutable {
     Draws later = draws_from(generator, device());
     return model_->draw_noise(specs, later);
   };
-  return {specs, model_->scheduler(settings), model_->schedule(settings), std::move(init), fresh_noise, &device()};
+  return {specs, model_->scheduler(settings), std::move(schedule), std::move(init), fresh_noise, &device()};
 }
 
 Weight Pipeline::denoise(const Settings& settings, const Encoded& encoded, const AfterStep& on_step,

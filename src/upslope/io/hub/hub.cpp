@@ -1,5 +1,6 @@
 #include "upslope/io/hub/hub.h"
 
+#include <algorithm>
 #include <array>
 
 #include "upslope/core/environment.h"
@@ -59,10 +60,22 @@ Json header_of(const HubClient& client, const HubFile& file) {
   }
 }
 
+void warn_of_licence(const std::string& model, const HubOptions& options) {
+  const auto is_same_letter = [](unsigned char a, unsigned char b) { return std::tolower(a) == std::tolower(b); };
+  for (const KnownFamily& family : options.families) {
+    for (const RestrictedLicence& licence : family.tables.licences) {
+      if (std::ranges::search(model, licence.repository, is_same_letter).empty()) continue;
+      options.warn(fmt::format("{} is under {}", model, licence.terms));
+      return;
+    }
+  }
+}
+
 fs::path download_model(const Repository& repository, const HubOptions& options) {
   constexpr uint64_t largest_index = 16'000'000;
   const Revision revision = repository.latest();
   const HubClient& client = repository.client();
+  if (options.warn) warn_of_licence(client.model, options);
   const auto has = [&](const std::string& file) { return revision.files.contains(file); };
   const auto fetch = [&](const std::string& file) {
     require_input(revision.files.at(file).size <= largest_index,

@@ -29,6 +29,8 @@ struct HubOptions {
   /// The families' tables recognise original repositories, and refuse weights that cannot be run before they are
   /// downloaded.
   KnownFamilies families{};
+  /// Is called before the download of a model whose licence one of the families lists as restricted.
+  std::function<void(const std::string& message)> warn{};
 };
 
 /// Returns `name` itself if that path exists. Otherwise `name` is a repository id, ORG/NAME, and the result is the

@@ -88,6 +88,20 @@ DecodedClip decode_clip(const std::filesystem::path& path, const ClipFit& fit) {
           .clip = {.frames = {fitted_picture(loaded.picture, fit)}, .is_still = true}};
 }
 
+/// Decodes a still or animated picture, whose bytes have been read.
+std::vector<Picture> frames_of_picture(const VideoFile& file) {
+  LoadedPicture first = load_picture(file.bytes, "it", file.limits ? file.limits->in_a_frame : max_pixels_in_a_file);
+  file.require_within_limits(first.frames, first.picture.height, first.picture.width);
+  if (first.frames <= 1) return {std::move(first.picture)};
+  if (first.format != "WebP") return read_video_frames(file);
+  std::vector<Picture> frames;
+  play_webp(file.bytes, [&](Picture frame, int /*duration*/) {
+    frames.push_back(std::move(frame));
+    return true;
+  });
+  return frames;
+}
+
 void record_framing(const ClipSource& source, const ClipFit& fit, std::vector<ClipChange>& changes) {
   const double shape = static_cast<double>(fit.width) / static_cast<double>(fit.height) / source.pixel_aspect;
   const int64_t width = std::clamp<int64_t>(std::llround(static_cast<double>(source.height) * shape), 1, source.width);
@@ -111,26 +125,18 @@ bool is_clip_or_still(const std::filesystem::path& path) {
 }
 
 void require_clip_within_limits(int64_t frames, int64_t height, int64_t width) {
-  require_input(frames <= most_frames_in_a_clip(height, width),
-                "it has more than {} frames, which is the limit at {}x{}. Cut it shorter, or scale it down",
-                most_frames_in_a_clip(height, width), width, height);
+  VideoFile().require_within_limits(frames, height, width);
 }
 
 std::vector<Picture> read_frames(const std::filesystem::path& path) {
   require_regular_file(path);
-  if (!is_picture_file(path)) return read_video_frames(path);
+  if (!is_picture_file(path)) return read_video_frames({path});
+  return frames_of_picture({path, read_picture_bytes(path, "it")});
+}
 
-  const std::string bytes = read_picture_bytes(path, "it");
-  LoadedPicture first = load_picture(bytes, "it", max_pixels_in_a_file);
-  require_clip_within_limits(first.frames, first.picture.height, first.picture.width);
-  if (first.frames <= 1) return {std::move(first.picture)};
-  if (first.format != "WebP") return read_video_frames(path);
-  std::vector<Picture> frames;
-  play_webp(bytes, [&](Picture frame, int /*duration*/) {
-    frames.push_back(std::move(frame));
-    return true;
-  });
-  return frames;
+std::vector<Picture> decode_frames(std::string_view bytes, PixelLimits limits) {
+  const VideoFile file{.bytes = bytes, .limits = limits};
+  return is_decodable_picture(bytes) ? frames_of_picture(file) : read_video_frames(file);
 }
 
 FittedClip read_clip(const std::filesystem::path& path, const ClipFit& fit) {

@@ -14,19 +14,22 @@ namespace {
 
 using FfmpegArguments = std::vector<std::string>;
 
-Subprocess::Outcome run_ffmpeg(const std::filesystem::path& path, const FfmpegArguments& reading,
-                               const FfmpegArguments& writing) {
+Subprocess::Outcome run_ffmpeg(const VideoFile& file, const FfmpegArguments& reading, const FfmpegArguments& writing) {
   // Only container formats are allowed, because a playlist with a video's name could lead to other files or to the
   // network.
   // clang-format off
   FfmpegArguments command{ffmpeg_program(), "-hide_banner", "-nostats", "-nostdin", "-protocol_whitelist", "file",
                       "-format_whitelist", "mov,matroska,avi,gif,apng,mpeg,mpegts,flv,ogg,asf,mxf,yuv4mpegpipe"};
   // clang-format on
+  if (file.limits) {
+    command.insert(command.end(), {"-timelimit", "300", "-max_pixels", std::to_string(file.limits->in_a_frame)});
+  }
+  const std::string path = file.path.empty() ? "/dev/fd/3" : file.path.string();
   command.insert(command.end(), reading.begin(), reading.end());
-  command.insert(command.end(), {"-i", "file:" + path.string(), "-an", "-sn", "-map_metadata", "-1"});
+  command.insert(command.end(), {"-i", "file:" + path, "-an", "-sn", "-map_metadata", "-1"});
   command.insert(command.end(), writing.begin(), writing.end());
   try {
-    Subprocess::Outcome outcome = Subprocess(std::move(command)).finish();
+    Subprocess::Outcome outcome = Subprocess(std::move(command), file.bytes).finish();
     throw_if_interrupted();  // A cluster scheduler's signal reaches ffmpeg too, and must not be reported as a bad file.
     return outcome;
   } catch (const std::system_error& error) {
@@ -70,9 +73,9 @@ bool starts_with_any(std::string_view text, std::initializer_list<std::string_vi
 /// Probes a video's first frames with ffmpeg's showinfo filter, since the ffmpeg from pip comes without ffprobe.
 class VideoProbe {
  public:
-  explicit VideoProbe(const std::filesystem::path& path) {
+  explicit VideoProbe(const VideoFile& file) {
     const auto outcome =
-        run_ffmpeg(path, {"-v", "level+info"}, {"-vf", "showinfo", "-frames:v", "2", "-f", "null", "-"});
+        run_ffmpeg(file, {"-v", "level+info"}, {"-vf", "showinfo", "-frames:v", "2", "-f", "null", "-"});
     const size_t start = std::min(outcome.errors.find("config in time_base"), outcome.errors.size());
     container_ = outcome.errors.substr(0, start);
     frames_ = outcome.errors.substr(start);
@@ -166,14 +169,14 @@ void add_frames(DecodedClip& decoded, std::string_view pixels, size_t channels, 
 }
 
 /// Returns the frames as raw RGB, or as RGBA if the video may have alpha.
-Subprocess::Outcome decode_video(const std::filesystem::path& path, const VideoProbe& probe, FfmpegArguments writing) {
+Subprocess::Outcome decode_video(const VideoFile& file, const VideoProbe& probe, FfmpegArguments writing) {
   FfmpegArguments reading{"-v", "level+error"};
   if (const std::string decoder = probe.alpha_decoder(); !decoder.empty())
     reading.insert(reading.end(), {"-c:v", decoder});
   // A GIF's transparent pixels would be white, which a mask repaints.
   if (probe.is_gif()) reading.insert(reading.end(), {"-trans_color", "0"});
   writing.insert(writing.end(), {"-f", "rawvideo", "-pix_fmt", probe.has_alpha() ? "rgba" : "rgb24", "pipe:1"});
-  Subprocess::Outcome outcome = run_ffmpeg(path, reading, writing);
+  Subprocess::Outcome outcome = run_ffmpeg(file, reading, writing);
   require_input(outcome.status == 0 || !(probe.is_hdr() || probe.has_wide_gamut()),
                 "it is HDR or of a wide gamut, which this ffmpeg cannot convert ({:.200}). Name ffmpeg 8 or later in "
                 "UPSLOPE_FFMPEG, or export it as SDR",
@@ -183,23 +186,34 @@ Subprocess::Outcome decode_video(const std::filesystem::path& path, const VideoP
 
 }  // namespace
 
-std::vector<Picture> read_video_frames(const std::filesystem::path& path) {
-  const VideoProbe probe(path);
+int64_t VideoFile::most_frames(int64_t height, int64_t width) const {
+  return std::min(most_frames_in_a_clip(height, width), limits ? limits->in_all / (height * width) : INT64_MAX);
+}
+
+void VideoFile::require_within_limits(int64_t frames, int64_t height, int64_t width) const {
+  require_input(frames <= most_frames(height, width),
+                "it has more than {} frames, which is the limit at {}x{}. Cut it shorter, or scale it down",
+                most_frames(height, width), width, height);
+}
+
+std::vector<Picture> read_video_frames(const VideoFile& file) {
+  const VideoProbe probe(file);
   const ClipSource source = probe.source();
-  require_clip_within_limits(1, source.height, source.width);
+  file.require_within_limits(1, source.height, source.width);
   // ffmpeg reads a GIF up to where it is cut, and reports nothing. A whole one ends in a semicolon.
-  require_input(!probe.is_gif() || MappedFile(path).text().ends_with(';'), "it is cut short. Copy or save it again");
+  require_input(!probe.is_gif() || (file.path.empty() ? file.bytes : MappedFile(file.path).text()).ends_with(';'),
+                "it is cut short. Copy or save it again");
   // A video with no colour tags is left to ffmpeg's BT.601, as diffusers' load_video leaves it.
   std::vector<ClipChange> changes;
   const std::string filters = probe.is_hdr() || probe.has_wide_gamut() ? colour_filters(probe, changes) : "";
   const auto [status, pixels, errors] =
-      decode_video(path, probe,
+      decode_video(file, probe,
                    {"-vf", filters + "null", "-fps_mode", "passthrough", "-frames:v",
-                    std::to_string(most_frames_in_a_clip(source.height, source.width) + 1)});
+                    std::to_string(file.most_frames(source.height, source.width) + 1)});
   const int64_t frame_bytes = source.height * source.width * (probe.has_alpha() ? 4 : 3);
   const int64_t count = std::ssize(pixels) / frame_bytes;
   require_input(status == 0 && errors.empty() && count > 0, "ffmpeg cannot read it: {:.200}", first_error(errors));
-  require_clip_within_limits(count, source.height, source.width);
+  file.require_within_limits(count, source.height, source.width);
   std::vector<Picture> frames;
   for (int64_t i = 0; i < count; ++i) {
     const auto* bytes = reinterpret_cast<const uint8_t*>(&pixels[i * frame_bytes]);
@@ -210,7 +224,8 @@ std::vector<Picture> read_video_frames(const std::filesystem::path& path) {
 }
 
 DecodedClip read_video(const std::filesystem::path& path, const ClipFit& fit) {
-  const VideoProbe probe(path);
+  const VideoFile file{path};
+  const VideoProbe probe(file);
   DecodedClip decoded{.source = probe.source(), .clip = {.is_still = probe.is_still()}};
   std::vector<ClipChange>& changes = decoded.clip.changes;
   std::string filters = timing_filters(probe, fit, changes);
@@ -221,7 +236,7 @@ DecodedClip read_video(const std::filesystem::path& path, const ClipFit& fit) {
       fit.width, fit.height);
 
   const auto [status, pixels, errors] =
-      decode_video(path, probe, {"-vf", filters, "-frames:v", std::to_string(probe.is_still() ? 1 : fit.frames + 1)});
+      decode_video(file, probe, {"-vf", filters, "-frames:v", std::to_string(probe.is_still() ? 1 : fit.frames + 1)});
   add_frames(decoded, pixels, probe.has_alpha() ? 4 : 3, fit);
   require_input(status == 0 && (std::ssize(decoded.clip.frames) >= fit.frames || errors.empty()),
                 "ffmpeg cannot read it: {:.200}", first_error(errors));

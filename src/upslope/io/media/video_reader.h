@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+
+#include "upslope/io/media/clip_bytes.h"
 #include "upslope/io/media/clip_reader.h"
 
 namespace upslope {
@@ -20,9 +23,20 @@ struct DecodedClip {
   FittedClip clip{};
 };
 
+/// A video at a path, or else in memory.
+struct VideoFile {
+  std::filesystem::path path{};
+  std::string_view bytes{};
+  std::optional<PixelLimits> limits{};  // An untrusted file has these.
+
+  /// Returns the most frames of this size that may be read.
+  int64_t most_frames(int64_t height, int64_t width) const;
+  void require_within_limits(int64_t frames, int64_t height, int64_t width) const;
+};
+
 /// Decodes a video with the ffmpeg program, in SDR and over white. An InputError gives the reason for a failure.
 DecodedClip read_video(const std::filesystem::path& path, const ClipFit& fit);
 /// Decodes each of a video's frames once, whatever its duration, at its own size and with any alpha.
-std::vector<Picture> read_video_frames(const std::filesystem::path& path);
+std::vector<Picture> read_video_frames(const VideoFile& file);
 
 }  // namespace upslope
