@@ -85,6 +85,21 @@ std::function<Tensor(size_t)> rows_of(const Generator::Latents& latents, const M
   };
 }
 
+/// Plans a job that has a strength, and latents in place of its clip, as diffusers' pipeline for clips takes them.
+JobPlan plan_without_clip(Generator::Flags flags, const Model& model, const Generator::Latents& latents, Inputs inputs,
+                          Listener& listener) {
+  const Arguments given = arguments_from(flags, generating_flags());
+  flags.erase("strength");
+  if (!given.has("num_frames") && latents.shape.size() == 5) {
+    flags.emplace("num_frames", std::to_string(((latents.shape[2] - 1) * model.geometry().temporal_scale) + 1));
+  }
+  JobPlan plan = read_plan(arguments_from(flags, generating_flags()), model, listener, std::move(inputs));
+  model.options().named({"strength"}).read(given, plan.settings);
+  Listener nobody;
+  plan.settings = model.fit(plan.settings, nobody);
+  return plan;
+}
+
 /// Rethrows an InputError as std::invalid_argument, since the library's own error types are not public.
 template <class Work>
 auto with_standard_errors(const Work& work) {
@@ -117,7 +132,8 @@ struct Relay final : Listener {
 /// Sends each draw to its callback. Given latents take the place of the noise, and of a start that is only noised.
 auto draws_to(Relay& relay, const Model& model, const JobPlan& plan, bool has_latents) {
   const auto rules = model.image_to_image();
-  const int64_t first_noise = plan.settings.strength && rules && rules->samples_posterior ? 1 : 0;
+  const bool has_start = plan.settings.strength && plan.inputs.contains(model.start_input());
+  const int64_t first_noise = has_start && rules && rules->samples_posterior ? 1 : 0;
   const int64_t end_of_noise = first_noise + std::ssize(model.latents(plan.settings));
   const bool blends_start = rules && plan.inputs.contains("mask") && rules->mask != ImageToImage::Mask::condition;
   return [=, &relay](int64_t prompt, int64_t draw, std::span<float> values) {
@@ -182,9 +198,13 @@ struct Generator::Loaded {
     placement.device->pool().trim();
   }
 
-  std::shared_ptr<Result::Contents> generate(const Arguments& arguments, Relay& relay, const Images& images,
+  std::shared_ptr<Result::Contents> generate(const Flags& flags, Relay& relay, const Images& images,
                                              const Latents* latents) const {
-    JobPlan plan = read_plan(arguments, *model, relay, inputs_from(images));
+    const Arguments arguments = arguments_from(flags, generating_flags());
+    const bool replaces_clip = latents != nullptr && arguments.has("strength") && model->makes_video() &&
+                               model->image_to_image() && !arguments.has("video") && !images.contains("video");
+    JobPlan plan = replaces_clip ? plan_without_clip(flags, *model, *latents, inputs_from(images), relay)
+                                 : read_plan(arguments, *model, relay, inputs_from(images));
     plan.max_device_memory = max_device_memory;
     const Settings& settings = plan.settings = with_shortcuts(arguments, *model, plan.settings, placement, {}, relay);
     plan.record = job_record(record, *model, plan, placement.dtype);
@@ -244,8 +264,7 @@ Generator::Result Generator::generate(const Flags& flags, const Images& images, 
     ~Turn() { *is_busy = false; }
   } const turn{&loaded_->is_busy};
   Relay relay(callbacks);
-  return Result(with_standard_errors(
-      [&] { return loaded_->generate(arguments_from(flags, generating_flags()), relay, images, latents); }));
+  return Result(with_standard_errors([&] { return loaded_->generate(flags, relay, images, latents); }));
 }
 
 std::string Generator::device() const { return loaded_->placement.device->name(); }

@@ -2,6 +2,7 @@
 // pictures, and denoises a picture together with its depth map. Its latents are pixels, so its VAE has no weights.
 
 #include "transformer.h"
+#include "upslope/core/copy.h"
 #include "upslope/models/registry.h"
 #include "upslope/models/trainable.h"
 #include "upslope/nn/patches.h"
@@ -30,27 +31,33 @@ InputSpec style_image() {
 }
 
 struct PixelDecoder final : Decoder {
+  bool has_alpha = false;  // The alpha repeats the red.
+
   void decode(const Tensor& latents, Communicator& group, const Strips& /*strips*/,
               const OnFrame& on_frame) const override {
-    const Tensor frame = latents.select(0, 0).select(1, 0).permute({1, 2, 0});
+    Tensor frame = latents.select(0, 0).select(1, 0).permute({1, 2, 0});
+    if (has_alpha) frame = concatenate(std::array{frame, Range{0, 1}.of(frame, 2)}, 2);
     const Range rows = Range{0, frame.size(0)}.share(group.rank(), group.size());
     on_frame(clamp(affine(contiguous(rows.of(frame, 0)), 0.5, 0.5), 0, 1));
   }
 };
 
 struct PixelVae final : Vae {
+  PixelDecoder decoder;
+
+  int64_t channels() const override { return decoder.has_alpha ? 4 : 3; }
   int64_t latent_channels() const override { return 3; }
   int64_t spatial_scale() const override { return 1; }
 
   Posterior encode(const Frames& frames, const EncodeContext& context) const override {
     const Tensor pixels =
-        Tensor::from_host(frames.frame(0), {1, 1, frames.height, frames.width, 3}, *context.placement.device);
-    const Tensor mean = contiguous(pixels.permute({0, 4, 1, 2, 3}));
+        Tensor::from_host(frames.frame(0), {1, 1, frames.height, frames.width, channels()}, *context.placement.device);
+    const Tensor mean = contiguous(Range{0, 3}.of(pixels, 4).permute({0, 4, 1, 2, 3}));
     return {mean, zeros(mean.spec(), mean.device())};
   }
 
   std::unique_ptr<Decoder> load_decoder(Placement /*placement*/) const override {
-    return std::make_unique<PixelDecoder>();
+    return std::make_unique<PixelDecoder>(decoder);
   }
 };
 
@@ -58,6 +65,7 @@ class Duet final : public Model, public Trainable {
  public:
   explicit Duet(const ModelFiles& files) : Model(files), config_(files.config("transformer")) {
     open(files, "transformer");
+    vae_.decoder.has_alpha = config_.flag("has_alpha", false);
   }
 
   Geometry geometry() const override { return {3, 1, 0, patch, 64, heads, head_dim}; }

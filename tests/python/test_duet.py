@@ -144,6 +144,17 @@ def test_it_is_served_on_two_ranks(files, tmp_path):
             assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, field)
 
 
+def test_an_edit_keeps_the_alpha_that_a_model_makes(files, tmp_path):
+    files.model.save(tmp_path / "duet")
+    (tmp_path / "duet/transformer/config.json").write_text('{"has_alpha": true}')
+    picture = (files.folder / "a.png").read_bytes()
+    with Server(tmp_path, "--model", tmp_path / "duet", program=DUET) as server:
+        fields = {"prompt": "snow", "background": "transparent"}
+        edited = server.post("/v1/images/edits", data=fields, files={"image": picture, "style_image": picture}).json()
+    found = np.asarray(Image.open(io.BytesIO(base64.b64decode(edited["data"][0]["b64_json"]))))
+    assert np.array_equal(found[..., 3], found[..., 0]) and found[..., 3].min() < 128
+
+
 @pytest.mark.parametrize(("ranks", "recompute"), [("1", "none"), ("2", "selective"), ("2", "full")])
 def test_training_follows_pytorch_on_one_rank_and_two(files, tmp_path, ranks, recompute):
     (tmp_path / "clips").mkdir()

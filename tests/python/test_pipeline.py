@@ -107,7 +107,8 @@ def test_editing_takes_diffusers_arguments_and_leaves_a_generator_as_it_does(kin
             {"prompt": ["a", "b"], "generator": [one, other]},
             {"prompt": ["a", "b"], "generator": one, "latents": latents},
         ]
-        made = [call(**job, **each, output_type="latent") for each in calls]
+        no_clip = job | {"video": None} if "video" in job else job  # Latents take a clip's place.
+        made = [call(**(no_clip if "latents" in each else job), **each, output_type="latent") for each in calls]
         return made, torch.cat([one.get_state(), other.get_state()])
 
     (found, state), (wanted, wanted_state) = results(ours), results(theirs)

@@ -79,12 +79,14 @@ def test_without_a_mask_a_pictures_hole_is_filled(flux, tmp_path):
     assert picture_of(edit(flux, image=holed)) == wanted
 
 
+def test_a_photo_is_a_doubtful_mask(flux):
+    assert "far from black and white" in edit(flux, image=PHOTO, mask=PHOTO).warnings[0]
+
+
 def test_an_automatic_size_keeps_the_pictures_shape(tmp_path):
-    with Server(tmp_path, "--model", DATA / "sd3-odd") as server:
-        usual = server.get("/v1/models").json()["data"][0]["defaults"]
+    with Server(tmp_path, "--model", DATA / "sd35-odd") as server:
         width, height = Image.open(io.BytesIO(picture_of(edit(server, image=PHOTO, size="auto")))).size
-    assert width / height == pytest.approx(53 / 27, rel=0.2)
-    assert 0.7 < width * height / (usual["width"] * usual["height"]) <= 1
+    assert (width, height) == (80, 32)  # This model stretches a picture to 64x64, and rounds sides down to 16s.
 
 
 @pytest.mark.parametrize(
@@ -154,6 +156,7 @@ def test_an_upload_that_names_other_files_is_no_clip(tmp_path):
             return server.post("/v1/videos", data=CLIP | {"strength": 1}, files={"video": (name, content)})
 
         assert order("a.m3u8", other.read_bytes()).status_code == 200
+        assert order("padded.gif", GIF.read_bytes() + b"\0\0\n").status_code == 200
         for name, text in zip(("a.ffconcat", "a.m3u8"), lists, strict=True):
             problem = order(name, text.encode()).json()["error"]
             assert problem["param"] == "video" and "ffmpeg cannot read it" in problem["message"]

@@ -51,6 +51,11 @@ Catalogue read_catalogue(const Arguments& arguments, Console& console) {
 Settings default_job(const Model& model) {
   Settings settings = model.defaults();
   settings.prompt = {""};
+  // A small model may not reach its pipeline's default size, and can still serve requests that give one.
+  const Geometry geometry = model.geometry();
+  const int64_t longest = geometry.most_patches * geometry.patch * geometry.spatial_scale;
+  settings.height = std::min(settings.height, longest);
+  settings.width = std::min(settings.width, longest);
   Listener nobody;
   return model.fit(settings, nobody);
 }

@@ -25,9 +25,10 @@ bool masks_by_transparency(const Model& model) {
 }
 
 /// A pipeline that stretches a picture to its default size gets that area in the picture's shape.
-void keep_aspect_ratio(Arguments::Values& flags, const Picture& picture, const Model& model) {
+void keep_aspect_ratio(Arguments::Values& flags, const Inputs& inputs, const Model& model) {
   if (flags.contains("width") || flags.contains("height")) return;
-  const Settings usual = model.defaults();
+  const Settings usual = model.defaults(inputs, Arguments(flags));
+  const Picture& picture = inputs.at("image")[0];
   const int64_t multiple = model.geometry().spatial_scale * model.geometry().patch;
   const ImageSize size = GivenSize{}.keeping_aspect_ratio(ImageSize::of(picture), usual.height * usual.width, multiple);
   flags["width"] = {std::to_string(size.width)};
@@ -101,7 +102,7 @@ void translate_edit(Order& order, const Model& model, Listener& listener) {
   }
   const auto rules = model.image_to_image();
   const bool is_start = order.flags.contains("strength") || order.uploads.contains("mask");
-  if (is_start && rules && rules->size == ImageToImage::Size::of_model) keep_aspect_ratio(order.flags, image, model);
+  if (is_start && rules && rules->size == ImageToImage::Size::of_model) keep_aspect_ratio(order.flags, inputs, model);
 }
 
 }  // namespace upslope::serve

@@ -19,6 +19,7 @@ bool has_same_shape(const Picture& a, const Picture& b) {
 struct MaskCounts {
   int64_t all = 0;
   int64_t white = 0;
+  int64_t mid_tones = 0;  // These are judged by their green.
   int64_t transparent = 0;
   int64_t white_if_transparent = 0;  // These pixels are both white and transparent, or neither.
   uint8_t least_alpha = 255;
@@ -31,6 +32,7 @@ struct MaskCounts {
       for (size_t i = 0; i < values.size(); ++i) {
         const uint8_t alpha = frame.alpha.empty() ? 255 : frame.alpha[i];
         white += values[i] > 0 ? 1 : 0;
+        mid_tones += std::abs(frame.pixels[(3 * i) + 1] - 128) < 96 ? 1 : 0;
         transparent += alpha <= half_transparent ? 1 : 0;
         white_if_transparent += (values[i] > 0) == (alpha <= half_transparent) ? 1 : 0;
         least_alpha = std::min(least_alpha, alpha);
@@ -59,8 +61,7 @@ bool is_erased_copy(const Picture& mask, const Picture& picture) {
   return mid_tones > 0 && difference <= tolerance * compared;
 }
 
-/// A mask is read by its colours, as in diffusers. This refuses one, or warns of it, if its alpha says more than they
-/// do.
+/// A mask is read by its colours, as in diffusers. This refuses it, or warns, where they may not be what was meant.
 void check_colours(std::span<const Picture> mask, Listener& listener) {
   const MaskCounts counts(mask);
   // An erased part and a stroke on an empty layer both look like this, and they mean the opposite.
@@ -73,6 +74,9 @@ void check_colours(std::span<const Picture> mask, Listener& listener) {
     listener.warn(Message::format("{} has no white, so nothing is repainted", mask_flag));
   } else if (counts.transparent > 0 && disagreeing > counts.all / 50) {
     listener.warn(Message::format("{} has transparent parts, which are not read: its white is repainted", mask_flag));
+  } else if (counts.mid_tones > counts.all / 3) {
+    listener.warn(
+        Message::format("{} is far from black and white: all that is lighter than mid-grey is repainted", mask_flag));
   }
 }
 

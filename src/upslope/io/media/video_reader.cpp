@@ -168,6 +168,12 @@ void add_frames(DecodedClip& decoded, std::string_view pixels, size_t channels, 
   }
 }
 
+/// ffmpeg reads a GIF up to where it is cut, and reports nothing. A whole one ends in a semicolon, and any padding.
+bool is_whole_gif(std::string_view bytes) {
+  constexpr std::string_view padding("\0\r\n ", 4);
+  return bytes.substr(0, bytes.find_last_not_of(padding) + 1).ends_with(';');
+}
+
 /// Returns the frames as raw RGB, or as RGBA if the video may have alpha.
 Subprocess::Outcome decode_video(const VideoFile& file, const VideoProbe& probe, FfmpegArguments writing) {
   FfmpegArguments reading{"-v", "level+error"};
@@ -200,8 +206,7 @@ std::vector<Picture> read_video_frames(const VideoFile& file) {
   const VideoProbe probe(file);
   const ClipSource source = probe.source();
   file.require_within_limits(1, source.height, source.width);
-  // ffmpeg reads a GIF up to where it is cut, and reports nothing. A whole one ends in a semicolon.
-  require_input(!probe.is_gif() || (file.path.empty() ? file.bytes : MappedFile(file.path).text()).ends_with(';'),
+  require_input(!probe.is_gif() || is_whole_gif(file.path.empty() ? file.bytes : MappedFile(file.path).text()),
                 "it is cut short. Copy or save it again");
   // A video with no colour tags is left to ffmpeg's BT.601, as diffusers' load_video leaves it.
   std::vector<ClipChange> changes;
