@@ -1,5 +1,6 @@
 """A family that is written outside the library generates, is served and trains. See tests/duet."""
 
+import base64
 import io
 import json
 import subprocess
@@ -131,9 +132,27 @@ def test_it_is_served_on_two_ranks(files, tmp_path):
         assert (found - files.expected(strength=0.6)[:, :3].clamp(-1, 1)).abs().max() < 1.01 / 255
         assert server.get(f"{job}/content?variant=style_image&index=1").content == uploads[2][1]
 
+        # On OpenAI's route, a model that has its own use for a picture gets no strength that was not asked for.
+        plain = {name: value for name, value in fields.items() if name != "strength"}
+        edited = server.post("/v1/images/edits", data=plain, files=[upload("image[]", "a"), *uploads[1:]]).json()
+        found = latents_of(Image.open(io.BytesIO(base64.b64decode(edited["data"][0]["b64_json"]))))
+        assert (found - files.expected()[:, :3].clamp(-1, 1)).abs().max() < 1.01 / 255
+        assert edited["settings"].get("strength") is None
+
         for changes, given, field in (({"strength": 2}, uploads, "strength"), ({}, uploads[:1], "style_image")):
             refusal = server.post("/v1/images", data=fields | changes, files=given)
             assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, field)
+
+
+def test_an_edit_keeps_the_alpha_that_a_model_makes(files, tmp_path):
+    files.model.save(tmp_path / "duet")
+    (tmp_path / "duet/transformer/config.json").write_text('{"has_alpha": true}')
+    picture = (files.folder / "a.png").read_bytes()
+    with Server(tmp_path, "--model", tmp_path / "duet", program=DUET) as server:
+        fields = {"prompt": "snow", "background": "transparent"}
+        edited = server.post("/v1/images/edits", data=fields, files={"image": picture, "style_image": picture}).json()
+    found = np.asarray(Image.open(io.BytesIO(base64.b64decode(edited["data"][0]["b64_json"]))))
+    assert np.array_equal(found[..., 3], found[..., 0]) and found[..., 3].min() < 128
 
 
 @pytest.mark.parametrize(("ranks", "recompute"), [("1", "none"), ("2", "selective"), ("2", "full")])
