@@ -1,5 +1,6 @@
 #include "upslope/models/krea2/layers.h"
 
+#include "upslope/core/copy.h"
 #include "upslope/ops/activation.h"
 #include "upslope/ops/elementwise.h"
 

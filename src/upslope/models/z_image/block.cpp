@@ -1,5 +1,6 @@
 #include "upslope/models/z_image/block.h"
 
+#include "upslope/core/copy.h"
 #include "upslope/ops/activation.h"
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/rotate.h"
