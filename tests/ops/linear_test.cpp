@@ -15,8 +15,9 @@ Exact plain_linear(const Tensor& x, const Tensor& weight, const Tensor& bias, co
 }
 
 TEST_P(Linear, WithEveryEpilogue) {
-  // [batch, tokens, in, out]: odd, one token, aligned with many tokens, and deep.
-  for (const Shape& size : {Shape{2, 19, 13, 7}, {1, 1, 64, 200}, {2, 300, 64, 136}, {1, 37, 1100, 250}}) {
+  // [batch, tokens, in, out]: odd, one token, aligned with many tokens, deep, and an odd number of tiles.
+  for (const Shape& size :
+       {Shape{2, 19, 13, 7}, {1, 1, 64, 200}, {2, 300, 64, 136}, {1, 37, 1100, 250}, {1, 260, 136, 520}}) {
     const Tensor x = random({size[0], size[1], size[2]});
     const Tensor weight = random({size[3], size[2]}, 1 / std::sqrt(size[2]));
     const Tensor gate = random_f32({size[0], 3, size[3]}).narrow(1, 1, 1);

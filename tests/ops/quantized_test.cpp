@@ -88,7 +88,8 @@ TEST_P(Quantize, AfterANorm) {
 TEST_P(Quantize, ProductsWithEveryEpilogue) {
   for (const DType type : types_) {
     // [batch, tokens, in, out]
-    for (const Shape& size : {Shape{2, 19, 16, 48}, {1, 1, 64, 480}, {2, 261, 48, 288}, {1, 37, 1168, 96}}) {
+    for (const Shape& size :
+         {Shape{2, 19, 16, 48}, {1, 1, 64, 480}, {2, 261, 48, 288}, {1, 37, 1168, 96}, {1, 260, 32, 544}}) {
       const Quantized x = quantize(random({size[0], size[1], size[2]}), type);
       const Quantized weight = quantize(random({size[3], size[2]}, 1 / std::sqrt(size[2])), type);
       const Tensor bias = random({size[3]});
@@ -105,7 +106,7 @@ TEST_P(Quantize, ProductsWithEveryEpilogue) {
 TEST_P(Quantize, SwiGlu) {
   for (const DType type : types_) {
     // [batch, tokens, in, inner]
-    for (const Shape& size : {Shape{2, 19, 16, 24}, {2, 261, 48, 160}, {1, 37, 272, 384}}) {
+    for (const Shape& size : {Shape{2, 19, 16, 24}, {2, 261, 48, 160}, {1, 37, 272, 384}, {1, 260, 32, 288}}) {
       const Quantized x = quantize(random({size[0], size[1], size[2]}), type);
       const Quantized weight = quantize(random({2 * size[3], size[2]}, 1 / std::sqrt(size[2])), type);
       const Tensor wide = zeros({{size[0], size[1], size[3] + 8}, dtype()}, device());

@@ -185,10 +185,9 @@ __device__ void queue_results(float (&results)[Count], FragmentA& weights, uint3
 }
 
 template <int Dim, bool InFp8>
-__device__ void compute(const Problem& problem, const Job<Dim>& job, Tiles<Dim>& keys, Tiles<Dim>& values,
-                        int warpgroup) {
+__device__ void compute(const Problem& problem, int index, Tiles<Dim>& keys, Tiles<Dim>& values, int warpgroup) {
   const Schedule& schedule = problem.schedule;
-  const float2 result_scales = job.template choose_scales<InFp8>(schedule);
+  const float2 result_scales = Job<Dim>(schedule, index).template choose_scales<InFp8>(schedule);
   std::conditional_t<Dim == box_dim, NarrowQueries, WideQueries> queries(keys.consumer_wait(), warpgroup);
   keys.consumer_release();
 
@@ -225,6 +224,7 @@ __device__ void compute(const Problem& problem, const Job<Dim>& job, Tiles<Dim>&
   values.consumer_release();
 
   const float totals[2] = {group_sum(softmax.total[0], 4), group_sum(softmax.total[1], 4)};
+  const auto job = Job<Dim>::again(schedule, index);
   job.template write<InFp8>(schedule, results, totals, result_scales, band_at<Dim>(0));
   if (problem.log_sum_exp == nullptr || threadIdx.x % 4 != 0) return;
 #pragma unroll
@@ -242,18 +242,19 @@ __global__ void __launch_bounds__(threads_for(warpgroups_for(Dim)), 1)
   const Schedule& schedule = problem.schedule;
   Tiles<Dim> keys(0);
   Tiles<Dim> values(1);
-  // Each block multicasts half of a tile to both: half the channels, or half the keys for heads of 64.
+  // Half of a tile is half the channels, or half the keys for heads of 64.
   const auto load = [&](int index) {
     const Job<Dim> job(schedule, index);
     job.load_queries(schedule, keys);
-    const int half = static_cast<int>(blockIdx.x % cluster_blocks);
-    const int2 corner = Dim == box_dim ? int2{0, half * tile_keys / 2} : int2{half * box_dim, 0};
     for (int turn = 0; turn < schedule.tiles; ++turn) {
-      const int key = (schedule.tile_of(index, turn) * tile_keys) + corner.y;
+      const int key = schedule.tile_of(index, turn) * tile_keys;
       const auto from = [&](const CUtensorMap& map) {
         return [&](uint32_t tile, Barrier arrived) {
-          tma_load_multicast(tile + (half * tile_bytes<Dim> / 2), map, {corner.x, key, job.head, job.sample}, arrived,
-                             whole_cluster);
+          load_halves(job.is_tail, [&](int half, uint16_t blocks) {
+            const int2 corner = Dim == box_dim ? int2{0, half * tile_keys / 2} : int2{half * box_dim, 0};
+            tma_load_multicast(tile + (half * tile_bytes<Dim> / 2), map,
+                               {corner.x, key + corner.y, job.head, job.sample}, arrived, blocks);
+          });
         };
       };
       keys.load(tile_bytes<Dim>, from(problem.k));
@@ -261,9 +262,8 @@ __global__ void __launch_bounds__(threads_for(warpgroups_for(Dim)), 1)
     }
   };
   const auto attend = [&](int warpgroup) {
-    for_each_job<cluster_blocks>(schedule.jobs, [&](int index) {
-      compute<Dim, InFp8>(problem, Job<Dim>(schedule, index), keys, values, warpgroup);
-    });
+    for_each_job<cluster_blocks>(schedule.jobs,
+                                 [&](int index) { compute<Dim, InFp8>(problem, index, keys, values, warpgroup); });
     tma_store_wait();
   };
   warp_specialize<warpgroups_for(Dim)>([&] { for_each_job<cluster_blocks>(schedule.jobs, load); }, attend);

@@ -16,7 +16,6 @@ constexpr int warp_queries = 16;
 constexpr int cluster_blocks = 2;
 constexpr int box_dim = 64;  // the widest that a swizzled row can be
 constexpr uint32_t row_bytes = box_dim * sizeof(__nv_bfloat16);
-constexpr uint16_t whole_cluster = (1 << cluster_blocks) - 1;
 
 /// With heads of 64 the softmax takes longer than the GEMMs, so a third warpgroup keeps the tensor cores busy.
 constexpr int warpgroups_for(int64_t dim) { return dim == box_dim ? 3 : 2; }
@@ -39,6 +38,9 @@ __device__ inline void raise_scale(float* scale, float least) {
 }
 
 /// A job is cluster_queries queries of one head. Clusters take jobs round-robin, so concurrent ones read the same head.
+///
+/// The queries after a head's last whole job may fit one block, as a short text's do. Those tails come last, and a job
+/// takes the tails of two heads.
 struct Schedule {
   CUtensorMap q;
   CUtensorMap y;
@@ -46,6 +48,8 @@ struct Schedule {
   int tiles;            // The number of key tiles per job.
   int queries;
   int heads;
+  int all_heads;  // This counts the heads of all samples.
+  bool has_tails;
   int bands;
   int jobs;
   ResultScales scales;
@@ -59,8 +63,10 @@ struct Schedule {
         tiles(static_cast<int>(blocks ? blocks.size(3) : divide_up(keys, tile_keys))),
         queries(static_cast<int>(from.size(1))),
         heads(static_cast<int>(from.size(2))),
-        bands(static_cast<int>(divide_up(queries, cluster_queries(from.size(3))))),
-        jobs(static_cast<int>(from.size(0) * heads * bands)),
+        all_heads(static_cast<int>(from.size(0) * heads)),
+        has_tails(!blocks && divide_up(queries, block_queries(from.size(3))) % cluster_blocks == 1),
+        bands(static_cast<int>(divide_up(queries, cluster_queries(from.size(3)))) - (has_tails ? 1 : 0)),
+        jobs((all_heads * bands) + (has_tails ? (all_heads + 1) / 2 : 0)),
         scales(of_results) {}
 
   bool is_in_fp8() const { return scales.chosen != nullptr; }
@@ -95,12 +101,23 @@ struct Job {
   int query;
   int head;
   int sample;
+  bool is_tail;
 
-  __device__ Job(const Schedule& schedule, int index)
-      : query(((index % schedule.bands * cluster_blocks) + static_cast<int>(blockIdx.x % cluster_blocks)) *
-              block_queries(Dim)),
-        head(index / schedule.bands % schedule.heads),
-        sample(index / schedule.bands / schedule.heads) {}
+  __device__ Job(const Schedule& schedule, int index) : is_tail(index >= schedule.all_heads * schedule.bands) {
+    const auto block = static_cast<int>(blockIdx.x % cluster_blocks);
+    const int tail = (cluster_blocks * (index - (schedule.all_heads * schedule.bands))) + block;
+    const int of_all = is_tail ? min(tail, schedule.all_heads - 1) : index / schedule.bands;
+    query = is_tail ? schedule.bands * cluster_queries(Dim)
+                    : (index % schedule.bands * cluster_queries(Dim)) + (block * block_queries(Dim));
+    head = of_all % schedule.heads;
+    sample = of_all / schedule.heads;
+  }
+
+  /// Works a job out again after its main loop, which has no registers to keep it in.
+  __device__ static Job again(const Schedule& schedule, int index) {
+    asm volatile("" : "+r"(index));
+    return {schedule, index};
+  }
 
   /// Loads the queries into the pipeline's next stage.
   template <class Tiles>

@@ -6,7 +6,7 @@
 // epilogue's inputs follow the operands through the pipeline, and its TMA stores overlap the next mainloop.
 
 #include "cuda/hopper/launch.h"
-#include "cuda/hopper/pipeline.cuh"
+#include "cuda/hopper/tile_order.cuh"
 
 namespace upslope::cuda::hopper::bf16_product {
 
@@ -30,30 +30,27 @@ struct Problem {
   CUtensorMap others[2];   // The epilogue's inputs.
   CUtensorMap results[3];
   const __nv_bfloat16* bias;  // may be null
-  float* row_sums;            // Partial sums of x, as [tiles across * warpgroup_warps, bands * 256].
+  const float* gates;
+  float* row_sums;  // Partial sums of x, as [tiles across * warpgroup_warps, bands * 256].
   int other_count;
   int columns;
   int steps;         // The number of K steps.
   int tile_columns;  // 256, or 128 if the halves come from two weights.
-  int bands;         // The number of cluster tiles along M.
-  int tiles_across;
+  TileOrder order;
 };
 
-/// Tiles are rasterised in groups of rows, so that concurrent tiles share both operands in L2.
 struct Job {
   int row;
   int across;
   int column;
+  bool is_alone;
 
   __device__ Job(const Problem& problem, int index) {
-    constexpr int group_bands = 8;
-    const int group_jobs = problem.tiles_across * group_bands;
-    const int group = index / group_jobs;
-    const int height = min(group_bands, problem.bands - (group * group_bands));
-    const int band = (group * group_bands) + (index % group_jobs % height);
-    across = index % group_jobs / height;
-    row = ((band * cluster_blocks) + static_cast<int>(blockIdx.x % cluster_blocks)) * block_rows;
+    const TilePlace place = problem.order.place_of(index);
+    row = place.down * block_rows;
+    across = place.across;
     column = across * problem.tile_columns;
+    is_alone = place.is_alone;
   }
 };
 
@@ -64,19 +61,21 @@ __device__ int4 corner_of(int row, int depth) {
 
 template <bool TransposedX, bool TransposedWeight>
 __device__ void load(const Problem& problem, const Job& job, Tiles& tiles) {
-  // This block loads this half of the weight's tile.
-  const int half = static_cast<int>(blockIdx.x % cluster_blocks);
-  const int column = job.column + (half * 2 * side % problem.tile_columns);
 #pragma unroll 1
   for (int step = 0; step < problem.steps; ++step) {
     const int depth = step * side;
     tiles.load((2 + tile_slices) * box_bytes, [&](uint32_t tile, Barrier arrived) {
+      load_halves(job.is_alone, [&](int half, uint16_t blocks) {
+        const int column = job.column + (half * 2 * side & (problem.tile_columns - 1));
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        tma_load_multicast(tile + ((2 + (2 * half) + i) * box_bytes), problem.weights[half],
-                           corner_of<TransposedWeight>(column + (i * side), depth), arrived, (1 << cluster_blocks) - 1);
+        for (int i = 0; i < 2; ++i) {
+          tma_load_multicast(tile + ((2 + (2 * half) + i) * box_bytes), problem.weights[half],
+                             corner_of<TransposedWeight>(column + (i * side), depth), arrived, blocks);
+        }
+      });
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
         tma_load(tile + (i * box_bytes), problem.x, corner_of<TransposedX>(job.row + (i * side), depth), arrived);
-      }
     });
   }
 #pragma unroll 1
@@ -167,7 +166,7 @@ class TileWriter {
 template <bool TransposedX, bool TransposedWeight, class Compute>
 __device__ void for_each_product(const Problem& problem, Compute compute) {
   Tiles tiles(0);
-  const int jobs = problem.bands * problem.tiles_across;
+  const int jobs = problem.order.jobs();
   const auto load_job = [&](int index) { load<TransposedX, TransposedWeight>(problem, Job(problem, index), tiles); };
   warp_specialize([&] { for_each_job<cluster_blocks>(jobs, load_job); },
                   [&](int warpgroup) {

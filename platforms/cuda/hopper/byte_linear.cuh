@@ -8,7 +8,7 @@
 #include "cuda/elements.cuh"
 #include "cuda/hopper/byte_products.cuh"
 #include "cuda/hopper/launch.h"
-#include "cuda/hopper/pipeline.cuh"
+#include "cuda/hopper/tile_order.cuh"
 
 namespace upslope::cuda::hopper::byte_linear {
 
@@ -26,50 +26,45 @@ using Tiles = TmaPipeline<4, x_bytes + weight_bytes, cluster_blocks>;
 
 struct Factors {
   /// x is [batch, tokens, depth], and the weight has whole quads of rows. If it `is_gated`, each half of a tile
-  /// comes from its own half of the weight.
-  static Factors of(const Tensor& x, const Tensor& weight, bool is_gated = false) {
-    const auto sample_bands = static_cast<int>(divide_up(x.size(1), int64_t{cluster_blocks} * block_tokens));
-    const auto bands = static_cast<int>(sample_bands * x.size(0));
+  /// comes from its own half of the weight. TileOrder explains `allows_tail`.
+  static Factors of(const Tensor& x, const Tensor& weight, bool allows_tail = false, bool is_gated = false) {
+    const int64_t tiles = divide_up(x.size(1), block_tokens);
+    const int64_t sample_tiles = round_up(tiles, cluster_blocks);
+    const int64_t tiles_down = x.size(0) == 1 ? tiles : sample_tiles * x.size(0);
     // Of 32 columns of sums, thread t of four holds 8 j + 2 t + e. Those get the weight's rows 8 t + 2 j + e.
     const Tensor shuffled = weight.unflatten(0, {-1, 4, 4, 2}).transpose(1, 2);
     return {.x = make_tensor_map(x.unsqueeze(0), {1, 1, block_tokens, tile_depth}),
             .weight = make_tensor_map(shuffled, {tile_quads / 2, 4, 4, 2, tile_depth}),
             .depth = static_cast<int>(x.size(2)),
-            .sample_bands = sample_bands,
-            .bands = bands,
-            .jobs = static_cast<int>(bands * divide_up(weight.size(0), tile_outputs)),
+            .sample_tiles = static_cast<int>(sample_tiles),
+            .order = TileOrder::of(tiles_down, divide_up(weight.size(0), tile_outputs), allows_tail),
             .job_outputs = is_gated ? tile_outputs / 2 : tile_outputs,
             .second_half = is_gated ? static_cast<int>(weight.size(0) / 2) : tile_outputs / 2};
   }
 
-  Grid grid() const { return {threads_for(2), cluster_blocks, Tiles::shared_bytes_for(1), jobs}; }
+  Grid grid() const { return {threads_for(2), cluster_blocks, Tiles::shared_bytes_for(1), order.jobs()}; }
 
   CUtensorMap x;
   CUtensorMap weight;
   int depth;
-  int sample_bands;  // The number of cluster tiles along a sample's tokens.
-  int bands;
-  int jobs;
+  int sample_tiles;  // The number of tiles along a sample's tokens.
+  TileOrder order;
   int job_outputs;
   int second_half;  // The weight's rows for the two halves of a tile are this far apart.
 };
 
-/// Tiles are rasterised in groups of rows, so that concurrent tiles share both operands in L2.
 struct Job {
   int sample;
   int token;
   int output;
+  bool is_alone;
 
   __device__ Job(const Factors& factors, int index) {
-    constexpr int group_bands = 8;
-    const int group_jobs = factors.jobs / factors.bands * group_bands;
-    const int first = index / group_jobs * group_bands;
-    const int height = min(group_bands, factors.bands - first);
-    const int band = first + (index % group_jobs % height);
-    sample = band / factors.sample_bands;
-    token =
-        ((band % factors.sample_bands * cluster_blocks) + static_cast<int>(blockIdx.x % cluster_blocks)) * block_tokens;
-    output = index % group_jobs / height * factors.job_outputs;
+    const TilePlace place = factors.order.place_of(index);
+    sample = place.down / factors.sample_tiles;
+    token = place.down % factors.sample_tiles * block_tokens;
+    output = place.across * factors.job_outputs;
+    is_alone = place.is_alone;
   }
 
   /// This thread has the sums of this token and of the eighth after it, for a vector in each quad.
@@ -86,22 +81,21 @@ constexpr int place_of(int quad, int row, int i) { return (16 * quad) + (i / 2 *
 template <class Compute>
 __device__ void for_each_product(const Factors& factors, Compute compute) {
   Tiles tiles(0);
-  // Each block multicasts half of the weight's tile to both.
   const auto load = [&](int index) {
     const Job job(factors, index);
-    const int half = static_cast<int>(blockIdx.x % cluster_blocks);
-    const int quad = (job.output + (half * factors.second_half)) / quad_outputs;
     for (int done = 0; done < factors.depth; done += tile_depth) {
       tiles.load(x_bytes + weight_bytes, [&](uint32_t tile, Barrier arrived) {
         tma_load(tile, factors.x, {done, job.token, job.sample, 0}, arrived);
-        tma_load_multicast_5d(tile + x_bytes + (half * weight_bytes / 2), factors.weight, done, quad, arrived,
-                              (1 << cluster_blocks) - 1);
+        load_halves(job.is_alone, [&](int half, uint16_t blocks) {
+          tma_load_multicast_5d(tile + x_bytes + (half * weight_bytes / 2), factors.weight, done,
+                                (job.output + (half * factors.second_half)) / quad_outputs, arrived, blocks);
+        });
       });
     }
   };
-  warp_specialize([&] { for_each_job<cluster_blocks>(factors.jobs, load); },
+  warp_specialize([&] { for_each_job<cluster_blocks>(factors.order.jobs(), load); },
                   [&](int warpgroup) {
-                    for_each_job<cluster_blocks>(factors.jobs,
+                    for_each_job<cluster_blocks>(factors.order.jobs(),
                                                  [&](int index) { compute(Job(factors, index), warpgroup, tiles); });
                   });
 }

@@ -99,8 +99,10 @@ __device__ float weigh(const uint32_t* scores, int row, float slope, Bytes& weig
 }
 
 template <bool InFp8>
-__device__ void compute(const Problem& problem, const Job<dim>& job, Tiles& tiles) {
-  const float2 result_scales = job.choose_scales<InFp8>(problem.schedule);
+__device__ void compute(const Problem& problem, int index, Tiles& tiles) {
+  float2 result_scales = Job<dim>(problem.schedule, index).choose_scales<InFp8>(problem.schedule);
+  // Unless these are finished here, the main loop runs out of registers, and its wgmmas are serialised.
+  asm volatile("" : "+f"(result_scales.x), "+f"(result_scales.y));
   Bytes q;
   const float2 query_scales = round_queries(tiles.consumer_wait(), q);
   __syncwarp();
@@ -162,7 +164,8 @@ __device__ void compute(const Problem& problem, const Job<dim>& job, Tiles& tile
       totals[row] = fmaf(__uint_as_float(sums[64 + (2 * row)]), factors[row], totals[row]);
     fence_operand(results);
   }
-  job.write<InFp8>(problem.schedule, results, totals, result_scales, shared_start() + Tiles::bytes);
+  Job<dim>::again(problem.schedule, index)
+      .write<InFp8>(problem.schedule, results, totals, result_scales, shared_start() + Tiles::bytes);
 }
 
 template <bool InFp8>
@@ -170,22 +173,23 @@ __global__ void __launch_bounds__(threads_for(2), 1)
     eight_bit_attention_kernel(const __grid_constant__ Problem problem) {
   const Schedule& schedule = problem.schedule;
   Tiles tiles(0);
-  // Each block multicasts half of a tile to both.
-  const auto load = [&](int job) {
-    constexpr uint32_t half = sizeof(ByteTile) / cluster_blocks;
-    const uint32_t start = blockIdx.x % cluster_blocks * half;
-    const ByteTile* head = problem.tiles + (int64_t{job / schedule.bands} * problem.head_tiles);
-    Job<dim>(schedule, job).load_queries(schedule, tiles);
+  const auto load = [&](int index) {
+    constexpr uint32_t half_bytes = sizeof(ByteTile) / cluster_blocks;
+    const Job<dim> job(schedule, index);
+    const ByteTile* head = problem.tiles + (((int64_t{job.sample} * schedule.heads) + job.head) * problem.head_tiles);
+    job.load_queries(schedule, tiles);
     for (int turn = 0; turn < schedule.tiles; ++turn) {
-      const auto* from = reinterpret_cast<const std::byte*>(head + schedule.tile_of(job, turn));
+      const auto* from = reinterpret_cast<const std::byte*>(head + schedule.tile_of(index, turn));
       tiles.load(sizeof(ByteTile), [&](uint32_t tile, Barrier arrived) {
-        bulk_copy_multicast(tile + start, from + start, half, arrived, whole_cluster);
+        load_halves(job.is_tail, [&](int half, uint16_t blocks) {
+          const uint32_t start = half * half_bytes;
+          bulk_copy_multicast(tile + start, from + start, half_bytes, arrived, blocks);
+        });
       });
     }
   };
   const auto attend = [&](int /*warpgroup*/) {
-    for_each_job<cluster_blocks>(schedule.jobs,
-                                 [&](int job) { compute<InFp8>(problem, Job<dim>(schedule, job), tiles); });
+    for_each_job<cluster_blocks>(schedule.jobs, [&](int index) { compute<InFp8>(problem, index, tiles); });
     tma_store_wait();
   };
   warp_specialize([&] { for_each_job<cluster_blocks>(schedule.jobs, load); }, attend);

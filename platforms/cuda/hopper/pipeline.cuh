@@ -34,6 +34,16 @@ __device__ void for_each_job(int jobs, Body body) {
   for (int index = static_cast<int>(blockIdx.x / Blocks); index < jobs; index += clusters) body(index);
 }
 
+/// Calls load(half, blocks) for the halves of a tile that this block loads, with a mask of the blocks that get each.
+/// The two blocks of a cluster each multicast one half to both, unless they need different tiles.
+template <class Load>
+__device__ void load_halves(bool is_alone, Load load) {
+  const auto block = static_cast<int>(blockIdx.x % 2);
+  const auto blocks = static_cast<uint16_t>(is_alone ? 1 << block : 0b11);
+  load(block, blocks);
+  if (is_alone) load(1 - block, blocks);
+}
+
 /// The start of the dynamic shared memory, aligned for swizzling.
 __device__ inline uint32_t shared_start() {
   extern __shared__ std::byte shared[];  // NOLINT(readability-redundant-declaration)

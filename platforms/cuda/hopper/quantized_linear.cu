@@ -236,7 +236,7 @@ bool quantized_swiglu(const op::QuantizedSwiGlu& /*op*/, const Tensor& x, const 
   if (!has_aligned_rows(x) || !has_aligned_rows(weight) || !has_aligned_rows(y)) return false;
   const Tensor row_scales = contiguous(x_scales);
   const Tensor column_scales = contiguous(weight_scales);
-  const Problem<__nv_bfloat16> problem{.factors = Factors::of(x, weight, /*is_gated=*/true),
+  const Problem<__nv_bfloat16> problem{.factors = Factors::of(x, weight, /*allows_tail=*/true, /*is_gated=*/true),
                                        .x_scales = row_scales.data<float>(),
                                        .weight_scales = column_scales.data<float>(),
                                        .bias = Elements(Tensor()),
@@ -258,6 +258,8 @@ bool quantized_linear(const op::QuantizedLinear& op, const Tensor& x, const Tens
   const bool has_gelu = op.activation == Activation::gelu_tanh && !residual;
   if ((y.dtype() != DType::bf16 && y.dtype() != DType::fp8) || y.size(2) % quad_outputs != 0) return false;
   if (op.activation != Activation::none && !has_gelu) return false;
+  // A short text's long sums would keep only a few SMs busy, where cuBLASLt has narrow tiles.
+  if (x.size(1) <= block_tokens && x.size(2) > 2 * y.size(2) && x.size(2) > 4096) return false;
   if (!has_aligned_rows(x) || !has_aligned_rows(weight) || !has_aligned_rows(residual) || !has_aligned_rows(y))
     return false;
 
@@ -267,7 +269,7 @@ bool quantized_linear(const op::QuantizedLinear& op, const Tensor& x, const Tens
   const Tensor gates = contiguous(gate);
   const Tensor result_scales = contiguous(y_scales);
   const auto launch = [&]<class Result>(void (*kernel)(Problem<Result>)) {
-    const Problem<Result> problem{.factors = Factors::of(x, weight),
+    const Problem<Result> problem{.factors = Factors::of(x, weight, /*allows_tail=*/true),
                                   .x_scales = row_scales.data<float>(),
                                   .weight_scales = column_scales.data<float>(),
                                   .bias = Elements(offsets),

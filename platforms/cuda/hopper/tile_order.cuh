@@ -1,0 +1,46 @@
+#pragma once
+
+// The order in which a persistent GEMM's clusters take the tiles of its result.
+
+#include "cuda/hopper/pipeline.cuh"
+
+namespace upslope::cuda::hopper {
+
+/// A block's tile, counted in tiles.
+struct TilePlace {
+  int down;
+  int across;
+  bool is_alone;  // The cluster's other block has other columns, so the two share no operand.
+};
+
+/// The two blocks of a cluster take tiles that lie one above the other, and share the weight. Those bands are
+/// rasterised in groups, so that concurrent tiles share both operands in L2.
+///
+/// An odd last row of tiles, such as a short text's after a picture's tokens, would leave every second block idle. With
+/// `has_tail`, the blocks take its tiles side by side instead. The last of them may then be computed twice.
+struct TileOrder {
+  int bands;
+  int across;
+  bool has_tail;
+
+  static TileOrder of(int64_t tiles_down, int64_t tiles_across, bool allows_tail) {
+    const bool has_tail = allows_tail && tiles_down > 1 && tiles_down % 2 == 1;
+    return {static_cast<int>(has_tail ? tiles_down / 2 : divide_up(tiles_down, 2)), static_cast<int>(tiles_across),
+            has_tail};
+  }
+
+  constexpr int jobs() const { return (bands * across) + (has_tail ? (across + 1) / 2 : 0); }
+
+  __device__ TilePlace place_of(int job) const {
+    constexpr int group_bands = 8;
+    const auto block = static_cast<int>(blockIdx.x % 2);
+    if (const int in_tail = job - (bands * across); in_tail >= 0)
+      return {2 * bands, min((2 * in_tail) + block, across - 1), true};
+    const int group_jobs = across * group_bands;
+    const int first = job / group_jobs * group_bands;
+    const int height = min(group_bands, bands - first);
+    return {(2 * (first + (job % group_jobs % height))) + block, job % group_jobs / height, false};
+  }
+};
+
+}  // namespace upslope::cuda::hopper
