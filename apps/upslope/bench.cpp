@@ -130,6 +130,7 @@ struct Bench {
     Pipeline pipeline(model, rank_context->placement, timer, plan, rank_context->mesh);
     pipeline.denoise(steps, encoded);
     Json result = timer.result();
+    result["tokens"] = pipeline.totals().tokens;
     result["resident_share"] = plan.resident_share;
     result["parameter_memory_bytes"] = pipeline.totals().parameter_bytes;
     return result;
@@ -261,7 +262,9 @@ void bench(const Arguments& arguments) {
     const Json& result = json["stages"][stage] = std::invoke(known.at(stage), bench, timer);
     placement.device->pool().trim();
     if (!reports || arguments.has("json")) continue;
-    result.contains("emulated") ? print_counts(stage, result["emulated"]) : print_times(stage, result);
+    const std::string title =
+        result.contains("tokens") ? fmt::format("{}, {} tokens", stage, result["tokens"].get<int64_t>()) : stage;
+    result.contains("emulated") ? print_counts(title, result["emulated"]) : print_times(title, result);
   }
   if (reports && arguments.has("json")) print_report(json);
 }

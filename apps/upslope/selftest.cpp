@@ -31,9 +31,9 @@ void run_stages(const std::shared_ptr<const Model>& model, Placement placement, 
   const Settings settings = sample_settings(*model);
   Pipeline pipeline(model, placement, nobody);
   check.watch([&] { pipeline.denoise(settings, encode_sample(pipeline, *model, settings)); }, composed);
-  if (settings.num_frames > 1 && !composed) {
+  if (!composed) {
     Settings lossy = settings;
-    lossy.shortcuts = {.attention_bits = 8, .attention_share = 0.3};
+    if (model->makes_video()) lossy.shortcuts = {.attention_bits = 8, .attention_share = 0.3};
     for (const DType type : {DType::i8, DType::fp8}) {
       if (!can_quantize(placement, type)) continue;
       lossy.shortcuts.quantize = type;
@@ -173,6 +173,22 @@ void conclude(const std::vector<CrossCheck::Row>& rows, Device& device, const Ar
   require<Error>(failures == 0, "{} of {} checks failed{}", failures, calls.size(), remedy(rows));
 }
 
+/// Returns the random models, without those that repeat the shapes of another in their family, as a distilled one does.
+std::vector<std::string> distinct_models() {
+  std::vector<std::string> names;
+  for (const Family& family : families()) {
+    std::set<std::string> seen;
+    for (const auto& [name, configs] : family.random) {
+      const auto model = open_random_model(name, {.layers = 1, .is_blank = true});
+      const Geometry sizes = model->geometry();
+      std::string shapes = fmt::format("{} {} {} {}", is_small(*model), sizes.channels, sizes.heads, sizes.head_dim);
+      for (const InputSpec& input : model->own_inputs()) shapes += input.name;
+      if (seen.insert(shapes).second) names.push_back(name);
+    }
+  }
+  return names;
+}
+
 bool is_left_out(DType dtype, const Arguments& arguments) {
   return arguments.has("dtype") && arguments.choice("dtype", {"bf16", "fp16", "fp32"}) != format_as(dtype);
 }
@@ -188,7 +204,7 @@ void selftest(const Arguments& arguments) {
   Device& device = open_device(arguments.text("device", "auto"));
   Console console;
   console.say(fmt::format("Checking {} ({}) against the CPU", device.name(), device.traits().description));
-  const std::vector<std::string> names = random_models(arguments, random_model_names());
+  const std::vector<std::string> names = random_models(arguments, distinct_models());
 
   // On small shapes, threads would only wait for each other.
   Device& trusted = open_device("cpu", {.threads = arguments.has("quick") ? 1 : 0});

@@ -16,6 +16,7 @@
 #include "upslope/engine/output.h"
 #include "upslope/engine/shortcut_flags.h"
 #include "upslope/io/json.h"
+#include "upslope/nn/patches.h"
 
 namespace upslope {
 namespace {
@@ -63,25 +64,35 @@ Inputs inputs_from(const Generator::Images& images) {
   return inputs;
 }
 
-/// Returns each prompt's row of `latents`, in the layout in which the model stores them.
+/// Returns each prompt's row of `latents`, in the layout in which the model stores them. A picture's latents may also
+/// be [channels, height, width], or have each patch folded into the channels, as some pipelines draw their noise.
 std::function<Tensor(size_t)> rows_of(const Generator::Latents& latents, const Model& model, const Settings& settings,
                                       Device& device) {
   const Shape stored = stored_shape(model, settings);
   const Shape all = stored.with(0, std::ssize(settings.prompt));
   const LatentSpec spec = model.latents(settings)[0];
+  const Segment segment = spec.segment();
+  const auto has_patches_of = [&](int64_t side) {
+    return spec.shape[2] == 1 && spec.shape.count() == stored.count() &&
+           latents.shape ==
+               std::vector{all[0], spec.shape[1] * side * side, spec.shape[3] / side, spec.shape[4] / side};
+  };
   const bool is_stored = std::ranges::equal(latents.shape, all);
-  const bool is_unpacked = spec.shape[2] == 1 && spec.shape.count() == stored.count() &&
-                           latents.shape == std::vector{all[0], spec.shape[1], spec.shape[3], spec.shape[4]};
-  require_input((is_stored || is_unpacked) && std::ssize(latents.values) == all.count(),
+  const bool is_unpacked = has_patches_of(1);
+  require_input((is_stored || is_unpacked || has_patches_of(spec.patch)) && std::ssize(latents.values) == all.count(),
                 "latents are [{}], but this job's are {}. Give the size and the prompts that they were made for",
                 fmt::join(latents.shape, ", "), all);
   require_input(std::ranges::all_of(latents.values, [](float value) { return std::isfinite(value); }),
                 "latents hold a NaN or an infinity. Make them again");
   return [=, values = latents.values, &model, &device](size_t prompt) {
     const auto count = static_cast<size_t>(stored.count());
-    const Tensor row =
-        Tensor::from_host(values.subspan(prompt * count, count), is_stored ? stored : spec.shape, device);
-    return is_stored ? row : model.to_stored({{spec.name, row}});
+    const auto row = [&](const Shape& shape) {
+      return Tensor::from_host(values.subspan(prompt * count, count), shape, device);
+    };
+    if (is_stored) return row(stored);
+    if (is_unpacked) return model.to_stored({{spec.name, row(spec.shape)}});
+    const Tensor patches = row({1, segment.patch_dim, segment.tokens}).transpose(1, 2);
+    return model.to_stored({{spec.name, nn::unpatchify(patches, spec.shape, spec.patch)}});
   };
 }
 

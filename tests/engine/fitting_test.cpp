@@ -4,6 +4,7 @@
 #include "support/models.h"
 #include "upslope/core/error.h"
 #include "upslope/core/shape_device.h"
+#include "upslope/engine/engine.h"
 #include "upslope/planning/memory_planner.h"
 
 namespace upslope::test {
@@ -83,6 +84,42 @@ TEST_P(Fitting, AnEncodeInStripsIsTheWholeEncode) {
       return values_in(pipeline.encode_inputs({{"image", {photo}}}, settings).at("first_frame_latent"));
     };
     EXPECT_LE(relative_error(encoded_in(3), encoded_in(1)), placement().dtype == DType::f32 ? 1e-5 : 1e-2) << name;
+  }
+}
+
+// The editing models cut no prompt, and an engine reuses the plan of a job that has the same sizes.
+MARK(long_tier, unsanitized);
+TEST(MemoryPlan, CoversAnyPromptAndSeveralPictures) {
+  const auto blank = [](int64_t height, int64_t width) {
+    return Picture{height, width, std::vector<uint8_t>(height * width * 3)};
+  };
+  std::string many_words;
+  for (int i = 0; i < 12000; ++i) many_words += "b ";
+  for (const char* name : {"z-image", "klein-4b", "qwen-image", "qwen-image-edit", "qwen-image-2.1", "krea2-raw"}) {
+    SCOPED_TRACE(name);
+    const auto model = open_random_model(name, {.layers = 2, .is_blank = true});
+    Listener nobody;
+    ShapeDevice card(/*maps_weights=*/false);
+    const Placement placement{&card, DType::bf16};
+    JobPlan job{.settings = model->defaults()};
+    job.outputs_latents = true;
+    job.settings.height = job.settings.width = 256;
+    job.settings.num_inference_steps = 2;
+    job.settings.prompt = {"a"};
+    job.settings = model->fit(job.settings, nobody);
+    if (!model->own_inputs().empty()) job.inputs["image"] = {blank(64, 96), blank(200, 64)};
+    Engine engine(placement, Mesh(), Engine::Options());
+    engine.dry_run(model, job);
+    job.settings.prompt = {many_words};
+    const auto planned = engine.dry_run(model, job).bytes;
+
+    Pipeline pipeline(model, placement, nobody, {.is_dry_run = true});
+    const auto texts = pipeline.encode_prompts(std::array<std::string, 2>{many_words, ""}, job.inputs, job.settings);
+    const Pipeline::Encoded encoded{texts[0], texts[1], pipeline.encode_inputs(job.inputs, job.settings)};
+    EXPECT_LE(card.pool().statistics().peak_in_use, planned.encoding);
+    card.pool().reset_peak();
+    pipeline.denoise(job.settings, encoded);
+    EXPECT_LE(card.pool().statistics().peak_in_use, planned.weights + planned.steps);
   }
 }
 

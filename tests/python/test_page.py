@@ -79,3 +79,18 @@ def test_a_models_own_inputs_are_offered_and_restored(tmp_path, model, files):
         page.screenshot(path=tmp_path / "page.png")
         remove.first.click()
         expect(remove).to_have_count(len(files) - 1)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not shutil.which("chromium"), reason="there is no chromium on PATH")
+def test_a_model_that_true_cfg_guides_offers_that_scale(tmp_path):
+    with Server(tmp_path, "--model", DATA / "qwen-image-odd") as server, sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        expect.set_options(timeout=60_000)
+        page.goto(server.url)
+        for label, value in {"Prompt": "a", "Width": "32", "Height": "32", "Steps": "2", "True CFG": "3"}.items():
+            page.get_by_label(label, exact=True).fill(value)
+        expect(page.get_by_label("Guidance")).to_be_hidden()
+        page.get_by_role("button", name="Generate").click()
+        expect(page.get_by_role("link", name="Download")).to_be_visible()
+        assert server.get("/v1/images").json()["data"][0]["settings"]["true_cfg_scale"] == 3

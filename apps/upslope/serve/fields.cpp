@@ -263,6 +263,7 @@ Order Fields::order(bool is_video, const Catalogue& catalogue) const {
   Order order{.is_video = is_video, .flags = settings(catalogue), .lora = text("lora"), .uploads = uploads_};
   require_one_of("output_format", {std::string(order.ending())});
   read_size(order.flags);
+  if (order.flags.contains("width") && order.flags.contains("height")) keep_size(order, catalogue.base());
   read_count(order);
   if (is_video) {
     read_length(order.flags, catalogue.base());

@@ -265,6 +265,7 @@ Json Routes::describe_model() const {
             {"takes_strength", model.image_to_image().has_value()},
             {"loras", catalogue_->loras()},
             {"defaults", defaults}};
+  for (const Flag& flag : model.options().flags()) json["options"].push_back(flag.name);
   for (const InputSpec& input : model.inputs()) {
     const bool is_own = std::ranges::count(model.own_inputs(), input.name, &InputSpec::name) > 0;
     json[upload_field(input.name)] = input.is_required ? "needed" : "optional";

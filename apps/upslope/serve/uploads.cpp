@@ -24,8 +24,14 @@ bool masks_by_transparency(const Model& model) {
   return mask != inputs.end() && model.vae().channels() < 4 && (mask->is_required || only_redraws(model));
 }
 
-/// A pipeline that stretches a picture to its default size gets that area in the picture's shape.
-void keep_aspect_ratio(Arguments::Values& flags, const Inputs& inputs, const Model& model) {
+/// Whether width and height give only the result's aspect ratio, and max_area its pixels.
+bool scales_to_area(const Order& order, const Model& model) {
+  return model.options().has("max_area") && !order.uploads.contains("mask");
+}
+
+/// A pipeline whose default size ignores the picture gets that area in the picture's shape.
+void keep_aspect_ratio(Order& order, const Inputs& inputs, const Model& model) {
+  Arguments::Values& flags = order.flags;
   if (flags.contains("width") || flags.contains("height")) return;
   const Settings usual = model.defaults(inputs, Arguments(flags));
   const Picture& picture = inputs.at("image")[0];
@@ -33,9 +39,17 @@ void keep_aspect_ratio(Arguments::Values& flags, const Inputs& inputs, const Mod
   const ImageSize size = GivenSize{}.keeping_aspect_ratio(ImageSize::of(picture), usual.height * usual.width, multiple);
   flags["width"] = {std::to_string(size.width)};
   flags["height"] = {std::to_string(size.height)};
+  keep_size(order, model);
 }
 
 }  // namespace
+
+void keep_size(Order& order, const Model& model) {
+  if (!scales_to_area(order, model)) return;
+  const Arguments given(order.flags);
+  const int64_t area = given.whole("width", 1, 1, 8192) * given.whole("height", 1, 1, 8192);
+  order.flags.insert({"max_area", {std::to_string(area)}});
+}
 
 std::string file_in_data_url(const std::string& field, std::string_view url) {
   constexpr std::string_view digits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
@@ -102,7 +116,8 @@ void translate_edit(Order& order, const Model& model, Listener& listener) {
   }
   const auto rules = model.image_to_image();
   const bool is_start = order.flags.contains("strength") || order.uploads.contains("mask");
-  if (is_start && rules && rules->size == ImageToImage::Size::of_model) keep_aspect_ratio(order.flags, inputs, model);
+  const bool stretches = is_start && rules && rules->size == ImageToImage::Size::of_model;
+  if (stretches || scales_to_area(order, model)) keep_aspect_ratio(order, inputs, model);
 }
 
 }  // namespace upslope::serve

@@ -15,4 +15,7 @@ Inputs decode_uploads(const Uploads& uploads, const Model& model);
 /// The stored job is then like any other.
 void translate_edit(Order& order, const Model& model, Listener& listener);
 
+/// Makes an order's width and height exact, on a model that would otherwise scale them to its max_area.
+void keep_size(Order& order, const Model& model);
+
 }  // namespace upslope::serve

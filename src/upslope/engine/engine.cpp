@@ -230,6 +230,7 @@ MemoryPlan Engine::dry_run(const std::shared_ptr<const Model>& model, const JobP
                             .decodes = !plan.outputs_latents,
                             .budget = plan.max_device_memory};
   Settings sizes = plan.settings;
+  sizes.max_sequence_length = model->most_prompt_tokens(plan.settings);
   sizes.prompt.clear();
   sizes.negative_prompt.clear();
   sizes.seed = 0;

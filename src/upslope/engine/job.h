@@ -14,7 +14,7 @@ struct SavedLatents {
   Settings settings;
   Json record{};  // The record is null if the file has none.
 
-  /// The sizes come from the tensor's shape, so latents from diffusers work too. For packed latents, such as FLUX's,
+  /// The sizes come from the tensor's shape, so latents from diffusers work too. For packed latents,
   /// they come from the file's record, or else from `otherwise`.
   static SavedLatents read(const std::filesystem::path& path, const Model& model, Settings otherwise);
 };

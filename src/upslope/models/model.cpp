@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "upslope/nn/patches.h"
+
 namespace upslope {
 namespace {
 
@@ -109,8 +111,11 @@ Settings Model::fit(Settings settings, Listener& listener) const {
 
 void Model::check_settings(Settings& settings, Listener& listener) const {
   if (is_guided(settings) || settings.negative_prompt.empty()) return;
-  listener.warn(
-      Message::format("{} has no effect unless {} is above 1", Field{"negative_prompt"}, Field{"guidance_scale"}));
+  // Some pipelines count the scale from 0, and so already guide at 1.
+  Settings at_one = settings;
+  at_one.guidance_scale = 1;
+  listener.warn(Message::format("{} has no effect unless {} is above {}", Field{"negative_prompt"},
+                                Field{"guidance_scale"}, is_guided(at_one) ? 0 : 1));
 }
 
 LatentSpecs Model::latents(const Settings& settings) const {
@@ -170,11 +175,13 @@ bool Model::is_guided(const Settings& settings) const {
 }
 
 Tensor Model::to_stored(const Latents& latents) const {
+  if (packs_latents()) return nn::patchify(latents.at("image"), this->latents(default_settings())[0].patch);
   return geometry().temporal_scale == 0 ? latents.at("image").select(2, 0) : latents.at("video");
 }
 
 Latents Model::from_stored(const Tensor& stored, const LatentSpecs& specs) const {
-  return {{specs[0].name, stored.reshape(specs[0].shape)}};
+  const auto& [name, shape, patch] = specs[0];
+  return {{name, packs_latents() ? nn::unpatchify(stored, shape, patch) : stored.reshape(shape)}};
 }
 
 Tensor Model::to_decoded(const Latents& whole, const Settings& settings) const {

@@ -92,6 +92,8 @@ class Model {
 
   virtual int64_t prompt_layers() const = 0;
   virtual int64_t input_layers() const { return 1; }
+  /// Returns the length of prompt that memory is planned for. A model that cuts no prompt overrides this.
+  virtual int64_t most_prompt_tokens(const Settings& settings) const { return settings.max_sequence_length; }
   /// Returns the inputs that the text encoder looks at.
   Inputs prompt_inputs(const Inputs& inputs) const;
   /// The result is cached, so this gets only prompt_inputs(), and may read only the settings whose option has
@@ -174,6 +176,8 @@ class Model {
   /// its strength and input counts, and as many frames as any clip.
   virtual void adapt_defaults(Settings& /*settings*/, const Inputs& /*inputs*/, const Arguments& /*given*/) const {}
   virtual SettingsTable own_options() const { return {}; }
+  /// Whether diffusers returns the latents packed, as [1, tokens, patch_dim].
+  virtual bool packs_latents() const { return false; }
 
   std::string name_;
   std::vector<ModelSource> sources_;

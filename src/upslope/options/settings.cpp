@@ -47,7 +47,7 @@ std::vector<Row> job_rows() {
        .group = groups::inputs},
       {.name = "height",
        .member = member(&Settings::height),
-       .help = "In pixels. It is rounded down to a size that the model can make, usually a multiple of 16",
+       .help = "In pixels. It is rounded to a size that the model can make, usually down to a multiple of 16",
        .limits = {{1, 8192}},
        .group = groups::size},
       {.name = "width",

@@ -37,7 +37,7 @@ class DryRun {
 
   size_t prompts(int64_t count) {
     std::string longest;
-    for (int64_t i = 0; i < settings_.max_sequence_length; ++i) longest += "a ";
+    for (int64_t left = model_->most_prompt_tokens(settings_); left > 0; --left) longest += "a ";
     return peak_of({}, [&](Pipeline& pipeline) {
       encoded_.prompt = encoded_.negative_prompt =
           pipeline.encode_prompts(std::vector(static_cast<size_t>(count), longest), *inputs_, settings_)[0];

@@ -245,7 +245,9 @@ std::unique_ptr<StageRunner> Pipeline::bind(const Settings& settings, const Enco
   }
   Conditioning conditioning = to_device(branch == conditional ? encoded.prompt : encoded.negative_prompt, device());
   conditioning.merge(to_device(encoded.inputs, device()));
-  return std::make_unique<StageRunner>(loaded.bind(conditioning, model_->latents(settings), settings), mesh_, options);
+  std::unique_ptr<Denoiser> denoiser = loaded.bind(conditioning, model_->latents(settings), settings);
+  totals_.tokens = std::max(totals_.tokens, denoiser->sequence().all().count);
+  return std::make_unique<StageRunner>(std::move(denoiser), mesh_, options);
 }
 
 LatentState::Start Pipeline::start_of(const Settings& settings, const HostConditioning& inputs,

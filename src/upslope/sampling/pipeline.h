@@ -44,6 +44,7 @@ class Pipeline {
     size_t parameter_bytes = 0;  // This counts only the largest transformer.
     double step_bytes_sent = 0;
     int64_t passes = 0;  // This counts the passes in which the blocks ran. Each pipeline patch is a pass.
+    int64_t tokens = 0;  // This is the length of the transformer's longest sequence.
   };
 
   Pipeline(std::shared_ptr<const Model> model, Placement placement, Listener& listener, MemoryPlan plan = {},

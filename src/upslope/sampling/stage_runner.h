@@ -13,7 +13,7 @@
 namespace upslope {
 
 /// Returns the blocks of this rank's pipeline stage. The longest stage sets the pace, so the later stages get that many
-/// and the first takes the rest. A model's early blocks may have far more weights for the same work, as FLUX's do.
+/// and the first takes the rest. A model's early blocks may have far more weights for the same work.
 inline Range stage_blocks(int64_t depth, const Mesh& mesh) {
   const int later = mesh.pipeline().size() - 1;
   const int64_t first = std::max<int64_t>(1, depth - (later * divide_up(depth, later + 1)));

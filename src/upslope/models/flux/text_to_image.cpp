@@ -6,7 +6,6 @@
 
 #include "upslope/models/true_cfg.h"
 #include "upslope/models/vae/autoencoder_kl.h"
-#include "upslope/nn/patches.h"
 
 namespace upslope::flux {
 namespace {
@@ -86,12 +85,6 @@ int64_t Flux::depth(size_t /*transformer*/) const { return transformer_.joint_la
 std::unique_ptr<TransformerModel> Flux::load(size_t /*transformer*/, const nn::Parameters& parameters,
                                              nn::BlockOffloader& offloader) const {
   return load_transformer(transformer_, parameters, offloader);
-}
-
-Tensor Flux::to_stored(const Latents& latents) const { return nn::patchify(latents.at("image"), patch); }
-
-Latents Flux::from_stored(const Tensor& stored, const LatentSpecs& specs) const {
-  return {{"image", nn::unpatchify(stored, specs[0].shape, patch)}};
 }
 
 Settings Flux::defaults_with(int64_t steps, double guidance_scale) const {

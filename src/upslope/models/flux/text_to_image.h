@@ -28,8 +28,6 @@ class Flux : public Model {
   std::unique_ptr<TransformerModel> load(size_t transformer, const nn::Parameters& parameters,
                                          nn::BlockOffloader& offloader) const override;
 
-  Tensor to_stored(const Latents& latents) const override;
-  Latents from_stored(const Tensor& stored, const LatentSpecs& specs) const override;
   const Vae& vae() const override { return *vae_; }
 
  protected:
@@ -42,6 +40,8 @@ class Flux : public Model {
   void check_settings(Settings& settings, Listener& listener) const override;
 
  private:
+  bool packs_latents() const override { return true; }
+
   Settings default_settings() const override;
   void adapt_defaults(Settings& settings, const Inputs& inputs, const Arguments& given) const override;
   SettingsTable own_options() const override { return flux_options(); }

@@ -8,7 +8,6 @@
 #include "upslope/models/krea2/checkpoints.h"
 #include "upslope/models/krea2/transformer.h"
 #include "upslope/models/vae/causal/autoencoder.h"
-#include "upslope/nn/patches.h"
 
 namespace upslope::krea2 {
 namespace {
@@ -113,11 +112,6 @@ class Krea2 final : public Model {
     return load_transformer(transformer_, scheduler().train_timesteps, parameters, offloader);
   }
 
-  Tensor to_stored(const Latents& latents) const override { return nn::patchify(latents.at("image"), patch_); }
-  Latents from_stored(const Tensor& stored, const LatentSpecs& specs) const override {
-    return {{"image", nn::unpatchify(stored, specs[0].shape, patch_)}};
-  }
-
   const Vae& vae() const override { return vae_; }
 
  private:
@@ -133,11 +127,7 @@ class Krea2 final : public Model {
             .max_sequence_length = 512};
   }
 
-  void check_settings(Settings& settings, Listener& listener) const override {
-    if (is_guided(settings) || settings.negative_prompt.empty()) return;
-    listener.warn(
-        Message::format("{} has no effect unless {} is above 0", Field{"negative_prompt"}, Field{"guidance_scale"}));
-  }
+  bool packs_latents() const override { return true; }
 
   bool is_distilled_;
   int64_t patch_;

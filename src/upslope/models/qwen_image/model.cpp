@@ -7,7 +7,6 @@
 #include "upslope/models/qwen_image/transformer.h"
 #include "upslope/models/true_cfg.h"
 #include "upslope/models/vae/causal/autoencoder.h"
-#include "upslope/nn/patches.h"
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/reduce.h"
 
@@ -91,11 +90,6 @@ class QwenImage : public Model {
     return load_transformer(transformer_, parameters, offloader);
   }
 
-  Tensor to_stored(const Latents& latents) const override { return nn::patchify(latents.at("image"), patch); }
-  Latents from_stored(const Tensor& stored, const LatentSpecs& specs) const override {
-    return {{"image", nn::unpatchify(stored, specs[0].shape, patch)}};
-  }
-
   const Vae& vae() const override { return vae_; }
 
  protected:
@@ -152,6 +146,7 @@ class QwenImage : public Model {
     true_cfg_scale.set(settings, given.has("negative_prompt") ? 4 : 1);
   }
 
+  bool packs_latents() const override { return true; }
   SettingsTable own_options() const override { return guidance_options(); }
 
   qwen::TextEncoder encoder_;
@@ -169,6 +164,8 @@ class QwenImageEdit final : public QwenImage {
     return {{.name = "image", .is_required = true, .most = is_plus_ ? 10U : 1U, .is_in_prompt = true}};
   }
 
+  std::optional<ImageToImage> image_to_image() const override { return ImageToImage{.discards_a_draw = true}; }
+
   ImageSize size_for(const GivenSize& given, const Inputs& inputs, const Settings& settings) const override {
     const std::vector<Picture>& pictures = inputs.at("image");
     const ImageSize size = scaled(settings.strength ? pictures.front() : pictures.back(), megapixel);
@@ -176,6 +173,10 @@ class QwenImageEdit final : public QwenImage {
   }
 
   int64_t prompt_layers() const override { return QwenImage::prompt_layers() + encoder().vision_layers(); }
+
+  int64_t most_prompt_tokens(const Settings& settings) const override {
+    return std::max(settings.max_sequence_length, encoder().longest_prompt(settings));
+  }
 
   std::vector<Conditioning> encode_prompts(std::span<const std::string> prompts, const Inputs& inputs,
                                            const Settings& /*settings*/, const EncodeContext& context) const override {

@@ -9,7 +9,6 @@
 #include "upslope/models/qwen_image21/transformer.h"
 #include "upslope/models/true_cfg.h"
 #include "upslope/models/vae/causal/autoencoder.h"
-#include "upslope/nn/patches.h"
 
 namespace upslope::qwen_image21 {
 namespace {
@@ -124,6 +123,10 @@ class QwenImage21 final : public Model {
 
   int64_t prompt_layers() const override { return encoder_.vision_layers() + encoder_.layers(); }
 
+  int64_t most_prompt_tokens(const Settings& settings) const override {
+    return std::max(settings.max_sequence_length, encoder_.longest_prompt(settings));
+  }
+
   std::vector<Conditioning> encode_prompts(std::span<const std::string> prompts, const Inputs& inputs,
                                            const Settings& settings, const EncodeContext& context) const override {
     std::vector<Picture> pictures;
@@ -163,11 +166,6 @@ class QwenImage21 final : public Model {
     return load_transformer(transformer_, parameters, offloader);
   }
 
-  Tensor to_stored(const Latents& latents) const override { return nn::patchify(latents.at("image"), 1); }
-  Latents from_stored(const Tensor& stored, const LatentSpecs& specs) const override {
-    return {{"image", nn::unpatchify(stored, specs[0].shape, 1)}};
-  }
-
   const Vae& vae() const override { return vae_; }
 
  private:
@@ -188,6 +186,7 @@ class QwenImage21 final : public Model {
             .max_sequence_length = planned_tokens};
   }
 
+  bool packs_latents() const override { return true; }
   SettingsTable own_options() const override { return family_options(); }
 
   Schedule whole_schedule(const Settings& settings) const override {
@@ -206,17 +205,8 @@ class QwenImage21 final : public Model {
                           "give {}",
                           Field{"num_inference_steps"}, steps, Field{"timesteps"}));
     }
-    make_room_for_prompts(settings, listener);
-  }
-
-  /// No prompt is cut, but memory is planned for max_sequence_length tokens, so that grows to the longest prompt.
-  void make_room_for_prompts(Settings& settings, Listener& listener) const {
-    constexpr int64_t most_planned = 2048;  // the option's limit
-    size_t tokens = encoder_.tokenize(settings.negative_prompt).size();
-    for (const std::string& prompt : settings.prompt) tokens = std::max(tokens, encoder_.tokenize(prompt).size());
-    const int64_t needed = std::min(static_cast<int64_t>(tokens), most_planned);
-    if (needed <= settings.max_sequence_length) return;
-    if (std::exchange(settings.max_sequence_length, needed) != planned_tokens) {
+    const int64_t tokens = most_prompt_tokens(settings);
+    if (tokens > settings.max_sequence_length && settings.max_sequence_length != planned_tokens) {
       listener.warn(Message::format("{} has no effect: Qwen-Image-2.1 reads all {} tokens of the prompt",
                                     Field{"max_sequence_length"}, tokens));
     }

@@ -70,7 +70,8 @@ class Wan final : public Model, public Trainable {
 
   std::vector<InputSpec> own_inputs() const override {
     if (is_vace()) {
-      return {{.name = "video", .is_frame = true}, {.name = "mask"}, {.name = "reference_image", .most = SIZE_MAX}};
+      const auto spare_frames = static_cast<size_t>(transformers_[0].max_positions - 1);
+      return {{.name = "video", .is_frame = true}, {.name = "mask"}, {.name = "reference_image", .most = spare_frames}};
     }
     if (!needs_image() && !takes_first_frame_) return {};
     std::vector<InputSpec> frames{{.name = "image", .is_required = needs_image(), .is_frame = true}};

@@ -185,6 +185,12 @@ Tokens TextEncoder::tokenize(const PromptTemplate& around, std::string_view prom
   return tokens;
 }
 
+int64_t TextEncoder::longest_prompt(const Settings& settings) const {
+  int64_t longest = std::ssize(tokenize(settings.negative_prompt));
+  for (const std::string& prompt : settings.prompt) longest = std::max(longest, std::ssize(tokenize(prompt)));
+  return longest;
+}
+
 void TextEncoder::require_known_tokens(const Tokens& text) const {
   for (const int32_t token : text) {
     if (token >= 0 && token < config_.vocabulary) continue;

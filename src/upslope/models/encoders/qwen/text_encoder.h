@@ -8,6 +8,7 @@
 #include "upslope/io/model_files.h"
 #include "upslope/models/conditioning.h"
 #include "upslope/models/encoders/qwen/config.h"
+#include "upslope/options/settings.h"
 #include "upslope/parallel/range.h"
 
 namespace upslope::qwen {
@@ -58,6 +59,8 @@ class TextEncoder {
   /// Tokenizes a prompt in its template, and cuts the whole to `most` tokens with a warning that names `limit`.
   Tokens tokenize(const PromptTemplate& around, std::string_view prompt, int64_t most, std::string_view limit,
                   Listener& listener) const;
+  /// Returns the number of tokens in a job's longest prompt, which may be the negative one.
+  int64_t longest_prompt(const Settings& settings) const;
 
   /// Encodes each text. A layer is on the device only while the texts pass through it. The states have the context's
   /// type, but are fp32 in place of fp16.
