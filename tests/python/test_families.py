@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import shutil
 import subprocess
 import warnings
 
@@ -41,7 +42,7 @@ JOBS = {
     "qwen-image-2.1": ("qwen-image21-odd", SIZED | {"output_resolution": 64}, {"image": [TWO[0], "inputs/alpha.png"]}),
     "krea": ("krea2-odd", SIZED | SHORT, {}),
     "flf2v": ("wan-flf2v-odd", CLIP, {"image": ["photo.png"], "last_image": TWO[:1]}),
-    "vace": ("wan-vace-odd", CLIP, CONTROL),
+    "vace": ("wan-vace-odd", CLIP | {"num_frames": Image.open(DATA / "inputs/control.webp").n_frames}, CONTROL),
 }
 # diffusers takes one prompt at a time with these, or a picture for each prompt.
 UNBATCHED = ("kontext", "qwen-edit", "flf2v", "vace")
@@ -69,8 +70,8 @@ def test_it_takes_diffusers_arguments_and_leaves_a_generator_as_it_does(name):
     torch.rand(1, generator=one), torch.rand(1, generator=other)  # A used generator cannot be replaced by its seed.
 
     def check(**more):
+        found = ours(**job, **more, generator=other).latents  # This is first, since a pipeline may change the prompts.
         wanted, shapes = draws_of(lambda: theirs(**job, **more, generator=one)[0])
-        found = ours(**job, **more, generator=other).latents
         assert error(torch.tensor(found), wanted) < 1e-4 and one.get_state().equal(other.get_state()), more.keys()
         return wanted.shape, shapes
 
@@ -108,17 +109,19 @@ def test_the_server_makes_the_same_whatever_ran_before(name, tmp_path):
     inputs = paths_of(inputs)
     pipe = upslope.Pipeline.from_pretrained(DATA / model, device="cpu")
     ending = "mp4" if "num_frames" in settings else "png"
-    (wanted,) = pipe("a", **settings, **inputs, seed=5, no_metadata=True).save(tmp_path / f"wanted.{ending}")
+    first = pipe("a", **settings, **inputs, seed=5, no_metadata=True)
+    (wanted,) = first.save(tmp_path / f"wanted.{ending}")
 
     # The earlier job has the same prompt and sizes wherever its pictures differ, so that only they tell the two apart.
     earlier = dict(inputs)
     for field in inputs.keys() & {"image", "reference_image"}:
         Image.open(inputs[field][0]).rotate(180).save(turned := tmp_path / "turned.png")
         earlier[field] = [turned, *inputs[field][1:]]
+    assert not np.array_equal(first.video, pipe("a" if inputs else "b", **settings, **earlier, seed=5).video)
     with Server(tmp_path, "--model", DATA / model, "--no_metadata") as server:
         ask(server, settings, earlier, "a red ball moving left")
-        other = ask(server, settings, earlier, "a" if inputs else "b")
-        assert other != ask(server, settings, inputs, "a") == wanted.read_bytes()
+        ask(server, settings, earlier, "a")
+        assert ask(server, settings, inputs, "a") == wanted.read_bytes()
         (listed,) = server.get("/v1/models").json()["data"]
     assert all(each["max_files"] <= 1024 for each in listed["inputs"])
     if ending == "png":
@@ -131,6 +134,15 @@ def test_an_edit_keeps_its_pictures_shape_where_the_pipeline_would_make_a_square
         reply = server.post("/v1/images/edits", data=fields, files={"image": (DATA / "photo.png").read_bytes()}).json()
     width, height = Image.open(io.BytesIO(base64.b64decode(reply["data"][0]["b64_json"]))).size
     assert width / height == pytest.approx(53 / 27, rel=0.05) and not reply.get("warnings")
+
+
+def test_a_model_loads_without_the_parts_that_only_an_optional_input_needs(tmp_path):
+    shutil.copytree(DATA / "qwen-image21-odd", model := tmp_path / "model")
+    config = json.loads((path := model / "text_encoder/config.json").read_text())
+    del config["vision_config"]
+    path.write_text(json.dumps(config))
+    pipes = (upslope.Pipeline.from_pretrained(folder, device="cpu") for folder in (model, DATA / "qwen-image21-odd"))
+    assert np.array_equal(*(pipe("a", **SIZED, seed=1).video for pipe in pipes))
 
 
 PICTURES = {"image", "mask", "strength"}

@@ -267,14 +267,17 @@ void Engine::load(const std::shared_ptr<const Model>& model, std::optional<size_
   plan.settings.prompt = {""};
   plan.settings.height = std::min<int64_t>(plan.settings.height, 256);
   plan.settings.width = std::min<int64_t>(plan.settings.width, 256);
-  plan.settings.num_frames = 1;
   const Geometry geometry = model->geometry();
+  plan.settings.num_frames = plan.settings.count_of("last_image") > 0 ? geometry.temporal_scale + 1 : 1;
   for (int64_t* side : {&plan.settings.height, &plan.settings.width}) {
     *side = std::min(*side, geometry.most_patches * geometry.patch * geometry.spatial_scale);
   }
   Listener nobody;
   plan.settings = model->fit(plan.settings, nobody);
   plan.inputs = model->blank_inputs(plan.settings);
+  for (const InputSpec& input : model->own_inputs()) {
+    if (!input.is_required) plan.inputs.erase(input.name);
+  }
 
   const MemoryPlan memory = dry_run(model, plan);
   Pipeline& pipeline = pipeline_for(model, memory, listener);
