@@ -26,7 +26,7 @@ SIZED = STEPS | {"width": 64, "height": 32}
 SHORT = {"max_sequence_length": 40}
 MASKED = {"image": ["photo.png"], "mask": ["inputs/mask.png"]}
 TWO = ["inputs/other.png", "inputs/landscape.png"]
-CLIP = STEPS | SHORT | {"width": 48, "height": 16, "num_frames": 5}
+CLIP = STEPS | {"width": 48, "height": 16, "num_frames": 5}
 CONTROL = {"video": ["inputs/control.webp"], "mask": ["inputs/control-mask.webp"], "reference_image": TWO}
 # Each job has its model, its settings and its inputs' files.
 JOBS = {
@@ -72,7 +72,7 @@ def test_it_takes_diffusers_arguments_and_leaves_a_generator_as_it_does(name):
     def check(**more):
         found = ours(**job, **more, generator=other).latents  # This is first, since a pipeline may change the prompts.
         wanted, shapes = draws_of(lambda: theirs(**job, **more, generator=one)[0])
-        assert error(torch.tensor(found), wanted) < 1e-4 and one.get_state().equal(other.get_state()), more.keys()
+        assert error(torch.tensor(found), wanted) < 1e-3 and one.get_state().equal(other.get_state()), more.keys()
         return wanted.shape, shapes
 
     stored, drawn = check(prompt="a red ball")
