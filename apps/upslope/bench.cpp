@@ -217,7 +217,9 @@ void bench(const Arguments& arguments) {
   const auto model = open({});
   Settings settings = model->defaults();
   settings.prompt = {sample_prompt(prompt_tokens)};
-  settings.guidance_scale = 0;
+  // The model's own options are read too, since a second transformer's scale follows guidance_scale.
+  model->options().read(Arguments(Arguments::Values{{"guidance_scale", {arguments.text("guidance_scale", "0")}}}),
+                        settings);
   bench_options().read(arguments, settings);
   const auto workload = [&](DType dtype) {
     Settings sized = settings;

@@ -34,7 +34,7 @@ void plan(const Arguments& arguments) {
   const auto model = is_named_size ? open_random_model(name, {.is_blank = true}) : read_model(arguments, console);
   Settings settings = model->defaults();
   settings.prompt.resize(static_cast<size_t>(arguments.whole("num_prompts", 1, 1, 4096)));
-  plan_options().read(arguments, settings);
+  model->options().read(arguments, settings);
   settings.timesteps.clear();
   settings = model->fit(settings, console);
 

@@ -221,3 +221,19 @@ def test_bench_times_one_pass_and_counts_its_tokens(model):
 
     # Each model has a token for 16 x 16 pixels. Z-Image pads the picture's tokens to a multiple of 32.
     assert bench(256) - bench(128) == 32
+
+
+def test_bench_and_plan_turn_off_the_guidance_of_both_transformers():
+    def report(*words):
+        line = [PROGRAM, *words, "--model", DATA / "wan-a14b-odd", "--height", "32", "--width", "32", "--json"]
+        return json.loads(subprocess.run([*line, "--num_frames", "1"], capture_output=True, check=True).stdout)
+
+    def calls(*words):  # The last of eight steps is the second transformer's.
+        ops = report("bench", "--device", "cpu", "--stages", "denoise", "--repeats", "7", *words)["stages"]["denoise"]
+        return sum(op["calls"] for op in ops["ops"] if op["op"] == "attention")
+
+    def seconds(*words):
+        return report("plan", "--hardware", "h100", *words)["splits"][0]["step_seconds"]
+
+    assert 2 * calls() == calls("--guidance_scale", "3") > 0
+    assert seconds("--guidance_scale", "1") < seconds()
