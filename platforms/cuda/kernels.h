@@ -27,4 +27,11 @@ void add_quantized_kernels(KernelTable& table, bool has_fp8);
 /// Kernels for sm_90a alone. What they decline goes to the portable ones.
 void add_hopper_kernels(KernelTable& table);
 
+namespace hopper {
+/// One kernel serves every op that is a linear layer with an epilogue. These return false for any other op, and where
+/// cuBLASLt is faster.
+bool run_linear(const Call& call);
+bool run_linears(const Call& one, const Call& other);
+}  // namespace hopper
+
 }  // namespace upslope::cuda

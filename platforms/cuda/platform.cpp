@@ -34,7 +34,8 @@ DeviceTraits describe(int index) {
           .description = fmt::format("{}, sm_{}{}, {} kernels", &properties.name[0], properties.major, properties.minor,
                                      uses_hopper_kernels(properties) ? "Hopper" : "portable"),
           .default_dtype = DType::bf16,
-          .maps_weights = false};
+          .maps_weights = false,
+          .fuses_linears = uses_hopper_kernels(properties)};
 }
 
 /// Returns why the kernels cannot run on this GPU, or an empty string if they can.
@@ -137,14 +138,23 @@ class CudaDevice final : public Device {
 
   bool run(const Call& call) override {
     compute_.handle();  // libraries make their handles on the current device
-    const bool ran = tuned_.run(call) || portable_.run(call);
+    return launched(call,
+                    (traits().fuses_linears && hopper::run_linear(call)) || tuned_.run(call) || portable_.run(call));
+  }
+
+  bool run_together(const Call& first, const Call& second) override {
+    compute_.handle();
+    return launched(first, hopper::run_linears(first, second));
+  }
+
+ private:
+  static bool launched(const Call& call, bool ran) {
     if (const cudaError_t status = cudaGetLastError(); status != cudaSuccess) {
       check(status, fmt::format("launching {}", call.name));
     }
     return ran;
   }
 
- private:
   int index_;
   std::mutex mutex_;
   std::map<uintptr_t, CudaStream> adopted_;

@@ -2,7 +2,6 @@
 
 #include "support/maths.h"
 #include "upslope/core/copy.h"
-#include "upslope/ops/mlp.h"
 
 namespace upslope::test {
 namespace {
@@ -17,7 +16,7 @@ Exact plain_linear(const Tensor& x, const Tensor& weight, const Tensor& bias, co
 TEST_P(Linear, WithEveryEpilogue) {
   // [batch, tokens, in, out]: odd, one token, aligned with many tokens, deep, and an odd number of tiles.
   for (const Shape& size :
-       {Shape{2, 19, 13, 7}, {1, 1, 64, 200}, {2, 300, 64, 136}, {1, 37, 1100, 250}, {1, 260, 136, 520}}) {
+       {Shape{2, 19, 13, 7}, {1, 1, 64, 200}, {2, 300, 64, 136}, {1, 37, 1100, 250}, {1, 260, 136, 544}}) {
     const Tensor x = random({size[0], size[1], size[2]});
     const Tensor weight = random({size[3], size[2]}, 1 / std::sqrt(size[2]));
     const Tensor gate = random_f32({size[0], 3, size[3]}).narrow(1, 1, 1);
@@ -33,22 +32,6 @@ TEST_P(Linear, WithEveryEpilogue) {
         EXPECT_TRUE(is_close(linear(x, weight, bias, then), plain_linear(x, weight, bias, then)));
       }
     }
-  }
-}
-
-TEST_P(Linear, SwiGlu) {
-  for (const auto& [tokens, in, inner] : {std::array<int64_t, 3>{0, 8, 8}, {19, 13, 7}, {261, 72, 136}}) {
-    const Tensor x = random({1, tokens, in});
-    const Tensor weight = random({2 * inner, in}, 1 / std::sqrt(in));
-    const auto [gate, up] = weight.chunk<2>(0);
-    const Tensor wide = zeros({{1, tokens, inner + 8}, dtype()}, device());
-    const Tensor y = linear_swiglu(x, gate, up, wide.narrow(2, 8, inner));
-    ASSERT_EQ(y.shape(), (Shape{1, tokens, inner}));
-    if (tokens == 0) continue;
-    const Exact exact = exact_swiglu(exact_linear(values_of(x), x.shape(), values_of(weight), {}, {}), inner);
-    // The composed form rounds both products and the result.
-    EXPECT_LE(relative_error(values_of(y), exact), dtype() == DType::f32 ? 1e-5 : 0x1p-8);
-    EXPECT_EQ(values_of(wide.narrow(2, 0, 8)), Exact(tokens * 8));
   }
 }
 

@@ -103,24 +103,6 @@ TEST_P(Quantize, ProductsWithEveryEpilogue) {
   }
 }
 
-TEST_P(Quantize, SwiGlu) {
-  for (const DType type : types_) {
-    // [batch, tokens, in, inner]
-    for (const Shape& size : {Shape{2, 19, 16, 24}, {2, 261, 48, 160}, {1, 37, 272, 384}, {1, 260, 32, 288}}) {
-      const Quantized x = quantize(random({size[0], size[1], size[2]}), type);
-      const Quantized weight = quantize(random({2 * size[3], size[2]}, 1 / std::sqrt(size[2])), type);
-      const Tensor wide = zeros({{size[0], size[1], size[3] + 8}, dtype()}, device());
-      const Tensor y = linear_swiglu(x, weight, dtype(), wide.narrow(2, 0, size[3]));
-      const Exact exact =
-          exact_swiglu(exact_linear(meaning_of(x), x.values.shape(), meaning_of(weight), {}, {}), size[3]);
-      // The composed form rounds both products and the result, and tensor cores truncate fp8 sums.
-      const double cuts = type == DType::fp8 ? static_cast<double>(divide_up(size[2], 32)) : 0;
-      EXPECT_LE(relative_error(values_of(y), exact), (dtype() == DType::f32 ? 1e-5 : 0x1p-8) + (cuts * 0x1p-13));
-      EXPECT_EQ(values_of(wide.narrow(2, size[3], 8)), Exact(size[0] * size[1] * 8));
-    }
-  }
-}
-
 TEST_P(Quantize, ProductsOfManyTiles) {
   for (const DType type : types_) {
     check(quantize(random({4700, 16}), type), quantize(random({1056, 16}), type), {}, {});

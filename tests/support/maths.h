@@ -86,13 +86,4 @@ std::vector<T> elements_of(const Tensor& x) {
   return elements;
 }
 
-/// Returns silu(a) * b, for rows that each hold `inner` values of a and then of b.
-inline Exact exact_swiglu(const Exact& both, int64_t inner) {
-  Exact y;
-  for (const Exact& row : rows_of(both, 2 * inner)) {
-    for (int64_t i = 0; i < inner; ++i) y.push_back(activated(row[i], Activation::silu) * row[inner + i]);
-  }
-  return y;
-}
-
 }  // namespace upslope::test

@@ -1,5 +1,5 @@
-// bf16 GEMMs that are fused with an activation, its derivative, a gated residual or the bias gradient. A plain GEMM
-// gains nothing here, and is left to cuBLASLt.
+// Training's bf16 GEMMs, fused with an activation, its derivative or the bias gradient. A plain GEMM gains nothing
+// here, and is left to cuBLASLt.
 
 #include "cuda/column_sums.cuh"
 #include "cuda/hopper/bf16_product.cuh"
@@ -107,63 +107,6 @@ __global__ void __launch_bounds__(threads_for(2), 1) glu_kernel(const __grid_con
   });
 }
 
-/// Keeps only the GLU, for a pass that has no backward.
-__global__ void __launch_bounds__(threads_for(2), 1) swiglu_kernel(const __grid_constant__ Problem problem) {
-  for_each_product<false, false>(problem, [&](const Job& job, int warpgroup, Tiles& tiles, TileWriter& writer) {
-    float sums[128];
-    multiply<false, false>(sums, problem, warpgroup, tiles);
-#pragma unroll
-    for (int slice = 0; slice < tile_slices / 2; ++slice) {
-      Slice y;
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const float2 a = pair_at(sums, slice, i);
-        const float2 b = pair_at(sums, slice + 2, i);
-        y[i] = to_pair(fast_silu(a.x) * b.x, fast_silu(a.y) * b.y);
-      }
-      writer.write(problem.results[0], job, slice, y);
-    }
-  });
-}
-
-/// y = residual + gate * (product + bias). There are too few registers for each thread to hold the gates of all its
-/// columns, so each holds an eighth of them, and the warp exchanges them.
-__global__ void __launch_bounds__(threads_for(2), 1) gated_residual_kernel(const __grid_constant__ Problem problem) {
-  for_each_product<false, false>(problem, [&](const Job& job, int warpgroup, Tiles& tiles, TileWriter& writer) {
-    const auto lane = static_cast<int>(threadIdx.x % warp_threads);
-    float2 gates[tile_slices];
-    uint32_t biases[tile_slices];
-#pragma unroll
-    for (int slice = 0; slice < tile_slices; ++slice) {
-      const int column = min(job.column + (slice * side) + (2 * lane), problem.columns - 2);
-      gates[slice] = *reinterpret_cast<const float2*>(problem.gates + column);
-      biases[slice] = problem.bias != nullptr ? *reinterpret_cast<const uint32_t*>(problem.bias + column) : 0;
-    }
-    float sums[128];
-    multiply<false, false>(sums, problem, warpgroup, tiles);
-#pragma unroll
-    for (int slice = 0; slice < tile_slices; ++slice) {
-      Slice y;
-      read_slice(tiles.consumer_wait(), 0, y);
-#pragma unroll
-      for (int i = 0; i < 16; i += 2) {
-        const int holder = (2 * i) + (lane % 4);
-        const float2 gate{__shfl_sync(full_warp_mask, gates[slice].x, holder),
-                          __shfl_sync(full_warp_mask, gates[slice].y, holder)};
-        const float2 bias = from_pair(__shfl_sync(full_warp_mask, biases[slice], holder));
-#pragma unroll
-        for (int row = i; row < i + 2; ++row) {
-          const float2 sum = pair_at(sums, slice, row);
-          const float2 residual = from_pair(y[row]);
-          y[row] = to_pair(fmaf(sum.x + bias.x, gate.x, residual.x), fmaf(sum.y + bias.y, gate.y, residual.y));
-        }
-      }
-      writer.write(problem.results[0], job, slice, y);
-      tiles.consumer_release();
-    }
-  });
-}
-
 template <Curve C, bool IsGated>
 __global__ void __launch_bounds__(threads_for(2), 1) slope_kernel(const __grid_constant__ Problem problem) {
   for_each_product<false, true>(problem, [&](const Job& job, int warpgroup, Tiles& tiles, TileWriter& writer) {
@@ -239,14 +182,10 @@ struct Matrices {
   std::array<Tensor, 2> weights;
   std::array<Tensor, 2> others;
   std::array<Tensor, 3> results;
-  Tensor gates{};
-  bool allows_tail = false;
 
+  int64_t bands() const { return divide_up(results[0].size(0), int64_t{cluster_blocks} * block_rows); }
   int64_t tile_columns() const { return (weights[1] ? tile_slices / 2 : tile_slices) * side; }
-  TileOrder order() const {
-    return TileOrder::of(divide_up(results[0].size(0), block_rows), divide_up(results[0].size(1), tile_columns()),
-                         allows_tail);
-  }
+  int64_t tiles_across() const { return divide_up(results[0].size(1), tile_columns()); }
 };
 
 bool is_reachable(const Tensor& x) {
@@ -254,17 +193,16 @@ bool is_reachable(const Tensor& x) {
                 x.size(1) % vec8_size == 0 && x.stride(0) >= x.size(1) && has_aligned_rows(x));
 }
 
-/// A large-K GEMM whose tiles would keep the SMs less than `least_busy` goes to cuBLASLt, which has smaller tiles and
-/// split-K.
-bool suits(const Matrices& all, int64_t depth, double least_busy = 0.8) {
+/// A large-K GEMM whose tiles would leave many SMs idle goes to cuBLASLt, which has smaller tiles and split-K.
+bool suits(const Matrices& all, int64_t depth) {
   if (!is_reachable(all.x) || !std::ranges::all_of(all.weights, is_reachable) ||
       !std::ranges::all_of(all.others, is_reachable) || !std::ranges::all_of(all.results, is_reachable)) {
     return false;
   }
   constexpr int64_t short_depth = 512;
-  const int64_t room = round_up(all.order().jobs(), multiprocessor_count() / cluster_blocks) * cluster_blocks *
-                       block_rows * all.tile_columns();
-  return depth <= short_depth || static_cast<double>(all.results[0].count()) >= least_busy * static_cast<double>(room);
+  const int64_t room = round_up(all.bands() * all.tiles_across(), multiprocessor_count() / cluster_blocks) *
+                       cluster_blocks * block_rows * all.tile_columns();
+  return depth <= short_depth || 5 * all.results[0].count() >= 4 * room;
 }
 
 void launch(void (*kernel)(Problem), const Matrices& all, int64_t depth, const Tensor& bias = {},
@@ -272,7 +210,7 @@ void launch(void (*kernel)(Problem), const Matrices& all, int64_t depth, const T
   const auto boxes = [](const Tensor& x, int64_t rows = side) {
     return x ? make_tensor_map(x.unsqueeze(0).unsqueeze(0), {1, 1, rows, side}) : CUtensorMap{};
   };
-  const auto& [x, weights, others, results, gates, allows_tail] = all;
+  const auto& [x, weights, others, results] = all;
   const Tensor offsets = packed(bias, DType::bf16);
   const Problem problem{
       .x = boxes(x),
@@ -280,13 +218,12 @@ void launch(void (*kernel)(Problem), const Matrices& all, int64_t depth, const T
       .others = {boxes(others[0]), boxes(others[1])},
       .results = {boxes(results[0], warp_rows), boxes(results[1], warp_rows), boxes(results[2], warp_rows)},
       .bias = static_cast<const __nv_bfloat16*>(offsets.data()),
-      .gates = gates.data<float>(),
       .row_sums = row_sums.data<float>(),
       .other_count = (others[0] ? 1 : 0) + (others[1] ? 1 : 0),
       .columns = static_cast<int>(results[0].size(1)),
       .steps = static_cast<int>(divide_up(depth, side)),
       .tile_columns = static_cast<int>(all.tile_columns()),
-      .order = all.order()};
+      .order = {static_cast<int>(all.bands()), static_cast<int>(all.tiles_across()), false}};
   const Grid grid{threads_for(2), cluster_blocks, Tiles::shared_bytes_for(1) + TileWriter::bytes, problem.order.jobs()};
   launch_persistent(reinterpret_cast<const void*>(kernel), grid, &problem, results[0]);
 }
@@ -294,18 +231,6 @@ void launch(void (*kernel)(Problem), const Matrices& all, int64_t depth, const T
 bool launch_if_suited(void (*kernel)(Problem), const Matrices& all, const Tensor& bias = {}) {
   if (!suits(all, all.x.size(1))) return false;
   launch(kernel, all, all.x.size(1), bias);
-  return true;
-}
-
-/// Takes only a gated layer for which cuBLASLt would need a second pass over the result. With many more tokens than
-/// inputs, the gate is folded into the weights instead.
-bool linear(const op::Linear& op, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& gate,
-            const Tensor& residual, const Tensor& y) {
-  if (!gate || op.activation != Activation::none || x.size(0) != 1 || x.size(1) >= 2 * x.size(2)) return false;
-  Matrices all{x.select(0, 0), {weight}, {residual.select(0, 0)}, {y.select(0, 0)}, {}, true};
-  if (!suits(all, x.size(2), 0.93)) return false;
-  all.gates = packed(gate, DType::f32);
-  launch(gated_residual_kernel, all, x.size(2), bias);
   return true;
 }
 
@@ -317,8 +242,6 @@ bool linear_gelu(const op::LinearGelu& /*op*/, const Tensor& x, const Tensor& we
 
 bool linear_glu(const op::LinearGlu& op, const Tensor& x, const Tensor& gate, const Tensor& up, const Tensor& y,
                 const Tensor& a, const Tensor& b) {
-  if (!op.wants_products)
-    return op.curve == Curve::silu && launch_if_suited(swiglu_kernel, {x, {gate, up}, {}, {y}, {}, true});
   if (op.curve != Curve::silu && op.curve != Curve::gelu_tanh) return false;
   const auto kernel = op.curve == Curve::silu ? glu_kernel<Curve::silu> : glu_kernel<Curve::gelu_tanh>;
   return launch_if_suited(kernel, {x, {gate, up}, {}, {y, a, b}});
@@ -336,8 +259,7 @@ bool linear_gradients(const op::LinearGradients& /*op*/, const Tensor& dy, const
                       const Tensor& sums) {
   const Matrices all{dy, {x}, {}, {dweight}};
   if (!suits(all, dy.size(0))) return false;
-  const Shape shape{1, int64_t{all.order().across} * warpgroup_warps,
-                    int64_t{all.order().bands} * cluster_blocks * block_rows};
+  const Shape shape{1, all.tiles_across() * warpgroup_warps, all.bands() * cluster_blocks * block_rows};
   const Tensor parts({shape, DType::f32}, dy.device());
   launch(gradients_kernel, all, dy.size(0), {}, parts);
   sum_parts(parts.narrow(2, 0, dy.size(1)), sums);
@@ -347,9 +269,8 @@ bool linear_gradients(const op::LinearGradients& /*op*/, const Tensor& dy, const
 }  // namespace
 
 void add_bf16_products(KernelTable& table) {
-  table.add(linear, KernelTable::Outputs::any_strides);
   table.add(linear_gelu);
-  table.add(linear_glu, KernelTable::Outputs::any_strides);
+  table.add(linear_glu);
   table.add(activated_linear_backward);
   table.add(linear_gradients);
 }

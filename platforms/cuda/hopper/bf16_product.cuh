@@ -30,8 +30,7 @@ struct Problem {
   CUtensorMap others[2];   // The epilogue's inputs.
   CUtensorMap results[3];
   const __nv_bfloat16* bias;  // may be null
-  const float* gates;
-  float* row_sums;  // Partial sums of x, as [tiles across * warpgroup_warps, bands * 256].
+  float* row_sums;            // Partial sums of x, as [tiles across * warpgroup_warps, bands * 256].
   int other_count;
   int columns;
   int steps;         // The number of K steps.
@@ -43,14 +42,12 @@ struct Job {
   int row;
   int across;
   int column;
-  bool is_alone;
 
   __device__ Job(const Problem& problem, int index) {
-    const TilePlace place = problem.order.place_of(index);
+    const TilePlace place = problem.order.place_in_bands(index);
     row = place.down * block_rows;
     across = place.across;
     column = across * problem.tile_columns;
-    is_alone = place.is_alone;
   }
 };
 
@@ -61,21 +58,19 @@ __device__ int4 corner_of(int row, int depth) {
 
 template <bool TransposedX, bool TransposedWeight>
 __device__ void load(const Problem& problem, const Job& job, Tiles& tiles) {
+  // This block loads this half of the weight's tile.
+  const int half = static_cast<int>(blockIdx.x % cluster_blocks);
+  const int column = job.column + (half * 2 * side % problem.tile_columns);
 #pragma unroll 1
   for (int step = 0; step < problem.steps; ++step) {
     const int depth = step * side;
     tiles.load((2 + tile_slices) * box_bytes, [&](uint32_t tile, Barrier arrived) {
-      load_halves(job.is_alone, [&](int half, uint16_t blocks) {
-        const int column = job.column + (half * 2 * side & (problem.tile_columns - 1));
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          tma_load_multicast(tile + ((2 + (2 * half) + i) * box_bytes), problem.weights[half],
-                             corner_of<TransposedWeight>(column + (i * side), depth), arrived, blocks);
-        }
-      });
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
+      for (int i = 0; i < 2; ++i) {
+        tma_load_multicast(tile + ((2 + (2 * half) + i) * box_bytes), problem.weights[half],
+                           corner_of<TransposedWeight>(column + (i * side), depth), arrived, (1 << cluster_blocks) - 1);
         tma_load(tile + (i * box_bytes), problem.x, corner_of<TransposedX>(job.row + (i * side), depth), arrived);
+      }
     });
   }
 #pragma unroll 1

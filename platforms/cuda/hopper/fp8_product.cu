@@ -3,15 +3,15 @@
 // The tensor cores truncate fp8 accumulation to 14 bits, so a long sum would shrink. Each K tile is therefore
 // accumulated separately and promoted to fp32. While one warpgroup adds, the other keeps the tensor cores busy.
 
-#include "cuda/hopper/byte_linear.cuh"
 #include "cuda/hopper/gelu.cuh"
+#include "cuda/hopper/linear_mainloop.cuh"
 #include "cuda/runtime.h"
 #include "upslope/core/copy.h"
 
 namespace upslope::cuda::hopper {
 namespace {
 
-using namespace byte_linear;
+using namespace linear_mainloop;
 
 struct Problem {
   Factors factors;
@@ -147,7 +147,7 @@ bool fp8_product(const op::Fp8Product& op, const Tensor& a, const Tensor& a_scal
   with_type(y.dtype(), [&]<class T>(T /*type*/) {
     using enum op::Fp8Format;
     const auto kernel = op.format == e4m3 ? kernel_for<e4m3, T>(z) : kernel_for<e5m2, T>(z);
-    launch_persistent(reinterpret_cast<const void*>(kernel), problem.factors.grid(), &problem, y);
+    launch_persistent(reinterpret_cast<const void*>(kernel), grid_for(problem.factors.order.jobs()), &problem, y);
   });
   return true;
 }

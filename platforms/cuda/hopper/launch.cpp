@@ -7,6 +7,7 @@
 
 #include "cuda/kernels.h"
 #include "cuda/runtime.h"
+#include "upslope/core/environment.h"
 
 namespace upslope::cuda {
 
@@ -41,11 +42,15 @@ CUtensorMap hopper::make_tensor_map(const Tensor& x, const Shape& box) {
 }
 
 void hopper::launch_persistent(const void* kernel, const Grid& grid, const void* problem, const Tensor& y) {
-  cudaLaunchAttribute cluster{};
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  auto& [cluster, early] = attributes;
+  // The kernel may start while the one before it ends. warp_specialize waits for that one's results.
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = switched_on("X_LATE") ? 0 : 1;
   cluster.id = cudaLaunchAttributeClusterDimension;
   cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
-  cudaLaunchConfig_t launch{
-      dim3(grid.cluster_blocks), dim3(grid.threads), grid.shared_bytes, stream_of(y), &cluster, 1};
+  cudaLaunchConfig_t launch{dim3(grid.cluster_blocks), dim3(grid.threads), grid.shared_bytes, stream_of(y),
+                            attributes.data(),         attributes.size()};
   int resident = 0;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(grid.shared_bytes)),
         "sizing a kernel");
@@ -62,7 +67,6 @@ void add_hopper_kernels(KernelTable& table) {
   hopper::add_expert_product(table);
   hopper::add_fp8_cast(table);
   hopper::add_fp8_product(table);
-  hopper::add_quantized_linear(table);
 }
 
 }  // namespace upslope::cuda

@@ -26,6 +26,5 @@ void add_convolution(KernelTable& table);
 void add_expert_product(KernelTable& table);
 void add_fp8_cast(KernelTable& table);
 void add_fp8_product(KernelTable& table);
-void add_quantized_linear(KernelTable& table);
 
 }  // namespace upslope::cuda::hopper

@@ -15,6 +15,8 @@ constexpr uint32_t swizzle_period = 1024;
 template <int Warpgroups = 2, class Load, class Compute>
 __device__ void warp_specialize(Load load, Compute compute) {
   sync_cluster();  // Wait until the barriers are initialised.
+  // With programmatic dependent launch, only now must the kernel before this one have finished.
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
   const int warpgroup = __shfl_sync(full_warp_mask, static_cast<int>(threadIdx.x / warpgroup_threads), 0);
   if (warpgroup == Warpgroups) {
     give_up_registers<Warpgroups == 2 ? 24 : 32>();

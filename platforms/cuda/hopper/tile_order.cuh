@@ -24,7 +24,7 @@ struct TileOrder {
   bool has_tail;
 
   static TileOrder of(int64_t tiles_down, int64_t tiles_across, bool allows_tail) {
-    const bool has_tail = allows_tail && tiles_down > 1 && tiles_down % 2 == 1;
+    const bool has_tail = allows_tail && tiles_down % 2 == 1;
     return {static_cast<int>(has_tail ? tiles_down / 2 : divide_up(tiles_down, 2)), static_cast<int>(tiles_across),
             has_tail};
   }
@@ -32,14 +32,18 @@ struct TileOrder {
   constexpr int jobs() const { return (bands * across) + (has_tail ? (across + 1) / 2 : 0); }
 
   __device__ TilePlace place_of(int job) const {
+    const int in_tail = job - (bands * across);
+    if (in_tail < 0) return place_in_bands(job);
+    return {2 * bands, min((2 * in_tail) + static_cast<int>(blockIdx.x % 2), across - 1), true};
+  }
+
+  __device__ TilePlace place_in_bands(int job) const {
     constexpr int group_bands = 8;
-    const auto block = static_cast<int>(blockIdx.x % 2);
-    if (const int in_tail = job - (bands * across); in_tail >= 0)
-      return {2 * bands, min((2 * in_tail) + block, across - 1), true};
     const int group_jobs = across * group_bands;
     const int first = job / group_jobs * group_bands;
     const int height = min(group_bands, bands - first);
-    return {(2 * (first + (job % group_jobs % height))) + block, job % group_jobs / height, false};
+    return {(2 * (first + (job % group_jobs % height))) + static_cast<int>(blockIdx.x % 2), job % group_jobs / height,
+            false};
   }
 };
 

@@ -9,6 +9,7 @@
 #include "upslope/core/decode.h"
 #include "upslope/core/interrupt.h"
 #include "upslope/core/lossy_attributes.h"
+#include "upslope/core/product_attributes.h"
 
 namespace upslope {
 namespace {
@@ -63,6 +64,10 @@ void row_lengths_on_host(const Tensor& rows, const Tensor& line, const Tensor& l
   }
 }
 
+bool is_fused_linear(const Call& call) {
+  return call.name == op::LinearSwiGlu::name || call.name == op::LinearQkv::name;
+}
+
 /// The trusted device may have no 8-bit type, so unquantised ops run on the dequantised values instead.
 bool run_trusted(const Call& call, Device& trusted) {
   const std::span<const Tensor> in = call.inputs;
@@ -96,14 +101,15 @@ bool run_trusted(const Call& call, Device& trusted) {
     return run_plain(op::Linear{linear->activation},
                      {dequantized(in[0], in[1]), dequantized(in[2], in[3]), in[4], in[5], in[6]}, y);
   }
-  if (call.name == op::QuantizedSwiGlu::name) {
-    const Tensor x = dequantized(in[0], in[1]);
-    const auto [gate, up] = dequantized(in[2], in[3]).chunk<2>(0);
-    const Tensor a(y.spec(), trusted);
-    const Tensor b(y.spec(), trusted);
-    return run_plain(op::Linear{Activation::silu}, {x, gate, {}, {}, {}}, a) &&
-           run_plain(op::Linear{Activation::none}, {x, up, {}, {}, {}}, b) &&
-           run_plain(op::Binary{BinaryFunction::multiply}, {a, b}, y);
+  if (is_fused_linear(call)) {
+    std::vector<Tensor> inputs(in.begin(), in.end());
+    for (const size_t factor : {0, 2}) {
+      if (in[factor + 1]) inputs[factor] = dequantized(in[factor], std::exchange(inputs[factor + 1], {}));
+    }
+    Call changed = call;
+    changed.inputs = inputs;
+    call.rules.compose(changed);
+    return true;
   }
   if (trusted.run(call)) return true;
   if (call.rules.compose != nullptr) call.rules.compose(call);
@@ -126,8 +132,9 @@ double allowance_for(const Call& call) {
   if (attention != nullptr && attention->eight_bit) return 0x1p-3;
   if (attention != nullptr && attention->in_fp16) return 0x1p-8;  // fp16's rounding error at a score of 8
   if (is_quantized(call.outputs[0])) return call.name == op::Copy::name ? 0 : 0x1p-4;  // e4m3's largest rounding error
-  const bool is_gated = call.name == op::QuantizedSwiGlu::name;
-  if ((!is_gated && call.name != op::QuantizedLinear::name) || call.inputs[0].dtype() != DType::fp8) return 0;
+  const bool is_gated = call.name == op::LinearSwiGlu::name;
+  if ((!is_fused_linear(call) && call.name != op::QuantizedLinear::name) || call.inputs[0].dtype() != DType::fp8)
+    return 0;
   // Tensor cores truncate fp8 sums, and a GLU multiplies two of them.
   return static_cast<double>(divide_up(call.inputs[0].size(-1), 32)) * (is_gated ? 0x1p-13 : 0x1p-14);
 }

@@ -4,7 +4,9 @@
 #include <set>
 
 #include "upslope/core/copy.h"
+#include "upslope/core/device.h"
 #include "upslope/core/dispatch.h"
+#include "upslope/core/environment.h"
 
 namespace upslope {
 namespace {
@@ -96,16 +98,48 @@ void Deferral::run_for(std::span<const Tensor> wanted) {
   }
 }
 
-void Deferral::run_all() {
-  for (; !held_.empty(); held_.pop_front()) {
-    Held& op = held_.front();
-    std::vector<std::optional<Spec>> specs;
-    for (const Tensor& y : op.outputs) {
-      if (y) y.allocate();
-      specs.push_back(y ? std::optional(y.spec()) : std::nullopt);
-    }
-    detail::execute_unobserved({op.name, op.attributes.get(), op.inputs, op.outputs, op.flops, op.rules}, specs);
+void Deferral::side_by_side(Device& device, const std::function<void()>& first, const std::function<void()>& second) {
+  static const bool is_debugging = !environment("UPSLOPE_COMPOSE").empty() || switched_on("UPSLOPE_SYNCHRONIZE");
+  if (!device.traits().fuses_linears || is_debugging || Observer::any() || current() != nullptr) {
+    first();
+    second();
+    return;
   }
+  const auto ops_of = [](const std::function<void()>& chain) {
+    Deferral deferral;
+    chain();
+    return std::move(deferral.held_);
+  };
+  std::array chains{ops_of(first), ops_of(second)};
+  auto& [one, other] = chains;
+  while (!one.empty() || !other.empty()) {
+    for (std::deque<Held>& chain : chains) {
+      for (; !chain.empty() && chain.front().flops == 0; chain.pop_front()) chain.front().run();
+    }
+    const bool ran = !one.empty() && !other.empty() && device.run_together(one.front().call(), other.front().call());
+    for (std::deque<Held>& chain : chains) {
+      if (chain.empty()) continue;
+      if (!ran) chain.front().run();
+      chain.pop_front();
+    }
+  }
+}
+
+Call Deferral::Held::call() {
+  for (const Tensor& y : outputs) {
+    if (y) y.allocate();
+  }
+  return {name, attributes.get(), inputs, outputs, flops, rules};
+}
+
+void Deferral::Held::run() {
+  std::vector<std::optional<Spec>> specs;
+  for (const Tensor& y : outputs) specs.push_back(y ? std::optional(y.spec()) : std::nullopt);
+  detail::execute_unobserved(call(), specs);
+}
+
+void Deferral::run_all() {
+  for (; !held_.empty(); held_.pop_front()) held_.front().run();
 }
 
 }  // namespace upslope

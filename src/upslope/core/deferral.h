@@ -31,6 +31,10 @@ class Deferral {
   /// Ends the deferral. It runs the ops that these tensors depend on, and drops the rest.
   void run_for(std::span<const Tensor> wanted);
 
+  /// Runs two chains of ops, neither of which reads what the other writes. A device that can do so takes a matmul from
+  /// each in one launch, so that a small one fills the processors that a large one leaves idle.
+  static void side_by_side(Device& device, const std::function<void()>& first, const std::function<void()>& second);
+
   // Only dispatch and Tensor call these two.
   void hold(const Call& call);
   void settle(const Tensor& x);
@@ -43,6 +47,10 @@ class Deferral {
     std::vector<Tensor> outputs;
     double flops;
     Rules rules;
+
+    /// Allocates the outputs.
+    Call call();
+    void run();
   };
 
   void run_all();

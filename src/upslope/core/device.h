@@ -27,6 +27,8 @@ struct DeviceTraits {
   bool unpacks_slowly = false;
   /// Its fp8 matmuls, if it has any, can write an fp8 output under given scales.
   bool bounds_fp8 = true;
+  /// It fuses the QK norm and RoPE into their linear layer, and can run two linear layers as one launch.
+  bool fuses_linears = false;
 };
 
 /// One processor with its memory. A platform's devices last as long as the process.
@@ -51,6 +53,8 @@ class Device {
 
   /// Queues the call on the current stream. Returns false if there is no kernel, or the kernel declines the call.
   virtual bool run(const Call& call) = 0;
+  /// Queues two independent matmuls as one launch, or returns false. It is called only with `fuses_linears`.
+  virtual bool run_together(const Call& /*first*/, const Call& /*second*/) { return false; }
 
   /// Loads a weight in the form that this device's kernels prefer, for a model that computes in `dtype`.
   virtual Tensor prepare(const Weight& weight, WeightUse use, DType dtype);

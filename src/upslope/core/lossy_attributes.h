@@ -65,14 +65,6 @@ struct QuantizedLinear {
   DType output;
 };
 
-/// x [batch, tokens, in] and its scales, weight [2 * inner, in] and its scales -> y = silu(a) * b, where a and b are
-/// the halves of QuantizedLinear's result.
-struct QuantizedSwiGlu {
-  static constexpr std::string_view name = "quantized_swiglu";
-  using Tensors = Arity<4>;
-  DType output;
-};
-
 /// The tokens in a block of queries and in a block of keys. The first is a multiple of the second.
 struct Blocks {
   int64_t queries;

@@ -4,7 +4,6 @@
 #include "upslope/nn/columns.h"
 #include "upslope/ops/activation.h"
 #include "upslope/ops/elementwise.h"
-#include "upslope/ops/mlp.h"
 
 namespace upslope::nn {
 
@@ -119,13 +118,20 @@ Tensor Linear::operator()(const Operand& x, const Epilogue& epilogue) const {
   return epilogue.into;
 }
 
+Quantized Linear::input(const Operand& x) const {
+  return quantized_.values ? x.quantized(quantized_.values.dtype()) : Quantized{x.plain()};
+}
+
 Tensor Linear::swiglu(const Operand& x, const Tensor& into) const {
-  if (const Tensor& values = quantized_.values)
-    return linear_swiglu(x.quantized(values.dtype()), quantized_, x.like().dtype(), into);
-  if (!weight_) return zeros_for(x);
-  const Tensor& rows = x.plain();
-  const auto [gate, up] = matrix().chunk<2>(0);
-  return linear_swiglu(rows, gate, up, into);
+  if (out_ == 0) return zeros_for(x);
+  const Quantized rows = input(x);
+  return linear_swiglu(rows, factor(), x.like().dtype(), into);
+}
+
+void Linear::qkv(const Operand& x, const QkNormRotation& then, const Tensor& into) const {
+  if (out_ == 0) return;
+  const Quantized rows = input(x);
+  linear_qkv(rows, factor(), bias_, then, x.like().dtype(), into);
 }
 
 std::vector<Linear> fused_if_faster(std::span<const Parameters> layers, const LinearShape& shape) {

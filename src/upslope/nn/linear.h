@@ -8,7 +8,7 @@
 #include "upslope/nn/matrix.h"
 #include "upslope/nn/operand.h"
 #include "upslope/nn/parameters.h"
-#include "upslope/ops/linear.h"
+#include "upslope/ops/fused_linear.h"
 
 namespace upslope::nn {
 
@@ -32,6 +32,13 @@ class Linear {
   Tensor operator()(const Operand& x, const Epilogue& epilogue = {}) const;
   /// Returns silu(a) * b, where a and b are the halves of the output of a column-parallel layer that has no bias.
   Tensor swiglu(const Operand& x, const Tensor& into) const;
+  /// Writes q, k and v to `into`, after their QK norm and RoPE, for a column-parallel layer that projects to all three.
+  void qkv(const Operand& x, const QkNormRotation& then, const Tensor& into) const;
+
+  /// Computes x in the form that this layer reads, so that several chains of layers can then share it.
+  void evaluate(const Operand& x) const { input(x); }
+  /// Whether the layer's result is summed over a tensor-parallel group.
+  bool is_reduced() const { return reduce_group_ != nullptr; }
 
   /// Returns whether scales_for() and in_fp8() can be called.
   bool gives_fp8() const { return static_cast<bool>(output_bound_); }
@@ -45,6 +52,9 @@ class Linear {
   void keep(const Weight& weight, const Parameters& first);
   void fuse_all_reduce_if_even(const LinearShape& shape, Placement placement);
   Tensor matrix() const;
+  /// These two have no scales unless the layer is quantised.
+  Quantized input(const Operand& x) const;
+  Quantized factor() const { return quantized_.values ? quantized_ : Quantized{matrix()}; }
   Tensor zeros_for(const Operand& x) const;
   Tensor product(const Operand& x, const Epilogue& epilogue) const;
   Tensor reduced_product(const Operand& x, const Epilogue& epilogue) const;
@@ -82,6 +92,9 @@ class Projections {
     for (size_t i = 0; i < Count; ++i) outputs[i] = products_[i](x);
     return outputs;
   }
+
+  /// Returns the one layer that computes all projections, or null if they are separate.
+  const Linear* fused() const { return products_.size() == 1 ? products_.data() : nullptr; }
 
   /// Allocates an output [batch, tokens, Count, width] for the projections of x [batch, tokens, in].
   static Tensor place_for(const Tensor& x, int64_t width) {

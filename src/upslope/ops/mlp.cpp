@@ -12,12 +12,11 @@
 namespace upslope {
 namespace op {
 
-static Specs<3> infer(const LinearGlu& op, const Tensor& x, const Tensor& gate, const Tensor& up) {
+static Specs<3> infer(const LinearGlu& /*op*/, const Tensor& x, const Tensor& gate, const Tensor& up) {
   require_rank("gate", gate, 2, "inner, in");
   require_shape("gate", gate, {gate.size(0), x.size(1)}, x);
   require_shape("up", up, gate.shape(), gate);
   const Spec y{{x.size(0), gate.size(0)}, x.dtype()};
-  if (!op.wants_products) return {y};
   return {y, y, y};
 }
 
@@ -28,9 +27,7 @@ static double flops(const LinearGlu& /*op*/, const Tensor& x, const Tensor& gate
 static std::array<Tensor, 3> compose(const LinearGlu& op, const Tensor& x, const Tensor& gate, const Tensor& up) {
   const Tensor a = linear(x, gate, {});
   const Tensor b = linear(x, up, {});
-  const Tensor y = activate(a, b, {op.curve});
-  if (!op.wants_products) return {y};
-  return {y, a, b};
+  return {activate(a, b, {op.curve}), a, b};
 }
 
 static Specs<3> infer(const ActivatedLinearBackward& /*op*/, const Tensor& dy, const Tensor& weight, const Tensor& a,
@@ -56,12 +53,6 @@ static std::array<Tensor, 3> compose(const ActivatedLinearBackward& op, const Te
 
 std::array<Tensor, 3> linear_glu(const Tensor& x, const Tensor& gate, const Tensor& up, op::Curve curve) {
   return dispatch(op::LinearGlu{curve}, x, gate, up);
-}
-
-Tensor linear_swiglu(const Tensor& x, const Tensor& gate, const Tensor& up, const Tensor& into) {
-  op::require_shape("linear_swiglu: x", x, {1, x.size(1), x.size(-1)}, x);
-  const std::array<Tensor, 3> outputs{into ? into.select(0, 0) : into};
-  return dispatch_into(outputs, op::LinearGlu{op::Curve::silu, false}, x.select(0, 0), gate, up)[0].unsqueeze(0);
 }
 
 std::array<Tensor, 3> activated_linear_backward(const Tensor& dy, const Tensor& weight, const Tensor& a,

@@ -12,9 +12,6 @@ namespace upslope {
 /// Returns curve(a) * b, a and b, where a = x gate^T and b = x up^T for x [rows, in].
 std::array<Tensor, 3> linear_glu(const Tensor& x, const Tensor& gate, const Tensor& up, op::Curve curve);
 
-/// Returns silu(x gate^T) * (x up^T) for x [1, tokens, in]. `into` is an optional output tensor.
-Tensor linear_swiglu(const Tensor& x, const Tensor& gate, const Tensor& up, const Tensor& into = {});
-
 /// Returns da, and also db and h if b is given, for y = h weight^T and h = curve(a) * b. All are matrices.
 std::array<Tensor, 3> activated_linear_backward(const Tensor& dy, const Tensor& weight, const Tensor& a,
                                                 const Tensor& b, op::Curve curve);

@@ -3,7 +3,6 @@
 #include "upslope/core/copy.h"
 #include "upslope/core/dispatch.h"
 #include "upslope/core/lossy_attributes.h"
-#include "upslope/ops/activation.h"
 #include "upslope/ops/checks.h"
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/norm.h"
@@ -89,23 +88,6 @@ static double flops(const QuantizedLinear& /*op*/, const Tensor& x, const Tensor
   return 2.0 * static_cast<double>(x.count()) * static_cast<double>(weight.size(0));
 }
 
-static Spec infer(const QuantizedSwiGlu& op, const Tensor& x, const Tensor& x_scales, const Tensor& weight,
-                  const Tensor& weight_scales) {
-  const Spec both =
-      infer(QuantizedLinear{Activation::none, op.output}, x, x_scales, weight, weight_scales, {}, {}, {}, {});
-  return {both.shape.with(2, weight.size(0) / 2), op.output};
-}
-
-static double flops(const QuantizedSwiGlu& /*op*/, const auto&... inputs) {
-  return flops(QuantizedLinear{}, inputs...);
-}
-
-static Tensor compose(const QuantizedSwiGlu& op, const Tensor& x, const Tensor& x_scales, const Tensor& weight,
-                      const Tensor& weight_scales) {
-  const auto [a, b] = linear({x, x_scales}, {weight, weight_scales}, {}, {}, op.output).chunk<2>(2);
-  return activate(a, b, {Curve::silu});
-}
-
 }  // namespace op
 
 namespace {
@@ -155,10 +137,6 @@ Tensor linear(const Quantized& x, const Quantized& weight, const Tensor& bias, c
                                  as_samples(x.values), as_samples(x.scales), weight.values, weight.scales, bias,
                                  epilogue.gate, as_samples(epilogue.residual), Tensor());
   return epilogue.into ? epilogue.into : y.reshape(x.values.shape().with(-1, y.size(2)));
-}
-
-Tensor linear_swiglu(const Quantized& x, const Quantized& weight, DType output, const Tensor& into) {
-  return dispatch_into(into, op::QuantizedSwiGlu{output}, x.values, x.scales, weight.values, weight.scales);
 }
 
 Tensor output_bound_of(const Quantized& weight, const Tensor& bias) {

@@ -33,9 +33,6 @@ Quantized rms_modulate_quantized(const Tensor& x, const Tensor& scale, const Ten
 /// x [..., in], weight [out, in], and a floating bias [out] that may be absent.
 Tensor linear(const Quantized& x, const Quantized& weight, const Tensor& bias, const Epilogue& epilogue, DType output);
 
-/// Returns silu(a) * b, where a and b are the halves of linear(x, weight), for x [batch, tokens, in].
-Tensor linear_swiglu(const Quantized& x, const Quantized& weight, DType output, const Tensor& into = {});
-
 // fp8 has the same relative precision over 14 binades, so a scale that is a few hundred times too large does no harm. A
 // kernel that never sees a whole row can therefore write fp8, using scales from a bound known in advance.
 

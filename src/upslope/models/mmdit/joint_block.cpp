@@ -1,6 +1,7 @@
 #include "upslope/models/mmdit/joint_block.h"
 
 #include "upslope/core/copy.h"
+#include "upslope/core/deferral.h"
 #include "upslope/ops/norm.h"
 
 namespace upslope::mmdit {
@@ -45,22 +46,28 @@ QkvProjection::QkvProjection(const Sizes& sizes, const std::array<nn::Parameters
       width_(sizes.own(layers[0]).count),
       epsilon_(sizes.norm_epsilon),
       qkv_(layers,
-           {.in = sizes.width(), .out = sizes.width(), .bias = sizes.has_bias, .own_outputs = sizes.own(layers[0])}) {
+           {.in = sizes.width(), .out = sizes.width(), .bias = sizes.has_bias, .own_outputs = sizes.own(layers[0])}),
+      fuses_norm_(layers[0].device().traits().fuses_linears && layers[0].dtype() == DType::bf16 && sizes.has_qk_norm &&
+                  sizes.head_dim == 128 && qkv_.fused() != nullptr) {
   if (!sizes.has_qk_norm) return;
   q_norm_ = norms[0].precise("weight", {sizes.head_dim});
   k_norm_ = norms[1].precise("weight", {sizes.head_dim});
 }
 
-QkvProjection::Buffers QkvProjection::buffers_for(const Tensor& x) const {
+QkvProjection::Buffers QkvProjection::buffers_for(const Tensor& x, const Tensor& rotation) const {
   const Tensor projected = nn::Projections<3>::place_for(x, width_);
   const auto [q, k, v] = in_heads(projected, head_dim_);
-  if (!q_norm_) return {projected, {q, k, v}};
+  if (!q_norm_ || (fuses_norm_ && rotation)) return {projected, {q, k, v}};
   return {projected, {Tensor(q.spec(), x.device()), Tensor(k.spec(), x.device()), v}};
 }
 
 void QkvProjection::operator()(const nn::Operand& x, const Tensor& rotation, const Buffers& buffers,
                                int64_t first) const {
   const auto own = [&](const Tensor& all) { return all.narrow(1, first, x.like().size(1)); };
+  if (fuses_norm_ && rotation) {
+    qkv_.fused()->qkv(x, {q_norm_, k_norm_, rotation, epsilon_}, own(buffers.projected).flatten(2, 3));
+    return;
+  }
   qkv_(x, own(buffers.projected));
   if (!q_norm_) return;
   const auto [q, k, v] = in_heads(own(buffers.projected), head_dim_);
@@ -68,7 +75,7 @@ void QkvProjection::operator()(const nn::Operand& x, const Tensor& rotation, con
 }
 
 Qkv QkvProjection::operator()(const nn::Operand& x, const Tensor& rotation) const {
-  const Buffers buffers = buffers_for(x.like());
+  const Buffers buffers = buffers_for(x.like(), rotation);
   (*this)(x, rotation, buffers, 0);
   return buffers.qkv;
 }
@@ -116,18 +123,22 @@ Tensor JointBlock::operator()(const Tensor& x, const Tensor& modulation, const S
   const Range image{text.count, of_rest ? sequence.shard->rows_of("image").count : x.size(1) - text.count};
   const Range references{image.end(), x.size(1) - image.end()};
 
-  // The text's layers get no device stream of their own. An H100 is already at its power limit, so overlap saves no
-  // time.
-  const QkvProjection::Buffers buffers = image_qkv_.buffers_for(x);
+  const auto side_by_side = [&](const std::function<void()>& of_texts, const std::function<void()>& of_images) {
+    if (!image_post_.project.is_reduced()) return Deferral::side_by_side(x.device(), of_texts, of_images);
+    of_texts();
+    of_images();
+  };
+  const QkvProjection::Buffers buffers = image_qkv_.buffers_for(x, sequence.rotation);
   const auto project = [&](const QkvProjection& qkv, Range rows, const nn::Operand& normed) {
     qkv(normed, rows.of(sequence.rotation, 0), buffers, rows.first);
   };
-  project(text_qkv_, text,
-          text_post_ ? modulated(text.of(x, 1), of_text, 0)
-                     : nn::modulated(text.of(x, 1), row(of_text, 0), row(of_text, 1), epsilon_));
-  project(image_qkv_, image, modulated(image.of(x, 1), of_image, 0));
+  const nn::Operand normed_text = text_post_ ? modulated(text.of(x, 1), of_text, 0)
+                                             : nn::modulated(text.of(x, 1), row(of_text, 0), row(of_text, 1), epsilon_);
+  side_by_side([&] { project(text_qkv_, text, normed_text); },
+               [&] { project(image_qkv_, image, modulated(image.of(x, 1), of_image, 0)); });
   if (of_rest) project(image_qkv_, references, modulated(references.of(x, 1), of_rest, 0));
   const nn::Operand mixed = nn::attended(sequence.shard->attention(), buffers.qkv, x);
+  image_post_.project.evaluate(mixed);
 
   Tensor y(x.spec(), x.device());
   const auto finish = [&](const PostAttention& post, Range rows, const Tensor& before, const Tensor& by) {
@@ -135,7 +146,6 @@ Tensor JointBlock::operator()(const Tensor& x, const Tensor& modulation, const S
     const Epilogue epilogue{.gate = row(by, 5), .residual = attended, .into = rows.of(y, 1)};
     std::visit([&](const auto& mlp) { mlp(modulated(attended, by, 3), epilogue); }, post.feed_forward);
   };
-  text_post_ ? finish(*text_post_, text, text.of(x, 1), of_text) : copy(text.of(x, 1), text.of(y, 1));
   Tensor before = image.of(x, 1);
   if (image_attention_) {
     const auto& [qkv, to_out] = *image_attention_;
@@ -143,7 +153,9 @@ Tensor JointBlock::operator()(const Tensor& x, const Tensor& modulation, const S
     before = to_out(nn::attended(sequence.shard->attention_within("image"), own, before),
                     {.gate = row(of_image, 8), .residual = before});
   }
-  finish(image_post_, image, before, of_image);
+  side_by_side(
+      [&] { text_post_ ? finish(*text_post_, text, text.of(x, 1), of_text) : copy(text.of(x, 1), text.of(y, 1)); },
+      [&] { finish(image_post_, image, before, of_image); });
   if (of_rest) finish(image_post_, references, references.of(x, 1), of_rest);
   return y;
 }

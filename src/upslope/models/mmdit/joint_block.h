@@ -48,7 +48,7 @@ class QkvProjection {
     Tensor projected;  // The shape is [1, tokens, 3, this rank's width].
     Qkv qkv;
   };
-  Buffers buffers_for(const Tensor& x) const;
+  Buffers buffers_for(const Tensor& x, const Tensor& rotation) const;
 
   /// Writes the stream's results to the buffers' rows from `first` on.
   void operator()(const nn::Operand& x, const Tensor& rotation, const Buffers& buffers, int64_t first) const;
@@ -60,6 +60,7 @@ class QkvProjection {
   int64_t width_;
   float epsilon_;
   nn::Projections<3> qkv_;
+  bool fuses_norm_;  // The projection itself applies the QK norm and RoPE.
   Tensor q_norm_;
   Tensor k_norm_;
 };
