@@ -1,5 +1,6 @@
 #include "cli/program.h"
 #include "support/layouts.h"
+#include "support/marks.h"
 
 namespace upslope::test {
 namespace {
@@ -110,6 +111,74 @@ TEST_F(OtherCheckpoints, LorasOnScaledFp8) {
   EXPECT_LE(relative_error(result(folder, adapted + npu, "latents", emulator),
                            result(folder, plain + npu, "latents", emulator)),
             1e-5);
+}
+
+MARK(long_tier);
+TEST_F(OtherCheckpoints, LorasOnQuantisedWeightsThatRanksShare) {
+  for (const auto& [model, layout, name] :
+       std::vector<std::array<std::string, 3>>{{"z-image-odd", "z_image", "z-image-musubi"},
+                                               {"klein-odd", "flux2", "klein-musubi"},
+                                               {"qwen-image-odd", "qwen_image", "qwen-image-lightning"},
+                                               {"qwen-image21-odd", "qwen_image21", "qwen-image21-ai-toolkit"},
+                                               {"krea2-odd", "krea2", "krea2-ai-toolkit"}}) {
+    const fs::path folder = model_folder(model);
+    const std::string transformer = file(in_layout(layout, arrays_of(model, "transformer")), Packing::fp8);
+    const std::string lora = data("loras/" + name + ".safetensors");
+    const Exact exact =
+        video(folder, as_plain_files(model, {folder, {{"transformer", transformer}}, {{lora}}}, {"transformer"}));
+    const Words packed{"--transformer", transformer};
+    EXPECT_LE(relative_error(video(folder, packed + Words{"--lora", lora, "--tensor_parallel_degree", "2"}), exact),
+              1e-4)
+        << model;
+    EXPECT_GT(relative_error(video(folder, packed), exact), 1e-3) << model;
+  }
+}
+
+/// Splits what llama.cpp's converter splits: the patches' kernel by frames, and Qwen2.5-VL's QKV projections.
+Arrays as_mmproj(const Arrays& tower, bool splits_qkv) {
+  Arrays split;
+  for (const auto& [name, array] : tower) {
+    const size_t qkv = splits_qkv ? name.find("qkv") : std::string::npos;
+    const bool is_kernel = name == "v.patch_embd.weight";
+    if (qkv == std::string::npos && !is_kernel) {
+      split[name] = array;
+      continue;
+    }
+    const int64_t parts = is_kernel ? array.shape[2] : 3;
+    const int64_t run = is_kernel ? array.shape[3] * array.shape[4] : array.shape.count() / 3;
+    for (int64_t i = 0; i < array.shape.count(); ++i) {
+      const int64_t index = i / run % parts;
+      const std::string frame = index == 0 ? name : fmt::format("{}.{}", name, index);
+      Array& part = split[is_kernel ? frame : std::string(name).replace(qkv, 3, 1, "qkv"[index])];
+      part.shape = is_kernel ? array.shape.without(2) : array.shape.with(0, array.shape[0] / 3);
+      part.values.push_back(array.values[i]);
+    }
+  }
+  return split;
+}
+
+MARK(long_tier);
+TEST_F(OtherCheckpoints, AnMmprojFileBesideTheEncoderGivesItsVisionTower) {
+  for (const auto& [model, layout, more] : std::vector<std::tuple<std::string, std::string, Words>>{
+           {"qwen-edit-2511-odd", "gguf_qwen2_5_vl", {}},
+           {"qwen-image21-odd", "gguf_qwen3_vl", {"--output_resolution", "96"}}}) {
+    Arrays own = arrays_of(model, "text_encoder");
+    own.erase("lm_head.weight");
+    Arrays text;
+    Arrays tower;
+    for (const auto& [name, array] : in_layout(layout, own)) {
+      (name.starts_with("v.") || name.starts_with("mm.") ? tower : text)[name] = array;
+    }
+    const Words job = more + Words{"--image", data("photo.png")};
+    const Words flags = job + Words{"--text_encoder", write_gguf(here_ / (model + "-Q4_K_M.gguf"), text)};
+    const Arrays mmproj = as_mmproj(tower, layout == "gguf_qwen2_5_vl");
+    write_gguf(here_ / "mmproj-another-F16.gguf", mmproj);
+    const auto refused =
+        run(Words{"generate", "--model", model_folder(model), "--device", "cpu", "--prompt", "a"} + flags);
+    EXPECT_TRUE(contains_all(refused.errors, {"no vision tower", "mmproj"}));
+    write_gguf(here_ / ("mmproj-" + model + "-F16.gguf"), mmproj);
+    EXPECT_LE(relative_error(video(model_folder(model), flags), video(model_folder(model), job)), 1e-5) << model;
+  }
 }
 
 TEST_F(OtherCheckpoints, ALoraForOneOfTwoTransformers) {

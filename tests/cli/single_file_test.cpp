@@ -2,7 +2,9 @@
 
 #include "cli/program.h"
 #include "support/layouts.h"
+#include "support/marks.h"
 #include "upslope/io/json.h"
+#include "upslope/io/layouts/component_files.h"
 
 namespace upslope::test {
 namespace {
@@ -120,6 +122,48 @@ TEST_F(OneFile, OnlyTheComponentsThatAFileLacksComeFromTheHub) {
       files->files(),
       (std::vector<fs::path>{path, cached / "text_encoder_2/config.json", cached / "text_encoder_2/model.safetensors",
                              cached / "tokenizer_2/tokenizer.json", cached / "tokenizer_2/tokenizer_config.json"}));
+}
+
+// The file has its authors' names. The tiny model stands in the cache for the published one, and has its schedule.
+MARK(long_tier);
+TEST_F(OneFile, EachModelWithAQwenEncoderRunsAsItsFolderDoes) {
+  struct Case {
+    std::string model;
+    std::string layout;
+    std::string name;
+    std::string repository;
+    Words flags{};
+  };
+  const Words picture{"--image", data("photo.png")};
+  for (const Case& each : std::vector<Case>{
+           {"z-image-odd", "z_image", "z_image_turbo_bf16", "Tongyi-MAI--Z-Image-Turbo"},
+           {"klein-odd", "flux2", "flux-2-klein-base-4b", "black-forest-labs--FLUX.2-klein-base-4B"},
+           {"qwen-edit-2511-odd", "qwen_image", "qwen_image_edit_2511", "Qwen--Qwen-Image-Edit-2511", picture},
+           {"qwen-image21-odd", "qwen_image21", "qwen_image_2.1", "Qwen--Qwen-Image-2.1", {"--width", "64"}},
+           {"krea2-odd", "krea2", "raw", "krea--Krea-2-Raw"}}) {
+    SCOPED_TRACE(each.model);
+    const fs::path path =
+        write_gguf(here_ / (each.name + ".gguf"), in_layout(each.layout, arrays_of(each.model, "transformer")));
+    const fs::path cached = cache(each.model, each.repository);
+    write_file(cached / "scheduler/scheduler_config.json",
+               SingleFile({path}, known_families()).variant.scheduler.dump());
+    const Exact exact = made(cached, each.flags);
+    fs::remove(cached / "transformer/diffusion_pytorch_model.safetensors");
+    EXPECT_LE(relative_error(made(path, each.flags), exact), 1e-5);
+
+    Words files{"--tokenizer", cached / (fs::exists(cached / "processor") ? "processor" : "tokenizer")};
+    for (const std::string component : {"vae", "text_encoder"}) {
+      files = files + Words{"--" + component, file(arrays_of(each.model, component))};
+      fs::remove(cached / component / (weights_file_stem(component) + ".safetensors"));
+    }
+    EXPECT_LE(relative_error(made(cached, files + each.flags + Words{"--transformer", path}), exact), 1e-5);
+  }
+}
+
+TEST_F(OneFile, AModelWithAQwenEncoderRunsFromFlagsAlone) {
+  const std::string model = "z-image-odd";
+  EXPECT_EQ(made(transformer_of(model), from(model, {"vae", "text_encoder", "tokenizer"})),
+            made(model_folder(model), {"--flow_shift", "6"}));
 }
 
 TEST_F(OneFile, EachSd3NamesItsOwnRepository) {

@@ -13,6 +13,7 @@
 #include "upslope/core/platform.h"
 #include "upslope/core/stopwatch.h"
 #include "upslope/io/hub/download.h"
+#include "upslope/io/hub/licence.h"
 #include "upslope/models/registry.h"
 
 namespace upslope::test {
@@ -139,6 +140,50 @@ TEST_F(Hubs, ARestrictedLicenceIsNamedOnceBeforeADownload) {
     find();
     find();
     EXPECT_EQ(std::exchange(warnings, {}), Names{"org/v1.0 is under a licence that forbids commercial use"});
+  }
+}
+
+TEST_F(Hubs, EachPublishedModelsRestrictionIsNamed) {
+  for (const auto& [name, terms] :
+       std::map<std::string, std::string>{{"Wan-AI/Wan2.2-TI2V-5B-Diffusers", ""},
+                                          {"black-forest-labs/FLUX.1-schnell", ""},
+                                          {"black-forest-labs/FLUX.1-dev", "forbids commercial"},
+                                          {"black-forest-labs/FLUX.1-Kontext-dev", "forbids commercial"},
+                                          {"black-forest-labs/FLUX.1-Fill-dev", "forbids commercial"},
+                                          {"black-forest-labs/FLUX.2-klein-4B", ""},
+                                          {"black-forest-labs/FLUX.2-klein-base-4B", ""},
+                                          {"black-forest-labs/FLUX.2-klein-9B", "forbids commercial"},
+                                          {"black-forest-labs/FLUX.2-klein-base-9B", "forbids commercial"},
+                                          {"stabilityai/stable-diffusion-3.5-large", "$1 million"},
+                                          {"Tongyi-MAI/Z-Image", ""},
+                                          {"Tongyi-MAI/Z-Image-Turbo", ""},
+                                          {"Qwen/Qwen-Image", ""},
+                                          {"Qwen/Qwen-Image-2512", ""},
+                                          {"Qwen/Qwen-Image-Edit-2511", ""},
+                                          {"Qwen/Qwen-Image-2.1", "forbids commercial"},
+                                          {"Qwen/Qwen-Image-2.1-Turbo", "forbids commercial"},
+                                          {"krea/Krea-2-Raw", "$1 million"},
+                                          {"krea/Krea-2-Turbo", "filter content"}}) {
+    const RestrictedLicence* licence = find_licence(name, options.families);
+    ASSERT_EQ(licence == nullptr, terms.empty()) << name;
+    EXPECT_TRUE(licence == nullptr || contains_all(licence->terms, {terms})) << name;
+  }
+}
+
+TEST_F(Hubs, OfEachPictureModelOnlyWhatIsReadIsFetched) {
+  for (const char* model : {"z-image-odd", "klein-odd", "qwen-edit-2511-odd", "qwen-image21-odd", "krea2-odd"}) {
+    MockHub::Files files;
+    Names wanted;
+    for (const auto& entry : fs::recursive_directory_iterator(model_folder(model))) {
+      if (!entry.is_regular_file()) continue;
+      const std::string name = entry.path().lexically_relative(model_folder(model));
+      files[name] = read_file(entry.path());
+      if (!name.ends_with(".jinja") && !name.ends_with("generation_config.json")) wanted.push_back(name);
+    }
+    start_afresh(with(files, {"README.md", "turbo.safetensors", "processor/video_preprocessor_config.json"}));
+    EXPECT_NO_THROW(open_model(*open_model_files({find()}))) << model;
+    const Names fetched = hub->fetched();
+    EXPECT_EQ(std::set(fetched.begin(), fetched.end()), std::set(wanted.begin(), wanted.end()));
   }
 }
 

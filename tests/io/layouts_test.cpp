@@ -54,6 +54,13 @@ class Layouts : public testing::Test {
 TEST_F(Layouts, SingleFilesGiveDiffusersWeightsAndConfigs) {
   for (const auto& [layout, model, component] :
        std::vector<std::array<std::string, 3>>{{"flux", "flux-odd", "transformer"},
+                                               {"z_image", "z-image-odd", "transformer"},
+                                               {"flux2", "klein-odd", "transformer"},
+                                               {"flux2", "klein-distilled-odd", "transformer"},
+                                               {"qwen_image", "qwen-edit-2511-odd", "transformer"},
+                                               {"qwen_image21", "qwen-image21-odd", "transformer"},
+                                               {"krea2", "krea2-odd", "transformer"},
+                                               {"krea2", "krea2-turbo-odd", "transformer"},
                                                {"image_vae", "flux-odd", "vae"},
                                                {"gguf_t5", "flux-odd", "text_encoder_2"},
                                                {"sd3", "sd3-odd", "transformer"},
@@ -300,6 +307,8 @@ TEST_F(Layouts, AFileOfTheWrongKindIsNamed) {
 TEST_F(Layouts, MissingOrMisshapenTensorsAreNeverMoreThanAnInputError) {
   for (const auto& [layout, model, component] :
        std::vector<std::array<std::string, 3>>{{"flux", "flux-schnell-odd", "transformer"},
+                                               {"flux2", "klein-distilled-odd", "transformer"},
+                                               {"krea2", "krea2-turbo-odd", "transformer"},
                                                {"wan_clip", "wan-i2v-odd", "image_encoder"},
                                                {"gguf_t5", "wan-odd", "text_encoder"}}) {
     const Arrays exact = arrays_of(model, component);

@@ -22,13 +22,14 @@ Exact probed_change(const Array& after, const Array& before) {
 }
 
 /// Each dialect comes with its strength, as a multiple of the one that diffusers fused.
-void expect_changes(const std::string& model, const std::map<std::string, float>& dialects) {
+void expect_changes(const std::string& model, const std::map<std::string, float>& dialects,
+                    const std::vector<std::string>& components = {"transformer", "text_encoder"}) {
   const Stored exact("loras");
   ModelRequest request{model_folder(model)};
   for (const auto& [name, times] : dialects) request.loras.push_back({dialect(name), 0.75F * times});
   const auto files = open_model_files(request);
   EXPECT_EQ(files->warnings(), std::vector<std::string>());
-  for (const std::string component : {"transformer", "text_encoder"}) {
+  for (const std::string& component : components) {
     const Arrays before = arrays_of(model, component);
     for (const auto& [name, after] : taken_like(*files, component, before)) {
       Exact change(after.shape[0]);
@@ -46,6 +47,16 @@ void expect_changes(const std::string& model, const std::map<std::string, float>
 TEST(LoraDialects, EachChangesWhatDiffusersChanges) {
   for (const char* name : {"peft", "kohya", "onetrainer", "xlabs"}) expect_changes("flux-odd", {{name, 1}});
   for (const char* name : {"comfyui", "musubi"}) expect_changes("wan-odd", {{name, 1}});
+  for (const auto& [family, trainer] : std::vector<std::pair<std::string, std::string>>{{"z-image", "ai-toolkit"},
+                                                                                        {"z-image", "musubi"},
+                                                                                        {"klein", "ai-toolkit"},
+                                                                                        {"klein", "musubi"},
+                                                                                        {"qwen-image", "musubi"},
+                                                                                        {"qwen-image", "lightning"},
+                                                                                        {"qwen-image21", "ai-toolkit"},
+                                                                                        {"krea2", "ai-toolkit"}}) {
+    expect_changes(family + "-odd", {{fmt::format("{}-{}", family, trainer), 1}}, {"transformer"});
+  }
 }
 
 TEST(LoraDialects, SeveralAddUpWithTheirStrengths) {
@@ -108,6 +119,16 @@ TEST_F(Loras, OnEveryTensorEqualsTheMergedFile) {
        std::vector<std::array<std::string, 4>>{{"flux", "flux-odd", "transformer", "diffusion_model."},
                                                {"flux", "flux-odd", "transformer", "lora_unet_"},
                                                {"sd3", "sd35-odd", "transformer", "lora_unet_"},
+                                               {"z_image", "z-image-odd", "transformer", "lora_unet_"},
+                                               {"", "z-image-odd", "transformer", "transformer."},
+                                               {"flux2", "klein-odd", "transformer", "lora_unet_"},
+                                               {"", "klein-odd", "transformer", "transformer."},
+                                               {"", "qwen-image-odd", "transformer", "diffusion_model."},
+                                               {"qwen_image21", "qwen-image21-odd", "transformer", "lora_unet_"},
+                                               {"", "qwen-image21-odd", "transformer", "transformer."},
+                                               {"krea2", "krea2-odd", "transformer", "lora_unet_"},
+                                               {"krea2", "krea2-odd", "transformer", "base_model.model."},
+                                               {"", "krea2-odd", "transformer", "transformer."},
                                                {"", "sd35-odd", "transformer", "lora_transformer_"},
                                                {"wan_transformer", "wan-i2v-odd", "transformer", "lora_unet_"},
                                                {"wan_transformer", "wan-i2v-odd", "transformer", ""},
@@ -131,6 +152,37 @@ TEST_F(Loras, OnEveryTensorEqualsTheMergedFile) {
       EXPECT_EQ(files->warnings(), std::vector<std::string>());
       EXPECT_TRUE(are_alike(taken_like(*files, component, own), merged, 1e-6));
     }
+  }
+}
+
+TEST_F(Loras, MayUpdateThePartsOfAFusedLayer) {
+  const std::string block = "single_transformer_blocks.1.";
+  Arrays exact = arrays_of("klein-odd", "transformer");
+  std::vector<float>& fused = exact.at(block + "attn.to_qkv_mlp_proj.weight").values;
+  Arrays lora;
+  for (const auto& [name, first, rows] :
+       {std::tuple{"attn.to_q", 0L, 30L}, {"attn.to_v", 60, 30}, {"proj_mlp", 90, 54}}) {
+    const auto start = fused.begin() + (first * 30);
+    Array part{{rows, 30}, {start, start + (rows * 30)}};
+    update("transformer." + block + name, ".weight", part, lora);
+    std::ranges::copy(part.values, start);
+  }
+  const auto files = open_model_files({model_folder("klein-odd"), {}, {{file(lora)}}});
+  EXPECT_TRUE(are_alike(taken_like(*files, "transformer", exact), exact, 1e-6));
+  EXPECT_TRUE(refuses("klein-odd", {file({{block + "attn.to_q.diff", random({30, 30})}})}, {"part of a fused layer"}));
+}
+
+TEST_F(Loras, OneOfAnotherFamilyIsRefusedByName) {
+  for (const auto& [model, name, family] :
+       std::vector<std::array<std::string, 3>>{{"klein-odd", "kohya", "FLUX.1"},
+                                               {"flux-odd", "klein-ai-toolkit", "FLUX.2 klein"},
+                                               {"flux-odd", "klein-musubi", "FLUX.2 klein"},
+                                               {"krea2-odd", "z-image-musubi", "Z-Image"},
+                                               {"qwen-image21-odd", "qwen-image-lightning", "Qwen-Image,"},
+                                               {"qwen-image-odd", "qwen-image21-ai-toolkit", "Qwen-Image-2.1"},
+                                               {"wan-odd", "krea2-ai-toolkit", "Krea 2"},
+                                               {"z-image-odd", "musubi", "Wan"}}) {
+    EXPECT_TRUE(refuses(model, {dialect(name)}, {"be for " + family})) << model;
   }
 }
 

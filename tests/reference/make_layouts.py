@@ -139,6 +139,36 @@ SD3 = FINAL_LAYER | {
     r"to_[qkv]|add_[qkv]_proj": "qkv",
     r"norm_(?:added_)?([qk])": r"ln_\1",
 }
+FLUX2 = {
+    "time_guidance_embed": "time_text_embed",
+    r"(stream_modulation\w*)\.linear": r"\1.lin",
+    r"attn\.to_qkv_mlp_proj": "proj_mlp",
+    r"(single_transformer_blocks\.\d+)\.attn\.to_out": r"\1.proj_out",
+    "linear_in": "net.0",
+    "linear_out": "net.2",
+} | FLUX
+Z_IMAGE = {r"all_(\w+)\.2-1": r"\1", r"to_out\.0": "out", "to_[qkv]": "qkv", "norm_([qk])": r"\1_norm"}
+QWEN_IMAGE21 = {r"img_mlp\.(gate_layer|proj)": "img_mlp.gate_up"}
+KREA2 = {
+    "img_in": "first",
+    r"time_embed\.linear_(\d)": lambda m: f"tmlp.{2 * int(m[1]) - 2}",
+    "time_mod_proj": "tproj.1",
+    "txt_in.norm.weight": "txtmlp.0.scale",
+    r"txt_in\.linear_(\d)": lambda m: f"txtmlp.{2 * int(m[1]) - 1}",
+    "text_fusion": "txtfusion",
+    "transformer_blocks": "blocks",
+    "final_layer.scale_shift_table": "last.modulation.lin",
+    "final_layer": "last",
+    "scale_shift_table": "mod.lin!flat",
+    r"to_out\.0": "wo",
+    "to_gate": "gate",
+    "to_([qkv])": r"w\1",
+    "norm_([qk])": r"qknorm.\1norm",
+    "norm1": "prenorm",
+    "norm2": "postnorm",
+    r"norm\.weight": "norm.scale",
+    r"\.ff\.": ".mlp.",
+}
 IMAGE_VAE = {
     r"(attentions.*to_.*weight)": r"\1!four_axes",
     r"to_out\.0": "proj_out",
@@ -155,17 +185,32 @@ IMAGE_VAE = {
 }
 
 
-def gguf_t5():
-    """Returns T5's substitutions, from the gguf package's own table."""
+def gguf_names(architecture):
+    """Returns an architecture's substitutions, from the gguf package's own table."""
     import gguf
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.T5ENCODER, 8)
-    return {".+": lambda m: names.get_name(m[0], try_suffixes=[".weight"])}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture], 8)
+    return {".+": lambda m: names.get_name(m[0], try_suffixes=[".weight", ".bias"])}
+
+
+def gguf_qwen(folder):
+    """Gives the recipes of a Qwen-VL's language model and of its mmproj file. What llama.cpp's converter splits, the
+    patches' kernel and Qwen2.5-VL's QKV projection, stays whole here."""
+    names = [name for name in state_of(folder) if "lm_head" not in name]
+    own = {r"^(model\.)?language_model\.": "model.", r"^model\.visual": "visual"}
+    layers = json.loads((folder / "config.json").read_text())["vision_config"].get("deepstack_visual_indexes")
+    mergers = {
+        r"visual\.deepstack_merger_list\.(\d)": lambda m: f"model.visual.deepstack_merger_list.{layers[int(m[1])]}",
+        "merger.norm": "merger.ln_q",
+        r"merger\.linear_fc(\d)": lambda m: f"merger.mlp.{2 * int(m[1]) - 2}",
+    }
+    text = recipe([name for name in names if "visual" not in name], own | gguf_names("QWEN3"))
+    return text | recipe([name for name in names if "visual" in name], own | mergers | gguf_names("MMPROJ"))
 
 
 def recipe(names, substitutions):
     """Maps each name in the other layout to [how it is stored, the diffusers names whose rows it stacks...]."""
-    order = [*QKV, "proj_mlp", *ADDED_QKV, "q_proj", "k_proj", "v_proj"]
+    order = [*QKV, "proj_mlp", *ADDED_QKV, "q_proj", "k_proj", "v_proj", "gate_layer", "proj"]
     made = {}
     for name in sorted(names, key=lambda name: [part in name.split(".") for part in reversed(order)]):
         other = name
@@ -182,6 +227,8 @@ def stored(state, how, *names):
         return tensor.roll(len(tensor) // 2, 0)
     if how == "four_axes":
         return tensor[..., None, None]
+    if how == "flat":
+        return tensor.flatten()
     return tensor
 
 
@@ -213,6 +260,14 @@ def check_with_diffusers(data):
         check(with_sizes(utils.convert_flux_transformer_checkpoint_to_diffusers, {3072: width}), state, FLUX)
     for model in ("sd3-odd", "sd35-odd"):
         check(utils.convert_sd3_transformer_checkpoint_to_diffusers, state_of(data / model / "transformer"), SD3)
+    for model, convert, table in (
+        ("z-image-odd", utils.convert_z_image_transformer_checkpoint_to_diffusers, Z_IMAGE),
+        ("klein-odd", utils.convert_flux2_transformer_checkpoint_to_diffusers, FLUX2),
+        ("klein-distilled-odd", utils.convert_flux2_transformer_checkpoint_to_diffusers, FLUX2),
+        ("qwen-image21-odd", utils.convert_qwen_image21_transformer_checkpoint_to_diffusers, QWEN_IMAGE21),
+        ("krea2-odd", utils.convert_krea2_transformer_checkpoint_to_diffusers, KREA2),
+    ):
+        check(convert, state_of(data / model / "transformer"), table)
     config = json.loads((data / "flux-odd/vae/config.json").read_text())
     check(lambda state: utils.convert_ldm_vae_checkpoint(state, config), state_of(data / "flux-odd/vae"), IMAGE_VAE)
     # This converter lacks FLF2V's position table, whose name is that in Wan's own code.
@@ -241,10 +296,17 @@ def main():
         "wan2_2_vae": recipe(names("wan-ti2v-odd/vae"), wan2_2_vae(blocks("wan-ti2v-odd"))),
         "wan_t5": recipe(names("wan-odd/text_encoder"), WAN_T5),
         "wan_clip": recipe(names("wan-i2v-odd/image_encoder"), WAN_CLIP),
-        "gguf_t5": recipe(names("wan-odd/text_encoder"), gguf_t5()),
+        "gguf_t5": recipe(names("wan-odd/text_encoder"), gguf_names("T5ENCODER")),
         "flux": recipe(names("flux-odd/transformer"), FLUX),
         "sd3": recipe(names("sd35-odd/transformer"), SD3),
         "image_vae": recipe(names("flux-odd/vae"), IMAGE_VAE),
+        "z_image": recipe(names("z-image-odd/transformer"), Z_IMAGE),
+        "flux2": recipe(names("klein-odd/transformer", "klein-distilled-odd/transformer"), FLUX2),
+        "qwen_image": recipe(names("qwen-image-odd/transformer"), {}),
+        "qwen_image21": recipe(names("qwen-image21-odd/transformer"), QWEN_IMAGE21),
+        "krea2": recipe(names("krea2-odd/transformer"), KREA2),
+        "gguf_qwen2_5_vl": gguf_qwen(data / "qwen-edit-2511-odd/text_encoder"),
+        "gguf_qwen3_vl": gguf_qwen(data / "qwen-image21-odd/text_encoder"),
     }
     (data / "layouts.json").write_text(json.dumps(layouts, separators=(",", ":")) + "\n")
 

@@ -101,6 +101,31 @@ def changes(model, path):
     return found
 
 
+def picture_model_loras(data, layouts):
+    """What ai-toolkit, musubi-tuner and LightX2V write for a block of each model with a Qwen text encoder."""
+
+    def block(model, layout, only=r"(blocks|^layers)\.1\."):
+        return matrices(data / model, "transformer", layouts.get(layout), only)
+
+    def ai_toolkit(shapes):
+        return factors(shapes, "diffusion_model.{}".format, "lora_A", "lora_B", alpha=False)
+
+    def musubi(shapes):
+        return factors(shapes, kohya("lora_unet_"))
+
+    files = {
+        "z-image-ai-toolkit": ("z-image-odd", ai_toolkit(block("z-image-odd", None))),
+        "z-image-musubi": ("z-image-odd", musubi(block("z-image-odd", "z_image"))),
+        "klein-ai-toolkit": ("klein-odd", ai_toolkit(block("klein-odd", "flux2", r"blocks\.1\.|stream_modulation"))),
+        "klein-musubi": ("klein-odd", musubi(block("klein-odd", "flux2"))),
+        "qwen-image-musubi": ("qwen-image-odd", musubi(block("qwen-image-odd", None))),
+        "qwen-image-lightning": ("qwen-image-odd", factors(block("qwen-image-odd", None, r"1\.(attn|..._mlp)"), str)),
+        "qwen-image21-ai-toolkit": ("qwen-image21-odd", ai_toolkit(block("qwen-image21-odd", None))),
+        "krea2-ai-toolkit": ("krea2-odd", ai_toolkit(block("krea2-odd", "krea2", r"^(?!.*s\.0\.).*weight"))),
+    }
+    return {dialect: (data / model, lora) for dialect, (model, lora) in files.items()}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, required=True, help="which holds the tiny models and layouts.json")
@@ -133,6 +158,7 @@ def main():
 
     save_with_peft(flux, folder / "peft.safetensors")
     results = changes(flux, folder / "peft.safetensors")
+    files |= picture_model_loras(data, layouts)
     name = "_convert_kohya_flux_lora_to_diffusers"
     convert = with_sizes(getattr(lora_conversion_utils, name), {3072: width, 12288: 4 * width})
 

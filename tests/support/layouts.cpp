@@ -28,6 +28,7 @@ std::string bytes_of(const std::vector<float>& values) {
 
 Array stored_as(const std::string& how, Array array) {
   if (how == "swapped") std::ranges::rotate(array.values, array.values.begin() + (std::ssize(array.values) / 2));
+  if (how == "flat") array.shape = {array.shape.count()};
   while (how == "three_axes" && array.shape.rank() < 3) array.shape.insert(0, 1);
   while (how == "four_axes" && array.shape.rank() < 4) array.shape.push_back(1);
   if (how != "transposed") return array;

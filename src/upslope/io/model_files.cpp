@@ -212,16 +212,48 @@ class StoredModel final : public ModelFiles {
       const std::optional<Variant> own = own_variant();
       const fs::path file = folder_ / "scheduler/scheduler_config.json";
       const bool has_scheduler = layout_ != ModelLayout::single_file && lexists(file);
-      is_new_variant = own && own->name != variant.name;
+      is_new_variant = own && !variant.guess && own->name != variant.name;
       if (!own && has_scheduler && tables_.scheduler_suits != nullptr) {
         is_new_variant = !tables_.scheduler_suits(Config(file), variant);
       }
       if (is_new_variant || !has_scheduler) scheduler_ = variant.scheduler_config();
+      if (variant.guess) settle_guess(first->first);
     }
     if (tables_.update_index == nullptr) return;
     index_ =
         tables_.update_index(*this, opened_.contains("vae") || layout_ == ModelLayout::single_file, is_new_variant);
     if (!is_listed("image_encoder")) paths_["image_encoder"].clear();
+  }
+
+  /// Decides among variants whose tensors are alike. A folder decides by itself, and otherwise the file's name does.
+  void settle_guess(const std::string& component) {
+    using Evidence = Variant::Guess::Evidence;
+    const fs::path& file = paths_.at(component);
+    const Variant variant = variant_of_transformer(file, tables_, families_, false);
+    if (!variant.guess) return;
+    if (scheduler_) scheduler_ = variant.scheduler_config();
+    if (layout_ != ModelLayout::single_file) {
+      if (variant.guess->evidence == Evidence::none || variant.guess->suits(*this)) return;
+      warnings_.push_back(
+          fmt::format("{} seems to be {}, but runs as the model that --model names. If it is {}, give --model {}",
+                      file.string(), variant.name, variant.name, variant.repository));
+      return;
+    }
+    Config& config = opened_.at(component).config;
+    Json keys = config.json();
+    keys.update(variant.transformer);
+    config = {keys, config.origin()};
+    // The repository's index may state values that the variant leaves to their defaults.
+    if (const fs::path published = folder_ / "model_index.json"; !folder_.empty() && lexists(published)) {
+      Json index = read_json_object(published);
+      index.update(variant.index);
+      index_ = {index, index_.origin()};
+    }
+    if (variant.guess->evidence == Evidence::marker) return;
+    warnings_.push_back(
+        fmt::format("{} is taken for {}{}, since its tensors do not show the variant. To choose one, give its folder "
+                    "or name as --model and this file as --transformer",
+                    file.string(), variant.name, variant.guess->evidence == Evidence::name ? " by its name" : ""));
   }
 
   fs::path own_tokenizer(const std::string& component) const {
@@ -254,7 +286,8 @@ class StoredModel final : public ModelFiles {
         opened_.emplace(component, open_own_component(folder_, spec(component)));
     }
     for (const ModelRequest::Lora& lora : loras) {
-      if (const auto warning = apply_lora(lora, tables_.lora_aliases, opened_)) warnings_.push_back(*warning);
+      if (const auto warning = apply_lora(lora, families_, find_family(families_, index_), opened_))
+        warnings_.push_back(*warning);
     }
   }
 

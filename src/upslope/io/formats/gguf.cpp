@@ -53,7 +53,7 @@ class Header {
 
     const uint64_t start = (whole_.size() - in_.rest().size() + alignment_ - 1) / alignment_ * alignment_;
     TensorFile file;
-    file.metadata = std::move(tokenizer_);
+    file.metadata = std::move(metadata_);
     for (Listed& listed : list) {
       ByteReader values(whole_);
       values.bytes(start);
@@ -82,11 +82,13 @@ class Header {
     } else if (key.starts_with(original_shape) && type == array_type) {
       const uint64_t width = number_bytes(in_.number<uint32_t>());
       original_shapes_[key.substr(original_shape.size())] = checked_shape(read_sizes(in_.number<uint64_t>(), width));
+    } else if (key == "general.name" && type == text_type) {
+      metadata_[std::string(key)] = in_.counted<uint64_t>();
     } else {
       const std::string_view value = in_.rest();
       skip(type, 1, 0);
       if (key.starts_with("tokenizer."))
-        tokenizer_[std::string(key)] = value.substr(0, value.size() - in_.rest().size());
+        metadata_[std::string(key)] = value.substr(0, value.size() - in_.rest().size());
     }
   }
 
@@ -138,7 +140,7 @@ class Header {
   ByteReader in_;
   uint64_t alignment_ = 32;
   std::map<std::string_view, Shape> original_shapes_;
-  std::map<std::string, std::string> tokenizer_;  // the "tokenizer.*" keys, with their values still encoded
+  std::map<std::string, std::string> metadata_;  // "general.name", and the "tokenizer.*" keys still encoded
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "upslope/core/error.h"
 #include "upslope/io/formats/byte_reader.h"
 #include "upslope/io/hub/download.h"
+#include "upslope/io/hub/licence.h"
 #include "upslope/io/hub/needed_files.h"
 #include "upslope/io/text/unicode.h"
 
@@ -60,22 +61,13 @@ Json header_of(const HubClient& client, const HubFile& file) {
   }
 }
 
-void warn_of_licence(const std::string& model, const HubOptions& options) {
-  const auto is_same_letter = [](unsigned char a, unsigned char b) { return std::tolower(a) == std::tolower(b); };
-  for (const KnownFamily& family : options.families) {
-    for (const RestrictedLicence& licence : family.tables.licences) {
-      if (std::ranges::search(model, licence.repository, is_same_letter).empty()) continue;
-      options.warn(fmt::format("{} is under {}", model, licence.terms));
-      return;
-    }
-  }
-}
-
 fs::path download_model(const Repository& repository, const HubOptions& options) {
   constexpr uint64_t largest_index = 16'000'000;
   const Revision revision = repository.latest();
   const HubClient& client = repository.client();
-  if (options.warn) warn_of_licence(client.model, options);
+  if (const RestrictedLicence* licence = find_licence(client.model, options.families); licence && options.warn) {
+    options.warn(fmt::format("{} is under {}", client.model, licence->terms));
+  }
   const auto has = [&](const std::string& file) { return revision.files.contains(file); };
   const auto fetch = [&](const std::string& file) {
     require_input(revision.files.at(file).size <= largest_index,

@@ -50,6 +50,8 @@ struct Architecture {
   std::vector<std::string> optional_modules{};
   /// Adapts an update of `target`, one of `weights`, from a LoRA that was trained on another variant.
   void (*adapt_lora)(LoraUpdate& update, const ComponentWeight& target, const ComponentWeights& weights) = nullptr;
+  /// The layers that diffusers keeps fused, with the names under which a LoRA may update their parts.
+  RenameRules fused_layers{};
 };
 
 /// A component of a family's pipelines.
@@ -109,7 +111,11 @@ struct CheckpointTables {
   std::vector<ComponentSpec> components{};
   /// The words that are needed beside the components' own names and kohya's te1, te2 and te3. These take precedence.
   std::vector<LoraAlias> lora_aliases{};
+  /// Parts of keys, with underscores for dots, that are typical of the family's LoRAs. They serve only to say in a
+  /// refusal which family a LoRA was made for.
+  std::vector<std::string> lora_markers{};
   /// Identifies the published model that has this transformer, and perhaps a transformer_2. `--model FILE` needs it.
+  /// The config's `_name_or_path` is the name or the title of the transformer's file.
   Variant (*variant)(const Config& transformer, bool has_transformer_2) = nullptr;
   /// Whether the pipelines can run a transformer whose input has other channels than its output.
   bool (*supports_channels)(int64_t in_channels, int64_t out_channels) = nullptr;

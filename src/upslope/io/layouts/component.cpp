@@ -41,10 +41,12 @@ Component open_other_component(const fs::path& folder, const ComponentSpec& spec
   const Architecture* architecture = spec.architecture;
   StoredTensors tensors = read_component(path, spec, families);
   require_supported(architecture, tensors, path);
+  Names stored = names_in(tensors);
   Names leftovers = drop_leftovers(tensors);
   ComponentWeights weights = in_diffusers_names(tensors, architecture);
   if (spec.adjust_weights != nullptr) spec.adjust_weights(weights, path);
-  Config config = infer_config(first_config(folder, spec, own_folder_of(path, spec.name)), architecture, weights, path);
+  Config config = infer_config(first_config(folder, spec, own_folder_of(path, spec.name)), architecture, weights, path,
+                               std::move(stored));
   if (architecture != nullptr && architecture->require_match != nullptr) {
     architecture->require_match({first_config(folder, spec, {}).json(), folder}, config, spec.name, path);
   }

@@ -7,10 +7,11 @@
 
 namespace upslope {
 
-ConfigInference::ConfigInference(Config given, const ComponentWeights& weights, std::string file)
+ConfigInference::ConfigInference(Config given, const ComponentWeights& weights, std::string file, Names stored)
     : given_(std::move(given)),
       weights_(&weights),
       names_(names_in(weights)),
+      stored_(std::move(stored)),
       file_(std::move(file)),
       json_(given_.json()) {}
 
@@ -41,6 +42,12 @@ void ConfigInference::set_heads(int64_t width, std::initializer_list<int64_t> ca
   const int64_t head = head_dim(width, candidates);
   set("attention_head_dim", head);
   set("num_attention_heads", width / head);
+}
+
+void ConfigInference::set_heads_of(const std::string& attention) {
+  const int64_t head = out_features(attention + ".norm_q");
+  if (head != given_.size("attention_head_dim", 128)) erase("axes_dims_rope");
+  set_heads(out_features(attention + ".to_q"), {head});
 }
 
 int64_t square_side(int64_t area) { return std::llround(std::sqrt(static_cast<double>(area))); }

@@ -11,8 +11,8 @@ namespace upslope {
 /// an Architecture's `infer_config` sets the keys that the shapes determine.
 class ConfigInference {
  public:
-  /// Messages call the weights `file`.
-  ConfigInference(Config given, const ComponentWeights& weights, std::string file);
+  /// Messages call the weights `file`. `stored` names its tensors, including those that are not weights.
+  ConfigInference(Config given, const ComponentWeights& weights, std::string file, Names stored);
 
   const Config& given() const { return given_; }
   const std::string& file() const { return file_; }
@@ -20,6 +20,8 @@ class ConfigInference {
 
   bool has(const std::string& module) const { return any_starts_with(names_, module + "."); }
   bool has_weight(const std::string& name) const { return names_.contains(name); }
+  /// Whether the file has a tensor of this name, which may be there only to mark a variant.
+  bool has_marker(const std::string& name) const { return stored_.contains(name); }
   /// The number of modules in a ModuleList.
   int64_t length(const std::string& list) const { return module_list_length(names_, list); }
   /// Throws an InputError if the weight is missing, is empty or has fewer axes than `min_rank`.
@@ -35,12 +37,15 @@ class ConfigInference {
   void set_default(const char* key, const Json& value);
   /// Sets attention_head_dim, as head_dim() chooses it, and num_attention_heads.
   void set_heads(int64_t width, std::initializer_list<int64_t> candidates);
+  /// Sets the heads of `attention`, which has a norm_q, and forgets the given rotary axes if they were for other heads.
+  void set_heads_of(const std::string& attention);
   void erase(const char* key) { json_.erase(key); }
 
  private:
   Config given_;
   const ComponentWeights* weights_;
   Names names_;
+  Names stored_;
   std::string file_;
   Json json_;
 };

@@ -6,19 +6,19 @@
 namespace upslope {
 namespace {
 
-/// Splits a fused layer, such as a QKV projection, into `count` layers. Each has as many rows as the layer has inputs,
-/// except the last, which has the remaining rows.
+/// Splits the weight or the bias of a fused layer, such as a QKV projection, into those of `count` layers.
 std::vector<StoredRows> split_fused(const StoredRows& fused, int64_t count, const std::string& name,
                                     const StoredTensors& tensors) {
   const auto matrix = tensors.find(name.substr(0, name.rfind('.')) + ".weight");
   const int64_t width = matrix != tensors.end() && matrix->second.shape.rank() == 2 ? matrix->second.shape[1] : 0;
-  require_input(width > 0 && fused.shape.rank() > 0 && fused.shape[0] > (count - 1) * width,
-                "{}: {} is {}, which is not {} layers in one. Check that it is the right file", fused.tensor.file,
-                quote(name), fused.shape, count);
+  const std::vector<int64_t> parts = rows_of_parts(fused.shape.rank() > 0 ? fused.shape[0] : 0, width, count);
+  require_input(!parts.empty(), "{}: {} is {}, which is not {} layers in one. Check that it is the right file",
+                fused.tensor.file, quote(name), fused.shape, count);
   std::vector<StoredRows> pieces;
-  pieces.reserve(static_cast<size_t>(count));
-  for (int64_t i = 0; i < count; ++i) {
-    pieces.push_back(fused.rows(i * width, i + 1 < count ? width : fused.shape[0] - (i * width)));
+  pieces.reserve(parts.size());
+  for (int64_t first = 0; const int64_t rows : parts) {
+    pieces.push_back(fused.rows(first, rows));
+    first += rows;
   }
   return pieces;
 }
@@ -63,6 +63,14 @@ std::string wrapper_prefix(const Names& names, const Architecture& architecture)
   return shortest;
 }
 
+std::vector<int64_t> rows_of_parts(int64_t rows, int64_t width, int64_t count) {
+  const int64_t each = count == 2 ? rows / 2 : width;
+  if (width <= 0 || each <= 0 || rows <= (count - 1) * each) return {};
+  std::vector<int64_t> parts(static_cast<size_t>(count), each);
+  parts.back() = rows - ((count - 1) * each);
+  return parts;
+}
+
 ComponentWeights in_diffusers_names(const StoredTensors& tensors, const Architecture* architecture) {
   const Names names = names_in(tensors);
   const WeightLayout* layout = architecture != nullptr ? find_layout(names, *architecture) : nullptr;
@@ -93,9 +101,9 @@ std::vector<RenameRules> rules_of_all_layouts(const Architecture* architecture, 
 }
 
 Config infer_config(const Config& given, const Architecture* architecture, const ComponentWeights& weights,
-                    const std::string& file) {
+                    const std::string& file, Names stored) {
   if (architecture == nullptr || architecture->infer_config == nullptr) return given;
-  ConfigInference config(given, weights, file);
+  ConfigInference config(given, weights, file, std::move(stored));
   architecture->infer_config(config);
   return config.result();
 }

@@ -48,9 +48,9 @@ Names drop_leftovers(StoredTensors& tensors) {
     const std::string& name = entry.first;
     const StoredTensor& tensor = entry.second;
     if (is_integer_buffer(name, tensor) || is_rope_table(name)) return true;
-    // A scalar or a vector that belongs to no module is metadata, such as a step count or a schedule. Learned tokens
-    // and position embeddings have more axes.
-    const bool is_metadata = tensor.shape.rank() <= 1 && !modules.contains(root_of(name));
+    // A scalar or a vector that belongs to no module is metadata, such as a step count or a schedule. Position
+    // embeddings have more axes. So do learned tokens, except in GGUF, whose converters drop leading axes of size 1.
+    const bool is_metadata = tensor.shape.rank() <= 1 && !modules.contains(root_of(name)) && !name.ends_with("_token");
     if (!is_metadata && !is_training_state(name) && !is_adapter_tensor(name, tensor)) return false;
     if (tensor.shape.count() > 1 && tensor.dtype != "U8") worth_warning.insert(tensor.name);
     return true;

@@ -5,10 +5,12 @@
 #include <algorithm>
 
 #include "upslope/core/error.h"
+#include "upslope/io/formats/tensor_file.h"
 #include "upslope/io/json.h"
 #include "upslope/io/layouts/component.h"
 #include "upslope/io/layouts/component_files.h"
 #include "upslope/io/layouts/leftovers.h"
+#include "upslope/io/mapped_file.h"
 #include "upslope/io/text/embedded_tokenizer.h"
 
 namespace upslope {
@@ -16,15 +18,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Finds the family whose transformer is among `tensors`. Gives its tables and the transformer's spec.
-std::pair<const CheckpointTables*, const ComponentSpec*> family_in(const StoredTensors& tensors, const fs::path& file,
-                                                                   const KnownFamilies& families) {
+/// Gives the tables of the family whose transformer is among `tensors`.
+const CheckpointTables* family_in(const StoredTensors& tensors, const fs::path& file, const KnownFamilies& families) {
   std::vector<std::string> names;
   for (const KnownFamily& family : families) {
     const auto& specs = family.tables.components;
     const auto spec = std::ranges::find(specs, "transformer", &ComponentSpec::name);
     if (family.tables.variant == nullptr || spec == specs.end() || spec->architecture == nullptr) continue;
-    if (!find_component(tensors, *spec, families).empty()) return {&family.tables, &*spec};
+    if (!find_component(tensors, *spec, families).empty()) return &family.tables;
     names.push_back(family.name);
   }
   std::string list = fmt::format("{}", fmt::join(names, ", "));
@@ -41,9 +42,14 @@ Config transformer_config(const fs::path& path, const CheckpointTables& tables, 
                           const KnownFamilies& families) {
   StoredTensors tensors = read_component(path, spec, families);
   require_supported(spec.architecture, tensors, path);
+  Names stored = names_in(tensors);
   drop_leftovers(tensors);
-  const Config any_heads(Json{{"attention_head_dim", 1}}, path);
-  Config config = infer_config(any_heads, spec.architecture, in_diffusers_names(tensors, spec.architecture), path);
+  const fs::path beside = own_folder_of(path, spec.name);
+  Json any_heads =
+      !beside.empty() && lexists(beside / "config.json") ? read_json_object(beside / "config.json") : Json::object();
+  any_heads["attention_head_dim"] = 1;
+  Config config = infer_config({any_heads, path}, spec.architecture, in_diffusers_names(tensors, spec.architecture),
+                               path, std::move(stored));
   const int64_t inputs = config.size("in_channels", 0);
   const int64_t outputs = config.size("out_channels", inputs);
   require_input(inputs == outputs || (tables.supports_channels != nullptr && tables.supports_channels(inputs, outputs)),
@@ -53,7 +59,33 @@ Config transformer_config(const fs::path& path, const CheckpointTables& tables, 
   return config;
 }
 
+/// Lists what a transformer is called, the most telling first. diffusers names only the model's folder.
+std::vector<std::string> names_of(const fs::path& path) {
+  const fs::path own = own_folder_of(path, "transformer");
+  const fs::path folder = (fs::absolute(own.empty() ? path : own) / "").lexically_normal().parent_path();
+  std::vector<std::string> names{(folder.filename() == "transformer" ? folder.parent_path() : folder).filename()};
+  if (!is_single_file(path)) return names;
+  const TensorFile file = read_tensor_file(path);
+  for (const char* key : {"modelspec.title", "general.name"}) {
+    if (file.metadata.contains(key)) names.push_back(file.metadata.at(key));
+  }
+  return names;
+}
+
 }  // namespace
+
+Variant variant_of_transformer(const fs::path& path, const CheckpointTables& tables, const KnownFamilies& families,
+                               bool has_transformer_2) {
+  const ComponentSpec& spec = *std::ranges::find(tables.components, "transformer", &ComponentSpec::name);
+  Json config = transformer_config(path, tables, spec, families).json();
+  Variant variant;
+  for (const std::string& name : names_of(path)) {
+    config["_name_or_path"] = name;
+    variant = tables.variant({config, path}, has_transformer_2);
+    if (!variant.guess || variant.guess->evidence != Variant::Guess::Evidence::none) break;
+  }
+  return variant;
+}
 
 SingleFile::SingleFile(const ModelRequest& request, const KnownFamilies& families)
     : components(request.components), tokenizers(request.tokenizers) {
@@ -61,12 +93,12 @@ SingleFile::SingleFile(const ModelRequest& request, const KnownFamilies& familie
   require_input(file.filename() != "model_index.json" && file.filename() != "config.json",
                 "--model {} holds no weights. Name the model's top folder", file.string());
   const StoredTensors tensors = read_file_or_index(file);
-  const auto [tables, transformer] = family_in(tensors, file, families);
+  const CheckpointTables* tables = family_in(tensors, file, families);
   components.emplace("transformer", file);
   require_input(!components.at("transformer").empty(),
                 "--transformer none leaves nothing of --model {} to run. Leave it out", file.string());
   const bool has_two = components.contains("transformer_2") && !components.at("transformer_2").empty();
-  variant = tables->variant(transformer_config(components.at("transformer"), *tables, *transformer, families), has_two);
+  variant = variant_of_transformer(components.at("transformer"), *tables, families, has_two);
 
   const Config index(variant.index, file);
   for (const ComponentSpec& spec : tables->components) {

@@ -25,6 +25,11 @@ struct SingleFile {
   void find_tokenizer(const std::string& tokenizer, const Config& index);
 };
 
+/// Identifies the published model whose transformer is at `path`, from that file or folder alone. `tables` are those of
+/// its family, and must have a `variant`.
+Variant variant_of_transformer(const std::filesystem::path& path, const CheckpointTables& tables,
+                               const KnownFamilies& families, bool has_transformer_2);
+
 /// Returns a tokenizer's text encoder: "text_encoder_2" for "tokenizer_2".
 std::string encoder_of(const std::string& tokenizer);
 

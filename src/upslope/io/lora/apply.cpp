@@ -33,9 +33,28 @@ std::vector<std::string> components_for(const LoraUpdate& update, const ModelReq
   return names;
 }
 
+/// Says in a sentence which families but the `own` one the keys are most typical of. Empty if there are none.
+std::string made_for(const LoraFile& file, const KnownFamilies& families, size_t own) {
+  std::string keys = fmt::format("{}", fmt::join(file.keys, " "));
+  std::ranges::replace(keys, '.', '_');
+  std::vector<int64_t> scores;
+  for (const KnownFamily& family : families) {
+    scores.push_back(std::ranges::count_if(
+        family.tables.lora_markers, [&](const std::string& marker) { return keys.find(marker) != std::string::npos; }));
+  }
+  const int64_t best = std::ranges::max(scores);
+  std::vector<std::string> names;
+  for (size_t i = 0; i < families.size(); ++i) {
+    if (i != own && best > 0 && scores[i] == best) names.push_back(families[i].name);
+  }
+  if (names.empty()) return {};
+  return fmt::format("It {} for {}, and this model is {}. ", scores[own] == best ? "may be" : "seems to be",
+                     fmt::join(names, " or "), families[own].name);
+}
+
 }  // namespace
 
-std::optional<std::string> apply_lora(const ModelRequest::Lora& lora, const std::vector<LoraAlias>& aliases,
+std::optional<std::string> apply_lora(const ModelRequest::Lora& lora, const KnownFamilies& families, size_t family,
                                       Components& components) {
   const std::string path = lora.file;
   require_input(std::isfinite(lora.strength), "the strength of {} is {}. Give a number, such as 1", path,
@@ -44,7 +63,7 @@ std::optional<std::string> apply_lora(const ModelRequest::Lora& lora, const std:
                     (lora.transformer.starts_with("transformer") && components.contains(lora.transformer)),
                 "{} is for {}, which this model lacks. Use it with a model of two transformers", path,
                 lora.transformer);
-  const LoraFile file = read_lora(lora.file, aliases);
+  const LoraFile file = read_lora(lora.file, families.at(family).tables.lora_aliases);
   require_input(
       !std::ranges::all_of(file.updates, &LoraUpdate::replaces),
       "none of the {} keys of {} is of a LoRA, DoRA, LoKr or LoHa ({}). Name a whole model's file with a flag "
@@ -73,6 +92,7 @@ std::optional<std::string> apply_lora(const ModelRequest::Lora& lora, const std:
   }
 
   const size_t count = file.keys.size();
+  if (!unmatched.empty()) first_fault += made_for(file, families, family);
   require_input(unmatched.size() + skipped.size() < count,
                 "none of the {} keys of {} fits this model ({}). {}Use a LoRA made for this model and size", count,
                 path, first_few({file.keys.begin(), file.keys.end()}), first_fault);

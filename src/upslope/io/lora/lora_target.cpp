@@ -50,19 +50,35 @@ void collect_tensors(const LoraUpdate& update, std::vector<StoredTensor>& tensor
 
 LoraTarget::LoraTarget(Component& component)
     : component_(&component), tables_(rules_of_all_layouts(component.architecture, names_in(component.weights))) {
-  for (auto& [name, weight] : component.weights) weights_[with_underscores(name)] = &weight;
+  for (auto& [name, weight] : component.weights) {
+    weights_[with_underscores(name)] = &weight;
+    if (component.architecture != nullptr && weight.base.shape.rank() == 2) add_parts(name, weight);
+  }
+}
+
+void LoraTarget::add_parts(const std::string& name, ComponentWeight& fused) {
+  const std::vector<std::string> names = convert_key(name, component_->architecture->fused_layers).names;
+  if (names.size() < 2) return;
+  const std::vector<int64_t> rows = rows_of_parts(fused.base.shape[0], fused.base.shape[1], std::ssize(names));
+  int64_t first = 0;
+  for (size_t i = 0; i < rows.size(); first += rows[i++]) {
+    parts_[with_underscores(names[i])] = {{&fused}, false, first, rows[i]};
+  }
 }
 
 std::string LoraTarget::add(const LoraUpdate& update, float strength) {
   const Layer layer = layer_of(update);
   if (layer.pieces.empty()) return "names no layer of this model";
+  if (layer.rows > 0 && (update.magnitudes || !(update.down || update.second))) {
+    return "is a part of a fused layer, which cannot take a DoRA or a full delta";
+  }
   LoraUpdate own = update;
   if (const Architecture* architecture = component_->architecture; architecture && architecture->adapt_lora) {
     architecture->adapt_lora(own, *layer.pieces[0], component_->weights);
   }
   if (!(own.down || own.second ? add_factored(layer, own, strength) : add_full_rank(layer, own, strength))) {
     Shape shape = layer.pieces[0]->base.shape.with(0, 0);
-    for (const ComponentWeight* piece : layer.pieces) shape[0] += piece->base.shape[0];
+    for (const ComponentWeight* piece : layer.pieces) shape[0] += layer.rows_of(*piece);
     std::vector<StoredTensor> tensors;
     collect_tensors(update, tensors);
     std::string shapes;
@@ -73,7 +89,7 @@ std::string LoraTarget::add(const LoraUpdate& update, float strength) {
   for (ComponentWeight* piece : layer.pieces) {
     if (strength != 0) collect_tensors(own, piece->lora_tensors);
     if (update.replaces) continue;
-    const std::string& first = changed_by_.emplace(piece, update.layer).first->second;
+    const std::string& first = changed_by_.emplace(std::pair{piece, layer.first_row}, update.layer).first->second;
     require_input(first == update.layer,
                   "{} holds both {} and {}, which are one layer of this model. Save each adapter to a file of its own",
                   update.up.file, quote(first), quote(update.layer));
@@ -110,6 +126,7 @@ LoraTarget::Layer LoraTarget::layer_of(const LoraUpdate& update) const {
       for (const std::string& piece : to.names) layer.pieces.push_back(weight_named(piece));
       if (!layer.pieces.empty() && std::ranges::count(layer.pieces, nullptr) == 0) return layer;
     }
+    if (const auto part = parts_.find(with_underscores(name)); part != parts_.end()) return part->second;
   }
   return {};
 }
@@ -144,7 +161,7 @@ bool LoraTarget::add_factored(const Layer& layer, const LoraUpdate& update, floa
   int64_t rows = 0;
   for (const ComponentWeight* piece : layer.pieces) {
     if (!whole.fits(piece->base.shape.without(0).count())) return false;
-    rows += piece->base.shape[0];
+    rows += layer.rows_of(*piece);
   }
   if (rows != whole.row_count()) return false;
   if (dora) {
@@ -158,10 +175,10 @@ bool LoraTarget::add_factored(const Layer& layer, const LoraUpdate& update, floa
   if (strength == 0 || (whole.factor == 0 && !dora)) return true;
   int64_t start = 0;
   for (ComponentWeight* piece : layer.pieces) {
-    const int64_t count = piece->base.shape[0];
+    const int64_t count = layer.rows_of(*piece);
     // This many rows move from the weight's start to its end.
     const int64_t moved = layer.swaps_halves ? count / 2 : 0;
-    piece->updates.emplace_back(whole.rows(start + moved, count - moved, 0));
+    piece->updates.emplace_back(whole.rows(start + moved, count - moved, layer.first_row));
     if (moved > 0) piece->updates.emplace_back(whole.rows(start, moved, count - moved));
     start += count;
   }

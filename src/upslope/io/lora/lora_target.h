@@ -22,8 +22,14 @@ class LoraTarget {
   struct Layer {
     std::vector<ComponentWeight*> pieces;
     bool swaps_halves = false;
+    /// Unless `rows` is 0, the layer is only these rows of its one weight, which the model keeps fused.
+    int64_t first_row = 0;
+    int64_t rows = 0;
+
+    int64_t rows_of(const ComponentWeight& piece) const { return rows > 0 ? rows : piece.base.shape[0]; }
   };
 
+  void add_parts(const std::string& name, ComponentWeight& fused);
   ComponentWeight* weight_named(const std::string& name) const;
   Layer layer_of(const LoraUpdate& update) const;
   static bool add_full_rank(const Layer& layer, const LoraUpdate& update, float strength);
@@ -32,7 +38,9 @@ class LoraTarget {
   const Component* component_;
   std::vector<RenameRules> tables_;
   std::map<std::string, ComponentWeight*> weights_;
-  std::map<const ComponentWeight*, std::string> changed_by_;  // the LoRA's layer that changed each weight
+  std::map<std::string, Layer> parts_;  // of the fused weights
+  /// The LoRA's layer that changed each weight from each first row.
+  std::map<std::pair<const ComponentWeight*, int64_t>, std::string> changed_by_;
 };
 
 }  // namespace upslope

@@ -10,32 +10,23 @@
 #include "upslope/models/encoders/clip/checkpoints.h"
 #include "upslope/models/encoders/t5/checkpoints.h"
 #include "upslope/models/flux/transformer.h"
+#include "upslope/models/mmdit/bfl_names.h"
 #include "upslope/models/vae/checkpoints.h"
 
 namespace upslope::flux {
 namespace {
 
-/// Black Forest Labs' names, and those of XLabs' LoRAs, which name the attention processors. The final modulation has
-/// the shift before the scale, where diffusers has the scale first.
+/// Black Forest Labs' names, and those of XLabs' LoRAs, which name the attention processors.
 RenameRules bfl_rules(const Names& /*names*/) {
-  RenameRules rules{{"img_in", "x_embedder"},
-                    {"txt_in", "context_embedder"},
-                    {"final_layer.linear", "proj_out"},
-                    {"final_layer.adaLN_modulation.1", "norm_out.linear", RenameRule::Change::swap_halves}};
-  const RenameRules embedder{{"in_layer", "linear_1"}, {"out_layer", "linear_2"}};
-  add_module_rules(rules, "time_in", "time_text_embed.timestep_embedder", embedder);
-  add_module_rules(rules, "vector_in", "time_text_embed.text_embedder", embedder);
-  add_module_rules(rules, "guidance_in", "time_text_embed.guidance_embedder", embedder);
+  RenameRules rules{{"vector_in.in_layer", "time_text_embed.text_embedder.linear_1"},
+                    {"vector_in.out_layer", "time_text_embed.text_embedder.linear_2"}};
+  mmdit::add_bfl_rules(rules, "time_text_embed");
   add_module_rules(rules, "double_blocks.#", "transformer_blocks.#",
                    {
                        {"img_mod.lin", "norm1.linear"},
-                       {"img_attn.qkv", "attn.to_{q,k,v}"},
-                       {"img_attn.proj", "attn.to_out.0"},
                        {"img_mlp.0", "ff.net.0.proj"},
                        {"img_mlp.2", "ff.net.2"},
                        {"txt_mod.lin", "norm1_context.linear"},
-                       {"txt_attn.qkv", "attn.add_{q,k,v}_proj"},
-                       {"txt_attn.proj", "attn.to_add_out"},
                        {"txt_mlp.0", "ff_context.net.0.proj"},
                        {"txt_mlp.2", "ff_context.net.2"},
                        {"processor.qkv_lora1", "attn.to_{q,k,v}"},
@@ -51,13 +42,6 @@ RenameRules bfl_rules(const Names& /*names*/) {
                        {"processor.qkv_lora", "attn.to_{q,k,v}"},
                        {"processor.proj_lora", "proj_out"},
                    });
-  for (const std::string leaf : {".scale", ".weight"}) {
-    const RenameRules norms{{"query_norm" + leaf, "norm_q.weight"}, {"key_norm" + leaf, "norm_k.weight"}};
-    add_module_rules(rules, "single_blocks.#.norm", "single_transformer_blocks.#.attn", norms);
-    add_module_rules(rules, "double_blocks.#.img_attn.norm", "transformer_blocks.#.attn", norms);
-    add_module_rules(rules, "double_blocks.#.txt_attn.norm", "transformer_blocks.#.attn",
-                     {{"query_norm" + leaf, "norm_added_q.weight"}, {"key_norm" + leaf, "norm_added_k.weight"}});
-  }
   return rules;
 }
 
@@ -69,11 +53,9 @@ bool is_named_kontext(const std::filesystem::path& file) {
 }
 
 void infer_transformer_config(ConfigInference& config) {
-  const int64_t head = config.out_features("transformer_blocks.0.attn.norm_q");
   const int64_t channels = config.in_features("x_embedder");
   config.set("_class_name", "FluxTransformer2DModel");
-  if (head != config.given().size("attention_head_dim", 128)) config.erase("axes_dims_rope");
-  config.set_heads(config.out_features("x_embedder"), {head});
+  config.set_heads_of("transformer_blocks.0.attn");
   config.set("in_channels", channels);
   config.set_or_null("out_channels", config.out_features("proj_out") != channels, config.out_features("proj_out"));
   config.set("num_layers", config.length("transformer_blocks"));
@@ -107,7 +89,7 @@ const Architecture& transformer_architecture() {
   static const Architecture transformer{
       .description = "a FLUX.1 transformer",
       .class_names = {"FluxTransformer2DModel"},
-      .layouts = {{"single_transformer_blocks.0.proj_mlp.weight"}, {"double_blocks.0.img_attn.qkv.weight", bfl_rules}},
+      .layouts = {{"single_transformer_blocks.0.proj_mlp.weight"}, {"double_blocks.0.img_mod.lin.weight", bfl_rules}},
       .infer_config = infer_transformer_config,
       .optional_modules = {"guidance_embedder"},
       .adapt_lora = pad_input_channels};
@@ -194,6 +176,8 @@ CheckpointTables checkpoint_tables() {
                           .default_config = R"({"model_type": "t5"})",
                           .comfyui_name = "t5xxl"}},
           .lora_aliases = {{"clip_l", "text_encoder"}, {"t5xxl", "text_encoder_2"}, {"te3", "text_encoder_2"}},
+          .lora_markers = {"double_blocks", "single_blocks", "single_transformer_blocks", "img_mod_lin", "proj_mlp",
+                           "ff_context_net"},
           .variant = variant_of,
           .supports_channels = has_fill_channels,
           .scheduler_suits = scheduler_suits,

@@ -150,6 +150,7 @@ CheckpointTables checkpoint_tables() {
                           .default_config = R"({"model_type": "t5"})",
                           .comfyui_name = "t5xxl"}},
           .lora_aliases = {{"clip_l", "text_encoder"}, {"clip_g", "text_encoder_2"}, {"t5xxl", "text_encoder_3"}},
+          .lora_markers = {"joint_blocks", "ff_context_net"},
           .variant = variant_of,
           .licences = {{"stable-diffusion-3",
                         "the Stability AI Community License, which limits commercial use to those with an annual "

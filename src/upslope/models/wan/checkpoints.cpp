@@ -153,6 +153,7 @@ CheckpointTables checkpoint_tables() {
                            {"umt5xxl", "text_encoder"},
                            {"t5xxl", "text_encoder"},
                            {"te3", "text_encoder"}},
+          .lora_markers = {"cross_attn", "attn1_to", "ffn_0", "ffn_net"},
           .variant = variant_of,
           .supports_channels = takes_image_channels,
           .update_index = updated_index,

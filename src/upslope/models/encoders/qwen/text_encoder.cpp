@@ -199,7 +199,7 @@ const VisionConfig& TextEncoder::vision() const {
   if (!config_.vision) {
     throw InputError(
         "{} has no vision tower, so the text encoder cannot see a picture. Give --text_encoder a file that has one, "
-        "which llama.cpp's GGUF files do not",
+        "or put a GGUF file's mmproj file beside it",
         source_.origin());
   }
   const VisionConfig& tower = *config_.vision;

@@ -65,6 +65,12 @@ Function vision_norm(const VisionConfig& config, const nn::Parameters& parameter
   return nn::RmsNorm(parameters, width, vision_epsilon);
 }
 
+/// llama.cpp splits Qwen2.5-VL's projection in three.
+nn::Linear vision_qkv(const VisionConfig& c, const nn::Parameters& attention) {
+  if (attention.has("qkv.weight")) return {attention / "qkv", {.in = c.width, .out = 3 * c.width}};
+  return {std::array{attention / "q", attention / "k", attention / "v"}, {.in = c.width, .out = c.width}};
+}
+
 std::function<Tensor(const Tensor&, const Epilogue&)> vision_mlp(const VisionConfig& c, const nn::Parameters& mlp) {
   if (!c.is_qwen3) return GatedMlp(mlp, c.width, c.ffn_dim, c.activation, true);
   return
@@ -94,7 +100,7 @@ class VisionBlock {
       : heads_(c.heads),
         has_windows_(has_windows),
         attention_norm_(vision_norm(c, block / "norm1", c.width)),
-        qkv_(block / "attn.qkv", {.in = c.width, .out = 3 * c.width}),
+        qkv_(vision_qkv(c, block / "attn")),
         out_(block / "attn.proj", {.in = c.width, .out = c.width}),
         mlp_norm_(vision_norm(c, block / "norm2", c.width)),
         mlp_(vision_mlp(c, block / "mlp")) {}
