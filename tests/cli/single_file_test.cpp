@@ -153,8 +153,8 @@ TEST_F(OneFile, EachModelWithAQwenEncoderRunsAsItsFolderDoes) {
 
     Words files{"--tokenizer", cached / (fs::exists(cached / "processor") ? "processor" : "tokenizer")};
     for (const std::string component : {"vae", "text_encoder"}) {
-      files = files + Words{"--" + component, file(arrays_of(each.model, component))};
-      fs::remove(cached / component / (weights_file_stem(component) + ".safetensors"));
+      files = files + Words{"--" + component, here_ / component};
+      fs::rename(cached / component / (weights_file_stem(component) + ".safetensors"), here_ / component);
     }
     EXPECT_LE(relative_error(made(cached, files + each.flags + Words{"--transformer", path}), exact), 1e-5);
   }

@@ -181,8 +181,12 @@ TEST_F(Hubs, OfEachPictureModelOnlyWhatIsReadIsFetched) {
       if (!name.ends_with(".jinja") && !name.ends_with("generation_config.json")) wanted.push_back(name);
     }
     start_afresh(with(files, {"README.md", "turbo.safetensors", "processor/video_preprocessor_config.json"}));
-    EXPECT_NO_THROW(open_model(*open_model_files({find()}))) << model;
-    const Names fetched = hub->fetched();
+    const fs::path folder = find();
+    EXPECT_NO_THROW(open_model(*open_model_files({folder}))) << model;
+    Names fetched;
+    for (const auto& entry : fs::recursive_directory_iterator(folder)) {
+      if (entry.is_regular_file()) fetched.push_back(entry.path().lexically_relative(folder));
+    }
     EXPECT_EQ(std::set(fetched.begin(), fetched.end()), std::set(wanted.begin(), wanted.end()));
   }
 }

@@ -188,8 +188,8 @@ TEST_F(Layouts, WansOwnFoldersGiveWhatDiffusersConversionsHave) {
 TEST_F(Layouts, APipelineWithASimilarNameGetsNoFamilysTables) {
   const fs::path folder = scratch_ / "model";
   fs::copy(model_folder("flux-odd"), folder, fs::copy_options::recursive);
-  edit_file(folder / "model_index.json", "FluxPipeline", "Flux2Pipeline");
-  edit_file(folder / "model_index.json", "FluxTransformer2DModel", "Flux2Transformer2DModel");
+  edit_file(folder / "model_index.json", "FluxPipeline", "FluxNextPipeline");
+  edit_file(folder / "model_index.json", "FluxTransformer2DModel", "FluxNextTransformer2DModel");
   const ModelRequest request{folder, {{"transformer", file("flux", "flux-odd", "transformer")}}};
   EXPECT_TRUE(throws<InputError>([&] { open_model_files(request); }, {"Flux2Pipeline", "supports only"}));
 

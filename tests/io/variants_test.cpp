@@ -41,7 +41,7 @@ TEST_F(Variants, NoFamilyTakesAnothersTransformer) {
   const KnownFamilies families = known_families();
   for (const auto& [layout, model] : models()) {
     const size_t own = find_family(families, Config(model_folder(model) / "model_index.json"));
-    for (const Names& names : {names_in(tensors_of(layout)), names_in(arrays_of(model, "transformer"))}) {
+    for (const auto& names : {names_in(tensors_of(layout)), names_in(arrays_of(model, "transformer"))}) {
       for (size_t i = 0; i < families.size(); ++i) {
         if (families[i].tables.variant == nullptr) continue;
         const Architecture& transformer = *families[i].tables.components.at(0).architecture;
@@ -71,7 +71,7 @@ TEST_F(Variants, ANameTellsWhatTheTensorsDoNot) {
     const fs::path path = file(name, prefixed("model.diffusion_model.", tensors_of(layout)));
     const SingleFile single({path}, known_families());
     EXPECT_EQ(single.variant.repository, repository) << name;
-    EXPECT_EQ(single.missing, (Names{"text_encoder", "tokenizer", "vae"}));
+    EXPECT_EQ(single.missing, (std::set<std::string>{"text_encoder", "tokenizer", "vae"}));
     const auto files = alone(path, models().at(layout));
     EXPECT_TRUE(single.variant.guess && single.variant.guess->suits(*files)) << name;
     EXPECT_TRUE(contains_all(files->warnings().at(0), {"is taken for " + single.variant.name, "--transformer"}));

@@ -233,6 +233,8 @@ class StoredModel final : public ModelFiles {
     if (!variant.guess) return;
     if (scheduler_) scheduler_ = variant.scheduler_config();
     if (layout_ != ModelLayout::single_file) {
+      std::error_code unreadable;
+      if (fs::equivalent(own_folder_of(file, component), folder_ / component, unreadable)) return;
       if (variant.guess->evidence == Evidence::none || variant.guess->suits(*this)) return;
       warnings_.push_back(
           fmt::format("{} seems to be {}, but runs as the model that --model names. If it is {}, give --model {}",

@@ -17,7 +17,8 @@ std::vector<fs::path> mmproj_files_of(const fs::path& encoder) {
   const std::string own = letters_and_digits(encoder.stem());
   std::set<std::pair<size_t, fs::path>, std::greater<>> found;
   std::error_code unreadable;
-  for (const fs::path file : fs::directory_iterator(fs::absolute(encoder).parent_path(), unreadable)) {
+  for (const fs::directory_entry& entry : fs::directory_iterator(fs::absolute(encoder).parent_path(), unreadable)) {
+    const fs::path& file = entry.path();
     std::string model = letters_and_digits(file.stem());
     if (file.extension() != ".gguf" || model.find("mmproj") == std::string::npos) continue;
     for (const std::string_view word : {"mmproj", "model", "bf16", "fp16", "f16", "f32", "q80"}) {
