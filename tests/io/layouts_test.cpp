@@ -191,10 +191,10 @@ TEST_F(Layouts, APipelineWithASimilarNameGetsNoFamilysTables) {
   edit_file(folder / "model_index.json", "FluxPipeline", "FluxNextPipeline");
   edit_file(folder / "model_index.json", "FluxTransformer2DModel", "FluxNextTransformer2DModel");
   const ModelRequest request{folder, {{"transformer", file("flux", "flux-odd", "transformer")}}};
-  EXPECT_TRUE(throws<InputError>([&] { open_model_files(request); }, {"Flux2Pipeline", "supports only"}));
+  EXPECT_TRUE(throws<InputError>([&] { open_model_files(request); }, {"FluxNextPipeline", "supports only"}));
 
   KnownFamilies known = known_families();
-  known.push_back({"FLUX.2", {"Flux2Pipeline"}, {}});
+  known.push_back({"Next", {"FluxNextPipeline"}, {}});
   const auto weights = open_model_files(request, known)->weights("transformer");
   EXPECT_TRUE(weights->has("img_in.weight"));
   EXPECT_FALSE(weights->has("x_embedder.weight"));
