@@ -54,6 +54,13 @@ class Layouts : public testing::Test {
 TEST_F(Layouts, SingleFilesGiveDiffusersWeightsAndConfigs) {
   for (const auto& [layout, model, component] :
        std::vector<std::array<std::string, 3>>{{"flux", "flux-odd", "transformer"},
+                                               {"z_image", "z-image-odd", "transformer"},
+                                               {"flux2", "klein-odd", "transformer"},
+                                               {"flux2", "klein-distilled-odd", "transformer"},
+                                               {"qwen_image", "qwen-edit-2511-odd", "transformer"},
+                                               {"qwen_image21", "qwen-image21-odd", "transformer"},
+                                               {"krea2", "krea2-odd", "transformer"},
+                                               {"krea2", "krea2-turbo-odd", "transformer"},
                                                {"image_vae", "flux-odd", "vae"},
                                                {"gguf_t5", "flux-odd", "text_encoder_2"},
                                                {"sd3", "sd3-odd", "transformer"},
@@ -181,13 +188,13 @@ TEST_F(Layouts, WansOwnFoldersGiveWhatDiffusersConversionsHave) {
 TEST_F(Layouts, APipelineWithASimilarNameGetsNoFamilysTables) {
   const fs::path folder = scratch_ / "model";
   fs::copy(model_folder("flux-odd"), folder, fs::copy_options::recursive);
-  edit_file(folder / "model_index.json", "FluxPipeline", "Flux2Pipeline");
-  edit_file(folder / "model_index.json", "FluxTransformer2DModel", "Flux2Transformer2DModel");
+  edit_file(folder / "model_index.json", "FluxPipeline", "FluxNextPipeline");
+  edit_file(folder / "model_index.json", "FluxTransformer2DModel", "FluxNextTransformer2DModel");
   const ModelRequest request{folder, {{"transformer", file("flux", "flux-odd", "transformer")}}};
-  EXPECT_TRUE(throws<InputError>([&] { open_model_files(request); }, {"Flux2Pipeline", "supports only"}));
+  EXPECT_TRUE(throws<InputError>([&] { open_model_files(request); }, {"FluxNextPipeline", "supports only"}));
 
   KnownFamilies known = known_families();
-  known.push_back({"FLUX.2", {"Flux2Pipeline"}, {}});
+  known.push_back({"Next", {"FluxNextPipeline"}, {}});
   const auto weights = open_model_files(request, known)->weights("transformer");
   EXPECT_TRUE(weights->has("img_in.weight"));
   EXPECT_FALSE(weights->has("x_embedder.weight"));
@@ -300,6 +307,8 @@ TEST_F(Layouts, AFileOfTheWrongKindIsNamed) {
 TEST_F(Layouts, MissingOrMisshapenTensorsAreNeverMoreThanAnInputError) {
   for (const auto& [layout, model, component] :
        std::vector<std::array<std::string, 3>>{{"flux", "flux-schnell-odd", "transformer"},
+                                               {"flux2", "klein-distilled-odd", "transformer"},
+                                               {"krea2", "krea2-turbo-odd", "transformer"},
                                                {"wan_clip", "wan-i2v-odd", "image_encoder"},
                                                {"gguf_t5", "wan-odd", "text_encoder"}}) {
     const Arrays exact = arrays_of(model, component);
