@@ -20,7 +20,7 @@ class FusedLinear : public DeviceTest {
   };
 
   /// Returns the model's own type, and each 8-bit type that the device has.
-  static std::vector<DType> types() {
+  std::vector<DType> types() {
     std::vector<DType> all{dtype()};
     for (const DType type : {DType::i8, DType::fp8}) {
       if (can_quantize(placement(), type)) all.push_back(type);

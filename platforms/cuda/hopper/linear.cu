@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(threads_for(2), 1) linear_kernel(const __grid_
   };
   const auto compute = [&](int warpgroup) {
     for_each_own_job([&](const Layer& layer, const Job& job) {
-      const Epilogue<Type, Kind> epilogue(layer, job);
+      Epilogue<Type, Kind> epilogue(layer, job);
       uint32_t sums[128];
       multiply<Type>(sums, layer.factors.depth, warpgroup, tiles);
       epilogue.share(columns[warpgroup], warpgroup);

@@ -5,6 +5,7 @@
 #include "cuda/hopper/gelu.cuh"
 #include "cuda/hopper/linear_mainloop.cuh"
 #include "cuda/quantized.cuh"
+#include "cuda/runtime.h"
 #include "cuda/strided_rows.cuh"
 
 namespace upslope::cuda::hopper::linear_mainloop {
@@ -61,7 +62,8 @@ class Epilogue {
     }
   }
 
-  __device__ void share(Columns& columns, int warpgroup) const {
+  __device__ void share(Columns& columns, int warpgroup) {
+    if constexpr (Kind == Fusion::rotary) narrow_rotation();
     sync_warpgroup(1 + warpgroup);  // Wait for the previous job's readers.
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -72,7 +74,7 @@ class Epilogue {
     sync_warpgroup(1 + warpgroup);
   }
 
-  __device__ void write(const uint32_t (&sums)[128], const Columns& columns) const {
+  __device__ void write(uint32_t (&sums)[128], const Columns& columns) const {
     if constexpr (Kind == Fusion::swiglu) {
       write_swiglu(sums, columns);
     } else if constexpr (Kind == Fusion::rotary) {
@@ -126,6 +128,22 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < tile_quads; ++i)
         others_[row][i] = reinterpret_cast<const uint4*>(from + column_in(i / 2))[i % 2];
+    }
+  }
+
+  /// The norm needs the registers that this frees. fp16 keeps three more bits of a cosine than the result has.
+  __device__ void narrow_rotation() {
+    const auto pair = [](uint32_t cosine, uint32_t sine) {
+      return device_bit_cast<uint32_t>(__floats2half2_rn(__uint_as_float(cosine), __uint_as_float(sine)));
+    };
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+#pragma unroll
+      for (int i = 0; i < tile_quads; ++i) {
+        turns_[row][2 * i] = pair(others_[row][i].x, others_[row][i].y);
+        turns_[row][(2 * i) + 1] = pair(others_[row][i].z, others_[row][i].w);
+      }
+      fence_operand(turns_[row]);
     }
   }
 
@@ -200,43 +218,42 @@ class Epilogue {
 
   /// Four neighbouring threads hold a row of a head.
   template <int FirstQuad>
-  __device__ void write_head(const uint32_t (&sums)[128], const Columns& columns) const {
-    Vec8 y[half_quads][2];
+  __device__ void write_head(uint32_t (&sums)[128], const Columns& columns) const {
+    const bool is_value = !is_rotated(job_.output + (FirstQuad * quad_outputs));
+    float inverses[2] = {};
 #pragma unroll
-    for (int quad = 0; quad < half_quads; ++quad) {
-      y[quad][0] = product(sums, columns, FirstQuad + quad, 0);
-      y[quad][1] = product(sums, columns, FirstQuad + quad, 1);
-    }
-    if (is_rotated(job_.output + (FirstQuad * quad_outputs))) {
-      float inverses[2] = {};
+    for (int quad = FirstQuad; quad < FirstQuad + half_quads; ++quad) {
+      if (quad >= quads_) return;  // This also keeps later quads' loads from moving up, which would spill registers.
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        float squares = 0;
+        const Vec8 y = product(sums, columns, quad, row);
 #pragma unroll
-        for (const auto& vectors : y) {
-#pragma unroll
-          for (const float value : vectors[row].at) squares = fmaf(value, value, squares);
+        for (int i = 0; i < vec8_size; ++i) {
+          inverses[row] = fmaf(y.at[i], y.at[i], inverses[row]);
+          sums[place_of(quad, row, i)] = __float_as_uint(y.at[i]);
         }
-        inverses[row] = rsqrtf((group_sum(squares, 4) / head_dim) + layer_.epsilon);
-      }
-#pragma unroll
-      for (int quad = 0; quad < half_quads; ++quad) {
-        const Vec8 weights = load_vec8(columns.factors + column_in(FirstQuad + quad));
-#pragma unroll
-        for (int row = 0; row < 2; ++row) rotate(y[quad][row], inverses[row], weights, &others_[row][2 * quad]);
       }
     }
+    for (float& inverse : inverses) inverse = rsqrtf((group_sum(inverse, 4) / head_dim) + layer_.epsilon);
 #pragma unroll
-    for (int quad = 0; quad < half_quads; ++quad) store(y[quad], FirstQuad + quad);
+    for (int quad = FirstQuad; quad < FirstQuad + half_quads; ++quad) {
+      const Vec8 weights = load_vec8(columns.factors + column_in(quad));
+      Vec8 y[2];
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+#pragma unroll
+        for (int i = 0; i < vec8_size; ++i) y[row].at[i] = __uint_as_float(sums[place_of(quad, row, i)]);
+        if (!is_value) rotate(y[row], inverses[row], weights, &turns_[row][4 * (quad - FirstQuad)]);
+      }
+      store(y, quad);
+    }
   }
 
   /// `turns` holds the cosine and the sine for each of the vector's four pairs.
-  __device__ static void rotate(Vec8& x, float inverse, const Vec8& weights, const uint4* turns) {
+  __device__ static void rotate(Vec8& x, float inverse, const Vec8& weights, const uint32_t* turns) {
 #pragma unroll
     for (int i = 0; i < vec8_size; i += 2) {
-      const uint4 two = turns[i / 4];
-      const float cosine = __uint_as_float(i % 4 == 0 ? two.x : two.z);
-      const float sine = __uint_as_float(i % 4 == 0 ? two.y : two.w);
+      const auto [cosine, sine] = __half22float2(device_bit_cast<__half2>(turns[i / 2]));
       const float a = x.at[i] * inverse * weights.at[i];
       const float b = x.at[i + 1] * inverse * weights.at[i + 1];
       x.at[i] = (a * cosine) - (b * sine);
@@ -251,6 +268,7 @@ class Epilogue {
   float token_scales_[2] = {};
   float y_scales_[2] = {};
   uint4 others_[2][tile_quads] = {};
+  uint32_t turns_[2][2 * tile_quads] = {};
 };
 
 }  // namespace upslope::cuda::hopper::linear_mainloop

@@ -16,10 +16,10 @@ size_t find_family(const KnownFamilies& families, const Config& index) {
     if (std::ranges::count(families[i].pipelines, pipeline) > 0) return i;
     if (const auto& unsupported = families[i].tables.unsupported; unsupported.contains(pipeline))
       throw InputError("{} describes {}", index.origin(), unsupported.at(pipeline));
-    known.insert(known.end(), families[i].pipelines.begin(), families[i].pipelines.end());
+    known.push_back(fmt::format("{} ({})", families[i].name, families[i].pipelines[0]));
   }
-  throw InputError("{}: _class_name is {:?}, but Upslope supports only {}. Use one of those models", index.origin(),
-                   pipeline.substr(0, 80), fmt::join(known, ", "));
+  throw InputError("{}: _class_name is {:?}, but Upslope supports only the pipelines of {}. Use one of those models",
+                   index.origin(), pipeline.substr(0, 80), fmt::join(known, ", "));
 }
 
 std::vector<const Architecture*> architectures_of(const KnownFamilies& families) {
