@@ -145,7 +145,7 @@ TEST_P(FusedLinear, PassesTheCrossCheck) {
         },
         false);
     ASSERT_FALSE(cross_check.rows().empty());
-    for (const CrossCheck::Row& row : cross_check.rows()) EXPECT_TRUE(row.passed()) << row.op << row.failure;
+    for (const CrossCheck::Row& row : cross_check.rows()) EXPECT_TRUE(row.passed()) << row.op << ": " << row.failure;
   }
 }
 

@@ -12,8 +12,10 @@ namespace op {
 
 /// Returns the spec of the plain product, whose outputs must be a multiple of `group`.
 static Spec infer_product(const Quantized& x, const Quantized& weight, int64_t group, DType output) {
-  require_rank("x", x.values, 3, "batch, tokens, in");
-  require_shape("weight", weight.values, {round_up(weight.values.size(0), group), x.values.size(2)}, x.values);
+  require(x.values.rank() == 3, "x is {}, but must be [batch, tokens, in]", x.values.shape());
+  const Shape matrix{round_up(weight.values.size(0), group), x.values.size(2)};
+  require(weight.values.shape() == matrix, "weight is {}, but x {} needs {}", weight.values.shape(), x.values.shape(),
+          matrix);
   if (is_floating(x.values.dtype()) && !x.scales) {
     require(x.values.dtype() == output, "x is {}, but the result is to be {}", x.values.dtype(), output);
   } else {
