@@ -24,7 +24,7 @@ PHOTO, OTHER, MASK = DATA / "photo.png", DATA / "inputs/other.png", DATA / "inpu
 JOB: dict[str, Any] = {"prompt": "a red ball moving left in the snow", "num_inference_steps": 2}
 PICTURE = JOB | {"height": 1024, "width": 1024}
 CLIP = JOB | {"height": 480, "width": 832, "num_frames": 5, "guidance_scale": 1.0}
-INPAINTING = PICTURE | {"image": PHOTO, "mask": MASK, "strength": 0.5, "num_inference_steps": 4}
+INPAINTING = JOB | {"image": PHOTO, "mask": MASK, "strength": 0.5, "num_inference_steps": 4}
 CONTROL = {"video": DATA / "inputs/clip-9.webp", "mask": DATA / "inputs/mask-9.webp", "num_frames": 9}
 
 

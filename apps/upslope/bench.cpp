@@ -37,8 +37,8 @@ Json counts_between(KernelCounts before, const KernelCounts& after) {
   return {{"launches", total.launches}, {"bytes", total.bytes}, {"kernels", kernels}};
 }
 
-/// Times the runs between calls of steps_done(): the warm-ups, the repeats, and on an accelerator one more for the
-/// profile, since timing each op slows the whole.
+/// Times the runs between calls of steps_done(): the warm-ups, the repeats, and on an accelerator two more for the
+/// profile, since timing each op slows the whole. The first of those warms up the ops that otherwise share a launch.
 class Timer final : public Listener {
  public:
   Timer(const Arguments& arguments, Device& device)
@@ -46,14 +46,15 @@ class Timer final : public Listener {
         warmups_(arguments.whole("warmups", 1, 0, 1000)),
         timed_until_(warmups_ + arguments.whole("repeats", 3, 1, 1000)) {}
 
-  int64_t runs() const { return timed_until_ + (device_->traits().maps_weights ? 0 : 1); }
+  int64_t runs() const { return timed_until_ + (device_->traits().maps_weights ? 0 : 2); }
 
   void steps_done(int64_t count) override {
     device_->stream().synchronize();
     if (count > warmups_ && count <= timed_until_) seconds_.push_back(clock_.seconds());
     if (count <= timed_until_) kernels_before_ = std::exchange(kernels_, device_->diagnostics().kernels);
     if (profiler_) rows_ = profiler_->rows();
-    count + 1 == runs() ? static_cast<void>(profiler_.emplace()) : profiler_.reset();
+    count < runs() && count >= std::min(timed_until_, runs() - 1) ? static_cast<void>(profiler_.emplace())
+                                                                  : profiler_.reset();
     clock_ = {};
   }
 

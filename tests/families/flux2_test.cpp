@@ -14,8 +14,8 @@ namespace {
 
 // The traps: the transformer attends to the text's padding, the template ends in an empty think block, the shift
 // depends on the steps, the noise is drawn folded, and the stored latents have the VAE's batch norm undone.
-TEST_P(WholeJob, KleinEqualsDiffusers) { expect_stored_results("klein-odd"); }
 MARK(long_tier.on("npu"), long_tier.on("fp16"));
+TEST_P(WholeJob, KleinEqualsDiffusers) { expect_stored_results("klein-odd"); }
 
 // The traps: guidance is ignored, and so are the guidance embedder and the empirical shift of a fixed scheduler.
 MARK(long_tier);
