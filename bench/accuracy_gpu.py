@@ -104,7 +104,6 @@ def compare(program: str, name: str, folder: Path) -> None:
         variant = pipelines.prepared(variant_for(pipeline, case))
         expected[title] = {
             "diffusers bf16": theirs(variant, case.flags, torch.bfloat16),
-            "another prompt": theirs(variant, case.flags | {"prompt": "two blue cubes"}, torch.bfloat16),
             "exact": theirs(variant, case.flags, torch.float32),
         }
     del pipeline, variant

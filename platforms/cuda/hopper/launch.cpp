@@ -7,7 +7,6 @@
 
 #include "cuda/kernels.h"
 #include "cuda/runtime.h"
-#include "upslope/core/environment.h"
 
 namespace upslope::cuda {
 
@@ -46,7 +45,7 @@ void hopper::launch_persistent(const void* kernel, const Grid& grid, const void*
   auto& [cluster, early] = attributes;
   // The kernel may start while the one before it ends. warp_specialize waits for that one's results.
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = switched_on("X_LATE") ? 0 : 1;
+  early.val.programmaticStreamSerializationAllowed = 1;
   cluster.id = cudaLaunchAttributeClusterDimension;
   cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
   cudaLaunchConfig_t launch{dim3(grid.cluster_blocks), dim3(grid.threads), grid.shared_bytes, stream_of(y),

@@ -6,7 +6,6 @@
 #include "cuda/kernels.h"
 #include "cuda/runtime.h"
 #include "upslope/core/copy.h"
-#include "upslope/core/environment.h"
 #include "upslope/core/lossy_attributes.h"
 #include "upslope/core/product_attributes.h"
 
@@ -180,8 +179,7 @@ bool gains_alone(const Request& request) {
   if (request.x.dtype() != DType::bf16)
     return tokens > block_tokens || in <= std::max<int64_t>(2 * request.y.size(2), 4096);
   // With many more tokens than inputs, cuBLASLt's product takes a gate that is folded into the weights.
-  const bool saves_a_pass =
-      request.fusion != Fusion::plain || (request.gate && tokens < 2 * in) || switched_on("X_OWN");
+  const bool saves_a_pass = request.fusion != Fusion::plain || (request.gate && tokens < 2 * in);
   return saves_a_pass && beats_cublas(request, request.jobs());
 }
 
@@ -197,7 +195,6 @@ bool run_linear(const Call& call) {
 bool run_linears(const Call& one, const Call& other) {
   std::optional<Request> first = Request::of(one);
   std::optional<Request> second = Request::of(other);
-  if (switched_on("X_APART")) return false;
   if (!first || !second || first->fusion != second->fusion || first->x.dtype() != second->x.dtype()) return false;
   if (first->x.dtype() == DType::bf16 && !beats_cublas(*first, first->jobs() + second->jobs())) return false;
   if (first->jobs() < second->jobs()) first.swap(second);

@@ -60,11 +60,12 @@ void infer_flux2_config(ConfigInference& config) {
 }
 
 /// AutoencoderKLFlux2 has all of AutoencoderKL's names, so no marker tells them apart.
-void require_no_batch_norm(const Names& names, const std::string& origin) {
-  require_input(!names.contains(batch_norm_marker),
+void infer_plain_config(ConfigInference& config) {
+  require_input(!config.has_weight(batch_norm_marker),
                 "{} seems to hold an AutoencoderKLFlux2, but this model's vae is an AutoencoderKL. Name another file "
                 "with --vae",
-                origin);
+                config.file());
+  infer_vae_config(config);
 }
 
 }  // namespace
@@ -74,8 +75,7 @@ const Architecture& architecture() {
       .description = "an image VAE",
       .class_names = {"AutoencoderKL"},
       .layouts = {{"decoder.conv_norm_out.weight"}, {"decoder.mid.block_1.conv1.weight", latent_diffusion_rules}},
-      .infer_config = infer_vae_config,
-      .require_supported = require_no_batch_norm};
+      .infer_config = infer_plain_config};
   return autoencoder;
 }
 
