@@ -7,6 +7,7 @@ import sys
 
 import diffusers
 import torch
+from diffusers.utils.torch_utils import randn_tensor
 from PIL import Image, ImageChops, ImageSequence
 
 INPUTS = ("image", "mask", "last_image", "video", "reference_image")
@@ -30,7 +31,7 @@ def pipeline_for(name, flags):
 
 
 def noise_in_fp32(shape, generator=None, device=None, dtype=None):
-    return torch.randn(shape, generator=generator).to(device, dtype)
+    return randn_tensor(shape, generator, dtype=torch.float32).to(device, dtype)
 
 
 def mark_picture_tokens(encoder, arguments, keywords):
