@@ -31,8 +31,8 @@ std::string describe(const Model& model, const Job::Plan& plan, Placement placem
       "{} on {} in {}: {}{}x{}{}, {} {} steps, guidance {}, {}, {} text tokens, seed {}", model.name(),
       placement.device->name(), placement.dtype,
       s.prompt.size() > 1 ? fmt::format("{} prompts, ", s.prompt.size()) : "", s.width, s.height,
-      model.geometry().temporal_scale == 0 ? "" : fmt::format(", {} frames at {} fps", s.num_frames, s.fps),
-      steps, s.sampler, guidance,
+      model.geometry().temporal_scale == 0 ? "" : fmt::format(", {} frames at {} fps", s.num_frames, s.fps), steps,
+      s.sampler, guidance,
       s.timesteps.empty() ? fmt::format("shift {:.4g}", s.flow_shift.value_or(1))
                           : fmt::format("timesteps {}", fmt::join(s.timesteps, " ")),
       s.max_sequence_length, s.seed);
@@ -112,7 +112,8 @@ void generate(const Arguments& given) {
   };
   const auto workload = [&](DType dtype) {
     if (!model) read_request();
-    return Workload::of(model, plan.settings, plan.saved_latents ? model->blank_inputs(plan.settings) : plan.inputs, dtype);
+    return Workload::of(model, plan.settings, plan.saved_latents ? model->blank_inputs(plan.settings) : plan.inputs,
+                        dtype);
   };
   start_ranks_if_asked(arguments, workload);
   read_request();

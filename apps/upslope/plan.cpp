@@ -43,7 +43,8 @@ void plan(const Arguments& arguments) {
                                                       : Hardware::of(*read_placement(arguments).device);
   const bool is_wide =
       arguments.choice("dtype", {hardware.name == "cpu" ? "fp32" : "bf16", "bf16", "fp16", "fp32"}) == "fp32";
-  const Workload work = Workload::of(model, settings, model->blank_inputs(settings), is_wide ? DType::f32 : DType::bf16);
+  const Workload work =
+      Workload::of(model, settings, model->blank_inputs(settings), is_wide ? DType::f32 : DType::bf16);
   const auto asked = read_parallel_config(arguments);
   std::vector<Cost> costs =
       asked ? std::vector{Cost::of(work, hardware, *asked)} : exact_splits(work, hardware, devices);

@@ -29,7 +29,7 @@ struct AmplifiedWeights final : WeightSource {
 
   bool has(const std::string& name) const override { return stored->has(name); }
   Weight take(const std::string& name, const Shape& shape) override {
-    const Weight weight = stored->take(name, shape);
+    Weight weight = stored->take(name, shape);
     const std::array layers{"to_v.weight", "to_out.0.weight", "w3.weight", "w2.weight"};
     if (std::ranges::none_of(layers, [&](const char* layer) { return name.ends_with(layer); })) return weight;
     std::vector<float> values = weight.upload(open_device("cpu"), DType::f32).to_host();

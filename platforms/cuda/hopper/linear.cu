@@ -129,8 +129,8 @@ struct Request {
 
   /// Puts the small tensors in the layouts that the kernel reads. The request must outlive the launch.
   Layer prepare() {
-    for (Tensor* table : {&x_scales, &weight_scales, &bias, &gate, &norm_weights[0], &norm_weights[1], &y_scales})
-      *table = contiguous(*table);
+    for (Tensor* table : {&x_scales, &weight_scales, &bias, &gate, &y_scales}) *table = contiguous(*table);
+    for (Tensor& table : norm_weights) table = contiguous(table);
     rotation = packed(rotation, DType::f32);
     return {.factors = Factors::of(x, weight, /*allows_tail=*/true, fusion == Fusion::swiglu),
             .x_scales = x_scales.data<float>(),

@@ -134,6 +134,7 @@ Call Deferral::Held::call() {
 
 void Deferral::Held::run() {
   std::vector<std::optional<Spec>> specs;
+  specs.reserve(outputs.size());
   for (const Tensor& y : outputs) specs.push_back(y ? std::optional(y.spec()) : std::nullopt);
   detail::execute_unobserved(call(), specs);
 }

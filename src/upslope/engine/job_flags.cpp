@@ -85,8 +85,8 @@ void check_start_clip(const Arguments& arguments, const JobPlan& plan, Listener&
   require_option(used <= frames, "{} has {} frames, but {} is {}. Leave that flag out, or give a longer clip",
                  Field{"video"}, frames, Field{"num_frames"}, used);
   if (used < frames && !arguments.has("num_frames")) {
-    listener.warn(
-        Message::format("{} has {} frames, which this model cannot make; using the first {}", Field{"video"}, frames, used));
+    listener.warn(Message::format("{} has {} frames, which this model cannot make; using the first {}", Field{"video"},
+                                  frames, used));
   }
 }
 

@@ -37,7 +37,7 @@ struct EncodeContext {
   Placement placement;
   Listener* listener;
   std::function<void()> on_layer;
-  int64_t strips = 1;  // A VAE encodes a picture in this many strips of rows.
+  int64_t strips = 1;       // A VAE encodes a picture in this many strips of rows.
   bool is_dry_run = false;  // Only shapes matter.
 };
 

@@ -25,7 +25,8 @@ ImageSize GivenSize::keeping_aspect_ratio(ImageSize shape, int64_t area, int64_t
   };
   const auto side = [&](std::optional<int64_t> other_given, int64_t own, int64_t other) {
     if (!other_given) {
-      return std::clamp<int64_t>(std::llround(std::sqrt(scaled(area, own, other))) / multiple * multiple, multiple, 4096);
+      return std::clamp<int64_t>(std::llround(std::sqrt(scaled(area, own, other))) / multiple * multiple, multiple,
+                                 4096);
     }
     const int64_t multiples = std::llround(scaled(*other_given, own, other) / static_cast<double>(multiple));
     return std::clamp<int64_t>(multiples * multiple, multiple, 8192);

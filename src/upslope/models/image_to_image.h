@@ -26,7 +26,7 @@ struct ImageToImage {
 
   double inpainting_strength = 0.6;  // This is the strength of a job that gives only a mask.
   Mask mask = Mask::nearest;
-  /// After the noise, the pipeline samples the masked picture's latents, and never uses them. Only the draw is repeated.
+  /// After the noise, the pipeline samples the masked picture's latents, and never uses them. Only the draw is kept.
   bool discards_a_draw = false;
 };
 

@@ -53,7 +53,7 @@ Picture turn_upright(Picture picture, int orientation) {
   Picture upright{.height = transposed ? picture.width : picture.height,
                   .width = transposed ? picture.height : picture.width,
                   .pixels = std::vector<uint8_t>(picture.pixels.size()),
-.alpha = std::vector<uint8_t>(picture.alpha.size())};
+                  .alpha = std::vector<uint8_t>(picture.alpha.size())};
   for (int64_t row = 0; row < picture.height; ++row) {
     for (int64_t column = 0; column < picture.width; ++column) {
       const int64_t y = last_row_first ? picture.height - 1 - row : row;

@@ -124,9 +124,12 @@ Tensor JointBlock::operator()(const Tensor& x, const Tensor& modulation, const S
   const Range references{image.end(), x.size(1) - image.end()};
 
   const auto side_by_side = [&](const std::function<void()>& of_texts, const std::function<void()>& of_images) {
-    if (!image_post_.project.is_reduced()) return Deferral::side_by_side(x.device(), of_texts, of_images);
-    of_texts();
-    of_images();
+    if (image_post_.project.is_reduced()) {  // An all-reduce cannot be held back.
+      of_texts();
+      of_images();
+    } else {
+      Deferral::side_by_side(x.device(), of_texts, of_images);
+    }
   };
   const QkvProjection::Buffers buffers = image_qkv_.buffers_for(x, sequence.rotation);
   const auto project = [&](const QkvProjection& qkv, Range rows, const nn::Operand& normed) {
