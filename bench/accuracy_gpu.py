@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from common import upslope
-from PIL import Image
+from PIL import Image, ImageSequence
 from real_models import MODELS, convert, make
 from safetensors.torch import load_file
 
@@ -81,14 +81,17 @@ def variant_for(pipeline: Any, case: Case) -> Any:
     return kind(**{key: value for key, value in {**pipeline.config, **pipeline.components}.items() if key in taken})
 
 
-def enlarged(value: Any, folder: Path) -> Any:
-    """Replaces each of the tests' small pictures with a copy of a realistic size."""
+def enlarged(value: Any, folder: Path, job: dict[str, Any]) -> Any:
+    """Replaces each of the tests' small pictures and clips with a copy of a realistic size."""
     if isinstance(value, list):
-        return [enlarged(item, folder) for item in value]
-    if not isinstance(value, Path) or value.suffix != ".png":
+        return [enlarged(item, folder, job) for item in value]
+    if not isinstance(value, Path):
         return value
-    picture = Image.open(value)
-    picture.resize((16 * picture.width, 16 * picture.height)).save(folder / value.name)
+    frames = [frame.convert("RGB") for frame in ImageSequence.Iterator(Image.open(value))]
+    # diffusers misaligns a control clip of another size than the result.
+    size = (job["width"], job["height"]) if len(frames) > 1 else (16 * frames[0].width, 16 * frames[0].height)
+    first, *rest = (frame.resize(size) for frame in frames)
+    first.save(folder / value.name, save_all=bool(rest), append_images=rest, lossless=True)
     return folder / value.name
 
 
@@ -100,7 +103,7 @@ def compare(program: str, name: str, folder: Path) -> None:
     pipeline, cases = make(name, folder), CASES.get(name, {"": Case(job_for(name))})
     expected = {}
     for title, case in cases.items():
-        case.flags = {flag: enlarged(value, folder) for flag, value in case.flags.items()}
+        case.flags = {flag: enlarged(value, folder, case.flags) for flag, value in case.flags.items()}
         variant = pipelines.prepared(variant_for(pipeline, case))
         expected[title] = {
             "diffusers bf16": theirs(variant, case.flags, torch.bfloat16),
