@@ -169,5 +169,17 @@ TEST_F(FluxVariants, AFolderMayNameAPipelineThatStartsFromAPicture) {
   }
 }
 
+TEST(Flux, RefusesAFolderWhoseTokenizerIsOfAnotherKind) {
+  const Scratch scratch;
+  std::filesystem::copy(model_folder("flux-schnell-odd"), scratch / "model", std::filesystem::copy_options::recursive);
+  std::filesystem::remove_all(scratch / "model/tokenizer");
+  std::filesystem::copy(model_folder("z-image-odd") / "tokenizer", scratch / "model/tokenizer");
+  const auto model = open_model(*open_model_files({.folder = scratch / "model"}));
+  Listener nobody;
+  Pipeline pipeline(model, {&open_device("cpu"), DType::f32}, nobody);
+  EXPECT_TRUE(throws<InputError>([&] { pipeline.encode_prompts(std::array<std::string, 1>{}, {}, model->defaults()); },
+                                 {"tokenizer.json", "byte-level", "CLIP"}));
+}
+
 }  // namespace
 }  // namespace upslope::test

@@ -151,7 +151,8 @@ TEST(Formats, FilesPastTheLimitsAreRefused) {
 /// Changes a few bytes, or cuts some out.
 std::string damaged(std::string bytes, std::mt19937& generator) {
   for (auto changes = 1 + (generator() % 3); changes > 0; --changes) {
-    const size_t at = generator() % (generator() % 2 == 0 ? bytes.size() : std::min<size_t>(bytes.size(), 1200));
+    const size_t reach = generator() % 2 == 0 ? bytes.size() : std::min<size_t>(bytes.size(), 1200);
+    const size_t at = generator() % reach;
     switch (generator() % 5) {
       case 0: bytes.erase(at, 1 + (generator() % 4)); break;
       case 1: bytes[at] = static_cast<char>('0' + (generator() % 10)); break;

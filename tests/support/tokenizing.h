@@ -29,7 +29,9 @@ inline bool tokenizes(std::string_view bytes, const std::filesystem::path& folde
     for (const char* text :
          {"", "A red  ball</s> in the snow's 12", " e\u0301 \ufb01 \u4e2d\U0001f600<|endoftext|>\t"}) {
       const Tokens tokens = tokenizer.encode(text, 16);
-      require(!tokens.empty() && tokens.size() <= 16, "there are {} tokens", tokens.size());
+      // Only a tokenizer that adds no EOS token may give none.
+      const bool may_be_empty = tokenizer.kind() == "Qwen";
+      require((may_be_empty || !tokens.empty()) && tokens.size() <= 16, "there are {} tokens", tokens.size());
     }
     return true;
   } catch (const InputError&) {

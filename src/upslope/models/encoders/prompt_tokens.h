@@ -6,10 +6,14 @@
 
 namespace upslope {
 
-/// Tokenizes a prompt, and truncates it to `most` tokens with a warning that names `limit`. Throws an InputError if a
-/// token is outside the encoder's `vocabulary`.
+/// Tokenizes a prompt for T5 or CLIP, and truncates it to `most` tokens with a warning that names `limit`. Throws an
+/// InputError if a token is outside the encoder's `vocabulary`.
 inline Tokens prompt_tokens(const Tokenizer& tokenizer, std::string_view text, int64_t most, std::string_view limit,
                             int64_t vocabulary, Listener& listener) {
+  require_input(
+      tokenizer.kind() != "Qwen",
+      "{} is a byte-level tokenizer, but the text encoder is a T5 or a CLIP. Download it again, or use the model's own",
+      tokenizer.file().string());
   Tokens tokens = tokenizer.encode(text);
   if (std::ssize(tokens) > most) {
     listener.warn(fmt::format("the prompt \"{:.30}...\" has {} tokens, and is cut to {}", text, tokens.size(), limit));
