@@ -84,6 +84,11 @@ struct Request {
   Tensor y_scales{};
   Tensor y{};
 
+  /// Every op that can be 8-bit starts with these four inputs.
+  static Request with_factors(std::span<const Tensor> in, Fusion fusion) {
+    return {.fusion = fusion, .x = in[0], .x_scales = in[1], .weight = in[2], .weight_scales = in[3]};
+  }
+
   /// Returns nothing if the kernel cannot compute the call.
   static std::optional<Request> of(const Call& call) {
     const std::span<const Tensor> in = call.inputs;
@@ -92,22 +97,20 @@ struct Request {
       made = {
           .activation = op->activation, .x = in[0], .weight = in[1], .bias = in[2], .gate = in[3], .residual = in[4]};
     } else if (const auto* quantized = call.as<op::QuantizedLinear>()) {
-      made = {in[7] ? Fusion::to_fp8 : Fusion::plain,
-              quantized->activation,
-              0,
-              in[0],
-              in[1],
-              in[2],
-              in[3],
-              in[4],
-              in[5],
-              in[6]};
+      made = with_factors(in, in[7] ? Fusion::to_fp8 : Fusion::plain);
+      made.activation = quantized->activation;
+      made.bias = in[4];
+      made.gate = in[5];
+      made.residual = in[6];
       made.y_scales = in[7];
     } else if (call.name == op::LinearSwiGlu::name) {
-      made = {Fusion::swiglu, Activation::none, 0, in[0], in[1], in[2], in[3]};
+      made = with_factors(in, Fusion::swiglu);
     } else if (const auto* qkv = call.as<op::LinearQkv>(); qkv != nullptr && in[5].size(0) == head_dim) {
-      made = {Fusion::rotary, Activation::none, qkv->epsilon, in[0], in[1], in[2], in[3], in[4], {}, {}, {in[5], in[6]},
-              in[7]};
+      made = with_factors(in, Fusion::rotary);
+      made.epsilon = qkv->epsilon;
+      made.bias = in[4];
+      made.norm_weights = {in[5], in[6]};
+      made.rotation = in[7];
     } else {
       return std::nullopt;
     }
