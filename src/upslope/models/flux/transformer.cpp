@@ -2,10 +2,9 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "upslope/core/copy.h"
 #include "upslope/models/mmdit/modulation.h"
+#include "upslope/models/mmdit/rope_widths.h"
 #include "upslope/nn/patches.h"
 #include "upslope/nn/positions.h"
 #include "upslope/ops/elementwise.h"
@@ -146,14 +145,13 @@ class Transformer final : public TransformerModel {
     }
 
     Hidden block(int64_t index, const Hidden& hidden, const Tensor& time, const SequenceShard& shard) const override {
-      constexpr float largest_fp16 = 65504;
       const Tensor modulation = model_->modulation_.of_block(time, index);
       const mmdit::Sequence sequence{&shard, shard.tokens.of(rotation_, 0)};
       const int64_t joint = model_->joint_blocks_.size();
       const Tensor y = index < joint ? model_->joint_blocks_[index](hidden[0], modulation, sequence)
                                      : model_->single_blocks_[index - joint](hidden[0], modulation, sequence);
       // The real weights overflow fp16.
-      return {y.dtype() == DType::f16 ? clamp(y, -largest_fp16, largest_fp16) : y};
+      return {mmdit::clipped_if_fp16(y)};
     }
 
     Latents head(const Hidden& hidden, const Tensor& time, const SequenceShard& shard) const override {
@@ -190,11 +188,8 @@ class Transformer final : public TransformerModel {
 TransformerConfig TransformerConfig::read(const Config& config) {
   config.require_one_of("_class_name", {R"("FluxTransformer2DModel")"});
   config.require_one_of("patch_size", {"1"});
-  const std::vector<int64_t> axes = config.sizes("axes_dims_rope", {16, 56, 56});
   const int64_t head_dim = config.size("attention_head_dim", 128);
-  config.require(axes.size() == 3 && axes[0] + axes[1] + axes[2] == head_dim &&
-                     std::ranges::all_of(axes, [](int64_t width) { return width % 2 == 0; }),
-                 "axes_dims_rope", "three even numbers that add up to attention_head_dim");
+  const Shape axes = mmdit::read_rope_widths(config, {16, 56, 56}, head_dim);
   const int64_t inputs = config.size("in_channels", 64);
   return {.sizes = {config.size("num_attention_heads", 24), head_dim, true},
           .joint_layers = config.size("num_layers", 19),
@@ -204,7 +199,7 @@ TransformerConfig TransformerConfig::read(const Config& config) {
           .text_dim = config.size("joint_attention_dim", 4096),
           .pooled_dim = config.size("pooled_projection_dim", 768),
           .takes_guidance = config.flag("guidance_embeds", false),
-          .rotary_widths = {axes[0], axes[1], axes[2]}};
+          .rotary_widths = axes};
 }
 
 std::unique_ptr<TransformerModel> load_transformer(const TransformerConfig& config, const nn::Parameters& parameters,

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "upslope/core/copy.h"
+#include "upslope/models/mmdit/rope_widths.h"
 #include "upslope/nn/patches.h"
 #include "upslope/ops/elementwise.h"
 
@@ -171,7 +172,6 @@ class Transformer final : public TransformerModel {
     }
 
     Hidden block(int64_t index, const Hidden& hidden, const Tensor& time, const SequenceShard& shard) const override {
-      constexpr float largest_fp16 = 65504;
       const mmdit::Sequence sequence{&shard, shard.tokens.of(rotation_, 0)};
       const int64_t joint = model_->joint_blocks_.size();
       const Tensor y =
@@ -179,7 +179,7 @@ class Transformer final : public TransformerModel {
               ? model_->joint_blocks_[index](hidden[0], SharedModulation::joint_rows.of(time, 1), sequence)
               : model_->single_blocks_[index - joint](hidden[0], SharedModulation::single_rows.of(time, 1), sequence);
       // diffusers clips fp16's overflows too.
-      return {y.dtype() == DType::f16 ? clamp(y, -largest_fp16, largest_fp16) : y};
+      return {mmdit::clipped_if_fp16(y)};
     }
 
     Latents head(const Hidden& hidden, const Tensor& time, const SequenceShard& shard) const override {
@@ -221,10 +221,7 @@ TransformerConfig TransformerConfig::read(const Config& config) {
                            .has_qk_norm = true,
                            .has_bias = false,
                            .norm_epsilon = static_cast<float>(config.positive("eps", 1e-6))};
-  const std::vector<int64_t> axes = config.sizes("axes_dims_rope", {32, 32, 32, 32});
-  config.require(axes.size() == 4 && axes[0] + axes[1] + axes[2] + axes[3] == sizes.head_dim &&
-                     std::ranges::all_of(axes, [](int64_t width) { return width % 2 == 0; }),
-                 "axes_dims_rope", "four even numbers that add up to attention_head_dim");
+  const Shape axes = mmdit::read_rope_widths(config, {32, 32, 32, 32}, sizes.head_dim);
   const double swiglu_width = static_cast<double>(sizes.width()) * config.positive("mlp_ratio", 3);
   config.require(swiglu_width >= 1 && swiglu_width <= 0x1p20, "mlp_ratio", "one that gives 1 to 1048576 channels");
   const TransformerConfig read{.sizes = sizes,
@@ -235,7 +232,7 @@ TransformerConfig TransformerConfig::read(const Config& config) {
                                .text_dim = config.size("joint_attention_dim", 15360),
                                .sinusoids = config.size("timestep_guidance_channels", 256),
                                .has_guidance_embedder = config.flag("guidance_embeds", true),
-                               .rope = {{axes[0], axes[1], axes[2], axes[3]}, config.positive("rope_theta", 2000)}};
+                               .rope = {axes, config.positive("rope_theta", 2000)}};
   config.require(config.size("out_channels", read.patch_dim) == read.patch_dim, "out_channels",
                  "the same as in_channels");
   return read;

@@ -1,8 +1,7 @@
 #include "upslope/models/krea2/config.h"
 
-#include <algorithm>
-
 #include "upslope/io/json.h"
+#include "upslope/models/mmdit/rope_widths.h"
 
 namespace upslope::krea2 {
 namespace {
@@ -32,17 +31,14 @@ TransformerConfig TransformerConfig::read(const Config& config) {
                          .ffn_dim = config.size("intermediate_size", 16384),
                          .epsilon = static_cast<float>(config.positive("norm_eps", 1e-5))};
   config.require(sizes.heads % sizes.kv_heads == 0, "num_key_value_heads", "a divisor of num_attention_heads");
-  const std::vector<int64_t> axes = config.sizes("axes_dims_rope", {32, 48, 48});
-  config.require(axes.size() == 3 && axes[0] + axes[1] + axes[2] == sizes.head_dim &&
-                     std::ranges::all_of(axes, [](int64_t width) { return width % 2 == 0; }),
-                 "axes_dims_rope", "three even numbers that add up to attention_head_dim");
+  const Shape axes = mmdit::read_rope_widths(config, {32, 48, 48}, sizes.head_dim);
   const int64_t sinusoids = config.size("timestep_embed_dim", 256);
   config.require(sinusoids % 2 == 0, "timestep_embed_dim", "even");
   return {.sizes = sizes,
           .layers = config.size("num_layers", 28),
           .patch_dim = config.size("in_channels", 64),
           .sinusoids = sinusoids,
-          .rope = {{axes[0], axes[1], axes[2]}, config.positive("rope_theta", 1000)},
+          .rope = {axes, config.positive("rope_theta", 1000)},
           .text = read_text_fusion(config, sizes.epsilon)};
 }
 

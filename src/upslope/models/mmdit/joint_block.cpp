@@ -2,6 +2,7 @@
 
 #include "upslope/core/copy.h"
 #include "upslope/core/deferral.h"
+#include "upslope/ops/elementwise.h"
 #include "upslope/ops/norm.h"
 
 namespace upslope::mmdit {
@@ -31,6 +32,11 @@ Qkv in_heads(const Tensor& projected, int64_t dim) {
 }
 
 }  // namespace
+
+Tensor clipped_if_fp16(const Tensor& x) {
+  constexpr float largest = 65504;
+  return x.dtype() == DType::f16 ? clamp(x, -largest, largest) : x;
+}
 
 nn::Linear output_projection(const Sizes& sizes, const nn::Parameters& parameters) {
   return {parameters,

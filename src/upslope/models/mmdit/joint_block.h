@@ -65,6 +65,9 @@ class QkvProjection {
   Tensor k_norm_;
 };
 
+/// Clamps an fp16 tensor to its finite range, as diffusers does after a block that may overflow.
+Tensor clipped_if_fp16(const Tensor& x);
+
 /// Returns the projection that follows attention.
 nn::Linear output_projection(const Sizes& sizes, const nn::Parameters& parameters);
 

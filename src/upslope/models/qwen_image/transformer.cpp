@@ -7,6 +7,7 @@
 #include "upslope/core/copy.h"
 #include "upslope/io/json.h"
 #include "upslope/models/mmdit/modulation.h"
+#include "upslope/models/mmdit/rope_widths.h"
 #include "upslope/nn/norm.h"
 #include "upslope/nn/patches.h"
 #include "upslope/nn/positions.h"
@@ -149,15 +150,12 @@ TransformerConfig TransformerConfig::read(const Config& config) {
   config.require_equal("in_channels", patch_dim, side * side * out_channels, "patch_size squared times out_channels");
 
   const int64_t head_dim = config.size("attention_head_dim", 128);
-  const std::vector<int64_t> axes = config.sizes("axes_dims_rope", {16, 56, 56});
-  const auto is_odd = [](int64_t width) { return width % 2 != 0; };
-  config.require(axes.size() == 3 && std::ranges::none_of(axes, is_odd), "axes_dims_rope", "three even numbers");
-  config.require_equal("attention_head_dim", head_dim, axes[0] + axes[1] + axes[2], "the sum of axes_dims_rope");
+  const Shape axes = mmdit::read_rope_widths(config, {16, 56, 56}, head_dim);
   return {.sizes = {config.size("num_attention_heads", 24), head_dim, true},
           .layers = config.size("num_layers", 60),
           .patch_dim = patch_dim,
           .text_dim = config.size("joint_attention_dim", 3584),
-          .rotary_widths = {axes[0], axes[1], axes[2]},
+          .rotary_widths = axes,
           .zero_cond_t = config.flag("zero_cond_t", false)};
 }
 

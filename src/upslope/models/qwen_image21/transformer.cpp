@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "upslope/core/copy.h"
+#include "upslope/models/mmdit/rope_widths.h"
 #include "upslope/nn/norm.h"
 #include "upslope/nn/patches.h"
 #include "upslope/nn/positions.h"
@@ -85,12 +86,10 @@ class Block {
   }
 
   Tensor after_attention(const Tensor& x, const nn::Operand& mixed, const Modulation& by) const {
-    constexpr float largest_fp16 = 65504;
     const Tensor attended = to_out_(mixed, {.gate = by.attention_gate, .residual = x});
     const Tensor y =
         mlp_(nn::modulated(attended, by.mlp_scale, by.no_shift, epsilon_), {.gate = by.mlp_gate, .residual = attended});
-    // diffusers clips here, where fp16 may overflow.
-    return y.dtype() == DType::f16 ? clamp(y, -largest_fp16, largest_fp16) : y;
+    return mmdit::clipped_if_fp16(y);
   }
 
  private:
@@ -283,15 +282,12 @@ TransformerConfig TransformerConfig::read(const Config& config) {
   config.require_one_of("patch_size", {"1"});
   config.require(config.flag("causal_condition", true), "causal_condition",
                  "true, since Upslope computes the prompt's and the pictures' keys and values only once");
-  const std::vector<int64_t> axes = config.sizes("axes_dims_rope", {16, 56, 56});
   const mmdit::Sizes sizes{.heads = config.size("num_attention_heads", 32),
                            .head_dim = config.size("attention_head_dim", 128),
                            .has_qk_norm = true,
                            .has_bias = false,
                            .norm_epsilon = static_cast<float>(config.positive("eps", 1e-6))};
-  config.require(axes.size() == 3 && axes[0] + axes[1] + axes[2] == sizes.head_dim &&
-                     std::ranges::all_of(axes, [](int64_t width) { return width % 2 == 0; }),
-                 "axes_dims_rope", "three even numbers that add up to attention_head_dim");
+  const Shape axes = mmdit::read_rope_widths(config, {16, 56, 56}, sizes.head_dim);
   const int64_t channels = config.size("in_channels", 64);
   config.require_equal("out_channels", config.size("out_channels", channels), channels, "as in_channels is");
   return {.sizes = sizes,
@@ -299,7 +295,7 @@ TransformerConfig TransformerConfig::read(const Config& config) {
           .channels = channels,
           .text_dim = config.size("context_in_dim", 4096),
           .ffn_dim = sizes.width() * config.size("mlp_ratio", 3),
-          .rotary_widths = {axes[0], axes[1], axes[2]}};
+          .rotary_widths = axes};
 }
 
 std::unique_ptr<TransformerModel> load_transformer(const TransformerConfig& config, const nn::Parameters& parameters,

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "upslope/models/mmdit/rope_widths.h"
+
 namespace upslope::z_image {
 
 // n_kv_heads is not read, since diffusers gives every head its own keys and values whatever that says.
@@ -13,10 +15,7 @@ TransformerConfig TransformerConfig::read(const Config& config) {
   const int64_t width = config.size("dim", 3840);
   const int64_t heads = config.size("n_heads", 30);
   config.require(width % heads == 0, "dim", "a multiple of n_heads");
-  const std::vector<int64_t> axes = config.sizes("axes_dims", {32, 48, 48});
-  config.require(axes.size() == 3 && axes[0] + axes[1] + axes[2] == width / heads &&
-                     std::ranges::all_of(axes, [](int64_t channels) { return channels % 2 == 0; }),
-                 "axes_dims", "three even numbers that add up to dim / n_heads");
+  const Shape axes = mmdit::read_rope_widths(config, {32, 48, 48}, width / heads, "axes_dims", "dim / n_heads");
   const std::vector<int64_t> lengths = config.sizes("axes_lens", {1024, 512, 512});
   config.require(lengths.size() == 3, "axes_lens", "three numbers");
   return {.width = width,
@@ -29,7 +28,7 @@ TransformerConfig TransformerConfig::read(const Config& config) {
           .epsilon = static_cast<float>(config.positive("norm_eps", 1e-5)),
           .has_qk_norm = config.flag("qk_norm", true),
           .time_scale = static_cast<float>(config.number("t_scale", 1000)),
-          .rotary_widths = {axes[0], axes[1], axes[2]},
+          .rotary_widths = axes,
           .rope_theta = config.positive("rope_theta", 256),
           .most_patches = std::max(lengths[1], lengths[2])};
 }
