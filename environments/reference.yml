@@ -14,6 +14,7 @@ dependencies:
       - ftfy==6.3.1
       - gguf==0.19.0
       - peft==0.22.0
+      - pillow==13.0.0  # It resizes the axes in another order than the older one that torchvision brings
       - protobuf
       - sentencepiece
       - nanobind==3.1.0
