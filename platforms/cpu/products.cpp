@@ -2,8 +2,10 @@
 // Nor would Strassen's method at these shapes, and it spreads one large token's rounding error into other tokens.
 
 #include <dnnl.hpp>
+#include <omp.h>
 
 #include <algorithm>
+#include <map>
 #include <unordered_map>
 
 #include "cpu/epilogue.h"
@@ -50,6 +52,25 @@ Tensor plain(const Tensor& tensor, DType dtype) {
 Tensor plain_either_way(const Tensor& x, DType dtype) {
   const Tensor turned = x.transpose(-1, -2);
   return !x.is_contiguous() && turned.is_contiguous() ? plain(turned, dtype).transpose(-1, -2) : plain(x, dtype);
+}
+
+/// Returns make()'s plan for tensors of these layouts. oneDNN caches its kernels but not its choice among them, which
+/// takes longer than a small product does. `key` has whatever else the plan depends on.
+template <class Make>
+auto cached_plan(std::initializer_list<const Tensor*> tensors, std::vector<int64_t> key, const Make& make) {
+  constexpr size_t most_plans = 256;
+  thread_local std::map<std::vector<int64_t>, decltype(make())> plans;
+  key.push_back(omp_get_max_threads());
+  for (const Tensor* tensor : tensors) {
+    key.push_back(*tensor ? tensor->rank() : -1);
+    if (!*tensor) continue;
+    key.push_back(static_cast<int64_t>(tensor->dtype()));
+    key.insert(key.end(), tensor->shape().begin(), tensor->shape().end());
+    key.insert(key.end(), tensor->strides().begin(), tensor->strides().end());
+  }
+  if (const auto found = plans.find(key); found != plans.end()) return found->second;
+  if (plans.size() == most_plans) plans.clear();
+  return plans.emplace(std::move(key), make()).first->second;
 }
 
 /// Collects the arguments and post-ops of one oneDNN primitive, and runs it once.
@@ -110,7 +131,9 @@ void into(const Tensor& y, DType arithmetic, const Compute& compute) {
 void multiply(const Tensor& a, Tensor b, const Tensor& y) {
   Invocation call(y.device());
   const auto plan_for = [&](bool may_fail) {
-    return dnnl::matmul::primitive_desc(engine(), describe(a), describe(b), describe(y), call.attributes(), may_fail);
+    return cached_plan({&a, &b, &y}, {}, [&] {
+      return dnnl::matmul::primitive_desc(engine(), describe(a), describe(b), describe(y), call.attributes(), may_fail);
+    });
   };
   auto plan = plan_for(b.dtype() != a.dtype());
   if (b.dtype() != a.dtype() && (!plan || std::string_view(plan.impl_info_str()).starts_with("ref"))) {
@@ -184,11 +207,16 @@ void convolution(const op::Convolution& op, const Tensor& x, const Tensor& weigh
   into(y, arithmetic, [&](const Tensor& result) {
     const Tensor output = named(result, result.dtype());
     Invocation call(y.device());
-    call.then_add(named(residual, arithmetic));
-    const dnnl::convolution_forward::primitive_desc plan(
-        engine(), dnnl::prop_kind::forward_inference, dnnl::algorithm::convolution_direct, describe(input),
-        memory::desc(describe(filters).get_dims(), type_of(arithmetic), memory::format_tag::any), describe(offsets),
-        describe(output), stride, padding, padding, call.attributes());
+    const Tensor added = named(residual, arithmetic);
+    call.then_add(added);
+    memory::dims window = stride;
+    window.insert(window.end(), padding.begin(), padding.end());
+    const auto plan = cached_plan({&input, &filters, &offsets, &added, &output}, std::move(window), [&] {
+      return dnnl::convolution_forward::primitive_desc(
+          engine(), dnnl::prop_kind::forward_inference, dnnl::algorithm::convolution_direct, describe(input),
+          memory::desc(describe(filters).get_dims(), type_of(arithmetic), memory::format_tag::any), describe(offsets),
+          describe(output), stride, padding, padding, call.attributes());
+    });
 
     Invocation reorder(y.device());
     const Tensor blocked = reorder.room_for(plan.weights_desc());
