@@ -4,7 +4,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(upslope_commands OBJECT ${sources})
 upslope_compile_by_folder(upslope_commands)
 # CLI11 is slow to compile.
-set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O0)
+set_source_files_properties(command_line.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O0)
 target_link_libraries(upslope_commands PUBLIC upslope PRIVATE CLI11::CLI11)
 add_dependencies(upslope_commands upslope_platforms)
 

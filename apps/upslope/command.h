@@ -17,6 +17,7 @@ struct Command {
   std::vector<std::string> examples;  // --help opens with these command lines.
   Flags flags;
   void (*run)(const Arguments&);
+  std::string operand{};  // A word right after the command's name is this flag's value.
 };
 
 Command generate_command();
@@ -29,6 +30,10 @@ Command plan_command();
 Command preprocess_command();
 Command train_command();
 Command export_command();
+Command completion_command();
+
+/// Returns the commands in the order of --help, with their flags' second names.
+std::vector<Command> all_commands();
 
 inline Flags json_flag() {
   return {{"json", "", "Print the result as one JSON object", Flag::Takes::nothing, groups::output}};

@@ -58,6 +58,7 @@ void Console::download(std::string_view file, uint64_t done, uint64_t total) {
 
 void Console::draw(std::string_view label, double share, std::string_view counts) {
   constexpr int bar_width = 20;
+  if (is_quiet_) return;
   const double spent = stage_clock_.seconds();
   if (share > 0 && share < 1 && since_drawn_.seconds() < (is_terminal_ ? 0.1 : 2 + (spent / 20))) return;
   since_drawn_ = {};

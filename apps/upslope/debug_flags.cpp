@@ -1,6 +1,7 @@
 #include "debug_flags.h"
 
 #include "upslope/debug/inspection.h"
+#include "upslope/io/output_folders.h"
 #include "upslope/io/pending_file.h"
 
 namespace upslope::cli {
@@ -52,7 +53,8 @@ void run_inspected(const Arguments& arguments, Communicator& world, Device& devi
   const bool is_first = world.rank() == 0;
   std::optional<PendingFile> file;
   if (arguments.has("stats")) {
-    file.emplace(arguments.text("stats", "") + (is_first ? "" : fmt::format(".rank{}", world.rank())), "--stats");
+    const std::string name = arguments.text("stats", "") + (is_first ? "" : fmt::format(".rank{}", world.rank()));
+    file.emplace(with_folders_made(name, "--stats"), "--stats");
   }
   const auto save = [&](const std::string& lines) {
     file->write(lines);

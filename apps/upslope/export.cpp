@@ -8,6 +8,7 @@
 #include "upslope/core/platform.h"
 #include "upslope/io/config.h"
 #include "upslope/io/formats/tensor_file.h"
+#include "upslope/io/output_folders.h"
 #include "upslope/io/pending_file.h"
 
 namespace upslope::cli {
@@ -35,7 +36,7 @@ void export_to_onnx(const Arguments& arguments) {
   };
   const std::string output = arguments.text("output", free_name("output.onnx"));
   require_no_input("--output", output, std::array<std::filesystem::path, 2>{arguments.text("config", ""), path});
-  onnx::export_layer(*layer, kind, dtype, values_of, output);
+  onnx::export_layer(*layer, kind, dtype, values_of, with_folders_made(output));
   Console().say("Wrote " + output);
 }
 
@@ -51,7 +52,7 @@ Command export_command() {
                 {"config", "FILE", "A JSON object of the layer's arguments"},
                 {"weights", "FILE", "The layer's state_dict, or a whole model's, as safetensors or .pth"},
                 {"prefix", "TEXT", "What the names of the layer's weights begin with in that file, such as layers.0."},
-                {"dtype", "TYPE", "fp32 (the default), fp16 or bf16"},
+                {"dtype", "bf16|fp16|fp32", "fp32 (the default), fp16 or bf16"},
                 {"output", "FILE", "By default output.onnx, or the next free name"}},
       .run = export_to_onnx};
 }

@@ -4,17 +4,15 @@
 #include <cctype>
 #include <cstring>
 
+#include "batch.h"
 #include "debug_flags.h"
-#include "degree_flags.h"
 #include "model_flags.h"
 #include "ranks.h"
 #include "report.h"
-#include "upslope/engine/earlier_job.h"
-#include "upslope/engine/input_flags.h"
-#include "upslope/engine/job.h"
-#include "upslope/engine/job_flags.h"
-#include "upslope/engine/job_record.h"
+#include "result_flags.h"
+#include "upslope/engine/engine.h"
 #include "upslope/engine/shortcut_flags.h"
+#include "xdit_flags.h"
 
 namespace upslope::cli {
 namespace {
@@ -28,14 +26,14 @@ std::string describe(const Model& model, const Job::Plan& plan, Placement placem
   std::string guidance = fmt::format("{}", s.guidance_scale);
   for (const auto& [name, value] : s.family.items()) guidance += fmt::format(", {} {}", name, value.dump());
   return fmt::format(
-      "{} on {} in {}: {}{}x{}{}, {} {} steps, guidance {}, {}, {} text tokens, seed {}", model.name(),
+      "{} on {} in {}: {}{}x{}{}, {} {} steps, guidance {}, {}, {} text tokens, seed {}{}", model.name(),
       placement.device->name(), placement.dtype,
-      s.prompt.size() > 1 ? fmt::format("{} prompts, ", s.prompt.size()) : "", s.width, s.height,
+      s.prompt.size() > 1 ? fmt::format("{} results, ", s.prompt.size()) : "", s.width, s.height,
       model.geometry().temporal_scale == 0 ? "" : fmt::format(", {} frames at {} fps", s.num_frames, s.fps), steps,
       s.sampler, guidance,
       s.timesteps.empty() ? fmt::format("shift {:.4g}", s.flow_shift.value_or(1))
                           : fmt::format("timesteps {}", fmt::join(s.timesteps, " ")),
-      s.max_sequence_length, s.seed);
+      s.max_sequence_length, s.seed, s.prompt.size() > 1 ? fmt::format(" to {}", s.seed + s.prompt.size() - 1) : "");
 }
 
 std::string for_shell(const std::string& word) {
@@ -49,13 +47,13 @@ std::string for_shell(const std::string& word) {
 
 void explain(const Job::Rescue& rescue, const Job::Plan& plan, const Arguments& arguments, Console& console) {
   std::string command = "upslope generate";
-  for (const Flag& flag : model_flags() + Flags{{"dtype"}, {"output_type"}}) {
+  for (const Flag& flag : model_flags() + Flags{{"dtype"}, {"output_type"}, {"quality"}}) {
     if (!arguments.has(flag.name) || flag.name.starts_with("lora")) continue;
     command += fmt::format(" --{} {}", flag.name, for_shell(arguments.text(flag.name, "")));
   }
   if (!plan.has_metadata) command += " --no_metadata";
   command += " --from_latents " + for_shell(rescue.latents);
-  if (plan.replaces_files) command += " --output " + for_shell(rescue.output);
+  if (arguments.has("output")) command += " --output " + for_shell(rescue.output);
 
   const size_t all = plan.settings.prompt.size();
   const size_t done = rescue.first_prompt + rescue.prompts;
@@ -99,89 +97,106 @@ Json summary(const Arguments& arguments, const Job::Plan& plan, const RankContex
   return json;
 }
 
-void generate(const Arguments& given) {
-  const Stopwatch clock;
-  const EarlierJob earlier(given);
-  const Arguments arguments = earlier.arguments();
-  Console console;
-  std::shared_ptr<const Model> model;
-  Job::Plan plan;
-  const auto read_request = [&] {
-    model = read_model(arguments, console);
-    plan = read_plan(arguments, *model, console);
-  };
-  const auto workload = [&](DType dtype) {
-    if (!model) read_request();
-    return Workload::of(model, plan.settings, plan.saved_latents ? model->blank_inputs(plan.settings) : plan.inputs,
-                        dtype);
-  };
-  start_ranks_if_asked(arguments, workload);
-  read_request();
-  const RankContext rank_context = join_parallel_job(arguments, workload, console);
-  const ParallelConfig& parallel = rank_context.mesh.parallel();
-  plan.ranks_on_device = rank_context.ranks_on_device;
-  if (!plan.saved_latents)
-    plan.settings = with_shortcuts(arguments, *model, plan.settings, rank_context.placement, parallel, console);
-  plan.record = job_record(model_record(*model, arguments), *model, plan, rank_context.placement.dtype, parallel);
-  earlier.require_same_files(plan.record);
-  if (HostCommunicator* hosts = job_hosts()) follow_first_rank(plan, *model, *hosts);
-  require_stats_file_of_its_own(arguments, plan.output, plan.files_read);
-  if (parallel.cfg > 1 && !model->is_guided(plan.settings)) {
-    console.warn("--use_cfg_parallel leaves half of the ranks idle: this job has no pass with a negative prompt");
-  }
-  if (!arguments.has("model")) console.say(demo_notice);
-  console.say(describe(*model, plan, rank_context.placement));
-  console.set_prompts(divide_up(std::ssize(plan.settings.prompt), parallel.data), std::ssize(plan.settings.prompt));
-  const double opening = clock.seconds();
-
-  Job job(model, rank_context.placement, plan, rank_context.mesh);
-  Job::Report report;
+/// Runs a job, and says how to go on if it fails. Without an `engine`, the job has one of its own.
+Job::Report run_job(const Batch& batch, const Batch::Entry& entry, const RankContext& rank_context, Engine* engine,
+                    Console& console) {
+  const Job::Plan& plan = entry.plan;
+  const int64_t results = std::ssize(plan.settings.prompt);
+  const std::string what = describe(*batch.model(), plan, rank_context.placement);
+  console.note(entry.place.empty() ? what : fmt::format("From {}: {}", entry.place, what));
+  console.set_prompts(divide_up(results, rank_context.mesh.parallel().data), results);
+  Job job(batch.model(), rank_context.placement, batch.plan_with_inputs(entry), rank_context.mesh);
   try {
-    run_inspected(arguments, rank_context.mesh.world(), *rank_context.placement.device, console,
-                  [&] { report = job.run(console); });
+    return engine == nullptr ? job.run(console) : job.run(*engine, console);
   } catch (const std::exception&) {
-    if (const auto& rescue = job.rescue()) explain(*rescue, plan, arguments, console);
+    if (const auto& rescue = job.rescue()) explain(*rescue, plan, entry.arguments, console);
+    if (!entry.place.empty()) console.say(fmt::format("The lines before {} are done.", entry.place));
     throw;
   }
-  if (rank_context.mesh.world().rank() > 0) return;
-  report.seconds[static_cast<size_t>(Stage::load)] += opening;
+}
 
-  const std::vector<std::string> files(report.files.begin(), report.files.end());
-  console.say(fmt::format("Wrote {} in {}; parameter memory {}, peak memory {}{}", fmt::join(files, ", "),
-                          duration_text(clock.seconds()), bytes_text(report.parameter_bytes),
-                          bytes_text(report.peak_memory_bytes), parallel.ranks() > 1 ? " on the fullest rank" : ""));
-  if (!arguments.has("json")) return;
-  Json json = summary(arguments, plan, rank_context, report);
-  json["seconds"]["total"] = clock.seconds();
-  print_report(json);
+void warn_of_idle_ranks(const Batch& batch, const ParallelConfig& parallel, Console& console) {
+  const auto is_guided = [&](const Batch::Entry& entry) { return batch.model()->is_guided(entry.plan.settings); };
+  if (parallel.cfg > 1 && std::ranges::none_of(batch.entries(), is_guided)) {
+    console.warn("--use_cfg_parallel leaves half of the ranks idle: this job has no pass with a negative prompt");
+  }
+  const auto is_small = [&](const Batch::Entry& entry) {
+    return std::ssize(entry.plan.settings.prompt) < parallel.data;
+  };
+  if (batch.entries().size() > 1 && std::ranges::any_of(batch.entries(), is_small)) {
+    console.warn(
+        "--data_parallel_degree leaves ranks idle: lines run side by side only if they differ in just the prompt");
+  }
+}
+
+void generate(const Arguments& given) {
+  const Stopwatch clock;
+  Console console(given.has("quiet"));
+  Batch batch(given, console);
+  const Arguments& arguments = batch.arguments();
+  const auto workload = [&](DType dtype) { return batch.workload(dtype); };
+  start_ranks_if_asked(arguments, workload);
+  note_xdit_flags(arguments, console);
+  batch.open();
+  const RankContext rank_context = join_parallel_job(arguments, workload, console);
+  const Mesh& mesh = rank_context.mesh;
+  std::unique_ptr<Engine> engine;
+  if (batch.has_lines()) {
+    engine = std::make_unique<Engine>(
+        rank_context.placement, mesh,
+        Engine::Options{.ranks_on_device = rank_context.ranks_on_device, .hosts = job_hosts()});
+  }
+  batch.settle(rank_context, engine.get());
+  warn_of_idle_ranks(batch, mesh.parallel(), console);
+  if (!arguments.has("model")) console.note(demo_notice);
+
+  double opening = clock.seconds();
+  double started = 0;
+  Json jobs = Json::array();
+  std::vector<std::string> all_files;
+  run_inspected(arguments, mesh.world(), *rank_context.placement.device, console, [&] {
+    for (const Batch::Entry& entry : batch.entries()) {
+      Job::Report report = run_job(batch, entry, rank_context, engine.get(), console);
+      report.seconds[static_cast<size_t>(Stage::load)] += std::exchange(opening, 0);
+      const double seconds = clock.seconds() - std::exchange(started, clock.seconds());
+      const std::vector<std::string> files(report.files.begin(), report.files.end());
+      console.note(fmt::format("Wrote {} in {}; parameter memory {}, peak memory {}{}", fmt::join(files, ", "),
+                               duration_text(seconds), bytes_text(report.parameter_bytes),
+                               bytes_text(report.peak_memory_bytes),
+                               mesh.parallel().ranks() > 1 ? " on the fullest rank" : ""));
+      if (arguments.has("quiet") && !arguments.has("json")) print_lines(files);
+      all_files.insert(all_files.end(), files.begin(), files.end());
+      jobs.push_back(summary(entry.arguments, entry.plan, rank_context, report));
+      jobs.back()["seconds"]["total"] = seconds;
+    }
+  });
+  if (mesh.world().rank() > 0 || !arguments.has("json")) return;
+  print_report(batch.has_lines() ? Json{{"files", all_files}, {"jobs", jobs}, {"seconds", {{"total", clock.seconds()}}}}
+                                 : jobs[0]);
 }
 
 }  // namespace
 
 Command generate_command() {
-  constexpr auto nothing = Flag::Takes::nothing;
   const Flags sources =
       in_group(groups::inputs,
-               {{"prompt_file", "FILE", "A UTF-8 text file with one prompt on each line"},
+               {{"prompt_file", "FILE",
+                 "A UTF-8 text file with one prompt on each line. In a .jsonl file, each line is a JSON object with a "
+                 "prompt and "
+                 "its own settings"},
                 {"settings_from", "FILE", "Repeat the job that made this result. Other flags change its settings"},
                 {"from_latents", "FILE", "Decode the latents that an earlier job saved"}});
-  const Flags outputs =
-      in_group(groups::output,
-               {{"output", "FILE",
-                 "A file that ends in .mp4, .gif, .png or .safetensors; by default output.mp4, or the next free name"},
-                {"output_type", "TYPE", "video (the default), or latent to stop before decoding"},
-                {"no_metadata", "", "Leave the prompt and the settings out of the output file", nothing}});
-  const Flags xdit =
-      in_group("Accepted for xDiT's scripts",
-               {{"no_use_resolution_binning", "", "Changes nothing, since sizes are never binned", nothing},
-                {"use_parallel_vae", "", "Changes nothing, since all ranks always share the decoding", nothing}});
+  const Flags printing =
+      json_flag() + Flags{{"quiet", "", "Print only warnings, errors and, on standard output, the names of the files",
+                           Flag::Takes::nothing, groups::output}};
   return {.name = "generate",
           .help = "Make a video or a picture from a prompt. A setting that is left out takes the model's default",
-          .examples = {R"(--prompt "a red ball moving left in the snow" --output ball.mp4)",
+          .examples = {R"(--prompt "a red ball moving left in the snow" -o ball.mp4)",
                        R"(--model Wan-AI/Wan2.1-T2V-1.3B-Diffusers --prompt "a fox in snow" --preset fast)",
-                       "--settings_from ball.mp4 --seed random"},
-          .flags = setting_flags() + input_flags() + sources + outputs + json_flag() + model_flags() + device_flags() +
-                   shortcut_flags() + degree_flags() + rank_flags() + debug_flags() + xdit,
+                       R"(--model Tongyi-MAI/Z-Image-Turbo --prompt "a fox" --num_images_per_prompt 4 -o out/fox.jpg)",
+                       "--settings_from ball.mp4 --seed random --steps 30"},
+          .flags = result_flags() + sources + printing + model_flags() + device_flags() + shortcut_flags() +
+                   degree_flags() + rank_flags() + debug_flags() + harmless_xdit_flags(),
           .run = generate};
 }
 

@@ -2,6 +2,8 @@
 
 #include <sstream>
 
+#include "flag_names.h"
+
 namespace upslope::cli {
 namespace {
 
@@ -23,7 +25,7 @@ std::string hanging(const std::string& label, size_t indent, const std::string& 
 }
 
 std::string entry_for(const Flag& flag) {
-  std::string label = "  --" + flag.name;
+  std::string label = "  " + dashed(flag.name);
   if (flag.takes != Flag::Takes::nothing) label += " " + flag.value + (flag.takes == Flag::Takes::several ? "..." : "");
   return hanging(label, 34, flag.help);
 }
@@ -46,7 +48,7 @@ std::string help_for(const Command& command) {
 std::string help_for(std::span<const Command> commands) {
   std::string text =
       "Upslope generates video and pictures with diffusion transformers, on whatever device you have.\n\n"
-      "Example:\n  upslope generate --prompt \"a red ball moving left in the snow\" --output ball.mp4\n\nCommands:\n";
+      "Example:\n  upslope generate --prompt \"a red ball moving left in the snow\" -o ball.mp4\n\nCommands:\n";
   for (const Command& command : commands) text += hanging("  " + command.name, 14, command.help);
   return text + "\n`upslope COMMAND --help` lists a command's flags, and `upslope --version` prints the version.\n";
 }

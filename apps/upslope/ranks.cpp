@@ -56,10 +56,10 @@ std::vector<std::string> own_command_line() {
 }  // namespace
 
 Flags rank_flags() {
-  return in_group(
-      groups::parallel,
-      {{"transport", "NAME", "How ranks exchange tensors: device (NCCL or HCCL), host (MPI), or auto, the default"},
-       {"timeout", "SECONDS", "How long a rank may hang before the job is ended; 600 by default"}});
+  return in_group(groups::parallel,
+                  {{"transport", "auto|device|host",
+                    "How ranks exchange tensors: device (NCCL or HCCL), host (MPI), or auto, the default"},
+                   {"timeout", "SECONDS", "How long a rank may hang before the job is ended; 600 by default"}});
 }
 
 void start_ranks(int count, const Arguments& arguments, bool (*wants_stop)()) {

@@ -32,6 +32,11 @@ void print_report(const Json& report) {
   flush_output();
 }
 
+void print_lines(const std::vector<std::string>& lines) {
+  for (const std::string& line : lines) fmt::print("{}\n", line);
+  flush_output();
+}
+
 std::string verdict(const CrossCheck::Row& row) {
   const std::string what =
       row.failure.empty() ? fmt::format("error {:.2g} is over {:.2g}", row.error, row.bound) : row.failure;

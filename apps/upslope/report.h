@@ -9,6 +9,9 @@ namespace upslope::cli {
 /// the part of a line that it has read so far to whichever stream it hears from next.
 void print_report(const Json& report);
 
+/// Prints each text as a line of standard output.
+void print_lines(const std::vector<std::string>& lines);
+
 /// Why a call failed its check, as a sentence.
 std::string verdict(const CrossCheck::Row& row);
 

@@ -246,7 +246,7 @@ Command selftest_command() {
           .flags = Flags{{"device", "NAME", "auto (the default), or one that `upslope devices` lists"},
                          {"model", "NAME", "Check only the shapes of these models, which `upslope bench --help` lists",
                           Flag::Takes::several},
-                         {"dtype", "TYPE", "Check only this type at the real models' shapes"},
+                         {"dtype", "bf16|fp16|fp32", "Check only this type at the real models' shapes"},
                          {"num_devices", "N", "Check every collective among this many ranks instead, and time it"},
                          {"quick", "", "Small shapes only: seconds, not minutes", Flag::Takes::nothing},
                          {"report", "FILE",

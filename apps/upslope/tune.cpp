@@ -197,7 +197,7 @@ Command tune_command() {
                           "Tune at the shapes of these models, which `upslope bench --help` lists; wan-1.3b and "
                           "flux-dev by default",
                           Flag::Takes::several},
-                         {"dtype", "TYPE", "bf16 (the default), fp16 or fp32"},
+                         {"dtype", "bf16|fp16|fp32", "bf16 (the default), fp16 or fp32"},
                          {"json", "", "Print the trials as one JSON object", Flag::Takes::nothing}} +
                    size_options().flags(),
           .run = tune};

@@ -41,7 +41,7 @@ upslope_compile_by_folder(upslope)
 target_include_directories(upslope SYSTEM PRIVATE ${PCRE2_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR} ${SENTENCEPIECE_INCLUDE_DIR})
 target_link_libraries(upslope
   PUBLIC upslope_core nlohmann_json::nlohmann_json
-  PRIVATE utf8proc::utf8proc PNG::PNG JPEG::JPEG WebP::webpdemux
+  PRIVATE utf8proc::utf8proc PNG::PNG JPEG::JPEG WebP::webpdemux WebP::libwebpmux
           ${PCRE2_LIBRARY} ${SENTENCEPIECE_LIBRARY})
 
 if(UPSLOPE_TORCH_FILES)

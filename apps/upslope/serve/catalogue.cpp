@@ -37,6 +37,7 @@ const std::shared_ptr<const Model>& Catalogue::model_for(const Order& order) con
 JobPlan Catalogue::completed(JobPlan plan, const Order& order) const {
   plan.max_device_memory = max_device_memory;
   plan.has_metadata = has_metadata;
+  plan.quality = order.quality();
   plan.record = job_record(records.at(order.lora), *model_for(order), plan, placement.dtype, parallel);
   return plan;
 }

@@ -38,17 +38,19 @@ bool is_list(const std::string& name) {
 
 /// OpenAI's fields that this server cannot vary, each with the values that describe what it makes.
 const std::map<std::string, std::vector<std::string>>& fixed_fields() {
-  static const std::map<std::string, std::vector<std::string>> fields{
-      {"moderation", {"auto", "low"}},   {"output_compression", {"100"}}, {"partial_images", {"0"}},
-      {"quality", {"auto", "standard"}}, {"stream", {"false"}},           {"style", {"natural"}}};
+  static const std::map<std::string, std::vector<std::string>> fields{{"moderation", {"auto", "low"}},
+                                                                      {"partial_images", {"0"}},
+                                                                      {"quality", {"auto", "standard"}},
+                                                                      {"stream", {"false"}},
+                                                                      {"style", {"natural"}}};
   return fields;
 }
 
 constexpr std::array label_fields{"user", "safety_identifier"};
 
 bool is_field(const std::string& name) {
-  static const std::set<std::string> others{"model",         "n",         "size", "seconds", "lora", "response_format",
-                                            "output_format", "background"};
+  static const std::set<std::string> others{
+      "model", "n", "size", "seconds", "lora", "response_format", "output_format", "output_compression", "background"};
   return has_flag(request_flags(), name) || others.contains(name) || fixed_fields().contains(name) ||
          std::ranges::count(label_fields, name) > 0;
 }
@@ -250,6 +252,22 @@ void Fields::read_count(Order& order) const {
   throw Refusal(400, "n", "n {} is out of range. Give a whole number from 1 to {}", excerpt(values_["n"]), most);
 }
 
+void Fields::read_format(Order& order) const {
+  if (order.is_video) {
+    require_one_of("output_format", {"mp4"});
+  } else if (values_.contains("output_format")) {
+    order.flags["output_format"] = {text("output_format")};
+  }
+  const std::string format = order.ending();
+  if (format == "jpeg") require_one_of("background", {"auto", "opaque"});
+  if (format != "jpeg" && format != "webp") {
+    require_one_of("output_compression", {"100"});
+  } else if (values_.contains("output_compression")) {
+    order.flags["output_compression"] = {text("output_compression")};
+    order.quality();  // This refuses a value that is out of range.
+  }
+}
+
 Order Fields::order(bool is_video, const Catalogue& catalogue) const {
   require_model(catalogue);
   if (is_edit_ && catalogue.base().makes_video()) {
@@ -261,7 +279,7 @@ Order Fields::order(bool is_video, const Catalogue& catalogue) const {
     throw Refusal(400, "lora", "lora must be one of the names that this server was started with, and nothing more");
   }
   Order order{.is_video = is_video, .flags = settings(catalogue), .lora = text("lora"), .uploads = uploads_};
-  require_one_of("output_format", {std::string(order.ending())});
+  read_format(order);
   read_size(order.flags);
   if (order.flags.contains("width") && order.flags.contains("height")) keep_size(order, catalogue.base());
   read_count(order);

@@ -37,6 +37,7 @@ class Fields {
   Arguments::Values settings(const Catalogue& catalogue) const;
   void read_size(Arguments::Values& flags) const;
   void read_length(Arguments::Values& flags, const Model& model) const;
+  void read_format(Order& order) const;
   void read_count(Order& order) const;
   std::string field_behind(const std::string& flag) const;
 

@@ -11,6 +11,15 @@ std::string input_uploaded_as(std::string_view field) {
   return "";
 }
 
+std::string Order::ending() const {
+  return is_video ? "mp4" : Arguments(flags).choice("output_format", {"png", "jpeg", "webp"});
+}
+
+std::optional<int> Order::quality() const {
+  if (!flags.contains("output_compression")) return std::nullopt;
+  return static_cast<int>(Arguments(flags).whole("output_compression", 0, 0, 100));
+}
+
 Json Order::fields() const {
   Json json;
   for (const auto& [name, words] : flags)

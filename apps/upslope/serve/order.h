@@ -21,8 +21,11 @@ struct Order {
   std::string lora{};  // The name is one of --lora_modules, or empty.
   Uploads uploads{};
 
-  std::string_view ending() const { return is_video ? "mp4" : "png"; }
-  std::string_view media_type() const { return is_video ? "video/mp4" : "image/png"; }
+  /// Returns the results' `output_format`, which is also their files' ending.
+  std::string ending() const;
+  std::string media_type() const { return (is_video ? "video/" : "image/") + ending(); }
+  /// Returns `output_compression`, which is the quality of a JPEG or a WebP.
+  std::optional<int> quality() const;
 
   /// Returns the fields that would repeat this request, except its uploads. They hold no derived setting.
   Json fields() const;

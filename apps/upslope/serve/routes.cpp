@@ -211,7 +211,7 @@ HttpReply Routes::pictures(const HttpRequest& request, bool is_edit) {
   const StoredJob job = await(admit(fields, false), request);
   Json json = describe(job);
   json["created"] = json["created_at"];
-  json["output_format"] = "png";
+  json["output_format"] = job.order.ending();
   const char* const scheme = request.header("X-Forwarded-Proto") == "https" ? "https" : "http";
   for (size_t i = 0; i < job.results(); ++i) {
     json["data"][i][wants_urls ? "url" : "b64_json"] =
@@ -246,7 +246,7 @@ HttpReply Routes::content(const StoredJob& job, const HttpRequest& request) cons
   }
   if (variant != "video") throw Refusal(400, "variant", "{} has no variant {:.80?}", job.id, variant);
   if (job.status != StoredJob::completed) throw Refusal(409, "id", "{} has no content: it is {}", job.id, job.status);
-  return {.type = std::string(job.order.media_type()),
+  return {.type = job.order.media_type(),
           .file = store_->folder().result_of(job, query_count(request, "index", 0, 0, job.results() - 1))};
 }
 

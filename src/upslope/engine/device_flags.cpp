@@ -7,7 +7,8 @@ namespace upslope {
 Flags device_flags() {
   return in_group(groups::device,
                   {{"device", "NAME", "auto (the default), or a name that `upslope devices` lists, such as cuda:1"},
-                   {"dtype", "TYPE", "bf16 (the default on a card), fp16, or fp32 (the default on a CPU)"},
+                   {"dtype", "bf16|fp16|fp32",
+                    "By default bf16 on a card and fp32 on a CPU. bfloat16, float16 and float32 work too"},
                    {"max_device_memory", "SIZE",
                     "The most memory to take on the device, such as 16GiB; by default, all that is free"},
                    {"threads", "N", "The number of CPU threads that compute; by default, one for each core"}});

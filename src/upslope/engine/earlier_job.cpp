@@ -14,6 +14,7 @@
 #include "upslope/io/known_files.h"
 #include "upslope/io/mapped_file.h"
 #include "upslope/io/media/comment.h"
+#include "upslope/io/output_folders.h"
 #include "upslope/models/registry.h"
 
 namespace upslope {
@@ -114,7 +115,8 @@ void EarlierJob::take_model(bool with_loras) {
 
 void EarlierJob::take_settings() {
   for (const char* flag : {"dtype", "fps", "height", "width"}) take_setting(flag);
-  if (fs::path(given_.text("output", "output.safetensors")).extension() == ".safetensors") take_setting("output_type");
+  const fs::path output = given_.text("output", "output.safetensors");
+  if (ending_of(output) == ".safetensors" || names_a_folder(output)) take_setting("output_type");
   if (record_.contains("from_latents")) {
     take_file("from_latents");
     return;

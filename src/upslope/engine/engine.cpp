@@ -150,17 +150,19 @@ class Engine::Run final : public Listener {
     const auto replicas = static_cast<size_t>(mesh_->parallel().data);
     const auto own = static_cast<size_t>(mesh_->data_rank());
     std::vector<std::string> texts;
-    for (size_t i = start + own; i < end; i += replicas) texts.push_back(settings.prompt[i]);
+    for (size_t i = start + own; i < end; i += replicas) {
+      if (std::ranges::count(texts, settings.prompt[i]) == 0) texts.push_back(settings.prompt[i]);
+    }
     if (!texts.empty() && model_->is_guided(settings)) texts.push_back(settings.negative_prompt);
     const std::vector<HostConditioning> encoded = texts.empty() ? std::vector<HostConditioning>() : encode(texts);
 
     for (size_t first = start; first < end; first += replicas) {
       std::optional<Weight> made;
       if (first + own < end) {
-        made =
-            pipeline_->denoise(settings.part(first + own, 1),
-                               {encoded[(first - start) / replicas], encoded.back(), with_latents(inputs, first + own)},
-                               after_step(), on_draw(first + own));
+        const auto text = std::ranges::find(texts, settings.prompt[first + own]) - texts.begin();
+        made = pipeline_->denoise(settings.part(first + own, 1),
+                                  {encoded[text], encoded.back(), with_latents(inputs, first + own)}, after_step(),
+                                  on_draw(first + own));
       }
       const bool is_last = end == settings.prompt.size();
       if (first + replicas >= end && (engine_->options_.is_for_one_job || !is_last)) pipeline_->unload_transformer();

@@ -6,6 +6,7 @@
 #include "upslope/engine/job.h"
 #include "upslope/engine/job_record.h"
 #include "upslope/engine/shortcut_flags.h"
+#include "upslope/io/output_folders.h"
 #include "upslope/io/text/prompt.h"
 #include "upslope/models/registry.h"
 
@@ -90,6 +91,30 @@ void check_start_clip(const Arguments& arguments, const JobPlan& plan, Listener&
   }
 }
 
+/// Each copy of a prompt gets the next seed, as any further prompt does.
+void repeat_prompts(const Arguments& arguments, Settings& settings) {
+  constexpr int64_t most_results = 4096;
+  const int64_t copies = arguments.whole("num_images_per_prompt", 1, 1, most_results);
+  const int64_t results = copies * std::ssize(settings.prompt);
+  require_option(copies == 1 || results <= most_results, "{} {} makes {} results; the limit is {}. Split the job",
+                 Field{"num_images_per_prompt"}, copies, results, most_results);
+  for (const std::string& prompt : std::exchange(settings.prompt, {}))
+    settings.prompt.insert(settings.prompt.end(), static_cast<size_t>(copies), prompt);
+}
+
+void settle_output(const Arguments& arguments, JobPlan& plan) {
+  // xDiT calls decoded frames "pil".
+  plan.outputs_latents = arguments.choice("output_type", {"video", "latent", "pil"}) == "latent";
+  plan.output = arguments.text("output", "");
+  plan.replaces_files = arguments.has("output") && !names_a_folder(plan.output);
+  if (!plan.replaces_files) {
+    const char* ending = plan.settings.num_frames == 1 ? "png" : "mp4";
+    plan.output /= fmt::format("output.{}", plan.outputs_latents ? "safetensors" : ending);
+  }
+  if (arguments.has("quality")) plan.quality = static_cast<int>(arguments.whole("quality", 0, 0, 100));
+  plan.has_metadata = !arguments.has("no_metadata");
+}
+
 JobPlan read_new_plan(const Arguments& arguments, const Model& model, Listener& listener, Inputs pictures) {
   JobPlan plan{.inputs = std::move(pictures)};
   read_inputs(arguments, model, listener, plan);
@@ -100,6 +125,7 @@ JobPlan read_new_plan(const Arguments& arguments, const Model& model, Listener& 
   for (const std::string& file : arguments.list("prompt_file")) {
     for (std::string& prompt : read_prompt_file(file)) settings.prompt.push_back(std::move(prompt));
   }
+  repeat_prompts(arguments, settings);
   settle_timesteps(arguments, settings);
   settle_size(arguments, model, listener, plan);
   settings = model.fit(settings, listener);
@@ -117,7 +143,7 @@ JobPlan read_saved_plan(const Arguments& arguments, const Model& model) {
   for (const Flag& flag : without(setting_flags(), {"height", "width"}) + shortcut_flags() + input_flags()) {
     refuse(arguments.has(flag.name) && !decoding.has(flag.name), flag.name);
   }
-  for (const char* flag : {"prompt_file", "lora", "lora_high_noise", "lora_low_noise"})
+  for (const char* flag : {"prompt_file", "num_images_per_prompt", "lora", "lora_high_noise", "lora_low_noise"})
     refuse(arguments.has(flag), flag);
   Settings given = model.defaults();
   size_options().read(arguments, given);
@@ -141,13 +167,7 @@ JobPlan read_plan(const Arguments& arguments, const Model& model, Listener& list
   JobPlan plan = arguments.has("from_latents") ? read_saved_plan(arguments, model)
                                                : read_new_plan(arguments, model, listener, std::move(pictures));
   plan.max_device_memory = arguments.bytes("max_device_memory");
-
-  // xDiT calls decoded frames "pil".
-  plan.outputs_latents = arguments.choice("output_type", {"video", "latent", "pil"}) == "latent";
-  const char* ending = plan.settings.num_frames == 1 ? "png" : "mp4";
-  plan.output = arguments.text("output", fmt::format("output.{}", plan.outputs_latents ? "safetensors" : ending));
-  plan.replaces_files = arguments.has("output");
-  plan.has_metadata = !arguments.has("no_metadata");
+  settle_output(arguments, plan);
   plan.files_read = files_read_by(model);
   for (const auto& [name, files] : plan.input_files)
     plan.files_read.insert(plan.files_read.end(), files.begin(), files.end());

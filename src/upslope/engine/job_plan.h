@@ -15,6 +15,10 @@ struct JobPlan {
   Settings settings{};  // The settings have been through Model::fit.
   Inputs inputs{};
   std::filesystem::path output{};
+  std::optional<int> quality{};  // Only JPEG and WebP take one.
+  /// The outputs of a batch of jobs are numbered together: this job's from `first_result`, out of `batch_results`.
+  size_t first_result = 0;
+  size_t batch_results = 0;
   bool outputs_latents = false;
   std::optional<Weight> saved_latents{};  // If these are set, the job only decodes them.
   std::optional<size_t> max_device_memory{};

@@ -40,7 +40,7 @@ Flags model_flags(const std::string& help) {
   const std::string usual = fmt::format(
       "{}: a diffusers folder, a single file or a name on a hub. The default is a small bundled model", family_names());
   Flags flags{{"model", "DIR|FILE|ORG/NAME", help.empty() ? usual : help}};
-  flags.push_back({"hub", "NAME", "Where to download a model from: huggingface (the default) or modelscope"});
+  flags.push_back({"hub", "huggingface|modelscope", "Where to download a model from; huggingface by default"});
   for (const std::string& component : replaceable_components) {
     flags.push_back({component, "FILE",
                      fmt::format("Weights to use in place of the model's {}{}", component,

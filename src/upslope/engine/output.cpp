@@ -1,53 +1,41 @@
 #include "upslope/engine/output.h"
 
 #include <algorithm>
-#include <cctype>
 
 #include "upslope/core/error.h"
+#include "upslope/io/mapped_file.h"
+#include "upslope/io/output_folders.h"
 #include "upslope/io/safetensors.h"
 
 namespace upslope {
 
-Output::Output(const JobPlan& plan, const std::optional<Shape>& latent_row) : plan_(&plan) {
-  const Settings& settings = plan.settings;
-  std::string ending = plan.output.extension();
-  std::ranges::transform(ending, ending.begin(), [](unsigned char c) { return std::tolower(c); });
-  if (ending != ".safetensors") {
-    require_input(!latent_row, "--output {} cannot hold --output_type latent. Give it the ending .safetensors",
-                  plan.output.string());
-    choose_clip_writer(ending);
-  }
-  if (!plan.replaces_files) find_free_names();
-  for (size_t i = 0; i < (open_clip_ == nullptr ? 1 : settings.prompt.size()); ++i) {
-    require_no_input("--output", path_of(i), plan.files_read);
-    const PendingFile trial(path_of(i));
-  }
-  if (open_clip_ != nullptr) return;
-
-  file_ = std::make_unique<PendingFile>(path_of(0));
-  if (latent_row) write_header("latents", *latent_row);
+std::filesystem::path output_path(const JobPlan& plan, size_t index, int64_t number) {
+  std::filesystem::path path = numbered(plan.output, number);
+  const bool has_all_prompts = ending_of(path) == ".safetensors";
+  const size_t results = std::max(plan.batch_results, has_all_prompts ? 1 : plan.settings.prompt.size());
+  if (results == 1) return path;
+  return path.parent_path() / fmt::format("{}_{:0{}}{}", path.stem().string(),
+                                          plan.first_result + (has_all_prompts ? 0 : index),
+                                          std::to_string(results - 1).size(), path.extension().string());
 }
 
-void Output::write_header(const std::string& name, const Shape& row) {
+Output::Output(const JobPlan& plan, const std::optional<Shape>& latent_row) : plan_(&plan), latent_row_(latent_row) {
+  require_input(!latent_row || ending_of(plan.output) == ".safetensors",
+                "--output {} cannot hold --output_type latent. Give it the ending .safetensors", plan.output.string());
+  open_clip_ = clip_writer_for(plan.output, plan.settings.num_frames, plan.quality);
+  if (!plan.replaces_files) find_free_names();
+  for (size_t i = 0; i < (open_clip_ == nullptr ? 1 : plan.settings.prompt.size()); ++i) {
+    require_no_input("--output", path_of(i), plan.files_read);
+    require_writable(path_of(i));
+  }
+}
+
+void Output::start_tensor_file(const std::string& name, const Shape& row) {
   const size_t prompts = plan_->settings.prompt.size();
   std::map<std::string, std::string> metadata;
   if (plan_->has_metadata) metadata[settings_key] = plan_->record_of(0, prompts).dump();
+  file_ = std::make_unique<PendingFile>(with_folders_made(path_of(0)));
   file_->write(safetensors_header(name, row.with(0, static_cast<int64_t>(prompts)), metadata));
-  has_header_ = true;
-}
-
-void Output::choose_clip_writer(const std::string& ending) {
-  if (ending == ".mp4") {
-    require_ffmpeg("libx264");
-    open_clip_ = write_mp4;
-  } else if (ending == ".gif") {
-    require_ffmpeg("gif");
-    open_clip_ = write_gif;
-  } else {
-    require_input(ending == ".png", "--output {} is of no known form. End it in .mp4, .gif, .png or .safetensors",
-                  plan_->output.string());
-    open_clip_ = write_png;
-  }
 }
 
 void Output::find_free_names() {
@@ -58,33 +46,26 @@ void Output::find_free_names() {
   }
 }
 
-std::filesystem::path Output::path_of(size_t index) const {
-  std::filesystem::path path = numbered(plan_->output, number_);
-  const size_t prompts = plan_->settings.prompt.size();
-  if (open_clip_ == nullptr || prompts == 1) return path;
-  const size_t digits = std::to_string(prompts - 1).size();
-  return path.parent_path() /
-         fmt::format("{}_{:0{}}{}", path.stem().string(), index, digits, path.extension().string());
-}
-
 void Output::add(std::span<const float> values) {
   const Settings& settings = plan_->settings;
   const auto channels = [&] { return std::ssize(values) / (settings.height * settings.width); };
   if (open_clip_ == nullptr) {
-    if (!has_header_) write_header("video", {1, settings.num_frames, settings.height, settings.width, channels()});
+    if (!file_ && latent_row_) start_tensor_file("latents", *latent_row_);
+    if (!file_) start_tensor_file("video", {1, settings.num_frames, settings.height, settings.width, channels()});
     file_->write({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
     return;
   }
   if (!clip_) {
     if (!plan_->replaces_files) find_free_names();
-    file_ = std::make_unique<PendingFile>(path_of(current_));
+    file_ = std::make_unique<PendingFile>(with_folders_made(path_of(current_)));
     clip_ = open_clip_(*file_, {.frames = settings.num_frames,
                                 .height = settings.height,
                                 .width = settings.width,
                                 .fps = settings.fps,
                                 .title = settings.prompt[current_],
                                 .comment = plan_->has_metadata ? plan_->record_of(current_, 1).dump() : "",
-                                .channels = channels()});
+                                .channels = channels(),
+                                .quality = plan_->quality.value_or(usual_quality)});
   }
   clip_->add(values);
 }

@@ -5,7 +5,8 @@
 namespace upslope {
 
 Flags shortcut_flags() {
-  const Flag preset{"preset", "NAME", "exact (the default), fast or fastest: a choice of the flags below"};
+  const Flag preset{"preset", "exact|fast|fastest",
+                    "exact (the default), fast or fastest: a choice of the flags below"};
   const Flag fp8_gemms{"use_fp8_gemms", "", "xDiT's name for --quantize fp8 --attention_bits 16", Flag::Takes::nothing};
   return in_group(groups::shortcuts, Flags{preset} + shared_options().in(groups::shortcuts).flags() + Flags{fp8_gemms});
 }

@@ -22,8 +22,8 @@ fs::path hidden_beside(const fs::path& path) {
 
 PendingFile::PendingFile(const fs::path& path, std::string_view flag) {
   const auto refuse = [&](std::string_view reason) {
-    return InputError("{} {} cannot be written: {}. Name a file in a folder that exists and that you may write to",
-                      flag, path.string(), reason);
+    return InputError("{} {} cannot be written: {}. Name a file in a folder that you may write to", flag, path.string(),
+                      reason);
   };
   std::error_code error;
   path_ = fs::weakly_canonical(fs::absolute(path), error);  // A symbolic link is written through, not replaced.

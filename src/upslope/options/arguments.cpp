@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "upslope/core/error.h"
+#include "upslope/options/suggestion.h"
 
 namespace upslope {
 namespace {
@@ -35,9 +36,14 @@ std::string Arguments::text(const std::string& flag, const std::string& otherwis
 }
 
 std::string Arguments::choice(const std::string& flag, const std::vector<std::string>& choices) const {
+  static const std::map<std::string, std::string> pytorch_names{
+      {"bfloat16", "bf16"}, {"float16", "fp16"}, {"float32", "fp32"}};
+  const auto is_choice = [&](const std::string& word) { return std::ranges::count(choices, word) > 0; };
   std::string chosen = text(flag, choices.front());
-  require_option(std::ranges::count(choices, chosen) > 0, "{} '{:.80}' is unknown. Give one of {}", Field{flag}, chosen,
-                 fmt::to_string(fmt::join(choices, ", ")));
+  if (const auto name = pytorch_names.find(chosen); name != pytorch_names.end() && is_choice(name->second))
+    return name->second;
+  require_option(is_choice(chosen), "{} '{:.80}' is unknown. {}Give one of {}", Field{flag}, chosen,
+                 did_you_mean(nearest_name(chosen, choices)), fmt::to_string(fmt::join(choices, ", ")));
   return chosen;
 }
 

@@ -15,7 +15,7 @@ Flag ValueType::flag(const std::string& name) const {
     case Kind::numbers: return {name, "X", "", Flag::Takes::several};
     case Kind::text: return {name, "TEXT"};
     case Kind::texts: return {name, "TEXT", "", Flag::Takes::several};
-    default: return {name, "NAME"};
+    default: return {name, fmt::to_string(fmt::join(choices, "|"))};
   }
 }
 

@@ -3,6 +3,7 @@
 #include <endian.h>
 
 #include "upslope/io/formats/byte_reader.h"
+#include "upslope/io/media/xmp.h"
 
 namespace upslope {
 namespace {
@@ -37,6 +38,35 @@ std::string gif_comment(ByteReader file) {
   return "";
 }
 
+/// A long comment is cut into several segments, which all come before the pixels.
+std::string jpeg_comment(ByteReader file) {
+  constexpr uint8_t marker_start = 0xff;
+  constexpr uint8_t comment = 0xfe;
+  constexpr uint8_t start_of_scan = 0xda;
+  std::string text;
+  file.bytes(2);
+  while (file.number<uint8_t>() == marker_start) {
+    const auto marker = file.number<uint8_t>();
+    if (marker == start_of_scan || marker == marker_start) break;
+    const std::string_view data = file.bytes(be16toh(file.number<uint16_t>()) - uint64_t{2});
+    if (marker == comment) text += data;
+  }
+  return text;
+}
+
+std::string webp_comment(ByteReader file) {
+  file.bytes(4);
+  ByteReader chunks(file.counted<uint32_t>());
+  chunks.bytes(4);
+  while (!chunks.rest().empty()) {
+    const std::string_view type = chunks.bytes(4);
+    const std::string_view data = chunks.counted<uint32_t>();
+    if (type == "XMP ") return description_in_xmp(data);
+    chunks.bytes(data.size() % 2);
+  }
+  return "";
+}
+
 /// Returns the contents of the first box of this type, or an empty string if there is none.
 std::string_view mp4_box(std::string_view bytes, std::string_view wanted) {
   for (ByteReader boxes(bytes); !boxes.rest().empty();) {
@@ -64,6 +94,8 @@ std::string mp4_comment(std::string_view bytes) {
 std::optional<std::string> comment_in(std::string_view bytes) {
   if (bytes.starts_with("\x89PNG")) return png_comment(ByteReader(bytes));
   if (bytes.starts_with("GIF8")) return gif_comment(ByteReader(bytes));
+  if (bytes.starts_with("\xff\xd8\xff")) return jpeg_comment(ByteReader(bytes));
+  if (bytes.starts_with("RIFF") && bytes.substr(0, 12).ends_with("WEBP")) return webp_comment(ByteReader(bytes));
   if (bytes.size() > 4 && bytes.substr(4).starts_with("ftyp")) return mp4_comment(bytes);
   return std::nullopt;
 }

@@ -101,7 +101,7 @@ std::string ffmpeg_program() {
 
 void require_ffmpeg(const std::string& encoder) {
   constexpr std::string_view remedy =
-      "Install ffmpeg, name one in UPSLOPE_FFMPEG, or give --output the ending .png or .safetensors";
+      "Install ffmpeg, name one in UPSLOPE_FFMPEG, or give --output the ending .webp, .png or .safetensors";
   const std::string program = ffmpeg_program();
   try {
     const std::string encoders = Subprocess({program, "-hide_banner", "-encoders"}).finish().output;

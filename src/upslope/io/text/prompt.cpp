@@ -1,10 +1,8 @@
 #include "upslope/io/text/prompt.h"
 
-#include <fstream>
-
 #include "upslope/core/error.h"
-#include "upslope/io/descriptor.h"
 #include "upslope/io/text/html.h"
+#include "upslope/io/text/lines.h"
 #include "upslope/io/text/regex.h"
 #include "upslope/io/text/unicode.h"
 
@@ -12,7 +10,6 @@ namespace upslope {
 namespace {
 
 constexpr size_t longest_prompt = 100'000;
-constexpr size_t largest_prompt_file = size_t{16} << 20;
 
 std::string fix_characters(const std::string& text) {
   static const Regex c1_control(R"([\x{80}-\x{9f}])");
@@ -66,24 +63,11 @@ void require_valid_prompt(std::string_view text, std::string_view origin) {
 }
 
 std::vector<std::string> read_prompt_file(const std::filesystem::path& path) {
-  std::ifstream file(path, std::ios::binary);  // The file is not memory-mapped, since it may be a pipe.
-  std::string text(largest_prompt_file + 1, 0);
-  file.read(text.data(), std::ssize(text));
-  if (!file.is_open() || file.bad()) {
-    throw InputError("--prompt_file {} cannot be read: {}. Check the path", path.string(), system_reason());
-  }
-  text.resize(static_cast<size_t>(file.gcount()));
-  require_input(text.size() <= largest_prompt_file, "--prompt_file {} is over the limit of {} bytes. Split it",
-                path.string(), largest_prompt_file);
-
   std::vector<std::string> prompts;
-  size_t start = text.starts_with("\ufeff") ? std::string_view("\ufeff").size() : 0;
-  for (int number = 1; start < text.size(); ++number) {
-    const size_t end = std::min(text.find_first_of("\r\n", start), text.size());
-    const std::string line = text.substr(start, end - start);
-    require_valid_prompt(line, fmt::format("line {} of --prompt_file {}", number, path.string()));
+  size_t number = 0;
+  for (const std::string& line : read_lines(path, "--prompt_file")) {
+    require_valid_prompt(line, fmt::format("line {} of --prompt_file {}", ++number, path.string()));
     if (!fold_white_space(line).empty()) prompts.push_back(line);
-    start = end + (text.compare(end, 2, "\r\n") == 0 ? 2 : 1);
   }
   require_input(!prompts.empty(), "--prompt_file {} holds no prompt. Put one on each line", path.string());
   return prompts;

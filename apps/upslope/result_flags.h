@@ -1,0 +1,14 @@
+#pragma once
+
+#include "upslope/models/model.h"
+
+namespace upslope::cli {
+
+/// The flags of `generate` that say what to make and where to write it, except the shortcuts.
+Flags result_flags();
+
+/// If the values have a --cfg, adds the model's own flag for it. --cfg is ComfyUI's scale on every family: the
+/// velocity is uncond + cfg * (cond - uncond).
+Arguments::Values with_cfg_applied(Arguments::Values values, const Model& model, Listener& listener);
+
+}  // namespace upslope::cli
