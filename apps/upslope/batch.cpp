@@ -104,8 +104,8 @@ void Batch::open() {
   LineListener listener(*this, flags);
   given_ = with_cfg_applied(given_, *model_, listener);
   first_ = blaming(lines_[0], [&] { return read(lines_[0]); });
-  const std::vector<std::string>& prompts = first_->plan.settings.prompt;
-  if (given_.contains("prompt_file") && prompts.back().starts_with(R"({"prompt")")) {
+  const std::string& last = first_->plan.settings.prompt.back();
+  if (given_.contains("prompt_file") && last.starts_with('{') && last.find(R"("prompt":)") != std::string::npos) {
     console_->warn(
         "each line of --prompt_file is taken as a prompt. If it holds settings in JSON, end its name in .jsonl");
   }
@@ -150,7 +150,6 @@ Batch::Entry Batch::settled(const JobLine& line, Request request, const Json& of
 }
 
 void Batch::settle(const RankContext& rank_context, Engine* engine) {
-  open();
   const Json of_model = model_record(*model_, arguments_);
   size_t results = 0;
   for (const JobLine& line : lines_) {
@@ -173,7 +172,7 @@ void Batch::settle(const RankContext& rank_context, Engine* engine) {
   if (!has_lines()) return;
   for (Entry& entry : entries_) entry.plan.record = entry.plan.record_of(0, entry.plan.settings.prompt.size());
   name_files(results);
-  check_files(rank_context);
+  if (rank_context.mesh.world().rank() == 0) check_files();
 }
 
 // Lines that are one job have their prompts encoded together, and can go to data-parallel replicas.
@@ -197,8 +196,12 @@ void Batch::name_files(size_t results) {
   }
 }
 
-void Batch::check_files(const RankContext& rank_context) const {
-  const auto resolved = [](const std::filesystem::path& file) { return weakly_canonical(absolute(file)); };
+void Batch::check_files() const {
+  const auto resolved = [](const std::filesystem::path& file) {
+    std::error_code unreadable;
+    const std::filesystem::path whole = weakly_canonical(absolute(file), unreadable);
+    return unreadable ? file : whole;
+  };
   std::map<std::filesystem::path, std::string> uses;
   for (const Entry& entry : entries_) {
     for (const auto& [input, files] : entry.plan.input_files) {
@@ -207,8 +210,10 @@ void Batch::check_files(const RankContext& rank_context) const {
   }
   for (const Entry& entry : entries_) {
     blaming({.place = entry.place}, [&] {
-      Job(model_, rank_context.placement, entry.plan, rank_context.mesh).check_output();
-      for (const std::filesystem::path& file : files_of(entry.plan)) {
+      const Job::Plan& plan = entry.plan;
+      const Output trial(plan,
+                         plan.outputs_latents ? std::optional(stored_shape(*model_, plan.settings)) : std::nullopt);
+      for (const std::filesystem::path& file : files_of(plan)) {
         const auto [use, is_new] = uses.emplace(resolved(file), entry.place + " writes");
         require_input(is_new, "its output would replace {}, which {}. Name another file", file.string(), use->second);
       }

@@ -33,7 +33,8 @@ class Batch {
   /// Returns the first job's workload, from which the split among ranks is chosen.
   Workload workload(DType dtype);
 
-  /// Plans every job, on every rank. With lines, it also checks that each fits `engine` and can write its files.
+  /// After open(), plans every job on every rank. With lines, it also checks that each fits `engine` and can write its
+  /// files.
   void settle(const RankContext& rank_context, Engine* engine);
   const std::vector<Entry>& entries() const { return entries_; }
   /// The entries of lines hold no pictures, since those of all lines might not fit in memory. This reads them again.
@@ -50,7 +51,7 @@ class Batch {
   Entry settled(const JobLine& line, Request request, const Json& of_model, const RankContext& rank_context);
   void add(Entry entry);
   void name_files(size_t results);
-  void check_files(const RankContext& rank_context) const;
+  void check_files() const;
 
   Arguments::Values given_;
   Arguments arguments_;

@@ -107,10 +107,10 @@ Job::Report run_job(const Batch& batch, const Batch::Entry& entry, const RankCon
   console.set_prompts(divide_up(results, rank_context.mesh.parallel().data), results);
   Job job(batch.model(), rank_context.placement, batch.plan_with_inputs(entry), rank_context.mesh);
   try {
-    return engine == nullptr ? job.run(console) : job.run(*engine, console);
+    return job.run(console, engine);
   } catch (const std::exception&) {
     if (const auto& rescue = job.rescue()) explain(*rescue, plan, entry.arguments, console);
-    if (!entry.place.empty()) console.say(fmt::format("The lines before {} are done.", entry.place));
+    if (!entry.place.empty()) console.say(fmt::format("The job of {} did not finish. Any before it did.", entry.place));
     throw;
   }
 }

@@ -44,7 +44,11 @@ Json parse_jobs(const std::string& text, const std::string& place) {
 }
 
 std::string word_for(const Flag& flag, const Json& value) {
-  if (value.is_string()) return value;
+  if (value.is_string()) {
+    require_option(value.get_ref<const std::string&>().find('\0') == std::string::npos,
+                   "{} has a NUL character. Take it out", Field{flag.name});
+    return value;
+  }
   const bool takes_text = flag.value == "TEXT" || flag.value == "FILE";
   require_option(value.is_number() && !takes_text, "{} is {}, but must be {}", Field{flag.name}, excerpt(value),
                  takes_text ? "text in quotes" : "a number or a word");

@@ -67,7 +67,7 @@ class Result:
         return self.latents if self._output_type == "latent" else self.video[:, 0]
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
-        """Writes what `--output` would: .mp4, .gif, .png or .safetensors. Returns the files' names."""
+        """Writes what `--output` would: .mp4, .gif, .png, .jpg, .webp or .safetensors. Returns the files' names."""
         name_ffmpeg()
         return self._made.save(path)
 

@@ -86,7 +86,7 @@ TEST_F(BadInput, Flags) {
                                               {"--model", "nowhere"},
                                               {"--prompt_file", "none.txt"},
                                               {"--output", "a.avi"},
-                                              {"--output", "none/a.mp4"},
+                                              {"--output", "/proc/none/a.mp4"},
                                               {"--output", "/proc/a.png"},
                                               {"--output", "output.mp4/a.safetensors"}}) {
     SCOPED_TRACE(flag[0] + " " + flag[1]);
@@ -96,7 +96,7 @@ TEST_F(BadInput, Flags) {
                  {"--num_frames 81", "the limit is 1048576"});
   expect_refusal({"--prompt", "caf\xe9"}, {"--prompt", "UTF-8"});
   expect_refusal({"--frames", "3"}, {"--frames", "upslope generate --help"});
-  expect_refusal({"--use-torch-compile"}, {"--use_torch_compile", "xDiT"});
+  expect_refusal({"--use-fast-attn"}, {"--use_fast_attn", "xDiT"});
   expect_refusal({"--use_fbcache", "--use_teacache"}, {"--use_fbcache", "one of them"});
   expect_refusal({"--height", "--width", "32"}, {"--height"});
   expect_refusal({"--output_type", "latent", "--output", "output.mp4"}, {"--output", ".safetensors"});

@@ -193,7 +193,7 @@ TEST_F(Records, NoOutputIsAnInput) {
 
 TEST_F(Records, AnArgumentThatWouldDoNothingOrSomethingElseIsRefused) {
   for (const auto& [flags, word] :
-       std::vector<std::pair<Words, std::string>>{{{"-o", "cat.mp4"}, "-o is no flag"},
+       std::vector<std::pair<Words, std::string>>{{{"-x", "cat.mp4"}, "-x is no flag"},
                                                   {{"—output", "cat.mp4"}, "is no flag"},
                                                   {{"--no_metadata=false"}, "takes no value"},
                                                   {{"--timesteps", "1.0", "0.5", "0"}, "multiply sigmas"},

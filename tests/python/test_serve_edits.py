@@ -53,6 +53,15 @@ def erased(picture):
     return file.getvalue()
 
 
+@pytest.mark.parametrize("form", ["jpeg", "webp"])
+def test_a_result_may_be_a_jpeg_or_a_webp(flux, tmp_path, form):
+    reply = edit(flux, image=PHOTO, output_format=form, output_compression=60, response_format="url")
+    content = flux.get(reply.data[0].url)
+    assert (reply.output_format, content.headers["Content-Type"]) == (form, f"image/{form}")
+    flags = ["--image", PHOTO, "--strength", "0.6", "--quality", "60"]
+    assert content.content == generated(tmp_path / f"a.{form}", *FLUX, *flags)
+
+
 def test_a_picture_is_redrawn_at_a_stated_strength(flux, tmp_path):
     usual = edit(flux, image=PHOTO, n=2, output_format="png", background="auto")
     assert picture_of(usual) == generated(tmp_path / "a.png", *FLUX, "--image", PHOTO, "--strength", "0.6")
@@ -100,7 +109,8 @@ def test_an_automatic_size_keeps_the_pictures_shape(tmp_path):
         ({"images": [{"file_id": "file-1"}]}, "images", "no path and no URL"),
         ({"images": [{"image_url": "data:image/png;base64,a b"}]}, "images", "not valid base64"),
         ({"image": PHOTO, "mask": DATA / "inputs/other.png"}, "mask", "but image is 53x27"),
-        ({"image": PHOTO, "output_format": "jpeg"}, "output_format", "Give png"),
+        ({"image": PHOTO, "output_format": "gif"}, "output_format", "png, jpeg, webp"),
+        ({"image": PHOTO, "output_format": "jpeg", "output_compression": 101}, "output_compression", "0 to 100"),
         ({"image": PHOTO, "background": "transparent"}, "background", "opaque"),
         ({"image": PHOTO, "input_fidelity": "high"}, "input_fidelity", "no field"),
         ({"image": PHOTO, "markup": MASK}, "markup", "cannot be used"),

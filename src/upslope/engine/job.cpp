@@ -56,23 +56,17 @@ SavedLatents SavedLatents::read(const fs::path& path, const Model& model, Settin
 Job::Job(std::shared_ptr<const Model> model, Placement placement, Plan plan, Mesh mesh)
     : model_(std::move(model)), placement_(placement), plan_(std::move(plan)), mesh_(std::move(mesh)) {}
 
-std::unique_ptr<Output> Job::open_output() const {
-  if (mesh_.world().rank() > 0) return nullptr;
-  return std::make_unique<Output>(
-      plan_, plan_.outputs_latents ? std::optional(stored_shape(*model_, plan_.settings)) : std::nullopt);
-}
-
-void Job::check_output() const { open_output(); }
-
-Job::Report Job::run(Listener& listener) {
-  Engine engine(placement_, mesh_, {.ranks_on_device = plan_.ranks_on_device, .is_for_one_job = true});
-  return run(engine, listener);
-}
-
-Job::Report Job::run(Engine& engine, Listener& listener) {
+Job::Report Job::run(Listener& listener, Engine* shared) {
   const Settings& settings = plan_.settings;
+  const bool decodes = !plan_.outputs_latents;
   const Stopwatch checking;
-  std::unique_ptr<Output> output = open_output();
+  std::unique_ptr<Output> output;
+  if (mesh_.world().rank() == 0) {
+    output = std::make_unique<Output>(plan_, decodes ? std::nullopt : std::optional(stored_shape(*model_, settings)));
+  }
+  std::optional<Engine> own;
+  const Engine::Options alone{.ranks_on_device = plan_.ranks_on_device, .is_for_one_job = true};
+  Engine& engine = shared != nullptr ? *shared : own.emplace(placement_, mesh_, alone);
   const double checked = checking.seconds();
 
   const auto finish_prompt = [&](size_t index) {

@@ -9,7 +9,6 @@
 namespace upslope {
 
 class Engine;
-class Output;
 
 /// Latents that an earlier job saved, with the settings that made them.
 struct SavedLatents {
@@ -38,18 +37,13 @@ class Job {
 
   Job(std::shared_ptr<const Model> model, Placement placement, Plan plan, Mesh mesh = Mesh());
 
-  /// Checks all that it can first, and then runs the job. If it throws after denoising, see rescue().
-  Report run(Listener& listener);
-  /// Runs the job on an engine that may keep the model for other jobs.
-  Report run(Engine& engine, Listener& listener);
-  /// Throws an InputError unless the first rank can write the job's files.
-  void check_output() const;
+  /// Checks all that it can first, and then runs the job. If it throws after denoising, see rescue(). A `shared`
+  /// engine keeps the model for other jobs.
+  Report run(Listener& listener, Engine* shared = nullptr);
 
   const std::optional<Rescue>& rescue() const { return rescue_; }
 
  private:
-  /// Returns null on every rank but the first.
-  std::unique_ptr<Output> open_output() const;
   void save_unwritten(size_t first, const std::filesystem::path& meant_for, Listener& listener);
 
   std::shared_ptr<const Model> model_;

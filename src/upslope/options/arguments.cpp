@@ -37,14 +37,18 @@ std::string Arguments::text(const std::string& flag, const std::string& otherwis
 
 std::string Arguments::choice(const std::string& flag, const std::vector<std::string>& choices) const {
   static const std::map<std::string, std::string> pytorch_names{
-      {"bfloat16", "bf16"}, {"float16", "fp16"}, {"float32", "fp32"}};
-  const auto is_choice = [&](const std::string& word) { return std::ranges::count(choices, word) > 0; };
-  std::string chosen = text(flag, choices.front());
-  if (const auto name = pytorch_names.find(chosen); name != pytorch_names.end() && is_choice(name->second))
-    return name->second;
-  require_option(is_choice(chosen), "{} '{:.80}' is unknown. {}Give one of {}", Field{flag}, chosen,
-                 did_you_mean(nearest_name(chosen, choices)), fmt::to_string(fmt::join(choices, ", ")));
-  return chosen;
+      {"bf16", "bfloat16"}, {"fp16", "float16"}, {"fp32", "float32"}};
+  const std::string chosen = text(flag, choices.front());
+  std::vector<std::string> spellings = choices;
+  for (const std::string& name : choices) {
+    if (chosen == name) return name;
+    if (!pytorch_names.contains(name)) continue;
+    const std::string& longer = spellings.emplace_back(pytorch_names.at(name));
+    if (chosen == longer || chosen == "torch." + longer) return name;
+  }
+  throw OptionError(Message::format("{} '{:.80}' is unknown. {}Give one of {}", Field{flag}, chosen,
+                                    did_you_mean(nearest_name(chosen, spellings)),
+                                    fmt::to_string(fmt::join(choices, ", "))));
 }
 
 int64_t Arguments::whole(const std::string& flag, int64_t otherwise) const {

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cctype>
 #include <numeric>
-#include <tuple>
 
 namespace upslope {
 namespace {
@@ -26,23 +25,30 @@ size_t edit_distance(std::string_view a, std::string_view b) {
   return cost.back().back();
 }
 
+/// Whether `part` is the start of `whole`, or its last words.
+bool is_part(const std::string& part, const std::string& whole) {
+  constexpr size_t shortest = 3;
+  return part.size() >= shortest && (whole.starts_with(part) || whole.ends_with("_" + part));
+}
+
 }  // namespace
 
 std::string nearest_name(std::string_view word, const std::vector<std::string>& names) {
   constexpr size_t longest_word = 80;
-  constexpr size_t shortest_part = 3;
   std::string typed(word.substr(0, longest_word));
   std::ranges::transform(typed, typed.begin(), [](unsigned char c) { return std::tolower(c); });
-  const auto is_part = [](std::string_view part, std::string_view whole) {
-    return part.size() >= shortest_part && (whole.starts_with(part) || whole.ends_with(part));
-  };
-  std::vector<std::tuple<bool, size_t, std::string>> near;
-  for (const std::string& name : names) {
+  // Lower is likelier. Among equals, the first name wins.
+  constexpr size_t unlikely = 6;
+  const auto rank = [&](const std::string& name) -> size_t {
     const size_t distance = edit_distance(typed, name);
-    const bool is_misspelt = distance <= std::min((typed.size() + 1) / 3, size_t{3});
-    if (is_misspelt || is_part(typed, name) || is_part(name, typed)) near.emplace_back(!is_misspelt, distance, name);
-  }
-  return near.empty() ? "" : std::get<std::string>(std::ranges::min(near));
+    const bool is_misspelt = distance <= (typed.size() + 1) / 3;
+    if (is_misspelt && distance <= 2) return distance;
+    if (is_part(typed, name)) return 3;
+    if (is_misspelt && distance == 3 && name[0] == typed[0]) return 4;
+    return is_part(name, typed) ? 5 : unlikely;
+  };
+  const auto nearest = std::ranges::min_element(names, {}, rank);
+  return nearest == names.end() || rank(*nearest) == unlikely ? "" : *nearest;
 }
 
 std::string did_you_mean(std::string_view name, std::string_view prefix) {
