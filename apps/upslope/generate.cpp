@@ -182,8 +182,7 @@ Command generate_command() {
       in_group(groups::inputs,
                {{"prompt_file", "FILE",
                  "A UTF-8 text file with one prompt on each line. In a .jsonl file, each line is a JSON object with a "
-                 "prompt and "
-                 "its own settings"},
+                 "prompt and its own settings"},
                 {"settings_from", "FILE", "Repeat the job that made this result. Other flags change its settings"},
                 {"from_latents", "FILE", "Decode the latents that an earlier job saved"}});
   const Flags printing =

@@ -77,6 +77,8 @@ def frames_of(file):
         (["generate", "-seed", "1"], "Did you mean --seed?"),
         (["generate", "--port", "1"], "of generate, but of serve. See"),
         (job("--sampler", "uni_pc"), "Did you mean unipc?"),
+        (job("--seed", "-1"), "give random"),
+        (job("--dtype", "bfloat"), "Did you mean bfloat16?"),
         (job("--steps", "0"), "--steps 0 is out of range"),
         (job("--num_inference_steps", "3"), "--steps 2 and --num_inference_steps 3"),
         (job("-o", "a.png", "--output", "b.png"), "-o a.png and --output b.png"),
@@ -147,6 +149,7 @@ def test_a_repeated_prompt_is_encoded_once():
     assert encoder_lines("3") == encoder_lines("1") != b""
 
 
+@pytest.mark.long
 def test_jpeg_and_webp_show_the_picture_and_hold_its_record():
     made(job("--prompt", "a < b", "--output_type", "latent", "-o", "a.safetensors"))
     names = {"a.png": [], "a.jpg": [], "low.JPEG": ["--quality", "10", "--no_metadata"], "a.webp": ["--quality", "100"]}
@@ -187,6 +190,7 @@ def test_webp_keeps_alpha_and_jpeg_shows_it_over_white():
     assert np.abs(jpeg - (255 - alpha * (255 - exact)))[..., :3].mean() < 4
 
 
+@pytest.mark.long
 def test_each_line_gives_what_its_own_command_would():
     os.mkdir("in")
     shutil.copy(DATA / "photo.png", "in")
@@ -251,7 +255,6 @@ def test_utf16_is_refused_by_name():
 
 
 @pytest.mark.long
-@pytest.mark.distributed
 @pytest.mark.parametrize("degree", ["--ulysses_degree", "--data_parallel_degree"])
 def test_lines_run_on_several_ranks(degree):
     write("a.jsonl", as_lines(*JOBS, {"prompt": "c", "width": 48, "steps": 3}))

@@ -24,6 +24,8 @@ Json ValueType::parse(const Arguments& arguments, const std::string& name) const
     case Kind::on_off: return true;
     case Kind::whole: return arguments.whole(name, 0);
     case Kind::seed:  // The noise uses only 32 bits of a seed.
+      require_option(arguments.text(name, "") != "-1", "{} -1 cannot be used. For a new seed, give random",
+                     Field{name});
       return arguments.text(name, "") == "random" ? std::random_device()() : arguments.whole(name, 0, 0, INT64_MAX);
     case Kind::number: return arguments.number(name, 0);
     case Kind::numbers: return arguments.numbers(name);
