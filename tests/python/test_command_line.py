@@ -78,7 +78,7 @@ def frames_of(file):
         (["generate", "--port", "1"], "of generate, but of serve. See"),
         (job("--sampler", "uni_pc"), "Did you mean unipc?"),
         (job("--seed", "-1"), "give random"),
-        (job("--dtype", "bfloat"), "Did you mean bfloat16?"),
+        (job("--prompt", "a", "--dtype", "bfloat"), "Did you mean bfloat16?"),
         (job("--steps", "0"), "--steps 0 is out of range"),
         (job("--num_inference_steps", "3"), "--steps 2 and --num_inference_steps 3"),
         (job("-o", "a.png", "--output", "b.png"), "-o a.png and --output b.png"),
