@@ -56,7 +56,7 @@ SavedLatents SavedLatents::read(const fs::path& path, const Model& model, Settin
 Job::Job(std::shared_ptr<const Model> model, Placement placement, Plan plan, Mesh mesh)
     : model_(std::move(model)), placement_(placement), plan_(std::move(plan)), mesh_(std::move(mesh)) {}
 
-Job::Report Job::run(Listener& listener) {
+Job::Report Job::run(Listener& listener, Engine* shared) {
   const Settings& settings = plan_.settings;
   const bool decodes = !plan_.outputs_latents;
   const Stopwatch checking;
@@ -64,7 +64,9 @@ Job::Report Job::run(Listener& listener) {
   if (mesh_.world().rank() == 0) {
     output = std::make_unique<Output>(plan_, decodes ? std::nullopt : std::optional(stored_shape(*model_, settings)));
   }
-  Engine engine(placement_, mesh_, {.ranks_on_device = plan_.ranks_on_device, .is_for_one_job = true});
+  std::optional<Engine> own;
+  const Engine::Options alone{.ranks_on_device = plan_.ranks_on_device, .is_for_one_job = true};
+  Engine& engine = shared != nullptr ? *shared : own.emplace(placement_, mesh_, alone);
   const double checked = checking.seconds();
 
   const auto finish_prompt = [&](size_t index) {

@@ -8,6 +8,8 @@
 
 namespace upslope {
 
+class Engine;
+
 /// Latents that an earlier job saved, with the settings that made them.
 struct SavedLatents {
   Weight latents;  // There is a row for each prompt, in diffusers' layout.
@@ -35,8 +37,9 @@ class Job {
 
   Job(std::shared_ptr<const Model> model, Placement placement, Plan plan, Mesh mesh = Mesh());
 
-  /// Checks all that it can first, and then runs the job. If it throws after denoising, see rescue().
-  Report run(Listener& listener);
+  /// Checks all that it can first, and then runs the job. If it throws after denoising, see rescue(). A `shared`
+  /// engine keeps the model for other jobs.
+  Report run(Listener& listener, Engine* shared = nullptr);
 
   const std::optional<Rescue>& rescue() const { return rescue_; }
 

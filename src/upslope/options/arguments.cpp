@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "upslope/core/error.h"
+#include "upslope/options/suggestion.h"
 
 namespace upslope {
 namespace {
@@ -35,10 +36,19 @@ std::string Arguments::text(const std::string& flag, const std::string& otherwis
 }
 
 std::string Arguments::choice(const std::string& flag, const std::vector<std::string>& choices) const {
-  std::string chosen = text(flag, choices.front());
-  require_option(std::ranges::count(choices, chosen) > 0, "{} '{:.80}' is unknown. Give one of {}", Field{flag}, chosen,
-                 fmt::to_string(fmt::join(choices, ", ")));
-  return chosen;
+  static const std::map<std::string, std::string> pytorch_names{
+      {"bf16", "bfloat16"}, {"fp16", "float16"}, {"fp32", "float32"}};
+  const std::string chosen = text(flag, choices.front());
+  std::vector<std::string> spellings = choices;
+  for (const std::string& name : choices) {
+    if (chosen == name) return name;
+    if (!pytorch_names.contains(name)) continue;
+    const std::string& longer = spellings.emplace_back(pytorch_names.at(name));
+    if (chosen == longer || chosen == "torch." + longer) return name;
+  }
+  throw OptionError(Message::format("{} '{:.80}' is unknown. {}Give one of {}", Field{flag}, chosen,
+                                    did_you_mean(nearest_name(chosen, spellings)),
+                                    fmt::to_string(fmt::join(choices, ", "))));
 }
 
 int64_t Arguments::whole(const std::string& flag, int64_t otherwise) const {
