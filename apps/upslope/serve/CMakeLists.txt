@@ -13,5 +13,12 @@ target_link_libraries(upslope_server PRIVATE upslope)
 target_link_libraries(upslope_commands PRIVATE upslope_server)
 target_compile_definitions(upslope_server INTERFACE UPSLOPE_SERVER)
 
-configure_file(page.html ${PROJECT_BINARY_DIR}/share/upslope/page.html COPYONLY)
-install(FILES page.html DESTINATION share/upslope)
+file(GLOB embedded CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
+     openapi.json page/*.html page/*.css page/*.js page/*.svg)
+add_custom_command(
+  OUTPUT embedded.cpp
+  COMMAND ${CMAKE_COMMAND} "-DFILES=${embedded}" -DOUTPUT=${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp -P embed.cmake
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
+  DEPENDS embed.cmake ${embedded}
+  VERBATIM)
+target_sources(upslope_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)

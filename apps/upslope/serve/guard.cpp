@@ -10,17 +10,17 @@
 namespace upslope::serve {
 namespace {
 
-std::string in_lower_case(std::string name) {
-  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
-  return name;
-}
-
 std::string without_port(const std::string& authority) {
   if (authority.starts_with('[')) return authority.substr(1, authority.find(']') - 1);
   return authority.substr(0, authority.find(':'));
 }
 
 }  // namespace
+
+std::string in_lower_case(std::string name) {
+  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+  return name;
+}
 
 bool is_loopback(const std::string& host) {
   in_addr address{};
@@ -32,7 +32,7 @@ bool is_loopback(const std::string& host) {
 }
 
 void Guard::operator()(const HttpRequest& request) const {
-  if (request.path == "/health" || request.path == "/") return;
+  if (request.path == "/health" || request.path == "/" || request.path.starts_with("/page/")) return;
   if (!api_key.empty()) {
     constexpr std::string_view scheme = "Bearer ";
     const std::string given = request.header("Authorization");

@@ -4,6 +4,7 @@
 
 namespace upslope::serve {
 
+std::string in_lower_case(std::string name);
 bool is_loopback(const std::string& host);
 
 /// The server's access control. With an API key, it admits whoever has the key. Without one, it admits any program, but

@@ -157,6 +157,7 @@ void HttpServer::route(std::string_view method, const std::string& pattern, cons
   const httplib::Server::Handler answer = [handler](const httplib::Request& request, httplib::Response& response) {
     fill(response, handler(view_of(request)));
   };
+  routes_.push_back({std::string(method), pattern});
   if (method == "GET") library_->server.Get(pattern, answer);
   if (method == "POST") library_->server.Post(pattern, answer);
   if (method == "DELETE") library_->server.Delete(pattern, answer);

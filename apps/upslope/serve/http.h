@@ -53,6 +53,11 @@ class HttpServer {
  public:
   using Handler = std::function<HttpReply(const HttpRequest&)>;
 
+  struct Route {
+    std::string method;
+    std::string pattern;
+  };
+
   struct Policy {
     size_t most_connections;  // Clients beyond this limit wait, or take a slow client's place.
     size_t most_body_bytes;
@@ -71,6 +76,7 @@ class HttpServer {
   int port() const { return port_; }
   /// `method` is GET, POST or DELETE.
   void route(std::string_view method, const std::string& pattern, const Handler& handler);
+  const std::vector<Route>& routes() const { return routes_; }
   /// Serves on threads of its own.
   void start(const Policy& policy);
   /// Returns once the requests in progress have been answered, or their slow clients dropped.
@@ -81,6 +87,7 @@ class HttpServer {
 
   std::unique_ptr<Library> library_;
   int port_;
+  std::vector<Route> routes_;
 };
 
 std::string to_base64(const std::string& bytes);

@@ -168,12 +168,18 @@ std::optional<StoredJob> JobStore::take() {
   return job;
 }
 
-void JobStore::report(std::string_view stage, int progress) {
+void JobStore::report(Stage stage, double done, int64_t total, double share) {
   const std::scoped_lock lock(mutex_);
-  const auto job = jobs_.find(running_);
-  if (job == jobs_.end()) return;
-  job->second.stage = stage;
-  job->second.progress = std::max(job->second.progress, progress);
+  const auto found = jobs_.find(running_);
+  if (found == jobs_.end()) return;
+  StoredJob& job = found->second;
+  job.stage = stage_names[static_cast<size_t>(stage)];
+  job.progress = std::max(job.progress, static_cast<int>(99 * share));
+  job.step = static_cast<int64_t>(done);
+  job.steps = stage == Stage::denoise ? total : 0;
+  // Loading and encoding count for no share, so the pace is measured from their end.
+  if (share == 0) denoising_since_ = now();
+  job.seconds_left = share > 0 ? (now() - denoising_since_) * (1 - share) / share : 0;
 }
 
 bool JobStore::wants_preview() {
@@ -200,6 +206,8 @@ void JobStore::finish(const std::string& error) {
   job.status = error.empty() ? StoredJob::completed : StoredJob::failed;
   job.error = error;
   job.stage.clear();
+  job.steps = 0;
+  job.seconds_left = 0;
   job.finished_at = now();
   try_to_save(job);
   ++counts_.ended[job.status];

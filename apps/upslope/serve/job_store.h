@@ -65,7 +65,8 @@ class JobStore {
   // The worker calls the functions below. take() waits a short while for a job, and the others apply to that job.
   std::optional<StoredJob> take();
   bool is_cancelled() const { return is_cancelled_; }
-  void report(std::string_view stage, int progress);
+  /// `done` and `total` are the stage's, and `share` is how much of the whole job is done, from 0 to 1.
+  void report(Stage stage, double done, int64_t total, double share);
   bool wants_preview();
   void show(std::string preview);
   /// Marks the job as completed if `error` is empty, and otherwise as failed.
@@ -88,6 +89,7 @@ class JobStore {
   std::deque<std::string> queue_;
   std::string running_;
   std::atomic<bool> is_cancelled_ = false;  // Kernels poll this flag, so it takes no lock.
+  double denoising_since_ = 0;
   std::string preview_;
   double preview_asked_at_ = 0;
   double preview_made_at_ = 0;

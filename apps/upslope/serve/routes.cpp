@@ -4,6 +4,9 @@
 #include <cmath>
 
 #include "serve/fields.h"
+#include "serve/openapi.h"
+#include "serve/page.h"
+#include "serve/result_settings.h"
 #include "serve/secrets.h"
 #include "serve/uploads.h"
 #include "upslope/core/interrupt.h"
@@ -60,12 +63,10 @@ size_t query_count(const HttpRequest& request, const std::string& name, size_t o
 }  // namespace
 
 Routes::Routes(HttpServer& server, const Guard& guard, const Catalogue& catalogue, Engine& engine, JobStore& store)
-    : server_(&server),
-      catalogue_(&catalogue),
-      engine_(&engine),
-      store_(&store),
-      page_(MappedFile(install_root() / "share/upslope/page.html").text()) {
-  server.route("GET", "/", [this](const HttpRequest& /*request*/) { return page(); });
+    : server_(&server), catalogue_(&catalogue), engine_(&engine), store_(&store) {
+  server.route("GET", "/", [](const HttpRequest& /*request*/) { return page_file("index.html"); });
+  server.route("GET", "/page/:id", [](const HttpRequest& request) { return page_file(request.id); });
+  server.route("GET", "/openapi.json", [this](const HttpRequest& /*request*/) { return as_reply(openapi_); });
   server.route("GET", "/health", [](const HttpRequest& /*request*/) { return as_reply({{"status", "ok"}}); });
   server.route("GET", "/metrics", [this](const HttpRequest& /*request*/) { return metrics(); });
   server.route("GET", "/v1/models", [this](const HttpRequest& /*request*/) {
@@ -81,8 +82,11 @@ Routes::Routes(HttpServer& server, const Guard& guard, const Catalogue& catalogu
   server.route("POST", "/v1/images/edits", [this](const HttpRequest& request) { return pictures(request, true); });
   server.route("POST", "/v1/videos/sync",
                [this](const HttpRequest& request) { return content(await(admit(request, true), request), {}); });
+  server.route("POST", "/v1/settings",
+               [this](const HttpRequest& request) { return as_reply(settings_in_upload(request, *catalogue_)); });
   add_job_routes(true);
   add_job_routes(false);
+  openapi_ = openapi_description(server.routes(), catalogue);
   const auto count = [this](int status) {
     const std::scoped_lock lock(counting_);
     ++replies_[status];
@@ -185,6 +189,9 @@ Json Routes::describe(const StoredJob& job) {
       {"status", job.status},
       {"progress", job.status == StoredJob::completed ? 100 : job.progress},
       {"stage", or_null(!job.stage.empty(), job.stage)},
+      {"step", or_null(job.steps > 0, job.step)},
+      {"steps", or_null(job.steps > 0, job.steps)},
+      {"seconds_left", or_null(job.seconds_left > 0, job.seconds_left)},
       {"prompt", job.order.flags.at("prompt")[0]},
       {"size", fmt::format("{}x{}", setting("width"), setting("height"))},
       {"n", job.results()},
@@ -264,7 +271,9 @@ Json Routes::describe_model() const {
             {"inputs", Json::array()},
             {"takes_strength", model.image_to_image().has_value()},
             {"loras", catalogue_->loras()},
+            {"max_body_bytes", most_body_bytes},
             {"defaults", defaults}};
+  json.update(form_hints(model));
   for (const Flag& flag : model.options().flags()) json["options"].push_back(flag.name);
   for (const InputSpec& input : model.inputs()) {
     const bool is_own = std::ranges::count(model.own_inputs(), input.name, &InputSpec::name) > 0;
@@ -308,19 +317,6 @@ HttpReply Routes::metrics() {
   const std::scoped_lock lock(counting_);
   for (const auto& [code, count] : replies_) sample(fmt::format("http_responses_total{{code=\"{}\"}}", code), count);
   return {.type = "text/plain; version=0.0.4; charset=utf-8", .body = text};
-}
-
-// The browser runs the page's own script and no other, and fetches from nowhere else.
-HttpReply Routes::page() const {
-  constexpr std::string_view blank = "NONCE";
-  const std::string nonce = random_token();
-  std::string html = page_;
-  html.replace(html.find(blank), blank.size(), nonce);
-  const std::string policy = fmt::format(
-      "default-src 'none'; script-src 'nonce-{}'; style-src 'unsafe-inline'; img-src blob: data:; media-src blob:; "
-      "connect-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'",
-      nonce);
-  return {.type = "text/html; charset=utf-8", .body = html, .headers = {{"Content-Security-Policy", policy}}};
 }
 
 }  // namespace upslope::serve

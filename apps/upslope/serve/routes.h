@@ -35,13 +35,12 @@ class Routes {
   HttpReply list(const HttpRequest& request, bool is_video) const;
   HttpReply content(const StoredJob& job, const HttpRequest& request) const;
   HttpReply metrics();
-  HttpReply page() const;
 
   HttpServer* server_;
   const Catalogue* catalogue_;
   Engine* engine_;
   JobStore* store_;
-  std::string page_;
+  Json openapi_;
   int64_t started_at_ = std::time(nullptr);
 
   std::mutex admitting_;  // Jobs are admitted one at a time, since decoding a picture and a dry run take memory.

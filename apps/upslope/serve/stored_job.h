@@ -32,6 +32,9 @@ struct StoredJob {
   std::string waits_for{};  // This is the reason that this server cannot run the job as it was requested.
   std::string stage{};
   int progress = 0;
+  int64_t step = 0;         // The result that is being denoised has finished this many of its `steps`.
+  int64_t steps = 0;        // This is 0 outside denoising.
+  double seconds_left = 0;  // This is 0 if there is no estimate.
 
   bool is_finished() const { return status == completed || status == failed; }
   double expires_at() const { return finished_at + static_cast<double>(expire_after); }

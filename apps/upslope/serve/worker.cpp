@@ -23,7 +23,7 @@ class Percentage final : public Listener {
     double of_prompt = 0;
     if (stage == Stage::denoise) of_prompt = steps_share * share;
     if (stage == Stage::decode) of_prompt = steps_share + ((1 - steps_share) * share);
-    store_->report(stage_names[static_cast<size_t>(stage)], static_cast<int>(99 * (finished_ + of_prompt) / prompts_));
+    store_->report(stage, done, total, (finished_ + of_prompt) / prompts_);
   }
 
  private:
