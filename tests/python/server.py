@@ -16,9 +16,9 @@ ENDLESS = {"prompt": "a red ball", "num_inference_steps": 1000}
 
 
 class Server(httpx.Client):
-    def __init__(self, folder, *flags, key=None, program=PROGRAM):
+    def __init__(self, folder, *flags, key=None, program=PROGRAM, port=0):
         self.log = folder / "log"
-        line = [program, "serve", "--device", "cpu", "--port", "0", "--output_dir", folder / "jobs", *flags]
+        line = [program, "serve", "--device", "cpu", "--port", str(port), "--output_dir", folder / "jobs", *flags]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(line + (["--api_key", key] if key else []), stderr=log)
         until(lambda: " at http" in self.log.read_text() or self.process.poll() is not None)

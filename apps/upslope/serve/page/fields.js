@@ -12,8 +12,8 @@ export const announceChange = () => form.dispatchEvent(new Event("input"));
 function controlFor(name, schema) {
   const placeholder = [schema.default ?? "auto"].flat().join(" ");
   if (schema.enum) {
-    const choices = schema.enum.map(choice => new Option(choice));
-    return element("select", {}, new Option(schema.default ? `auto (${schema.default})` : "auto", ""), ...choices);
+    const usual = element("optgroup", {label: "Default"}, new Option(placeholder, ""));
+    return element("select", {}, usual, ...schema.enum.map(choice => new Option(choice, choice)));
   }
   if (schema.type === "boolean") return element("input", {type: "checkbox"});
   if (schema.type === "string") return element("textarea", {rows: 1, placeholder: schema.default ?? ""});

@@ -15,6 +15,7 @@ let lastChange = Promise.resolve();
 const heldIn = field => held[field] ?? [];
 export const has = field => heldIn(field).length > 0;
 const inputLabel = field => (field === "input_reference" && model.makes_video ? "First frame" : labelOf(field));
+const slotOf = field => $(`.slot[data-field=${field}]`);
 const blobs = () => Object.fromEntries(model.inputs.map(({field}) => [field, heldIn(field).map(each => each.blob)]));
 
 /** Returns each field's Blobs, once the files that are still being read are in. */
@@ -72,8 +73,6 @@ export const setFiles = files => change(async () => {
   return lists;
 });
 
-export const buildInputs = async () => setFiles(await savedFiles());
-
 /** Returns the input for a file that was not aimed at one: the first of its kind that has room. */
 export function fieldFor(file) {
   const suitable = isForClip => model.inputs.filter(input => input.field !== "mask" && input.clip === isForClip);
@@ -83,12 +82,13 @@ export function fieldFor(file) {
 }
 
 function thumbnail(field, entry) {
-  const remove = async () => {
-    await change(() => withList(field, heldIn(field).filter(each => each !== entry)));
-    focusOn(field);
+  const remove = () => {
+    $("input", slotOf(field)).focus();
+    return change(() => withList(field, heldIn(field).filter(each => each !== entry)));
   };
+  const ariaLabel = `Remove ${inputLabel(field).toLowerCase()}`;
   return element("figure", {}, entry.media ?? element("span", {className: "quiet"}, "No preview"),
-    button({className: "icon", ariaLabel: `Remove ${inputLabel(field).toLowerCase()}`, onclick: remove}, icon("close")));
+    button({className: "icon", ariaLabel, onclick: remove}, icon("close")));
 }
 
 function chooser({field, clip, max_files}) {
@@ -103,36 +103,43 @@ function chooser({field, clip, max_files}) {
       const files = [...input.files];
       input.value = "";
       await addFiles(field, files);
-      focusOn(field);
     },
   });
-  const text = has(field) && max_files === 1 ? "Replace" : "Drop, paste or choose";
-  return element("label", {className: "button plain"}, icon("add"), text, input);
+  return element("label", {className: "button plain"}, icon("add"), element("span"), input);
 }
 
-async function paint() {
-  const mask = await paintMask(held[startField()][0].blob, heldIn("mask")[0]?.media);
-  if (mask === undefined) return;
-  await (mask ? addFiles("mask", [mask]) : change(() => ({mask: []})));
-  focusOn("mask");
-}
+const paint = () => change(async () => {
+  const files = await paintMask(held[startField()][0].blob, heldIn("mask")[0]?.media);
+  return files ? {mask: await readAll("mask", files)} : {};
+});
 
 function slot(input) {
   const {field, required, max_files} = input;
   const isMask = field === "mask";
   const notes = [required && "required", max_files > 1 && `up to ${max_files}`, isMask && "white is repainted"];
-  const made = element("div", {className: "slot", hidden: isMask && !required && !has(startField()) && !has(field)},
+  const made = element("div", {className: "slot"},
     element("p", {}, inputLabel(field), element("small", {className: "quiet"}, notes.filter(Boolean).join(", "))),
-    ...heldIn(field).map(entry => thumbnail(field, entry)),
-    isMask && heldIn(startField())[0]?.media && button({onclick: paint}, icon("edit"), "Paint"),
+    element("div", {className: "thumbnails"}),
+    isMask && button({className: "paint", onclick: paint}, icon("edit"), "Paint"),
     chooser(input));
   made.dataset.field = field;
   return made;
 }
 
-const focusOn = field => $(`#inputs [name=${field}]`).focus();
-
 function render() {
-  $("#inputs").replaceChildren(...model.inputs.map(slot));
+  for (const {field, required} of model.inputs) {
+    const shown = slotOf(field);
+    $(".thumbnails", shown).replaceChildren(...heldIn(field).map(entry => thumbnail(field, entry)));
+    $(".button span", shown).textContent = has(field) || field === "mask" ? "Choose" : "Drop, paste or choose";
+    if (field !== "mask") continue;
+    shown.hidden = !required && !has(startField()) && !has(field);
+    $(".paint", shown).disabled = !heldIn(startField())[0]?.media;
+  }
   announceChange();
+}
+
+export async function buildInputs() {
+  $("#inputs").replaceChildren(...model.inputs.map(slot));
+  render();
+  await setFiles(await savedFiles());
 }

@@ -73,15 +73,6 @@ async function lookOrRecover() {
   }
 }
 
-for (const close of $$("dialog .close")) close.onclick = () => close.closest("dialog").close();
-unlock.onsubmit = event => event.preventDefault();
-jobEvents.addEventListener("change", showProgress);
-document.addEventListener("visibilitychange", () => wake());
-form.addEventListener("ordered", () => {
-  showNewest();
-  wake();
-});
-
 async function keepInStep() {
   while (true) {
     const woken = new Promise(resolve => { wake = resolve; });
@@ -90,4 +81,12 @@ async function keepInStep() {
   }
 }
 
+for (const close of $$("dialog .close")) close.onclick = () => close.closest("dialog").close();
+unlock.onsubmit = event => event.preventDefault();
+jobEvents.addEventListener("change", showProgress);
+document.addEventListener("visibilitychange", () => wake());
+form.addEventListener("ordered", () => {
+  showNewest();
+  wake();
+});
 keepInStep();

@@ -103,8 +103,8 @@ function tinted(mask) {
   return context.getImageData(0, 0, canvas.width, canvas.height);
 }
 
-/** Returns the painting as a PNG of white on black, or null if nothing is painted. */
-function painted() {
+/** Returns a list with the painting as a PNG of white on black. It is empty if nothing is painted. */
+async function painted() {
   const image = context.getImageData(0, 0, canvas.width, canvas.height);
   const {data} = image;
   let hasWhite = false;
@@ -116,10 +116,10 @@ function painted() {
   }
   const opaque = element("canvas", {width: canvas.width, height: canvas.height});
   opaque.getContext("2d").putImageData(image, 0, 0);
-  return hasWhite ? pngOf(opaque) : null;
+  return hasWhite ? [await pngOf(opaque)] : [];
 }
 
-/** Opens the editor over a picture or a clip. Returns what painted() does, or undefined if the user cancels. */
+/** Opens the editor over a picture or a clip. Returns what painted() does, or null if the user cancels. */
 export async function paintMask(source, mask) {
   const backdrop = await mediaOf(source);
   const {width, height} = sizeOf(backdrop);
@@ -138,7 +138,7 @@ export async function paintMask(source, mask) {
   dialog.showModal();
   await new Promise(resolve => dialog.addEventListener("close", resolve, {once: true}));
   showIn($(".backdrop", dialog));
-  return dialog.returnValue === "done" ? painted() : undefined;
+  return dialog.returnValue === "done" ? painted() : null;
 }
 
 canvas.onpointerdown = event => {

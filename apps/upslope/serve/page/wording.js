@@ -1,7 +1,7 @@
 // How fields, jobs and files are named for people.
 
 const labels = {
-  fps: "Frame rate",
+  fps: "FPS",
   guidance_scale: "Guidance",
   input_reference: "Picture",
   last_image: "Last frame",
