@@ -29,8 +29,8 @@ import upslope
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 NAMES = (
-    "adding-a-model checkpoints debugging editing families first-video hubs layers models moe parallel python ranks "
-    "server shortcuts training usage"
+    "adding-a-model checkpoints debugging editing families first-video hubs layers models moe page parallel python "
+    "ranks server shortcuts training usage"
 )
 MANUAL = [ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in NAMES.split())]
 

@@ -116,14 +116,18 @@ def test_a_running_job_gives_its_step_and_the_time_left(api):
     assert 0 < job["step"] < job["steps"] == 1000 and job["seconds_left"] > 0
 
 
-def test_ranges_and_choices_are_the_servers(api):
-    for name, schema in api.fields("VideoRequest").items():
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("jobs", "request_schema", "small"), [("/v1/videos", "VideoRequest", CLIP), ("/v1/images", "ImageRequest", PICTURE)]
+)
+def test_ranges_and_choices_are_the_servers(api, jobs, request_schema, small):
+    for name, schema in api.fields(request_schema).items():
         outside = [schema[bound] + by for bound, by in (("minimum", -1), ("maximum", 1)) if bound in schema]
         for value in outside + (["other"] if "enum" in schema else []):
-            error = api.call("post", "/v1/videos", json=ENDLESS | {name: value}, status=400).json()["error"]
+            error = api.call("post", jobs, json={"prompt": "a"} | {name: value}, status=400).json()["error"]
             assert error["param"] == name
         for value in set(schema.get("enum", [])) - {"fp8"}:  # A CPU has no such products.
-            api.server.delete("/v1/videos/" + api.call("post", "/v1/videos", json=CLIP | {name: value}).json()["id"])
+            api.server.delete(jobs + "/" + api.call("post", jobs, json=small | {name: value}).json()["id"])
 
 
 def test_defaults_are_the_servers(api):

@@ -365,8 +365,8 @@ def test_a_dropped_result_restores_its_settings(visit, flux):
 
     for each in (job, again):
         flux.delete(f"/v1/images/{each['id']}")
-    page.button("Reset").click()
     page.reload()
+    page.button("Reset").click()
     page.get_by_label("Settings from a file").set_input_files({"name": "a", "mimeType": "image/png", "buffer": result})
     expect(page.alert).to_contain_text("These could not be restored: Picture.")
     page.field("Picture").set_input_files(PHOTO)

@@ -159,6 +159,7 @@ std::optional<StoredJob> JobStore::take() {
   if (std::abs(now() - swept_at_) > 1) sweep();
   if (!changed_.wait_for(lock, short_while, [&] { return !queue_.empty(); })) return std::nullopt;
   running_ = queue_.front();
+  denoising_since_ = now();
   queue_.pop_front();
   is_cancelled_ = false;
   StoredJob& job = jobs_.at(running_);

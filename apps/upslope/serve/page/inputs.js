@@ -65,13 +65,15 @@ export const addFiles = (field, files) => change(async () => {
   return withList(field, [...kept, ...await readAll(field, files)]);
 });
 
-/** Replaces the files of every input. */
-export const setFiles = files => change(async () => {
+async function readEvery(files) {
   const lists = {};
   for (const field of Object.keys(held)) lists[field] = [];
   for (const {field} of model.inputs) lists[field] = await readAll(field, files[field] ?? []);
   return lists;
-});
+}
+
+/** Replaces the files of every input. */
+export const setFiles = files => change(() => readEvery(files));
 
 /** Returns the input for a file that was not aimed at one: the first of its kind that has room. */
 export function fieldFor(file) {
@@ -141,5 +143,5 @@ function render() {
 export async function buildInputs() {
   $("#inputs").replaceChildren(...model.inputs.map(slot));
   render();
-  await setFiles(await savedFiles());
+  await change(async () => readEvery(await savedFiles()));
 }

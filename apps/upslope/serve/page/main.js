@@ -25,7 +25,7 @@ function showActivity(text, className = "") {
 function showProgress() {
   const jobs = activeJobs();
   const running = jobs.find(job => job.status === "in_progress");
-  const waiting = jobs.filter(job => job !== running).length;
+  const waiting = jobs.filter(job => job.status === "queued").length;
   showActivity(joined(running && progressOf(running), waiting > 0 && `${waiting} waiting`));
 }
 
