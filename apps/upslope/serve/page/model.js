@@ -13,7 +13,9 @@ export async function loadModel() {
   if (JSON.stringify(latest) === JSON.stringify(model)) return false;
   const {components} = await getJson("openapi.json");
   const {properties} = components.schemas[latest.makes_video ? "VideoRequest" : "ImageRequest"];
-  schemas = Object.fromEntries(Object.entries(properties).filter(([, schema]) => "x-group" in schema));
+  const resolved = schema => components.schemas[schema.$ref?.split("/").pop()] ?? schema;
+  const fields = Object.entries(properties).map(([name, schema]) => [name, resolved(schema)]);
+  schemas = Object.fromEntries(fields.filter(([, schema]) => "x-group" in schema));
   model = latest;
   return true;
 }
