@@ -334,6 +334,23 @@ void Caller::run(const std::function<void()>& work) {
   for (const Update& update : updates_) copy(download_packed(update.computed), update.host);
 }
 
+void Caller::run_in_pool(const std::function<void()>& work) {
+  allocator_.reset();
+  run([&] {
+    Stream& callers = device().stream();
+    Stream& own = device().compute_stream();
+    const StreamScope scope(device(), own);
+    own.wait_for(*callers.record());
+    try {
+      work();
+    } catch (const Error&) {
+      own.synchronize();  // The caller is about to free tensors that queued work still writes to.
+      throw;
+    }
+    callers.wait_for(*own.record());
+  });
+}
+
 nb::object Caller::result(const Tensor& tensor) {
   if (!tensor) return nb::none();
   if (!origin_.torch_device) return array_result(tensor);

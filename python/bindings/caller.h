@@ -51,6 +51,10 @@ class Caller {
 
   /// Does the work without the GIL. On return, what it updated has reached the caller's tensors or stream.
   void run(const std::function<void()>& work);
+  /// Works like run(), for a whole model. The work takes memory from the device's own pool, which needs no GIL, and
+  /// runs on the device's own stream, which unlike a default stream can capture graphs. Events give it its place in the
+  /// caller's stream. It must write its results to tensors from update().
+  void run_in_pool(const std::function<void()>& work);
 
   /// Returns a PyTorch tensor under PyTorch, else a NumPy array on the host (where bf16 becomes fp32), and else an
   /// object with __dlpack__. An absent tensor becomes None.

@@ -5,6 +5,20 @@
 
 namespace upslope {
 
+/// All that must be known of a transformer to run it without the rest of its model.
+struct TransformerSpec {
+  int64_t in_channels;  // These are the latents' channels, and then those of any condition that is joined to them.
+  int64_t out_channels;
+  int64_t patch;
+  int64_t heads;
+  int64_t head_dim;
+  int64_t depth;
+  std::function<std::unique_ptr<TransformerModel>(const nn::Parameters&, nn::BlockOffloader&)> load;
+  int64_t most_patches = 1024;
+  bool makes_video = false;
+  bool overflows_fp16 = false;
+};
+
 /// A model family's entry in the registry: all that must be known of it before one of its models is opened.
 struct Family {
   std::string name;                    // --help and messages show this name.
@@ -18,6 +32,8 @@ struct Family {
   std::vector<std::pair<std::string, std::string>> random{};
   /// How to read checkpoints that are not in diffusers' layout. A family that has no others leaves this out.
   CheckpointTables checkpoints{};
+  /// Reads a transformer's config for a caller that has its own encoders and sampler. It needs `checkpoints`.
+  TransformerSpec (*transformer_spec)(const Config& config) = nullptr;
 };
 
 }  // namespace upslope

@@ -7,7 +7,7 @@
 
 namespace upslope {
 
-StageRunner::StageRunner(std::unique_ptr<const Denoiser> denoiser, const Mesh& mesh, Options options)
+StageRunner::StageRunner(std::shared_ptr<const Denoiser> denoiser, const Mesh& mesh, Options options)
     : denoiser_(std::move(denoiser)),
       mesh_(&mesh),
       options_(std::move(options)),

@@ -32,7 +32,7 @@ class StageRunner {
     std::function<void()> after_block = nullptr;
   };
 
-  StageRunner(std::unique_ptr<const Denoiser> denoiser, const Mesh& mesh, Options options);
+  StageRunner(std::shared_ptr<const Denoiser> denoiser, const Mesh& mesh, Options options);
 
   const SequenceLayout& sequence() const { return denoiser_->sequence(); }
   Range tokens_of(int pipeline_patch) const { return sequence_.tokens_of(pipeline_patch); }
@@ -53,7 +53,7 @@ class StageRunner {
   Tensor run_flat_blocks(const Tensor& hidden, const Tensor& time) const;
   Tensor with_decision(const Tensor& x, bool computes) const;
 
-  std::unique_ptr<const Denoiser> denoiser_;
+  std::shared_ptr<const Denoiser> denoiser_;
   const Mesh* mesh_;
   Options options_;
   Tensor timestep_embeddings_;

@@ -42,6 +42,17 @@ std::string small_configs(std::string_view pipeline, bool is_dev, int64_t in_cha
                      pipeline, is_dev, in_channels);
 }
 
+TransformerSpec spec_of(const Config& config) {
+  const TransformerConfig c = TransformerConfig::read(config);
+  return {.in_channels = c.input_dim / (patch * patch),
+          .out_channels = c.patch_dim / (patch * patch),
+          .patch = patch,
+          .heads = c.sizes.heads,
+          .head_dim = c.sizes.head_dim,
+          .depth = c.joint_layers + c.single_layers,
+          .load = std::bind_front(load_transformer, c)};
+}
+
 }  // namespace
 
 // Kontext has no small model, since it scales every picture to a megapixel.
@@ -57,7 +68,8 @@ Family family() {
                      {"flux-fill", real_configs("FluxFillPipeline", true, 384)},
                      {"small-flux", small_configs("FluxPipeline", false)},
                      {"small-fill", small_configs("FluxFillPipeline", true, 384)}},
-          .checkpoints = checkpoint_tables()};
+          .checkpoints = checkpoint_tables(),
+          .transformer_spec = spec_of};
 }
 
 }  // namespace upslope::flux

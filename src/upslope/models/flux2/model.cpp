@@ -211,6 +211,17 @@ constexpr const char* small_configs = R"({
   "transformer": {"num_attention_heads": 1, "num_layers": 1, "num_single_layers": 1, "joint_attention_dim": 48},
   "vae": {"block_out_channels": [8, 8, 16, 16], "layers_per_block": 1, "norm_num_groups": 4, "force_upcast": false}})";
 
+TransformerSpec spec_of(const Config& config) {
+  const TransformerConfig c = TransformerConfig::read(config);
+  return {.in_channels = c.patch_dim / (patch * patch),
+          .out_channels = c.patch_dim / (patch * patch),
+          .patch = patch,
+          .heads = c.sizes.heads,
+          .head_dim = c.sizes.head_dim,
+          .depth = c.joint_layers + c.single_layers,
+          .load = std::bind_front(load_transformer, c)};
+}
+
 }  // namespace
 
 Family family() {
@@ -222,7 +233,8 @@ Family family() {
                      {"klein-base-4b", real_configs(/*is_9b=*/false, /*is_distilled=*/false)},
                      {"klein-base-9b", real_configs(/*is_9b=*/true, /*is_distilled=*/false)},
                      {"small-klein", small_configs}},
-          .checkpoints = checkpoint_tables()};
+          .checkpoints = checkpoint_tables(),
+          .transformer_spec = spec_of};
 }
 
 }  // namespace upslope::flux2

@@ -160,6 +160,19 @@ constexpr const char* small_configs = R"({
                   "num_refiner_text_blocks": 1},
   "vae": {"base_dim": 4, "num_res_blocks": 1}})";
 
+TransformerSpec spec_of(const Config& config) {
+  const TransformerConfig c = TransformerConfig::read(config);
+  // Only model_index.json states the patch, and the published models have 2.
+  const int64_t patch = c.patch_dim % 4 == 0 ? 2 : 1;
+  return {.in_channels = c.patch_dim / (patch * patch),
+          .out_channels = c.patch_dim / (patch * patch),
+          .patch = patch,
+          .heads = c.sizes.heads,
+          .head_dim = c.sizes.head_dim,
+          .depth = c.layers,
+          .load = std::bind_front(load_transformer, c, /*train_timesteps=*/1000)};
+}
+
 }  // namespace
 
 Family family() {
@@ -169,7 +182,8 @@ Family family() {
           .random = {{"krea2-raw", real_configs(false)},
                      {"krea2-turbo", real_configs(true)},
                      {"small-krea2", small_configs}},
-          .checkpoints = checkpoint_tables()};
+          .checkpoints = checkpoint_tables(),
+          .transformer_spec = spec_of};
 }
 
 }  // namespace upslope::krea2

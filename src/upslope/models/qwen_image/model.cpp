@@ -255,6 +255,19 @@ constexpr const char* small_configs = R"({
   "transformer": {"num_attention_heads": 1, "num_layers": 2, "joint_attention_dim": 16},
   "vae": {"base_dim": 4, "num_res_blocks": 1}})";
 
+TransformerSpec spec_of(const Config& config) {
+  const TransformerConfig c = TransformerConfig::read(config);
+  return {.in_channels = c.patch_dim / (patch * patch),
+          .out_channels = c.patch_dim / (patch * patch),
+          .patch = patch,
+          .heads = c.sizes.heads,
+          .head_dim = c.sizes.head_dim,
+          .depth = c.layers,
+          .load = std::bind_front(load_transformer, c),
+          .most_patches = 4096,
+          .overflows_fp16 = true};
+}
+
 }  // namespace
 
 Family family() {
@@ -265,7 +278,8 @@ Family family() {
           .random = {{"qwen-image", real_configs(false)},
                      {"qwen-image-edit", real_configs(true)},
                      {"small-qwen-image", small_configs}},
-          .checkpoints = checkpoint_tables()};
+          .checkpoints = checkpoint_tables(),
+          .transformer_spec = spec_of};
 }
 
 }  // namespace upslope::qwen_image

@@ -242,6 +242,17 @@ constexpr const char* small_configs = R"({
   "transformer": {"num_attention_heads": 1, "num_layers": 2, "context_in_dim": 16},
   "vae": {"base_dim": 4, "decoder_base_dim": 4, "dim_mult": [1, 1, 2, 2, 2], "num_res_blocks": 1}})";
 
+TransformerSpec spec_of(const Config& config) {
+  const TransformerConfig c = TransformerConfig::read(config);
+  return {.in_channels = c.channels,
+          .out_channels = c.channels,
+          .patch = 1,
+          .heads = c.sizes.heads,
+          .head_dim = c.sizes.head_dim,
+          .depth = c.layers,
+          .load = std::bind_front(load_transformer, c)};
+}
+
 }  // namespace
 
 Family family() {
@@ -250,7 +261,8 @@ Family family() {
           .open = [](const ModelFiles& files) { return std::make_unique<QwenImage21>(files); },
           .options = family_options(),
           .random = {{"qwen-image-2.1", real_configs()}, {"small-qwen-image-2.1", small_configs}},
-          .checkpoints = checkpoint_tables()};
+          .checkpoints = checkpoint_tables(),
+          .transformer_spec = spec_of};
 }
 
 }  // namespace upslope::qwen_image21

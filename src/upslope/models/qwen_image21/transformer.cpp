@@ -110,6 +110,8 @@ class Positions {
     return rope_.line(tokens, {first, first, first}, {1, 1, 1}, *device_);
   }
 
+  void skip(int64_t tokens) { next_ += tokens; }
+
   /// A picture has one place on the first axis, and its rows and columns are centred on 0. What follows it starts its
   /// longer side further on.
   Tensor picture(int64_t rows, int64_t columns) {
@@ -170,9 +172,10 @@ class Transformer final : public TransformerModel {
         head_(parameters / "proj_out", unbiased(c.sizes.width(), c.channels)) {}
 
   std::unique_ptr<Denoiser> bind(const Conditioning& conditioning, const LatentSpecs& latents,
-                                 const Settings& /*settings*/) const override {
+                                 const Settings& settings) const override {
     Positions positions(config_.rotary_widths, *placement_.device);
     std::vector<KvPrefix> kv_cache = prefill(embed_prefix(conditioning, positions));
+    positions.skip(text_padding.of(settings).value_or(0));
     const Tensor rotation = positions.picture(latents[0].shape[3], latents[0].shape[4]);
     return std::make_unique<Bound>(*this, std::move(kv_cache), prepared_rotation(rotation, placement_.dtype),
                                    latents[0].segment());

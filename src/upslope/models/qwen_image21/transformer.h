@@ -23,6 +23,9 @@ struct TransformerConfig {
 inline std::string text_key(size_t index) { return "text_" + std::to_string(index); }
 inline std::string picture_key(size_t index) { return "picture_" + std::to_string(index); }
 
+/// In one of diffusers' batches, this many masked tokens follow a shorter prompt. They move the target's position on.
+inline constexpr FamilySetting<int64_t> text_padding{"text_padding"};
+
 std::unique_ptr<TransformerModel> load_transformer(const TransformerConfig& config, const nn::Parameters& parameters,
                                                    nn::BlockOffloader& offloader);
 

@@ -156,6 +156,18 @@ constexpr const char* small_configs = R"({
                   "pos_embed_max_size": 7, "qk_norm": "rms_norm", "dual_attention_layers": [0]},
   "vae": {"latent_channels": 16, "block_out_channels": [3, 3, 6, 6], "norm_num_groups": 3}})";
 
+TransformerSpec spec_of(const Config& config) {
+  const TransformerConfig c = TransformerConfig::read(config);
+  return {.in_channels = c.channels,
+          .out_channels = c.channels,
+          .patch = c.patch,
+          .heads = c.sizes.heads,
+          .head_dim = c.sizes.head_dim,
+          .depth = c.layers,
+          .load = std::bind_front(load_transformer, c),
+          .most_patches = c.positions};
+}
+
 }  // namespace
 
 Family family() {
@@ -166,7 +178,8 @@ Family family() {
       .random = {{"sd3-medium", real_configs(R"("num_attention_heads": 24, "num_layers": 24)")},
                  {"sd3.5-large", real_configs(R"("num_attention_heads": 38, "num_layers": 38, "qk_norm": "rms_norm")")},
                  {"small-sd3", small_configs}},
-      .checkpoints = checkpoint_tables()};
+      .checkpoints = checkpoint_tables(),
+      .transformer_spec = spec_of};
 }
 
 }  // namespace upslope::sd3

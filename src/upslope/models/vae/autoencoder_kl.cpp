@@ -48,6 +48,10 @@ std::unique_ptr<Vae> open_kl(const Config& config, WeightSource& weights) {
   return std::make_unique<AutoencoderKl>(KlConfig::read(config), weights);
 }
 
+std::unique_ptr<Vae> open_kl(KlConfig config, WeightSource& weights) {
+  return std::make_unique<AutoencoderKl>(std::move(config), weights);
+}
+
 std::unique_ptr<Vae> open_kl_flux2(const Config& config, WeightSource& weights) {
   return std::make_unique<AutoencoderKl>(KlConfig::read_flux2(config), weights);
 }

@@ -4,12 +4,14 @@
 
 #include "upslope/io/config.h"
 #include "upslope/io/weight_source.h"
+#include "upslope/models/vae/config.h"
 #include "upslope/models/vae/vae.h"
 
 namespace upslope::vae {
 
 /// Opens diffusers' AutoencoderKL. The weights must outlive the result.
 std::unique_ptr<Vae> open_kl(const Config& config, WeightSource& weights);
+std::unique_ptr<Vae> open_kl(KlConfig config, WeightSource& weights);
 /// Opens AutoencoderKLFlux2. Its latents are not folded into patches, but are normalised by their place in a 2x2 patch.
 std::unique_ptr<Vae> open_kl_flux2(const Config& config, WeightSource& weights);
 

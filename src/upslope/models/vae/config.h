@@ -24,6 +24,7 @@ struct KlConfig {
   bool has_batch_norm = false;
   float batch_norm_epsilon = 0;
   int64_t patch = 1;
+  bool clamps = true;  // The decoder clamps its pixels, which diffusers leaves to its pipelines.
 
   static KlConfig read(const Config& config);
   static KlConfig read_flux2(const Config& config);

@@ -37,7 +37,7 @@ std::vector<Level> make_levels(const KlConfig& c, const nn::Parameters& decoder)
 class ImageDecoder final : public Decoder {
  public:
   ImageDecoder(const KlConfig& c, const nn::Parameters& vae, LatentNorm norm)
-      : norm_(std::move(norm)), dtype_(vae.dtype()), levels_(make_levels(c, vae / "decoder")) {
+      : norm_(std::move(norm)), dtype_(vae.dtype()), clamps_(c.clamps), levels_(make_levels(c, vae / "decoder")) {
     const nn::Parameters decoder = vae / "decoder";
     if (c.use_post_quant_conv) {
       middle_.push_back(plain_layer(
@@ -65,12 +65,14 @@ class ImageDecoder final : public Decoder {
       rank.crop(level.later_halo);
       rank = rank.scaled(level.scale());
     }
-    on_frame(clamp(affine(cast(x, DType::f32), 0.5F, 0.5F), 0, 1).flatten(0, 2));
+    const Tensor pixels = affine(cast(x, DType::f32), 0.5F, 0.5F);
+    on_frame((clamps_ ? clamp(pixels, 0, 1) : pixels).flatten(0, 2));
   }
 
  private:
   LatentNorm norm_;
   DType dtype_;
+  bool clamps_;
   std::vector<Layer> middle_;  // These layers come before the levels, and run on the whole picture.
   std::vector<Level> levels_;
 };

@@ -311,6 +311,19 @@ class Wan final : public Model, public Trainable {
   bool is_distilled_ = false;
 };
 
+TransformerSpec spec_of(const Config& config) {
+  const TransformerConfig c = TransformerConfig::read(config);
+  return {.in_channels = c.in_channels,
+          .out_channels = c.channels,
+          .patch = c.patch,
+          .heads = c.heads,
+          .head_dim = c.head_dim,
+          .depth = c.depth(),
+          .load = std::bind_front(load_transformer, c),
+          .most_patches = c.max_positions,
+          .makes_video = true};
+}
+
 }  // namespace
 
 Family family() {
@@ -319,7 +332,8 @@ Family family() {
           .open = [](const ModelFiles& files) { return std::make_unique<Wan>(files); },
           .options = wan_options(),
           .random = random_models(),
-          .checkpoints = checkpoint_tables()};
+          .checkpoints = checkpoint_tables(),
+          .transformer_spec = spec_of};
 }
 
 }  // namespace upslope::wan

@@ -170,6 +170,19 @@ constexpr const char* small_configs = R"({
                   "axes_dims": [16, 24, 24]},
   "vae": {"latent_channels": 16, "block_out_channels": [8, 8, 16, 16], "norm_num_groups": 4, "force_upcast": false}})";
 
+TransformerSpec spec_of(const Config& config) {
+  const TransformerConfig c = TransformerConfig::read(config);
+  return {.in_channels = c.channels,
+          .out_channels = c.channels,
+          .patch = patch,
+          .heads = c.heads,
+          .head_dim = c.head_dim(),
+          .depth = c.depth(),
+          .load = std::bind_front(load_transformer, c),
+          .most_patches = c.most_patches,
+          .overflows_fp16 = true};
+}
+
 }  // namespace
 
 Family family() {
@@ -179,7 +192,8 @@ Family family() {
       .open = [](const ModelFiles& files) { return std::make_unique<ZImage>(files); },
       .options = z_image_options(),
       .random = {{"z-image", real_configs(6)}, {"z-image-turbo", real_configs(3)}, {"small-z-image", small_configs}},
-      .checkpoints = checkpoint_tables()};
+      .checkpoints = checkpoint_tables(),
+      .transformer_spec = spec_of};
 }
 
 }  // namespace upslope::z_image

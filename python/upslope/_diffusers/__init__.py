@@ -1,0 +1,1 @@
+"""Puts upslope.standalone inside diffusers' modules, for upslope.accelerate."""
