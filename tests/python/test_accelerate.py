@@ -10,6 +10,7 @@ import pipelines
 import pytest
 import torch
 from diffusers.hooks import FirstBlockCacheConfig
+from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 from support import DATA, error, on_ranks
 from test_families import CLIP, CONTROL, MASKED, SHORT, SIZED, TWO
 
@@ -45,11 +46,11 @@ JOBS = {
     "flux-redrawing": ("flux-odd", REDRAWN | SHORT | TRUE_CFG, PHOTO),
     "flux-inpainting": ("flux-odd", REDRAWN | SHORT, MASKED),
     "fill": ("flux-fill-odd", SIZED | SHORT, MASKED),
-    "kontext": ("flux-kontext-odd", SIZED | SHORT | {"max_area": 2048, "_auto_resize": False}, PHOTO),
+    "kontext": ("flux-kontext-odd", SIZED | SHORT | {"max_area": 2048, "_auto_resize": False}, {"image": TWO[1:]}),
     "sd3": ("sd3-odd", SIZED | BATCH, {}),
     "sd3.5-inpainting": ("sd35-odd", REDRAWN | SHORT, MASKED),
     "z-image-batch": ("z-image-odd", SIZED | BATCH | {"guidance_scale": 3.0}, {}),
-    "z-image-inpainting": ("z-image-odd", REDRAWN, MASKED),
+    "z-image-inpainting": ("z-image-odd", {"strength": 0.6, "num_inference_steps": 4}, MASKED),
     "klein": ("klein-odd", SIZED | SHORT, {"image": TWO}),
     "klein-inpainting": ("klein-odd", REDRAWN | SHORT, MASKED),
     "qwen-image-batch": ("qwen-image-odd", SIZED | BATCH, {}),
@@ -312,7 +313,7 @@ def test_it_can_be_saved_copied_compiled_converted_and_accelerated_again(both, t
     assert error(found, wanted) <= 2 * error(run(rough), wanted)
 
 
-class OwnProcessor(diffusers.models.transformers.transformer_flux.FluxAttnProcessor):
+class OwnProcessor(FluxAttnProcessor):
     pass
 
 

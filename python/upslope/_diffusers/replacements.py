@@ -114,9 +114,12 @@ class TransformerReplacement(Replacement):
         self._lora_fingerprint: list[Any] = []
         # enable_model_cpu_offload() wraps the forward, and keeps the one that it calls under another name.
         self._slot = "_old_forward" if "_hf_hook" in vars(module) else "forward"
-        forward = getattr(module, self._slot)
-        if not is_own_forward(module, forward) and not isinstance(getattr(forward, "__self__", None), Replacement):
-            raise ValueError(f"Upslope cannot run this model: {name} has a replaced forward")
+
+    def check(self) -> None:
+        super().check()
+        forward = getattr(self._module, self._slot)
+        if not is_own_forward(self._module, forward) and not isinstance(getattr(forward, "__self__", None), Replacement):
+            raise ValueError(f"Upslope cannot run this model: {self._name} has a replaced forward")
 
     def _checked_weights(self) -> Weights:
         require_unchanged(self._name, self._module, self._family.PROCESSORS, is_called=True)

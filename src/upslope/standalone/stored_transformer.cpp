@@ -26,7 +26,8 @@ class TransformerFiles final : public ModelFiles {
   Config index() const override { return {Json::object(), name()}; }
   bool has(const std::string& component) const override { return component == "transformer"; }
   Config config(const std::string& component) const override {
-    return has(component) ? stored_->component.config : index();
+    if (has(component)) return stored_->component.config;
+    return {Json{{"_class_name", "FlowMatchEulerDiscreteScheduler"}}, name()};  // Every Model reads a scheduler.
   }
   std::shared_ptr<WeightSource> weights(const std::string& /*component*/) const override {
     return std::make_shared<Checkpoint>(stored_->component.weights, stored_->component.config.origin());
