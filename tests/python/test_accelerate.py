@@ -372,6 +372,16 @@ def test_an_argument_that_it_cannot_honour_is_named(both):
         upslope.accelerate(theirs)
 
 
+def test_a_mask_or_timesteps_that_it_cannot_honour_are_named():
+    qwen, wan = (upslope.accelerate(load(model)).transformer for model in ("qwen-image-odd", "wan-ti2v-odd"))
+    inputs = (torch.ones(1, 4, qwen.config.in_channels), torch.ones(1, 3, qwen.config.joint_attention_dim))
+    with pytest.raises(ValueError, match="mask has a gap"):
+        qwen(*inputs, torch.tensor([[0, 1, 1]]), torch.ones(1), [[(1, 2, 2)]])
+    with pytest.raises(ValueError, match="timestep differs among the tokens"):
+        latents, text = torch.ones(1, wan.config.in_channels, 2, 2, 4), torch.ones(1, 3, wan.config.text_dim)
+        wan(latents, torch.tensor([[0, 1, 2, 2]]), text)
+
+
 def test_model_offloading_works_before_and_afterwards(both):
     theirs, ours = both
     wanted = run(theirs)

@@ -118,7 +118,9 @@ class TransformerReplacement(Replacement):
     def check(self) -> None:
         super().check()
         forward = getattr(self._module, self._slot)
-        if not is_own_forward(self._module, forward) and not isinstance(getattr(forward, "__self__", None), Replacement):
+        if not is_own_forward(self._module, forward) and not isinstance(
+            getattr(forward, "__self__", None), Replacement
+        ):
             raise ValueError(f"Upslope cannot run this model: {self._name} has a replaced forward")
 
     def _checked_weights(self) -> Weights:
