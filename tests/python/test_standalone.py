@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -43,7 +44,11 @@ def test_files_give_what_tensors_do(tmp_path):
     inputs = inputs_for(model)
     wanted = model(timestep=500, **inputs)
     other = shutil.copy(FILE, tmp_path / "other.safetensors")
-    for paths in ([FOLDER.parent], [FOLDER.parent, other], [FILE]):
+    writer = gguf.GGUFWriter(tmp_path / "flux.gguf", "flux")
+    for name, x in load_file(FILE).items():
+        writer.add_tensor(name, x.float().numpy())
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    for paths in ([FOLDER.parent], [FOLDER.parent, other], [FOLDER.parent, tmp_path / "flux.gguf"], [FILE]):
         assert error(Transformer.from_file(*paths, **FP32)(timestep=500, **inputs), wanted) < 1e-6
 
     weights = load_file(FILE)

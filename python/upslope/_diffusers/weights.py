@@ -75,17 +75,22 @@ class Weights:
 
     def lora_fingerprint(self, scale: float) -> list[Any]:
         return [
-            (prefix, scale, [*layer.active_adapters], dict(layer.scaling), [*map(fingerprint, layer.parameters())])
+            (prefix, scale, _scales_of(layer), [fingerprint(x) for x in layer.parameters()])
             for prefix, layer in self.adapted
         ]
 
     def loras(self, scale: float) -> list[Lora]:
         updates: dict[str, dict[str, Update]] = defaultdict(dict)
         for prefix, layer in self.adapted:
-            adapters = [adapter for adapter in layer.active_adapters if adapter in layer.scaling]
+            adapters = _scales_of(layer)
             for adapter in adapters:
                 updates[adapter] |= _updates_of(prefix, layer, adapter, len(adapters) == 1)
         return [Lora(own, scale) for own in updates.values()]
+
+
+def _scales_of(layer: Any) -> dict[str, float]:
+    """Returns the scale of each active adapter that a layer has."""
+    return {adapter: float(layer.scaling[adapter]) for adapter in layer.active_adapters if adapter in layer.scaling}
 
 
 def _updates_of(prefix: str, layer: Any, adapter: str, is_alone: bool) -> dict[str, Update]:
@@ -95,7 +100,7 @@ def _updates_of(prefix: str, layer: Any, adapter: str, is_alone: bool) -> dict[s
     if adapter in layer.lora_variant and not (is_dora and is_alone):
         kind = "a DoRA that shares its layer with another adapter" if is_dora else "a variant of LoRA"
         raise ValueError(f"Upslope cannot run the adapter {adapter!r}: in {prefix[:-1]} it is {kind}. Call fuse_lora()")
-    up, scale = layer.lora_B[adapter], float(layer.scaling[adapter])
+    up, scale = layer.lora_B[adapter], _scales_of(layer)[adapter]
     magnitudes = layer.lora_magnitude_vector[adapter].weight if is_dora else None
     updates = {f"{prefix}weight": Update(up.weight, layer.lora_A[adapter].weight, scale, magnitudes)}
     return updates if up.bias is None else updates | {f"{prefix}bias": Update(up.bias, scale=scale)}
