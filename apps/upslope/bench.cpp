@@ -133,6 +133,7 @@ struct Bench {
     Json result = timer.result();
     result["tokens"] = pipeline.totals().tokens;
     result["resident_share"] = plan.resident_share;
+    result["unpacked_share"] = plan.unpacked_share;
     result["parameter_memory_bytes"] = pipeline.totals().parameter_bytes;
     return result;
   }
@@ -200,10 +201,18 @@ void bench(const Arguments& arguments) {
                 "--model {} is unknown. Give a model's folder, or one of {}", name, fmt::join(names, ", "));
   require_input(is_random || !arguments.has("layers"),
                 "--layers applies to models with random weights only. Leave it out");
+  require_input(is_random || !arguments.has("weight_format"),
+                "--weight_format applies to models with random weights only. Leave it out");
+  const std::map<std::string, Encoding> encodings{{"bf16", Encoding::plain},
+                                                  {"fp8", Encoding::fp8_e4m3},
+                                                  {"int8_convrot", Encoding::int8},
+                                                  {"q4_0", Encoding::q4_0}};
+  const Encoding encoding = encodings.at(arguments.choice("weight_format", {"bf16", "fp8", "int8_convrot", "q4_0"}));
   Console console;
   // The model is opened anew for each stage, so that one stage's weights do not count towards the next one's memory.
   const Bench::Open open = [&](RandomModelOptions options) {
     if (!options.layers && arguments.has("layers")) options.layers = arguments.whole("layers", 1, 1, 1000);
+    options.encoding = encoding;
     return is_random ? open_random_model(name, options) : read_model(arguments, console);
   };
 
@@ -225,7 +234,7 @@ void bench(const Arguments& arguments) {
   const auto workload = [&](DType dtype) {
     Settings sized = settings;
     size_options().read(arguments, sized);
-    const auto blank = is_random ? open_random_model(name, {.is_blank = true}) : model;
+    const auto blank = is_random ? open_random_model(name, {.is_blank = true, .encoding = encoding}) : model;
     sized = model->fit(sized, console);
     return Workload::of(blank, sized, model->blank_inputs(sized), dtype);
   };
@@ -278,6 +287,7 @@ Command bench_command() {
   const Flags own{
       {"stages", "STAGE", "Any of denoise, decode, encode and train; by default, all but train", Flag::Takes::several},
       {"layers", "N", "Cut each stack of a random model to this many blocks"},
+      {"weight_format", "NAME", "How a random transformer is stored: bf16 (the default), fp8, int8_convrot or q4_0"},
       {"warmups", "N", "The runs of each stage that are not timed; 1 by default"},
       {"repeats", "N", "The timed runs, of which the median is shown; 3 by default"}};
   const Flags training =

@@ -76,6 +76,17 @@ void attend_sparsely(Placement placement) {
   }
 }
 
+/// Only ConvRot's files rotate their activations, so no model with random weights would.
+void rotate_and_quantize(Placement placement) {
+  if (!can_quantize(placement, DType::i8)) return;
+  const auto [x, scale, shift] = sample_heads({3, 9, 768}, placement);
+  const auto first_row = [](const Tensor& rows) { return cast(rows.narrow(1, 0, 1), DType::f32); };
+  for (const int64_t group : {16, 256}) {
+    quantize(x, {DType::i8, group});
+    norm_modulate_quantized(x, first_row(scale), first_row(shift), 1e-6F, {DType::i8, group});
+  }
+}
+
 void attend_in_fp16(Placement placement) {
   const Shape shape{3, 4100, 1, 128};
   if (!loss_taken({.in_fp16 = true}, placement, shape[1], shape[3]).in_fp16) return;
@@ -214,6 +225,7 @@ void selftest(const Arguments& arguments) {
   for (const CrossCheck::Row& row : expert_rows) check.add(row);
   const std::array types{DType::f32, DType::bf16, DType::f16};
   for (const DType dtype : types) check.watch([&] { unpack_every_encoding({&device, dtype}); }, false);
+  check.watch([&] { rotate_and_quantize({&device, DType::bf16}); }, false);
   check.watch([&] { attend_sparsely({&device, DType::bf16}); }, false);
   check.watch([&] { attend_in_fp16({&device, DType::bf16}); }, false);
   for (const DType dtype : types) {

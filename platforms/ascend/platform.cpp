@@ -95,7 +95,6 @@ DeviceTraits describe(int index, const Kernels& kernels) {
           .maps_weights = false,
           .copies_views = true,
           .spreads_rotation = is_installed(cann::aclnnRotaryPositionEmbedding),
-          .unpacks_slowly = true,
           .bounds_fp8 = false};
 }
 

@@ -1,8 +1,12 @@
 // Matmuls in int8, and on the 950 in fp8.
 
+#include <map>
+#include <mutex>
+
 #include "ascend/kernels.h"
 #include "ascend/operators.h"
 #include "upslope/core/copy.h"
+#include "upslope/core/decode.h"
 #include "upslope/core/lossy_attributes.h"
 
 namespace upslope::ascend {
@@ -16,6 +20,35 @@ bool offers_quantized(const op::OffersQuantized& question) {
 
 void quantize(const op::Quantize& /*op*/, const Tensor& x, const Tensor& values, const Tensor& scales) {
   run(cann::aclnnDynamicQuant, as_rows(x), /*smoothing*/ {}, as_rows(values), scales.flatten(0, -1));
+}
+
+/// Returns ConvRot's matrix, which is made once and lasts as long as its device. It lies outside the memory pool, where
+/// it would keep a job's whole reservation from going back to the driver.
+Tensor hadamard_matrix(int64_t side, DType dtype, Device& device) {
+  static std::mutex mutex;
+  static std::map<std::tuple<const Device*, DType, int64_t>, const void*> made;
+  const Spec spec{{side, side}, dtype};
+  const std::scoped_lock lock(mutex);
+  const void*& data = made[{&device, dtype, side}];
+  if (data == nullptr) {
+    std::vector<float> values(static_cast<size_t>(side * side));
+    for (int64_t i = 0; i < side; ++i) values[(i * side) + i] = 1;
+    decode::rotate_groups(values, side);
+    MemorySource& memory = device.pool().source();
+    const Tensor matrix(spec, device, memory.allocate(memory.padded(values.size() * size_of(dtype))), nullptr);
+    copy(Tensor::from_host(values, spec.shape, device), matrix);
+    device.stream().synchronize();  // Other streams may read it next.
+    data = matrix.data();
+  }
+  return {spec, device, data, nullptr};
+}
+
+// RotateQuant would save a launch, but CANN's sources declare it with two different lists of arguments.
+void rotate_quantize(const op::RotateQuantize& op, const Tensor& x, const Tensor& values, const Tensor& scales) {
+  const Tensor groups = contiguous(x).reshape({x.count() / op.group, op.group});
+  const Tensor rotated = temporary_like(groups);
+  run(cann::aclnnMm, groups, hadamard_matrix(op.group, x.dtype(), x.device()), rotated, cann::keep_dtype);
+  quantize({DType::i8}, rotated.reshape(x.shape()), values, scales);
 }
 
 // A minimum scale is passed only around matmuls that write fp8, which these chips do not have.
@@ -91,6 +124,7 @@ void add_quantized_kernels(KernelTable& table) {
   if (!has_product || !is_installed(cann::aclnnDynamicQuant)) return;
   table.add(offers_quantized);
   table.add(quantize);
+  table.add(rotate_quantize);
   table.add(quantize_above);
   table.add(quantized_linear);
 }

@@ -5,6 +5,7 @@
 #include "cpu/runs.h"
 #include "cpu/vector_math.h"
 #include "upslope/core/copy.h"
+#include "upslope/core/training_attributes.h"
 
 namespace upslope::cpu {
 namespace {
@@ -44,6 +45,18 @@ void layer_norm(const op::LayerNorm& op, const Tensor& x, const Tensor& weight, 
 void norm_modulate(const op::NormModulate& op, const Tensor& x, const Tensor& scale, const Tensor& shift,
                    const Tensor& y) {
   scaled_layer_norm(x, scale, 1, shift, op.epsilon, y);
+}
+
+void rms_modulate(const op::RmsModulate& op, const Tensor& x, const Tensor& scale, const Tensor& shift,
+                  const Tensor& y) {
+  const Tensor scales = contiguous(scale);
+  const Tensor shifts = contiguous(shift);
+  const int64_t width = x.size(2);
+  map_rows(x, y, [&](int64_t row, const float* values, float* results) {
+    const int64_t at = row / x.size(1) * width;
+    math::rms_norm(values, scales.data<float>() + at, op.epsilon, results, width);
+    math::binary(BinaryFunction::add, results, shifts.data<float>() + at, results, width);
+  });
 }
 
 void rms_norm(const op::RmsNorm& op, const Tensor& x, const Tensor& weight, const Tensor& y) {
@@ -145,6 +158,7 @@ void softmax(const op::Softmax& op, const Tensor& x, const Tensor& y, const Tens
 void add_norm_kernels(KernelTable& table) {
   table.add(layer_norm);
   table.add(norm_modulate);
+  table.add(rms_modulate);
   table.add(rms_norm);
   table.add(group_norm);
   table.add(qk_norm_rotate);

@@ -31,6 +31,52 @@ float quantize_row(const float* x, int8_t* y, int64_t width) {
   return scale;
 }
 
+/// Multiplies four values by the matrix whose Kronecker powers are ConvRot's.
+template <class V>
+HWY_INLINE void rotate_four(V& a, V& b, V& c, V& d) {
+  const V half = hn::Mul(hn::Add(hn::Add(a, b), hn::Add(c, d)), hn::Set(hn::DFromV<V>(), 0.5F));
+  const V first = a;
+  const V second = b;
+  a = hn::Sub(half, d);
+  b = hn::Sub(half, c);
+  c = hn::Sub(half, second);
+  d = hn::Sub(half, first);
+}
+
+/// decode::rotate_fours, for a stride that is whole vectors.
+template <class Tag>
+void rotate_fours(Tag tag, float* x, int64_t width, int64_t stride) {
+  for (float* start = x; start < x + width; start += 4 * stride) {
+    for (float* at = start; at < start + stride; at += hn::Lanes(tag)) {
+      auto a = hn::LoadU(tag, at);
+      auto b = hn::LoadU(tag, at + stride);
+      auto c = hn::LoadU(tag, at + (2 * stride));
+      auto d = hn::LoadU(tag, at + (3 * stride));
+      rotate_four(a, b, c, d);
+      hn::StoreU(a, tag, at);
+      hn::StoreU(b, tag, at + stride);
+      hn::StoreU(c, tag, at + (2 * stride));
+      hn::StoreU(d, tag, at + (3 * stride));
+    }
+  }
+}
+
+/// decode::rotate_groups, from x to y, which may be the same.
+void rotate_groups(const float* x, float* y, int64_t width, int64_t group) {
+  const hn::CappedTag<float, 4> few;
+  for (int64_t i = 0; i < width; i += 4 * static_cast<int64_t>(hn::Lanes(few))) {
+    auto a = hn::Zero(few);
+    auto b = a;
+    auto c = a;
+    auto d = a;
+    hn::LoadInterleaved4(few, x + i, a, b, c, d);
+    rotate_four(a, b, c, d);
+    hn::StoreInterleaved4(a, b, c, d, few, y + i);
+  }
+  if (group > 4) rotate_fours(few, y, width, 4);
+  for (int64_t stride = 16; stride < group; stride *= 4) rotate_fours(floats, y, width, stride);
+}
+
 /// Quantises prepare(row, values, buffer) for each row of x.
 template <class Prepare>
 void quantize_rows(const Tensor& x, const Tensor& values, const Tensor& scales, const Prepare& prepare) {
@@ -40,6 +86,13 @@ void quantize_rows(const Tensor& x, const Tensor& values, const Tensor& scales, 
   parallel_for(x.device(), rows.size(0), width, 2 * width, [&](int64_t row, float* scratch) {
     const float* prepared = prepare(row, Run(rows, row * stride, width).read(scratch), scratch + width);
     scales.data<float>()[row] = quantize_row(prepared, values.data<int8_t>() + (row * width), width);
+  });
+}
+
+void rotate_quantize(const op::RotateQuantize& op, const Tensor& x, const Tensor& values, const Tensor& scales) {
+  quantize_rows(x, values, scales, [&](int64_t /*row*/, const float* row_values, float* rotated) {
+    rotate_groups(row_values, rotated, x.size(-1), op.group);
+    return rotated;
   });
 }
 
@@ -63,6 +116,7 @@ void norm_quantize(const op::NormQuantize& op, const Tensor& x, const Tensor& sc
       math::rms_norm(row_values, factors.data<float>() + at, op.epsilon, normed, width);
       std::transform(normed, normed + width, row_shift, normed, std::plus());
     }
+    if (op.rotation > 0) rotate_groups(normed, normed, width, op.rotation);
     return normed;
   });
 }
@@ -133,12 +187,14 @@ HWY_AFTER_NAMESPACE();
 namespace upslope::cpu {
 
 HWY_EXPORT(quantize);
+HWY_EXPORT(rotate_quantize);
 HWY_EXPORT(norm_quantize);
 HWY_EXPORT(quantized_linear);
 
 void add_quantized_kernels(KernelTable& table) {
   table.add(+[](const op::OffersQuantized& question) { return question.type == DType::i8; });
   table.add(HWY_DYNAMIC_POINTER(quantize));
+  table.add(HWY_DYNAMIC_POINTER(rotate_quantize));
   table.add(HWY_DYNAMIC_POINTER(norm_quantize));
   table.add(HWY_DYNAMIC_POINTER(quantized_linear));
 }

@@ -2,6 +2,7 @@
 
 #include <cuda_fp8.h>
 
+#include <cmath>
 #include <numbers>
 
 #include "cuda/cublas.h"
@@ -21,49 +22,98 @@ struct Norm {
   bool centres;
 };
 
+/// ConvRot's rotation, unless the group is 0. A group lies in one warp, whose neighbouring threads hold its vectors.
+struct Rotation {
+  static constexpr int largest_group = warp_threads * vec8_size;
+
+  int group = 0;
+  float gain = 1;  // The rotation is what apply() gives, times this.
+
+  static Rotation in_groups_of(int64_t size) {
+    return {static_cast<int>(size), size == 0 ? 1 : 1 / std::sqrt(static_cast<float>(size))};
+  }
+
+  /// Each radix-4 stage is y[k] = (x[k] + x[k ^ 1]) + (x[k ^ 2] - x[k ^ 3]), which takes two exchanges.
+  __device__ void apply(Vec8& x) const {
+    const auto butterfly = [](float& low, float& high, float other) {
+      const float sum = low + high;
+      low = sum + other;
+      high = sum - other;
+    };
+#pragma unroll
+    for (int i = 0; i < vec8_size; i += 4) {
+      const float first = x.at[i] - x.at[i + 1];
+      butterfly(x.at[i], x.at[i + 1], x.at[i + 2] - x.at[i + 3]);
+      butterfly(x.at[i + 2], x.at[i + 3], first);
+    }
+    if (group < 16) return;
+    // At a stride of 4, a thread has two of the four values, and its neighbour has the others.
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      butterfly(x.at[i], x.at[i + 4], __shfl_xor_sync(full_warp_mask, x.at[i] - x.at[i + 4], 1));
+#pragma unroll
+    for (int lanes = 2; lanes < warp_threads; lanes *= 4) {
+      if (lanes * vec8_size >= group) return;
+#pragma unroll
+      for (float& value : x.at) {
+        const float next = __shfl_xor_sync(full_warp_mask, value, lanes);
+        value = (value + next) + __shfl_xor_sync(full_warp_mask, value - next, 2 * lanes);
+      }
+    }
+  }
+};
+
 template <class T, DType Type>
 __global__ void __launch_bounds__(most_threads)
-    quantize_kernel(Rows<T> rows, Norm norm, const float* least, uint2* values, float* scales) {
+    quantize_kernel(Rows<T> rows, Norm norm, Rotation rotation, const float* least, uint2* values, float* scales) {
   Row<T> row(rows);
   const int64_t index = row.index();
   if (norm.scales.data != nullptr)
     row.layer_norm(norm.scales, norm.scale_offset, norm.shifts, norm.epsilon, norm.centres);
+  if (Type == DType::i8 && rotation.group > 0) row.for_each_in_warps([&](Vec8& x) { rotation.apply(x); });
   float peak = least != nullptr && index < rows.count ? least[index] * op::largest_of(Type) : 0;
   row.for_each([&](int /*column*/, const Vec8& x) {
     for (const float value : x.at) peak = abs_max(peak, value);
   });
   const Quantizer<Type> quantizer(peak, rows.group);
-  if (index < rows.count && (threadIdx.x & (rows.group - 1)) == 0) scales[index] = quantizer.scale();
+  if (index < rows.count && (threadIdx.x & (rows.group - 1)) == 0) scales[index] = quantizer.scale() * rotation.gain;
   row.for_each(
       [&](int column, const Vec8& x) { values[((index * rows.width) + column) / vec8_size] = quantizer.words(x); });
 }
 
-bool quantize_rows(const Tensor& x, const Norm& norm, const Tensor& least, const Tensor& values, const Tensor& scales) {
-  const RowLaunch launch(has_aligned_rows(x) ? x : packed(x, x.dtype()), values);
+bool quantize_rows(const Tensor& x, const Norm& norm, int64_t rotation, const Tensor& least, const Tensor& values,
+                   const Tensor& scales) {
+  if (rotation > Rotation::largest_group) return false;
+  const RowLaunch launch(has_aligned_rows(x) ? x : packed(x, x.dtype()), values, rotation);
   if (!launch.is_possible()) return false;
   with_type(x.dtype(), [&]<class T>(T /*type*/) {
     const auto kernel = values.dtype() == DType::i8 ? quantize_kernel<T, DType::i8> : quantize_kernel<T, DType::fp8>;
-    kernel<<<launch.blocks(), launch.threads(), 0, stream_of(x)>>>(launch.rows<T>(), norm, least.data<float>(),
-                                                                   values.data<uint2>(), scales.data<float>());
+    kernel<<<launch.blocks(), launch.threads(), 0, stream_of(x)>>>(
+        launch.rows<T>(), norm, Rotation::in_groups_of(rotation), least.data<float>(), values.data<uint2>(),
+        scales.data<float>());
   });
   return true;
 }
 
 bool quantize(const op::Quantize& /*op*/, const Tensor& x, const Tensor& values, const Tensor& scales) {
-  return quantize_rows(x, {}, {}, values, scales);
+  return quantize_rows(x, {}, 0, {}, values, scales);
+}
+
+bool rotate_quantize(const op::RotateQuantize& op, const Tensor& x, const Tensor& values, const Tensor& scales) {
+  return quantize_rows(x, {}, op.group, {}, values, scales);
 }
 
 bool quantize_above(const op::QuantizeAbove& /*op*/, const Tensor& x, const Tensor& least, const Tensor& values,
                     const Tensor& scales) {
-  return quantize_rows(x, {}, contiguous(least), values, scales);
+  return quantize_rows(x, {}, 0, contiguous(least), values, scales);
 }
 
 bool norm_quantize(const op::NormQuantize& op, const Tensor& x, const Tensor& scale, const Tensor& shift,
                    const Tensor& values, const Tensor& scales) {
   if (!has_aligned_rows(scale) || !has_aligned_rows(shift)) return false;
   const auto vectors = [&](const Tensor& all) { return Vectors{all.data<float>(), all.stride(0), x.size(1)}; };
-  return quantize_rows(x, {vectors(scale), vectors(shift), op.scale_offset, op.epsilon, op.centres}, {}, values,
-                       scales);
+  return quantize_rows(x, {vectors(scale), vectors(shift), op.scale_offset, op.epsilon, op.centres}, op.rotation, {},
+                       values, scales);
 }
 
 /// Returns the sum of squares of four e4m3 numbers, divided by 2^16. Each, shifted by one bit, is the high byte of an
@@ -177,6 +227,7 @@ void add_quantized_kernels(KernelTable& table, bool has_fp8) {
   table.add(has_fp8 ? +[](const Question& /*question*/) { return true; }
                     : +[](const Question& question) { return question.type == DType::i8; });
   table.add(quantize);
+  table.add(rotate_quantize);
   table.add(quantize_above);
   table.add(norm_quantize);
   table.add(row_lengths);

@@ -155,6 +155,15 @@ class Row {
     }
   }
 
+  /// Calls body(values) in whole warps, so that it may shuffle. A thread that lacks the vector has zeros for it.
+  template <class Body>
+  __device__ void for_each_in_warps(Body body) {
+#pragma unroll
+    for (int i = 0; i < vec8s_per_thread; ++i) {
+      if (__any_sync(full_warp_mask, holds(i))) body(values_[i]);
+    }
+  }
+
  private:
   static constexpr int rows_ahead = 160;  // a little more than a card has multiprocessors
 
@@ -180,10 +189,13 @@ class Row {
 /// How the rows of x are spread over threads.
 class RowLaunch {
  public:
-  RowLaunch(const Tensor& x, Tensor y)
+  /// Each run of `together` values, a power of two, is held by neighbouring threads as the same vector of each.
+  RowLaunch(const Tensor& x, Tensor y, int64_t together = 0)
       : x_(as_rows(x)),
         y_(std::move(y)),
-        group_(static_cast<int64_t>(std::bit_ceil<uint64_t>(divide_up(x.size(-1), vec8s_per_thread * vec8_size)))) {}
+        group_(
+            std::max(static_cast<int64_t>(std::bit_ceil<uint64_t>(divide_up(x.size(-1), vec8s_per_thread * vec8_size))),
+                     together / vec8_size)) {}
 
   bool is_possible() const {
     return x_.size(1) % vec8_size == 0 && group_ <= most_threads && has_aligned_rows(x_) && has_aligned_rows(y_);

@@ -89,6 +89,28 @@ TEST_F(OtherCheckpoints, Gguf) {
   EXPECT_GT(relative_error(video(folder, clip_), exact), 1e-4);
 }
 
+MARK(long_tier, unsanitized);
+TEST_F(OtherCheckpoints, Int8ConvRotRunsOnItsOwnCodesWhenAsked) {
+  const std::string model = "wan-shapes";
+  const fs::path folder = model_folder(model);
+  const std::string transformer =
+      file(in_layout("wan_transformer", arrays_of(model, "transformer")), Packing::int8_convrot);
+  const Words job = clip_ + Words{"--transformer", transformer};
+  const Exact exact =
+      video(folder, clip_ + as_plain_files(model, {folder, {{"transformer", transformer}}}, {"transformer"}));
+  EXPECT_LE(relative_error(video(folder, job), exact), 1e-5);
+  EXPECT_TRUE(contains_all(messages_, {"--quantize int8", "its own codes"}));
+
+  const Words int8 = job + Words{"--quantize", "int8"};
+  const Exact fast = video(folder, int8);
+  EXPECT_EQ(messages_.find("its own codes"), std::string::npos);
+  EXPECT_GT(relative_error(fast, exact), 1e-5);
+  EXPECT_LE(relative_error(fast, exact), 0.02);
+  EXPECT_EQ(video(folder, job + Words{"--preset", "fast"}), fast);
+  // Each rank has two heads, which are half of a group.
+  EXPECT_LE(relative_error(video(folder, int8 + Words{"--tensor_parallel_degree", "2"}), exact), 0.02);
+}
+
 TEST_F(OtherCheckpoints, LorasOnScaledFp8) {
   const std::string model = "flux-odd";
   const fs::path folder = model_folder(model);

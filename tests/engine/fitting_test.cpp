@@ -12,8 +12,9 @@ namespace {
 
 class Fitting : public DeviceTest {
  protected:
-  Exact latents_with(const std::string& name, const MemoryPlan& plan) {
-    const auto model = stored_model(name);
+  Exact latents_with(const std::string& name, const MemoryPlan& plan) { return latents_with(stored_model(name), plan); }
+
+  Exact latents_with(const std::shared_ptr<const Model>& model, const MemoryPlan& plan) {
     Settings settings = model->defaults();
     settings.prompt = {"a red ball"};
     settings.height = settings.width = 32;
@@ -51,6 +52,18 @@ TEST_P(Fitting, StreamedBlocksAndReplayedGraphsChangeNothing) {
     EXPECT_EQ(latents_with(name, {.uses_graph = true}), resident);
     EXPECT_EQ(latents_with(name, {.uses_graph = true, .overlaps_cfg_passes = true}), resident);
   }
+}
+
+MARK(long_tier, unsanitized);
+TEST_P(Fitting, UnpackingOnceChangesNothing) {
+  const Scratch folder;
+  const std::string file =
+      write_safetensors(folder / "flux", in_layout("flux", arrays_of("flux-odd", "transformer")), Packing::fp8);
+  const auto model = open_model(
+      *open_model_files({model_folder("flux-odd"), {{"transformer", file}}, {{data("loras/xlabs.safetensors")}}}));
+  const Exact packed = latents_with(model, {});
+  EXPECT_EQ(latents_with(model, {.unpacked_share = 0.5}), packed);
+  EXPECT_EQ(latents_with(model, {.unpacked_share = 1}), packed);
 }
 
 // The latents are tall enough that a strip's halo ends well inside the picture.
@@ -123,30 +136,28 @@ TEST(MemoryPlan, CoversAnyPromptAndSeveralPictures) {
   }
 }
 
-TEST(PackedWeights, AreUnpackedOnceOnlyWhereThatIsWantedAndFits) {
-  const Scratch folder;
-  const std::string gguf =
-      write_gguf(folder / "wan", in_layout("wan_transformer", arrays_of("wan-shapes", "transformer")), Packing::q8_0);
-  const auto model = open_model(*open_model_files({model_folder("wan-shapes"), {{"transformer", gguf}}}));
-  Settings settings = model->defaults();
-  settings.prompt = {""};
-  settings.height = settings.width = 2048;  // At this size, the plan gives no memory to graphs.
-  settings.num_frames = 81;
-  const auto plan_for = [&](bool unpacks_slowly, size_t budget) {
-    ShapeDevice card(DeviceTraits{"card", "", DType::bf16, false, false, false, unpacks_slowly});
+TEST(PackedWeights, AreUnpackedOnACardAsFarAsSpareMemoryGoes) {
+  const auto plan_for = [&](Encoding encoding, bool maps_weights, size_t budget) {
+    const auto model = open_random_model("wan-1.3b", {.layers = 4, .is_blank = true, .encoding = encoding});
+    Settings settings = model->defaults();
+    settings.prompt = {""};
+    ShapeDevice device(maps_weights);
     const Inputs none;
-    return plan_memory(model, {&card, DType::bf16}, {&settings, &none, 2, false, budget}, AvailableMemory::of(card, 1));
+    return plan_memory(model, {&device, DType::bf16}, {&settings, &none, 2, false, budget},
+                       AvailableMemory::of(device, 1));
   };
-  const MemoryPlan packed = plan_for(false, SIZE_MAX);
-  const MemoryPlan roomy = plan_for(true, SIZE_MAX);
-  EXPECT_FALSE(packed.unpacks);
-  EXPECT_TRUE(roomy.unpacks);
-  EXPECT_GT(roomy.bytes.weights, packed.bytes.weights);
+  EXPECT_EQ(plan_for(Encoding::plain, false, SIZE_MAX).unpacked_share, 0);
+  EXPECT_EQ(plan_for(Encoding::q4_0, true, SIZE_MAX).unpacked_share, 0);
+  const MemoryPlan roomy = plan_for(Encoding::q4_0, false, SIZE_MAX);
+  EXPECT_EQ(roomy.unpacked_share, 1);
 
-  const MemoryPlan tight = plan_for(true, packed.bytes.weights + packed.bytes.steps);
-  EXPECT_FALSE(tight.unpacks);
+  const size_t budget =
+      (roomy.bytes.weights * 3 / 4) + std::max(roomy.bytes.steps + roomy.bytes.on_copy_stream, roomy.bytes.encoding);
+  const MemoryPlan tight = plan_for(Encoding::q4_0, false, budget);
+  EXPECT_EQ(tight.unpacked_share, 0.5);
   EXPECT_EQ(tight.resident_share, 1);
-  EXPECT_EQ(tight.bytes.weights, packed.bytes.weights);
+  EXPECT_TRUE(tight.stays_loaded);
+  EXPECT_LE(tight.bytes.weights + tight.bytes.steps + tight.bytes.on_copy_stream, budget);
 }
 
 class RealSizePlan : public testing::Test {

@@ -85,6 +85,34 @@ TEST_P(Quantize, AfterANorm) {
   }
 }
 
+TEST_P(Quantize, AfterARotation) {
+  const double slack = dtype() == DType::f32 ? 1e-5 : 0x1p-8;  // A pass of its own rounds the rotated values.
+  for (const auto& [width, group] : std::vector<std::pair<int64_t, int64_t>>{
+           {16, 4}, {16, 16}, {208, 16}, {64, 64}, {320, 64}, {256, 256}, {3840, 256}, {1024, 1024}}) {
+    SCOPED_TRACE(fmt::format("{} in groups of {}", width, group));
+    const Tensor x = random({1, 3, width}) * random({1, 3, 1}, 20);
+    fill(x.narrow(1, 1, 1), 0);
+    expect_nearest(quantize(with_gaps(x, group == 64 ? 1 : 8), {DType::i8, group}), convrot_of(values_of(x), group),
+                   slack);
+  }
+  EXPECT_THROW(quantize(random({3, 64}), {DType::i8, 32}), ArgumentError);
+  EXPECT_THROW(quantize(random({3, 64}), {DType::i8, 256}), ArgumentError);
+  EXPECT_THROW(quantize(random({3, 64}), {DType::fp8, 64}), ArgumentError);
+}
+
+TEST_P(Quantize, AfterANormAndARotation) {
+  const Tensor x = with_gaps(random({2, 3, 512}, 3, 1), 8);
+  const Tensor wide = cast(x, DType::f32);
+  const auto [scale, shift] = random_f32({2, 2, 512}, 0.5).chunk<2>(1);
+  const double slack = dtype() == DType::f32 ? 1e-5 : 0x1p-7;
+  for (const int64_t group : {16, 256}) {
+    expect_nearest(norm_modulate_quantized(x, scale, shift, 1e-6F, {DType::i8, group}),
+                   convrot_of(values_of(norm_modulate(wide, scale, shift, 1e-6F)), group), slack);
+    expect_nearest(rms_modulate_quantized(x, scale, shift, 1e-6F, {DType::i8, group}),
+                   convrot_of(values_of(rms_modulate(wide, scale, shift, 1e-6F)), group), slack);
+  }
+}
+
 TEST_P(Quantize, ProductsWithEveryEpilogue) {
   for (const DType type : types_) {
     // [batch, tokens, in, out]
@@ -153,6 +181,8 @@ TEST_P(Quantize, PassesTheCrossCheck) {
     const auto work = [&] {
       linear(layer_norm_quantized(x, vector, vector, 1e-6F, type), quantize(random({64, 64}), type), vector,
              {.residual = x}, dtype());
+      quantize(x, {DType::i8, 16});
+      rms_modulate_quantized(x, vector.expand({2, 1, 64}), vector.expand({2, 1, 64}), 1e-6F, {DType::i8, 64});
     };
     cross_check.watch(work, false);
     for (const CrossCheck::Row& row : cross_check.rows()) EXPECT_TRUE(row.passed()) << row.op << row.failure;

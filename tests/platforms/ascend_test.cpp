@@ -219,7 +219,7 @@ TEST_F(EmulatedAscend, SelftestChecksEveryOp) {
       "convolution copy dispatch_ffn_combine fill gated_add gather group_norm keep_blocks layer_norm linear "
       "lossy_attention masked_attention masked_softmax matmul norm_backward norm_modulate pool_tokens qk_norm_rotate "
       "quantize quantized_linear "
-      "reduce rms_modulate rms_norm rotate softmax_backward unary");
+      "reduce rms_modulate rms_norm rotate rotate_quantize softmax_backward unary");
 }
 
 MARK(slow_tier, unsanitized);

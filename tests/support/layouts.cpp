@@ -59,6 +59,17 @@ std::string as_fp8(const Array& matrix, std::vector<float>& scales) {
   return bytes;
 }
 
+std::string as_int8_convrot(Array matrix, int64_t group, std::vector<float>& scales) {
+  decode::rotate_groups(matrix.values, group);
+  std::string bytes;
+  for (int64_t row = 0; row < matrix.shape[0]; ++row) {
+    const auto values = std::span(matrix.values).subspan(row * matrix.shape[1], matrix.shape[1]);
+    scales.push_back(largest(values) / 127);
+    for (const float value : values) bytes += static_cast<char>(std::lround(value / scales.back()));
+  }
+  return bytes;
+}
+
 /// Encodes a matrix as GGUF's Q8_0. Each block's scale is a power of two, which fp16 holds exactly.
 std::string as_q8_0(const Array& matrix) {
   std::string bytes;
@@ -133,13 +144,20 @@ fs::path write_safetensors(const fs::path& path, const Arrays& arrays, Packing p
     values += bytes;
   };
   for (const auto& [name, array] : arrays) {
+    std::vector<float> scales;
     if (packing == Packing::fp8 && is_matrix(name, array)) {
-      std::vector<float> scales;
       add(name, "F8_E4M3", array.shape, as_fp8(array, scales));
-      add(name + "_scale", "F32", {array.shape[0], 1}, bytes_of(scales));
+    } else if (packing == Packing::int8_convrot && is_matrix(name, array) && array.shape[1] % 16 == 0) {
+      int64_t group = 256;
+      while (array.shape[1] % group != 0) group /= 4;
+      add(name, "I8", array.shape, as_int8_convrot(array, group, scales));
+      const std::string marker =
+          fmt::format(R"({{"format":"int8_tensorwise","convrot":true,"convrot_groupsize":{}}})", group);
+      add(name.substr(0, name.rfind('.')) + ".comfy_quant", "U8", {std::ssize(marker)}, marker);
     } else {
       add(name, "F32", array.shape, bytes_of(array.values));
     }
+    if (!scales.empty()) add(name + "_scale", "F32", {array.shape[0], 1}, bytes_of(scales));
   }
   const std::string header = fmt::format("{{{}}}", fmt::join(entries, ","));
   fs::create_directories(path.parent_path());

@@ -28,9 +28,10 @@ Arrays prefixed(const std::string& prefix, const Arrays& arrays);
 /// Every component of a tiny SD3 model, as Stability puts them in one file.
 Arrays as_stability_file(const std::string& model);
 
-enum class Packing : uint8_t { none, fp8, q8_0 };
+enum class Packing : uint8_t { none, fp8, q8_0, int8_convrot };
 
 /// Writes the weights in fp32. Packing::fp8 stores the matrices in fp8, with a scale for each row.
+/// Packing::int8_convrot stores those whose rows are a multiple of 16 as ComfyUI does, in the largest groups that fit.
 fs::path write_safetensors(const fs::path& path, const Arrays& arrays, Packing packing = Packing::none);
 /// Writes the weights in fp32. Packing::q8_0 stores as Q8_0 the matrices whose rows are whole blocks.
 fs::path write_gguf(const fs::path& path, const Arrays& arrays, Packing packing = Packing::none);

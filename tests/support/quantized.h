@@ -8,6 +8,23 @@ namespace upslope::test {
 
 inline double peak_of(const Exact& values) { return std::max(std::ranges::max(values), -std::ranges::min(values)); }
 
+/// Multiplies each group of values by ConvRot's matrix. That is a Kronecker power of the 4x4 matrix whose entries are
+/// 1/2, but -1/2 on the antidiagonal.
+inline Exact convrot_of(const Exact& values, int64_t group) {
+  if (group == 0) return values;
+  Exact rotated(values.size());
+  for (int64_t to = 0; to < group; ++to) {
+    for (int64_t from = 0; from < group; ++from) {
+      double entry = 1;
+      for (int64_t digit = 1; digit < group; digit *= 4)
+        entry *= (to / digit % 4) + (from / digit % 4) == 3 ? -0.5 : 0.5;
+      for (int64_t start = 0; start < std::ssize(values); start += group)
+        rotated[start + to] += entry * values[start + from];
+    }
+  }
+  return rotated;
+}
+
 /// Dequantises a tensor: each value times its row's scale.
 inline Exact meaning_of(const Quantized& x) {
   const Exact scales = values_of(x.scales);

@@ -10,6 +10,7 @@
 #include "upslope/core/interrupt.h"
 #include "upslope/core/lossy_attributes.h"
 #include "upslope/core/product_attributes.h"
+#include "upslope/core/training_attributes.h"
 
 namespace upslope {
 namespace {
@@ -64,6 +65,17 @@ void row_lengths_on_host(const Tensor& rows, const Tensor& line, const Tensor& l
   }
 }
 
+bool norm_on_host(const op::NormQuantize& norm, std::span<const Tensor> in, const Tensor& y) {
+  if (!norm.centres) return run_plain(op::RmsModulate{norm.epsilon}, {in[0], in[1], in[2]}, y);
+  const Tensor scale(in[1].spec(), y.device());
+  return run_plain(op::Unary{UnaryFunction::affine, 1, norm.scale_offset - 1}, {in[1]}, scale) &&
+         run_plain(op::NormModulate{norm.epsilon}, {in[0], scale, in[2]}, y);
+}
+
+void rotate_on_host(const Tensor& y, int64_t group) {
+  decode::rotate_groups({y.data<float>(), static_cast<size_t>(y.count())}, group);
+}
+
 bool is_fused_linear(const Call& call) {
   return call.name == op::LinearSwiGlu::name || call.name == op::LinearQkv::name;
 }
@@ -84,18 +96,15 @@ bool run_trusted(const Call& call, Device& trusted) {
     changed.attributes = &wide;
     return run_trusted(changed, trusted);
   }
+  if (const auto* rotating = call.as<op::RotateQuantize>()) {
+    copy(in[0], y);
+    rotate_on_host(y, rotating->group);
+    return true;
+  }
   if (const auto* norm = call.as<op::NormQuantize>()) {
-    const Tensor scale(in[1].spec(), trusted);
-    if (!norm->centres) {
-      const Tensor normed(y.spec(), trusted);
-      fill(scale, 1);
-      return run_plain(op::RmsNorm{norm->epsilon, Activation::none}, {in[0], scale.select(0, 0).select(0, 0)},
-                       normed) &&
-             run_plain(op::Binary{BinaryFunction::multiply}, {normed, in[1].expand(y.shape())}, normed) &&
-             run_plain(op::Binary{BinaryFunction::add}, {normed, in[2].expand(y.shape())}, y);
-    }
-    return run_plain(op::Unary{UnaryFunction::affine, 1, norm->scale_offset - 1}, {in[1]}, scale) &&
-           run_plain(op::NormModulate{norm->epsilon}, {in[0], scale, in[2]}, y);
+    if (!norm_on_host(*norm, in, y)) return false;
+    rotate_on_host(y, norm->rotation);
+    return true;
   }
   if (const auto* linear = call.as<op::QuantizedLinear>()) {
     return run_plain(op::Linear{linear->activation},

@@ -17,6 +17,12 @@ bool any_shares_storage(std::span<const Tensor> tensors, const Tensor& x) {
   return std::ranges::any_of(tensors, [&](const Tensor& other) { return other.shares_storage(x); });
 }
 
+/// Whether an op is a layer's product with its tokens. The products that merge a LoRA into a packed weight are not, so
+/// that layers pair up alike, and give the same bits, whether or not their weights were unpacked at load.
+bool is_layer(const auto& call) {
+  return call.flops > 0 && call.name != op::Matmul::name && call.inputs[0].rank() == 3;
+}
+
 }  // namespace
 
 Deferral::Deferral() {
@@ -114,7 +120,7 @@ void Deferral::side_by_side(Device& device, const std::function<void()>& first, 
   auto& [one, other] = chains;
   while (!one.empty() || !other.empty()) {
     for (std::deque<Held>& chain : chains) {
-      for (; !chain.empty() && chain.front().flops == 0; chain.pop_front()) chain.front().run();
+      for (; !chain.empty() && !is_layer(chain.front()); chain.pop_front()) chain.front().run();
     }
     const bool ran = !one.empty() && !other.empty() && device.run_together(one.front().call(), other.front().call());
     for (std::deque<Held>& chain : chains) {

@@ -23,8 +23,6 @@ struct DeviceTraits {
   bool copies_views = false;
   /// It wants QkNormRotate's RoPE table with each value stored twice.
   bool spreads_rotation = false;
-  /// It dequantises slowly, so packed weights are unpacked once if they fit in memory.
-  bool unpacks_slowly = false;
   /// Its fp8 matmuls, if it has any, can write an fp8 output under given scales.
   bool bounds_fp8 = true;
   /// It fuses the QK norm and RoPE into their linear layer, and can run two linear layers as one launch.

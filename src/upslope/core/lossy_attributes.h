@@ -31,6 +31,14 @@ struct Quantize {
   DType type;
 };
 
+/// x [..., n] -> Quantize's results in i8, after each `group` of values along a row has been multiplied by ConvRot's
+/// Hadamard matrix, as in decode::rotate_groups.
+struct RotateQuantize {
+  static constexpr std::string_view name = "rotate_quantize";
+  using Tensors = Arity<1, 2>;
+  int64_t group;
+};
+
 /// x [..., n], least? [..., 1] -> Quantize's results in fp8, but no row's scale is below `least`.
 struct QuantizeAbove {
   static constexpr std::string_view name = "quantize_above";
@@ -39,7 +47,7 @@ struct QuantizeAbove {
 
 /// x [batch, tokens, width], fp32 scale and shift [batch, 1, width]
 ///   -> what Quantize gives for layer_norm(x) * (scale_offset + scale) + shift, or for rms_norm(x) * scale + shift
-///   where `centres` is false.
+///   where `centres` is false. If `rotation` is not 0, it is what RotateQuantize gives for groups of that size.
 struct NormQuantize {
   static constexpr std::string_view name = "norm_quantize";
   using Tensors = Arity<3, 2>;
@@ -47,6 +55,7 @@ struct NormQuantize {
   float epsilon;
   float scale_offset;
   bool centres = true;
+  int64_t rotation = 0;
 };
 
 /// fp8 x [..., n] and its scales, fp32 line? [2] -> fp32 [..., 1]: each row's Euclidean length, times line[0], plus

@@ -44,6 +44,14 @@ std::vector<float> values_of_row(const Weight& weight, int64_t row) {
   return values;
 }
 
+std::optional<Quantization> quantization_of(const Weight::Slice& slice) {
+  const auto& [blocks, rotation, columns] = slice.scaling;
+  if (blocks || columns) return std::nullopt;
+  if (slice.encoding == Encoding::int8) return Quantization(DType::i8, rotation);
+  if (slice.encoding == Encoding::fp8_e4m3 && rotation == 0) return DType::fp8;
+  return std::nullopt;
+}
+
 /// Keeps its value alive, and evicts nothing.
 template <class T>
 struct Holder final : HostMemory {
@@ -173,6 +181,13 @@ Weight Weight::staying_resident() const {
 
 bool Weight::is_plain() const {
   return updates_.empty() && std::ranges::all_of(slices_, [](const Slice& s) { return s.encoding == Encoding::plain; });
+}
+
+std::optional<Quantization> Weight::quantization() const {
+  if (slices_.empty()) return std::nullopt;
+  const std::optional<Quantization> first = quantization_of(slices_[0]);
+  return std::ranges::all_of(slices_, [&](const Slice& s) { return quantization_of(s) == first; }) ? first
+                                                                                                   : std::nullopt;
 }
 
 bool Weight::is_finite() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -34,6 +35,16 @@ struct Scaling {
 
   /// Scales one row's values, on the host.
   void apply(int64_t row, std::span<float> values) const;
+};
+
+/// The form of both factors of an 8-bit product.
+struct Quantization {
+  Quantization(DType codes, int64_t group = 0) : type(codes), rotation(group) {}
+
+  DType type;        // i8 or fp8
+  int64_t rotation;  // If this is not 0, int8 rows were first rotated in ConvRot's groups of this size.
+
+  auto operator<=>(const Quantization&) const = default;
 };
 
 /// A parameter as it is stored: slices of whole rows in host memory, and the updates that LoRAs make to it. Nothing is
@@ -78,6 +89,8 @@ class Weight {
   const std::vector<Update>& updates() const { return updates_; }
   /// Returns whether the weight is neither packed nor updated by a LoRA. nn::Matrix loads the other weights.
   bool is_plain() const;
+  /// Returns the form of the stored codes, if all rows share one that an 8-bit product can read. Updates are ignored.
+  std::optional<Quantization> quantization() const;
 
   /// Reads the whole weight, and returns false if it has a NaN or an infinity.
   bool is_finite() const;

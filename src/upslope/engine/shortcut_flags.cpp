@@ -42,6 +42,12 @@ Settings with_shortcuts(const Arguments& arguments, const Model& model, Settings
   if (preset != "exact") {
     listener.note(fmt::format("--preset {} is {} here", preset, s == Shortcuts() ? "exact" : flags_for(s)));
   }
+  if (const auto stored = stored_product_type(model, placement); stored && !s.quantize && !arguments.has("quantize")) {
+    listener.note(
+        fmt::format("The transformer's file is in {0}. --quantize {0} runs it on its own codes, which is faster but "
+                    "rounds the activations too",
+                    *stored));
+  }
   return settings;
 }
 

@@ -15,6 +15,17 @@ void require_finite_values(const StoredRows& piece) {
                 piece.tensor.file);
 }
 
+std::optional<Quantization> commonest_quantization(const ComponentWeights& weights) {
+  std::map<Quantization, int64_t> values;
+  for (const auto& [name, weight] : weights) {
+    const StoredRows& stored = weight.base;
+    if (stored.shape.rank() != 2 || (stored.tensor.dtype != "INT8" && stored.tensor.dtype != "F8_E4M3")) continue;
+    if (const auto form = stored.tensor.weight().quantization()) values[*form] += stored.shape.count();
+  }
+  if (values.empty()) return std::nullopt;
+  return std::ranges::max_element(values, {}, [](const auto& entry) { return entry.second; })->first;
+}
+
 }  // namespace
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder, const std::string& stem, const Architecture* architecture)
@@ -31,6 +42,11 @@ Weight Checkpoint::take(const std::string& name, const Shape& shape) {
   const std::scoped_lock lock(mutex_);
   taken_.insert(name);
   return found->second.weight(shape);
+}
+
+std::optional<Quantization> Checkpoint::quantization() const {
+  std::call_once(has_quantization_, [&] { quantization_ = commonest_quantization(weights_); });
+  return quantization_;
 }
 
 std::set<std::string> Checkpoint::taken() const {

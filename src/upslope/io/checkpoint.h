@@ -21,6 +21,7 @@ class Checkpoint final : public WeightSource {
 
   bool has(const std::string& name) const override { return weights_.contains(name); }
   Weight take(const std::string& name, const Shape& shape) override;
+  std::optional<Quantization> quantization() const override;
   void require_all_taken(std::span<const std::string_view> unneeded) const override;
   void require_finite() const override;
 
@@ -31,6 +32,8 @@ class Checkpoint final : public WeightSource {
   std::string config_;
   mutable std::mutex mutex_;  // One job's dry run may take weights while another job runs.
   std::set<std::string> taken_;
+  mutable std::once_flag has_quantization_;
+  mutable std::optional<Quantization> quantization_;
 };
 
 }  // namespace upslope

@@ -41,8 +41,8 @@ void cut_depth(Json& config, int64_t most) {
 
 class RandomModel final : public ModelFiles {
  public:
-  RandomModel(std::string name, Json configs, bool is_blank)
-      : name_(std::move(name)), configs_(std::move(configs)), is_blank_(is_blank) {}
+  RandomModel(std::string name, Json configs, const RandomModelOptions& options)
+      : name_(std::move(name)), configs_(std::move(configs)), options_(options) {}
 
   std::string name() const override { return name_; }
   Config index() const override { return config("index"); }
@@ -51,8 +51,9 @@ class RandomModel final : public ModelFiles {
     return {configs_.value(component, Json::object()), name_ + "'s " + component};
   }
 
-  std::shared_ptr<WeightSource> weights(const std::string& /*component*/) const override {
-    return std::make_shared<RandomWeights>(is_blank_);
+  std::shared_ptr<WeightSource> weights(const std::string& component) const override {
+    return std::make_shared<RandomWeights>(options_.is_blank,
+                                           component.starts_with("transformer") ? options_.encoding : Encoding::plain);
   }
 
   Tokenizer tokenizer(const std::string& /*component*/) const override {
@@ -67,7 +68,7 @@ class RandomModel final : public ModelFiles {
  private:
   std::string name_;
   Json configs_;
-  bool is_blank_;
+  RandomModelOptions options_;
 };
 
 }  // namespace
@@ -78,7 +79,7 @@ std::shared_ptr<const ModelFiles> random_model(std::string name, std::string_vie
   for (Json& component : json) {
     if (options.layers) cut_depth(component, *options.layers);
   }
-  return std::make_shared<RandomModel>(std::move(name), std::move(json), options.is_blank);
+  return std::make_shared<RandomModel>(std::move(name), std::move(json), options);
 }
 
 }  // namespace upslope

@@ -7,8 +7,9 @@
 namespace upslope {
 
 struct RandomModelOptions {
-  std::optional<int64_t> layers{};  // the most blocks that any network may have
-  bool is_blank = false;            // gives all-zero weights, for dry runs, which read none
+  std::optional<int64_t> layers{};      // the most blocks that any network may have
+  bool is_blank = false;                // gives all-zero weights, for dry runs, which read none
+  Encoding encoding = Encoding::plain;  // how the transformer's matrices are stored, as RandomWeights takes it
 };
 
 /// Makes a model with random weights, whose tokenizers make one token of each byte, or for Qwen of each word.

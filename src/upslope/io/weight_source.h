@@ -18,6 +18,9 @@ class WeightSource {
   /// Returns a weight, and marks it as used. Throws an InputError if it is missing or has another shape.
   virtual Weight take(const std::string& name, const Shape& shape) = 0;
 
+  /// Returns the form in which most of the 8-bit matrices are stored, if products can read any as they are.
+  virtual std::optional<Quantization> quantization() const { return std::nullopt; }
+
   /// Throws an InputError if a weight was never taken, like PyTorch's unexpected keys, unless its name starts with one
   /// of `unneeded`.
   virtual void require_all_taken(std::span<const std::string_view> unneeded) const = 0;

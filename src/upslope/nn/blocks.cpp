@@ -5,16 +5,22 @@
 #include "upslope/core/copy.h"
 
 namespace upslope::nn {
+namespace {
+
+bool is_in_even_share(int64_t index, double share) {
+  return std::ceil(static_cast<double>(index + 1) * share) > std::ceil(static_cast<double>(index) * share);
+}
+
+}  // namespace
 
 Parameters BlockOffloader::for_blocks(const Parameters& all, bool rarely_used) const {
   const Parameters own = options_.group == nullptr ? all : all.sharded_across(*options_.group);
-  return rarely_used ? own : (options_.unpacks ? own.unpacked() : own).quantized(options_.quantized);
+  return rarely_used ? own : own.quantized(options_.quantized);
 }
 
-bool BlockOffloader::keeps(int64_t index) const {
-  const double share = options_.share;
-  return std::ceil(static_cast<double>(index + 1) * share) > std::ceil(static_cast<double>(index) * share);
-}
+bool BlockOffloader::keeps(int64_t index) const { return is_in_even_share(index, options_.share); }
+
+bool BlockOffloader::unpacks(int64_t index) const { return is_in_even_share(index, options_.unpacked_share); }
 
 void BlockOffloader::count_block() const {
   if (options_.on_block) options_.on_block();

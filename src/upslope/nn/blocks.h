@@ -19,8 +19,8 @@ class BlockOffloader {
     Communicator* group = nullptr;  // The tensor-parallel group across which each block is sharded.
     std::optional<DType> quantized{};
     std::function<void()> on_block = nullptr;  // Is called as each block is first built or skipped.
-    bool unpacks = false;                      // Packed weights are dequantised once, not at each use.
-    Communicator* stages = nullptr;            // The pipeline-parallel group, if there is one.
+    double unpacked_share = 0;       // The fraction whose packed weights are dequantised once, not at each use.
+    Communicator* stages = nullptr;  // The pipeline-parallel group, if there is one.
   };
 
   explicit BlockOffloader(Options options) : options_(std::move(options)) {}
@@ -31,6 +31,8 @@ class BlockOffloader {
   bool keeps_all() const { return options_.share >= 1; }
   /// Returns whether a block stays on the device. Such blocks are spread evenly, starting with the first.
   bool keeps(int64_t index) const;
+  /// Returns whether a block that stays has its packed weights dequantised once. These too are spread evenly.
+  bool unpacks(int64_t index) const;
   void count_block() const;
   /// Gives `work` the result of the previous pipeline stage's `work`, or x on the first stage. The shape must stay.
   void in_stage_order(const Tensor& x, const std::function<Tensor(const Tensor&)>& work) const;
@@ -50,7 +52,7 @@ class Blocks {
   using Make = std::function<Block(const Parameters& all, int64_t index)>;
 
   /// `places` gives these blocks' indices among all of the model's blocks, though this list counts from 0. Blocks that
-  /// are `rarely_used` are the first to be offloaded, and are never quantised.
+  /// are `rarely_used` are the first to be offloaded, and are never quantised or unpacked.
   Blocks(const Parameters& all, Range places, Make make, BlockOffloader& offloader, bool rarely_used = false)
       : all_(offloader.for_blocks(all, rarely_used)),
         first_(places.first),
@@ -58,7 +60,8 @@ class Blocks {
         offloader_(&offloader) {
     for (int64_t i = 0; i < places.count; ++i) {
       const bool stays = has(i) && (rarely_used ? offloader.keeps_all() : offloader.keeps(i));
-      kept_.push_back(stays ? std::make_unique<Block>(make_(all_, i)) : nullptr);
+      const bool unpacks = !rarely_used && offloader.unpacks(i);
+      kept_.push_back(stays ? std::make_unique<Block>(make_(unpacks ? all_.unpacked() : all_, i)) : nullptr);
       if (!rarely_used) offloader.count_block();
     }
   }

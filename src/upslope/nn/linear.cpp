@@ -2,6 +2,7 @@
 
 #include "upslope/core/copy.h"
 #include "upslope/nn/columns.h"
+#include "upslope/nn/quantized_weight.h"
 #include "upslope/ops/activation.h"
 #include "upslope/ops/elementwise.h"
 
@@ -48,16 +49,17 @@ Linear::Linear(std::span<const Parameters> layers, const LinearShape& shape) {
 }
 
 void Linear::keep(const Weight& weight, const Parameters& first) {
-  Matrix matrix(weight, first.placement());
   const auto arranged = [&](const Tensor& values) {
     return first.is_streamed() || first.is_trainable() ? values : first.device().arrange(values);
   };
   if (const auto type = first.quantized_type(); type && fits_quantized(weight.shape()[1], out_)) {
-    quantized_ = quantize(cast(matrix.values(), first.dtype()), *type);
+    const Quantization form = quantization_for(weight, *type, first.stored_rotation());
+    rotation_ = form.rotation;
+    quantized_ = load_quantized(weight, form, first.placement());
     quantized_.values = arranged(quantized_.values);
     first.count_kept(quantized_.values.bytes());
-    for (const Weight::Slice& slice : weight.slices()) slice.memory->evict(slice.bytes);
   } else {
+    Matrix matrix(weight, first.placement());
     if (matrix.is_whole() || first.unpacks()) matrix = Matrix(arranged(matrix.values()));
     first.count_kept(matrix.bytes());
     weight_ = std::move(matrix);
@@ -87,12 +89,10 @@ Tensor Linear::zeros_for(const Operand& x) const {
 }
 
 Tensor Linear::product(const Operand& x, const Epilogue& epilogue) const {
-  if (const Tensor& values = quantized_.values) {
-    return linear(x.quantized(values.dtype()), quantized_, bias_, epilogue, x.like().dtype());
-  }
-  if (!weight_) return zeros_for(x);
-  const Tensor& rows = x.plain();  // This comes first, so that no unpacked weight waits in memory meanwhile.
-  return linear(rows, matrix(), bias_, epilogue);
+  if (!weight_ && !quantized_.values) return zeros_for(x);
+  const Quantized rows = input(x);  // This comes first, so that no unpacked weight waits in memory meanwhile.
+  return rows.scales ? linear(rows, quantized_, bias_, epilogue, x.like().dtype())
+                     : linear(rows.values, matrix(), bias_, epilogue);
 }
 
 // The residual is added last, so that it is rounded only once.
@@ -119,7 +119,7 @@ Tensor Linear::operator()(const Operand& x, const Epilogue& epilogue) const {
 }
 
 Quantized Linear::input(const Operand& x) const {
-  return quantized_.values ? x.quantized(quantized_.values.dtype()) : Quantized{x.plain()};
+  return quantized_.values ? x.quantized({quantized_.values.dtype(), rotation_}) : Quantized{x.plain()};
 }
 
 Tensor Linear::swiglu(const Operand& x, const Tensor& into) const {
@@ -136,7 +136,14 @@ void Linear::qkv(const Operand& x, const QkNormRotation& then, const Tensor& int
 
 std::vector<Linear> fused_if_faster(std::span<const Parameters> layers, const LinearShape& shape) {
   const DeviceTraits& traits = layers[0].device().traits();
-  if (!traits.maps_weights && !traits.copies_views && !layers[0].is_trainable()) return {Linear(layers, shape)};
+  const auto form_of = [&](const Parameters& layer) {
+    return layer.weight("weight", {shape.out, shape.in}).quantization();
+  };
+  const auto is_like_first = [&](const Parameters& layer) { return form_of(layer) == form_of(layers[0]); };
+  if (!traits.maps_weights && !traits.copies_views && !layers[0].is_trainable() &&
+      (!layers[0].quantized_type() || std::ranges::all_of(layers.subspan(1), is_like_first))) {
+    return {Linear(layers, shape)};
+  }
   std::vector<Linear> products;
   for (const Parameters& layer : layers) products.emplace_back(layer, shape);
   return products;

@@ -62,6 +62,7 @@ class Linear {
   int64_t out_ = 0;
   std::optional<Matrix> weight_;  // Either this or quantized_ is set, unless this rank's shard is empty.
   Quantized quantized_;
+  int64_t rotation_ = 0;  // The input is rotated as the rows of quantized_ were.
   Adapter adapter_;
   Tensor bias_;
   Tensor output_bound_;
@@ -70,13 +71,13 @@ class Linear {
 };
 
 /// Returns this rank's share of a feed-forward's hidden channels. Shares are multiples of up to 32 channels, which
-/// suits 8-bit matmuls and most packed blocks.
+/// suits 8-bit matmuls and most packed blocks, or of ConvRot's groups.
 inline Range hidden_share(const Parameters& parameters, int64_t hidden) {
-  return parameters.share(hidden, std::gcd(hidden, int64_t{32}));
+  return parameters.share(hidden, std::gcd(hidden, std::max<int64_t>(parameters.stored_rotation(), 32)));
 }
 
 /// Returns the layers as one matmul, unless that would copy the weights out of their file, the device would have to
-/// copy the results apart, or the weights are being trained.
+/// copy the results apart, the weights are being trained, or they are to run on codes of different forms.
 std::vector<Linear> fused_if_faster(std::span<const Parameters> layers, const LinearShape& shape);
 
 /// Several projections of one input, such as q, k and v.

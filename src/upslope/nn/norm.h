@@ -15,7 +15,7 @@ class LayerNorm {
   /// Returns the same norm as a linear layer's input, so that it can be fused with quantisation.
   Operand operand(const Tensor& x) const {
     return {x, [this, x] { return (*this)(x); },
-            [this, x](DType type) { return layer_norm_quantized(x, weight_, bias_, epsilon_, type); }};
+            [this, x](Quantization to) { return layer_norm_quantized(x, weight_, bias_, epsilon_, to); }};
   }
 
  private:

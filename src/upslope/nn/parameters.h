@@ -39,6 +39,8 @@ class Parameters {
   Device& device() const { return *placement_.device; }
   DType dtype() const { return placement_.dtype; }
   std::optional<DType> quantized_type() const { return quantized_; }
+  /// Returns the size of ConvRot's groups in most of the model's matrices, or 0 if they are not rotated.
+  int64_t stored_rotation() const { return source_->quantization().value_or(DType::i8).rotation; }
   bool is_streamed() const { return is_streamed_; }
   bool unpacks() const { return unpacks_; }
   /// Returns the tensor-parallel group, or null if this rank has whole layers.

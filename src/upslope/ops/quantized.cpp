@@ -1,5 +1,8 @@
 #include "upslope/ops/quantized.h"
 
+#include <cmath>
+#include <numbers>
+
 #include "upslope/core/copy.h"
 #include "upslope/core/dispatch.h"
 #include "upslope/core/lossy_attributes.h"
@@ -8,6 +11,7 @@
 #include "upslope/ops/norm.h"
 #include "upslope/ops/offers.h"
 #include "upslope/ops/reduce.h"
+#include "upslope/ops/unpack.h"
 
 namespace upslope {
 namespace op {
@@ -25,11 +29,25 @@ static void require_scales(std::string_view name, const Tensor& scales, const Te
   require_spec(name, scales, {x.shape().with(-1, 1), DType::f32}, x);
 }
 
+static void require_rotatable(Quantization to) {
+  require(to.rotation == 0 || to.type == DType::i8, "{} rows cannot be rotated", to.type);
+}
+
 static Specs<2> infer(const Quantize& op, const Tensor& x) {
   require_floating("x", x);
   require_products(x, op.type, x.dtype());
   require_width("x", x, -1);
   return {Spec{x.shape(), op.type}, Spec{x.shape().with(-1, 1), DType::f32}};
+}
+
+static Specs<2> infer(const RotateQuantize& op, const Tensor& x) {
+  require(is_rotation_group(op.group, x.size(-1)), "the group is {}, but must be a power of 4 that divides {}",
+          op.group, x.size(-1));
+  return infer(Quantize{DType::i8}, x);
+}
+
+static std::array<Tensor, 2> compose(const RotateQuantize& op, const Tensor& x) {
+  return dispatch(Quantize{DType::i8}, cast(rotated_groups(cast(x, DType::f32), op.group), x.dtype()));
 }
 
 static Specs<2> infer(const QuantizeAbove& /*op*/, const Tensor& x, const Tensor& least) {
@@ -49,14 +67,17 @@ static Specs<2> infer(const NormQuantize& op, const Tensor& x, const Tensor& sca
   require_rank("x", x, 3, "batch, tokens, width");
   require_spec("scale", scale, {x.shape().with(1, 1), DType::f32}, x);
   require_spec("shift", shift, scale.spec(), x);
-  return infer(Quantize{op.type}, x);
+  require_rotatable({op.type, op.rotation});
+  return op.rotation == 0 ? infer(Quantize{op.type}, x) : infer(RotateQuantize{op.rotation}, x);
 }
 
 static std::array<Tensor, 2> compose(const NormQuantize& op, const Tensor& x, const Tensor& scale,
                                      const Tensor& shift) {
-  if (!op.centres) return dispatch(Quantize{op.type}, rms_modulate(x, scale, shift, op.epsilon));
-  const Tensor above_one = op.scale_offset == 1 ? scale : scale + (op.scale_offset - 1);
-  return dispatch(Quantize{op.type}, norm_modulate(x, above_one, shift, op.epsilon));
+  const auto above_one = [&] { return op.scale_offset == 1 ? scale : scale + (op.scale_offset - 1); };
+  const Tensor normed =
+      op.centres ? norm_modulate(x, above_one(), shift, op.epsilon) : rms_modulate(x, scale, shift, op.epsilon);
+  const auto [values, scales] = quantize(normed, {op.type, op.rotation});
+  return {values, scales};
 }
 
 static Spec infer(const QuantizedLinear& op, const Tensor& x, const Tensor& x_scales, const Tensor& weight,
@@ -106,27 +127,49 @@ bool fits_quantized(int64_t in, int64_t out) {
   return in % op::quantized_multiple == 0 && out % op::quantized_multiple == 0;
 }
 
-Quantized quantize(const Tensor& x, DType type) {
-  const auto [values, scales] = dispatch(op::Quantize{type}, x);
+Quantized quantize(const Tensor& x, Quantization to) {
+  op::require_rotatable(to);
+  const auto [values, scales] =
+      to.rotation == 0 ? dispatch(op::Quantize{to.type}, x) : dispatch(op::RotateQuantize{to.rotation}, x);
   return {values, scales};
 }
 
-Quantized layer_norm_quantized(const Tensor& x, const Tensor& weight, const Tensor& bias, float epsilon, DType type) {
+// An old code must be as likely to fall at one place between two new levels as at any other, since the rounding is then
+// unbiased. A typical int8 code is 32, so a headroom of 1/32 moves it by a whole level. fp8's levels repeat with each
+// octave. The golden ratio spreads the rows evenly from one such period to two.
+Quantized quantize_to_new_levels(const Tensor& matrix, Quantization to) {
+  const double period = to.type == DType::i8 ? 33.0 / 32 : 2;
+  const int64_t rows = matrix.size(0);
+  std::vector<float> factors(static_cast<size_t>(rows));
+  for (int64_t row = 0; row < rows; ++row) {
+    const double phase = std::fmod(static_cast<double>(row) * std::numbers::phi, 1);
+    factors[row] = op::largest_of(to.type) * static_cast<float>(std::pow(period, 1 + phase));
+  }
+  const Tensor peaks = quantize(matrix, to).scales * Tensor::from_host(factors, {rows, 1}, matrix.device());
+  // Extra columns set each row's scale. A group of equal values is its own rotation.
+  const Tensor extra = cast(peaks, matrix.dtype()).expand({rows, std::max(to.rotation, op::quantized_multiple)});
+  const auto [values, scales] = quantize(concatenate(std::array{matrix, extra}, 1), to);
+  return {contiguous(values.narrow(1, 0, matrix.size(1))), scales};
+}
+
+Quantized layer_norm_quantized(const Tensor& x, const Tensor& weight, const Tensor& bias, float epsilon,
+                               Quantization to) {
   const Tensor samples = as_samples(x);
   const Shape shape = samples.shape().with(1, 1);
-  const auto [values, scales] =
-      dispatch(op::NormQuantize{type, epsilon, 0}, samples, weight.expand(shape), bias.expand(shape));
+  const auto [values, scales] = dispatch(op::NormQuantize{to.type, epsilon, 0, true, to.rotation}, samples,
+                                         weight.expand(shape), bias.expand(shape));
   return Quantized{values, scales}.reshape(x.shape());
 }
 
 Quantized norm_modulate_quantized(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon,
-                                  DType type) {
-  const auto [values, scales] = dispatch(op::NormQuantize{type, epsilon, 1}, x, scale, shift);
+                                  Quantization to) {
+  const auto [values, scales] = dispatch(op::NormQuantize{to.type, epsilon, 1, true, to.rotation}, x, scale, shift);
   return {values, scales};
 }
 
-Quantized rms_modulate_quantized(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon, DType type) {
-  const auto [values, scales] = dispatch(op::NormQuantize{type, epsilon, 0, false}, x, scale, shift);
+Quantized rms_modulate_quantized(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon,
+                                 Quantization to) {
+  const auto [values, scales] = dispatch(op::NormQuantize{to.type, epsilon, 0, false, to.rotation}, x, scale, shift);
   return {values, scales};
 }
 

@@ -23,12 +23,19 @@ bool can_quantize(Placement placement, DType type);
 bool fits_quantized(int64_t in, int64_t out);
 
 /// Quantises each row, of activations or of a weight [out, in], mapping its amax to the type's largest value.
-Quantized quantize(const Tensor& x, DType type);
+Quantized quantize(const Tensor& x, Quantization to);
+
+/// Quantises a matrix whose rows lie close to codes of that same form, as a file's do once a LoRA is merged into them.
+/// quantize() would round a weak LoRA away, by finding those codes again. This gives each row a somewhat larger scale.
+Quantized quantize_to_new_levels(const Tensor& matrix, Quantization to);
 
 /// These fuse quantisation into layer_norm, norm_modulate and rms_modulate.
-Quantized layer_norm_quantized(const Tensor& x, const Tensor& weight, const Tensor& bias, float epsilon, DType type);
-Quantized norm_modulate_quantized(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon, DType type);
-Quantized rms_modulate_quantized(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon, DType type);
+Quantized layer_norm_quantized(const Tensor& x, const Tensor& weight, const Tensor& bias, float epsilon,
+                               Quantization to);
+Quantized norm_modulate_quantized(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon,
+                                  Quantization to);
+Quantized rms_modulate_quantized(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon,
+                                 Quantization to);
 
 /// x [..., in], weight [out, in], and a floating bias [out] that may be absent.
 Tensor linear(const Quantized& x, const Quantized& weight, const Tensor& bias, const Epilogue& epilogue, DType output);

@@ -108,7 +108,8 @@ class PackedBlocks {
   Tensor bytes_;
 };
 
-/// Applies decode::rotate_fours for each stride below `group`.
+}  // namespace
+
 Tensor rotated_groups(Tensor x, int64_t group) {
   for (int64_t stride = 1; stride < group; stride *= 4) {
     const auto [a, b, c, d] = x.reshape({x.count() / (4 * stride), 4 * stride}).chunk<4>(1);
@@ -117,8 +118,6 @@ Tensor rotated_groups(Tensor x, int64_t group) {
   }
   return x;
 }
-
-}  // namespace
 
 namespace op {
 

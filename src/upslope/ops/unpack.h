@@ -18,4 +18,7 @@ struct PackedRows {
 /// Writes the dequantised rows to `into` [rows, values].
 void unpack(const PackedRows& rows, const Tensor& into);
 
+/// decode::rotate_groups in elementwise ops, for composed forms.
+Tensor rotated_groups(Tensor x, int64_t group);
+
 }  // namespace upslope

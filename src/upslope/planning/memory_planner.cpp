@@ -19,6 +19,9 @@ constexpr int64_t thinnest_strip = 2;  // A strip with fewer rows of latents wou
 /// Adds room for gaps between the pool's blocks, and for the kernels' own workspace.
 size_t with_slack(size_t bytes) { return bytes + (bytes / 4) + (64 * mebibyte); }
 
+/// Adds room for the gaps between weights.
+size_t with_gaps(size_t weights) { return weights + (weights / 256); }
+
 /// Runs the parts of a job on a device that has only shapes, and returns their peak memory.
 class DryRun {
  public:
@@ -57,17 +60,22 @@ class DryRun {
     for (const std::string& component : model_->transformer_names()) model_->weights(component).require_all_taken({});
   }
 
-  Steps steps(double share, bool unpacks = false) {
+  Steps steps(double share) {
     size_t weights = 0;
     const auto denoise = [&](Pipeline& pipeline) {
-      for (size_t transformer = 0; transformer < model_->transformer_names().size(); ++transformer) {
-        pipeline.transformer(transformer, settings_.shortcuts.quantize);
-        weights = std::max(weights, shapes_.pool().statistics().in_use);
-      }
+      weights = load_each_transformer(pipeline);
       pipeline.denoise(settings_, encoded_);
     };
-    const size_t peak = peak_of({.resident_share = share, .unpacks = unpacks}, denoise, stand_in_);
+    const size_t peak = peak_of({.resident_share = share}, denoise, stand_in_);
     return {weights, peak - weights};
+  }
+
+  /// Returns the weights' bytes when all blocks are resident, and this share of them is unpacked.
+  size_t unpacked_weights(double share) {
+    size_t weights = 0;
+    peak_of(
+        {.unpacked_share = share}, [&](Pipeline& pipeline) { weights = load_each_transformer(pipeline); }, stand_in_);
+    return weights;
   }
 
   /// Decodes as a single rank would, so that all ranks choose the same strips.
@@ -81,6 +89,16 @@ class DryRun {
   }
 
  private:
+  /// Returns the bytes of the largest.
+  size_t load_each_transformer(Pipeline& pipeline) {
+    size_t weights = 0;
+    for (size_t transformer = 0; transformer < model_->transformer_names().size(); ++transformer) {
+      pipeline.transformer(transformer, settings_.shortcuts.quantize);
+      weights = std::max(weights, shapes_.pool().statistics().in_use);
+    }
+    return weights;
+  }
+
   /// A causal VAE reaches its peak memory by the third latent frame.
   Settings few_frames() const {
     return {.height = settings_.height,
@@ -133,13 +151,13 @@ class Planner {
     return need(least);
   }
 
-  /// Chooses the share of resident blocks. Packed weights are unpacked only if all blocks then stay resident.
-  void fit_steps(MemoryPlan& plan, bool would_unpack) {
-    DryRun::Steps resident = dry_run_->steps(1);
+  /// Chooses the share of resident blocks.
+  void fit_steps(MemoryPlan& plan) {
+    const DryRun::Steps resident = dry_run_->steps(1);
     const auto total_at = [&](double share) {
       const DryRun::Steps steps = share == 1 ? resident : dry_run_->steps(share);
       plan.resident_share = share;
-      plan.bytes.weights = steps.weights + (steps.weights / 256);
+      plan.bytes.weights = with_gaps(steps.weights);
       plan.bytes.steps = with_slack(std::min(resident.rest, steps.rest));
       plan.bytes.on_copy_stream = (steps.rest - std::min(resident.rest, steps.rest)) * 3 / 2;
       return plan.bytes.weights + plan.bytes.steps + plan.bytes.on_copy_stream;
@@ -147,11 +165,6 @@ class Planner {
     const size_t whole = total_at(1);
     if (whole <= room_) {
       need(whole);
-      if (!would_unpack) return;
-      const DryRun::Steps packed = std::exchange(resident, dry_run_->steps(1, true));
-      plan.unpacks = resident.weights > packed.weights && total_at(1) <= room_;
-      if (!plan.unpacks) resident = packed;
-      total_at(1);
       return;
     }
     if (need(std::min(total_at(0), whole)) > room_) return;
@@ -160,6 +173,21 @@ class Planner {
       if (const double more = fits + std::ldexp(1, -halvings); total_at(more) <= room_) fits = more;
     }
     total_at(fits);
+  }
+
+  /// Unpacks as many blocks as the memory allows that the rest of `plan` leaves, so that this never costs a graph or a
+  /// reload. The share is in eighths, since a job with another share loads the transformer again.
+  void unpack_what_fits(MemoryPlan& plan) {
+    MemoryPlan::Bytes& bytes = plan.bytes;
+    size_t others = bytes.steps + bytes.on_copy_stream + (plan.keeps_transformer ? bytes.decoding : 0);
+    if (plan.stays_loaded) others = std::max(others, bytes.decoding + bytes.encoding);
+    const auto weights_at = [&](int eighths) { return with_gaps(dry_run_->unpacked_weights(eighths / 8.0)); };
+    int eighths = 8;
+    size_t weights = weights_at(eighths);
+    while (weights + others > room_ && --eighths > 0) weights = weights_at(eighths);
+    if (eighths == 0 || weights <= bytes.weights) return;
+    plan.unpacked_share = eighths / 8.0;
+    bytes.weights = weights;
   }
 
  private:
@@ -205,7 +233,7 @@ MemoryPlan plan_memory(const std::shared_ptr<const Model>& model, Placement plac
           std::max(plan.bytes.encoding, planner.fit_strips(&DryRun::inputs, rows, plan.encoder_strips));
     }
     dry_run.check_weights();
-    planner.fit_steps(plan, device.traits().unpacks_slowly);
+    planner.fit_steps(plan);
   }
   if (demand.decodes) plan.bytes.decoding = planner.fit_strips(&DryRun::decoding, rows, plan.decoder_strips);
   model->require_finite("vae");  // The VAE is small, and would otherwise fail only after all the steps.
@@ -234,6 +262,8 @@ MemoryPlan plan_memory(const std::shared_ptr<const Model>& model, Placement plac
   plan.keeps_transformer = used + plan.bytes.decoding <= room;
   plan.stays_loaded = plan.keeps_transformer && plan.bytes.weights + plan.bytes.decoding + plan.bytes.encoding <= room;
   plan.loads_early = !device.traits().maps_weights && mesh.world().size() == 1 && plan.stays_loaded;
+  // Beside a CPU's products, dequantising takes too little time to repay copying the weights out of their file.
+  if (demand.prompts > 0 && plan.resident_share == 1 && !device.traits().maps_weights) planner.unpack_what_fits(plan);
   return plan;
 }
 

@@ -7,6 +7,11 @@
 
 namespace upslope {
 
+std::optional<DType> stored_product_type(const Model& model, Placement placement) {
+  const auto stored = model.weights(model.transformer_names()[0]).quantization();
+  return stored && can_quantize(placement, stored->type) ? std::optional(stored->type) : std::nullopt;
+}
+
 Shortcuts shortcuts_of(Preset preset, const Model& model, const Settings& settings, Placement placement,
                        const ParallelConfig& parallel) {
   if (preset == Preset::exact) return {};
@@ -30,6 +35,7 @@ Shortcuts shortcuts_of(Preset preset, const Model& model, const Settings& settin
   for (const DType type : {DType::i8, DType::fp8}) {
     if (is_wide && can_quantize(placement, type)) chosen.quantize = type;
   }
+  if (const auto stored = stored_product_type(model, placement)) chosen.quantize = stored;
   Listener nobody;
   return useful_shortcuts(model, wanted, placement, parallel, nobody);
 }

@@ -17,4 +17,7 @@ Shortcuts shortcuts_of(Preset preset, const Model& model, const Settings& settin
 Shortcuts useful_shortcuts(const Model& model, const Settings& settings, Placement placement,
                            const ParallelConfig& parallel, Listener& listener);
 
+/// Returns the 8-bit type in which the transformer's file is stored, if the device has products of that type.
+std::optional<DType> stored_product_type(const Model& model, Placement placement);
+
 }  // namespace upslope

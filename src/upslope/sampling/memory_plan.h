@@ -8,7 +8,7 @@ namespace upslope {
 /// How a job fits its device. plan_memory() works it out before any weight is loaded.
 struct MemoryPlan {
   double resident_share = 1;         // This share of the blocks stays on the device. The rest stream from the host.
-  bool unpacks = false;              // The blocks' packed weights are dequantised once, as they are loaded.
+  double unpacked_share = 0;         // This share of the blocks have their packed weights dequantised as they load.
   int64_t encoder_strips = 1;        // The VAE encodes a picture in this many strips of rows.
   int64_t decoder_strips = 1;        // The VAE decodes in this many strips, over all ranks.
   bool keeps_transformer = true;     // The transformer stays on the device while the VAE decodes.

@@ -122,7 +122,7 @@ Pipeline::Pipeline(std::shared_ptr<const Model> model, Placement placement, List
 
 void Pipeline::begin_job(Listener& listener, const MemoryPlan& plan) {
   if (!plan.stays_loaded || plan.bytes.decoding == 0) decoder_.reset();
-  if (!plan.stays_loaded || plan.resident_share != plan_.resident_share || plan.unpacks != plan_.unpacks)
+  if (!plan.stays_loaded || plan.resident_share != plan_.resident_share || plan.unpacked_share != plan_.unpacked_share)
     unload_transformer();
   listener_ = &listener;
   plan_ = plan;
@@ -201,8 +201,9 @@ const TransformerModel& Pipeline::transformer(size_t index, std::optional<DType>
 void Pipeline::load_transformer(size_t index, std::optional<DType> quantize, std::function<void()> on_block) {
   Range blocks = stage_blocks(model_->depth(index), mesh_);
   if (mesh_.is_last_stage()) ++blocks.count;  // The head's modulation may be stored as one more block.
-  offloader_ = std::make_unique<nn::BlockOffloader>(nn::BlockOffloader::Options{
-      plan_.resident_share, blocks, &mesh_.tensor(), quantize, std::move(on_block), plan_.unpacks, &mesh_.pipeline()});
+  offloader_ = std::make_unique<nn::BlockOffloader>(
+      nn::BlockOffloader::Options{plan_.resident_share, blocks, &mesh_.tensor(), quantize, std::move(on_block),
+                                  plan_.unpacked_share, &mesh_.pipeline()});
   const nn::Parameters parameters(model_->weights(model_->transformer_names()[index]), placement_);
   transformer_ = model_->load(index, parameters, *offloader_);
   totals_.parameter_bytes = std::max(totals_.parameter_bytes, parameters.kept_bytes());

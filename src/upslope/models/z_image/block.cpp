@@ -71,8 +71,8 @@ Block::Block(const TransformerConfig& config, const nn::Parameters& block)
 
 nn::Operand Block::normed(const Tensor& x, const Tensor& weight) const {
   return {x, [this, x, weight] { return rms_norm(x, weight, epsilon_); },
-          [this, x, weight](DType type) {
-            return rms_modulate_quantized(x, weight.reshape(no_shift_.shape()), no_shift_, epsilon_, type);
+          [this, x, weight](Quantization to) {
+            return rms_modulate_quantized(x, weight.reshape(no_shift_.shape()), no_shift_, epsilon_, to);
           }};
 }
 
