@@ -41,8 +41,7 @@ class QuantizedLayers : public DeviceTest {
     Exact values;
     for (const double value : values_of(random_f32({out, in}, spread))) {
       const auto whole = static_cast<int>(values.size() % in == 7 ? 127 : std::clamp(std::round(value), -127.0, 127.0));
-      const auto byte =
-          static_cast<uint8_t>(is_int ? whole : std::min(std::abs(whole) + 60, 126) + (whole < 0 ? 128 : 0));
+      const auto byte = static_cast<uint8_t>(is_int ? whole : 95 + (std::abs(whole) / 4) + (whole < 0 ? 128 : 0));
       codes->bytes.push_back(byte);
       const double scale = scales.empty() ? 1 : scales[values.size() / in % scales.size()];
       values.push_back(scale * (is_int ? whole : double{decode::from_e4m3(byte)}));
@@ -108,12 +107,13 @@ TEST_P(QuantizedLayers, EachRotatesTheInputInItsOwnGroups) {
   }
 }
 
-// The LoRA is a tenth of an int8 level, and far less of an fp8 one. Rounding to the old levels would lose all of it.
+// The LoRA is about a tenth of the step between two levels, so rounding to the old levels would lose it.
 TEST_P(QuantizedLayers, KeepAWeakLora) {
   for (const Quantization form : forms()) {
     const bool is_int = form.type == DType::i8;
+    SCOPED_TRACE(fmt::format("{} in groups of {}", form.type, form.rotation));
     const auto [weight, before] = stored(form, 1, is_int && form.rotation == 0 ? 4 : 32);
-    const std::vector<float> up = random_f32({out, 1}, 1e-4).to_host();
+    const std::vector<float> up = random_f32({out, 1}, is_int ? 1e-4 : 4e-4).to_host();
     const std::vector<float> down = random_f32({1, in}).to_host();
     const Weight merged = weight.with_update(
         {0, 1, std::make_shared<Weight>(Shape{out, 1}, up), std::make_shared<Weight>(Shape{1, in}, down)});
@@ -128,8 +128,8 @@ TEST_P(QuantizedLayers, KeepAWeakLora) {
       found.push_back(after[i] - exact[i]);
       exact[i] += wanted[i];
     }
-    EXPECT_NEAR(dot(found, wanted) / dot(wanted, wanted), 1, is_int ? 0.1 : 0.4) << form.type << form.rotation;
-    EXPECT_LT(relative_error(after, exact), is_int ? 0.012 : 0.03) << form.type << form.rotation;
+    EXPECT_NEAR(dot(found, wanted) / dot(wanted, wanted), 1, is_int ? 0.1 : 0.4);
+    EXPECT_LT(relative_error(after, exact), is_int ? 0.012 : 0.03);
   }
 }
 
