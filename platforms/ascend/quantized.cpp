@@ -26,21 +26,21 @@ void quantize(const op::Quantize& /*op*/, const Tensor& x, const Tensor& values,
 /// it would keep a job's whole reservation from going back to the driver.
 Tensor hadamard_matrix(int64_t side, DType dtype, Device& device) {
   static std::mutex mutex;
-  static std::map<std::tuple<const Device*, DType, int64_t>, const void*> made;
-  const Spec spec{{side, side}, dtype};
+  static std::map<std::tuple<const Device*, DType, int64_t>, Tensor> made;
   const std::scoped_lock lock(mutex);
-  const void*& data = made[{&device, dtype, side}];
-  if (data == nullptr) {
-    std::vector<float> values(static_cast<size_t>(side * side));
-    for (int64_t i = 0; i < side; ++i) values[(i * side) + i] = 1;
-    decode::rotate_groups(values, side);
-    MemorySource& memory = device.pool().source();
-    const Tensor matrix(spec, device, memory.allocate(memory.padded(values.size() * size_of(dtype))), nullptr);
-    copy(Tensor::from_host(values, spec.shape, device), matrix);
-    device.stream().synchronize();  // Other streams may read it next.
-    data = matrix.data();
-  }
-  return {spec, device, data, nullptr};
+  Tensor& kept = made[{&device, dtype, side}];
+  if (kept) return kept;
+  std::vector<float> values(static_cast<size_t>(side * side));
+  for (int64_t i = 0; i < side; ++i) values[(i * side) + i] = 1;
+  decode::rotate_groups(values, side);
+  MemorySource& memory = device.pool().source();
+  const std::shared_ptr<void> data(memory.allocate(memory.padded(values.size() * size_of(dtype))),
+                                   [](void* /*data*/) {});
+  const Tensor matrix({{side, side}, dtype}, device, data.get(), data);
+  copy(Tensor::from_host(values, matrix.shape(), device), matrix);
+  device.stream().synchronize();  // Other streams may read it next.
+  kept = matrix;
+  return kept;
 }
 
 // RotateQuant would save a launch, but CANN's sources declare it with two different lists of arguments.

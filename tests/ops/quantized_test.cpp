@@ -87,6 +87,7 @@ TEST_P(Quantize, AfterANorm) {
 
 TEST_P(Quantize, AfterARotation) {
   const double slack = dtype() == DType::f32 ? 1e-5 : 0x1p-8;  // A pass of its own rounds the rotated values.
+  const size_t in_use = device().pool().statistics().in_use;
   for (const auto& [width, group] : std::vector<std::pair<int64_t, int64_t>>{
            {16, 4}, {16, 16}, {208, 16}, {64, 64}, {320, 64}, {256, 256}, {3840, 256}, {1024, 1024}}) {
     SCOPED_TRACE(fmt::format("{} in groups of {}", width, group));
@@ -95,6 +96,7 @@ TEST_P(Quantize, AfterARotation) {
     expect_nearest(quantize(with_gaps(x, group == 64 ? 1 : 8), {DType::i8, group}), convrot_of(values_of(x), group),
                    slack);
   }
+  EXPECT_EQ(device().pool().statistics().in_use, in_use);
   EXPECT_THROW(quantize(random({3, 64}), {DType::i8, 32}), ArgumentError);
   EXPECT_THROW(quantize(random({3, 64}), {DType::i8, 256}), ArgumentError);
   EXPECT_THROW(quantize(random({3, 64}), {DType::fp8, 64}), ArgumentError);
