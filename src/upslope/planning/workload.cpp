@@ -24,7 +24,7 @@ struct CountedAttention final : AttentionStrategy {
 struct CountedOps final : Observer {
   explicit CountedOps(Workload& into) : workload(&into) {}
   void end(const Call& call, Device& /*device*/, bool composed) override {
-    if (composed) return;
+    if (composed || call.name == op::Unpack::name) return;  // A card with room unpacks weights once, at load.
     ++workload->ops;
     workload->other_flops += call.flops;
     if (call.flops > 0) return;
