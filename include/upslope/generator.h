@@ -90,6 +90,13 @@ class Generator {
   Result generate(const Flags& flags, const Images& images, const Callbacks& callbacks,
                   const Latents* latents = nullptr);
 
+  /// Replaces all LoRAs, including those that the model was loaded with, by those of the flags `lora`,
+  /// `lora_high_noise` and `lora_low_noise`. The next job rewrites only the weights that they touch, and gives what a
+  /// model that was loaded with them would. If this throws, the LoRAs stay as they were. Returns the components that
+  /// they change, such as "transformer".
+  std::vector<std::string> set_loras(const Flags& flags, const Callbacks& callbacks);
+  std::vector<std::string> set_loras(const Flags& flags);
+
   /// Returns the device's name, such as "cuda:0".
   std::string device() const;
 

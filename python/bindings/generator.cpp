@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "module.h"
+#include "upslope/io/hub/hub.h"
 #include "upslope/models/registry.h"
 
 namespace upslope::python {
@@ -63,6 +64,15 @@ void bind_generator(nb::module_& module) {
     for (const InputSpec& input : all_inputs()) names.push_back(input.name);
     return names;
   });
+  module.def("find_lora",
+             [](const std::string& name, const std::string& weight_name, const std::string& hub, nb::handle listener) {
+               const Generator::Callbacks callbacks = callbacks_of(listener);
+               const auto progress = [&](std::string_view /*file*/, uint64_t done, uint64_t total) {
+                 callbacks.progress("download", static_cast<double>(done), static_cast<int64_t>(total));
+               };
+               const nb::gil_scoped_release released;
+               return find_lora(name, weight_name, {.hub = hub, .progress = progress});
+             });
   nb::class_<Generator::Result>(module, "Result")
       .def(
           "values",
@@ -82,6 +92,12 @@ void bind_generator(nb::module_& module) {
            })
       .def("generate", generate_with, nb::arg("flags"), nb::arg("listener"), nb::arg("pictures"),
            nb::arg("latents").none())
+      .def("set_loras",
+           [](Generator& generator, const FlagList& flags, nb::handle listener) {
+             const Generator::Callbacks callbacks = callbacks_of(listener);
+             const nb::gil_scoped_release released;
+             return generator.set_loras({flags.begin(), flags.end()}, callbacks);
+           })
       .def("device", &Generator::device);
 }
 

@@ -19,7 +19,7 @@ class TorchNoise:
         if not all(isinstance(each, torch.Generator) for each in self._generators):
             raise ValueError("generator must be a torch.Generator, or a list of them. For a number, give seed")
         if isinstance(generator, list | tuple) and len(generator) != prompts:
-            raise ValueError(f"there are {len(generator)} generators for {prompts} prompts. Give one for each")
+            raise ValueError(f"there are {len(generator)} generators for {prompts} results. Give one for each")
         self._prompts = prompts
         self._draws: dict[int, list[NDArray[np.float32]]] = {}
 
@@ -29,10 +29,13 @@ class TorchNoise:
         is_fresh = is_fresh and first.get_state().equal(torch.Generator().manual_seed(first.initial_seed()).get_state())
         self.seed: int | None = first.initial_seed() % 2**63 if is_fresh else None
 
-    def __call__(self, prompt: int, draw: int, count: int, is_of_vae: bool) -> NDArray[np.float32] | None:
+    def __call__(
+        self, prompt: int, draw: int, count: int, is_of_vae: bool, first_prompt: int = 0
+    ) -> NDArray[np.float32] | None:
         """Returns a prompt's noise, or None if the seed gives the same. The generator advances in either case."""
         import torch
 
+        prompt += first_prompt
         if draw not in self._draws:
             generators = self._generators[:1] if is_of_vae else self._generators
             shape = (1 if is_of_vae else self._prompts // len(generators), count)

@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <utility>
 
 #include "upslope/core/platform.h"
+#include "upslope/engine/adapted_models.h"
 #include "upslope/engine/device_flags.h"
 #include "upslope/engine/engine.h"
 #include "upslope/engine/input_flags.h"
@@ -121,6 +123,20 @@ auto with_standard_errors(const Work& work) {
   }
 }
 
+/// Holds a model for one call, and refuses a second at the same time.
+class Turn {
+ public:
+  explicit Turn(std::atomic<bool>& is_busy) : is_busy_(&is_busy) {
+    require<Error>(!is_busy.exchange(true), "this model is busy with another job. Wait for that to end");
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  ~Turn() { *is_busy_ = false; }
+
+ private:
+  std::atomic<bool>* is_busy_;
+};
+
 struct Relay final : Listener {
   explicit Relay(Generator::Callbacks given) : callbacks(std::move(given)) {}
 
@@ -197,8 +213,10 @@ struct Generator::Loaded {
       const auto& progress = relay.callbacks.progress;
       if (progress) progress("download", static_cast<double>(done), static_cast<int64_t>(total));
     };
-    model = open_requested_model(read_model_request(arguments, downloaded, relay), relay);
-    record = model_record(*model, arguments);
+    ModelRequest request = read_model_request(arguments, downloaded, relay);
+    const std::vector<ModelRequest::Lora> loras = std::exchange(request.loras, {});
+    models = std::make_unique<AdaptedModels>(request, arguments, relay);
+    set_loras(loras, relay);
     engine = std::make_unique<Engine>(placement, Mesh(), Engine::Options());
     engine->load(model, max_device_memory, relay);
   }
@@ -207,6 +225,15 @@ struct Generator::Loaded {
   ~Loaded() {
     engine.reset();
     placement.device->pool().trim();
+  }
+
+  void set_loras(const std::vector<ModelRequest::Lora>& loras, Relay& relay) {
+    std::vector<AdaptedModels::Lora> opened;
+    opened.reserve(loras.size());
+    for (const ModelRequest::Lora& lora : loras) opened.push_back(models->open(lora));
+    AdaptedModels::Adapted adapted = models->with(opened, relay);
+    model = std::move(adapted.model);
+    record = std::move(adapted.record);
   }
 
   std::shared_ptr<Result::Contents> generate(const Flags& flags, Relay& relay, const Images& images,
@@ -243,6 +270,7 @@ struct Generator::Loaded {
 
   Placement placement;
   std::optional<size_t> max_device_memory;
+  std::unique_ptr<AdaptedModels> models;
   std::shared_ptr<const Model> model;
   Json record;  // This is the model's part of each job's record.
   std::unique_ptr<Engine> engine;
@@ -269,13 +297,23 @@ Generator::Result Generator::generate(const Flags& flags, const Callbacks& callb
 
 Generator::Result Generator::generate(const Flags& flags, const Images& images, const Callbacks& callbacks,
                                       const Latents* latents) {
-  require<Error>(!loaded_->is_busy.exchange(true), "this model is busy with another job. Wait for that to end");
-  struct Turn {
-    std::atomic<bool>* is_busy;
-    ~Turn() { *is_busy = false; }
-  } const turn{&loaded_->is_busy};
+  const Turn turn(loaded_->is_busy);
   Relay relay(callbacks);
   return Result(with_standard_errors([&] { return loaded_->generate(flags, relay, images, latents); }));
+}
+
+std::vector<std::string> Generator::set_loras(const Flags& flags) { return set_loras(flags, Callbacks()); }
+
+std::vector<std::string> Generator::set_loras(const Flags& flags, const Callbacks& callbacks) {
+  const Turn turn(loaded_->is_busy);
+  Relay relay(callbacks);
+  with_standard_errors([&] { loaded_->set_loras(read_loras(arguments_from(flags, lora_flags())), relay); });
+  const Model& model = *loaded_->model;
+  std::vector<std::string> changed = replaceable_components;
+  std::erase_if(changed, [&](const std::string& name) {
+    return !model.has(name) || &model.weights(name) == &loaded_->models->base().model->weights(name);
+  });
+  return changed;
 }
 
 std::string Generator::device() const { return loaded_->placement.device->name(); }

@@ -143,6 +143,19 @@ TEST_F(Hubs, ARestrictedLicenceIsNamedOnceBeforeADownload) {
   }
 }
 
+TEST_F(Hubs, OnlyTheChosenLoraIsFetched) {
+  serve({{"ink.safetensors", "ink"}, {"oil/oil.safetensors", "oil"}, {"README.md", "x"}});
+  EXPECT_TRUE(throws<InputError>([&] { find_lora(repo_name, "", options); }, {"2 safetensors", "weight_name"}));
+  EXPECT_TRUE(throws<InputError>([&] { find_lora(repo_name, "../x", options); }, {"has no ../x"}));
+  EXPECT_EQ(read_file(find_lora(repo_name, "oil/oil.safetensors", options)), "oil");
+  EXPECT_EQ(hub->fetched(), Names{"oil/oil.safetensors"});
+
+  start_afresh({{"ink.safetensors", "ink"}, {"README.md", "x"}});
+  EXPECT_EQ(read_file(find_lora(repo_name, "", options)), "ink");
+  set("HF_HUB_OFFLINE", "1");
+  for (const char* name : {"", "ink.safetensors"}) EXPECT_EQ(read_file(find_lora(repo_name, name, options)), "ink");
+}
+
 TEST_F(Hubs, EachPublishedModelsRestrictionIsNamed) {
   for (const auto& [name, terms] :
        std::map<std::string, std::string>{{"Wan-AI/Wan2.2-TI2V-5B-Diffusers", ""},

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <dlfcn.h>
+
 #include <regex>
 
 #include "cli/program.h"
+#include "upslope/core/environment.h"
 #include "upslope/io/json.h"
 
 namespace upslope::test {
@@ -52,6 +55,12 @@ class EmulatedAscend : public Program {
 
   Scratch cache_;
 };
+
+template <class Signature>
+Signature* from_cann(const char* name) {
+  void* runtime = dlopen((fs::path(environment("ASCEND_HOME_PATH")) / "lib64/libascendcl.so").c_str(), RTLD_LAZY);
+  return reinterpret_cast<Signature*>(dlsym(runtime, name));
+}
 
 inline constexpr const char* as_950 = "CANN_EMULATOR_SOC=Ascend950PR_9599";
 

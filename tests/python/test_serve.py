@@ -89,6 +89,7 @@ BAD = [
     ({"response_format": "url"}, "response_format"),
     ({"model": "/tmp"}, "model"),
     ({"lora": "lora.safetensors"}, "lora"),
+    ({"lora": ["x", 1]}, "lora"),
     ({"lora": {"name": "x", "path": "lora.safetensors"}}, "lora"),
     ({"input_reference": "photo.png"}, "input_reference"),
     ({"input_reference": {"image_url": "http://example.invalid/photo.png"}}, "input_reference"),
@@ -257,6 +258,32 @@ def test_loras_by_name_on_two_ranks(tmp_path):
         server.delete(f"/v1/videos/{running}")
         adapted, plain = (server.video(server.order(CLIP | {"lora": name})) for name in ("style", None))
     assert adapted == generated(tmp_path, *flags, "--lora", lora) != plain == generated(tmp_path, *flags)
+
+
+def test_several_loras_have_strengths_and_a_job_of_the_third_format_keeps_its_one(tmp_path):
+    ink, oil, model = DATA / "loras/musubi.safetensors", DATA / "loras/comfyui.safetensors", DATA / "wan-odd"
+    flags = ["--model", model, "--lora_modules", f"ink={ink}:0.5", f"oil:2={oil}"]
+    with Server(tmp_path, *flags) as server:
+        old = server.order(CLIP | {"lora": "ink"})
+        alone = server.video(old)
+        both = server.order(CLIP | {"lora": ["oil:2", "ink:-1.5"]})
+        parts = [
+            (name, (None, str(value))) for name, value in [*CLIP.items(), ("lora", "oil:2:1"), ("lora[]", "ink:-1.5")]
+        ]
+        by_form = server.post("/v1/videos", files=parts).raise_for_status().json()["id"]
+        assert server.video(both) == server.video(by_form)
+        assert server.video(both) == generated(tmp_path, "--model", model, "--lora", oil, f"{ink}:-0.75")
+        assert server.job(both)["settings"]["lora"] == ["comfyui.safetensors:1", "musubi.safetensors:-0.75"]
+        for lora in ("ink:", "ink:nan", "ink:101", "pen:1", ["ink"] * 9):
+            reply = server.post("/v1/videos", json=CLIP | {"lora": lora})
+            assert (reply.status_code, reply.json()["error"]["param"]) == (400, "lora")
+
+    stored = json.loads((file := tmp_path / "jobs" / old / "job.json").read_text())
+    (stored["order"]["lora"],) = stored["order"].pop("loras")
+    file.write_text(json.dumps(stored | {"version": 3, "status": "queued"}))
+    file.with_name("result.mp4").unlink()
+    with Server(tmp_path, *flags) as server:
+        assert server.video(old) == alone
 
 
 def test_a_first_frame_is_uploaded(tmp_path):

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "serve/uploads.h"
 #include "upslope/engine/input_flags.h"
@@ -22,27 +23,47 @@ std::string as_flag(const Json& record, const std::string& flag) {
 
 std::vector<std::string> Catalogue::loras() const {
   std::vector<std::string> names;
-  for (const auto& [lora, model] : models) {
-    if (!lora.empty()) names.push_back(lora);
-  }
+  names.reserve(lora_modules.size());
+  for (const auto& entry : lora_modules) names.push_back(entry.first);
   return names;
 }
 
-const std::shared_ptr<const Model>& Catalogue::model_for(const Order& order) const {
-  if (const auto found = models.find(order.lora); found != models.end()) return found->second;
-  throw OptionError(Message::format("{} {:?} is not among the names that this server was started with, {}",
-                                    Field{"lora"}, order.lora, loras()));
+// A module's own name may hold a colon.
+AdaptedModels::Lora Catalogue::lora_called(const std::string& word) const {
+  if (lora_modules.contains(word)) return lora_modules.at(word);
+  const auto found = lora_modules.find(word.substr(0, word.rfind(':')));
+  require_option(found != lora_modules.end(),
+                 "{} {:.200?} is not among the names that this server was started with, {}", Field{"lora"}, word,
+                 loras());
+  AdaptedModels::Lora lora = found->second;
+  lora.request.strength *= strength_in(word).value_or(NAN);
+  require_option(std::abs(lora.request.strength) <= most_strength,
+                 "{} {:.200?} gives no strength from -100 to 100. Give NAME or NAME:0.8", Field{"lora"}, word);
+  return lora;
 }
+
+AdaptedModels::Adapted Catalogue::adapted_for(const Order& order) const {
+  require_option(order.loras.size() <= most_loras, "{} names {} LoRAs. Give at most {}", Field{"lora"},
+                 order.loras.size(), most_loras);
+  std::vector<AdaptedModels::Lora> chosen;
+  chosen.reserve(order.loras.size());
+  for (const std::string& word : order.loras) chosen.push_back(lora_called(word));
+  Listener nobody;  // Each module's warnings were given at the start.
+  return models->with(chosen, nobody);
+}
+
+std::shared_ptr<const Model> Catalogue::model_for(const Order& order) const { return adapted_for(order).model; }
 
 JobPlan Catalogue::completed(JobPlan plan, const Order& order) const {
   plan.max_device_memory = max_device_memory;
   plan.has_metadata = has_metadata;
-  plan.record = job_record(records.at(order.lora), *model_for(order), plan, placement.dtype, parallel);
+  const auto [model, record] = adapted_for(order);
+  plan.record = job_record(record, *model, plan, placement.dtype, parallel);
   return plan;
 }
 
 JobPlan Catalogue::plan_for(const Order& order, Listener& listener) const {
-  const Model& model = *model_for(order);
+  const Model& model = base();
   const Arguments arguments(order.flags);
   JobPlan plan = read_plan(arguments, model, listener, decode_uploads(order.uploads, model));
   const Settings& s = plan.settings;
@@ -56,7 +77,7 @@ JobPlan Catalogue::plan_for(const Order& order, Listener& listener) const {
 }
 
 JobPlan Catalogue::plan_of(const Order& order, const Json& record) const {
-  const Model& model = *model_for(order);
+  const Model& model = base();
   Listener nobody;
   JobPlan plan{.settings = model.settings_in(record), .inputs = decode_uploads(order.uploads, model)};
   read_inputs(Arguments({}), model, nobody, plan);

@@ -33,7 +33,22 @@ std::string without_brackets(const std::string& name) {
 
 bool is_list(const std::string& name) {
   const auto flag = std::ranges::find(request_flags(), name, &Flag::name);
-  return flag != request_flags().end() && flag->takes == Flag::Takes::several && name != "prompt";
+  return name == "lora" || (flag != request_flags().end() && flag->takes == Flag::Takes::several && name != "prompt");
+}
+
+/// Reads one LoRA or a list. vLLM-Omni gives a LoRA as an object, of which only the name is accepted here, and no path.
+std::vector<std::string> loras_in(const Json& given) {
+  std::vector<std::string> words;
+  for (const Json& each : given.is_array() ? given : Json::array({given})) {
+    const Json& word = each.is_object() && each.size() == 1 && each.contains("name") ? each["name"] : each;
+    if (!word.is_string()) {
+      throw Refusal(
+          400, "lora",
+          "lora must be one of the names that this server was started with, as NAME or NAME:0.8, or a list of them");
+    }
+    if (!word.get_ref<const std::string&>().empty()) words.push_back(word);
+  }
+  return words;
 }
 
 /// OpenAI's fields that this server cannot vary, each with the values that describe what it makes.
@@ -113,9 +128,7 @@ void Fields::read_json(std::string_view body) {
       read_data_urls(name, value);
       continue;
     }
-    // vLLM-Omni gives a LoRA as an object. Only its name is accepted here, and no path.
-    const bool has_only_name = name == "lora" && value.is_object() && value.size() == 1 && value.contains("name");
-    values_[name] = has_only_name ? value["name"] : value;
+    values_[name] = value;
   }
 }
 
@@ -134,7 +147,7 @@ std::string Fields::input_of(const std::string& field) const {
 std::string Fields::field_of(const std::string& input) const { return is_edit_ ? input : upload_field(input); }
 
 void Fields::read_part(const HttpRequest::Part& part) {
-  const std::string listed = without_brackets(part.name);
+  const std::string listed = part.name == "lora[name]" ? "lora" : without_brackets(part.name);
   if (part.is_file) {
     const std::string input = input_of(listed);
     if (input.empty() || part.content.empty()) {
@@ -152,7 +165,7 @@ void Fields::read_part(const HttpRequest::Part& part) {
     if (!values_[listed].is_array()) values_[listed] = Json::array();
     values_[listed].push_back(part.content);
   } else {
-    const std::string name = part.name == "lora[name]" ? "lora" : part.name;
+    const std::string& name = part.name;
     if (values_.contains(name) && values_[name] != Json(part.content)) {
       throw Refusal(400, name.substr(0, longest_word), "{:.200?} is given twice, with different values. Give one",
                     name);
@@ -257,10 +270,10 @@ Order Fields::order(bool is_video, const Catalogue& catalogue) const {
                   "this model makes videos, and edits no image. To start a video from one, ask /v1/videos");
   }
   require_one_of("background", {"auto", catalogue.base().vae().channels() == 4 ? "transparent" : "opaque"});
-  if (values_.contains("lora") && !values_["lora"].is_string()) {
-    throw Refusal(400, "lora", "lora must be one of the names that this server was started with, and nothing more");
-  }
-  Order order{.is_video = is_video, .flags = settings(catalogue), .lora = text("lora"), .uploads = uploads_};
+  Order order{.is_video = is_video,
+              .flags = settings(catalogue),
+              .loras = loras_in(values_.value("lora", Json::array())),
+              .uploads = uploads_};
   require_one_of("output_format", {std::string(order.ending())});
   read_size(order.flags);
   if (order.flags.contains("width") && order.flags.contains("height")) keep_size(order, catalogue.base());

@@ -35,6 +35,12 @@ Json upgraded(Json stored) {
     stored["uploads"] = stored.at("has_image").get<bool>() ? Json{{"image", 1}} : Json::object();
     stored["version"] = 3;
   }
+  if (stored.value("version", 0) == 3) {
+    Json& order = stored.at("order");
+    const std::string lora = order.value("lora", "");
+    order["loras"] = lora.empty() ? Json::array() : Json::array({lora});
+    stored["version"] = 4;
+  }
   return stored;
 }
 

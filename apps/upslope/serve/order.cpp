@@ -16,7 +16,7 @@ Json Order::fields() const {
   for (const auto& [name, words] : flags)
     json[name] = words.size() == 1 || name == "prompt" ? Json(words[0]) : Json(words);
   if (const size_t count = flags.at("prompt").size(); count > 1) json["n"] = std::to_string(count);
-  if (!lora.empty()) json["lora"] = lora;
+  if (!loras.empty()) json["lora"] = loras.size() == 1 ? Json(loras[0]) : Json(loras);
   return json;
 }
 

@@ -18,7 +18,7 @@ std::string input_uploaded_as(std::string_view field);
 struct Order {
   bool is_video = true;
   Arguments::Values flags{};
-  std::string lora{};  // The name is one of --lora_modules, or empty.
+  std::vector<std::string> loras{};  // Each is NAME or NAME:STRENGTH, with a name from --lora_modules.
   Uploads uploads{};
 
   std::string_view ending() const { return is_video ? "mp4" : "png"; }
@@ -27,7 +27,7 @@ struct Order {
   /// Returns the fields that would repeat this request, except its uploads. They hold no derived setting.
   Json fields() const;
 
-  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Order, is_video, flags, lora)
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Order, is_video, flags, loras)
 };
 
 }  // namespace upslope::serve

@@ -21,25 +21,24 @@ using namespace serve;
 constexpr int64_t default_max_pixels = int64_t{1} << 28;
 
 Catalogue read_catalogue(const Arguments& arguments, Console& console) {
-  const ModelRequest files = find_model_files(arguments, console);
-  Catalogue catalogue{.name = arguments.text("model", ""),
-                      .models = {{"", open_requested_model(files, console)}},
-                      .records = {},
-                      .default_shortcuts = {},
-                      .max_device_memory = arguments.bytes("max_device_memory"),
-                      .max_pixels = arguments.whole("max_pixels", default_max_pixels, 1, INT64_MAX),
-                      .has_metadata = !arguments.has("no_metadata")};
+  Catalogue catalogue{
+      .name = arguments.text("model", ""),
+      .models = std::make_unique<AdaptedModels>(find_model_files(arguments, console), arguments, console),
+      .lora_modules = {},
+      .default_shortcuts = {},
+      .max_device_memory = arguments.bytes("max_device_memory"),
+      .max_pixels = arguments.whole("max_pixels", default_max_pixels, 1, INT64_MAX),
+      .has_metadata = !arguments.has("no_metadata")};
   // Clients see a model's name on a hub, but never a path on this machine.
   if (catalogue.name.empty() || std::filesystem::exists(catalogue.name)) catalogue.name = catalogue.base().name();
   for (const std::string& word : arguments.list("lora_modules")) {
     const std::string name = word.substr(0, word.find('='));
-    require_input(name != word && !catalogue.models.contains(name),
+    require_input(name != word && !name.empty() && !catalogue.lora_modules.contains(name),
                   "--lora_modules '{}' cannot be used. Give NAME=FILE, with a name of its own", word);
-    ModelRequest adapted = files;
-    adapted.loras.push_back(read_lora("lora_modules", word.substr(name.size() + 1)));
-    catalogue.models[name] = open_requested_model(adapted, console);
+    const AdaptedModels::Lora lora = catalogue.models->open(read_lora("lora_modules", word.substr(name.size() + 1)));
+    catalogue.models->with({lora}, console);  // This checks that it fits the model.
+    catalogue.lora_modules.emplace(name, lora);
   }
-  for (const auto& [name, model] : catalogue.models) catalogue.records[name] = model_record(*model, arguments);
   for (const Flag& flag : shortcut_flags()) {
     if (!arguments.has(flag.name)) continue;
     catalogue.default_shortcuts[flag.name] = {flag.takes == Flag::Takes::nothing ? "true"
@@ -103,7 +102,7 @@ void run_server(const Arguments& arguments) {
   std::optional<Catalogue> read;
   const auto opened = [&]() -> Catalogue& { return read ? *read : read.emplace(read_catalogue(arguments, console)); };
   const auto workload = [&](DType dtype) {
-    const auto& model = opened().models.at("");
+    const auto& model = opened().models->base().model;
     const Settings settings = default_job(*model);
     return Workload::of(model, settings, model->blank_inputs(settings), dtype);
   };
@@ -124,7 +123,7 @@ void run_server(const Arguments& arguments) {
   with_shortcuts(arguments, model, default_job(model), rank_context.placement, catalogue.parallel, console);
   Engine engine(rank_context.placement, rank_context.mesh,
                 {.ranks_on_device = rank_context.ranks_on_device, .hosts = job_hosts()});
-  engine.load(catalogue.models.at(""), catalogue.max_device_memory, console);
+  engine.load(catalogue.models->base().model, catalogue.max_device_memory, console);
   Worker worker(catalogue, engine, job_hosts());
   if (!server) worker.follow();
 

@@ -6,7 +6,7 @@ namespace upslope::serve {
 
 /// A job as it is stored. Times are seconds since 1970.
 struct StoredJob {
-  static constexpr int stored_version = 3;
+  static constexpr int stored_version = 4;
   static constexpr std::string_view queued = "queued";
   static constexpr std::string_view in_progress = "in_progress";
   static constexpr std::string_view completed = "completed";

@@ -65,7 +65,7 @@ void Worker::queue_stored_jobs(JobStore& store) const {
 void Worker::run(const StoredJob& job, JobStore& store) {
   const Order order = order_of(job, store);
   Percentage percentage(store, job.results());
-  const auto& model = catalogue_->model_for(order);
+  const auto model = catalogue_->model_for(order);
   JobPlan plan = catalogue_->plan_of(order, job.settings);
   plan.output = store.folder().output_of(job);
   Output output(plan, std::nullopt);

@@ -223,6 +223,14 @@ Engine::Engine(Placement placement, Mesh mesh, Options options)
 Engine::~Engine() = default;
 
 MemoryPlan Engine::dry_run(const std::shared_ptr<const Model>& model, const JobPlan& plan) {
+  // LoRAs were checked as they were applied, so they need no dry run of their own where there is room for any.
+  if (model->base()) {
+    MemoryPlan memory = dry_run(model->base(), plan);
+    if (const size_t more = model->lora_bytes(); more <= memory.bytes.spare) {
+      memory.bytes.spare -= more;
+      return memory;
+    }
+  }
   const auto prompts = static_cast<int64_t>(std::min(prompts_in_a_round, plan.settings.prompt.size()) + 1);
   const MemoryDemand demand{.settings = &plan.settings,
                             .inputs = &plan.inputs,
@@ -246,7 +254,10 @@ MemoryPlan Engine::dry_run(const std::shared_ptr<const Model>& model, const JobP
 
 Pipeline& Engine::pipeline_for(const std::shared_ptr<const Model>& model, const MemoryPlan& memory,
                                Listener& listener) {
-  if (model == model_) {
+  if (model_ && model->has_base_of(*model_)) {
+    if (!model->shares("encoder", *model_)) prompt_cache_ = {};
+    pipeline_->change_loras(model);
+    model_ = model;
     pipeline_->begin_job(listener, memory);
     return *pipeline_;
   }

@@ -52,7 +52,8 @@ class Engine {
   /// Checks the weights and loads them now, which the first job would do otherwise.
   void load(const std::shared_ptr<const Model>& model, std::optional<size_t> max_device_memory, Listener& listener);
 
-  /// Runs a job. A `model` other than the last one, such as the same with a LoRA, replaces that one on the device.
+  /// Runs a job. A `model` other than the last one replaces that one on the device. If the two have one base, only the
+  /// weights that their LoRAs touch are rewritten.
   JobReport run(const std::shared_ptr<const Model>& model, const JobPlan& plan, Listener& listener, const Hooks& hooks);
 
   /// Returns false once a job has failed at a point that left the ranks out of step.

@@ -97,6 +97,11 @@ std::vector<std::string> digests_of(std::span<const Picture> pictures) {
   return digests;
 }
 
+void record_lora(Json& record, const ModelSource& lora, const std::string& digest) {
+  record[lora.flag].push_back(fmt::format("{}:{}", name_of(lora.path), lora.strength));
+  record["digests"][lora.flag].push_back(digest);
+}
+
 Json model_record(const Model& model, const Arguments& arguments) {
   Json record{{"upslope", UPSLOPE_VERSION}, {"model", as_text(model.name())}, {"digests", Json::object()}};
   for (const ModelSource& source : model.sources()) {
@@ -107,8 +112,7 @@ Json model_record(const Model& model, const Arguments& arguments) {
     const std::string digest = fingerprint_of_files(files_of(source, model));
     remember_file(digest, source.path);
     if (source.flag.starts_with("lora")) {
-      record[source.flag].push_back(fmt::format("{}:{}", name_of(source.path), source.strength));
-      record["digests"][source.flag].push_back(digest);
+      record_lora(record, source, digest);
     } else {
       if (source.flag != "model") record[source.flag] = name_of(source.path);
       record["digests"][source.flag] = digest;

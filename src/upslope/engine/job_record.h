@@ -19,6 +19,9 @@ std::vector<std::string> digests_of(std::span<const Picture> pictures);
 /// every file, for its fingerprint.
 Json model_record(const Model& model, const Arguments& arguments);
 
+/// Adds a LoRA to its model's `record`. `digest` is its file's fingerprint.
+void record_lora(Json& record, const ModelSource& lora, const std::string& digest);
+
 /// Adds the job to its model's `record`.
 Json job_record(Json record, const Model& model, const JobPlan& plan, DType dtype, const ParallelConfig& parallel = {});
 

@@ -50,24 +50,41 @@ Flags model_flags(const std::string& help) {
     flags.push_back(
         {tokenizer, "FILE|DIR", "The tokenizer for " + encoder_of(tokenizer) + ", in place of the model's own"});
   }
-  flags.insert(flags.end(),
-               {{"lora", "FILE[:STRENGTH]", "LoRAs to apply, each at a strength of 1 by default", Flag::Takes::several},
-                {"lora_high_noise", "FILE[:STRENGTH]",
-                 "LoRAs for only the first, high-noise transformer of a model that has two", Flag::Takes::several},
-                {"lora_low_noise", "FILE[:STRENGTH]", "LoRAs for only the second, low-noise transformer",
-                 Flag::Takes::several}});
-  return in_group(groups::model, flags);
+  return in_group(groups::model, flags + lora_flags());
+}
+
+Flags lora_flags() {
+  return {
+      {"lora", "FILE[:STRENGTH]", "LoRAs to apply, each at a strength of 1 by default", Flag::Takes::several},
+      {"lora_high_noise", "FILE[:STRENGTH]", "LoRAs for only the first, high-noise transformer of a model that has two",
+       Flag::Takes::several},
+      {"lora_low_noise", "FILE[:STRENGTH]", "LoRAs for only the second, low-noise transformer", Flag::Takes::several}};
+}
+
+std::optional<float> strength_in(const std::string& word) {
+  const size_t colon = word.rfind(':');
+  if (colon == std::string::npos) return {};
+  float strength = 0;
+  const auto [end, error] = std::from_chars(&word[colon + 1], &word[word.size()], strength);
+  return error == std::errc() && *end == 0 && std::abs(strength) <= most_strength ? std::optional(strength)
+                                                                                  : std::nullopt;
 }
 
 ModelRequest::Lora read_lora(const std::string& flag, const std::string& word, const std::string& transformer) {
   const size_t colon = word.rfind(':');
   std::error_code unreadable;
   if (colon == std::string::npos || std::filesystem::exists(word, unreadable)) return {word, 1, transformer};
-  float strength = 0;
-  const auto [end, error] = std::from_chars(&word[colon + 1], &word[word.size()], strength);
-  require_input(error == std::errc() && *end == 0 && std::abs(strength) <= 100,
-                "--{} '{}' is no file, and ends in no strength from -100 to 100. Give FILE or FILE:0.8", flag, word);
-  return {word.substr(0, colon), strength, transformer};
+  if (const auto strength = strength_in(word)) return {word.substr(0, colon), *strength, transformer};
+  throw InputError("--{} '{}' is no file, and ends in no strength from -100 to 100. Give FILE or FILE:0.8", flag, word);
+}
+
+std::vector<ModelRequest::Lora> read_loras(const Arguments& arguments) {
+  std::vector<ModelRequest::Lora> loras;
+  for (const auto& [flag, transformer] :
+       {std::pair{"lora", ""}, {"lora_high_noise", "transformer"}, {"lora_low_noise", "transformer_2"}}) {
+    for (const std::string& word : arguments.list(flag)) loras.push_back(read_lora(flag, word, transformer));
+  }
+  return loras;
 }
 
 ModelRequest read_model_request(const Arguments& arguments, DownloadProgress progress, Listener& listener) {
@@ -92,10 +109,7 @@ ModelRequest read_model_request(const Arguments& arguments, DownloadProgress pro
     request.tokenizers[tokenizer] = path;
     hub.components_without_weights.insert(tokenizer);
   }
-  for (const auto& [flag, transformer] :
-       {std::pair{"lora", ""}, {"lora_high_noise", "transformer"}, {"lora_low_noise", "transformer_2"}}) {
-    for (const std::string& word : arguments.list(flag)) request.loras.push_back(read_lora(flag, word, transformer));
-  }
+  request.loras = read_loras(arguments);
   request.folder = find_model(arguments.text("model", demo_folder()), hub);
   if (std::error_code unreadable; !std::filesystem::is_directory(request.folder, unreadable)) {
     request.published = find_missing_components(request, hub);
@@ -104,8 +118,12 @@ ModelRequest read_model_request(const Arguments& arguments, DownloadProgress pro
 }
 
 std::shared_ptr<const Model> open_requested_model(const ModelRequest& request, Listener& listener) {
-  const auto files = open_model_files(request);
-  auto model = open_model(*files);
+  return open_requested_model(request, *open_model_files(request), listener);
+}
+
+std::shared_ptr<const Model> open_requested_model(const ModelRequest& request, const ModelFiles& files,
+                                                  Listener& listener) {
+  auto model = open_model(files);
   for (const auto& [component, file] : request.components) {
     require_input(file.empty() || model->has(component),
                   "--{} cannot be used: {} has no such component. Leave the flag out", component, model->name());
@@ -114,7 +132,7 @@ std::shared_ptr<const Model> open_requested_model(const ModelRequest& request, L
     require_input(model->has(encoder_of(entry.first)), "--{} cannot be used: {} has no {}. Leave the flag out",
                   entry.first, model->name(), encoder_of(entry.first));
   }
-  for (const std::string& warning : files->warnings()) listener.warn(warning);
+  for (const std::string& warning : files.warnings()) listener.warn(warning);
   return model;
 }
 

@@ -60,4 +60,24 @@ void Checkpoint::require_finite() const {
   }
 }
 
+LoraChange Checkpoint::lora_change(const std::string& name) const {
+  const auto found = weights_.find(name);
+  if (found == weights_.end() || found->second.lora_tensors.empty()) return LoraChange::none;
+  return found->second.is_replaced ? LoraChange::replaced : LoraChange::updated;
+}
+
+// Everything counts as fp32. A fused layer pads each update to all of its parts' rows, and merging holds a few copies
+// of one such layer.
+size_t Checkpoint::lora_bytes() const {
+  constexpr int64_t most_fused = 3;
+  constexpr int64_t merging_copies = 4;
+  int64_t factors = 0;
+  int64_t largest = 0;
+  for (const auto& [name, weight] : weights_) {
+    for (const StoredTensor& tensor : weight.lora_tensors) factors += tensor.shape.count();
+    if (!weight.lora_tensors.empty()) largest = std::max(largest, weight.base.shape.count());
+  }
+  return static_cast<size_t>(most_fused * (factors + (merging_copies * largest))) * sizeof(float);
+}
+
 }  // namespace upslope

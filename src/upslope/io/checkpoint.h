@@ -23,6 +23,8 @@ class Checkpoint final : public WeightSource {
   Weight take(const std::string& name, const Shape& shape) override;
   void require_all_taken(std::span<const std::string_view> unneeded) const override;
   void require_finite() const override;
+  LoraChange lora_change(const std::string& name) const override;
+  size_t lora_bytes() const override;
 
  private:
   std::set<std::string> taken() const;

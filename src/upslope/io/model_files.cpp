@@ -7,7 +7,7 @@
 #include "upslope/io/json.h"
 #include "upslope/io/layouts/component_files.h"
 #include "upslope/io/layouts/single_file.h"
-#include "upslope/io/lora/apply.h"
+#include "upslope/io/lora/adapted_files.h"
 #include "upslope/io/mapped_file.h"
 #include "upslope/io/text/embedded_tokenizer.h"
 
@@ -58,7 +58,6 @@ class StoredModel final : public ModelFiles {
       opened_.emplace(component, open_other_component(folder_, *known, path, families_));
     }
     if (paths_.contains("transformer") || paths_.contains("transformer_2")) update_for_transformers();
-    if (!request.loras.empty()) add_loras(request.loras);
   }
 
   std::string name() const override {
@@ -90,15 +89,19 @@ class StoredModel final : public ModelFiles {
     return Config(folder_ / component / "config.json");
   }
 
-  std::shared_ptr<WeightSource> weights(const std::string& component) const override {
-    Component opened =
-        opened_.contains(component) ? opened_.at(component) : open_own_component(folder_, spec(component));
+  std::shared_ptr<WeightSource> weights(const std::string& name) const override {
+    Component opened = component(name);
+    return std::make_shared<Checkpoint>(std::move(opened.weights), opened.config.origin());
+  }
+
+  Component component(const std::string& name) const override {
+    Component opened = opened_.contains(name) ? opened_.at(name) : open_own_component(folder_, spec(name));
     if (!opened.leftovers.empty()) {
-      leftovers_[component] = fmt::format(
-          "the {} has {} tensors that are left over from training or merging, such as {}. They are not used", component,
+      leftovers_[name] = fmt::format(
+          "the {} has {} tensors that are left over from training or merging, such as {}. They are not used", name,
           opened.leftovers.size(), quote(*opened.leftovers.begin()));
     }
-    return std::make_shared<Checkpoint>(std::move(opened.weights), opened.config.origin());
+    return opened;
   }
 
   Tokenizer tokenizer(const std::string& component) const override {
@@ -125,10 +128,6 @@ class StoredModel final : public ModelFiles {
     std::vector<ModelSource> all{{"model", request_.folder}};
     for (const auto& [component, path] : request_.components) all.push_back({component, path});
     for (const auto& [component, path] : request_.tokenizers) all.push_back({component, path});
-    for (const ModelRequest::Lora& lora : request_.loras) {
-      const char* expert = lora.transformer == "transformer" ? "lora_high_noise" : "lora_low_noise";
-      all.push_back({lora.transformer.empty() ? "lora" : expert, lora.file, lora.strength});
-    }
     return all;
   }
 
@@ -282,17 +281,6 @@ class StoredModel final : public ModelFiles {
     return index_.has(component) && index_.json()[component] != Json::array({nullptr, nullptr});
   }
 
-  void add_loras(const std::vector<ModelRequest::Lora>& loras) {
-    for (const std::string& component : replaceable_components) {
-      if (has(component) && !opened_.contains(component))
-        opened_.emplace(component, open_own_component(folder_, spec(component)));
-    }
-    for (const ModelRequest::Lora& lora : loras) {
-      if (const auto warning = apply_lora(lora, families_, find_family(families_, index_), opened_))
-        warnings_.push_back(*warning);
-    }
-  }
-
   ModelRequest request_;
   KnownFamilies families_;
   CheckpointTables tables_;  // those of this model's family
@@ -310,10 +298,21 @@ class StoredModel final : public ModelFiles {
 
 }  // namespace
 
+Component ModelFiles::component(const std::string& /*name*/) const {
+  throw InputError("{} is not stored in files, and so takes no LoRA", name());
+}
+
+ModelSource ModelRequest::Lora::source() const {
+  const char* expert = transformer == "transformer" ? "lora_high_noise" : "lora_low_noise";
+  return {transformer.empty() ? "lora" : expert, file, strength};
+}
+
 std::shared_ptr<const ModelFiles> open_model_files(const ModelRequest& request, const KnownFamilies& families) {
   const fs::path& folder = request.folder;
-  const auto open = [&](ModelLayout layout, const Config& index) {
-    return std::make_shared<StoredModel>(request, families, layout, index);
+  const auto open = [&](ModelLayout layout, const Config& index) -> std::shared_ptr<const ModelFiles> {
+    auto stored = std::make_shared<StoredModel>(request, families, layout, index);
+    if (request.loras.empty()) return stored;
+    return std::make_shared<AdaptedFiles>(AdaptedFiles(stored, families).with(request.loras));
   };
   std::error_code unreadable;
   if (!fs::is_directory(folder, unreadable)) return open(ModelLayout::single_file, {Json::object(), folder});

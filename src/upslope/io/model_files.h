@@ -12,7 +12,9 @@
 
 namespace upslope {
 
+struct Component;
 struct KnownFamily;
+struct LoraFile;
 
 /// A file or folder that the user named.
 struct ModelSource {
@@ -35,6 +37,8 @@ class ModelFiles {
   /// "processor" is its image processor's, and is empty if the model has none.
   virtual Config config(const std::string& component) const = 0;
   virtual std::shared_ptr<WeightSource> weights(const std::string& component) const = 0;
+  /// Returns a component's weights in the form that LoRAs are applied to. Only stored models have that.
+  virtual Component component(const std::string& name) const;
   /// In a model with a processor, "tokenizer" is the processor's.
   virtual Tokenizer tokenizer(const std::string& component) const = 0;
   /// Returns warnings for the user, such as that some of a LoRA's keys were skipped.
@@ -61,6 +65,11 @@ struct ModelRequest {
     std::filesystem::path file;
     float strength = 1;
     std::string transformer{};  // which of two transformers the LoRA is for, or empty for both
+    /// If this is set, `file` is not read, and only names the LoRA.
+    std::shared_ptr<const LoraFile> contents{};
+
+    ModelSource source() const;
+    bool operator==(const Lora&) const = default;
   };
 
   std::filesystem::path folder;                               // the model's folder, or its single file

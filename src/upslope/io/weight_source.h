@@ -8,6 +8,9 @@
 
 namespace upslope {
 
+/// What LoRAs have done to a stored weight.
+enum class LoraChange : uint8_t { none, updated, replaced };
+
 /// The weights of one component of a model, under diffusers' names.
 class WeightSource {
  public:
@@ -24,6 +27,10 @@ class WeightSource {
 
   /// Reads every weight that was taken, and throws an InputError that names any that holds a NaN or an infinity.
   virtual void require_finite() const = 0;
+
+  virtual LoraChange lora_change(const std::string& /*name*/) const { return LoraChange::none; }
+  /// Returns a bound on the device memory that the LoRAs add, whether they are merged once or at each use.
+  virtual size_t lora_bytes() const { return 0; }
 };
 
 }  // namespace upslope

@@ -51,7 +51,24 @@ WeightSource& Model::open(const ModelFiles& files, const std::string& component)
   return *(weights_[component] = files.weights(component));
 }
 
+bool Model::has_base_of(const Model& other) const {
+  return (base_ ? base_.get() : this) == (other.base_ ? other.base_.get() : &other);
+}
+
+bool Model::shares(std::string_view word, const Model& other) const {
+  return has_base_of(other) && std::ranges::all_of(weights_, [&](const auto& entry) {
+           return entry.first.find(word) == std::string::npos || entry.second == other.weights_.at(entry.first);
+         });
+}
+
+size_t Model::lora_bytes() const {
+  size_t bytes = 0;
+  for (const auto& [component, source] : weights_) bytes += source->lora_bytes();
+  return bytes;
+}
+
 void Model::require_finite(std::string_view prefix) const {
+  if (base_) base_->require_finite(prefix);  // After a swap, this model has taken only the weights that changed.
   for (const auto& [component, source] : weights_) {
     if (component.starts_with(prefix)) source->require_finite();
   }

@@ -53,6 +53,16 @@ class Model {
   const std::vector<ModelSource>& sources() const { return sources_; }
   const std::vector<std::filesystem::path>& files() const { return files_; }
 
+  /// Returns the model that this one only adds LoRAs to, if it was opened as such, and else null.
+  const std::shared_ptr<const Model>& base() const { return base_; }
+  void set_base(std::shared_ptr<const Model> base) { base_ = std::move(base); }
+  /// Whether the two are known to differ at most in their LoRAs.
+  bool has_base_of(const Model& other) const;
+  /// Whether the two have the very same weights, LoRAs included, in the components whose names contain `word`.
+  bool shares(std::string_view word, const Model& other) const;
+  /// Returns a bound on the device memory that its LoRAs add.
+  size_t lora_bytes() const;
+
   // What a job may ask for.
 
   virtual Geometry geometry() const = 0;
@@ -183,6 +193,7 @@ class Model {
   std::vector<ModelSource> sources_;
   std::vector<std::filesystem::path> files_;
   SchedulerConfig scheduler_;
+  std::shared_ptr<const Model> base_;
   std::map<std::string, std::shared_ptr<WeightSource>> weights_;
 };
 

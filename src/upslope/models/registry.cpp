@@ -125,7 +125,11 @@ std::shared_ptr<const ModelFiles> open_model_files(const ModelRequest& request) 
   return open_model_files(request, known_families());
 }
 
-std::shared_ptr<const Model> open_model(const ModelFiles& files) { return family_of(files.index()).open(files); }
+std::shared_ptr<const Model> open_model(const ModelFiles& files, std::shared_ptr<const Model> base) {
+  std::unique_ptr<Model> model = family_of(files.index()).open(files);
+  model->set_base(std::move(base));
+  return model;
+}
 
 std::vector<std::string> random_model_names() {
   std::vector<std::string> names;

@@ -32,8 +32,8 @@ std::vector<LoraAlias> all_lora_aliases();
 /// Opens the request's files with the tables of all families.
 std::shared_ptr<const ModelFiles> open_model_files(const ModelRequest& request);
 
-/// Opens a model. It reads the configs, and no weight.
-std::shared_ptr<const Model> open_model(const ModelFiles& files);
+/// Opens a model. It reads the configs, and no weight. `base` is the model that `files` only add LoRAs to.
+std::shared_ptr<const Model> open_model(const ModelFiles& files, std::shared_ptr<const Model> base = nullptr);
 
 std::vector<std::string> random_model_names();
 /// Opens one of random_model_names(), with random weights.

@@ -2,12 +2,27 @@
 
 #include "upslope/core/copy.h"
 #include "upslope/nn/columns.h"
+#include "upslope/nn/lora_swapper.h"
 #include "upslope/ops/activation.h"
 #include "upslope/ops/elementwise.h"
 
 namespace upslope::nn {
 
 Linear::Linear(std::span<const Parameters> layers, const LinearShape& shape) {
+  load(layers, shape);
+  if (LoraSwapper* const swapper = layers[0].swapper()) swapper->add(layers, shape, *this);
+}
+
+// Every tensor that load() makes must be listed here.
+Swap Linear::overwrite(const Linear& fresh) const {
+  if (!weight_ != !fresh.weight_) return Swap::refused;
+  return std::max({weight_ ? weight_->overwrite(*fresh.weight_) : Swap::in_place,
+                   nn::overwrite(quantized_.values, fresh.quantized_.values),
+                   nn::overwrite(quantized_.scales, fresh.quantized_.scales), nn::overwrite(bias_, fresh.bias_),
+                   nn::overwrite(output_bound_, fresh.output_bound_)});
+}
+
+void Linear::load(std::span<const Parameters> layers, const LinearShape& shape) {
   const Parameters& first = layers[0];
   if (!shape.own_inputs.empty()) reduce_group_ = first.group();
   const Range rows = shape.own_outputs.value_or(Range{0, shape.out});
@@ -16,7 +31,7 @@ Linear::Linear(std::span<const Parameters> layers, const LinearShape& shape) {
   for (const int64_t size : shape.kernel) stored.push_back(size);
 
   if (const Tensor trained = first.trainable_weight("weight", stored, first.dtype())) {
-    weight_.emplace(trained.flatten(1, -1));
+    weight_ = std::make_shared<Matrix>(trained.flatten(1, -1));
     // This matches prepare().
     const DType bias_type = first.device().traits().maps_weights ? DType::f32 : first.dtype();
     if (shape.bias) bias_ = first.trainable_weight("bias", {shape.out}, bias_type);
@@ -48,7 +63,7 @@ Linear::Linear(std::span<const Parameters> layers, const LinearShape& shape) {
 }
 
 void Linear::keep(const Weight& weight, const Parameters& first) {
-  Matrix matrix(weight, first.placement());
+  Matrix matrix = first.matrix(weight);
   const auto arranged = [&](const Tensor& values) {
     return first.is_streamed() || first.is_trainable() ? values : first.device().arrange(values);
   };
@@ -60,7 +75,7 @@ void Linear::keep(const Weight& weight, const Parameters& first) {
   } else {
     if (matrix.is_whole() || first.unpacks()) matrix = Matrix(arranged(matrix.values()));
     first.count_kept(matrix.bytes());
-    weight_ = std::move(matrix);
+    weight_ = std::make_shared<Matrix>(std::move(matrix));
   }
 }
 
@@ -76,7 +91,7 @@ void Linear::fuse_all_reduce_if_even(const LinearShape& shape, Placement placeme
 // costs less than extra passes over the activations. The epilogue stays fused, and training computes what generation
 // will.
 Tensor Linear::matrix() const {
-  Tensor values = weight_->values();  // NOLINT(bugprone-unchecked-optional-access): the caller has looked
+  Tensor values = weight_->values();
   const auto& [up, down, scale] = adapter_;
   if (!up) return values;
   return linear(scale == 1 ? up : scale * up, down.transpose(0, 1), {}, {.residual = cast(values, up.dtype())});

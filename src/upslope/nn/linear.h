@@ -49,6 +49,11 @@ class Linear {
   }
 
  private:
+  friend class LoraSwapper;
+
+  void load(std::span<const Parameters> layers, const LinearShape& shape);
+  /// Takes the weights of `fresh`, which is this layer with other LoRAs. All copies of this layer change with it.
+  Swap overwrite(const Linear& fresh) const;
   void keep(const Weight& weight, const Parameters& first);
   void fuse_all_reduce_if_even(const LinearShape& shape, Placement placement);
   Tensor matrix() const;
@@ -60,7 +65,7 @@ class Linear {
   Tensor reduced_product(const Operand& x, const Epilogue& epilogue) const;
 
   int64_t out_ = 0;
-  std::optional<Matrix> weight_;  // Either this or quantized_ is set, unless this rank's shard is empty.
+  std::shared_ptr<Matrix> weight_;  // Either this or quantized_ is set, unless this rank's shard is empty.
   Quantized quantized_;
   Adapter adapter_;
   Tensor bias_;

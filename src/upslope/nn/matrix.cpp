@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "upslope/core/copy.h"
+#include "upslope/nn/factor_cache.h"
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/linear.h"
 #include "upslope/ops/unpack.h"
@@ -12,28 +13,64 @@ namespace {
 
 Shape as_matrix(const Shape& shape) { return {shape[0], shape.without(0).count()}; }
 
+/// Returns a slice's bytes as a plain matrix of its own type.
+Weight stored_rows(const Weight::Slice& slice) {
+  const Shape shape{slice.rows, static_cast<int64_t>(slice.bytes.size() / slice.rows / size_of(slice.dtype))};
+  return {{shape, slice.dtype}, slice.bytes.data(), slice.memory};
+}
+
+bool has_spec(const Tensor& x, const Spec& spec) { return x && x.shape() == spec.shape && x.dtype() == spec.dtype; }
+
 }  // namespace
 
-Matrix::Matrix(const Weight& weight, Placement placement) : spec_{as_matrix(weight.shape()), placement.dtype} {
-  Device& device = *placement.device;
-  if (weight.is_plain()) {
-    runs_.push_back({device.prepare(weight.with_row_shape({spec_.shape[1]}), WeightUse::matrix, spec_.dtype)});
-    return;
-  }
-  for (const Weight::Slice& slice : weight.slices()) add_rows(slice, device);
-  add_updates(weight, device);
+Swap overwrite(const Tensor& old, const Tensor& fresh) {
+  if (!old && !fresh) return Swap::in_place;
+  if (!old || !has_spec(fresh, old.spec())) return Swap::refused;
+  if (!old.shares_storage(fresh)) copy(fresh, old);
+  return Swap::in_place;
+}
 
-  const bool is_packed = std::ranges::any_of(runs_, [](const Rows& run) { return run.encoding != Encoding::plain; });
-  if (is_packed || device.traits().maps_weights) return;
-  runs_ = {{values()}};
-  up_ = down_ = delta_ = {};
-  sequential_updates_.clear();
+Matrix Matrix::pristine(const Weight& weight, Placement placement) {
+  Matrix made;
+  made.spec_ = {as_matrix(weight.shape()), placement.dtype};
+  const std::vector<Weight::Slice>& slices = weight.slices();
+  if (std::ranges::any_of(slices, [](const Weight::Slice& slice) { return slice.encoding != Encoding::plain; })) {
+    for (const Weight::Slice& slice : slices) made.add_rows(slice, *placement.device);
+    return made;
+  }
+  std::vector<Weight> parts;
+  std::ranges::transform(slices, std::back_inserter(parts), stored_rows);
+  made.runs_.push_back({placement.device->prepare(Weight::stack(parts), WeightUse::matrix, placement.dtype)});
+  return made;
+}
+
+Matrix Matrix::without_updates() const {
+  Matrix made;
+  made.spec_ = spec_;
+  made.runs_ = runs_;
+  return made;
+}
+
+Matrix Matrix::with_updates(const Weight& weight, const Tensor& into, FactorCache* factors) const {
+  Matrix made = *this;
+  if (weight.updates().empty()) return made;
+  made.add_updates(weight, factors);
+  if (!is_whole() || device().traits().maps_weights) return made;
+  return Matrix(made.merged(has_spec(into, spec_) ? into : Tensor()));
+}
+
+// A mapped file cannot be written, and a device that maps weights has no graphs.
+Swap Matrix::overwrite(const Matrix& fresh) {
+  if (!device().traits().maps_weights && (is_whole() || fresh.is_whole())) {
+    return is_whole() && fresh.is_whole() ? nn::overwrite(values(), fresh.values()) : Swap::refused;
+  }
+  *this = fresh;
+  return Swap::moved;
 }
 
 void Matrix::add_rows(const Weight::Slice& slice, Device& device) {
-  const Shape shape{slice.rows, static_cast<int64_t>(slice.bytes.size() / slice.rows / size_of(slice.dtype))};
-  const Weight stored({shape, slice.dtype}, slice.bytes.data(), slice.memory);
-  Rows run{device.prepare(stored, WeightUse::matrix, slice.encoding == Encoding::plain ? spec_.dtype : DType::u8),
+  Rows run{device.prepare(stored_rows(slice), WeightUse::matrix,
+                          slice.encoding == Encoding::plain ? spec_.dtype : DType::u8),
            slice.encoding};
   const Scaling& scaling = slice.scaling;
   if (!slice.scales.empty()) run.row_scales = Tensor::from_host(slice.scales, {slice.rows}, device);
@@ -44,34 +81,57 @@ void Matrix::add_rows(const Weight::Slice& slice, Device& device) {
 }
 
 // The LoRAs are concatenated along their rank, so that merging all of them takes one matmul and one rounding.
-void Matrix::add_updates(const Weight& weight, Device& device) {
+void Matrix::add_updates(const Weight& weight, FactorCache* factors) {
   const auto is_plain = [](const Weight::Update& update) {
     return update.kind == Weight::Update::Kind::plain && !update.magnitudes.values;
   };
   if (!std::ranges::all_of(weight.updates(), is_plain)) {
-    for (const Weight::Update& update : weight.updates()) sequential_updates_.emplace_back(update, device);
+    for (const Weight::Update& update : weight.updates()) sequential_updates_.emplace_back(update, device());
     return;
   }
-  std::vector<Tensor> ups;
+  const auto matrix_of = [&](const Weight& factor, DType dtype) {
+    const Tensor values =
+        factors != nullptr ? factors->load(factor, {&device(), dtype}) : load(factor, device(), dtype);
+    return values.reshape(as_matrix(factor.shape()));
+  };
+  // Scaling computes in fp32, so a factor that is stored in the matrix's type needs no conversion.
+  const auto scaled_up = [&](const Weight::Update& update) {
+    const Tensor up = matrix_of(*update.up, update.up->slices()[0].dtype == spec_.dtype ? spec_.dtype : DType::f32);
+    return update.factor == 1 ? up : update.factor * up;
+  };
+  // Returns the updates' `up` factors side by side, each in its own rows.
+  const auto joined_ups = [&](std::span<const Weight::Update> updates) {
+    if (updates.size() == 1 && updates[0].row_count() == spec_.shape[0])
+      return cast(scaled_up(updates[0]), spec_.dtype);
+    int64_t width = 0;
+    for (const Weight::Update& update : updates) width += as_matrix(update.up->shape())[1];
+    Tensor joined = zeros({{spec_.shape[0], width}, spec_.dtype}, device());
+    int64_t start = 0;
+    for (const Weight::Update& update : updates) {
+      const Tensor up = scaled_up(update);
+      copy(up, joined.narrow(0, update.first_row, up.size(0)).narrow(1, start, up.size(1)));
+      start += up.size(1);
+    }
+    return joined;
+  };
+  std::vector<Weight::Update> low_rank;
   std::vector<Tensor> downs;
   for (const Weight::Update& update : weight.updates()) {
-    const Shape shape = as_matrix(update.up->shape());
-    const Tensor up = zeros({shape.with(0, spec_.shape[0]), spec_.dtype}, device);
-    copy(update.factor * load(*update.up, device, DType::f32).reshape(shape), up.narrow(0, update.first_row, shape[0]));
     if (update.down) {
-      ups.push_back(up);
-      downs.push_back(load(*update.down, device, spec_.dtype).reshape({shape[1], spec_.shape[1]}).transpose(0, 1));
+      low_rank.push_back(update);
+      downs.push_back(matrix_of(*update.down, spec_.dtype));
     } else {
-      delta_ = delta_ ? delta_ + up : up;
+      const Tensor difference = joined_ups({&update, 1});
+      delta_ = delta_ ? delta_ + difference : difference;
     }
   }
-  if (ups.empty()) return;
-  up_ = concatenate(ups, 1);
-  down_ = concatenate(downs, 1);
+  if (downs.empty()) return;
+  up_ = joined_ups(low_rank);
+  down_ = (downs.size() == 1 ? downs[0] : concatenate(downs, 0)).transpose(0, 1);
 }
 
 Tensor Matrix::unpacked(DType dtype) const {
-  Tensor whole({spec_.shape, dtype}, runs_[0].stored.device());
+  Tensor whole({spec_.shape, dtype}, device());
   int64_t start = 0;
   for (const Rows& run : runs_) {
     const Tensor place = whole.narrow(0, start, run.stored.size(0));
@@ -86,7 +146,7 @@ Tensor Matrix::unpacked(DType dtype) const {
   return whole;
 }
 
-Tensor Matrix::values() const {
+Tensor Matrix::merged(const Tensor& into) const {
   if (!sequential_updates_.empty()) {
     const Tensor wide = unpacked(DType::f32);
     for (const LoadedUpdate& update : sequential_updates_) update.apply(wide);
@@ -94,7 +154,7 @@ Tensor Matrix::values() const {
   }
   Tensor whole = runs_.size() == 1 && runs_[0].encoding == Encoding::plain ? runs_[0].stored : unpacked(spec_.dtype);
   if (delta_) whole = cast(whole, spec_.dtype) + delta_;
-  return up_ ? linear(up_, down_, {}, {.residual = cast(whole, spec_.dtype)}) : whole;
+  return up_ ? linear(up_, down_, {}, {.residual = cast(whole, spec_.dtype), .into = into}) : whole;
 }
 
 bool Matrix::is_whole() const {

@@ -1,7 +1,7 @@
 #include "upslope/nn/parameters.h"
 
 #include "upslope/core/copy.h"
-#include "upslope/nn/matrix.h"
+#include "upslope/nn/lora_swapper.h"
 
 namespace upslope::nn {
 
@@ -54,6 +54,12 @@ Parameters Parameters::trainable(TrainableWeightProvider& provider) const {
   return other;
 }
 
+Parameters Parameters::swappable(LoraSwapper& swapper) const {
+  Parameters other = *this;
+  other.swapper_ = &swapper;
+  return other;
+}
+
 Range Parameters::share(int64_t width, int64_t grain) const {
   const Range all{0, width};
   return group_ == nullptr ? all : all.share(group_->rank(), group_->size(), grain);
@@ -64,27 +70,35 @@ void Parameters::count_kept(size_t bytes) const {
 }
 
 Weight Parameters::weight(std::string_view name, const Shape& shape) const {
-  Weight taken = source_->take(prefix_ + std::string(name), stored_rows_ == 0 ? shape : shape.with(0, stored_rows_));
+  const Shape stored = stored_rows_ == 0 ? shape : shape.with(0, stored_rows_);
+  Weight taken = swapper_ != nullptr ? swapper_->take(full_name(name), stored) : source_->take(full_name(name), stored);
   if (stored_rows_ != 0) taken = taken.rows(rows_.first, rows_.count);
   return is_streamed_ ? taken.staying_resident() : taken;
+}
+
+Matrix Parameters::matrix(const Weight& weight) const {
+  return swapper() != nullptr ? swapper()->matrix(weight, placement_) : Matrix(weight, placement_);
 }
 
 Tensor Parameters::prepare(const Weight& weight, WeightUse use) const {
   const DType type = use == WeightUse::precise ? DType::f32 : dtype();
   count_kept(weight.shape().count() * size_of(type));
   if (weight.is_plain()) return device().prepare(weight, use, dtype());
+  // A device may keep biases in a wider type, and a LoRA must not change that.
+  if (use == WeightUse::bias) return load(weight, device(), device().prepare(Weight({1}, {0.0F}), use, type).dtype());
   const Tensor values = load(weight, device(), type);
   return use == WeightUse::convolution ? contiguous(values.permute({0, 2, 3, 4, 1})) : values;
 }
 
 Tensor Parameters::precise(std::string_view name, const Shape& shape) const {
-  const Tensor trained = trainable_weight(name, shape, DType::f32);
-  return trained ? trained : prepare(weight(name, shape), WeightUse::precise);
+  if (Tensor trained = trainable_weight(name, shape, DType::f32)) return trained;
+  Tensor values = prepare(weight(name, shape), WeightUse::precise);
+  if (swapper() != nullptr) swapper()->add(*this, name, values);
+  return values;
 }
 
 Tensor Parameters::trainable_weight(std::string_view name, const Shape& shape, DType dtype) const {
-  return is_trainable() ? provider_->trainable_weight(prefix_ + std::string(name), weight(name, shape), dtype)
-                        : Tensor();
+  return is_trainable() ? provider_->trainable_weight(full_name(name), weight(name, shape), dtype) : Tensor();
 }
 
 Adapter Parameters::adapter(const Shape& matrix) const {

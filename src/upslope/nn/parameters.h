@@ -12,6 +12,9 @@
 
 namespace upslope::nn {
 
+class LoraSwapper;
+class Matrix;
+
 /// What a layer is built from: a prefix among a model's weight names, and the device and type to load the weights in.
 class Parameters {
  public:
@@ -34,6 +37,8 @@ class Parameters {
   Parameters unpacked() const;
   /// Returns a copy for linear layers, norms and tables that are to be trained. They are neither sharded nor offloaded.
   Parameters trainable(TrainableWeightProvider& provider) const;
+  /// Returns a copy for layers whose LoRAs may be swapped later.
+  Parameters swappable(LoraSwapper& swapper) const;
 
   Placement placement() const { return placement_; }
   Device& device() const { return *placement_.device; }
@@ -43,6 +48,8 @@ class Parameters {
   bool unpacks() const { return unpacks_; }
   /// Returns the tensor-parallel group, or null if this rank has whole layers.
   Communicator* group() const { return group_; }
+  /// Returns null for an offloaded layer too, which reads the current LoRAs whenever it is loaded.
+  LoraSwapper* swapper() const { return is_streamed_ ? nullptr : swapper_; }
   /// Returns this rank's share of a layer's channels, which are split at multiples of `grain`.
   Range share(int64_t width, int64_t grain) const;
 
@@ -50,9 +57,12 @@ class Parameters {
   size_t kept_bytes() const { return *kept_bytes_; }
   void count_kept(size_t bytes) const;
 
-  bool has(std::string_view name) const { return source_->has(prefix_ + std::string(name)); }
+  std::string full_name(std::string_view name) const { return prefix_ + std::string(name); }
+  bool has(std::string_view name) const { return source_->has(full_name(name)); }
   Weight weight(std::string_view name, const Shape& shape) const;
-  /// Loads a weight for any use but a matrix, which nn::Matrix loads.
+  /// Loads a linear layer's matrix.
+  Matrix matrix(const Weight& weight) const;
+  /// Loads a weight for any other use.
   Tensor prepare(const Weight& weight, WeightUse use) const;
   /// Loads a norm's weight or a table, in fp32.
   Tensor precise(std::string_view name, const Shape& shape) const;
@@ -71,6 +81,7 @@ class Parameters {
   bool is_streamed_ = false;
   bool unpacks_ = false;
   Communicator* group_ = nullptr;
+  LoraSwapper* swapper_ = nullptr;
   TrainableWeightProvider* provider_ = nullptr;
   std::optional<DType> quantized_;
   std::shared_ptr<size_t> kept_bytes_ = std::make_shared<size_t>(0);

@@ -234,6 +234,7 @@ MemoryPlan plan_memory(const std::shared_ptr<const Model>& model, Placement plac
   plan.keeps_transformer = used + plan.bytes.decoding <= room;
   plan.stays_loaded = plan.keeps_transformer && plan.bytes.weights + plan.bytes.decoding + plan.bytes.encoding <= room;
   plan.loads_early = !device.traits().maps_weights && mesh.world().size() == 1 && plan.stays_loaded;
+  plan.bytes.spare = room - std::min(room, used + plan.bytes.decoding + plan.bytes.encoding);
   return plan;
 }
 

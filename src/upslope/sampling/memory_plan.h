@@ -24,6 +24,7 @@ struct MemoryPlan {
     size_t on_copy_stream = 0;
     size_t encoding = 0;
     size_t decoding = 0;
+    size_t spare = 0;  // No part of the job needs this much, so swapping LoRAs may keep copies in it.
   };
   Bytes bytes{};
 

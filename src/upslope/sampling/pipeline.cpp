@@ -127,6 +127,12 @@ void Pipeline::begin_job(Listener& listener, const MemoryPlan& plan) {
   listener_ = &listener;
   plan_ = plan;
   totals_ = {.parameter_bytes = transformer_ ? totals_.parameter_bytes : 0};
+  if (transformer_) transformer_->limit_copies(plan.bytes.spare);
+}
+
+void Pipeline::change_loras(std::shared_ptr<const Model> model) {
+  if (!model->shares("vae", *model_)) decoder_.reset();
+  model_ = std::move(model);
 }
 
 void Pipeline::reserve(size_t bytes) {
@@ -186,33 +192,41 @@ HostConditioning Pipeline::encode_inputs(const Inputs& inputs, const Settings& s
 }
 
 const TransformerModel& Pipeline::transformer(size_t index, std::optional<DType> quantize) {
-  if (transformer_ && transformer_index_ == index && quantize_ == quantize) return *transformer_;
   const bool replaces = transformer_ != nullptr;
+  if (transformer_ && transformer_->index() == index && quantize_ == quantize) {
+    if (!transformer_->is_of(*model_)) swap_loras();
+    if (transformer_) return transformer_->get();
+  }
   transformer_.reset();
-  offloader_.reset();
   if (!replaces) device().pool().trim();
   StageScope stage(*this, Stage::load, model_->depth(index));
   reserve(plan_.bytes.weights);
   load_transformer(index, quantize, [&] { stage.advance(); });
   stage.finish();
-  return *transformer_;
+  return transformer_->get();
+}
+
+void Pipeline::swap_loras() {
+  const Stopwatch clock;
+  std::unique_ptr<LoadedTransformer> swapping = std::move(transformer_);  // An exception leaves it half swapped.
+  if (swapping->swap_to(model_) != nn::Swap::refused) transformer_ = std::move(swapping);
+  seconds(Stage::load) += clock.seconds();
 }
 
 void Pipeline::load_transformer(size_t index, std::optional<DType> quantize, std::function<void()> on_block) {
   Range blocks = stage_blocks(model_->depth(index), mesh_);
   if (mesh_.is_last_stage()) ++blocks.count;  // The head's modulation may be stored as one more block.
-  offloader_ = std::make_unique<nn::BlockOffloader>(nn::BlockOffloader::Options{
-      plan_.resident_share, blocks, &mesh_.tensor(), quantize, std::move(on_block), plan_.unpacks, &mesh_.pipeline()});
-  const nn::Parameters parameters(model_->weights(model_->transformer_names()[index]), placement_);
-  transformer_ = model_->load(index, parameters, *offloader_);
-  totals_.parameter_bytes = std::max(totals_.parameter_bytes, parameters.kept_bytes());
-  transformer_index_ = index;
+  transformer_ = std::make_unique<LoadedTransformer>(
+      model_, index, placement_,
+      nn::BlockOffloader::Options{plan_.resident_share, blocks, &mesh_.tensor(), quantize, std::move(on_block),
+                                  plan_.unpacks, &mesh_.pipeline()});
+  transformer_->limit_copies(plan_.bytes.spare);
+  totals_.parameter_bytes = std::max(totals_.parameter_bytes, transformer_->parameter_bytes());
   quantize_ = quantize;
 }
 
 void Pipeline::unload_transformer() {
   transformer_.reset();
-  offloader_.reset();
   device().pool().trim();
 }
 

@@ -5,7 +5,7 @@
 #include <set>
 #include <span>
 
-#include "upslope/models/model.h"
+#include "upslope/models/loaded_transformer.h"
 #include "upslope/sampling/host_conditioning.h"
 #include "upslope/sampling/latent_state.h"
 #include "upslope/sampling/memory_plan.h"
@@ -52,6 +52,8 @@ class Pipeline {
 
   /// Starts another job, and keeps what is loaded if the job's plan allows.
   void begin_job(Listener& listener, const MemoryPlan& plan);
+  /// Changes to a model that differs only in its LoRAs. The transformer takes them when it is next needed.
+  void change_loras(std::shared_ptr<const Model> model);
 
   std::vector<HostConditioning> encode_prompts(std::span<const std::string> prompts, const Inputs& inputs,
                                                const Settings& settings);
@@ -82,6 +84,8 @@ class Pipeline {
   double& seconds(Stage stage) { return totals_.seconds[static_cast<size_t>(stage)]; }
   void reserve(size_t bytes);
   void load_transformer(size_t index, std::optional<DType> quantize, std::function<void()> on_block);
+  /// Gives the loaded transformer the model's LoRAs, or else drops it.
+  void swap_loras();
   /// Reserves the memory that the plan gives to the steps, so that no step asks the driver for any.
   void reserve_for_steps();
   /// Takes the prompt's random draws.
@@ -99,9 +103,7 @@ class Pipeline {
   Listener* listener_;
   MemoryPlan plan_;
   Mesh mesh_;
-  std::unique_ptr<nn::BlockOffloader> offloader_;
-  std::unique_ptr<TransformerModel> transformer_;
-  size_t transformer_index_ = 0;
+  std::unique_ptr<LoadedTransformer> transformer_;
   std::optional<DType> quantize_;
   std::unique_ptr<Decoder> decoder_;
   Totals totals_;

@@ -50,6 +50,7 @@ Copy plan(void* to, size_t room, const void* from, size_t size, aclrtMemcpyKind 
   Copy copy{to, from, size, locate_end(to, size, within_device || kind == ACL_MEMCPY_HOST_TO_DEVICE, "dst"),
             locate_end(from, size, within_device || kind == ACL_MEMCPY_DEVICE_TO_HOST, "src")};
   require(a + size <= b || b + size <= a, code::bad_parameter, "dst and src overlap");
+  if (kind == ACL_MEMCPY_HOST_TO_DEVICE) state().counts.uploaded_bytes += static_cast<int64_t>(size);
   return copy;
 }
 

@@ -234,6 +234,7 @@ int64_t cann_emulator_count(const char* what) {
     const std::string_view name = what ? what : "";
     if (name == "mallocs") count = state().counts.mallocs;
     if (name == "synchronous_copies") count = state().counts.synchronous_copies;
+    if (name == "uploaded_bytes") count = state().counts.uploaded_bytes;
     if (name == "waits") count = state().counts.waits;
     if (name == "launches") count = state().counts.launches;
     if (name == "live_descriptors") count = live_descriptors();

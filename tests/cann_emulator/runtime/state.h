@@ -47,6 +47,7 @@ struct KernelTotal {
 struct Counts {
   int64_t mallocs = 0;
   int64_t synchronous_copies = 0;
+  int64_t uploaded_bytes = 0;
   int64_t waits = 0;
   int64_t launches = 0;
   std::map<std::string_view, KernelTotal> kernels;

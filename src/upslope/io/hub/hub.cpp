@@ -90,7 +90,69 @@ fs::path download_model(const Repository& repository, const HubOptions& options)
   return revision.folder;
 }
 
+/// Returns the repositories of a name on both hubs. The chosen hub's comes first.
+std::array<std::unique_ptr<Repository>, 2> repositories_of(const std::string& name, const HubOptions& options) {
+  std::array repositories{huggingface_repository(name), modelscope_repository(name)};
+  if (options.hub == "modelscope") std::swap(repositories[0], repositories[1]);
+  return repositories;
+}
+
+/// The names under which diffusers and PEFT save a LoRA.
+constexpr std::array saved_lora_names{"pytorch_lora_weights.safetensors", "adapter_model.safetensors"};
+
+std::string lora_among(Names files, const std::string& place) {
+  for (const char* name : saved_lora_names) {
+    if (files.contains(name)) return name;
+  }
+  std::erase_if(files, [](const std::string& file) { return !file.ends_with(".safetensors"); });
+  require_input(files.size() == 1, "{} holds {} safetensors files. Give the LoRA's as weight_name", place,
+                files.size());
+  return *files.begin();
+}
+
+fs::path download_lora(const Repository& repository, const std::string& weight_name, const HubOptions& options) {
+  const HubClient& client = repository.client();
+  const Revision revision = repository.latest();
+  const std::string file = weight_name.empty() ? lora_among(names_in(revision.files), client.model) : weight_name;
+  require_input(revision.files.contains(file), "{} has no {}. Check weight_name", client.model, file);
+  Names needed{file};
+  const std::string config = fs::path(file).replace_filename("adapter_config.json");
+  if (revision.files.contains(config)) needed.insert(config);
+  download(client, revision, needed, options.progress);
+  repository.record(revision);
+  return revision.folder / file;
+}
+
 }  // namespace
+
+fs::path find_lora(const std::string& name, const std::string& weight_name, const HubOptions& options) {
+  std::error_code unreadable;
+  if (fs::is_directory(name, unreadable)) {
+    Names files;
+    for (const auto& entry : fs::directory_iterator(name)) files.insert(entry.path().filename());
+    return fs::path(name) / (weight_name.empty() ? lora_among(files, name) : weight_name);
+  }
+  if (fs::exists(name, unreadable)) {
+    require_input(weight_name.empty() || fs::path(name).filename() == weight_name,
+                  "{} is a file, and so holds no {}. Leave weight_name out", name, weight_name);
+    return name;
+  }
+  require_input(is_model_name(name) && !name.ends_with(".safetensors"),
+                "{} is no file or folder, nor a hub's name of the form ORG/NAME. Check the path", name);
+  const auto repositories = repositories_of(name, options);
+  for (const auto& repository : repositories) {
+    for (const fs::path& folder : repository->cached_folders()) {
+      // A cache may hold only some of a repository's files, so only its listing can say that one file is the only one.
+      if (weight_name.empty() && is_offline() && fs::is_directory(folder, unreadable))
+        return find_lora(folder, "", options);
+      fs::path file = folder / (weight_name.empty() ? saved_lora_names[0] : weight_name);
+      if (fs::is_regular_file(file, unreadable)) return file;
+    }
+  }
+  require_input(!is_offline(), "{} is in no hub's cache, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE forbids a download",
+                name);
+  return download_lora(*repositories[0], weight_name, options);
+}
 
 fs::path find_model(const std::string& name, const HubOptions& options) {
   require_input(options.hub == "huggingface" || options.hub == "modelscope",
@@ -102,8 +164,7 @@ fs::path find_model(const std::string& name, const HubOptions& options) {
   require_input(is_model_name(name),
                 "--model {} is not a folder, nor a hub's name of the form ORG/NAME. Check the path", name);
 
-  std::array repositories{huggingface_repository(name), modelscope_repository(name)};
-  if (options.hub == "modelscope") std::swap(repositories[0], repositories[1]);
+  const auto repositories = repositories_of(name, options);
   std::string problems;
   for (const auto& repository : repositories) {
     for (const fs::path& folder : repository->cached_folders()) {

@@ -38,4 +38,8 @@ struct HubOptions {
 /// `options.hub`.
 std::filesystem::path find_model(const std::string& name, const HubOptions& options);
 
+/// Returns a LoRA's file, given that file, a folder or a repository id. In the last two it is `weight_name`, or if that
+/// is empty the file that diffusers or PEFT saves, or else the only safetensors file.
+std::filesystem::path find_lora(const std::string& name, const std::string& weight_name, const HubOptions& options);
+
 }  // namespace upslope

@@ -36,6 +36,7 @@ struct ComponentWeight {
   StoredRows base;
   std::vector<std::variant<Difference, Weight::Update>> updates{};
   std::vector<StoredTensor> lora_tensors{};  // the tensors that the updates are made from
+  bool is_replaced = false;                  // `base` is one of a LoRA's tensors
 };
 
 /// A component's weights, by diffusers' names.

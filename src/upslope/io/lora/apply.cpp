@@ -63,7 +63,7 @@ std::optional<std::string> apply_lora(const ModelRequest::Lora& lora, const Know
                     (lora.transformer.starts_with("transformer") && components.contains(lora.transformer)),
                 "{} is for {}, which this model lacks. Use it with a model of two transformers", path,
                 lora.transformer);
-  const LoraFile file = read_lora(lora.file, families.at(family).tables.lora_aliases);
+  const LoraFile& file = *lora.contents;
   require_input(
       !std::ranges::all_of(file.updates, &LoraUpdate::replaces),
       "none of the {} keys of {} is of a LoRA, DoRA, LoKr or LoHa ({}). Name a whole model's file with a flag "

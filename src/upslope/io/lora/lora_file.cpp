@@ -189,7 +189,10 @@ void assign_transformers(std::vector<LoraUpdate>& updates) {
 }  // namespace
 
 LoraFile read_lora(const std::filesystem::path& path, const std::vector<LoraAlias>& aliases) {
-  TensorFile file = read_tensor_file(path);
+  return read_lora(read_tensor_file(path), path, aliases);
+}
+
+LoraFile read_lora(TensorFile file, const std::filesystem::path& path, const std::vector<LoraAlias>& aliases) {
   join_scales(file.tensors);
   const PeftScales peft(path, file);
   LoraFile lora;

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <optional>
 
-#include "upslope/io/formats/stored_tensor.h"
+#include "upslope/io/formats/tensor_file.h"
 #include "upslope/io/layouts/checkpoint_tables.h"
 
 namespace upslope {
@@ -47,5 +47,7 @@ struct LoraFile {
 };
 
 LoraFile read_lora(const std::filesystem::path& path, const std::vector<LoraAlias>& aliases);
+/// Reads tensors that may be in no file. `path` names them, and says where an adapter_config.json would be.
+LoraFile read_lora(TensorFile file, const std::filesystem::path& path, const std::vector<LoraAlias>& aliases);
 
 }  // namespace upslope

@@ -146,6 +146,7 @@ bool LoraTarget::add_full_rank(const Layer& layer, const LoraUpdate& update, flo
   for (size_t i = 0; strength != 0 && i < cuts.size(); ++i) {
     if (update.replaces) {
       layer.pieces[i]->base = cuts[i];
+      layer.pieces[i]->is_replaced = true;
     } else {
       layer.pieces[i]->updates.emplace_back(ComponentWeight::Difference{strength * update.scale, cuts[i]});
     }

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <list>
+#include <mutex>
+
+#include "upslope/engine/model_flags.h"
+#include "upslope/io/json.h"
+#include "upslope/io/lora/adapted_files.h"
+
+namespace upslope {
+
+/// A model that is opened once, and from which the same model with any LoRAs is made cheaply. An Engine swaps between
+/// all of these in place. Any thread may use it.
+class AdaptedModels {
+ public:
+  struct Adapted {
+    std::shared_ptr<const Model> model;
+    Json record;  // This is its model_record().
+  };
+
+  /// A LoRA that has its contents, and so needs its file no more.
+  struct Lora {
+    ModelRequest::Lora request;
+    std::string digest;
+
+    bool operator==(const Lora&) const = default;
+  };
+
+  /// The request's own LoRAs are part of the base. `arguments` are those that named the model.
+  AdaptedModels(const ModelRequest& request, const Arguments& arguments, Listener& listener);
+
+  const Adapted& base() const { return base_; }
+  /// Parses a LoRA's file, unless it is among the latest and has not been changed since. Deleting it changes nothing.
+  Lora open(ModelRequest::Lora lora);
+  /// Returns the base with these LoRAs added. The listener is warned only if that is not among the latest.
+  Adapted with(const std::vector<Lora>& loras, Listener& listener);
+
+ private:
+  struct File {
+    std::filesystem::path path;
+    std::filesystem::file_time_type written;
+    uintmax_t size;
+    std::shared_ptr<const LoraFile> contents;
+    std::string digest;
+  };
+
+  struct Combination {
+    std::vector<Lora> loras;
+    Adapted adapted;
+  };
+
+  AdaptedFiles files_;
+  Adapted base_;
+  std::mutex mutex_;
+  std::list<File> parsed_;  // In both lists, the latest comes first.
+  std::list<Combination> combinations_;
+};
+
+}  // namespace upslope
