@@ -41,7 +41,10 @@ def write_lora(model, path, seed):
 @pytest.mark.long
 def test_adapters_are_loaded_and_chosen_as_with_peft(tmp_path):
     ink, oil = (write_lora(FLUX, tmp_path / f"{seed}.safetensors", seed) for seed in (1, 2))
-    pipes = ours(), diffusers.FluxPipeline.from_pretrained(FLUX, image_encoder=None, feature_extractor=None)
+    pipes = (
+        ours(),
+        diffusers.FluxPipeline.from_pretrained(FLUX, dtype=torch.float32, image_encoder=None, feature_extractor=None),
+    )
     script = [
         lambda pipe: pipe.load_lora_weights(ink),
         lambda pipe: pipe.load_lora_weights(tmp_path, weight_name=oil.name, adapter_name="oil"),
@@ -126,7 +129,7 @@ def test_counts_and_lists_of_negative_prompts_draw_as_diffusers_does(model):
         if model == "wan-odd"
         else {"true_cfg_scale": 2, "num_images_per_prompt": 2}
     )
-    for negative in ("dark", ["dark", "a blue star"]):
+    for negative in (["dark", "dark"], ["dark", "a blue star"]):
         for generator in (
             lambda: torch.Generator().manual_seed(3),
             lambda: [torch.Generator().manual_seed(seed) for seed in range(4)],

@@ -79,12 +79,12 @@ Matrix LoraSwapper::pristine_of(const Weight& weight, Placement placement) {
   if (layer->pristine) return *layer->pristine;
   const Matrix* const own = layer->linear.weight_.get();
   if (own != nullptr && !own->is_whole() && before != LoraChange::replaced) return own->without_updates();
+  if (placement.device->traits().maps_weights) return Matrix::pristine(weight, placement);
 
   // A matrix that no LoRA has touched is pristine too, unless it has been unpacked or prepacked.
   const auto is_plain = [](const Weight::Slice& slice) { return slice.encoding == Encoding::plain; };
   const bool is_own_pristine = own != nullptr && before == LoraChange::none &&
                                std::ranges::all_of(weight.slices(), is_plain) && own->values().rank() == 2;
-  if (placement.device->traits().maps_weights) return is_own_pristine ? *own : Matrix::pristine(weight, placement);
   const auto copy_of_own = [&] {
     const Tensor values(own->values().spec(), *placement.device);
     copy(own->values(), values);
