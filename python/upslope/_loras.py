@@ -32,12 +32,20 @@ class Adapters:
     loaded: Mapping[str, Adapter] = field(default_factory=dict)
     active: tuple[str, ...] = ()
     is_enabled: bool = True
-    fused: Mapping[str, Adapter] = field(default_factory=dict)
+    fused: tuple[str, ...] = ()
     permanent: tuple[Adapter, ...] = ()
 
     def as_flags(self) -> list[tuple[str, str]]:
-        chosen = self.fused.values() or [self.loaded[name] for name in self.active if self.is_enabled]
-        return [adapter.as_flag() for adapter in (*self.permanent, *chosen)]
+        chosen = self.fused or (self.active if self.is_enabled else ())
+        return [adapter.as_flag() for adapter in self.permanent_and(chosen)]
+
+    def permanent_and(self, names: Sequence[str]) -> tuple[Adapter, ...]:
+        return (*self.permanent, *(self.loaded[name] for name in names))
+
+    def require_within(self, names: Sequence[str], components: Sequence[str] | None) -> None:
+        changed = {component for name in names for component in self.loaded[name].components}
+        if components is not None and not changed <= set(components):
+            raise ValueError(f"components must hold all of {sorted(changed)}, since an adapter is fused whole")
 
     def names(self, given: str | Sequence[str]) -> tuple[str, ...]:
         names = (given,) if isinstance(given, str) else tuple(given)
@@ -84,7 +92,7 @@ class LoraMixin:
         adapter = self._tried(Adapter("lora_low_noise" if load_into_transformer_2 else "lora", file, folder=folder))
         if {"transformer", "transformer_2"} <= set(adapter.components):  # diffusers loads into one of the two.
             adapter = self._tried(replace(adapter, flag="lora_high_noise"))
-        self._use(loaded={**state.loaded, name: adapter}, active=(name,), fused={})
+        self._use(loaded={**state.loaded, name: adapter}, active=(name,), fused=())
 
     def set_adapters(
         self, adapter_names: str | Sequence[str], adapter_weights: float | Sequence[float | None] | None = None
@@ -98,7 +106,7 @@ class LoraMixin:
             if isinstance(weight, Mapping):
                 raise ValueError(f"adapter_weights has a dict, but an adapter has one weight here. {ACCELERATE}")
             loaded[name] = replace(loaded[name], weight=1 if weight is None else float(weight))
-        self._use(loaded=loaded, active=names, fused={})
+        self._use(loaded=loaded, active=names, fused=())
 
     def get_active_adapters(self) -> list[str]:
         return list(self._adapters.active)
@@ -112,7 +120,7 @@ class LoraMixin:
         return listed
 
     def disable_lora(self) -> None:
-        self._use(is_enabled=False, fused={})
+        self._use(is_enabled=False, fused=())
 
     def enable_lora(self) -> None:
         self._use(is_enabled=True)
@@ -129,19 +137,28 @@ class LoraMixin:
 
     def unload_lora_weights(self) -> None:
         state = self._adapters
-        self._use(loaded={}, active=(), is_enabled=True, fused={}, permanent=(*state.permanent, *state.fused.values()))
+        self._use(loaded={}, active=(), is_enabled=True, fused=(), permanent=state.permanent_and(state.fused))
 
-    def fuse_lora(self, *, lora_scale: float = 1, adapter_names: Sequence[str] | None = None, **others: object) -> None:
-        """Scales the adapters, and lets them outlast unload_lora_weights. Calls are no faster for it."""
+    def fuse_lora(
+        self,
+        components: Sequence[str] | None = None,
+        lora_scale: float = 1,
+        *,
+        adapter_names: Sequence[str] | None = None,
+        **others: object,
+    ) -> None:
+        """Lets adapters outlast unload_lora_weights. As in PEFT, unfuse_lora does not undo `lora_scale`."""
         _refuse("fuse_lora", others)
         state = self._adapters
-        names = state.active if adapter_names is None else state.names(adapter_names)
+        chosen = state.active if adapter_names is None else state.names(adapter_names)
+        names = [name for name in chosen if name not in state.fused]
+        state.require_within(names, components)
         scaled = {name: replace(state.loaded[name], weight=lora_scale * state.loaded[name].weight) for name in names}
-        self._use(fused={**scaled, **state.fused})
+        self._use(loaded={**state.loaded, **scaled}, fused=(*state.fused, *names))
 
-    def unfuse_lora(self, **others: object) -> None:
-        _refuse("unfuse_lora", others)
-        self._use(fused={})
+    def unfuse_lora(self, components: Sequence[str] | None = None) -> None:
+        self._adapters.require_within(self._adapters.fused, components)
+        self._use(fused=())
 
     def _adopt(self, flags: Sequence[tuple[str, str]]) -> None:
         """Makes an active adapter of each FILE[:STRENGTH] that the model was loaded with."""

@@ -282,7 +282,7 @@ TEST(LoraSwapsOfFamilies, EveryWeightMayChangeAndOnlyDerivedOnesNeedALoad) {
                                                                         {"krea2-odd", "norm"}}) {
     SCOPED_TRACE(name);
     LoraWriter writer(name);
-    Swapping swapping({model_folder(name)}, {&open_device("cpu"), DType::f32});
+    Swapping swapping({model_folder(name)}, {&open_device("cpu"), DType::f32}, R"({"output_resolution": 64})");
     swapping.expect_fresh_results({{}, {writer.write("diff", fmt::format("^(?!.*({}))", derived))}, {}});
     EXPECT_EQ(swapping.loads, 1);
     for (const auto& entry : writer.weights()) {
@@ -315,9 +315,9 @@ TEST(LoraSwapsOnACard, UploadOnlyWhatTheDeviceLacks) {
   LoraWriter writer("flux-odd");
   const std::string name = "transformer_blocks.0.ff.net.2.weight";
   const Shape shape = writer.weights().at(name).shape;
-  const int64_t factors = 4 * 2 * (shape[0] + shape[1]);
-  const int64_t matrix = 4 * shape.count();
-  const int64_t bias = 4 * shape[0];  // A layer is built again whole.
+  const int64_t factors = (shape[0] + shape[1]) * 2 * 4;
+  const int64_t matrix = 2 * shape.count();  // The model is stored in 16 bits, and the LoRA in 32.
+  const int64_t bias = 2 * shape[0];         // A layer is built again whole.
   const auto first = writer.write("lora", "^" + name);
   const auto second = writer.write("lora", "^" + name);
   Swapping swapping({model_folder("flux-odd")}, placement);
@@ -334,7 +334,7 @@ TEST(LoraSwapsOnACard, UploadOnlyWhatTheDeviceLacks) {
   EXPECT_EQ(uploads_for({}), bias);
   const size_t with_copies = placement.device->pool().statistics().in_use;
   transformer.limit_copies(0);
-  EXPECT_LE(placement.device->pool().statistics().in_use + matrix + (2 * factors), with_copies);
+  EXPECT_LE(placement.device->pool().statistics().in_use + (2 * (matrix + factors)), with_copies);
   EXPECT_EQ(uploads_for({first}), factors + bias);
   EXPECT_EQ(uploads_for({second}), matrix + factors + bias);
 }

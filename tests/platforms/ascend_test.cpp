@@ -96,7 +96,9 @@ TEST_F(EmulatedAscend, MindiesdGivesAttentionInFp16) {
 
 MARK(long_tier);
 TEST_F(EmulatedAscend, The950HasProductsInFp8) {
-  expect_to_pass("Quantize.*/npu_bf16:Lossy.E*/npu_bf16:LossyAttention.InFp8KeepsZeros/npu_bf16", {as_950});
+  expect_to_pass(
+      "Quantize.*/npu_bf16:Lossy.E*/npu_bf16:LossyAttention.InFp8KeepsZeros/npu_bf16:LoraSwaps.Fp8*/npu_bf16",
+      {as_950});
 }
 
 TEST_F(EmulatedAscend, ThePlannerKnowsBothKindsOf950) {

@@ -58,7 +58,7 @@ def test_adapters_are_loaded_and_chosen_as_with_peft(tmp_path):
         lambda pipe: pipe.unfuse_lora(),
         lambda pipe: pipe.unload_lora_weights(),
         lambda pipe: pipe.load_lora_weights(ink),
-        lambda pipe: pipe.fuse_lora(lora_scale=0.25),
+        lambda pipe: pipe.fuse_lora(components=["transformer"], lora_scale=0.25),
         lambda pipe: pipe.unload_lora_weights(),
         lambda pipe: pipe.load_lora_weights(oil),
     ]
