@@ -80,6 +80,9 @@ class Swapping final : public Listener {
         plan_(small_plan(*with({}), changes)) {
     plan_.settings.width = 32;
     plan_.settings.num_inference_steps = 2;
+    for (const InputSpec& input : with({})->own_inputs()) {
+      if (!input.is_required) plan_.inputs.erase(input.name);
+    }
   }
 
   std::shared_ptr<const Model> with(const LoraList& loras) {
@@ -282,7 +285,8 @@ TEST(LoraSwapsOfFamilies, EveryWeightMayChangeAndOnlyDerivedOnesNeedALoad) {
                                                                         {"krea2-odd", "norm"}}) {
     SCOPED_TRACE(name);
     LoraWriter writer(name);
-    Swapping swapping({model_folder(name)}, {&open_device("cpu"), DType::f32}, R"({"output_resolution": 64})");
+    Swapping swapping({model_folder(name)}, {&open_device("cpu"), DType::f32},
+                      name.starts_with("wan") ? R"({"num_frames": 5})" : "{}");
     swapping.expect_fresh_results({{}, {writer.write("diff", fmt::format("^(?!.*({}))", derived))}, {}});
     EXPECT_EQ(swapping.loads, 1);
     for (const auto& entry : writer.weights()) {

@@ -26,6 +26,7 @@ bool has_spec(const Tensor& x, const Spec& spec) { return x && x.shape() == spec
 Swap overwrite(const Tensor& old, const Tensor& fresh) {
   if (!old && !fresh) return Swap::in_place;
   if (!old || !has_spec(fresh, old.spec())) return Swap::refused;
+  if (old.owner() && old.device().traits().maps_weights) return Swap::refused;  // It may be a view of a file.
   if (!old.shares_storage(fresh)) copy(fresh, old);
   return Swap::in_place;
 }
