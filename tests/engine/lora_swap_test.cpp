@@ -285,7 +285,9 @@ TEST(LoraSwapsOfFamilies, EveryWeightMayChangeAndOnlyDerivedOnesNeedALoad) {
                                                                         {"krea2-odd", "norm"}}) {
     SCOPED_TRACE(name);
     LoraWriter writer(name);
-    Swapping swapping({model_folder(name)}, {&open_device("cpu"), DType::f32},
+    ModelRequest request{model_folder(name)};
+    if (name == "wan-vace-odd") request.components["transformer_2"] = "";
+    Swapping swapping(request, {&open_device("cpu"), DType::f32},
                       name.starts_with("wan") ? R"({"num_frames": 5})" : "{}");
     swapping.expect_fresh_results({{}, {writer.write("diff", fmt::format("^(?!.*({}))", derived))}, {}});
     EXPECT_EQ(swapping.loads, 1);
