@@ -80,7 +80,7 @@ TEST_P(QuantizedLayers, KeepTheFilesCodesAndScales) {
       exact.insert(exact.end(), more.begin() + (16 * in), more.end());
       const Weight both = Weight::stack(std::array{first, second.rows(16, out - 16)});
       ASSERT_EQ(nn::quantization_for(both, form.type, 64), form);
-      EXPECT_EQ(meaning_of(nn::load_quantized(both, form, placement())), exact);
+      EXPECT_EQ(meaning_of(nn::load_quantized(both, form, layer("both", both))), exact);
     }
   }
 }
@@ -118,7 +118,8 @@ TEST_P(QuantizedLayers, KeepAWeakLora) {
     const Weight merged = weight.with_update(
         {0, 1, std::make_shared<Weight>(Shape{out, 1}, up), std::make_shared<Weight>(Shape{1, in}, down)});
     const Quantization chosen = nn::quantization_for(merged, form.type, 0);
-    const Exact after = convrot_of(meaning_of(nn::load_quantized(merged, chosen, placement())), chosen.rotation);
+    const Quantized loaded = nn::load_quantized(merged, chosen, layer("merged", merged));
+    const Exact after = convrot_of(meaning_of(loaded), chosen.rotation);
 
     Exact exact = convrot_of(before, form.rotation);
     Exact wanted;

@@ -24,6 +24,8 @@ class Checkpoint final : public WeightSource {
   std::optional<Quantization> quantization() const override;
   void require_all_taken(std::span<const std::string_view> unneeded) const override;
   void require_finite() const override;
+  LoraChange lora_change(const std::string& name) const override;
+  size_t lora_bytes() const override;
 
  private:
   std::set<std::string> taken() const;

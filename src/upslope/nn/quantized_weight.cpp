@@ -32,12 +32,13 @@ Quantization quantization_for(const Weight& weight, DType type, int64_t usual_ro
   return {type, group};
 }
 
-Quantized load_quantized(const Weight& weight, Quantization form, Placement placement) {
-  Device& device = *placement.device;
+Quantized load_quantized(const Weight& weight, Quantization form, const Parameters& parameters) {
   const bool is_stored_so = weight.quantization() == form;
-  if (is_stored_so && weight.updates().empty()) return stored_codes(weight, form.type, device);
-  Quantized made = is_stored_so ? quantize_to_new_levels(load(weight, device, placement.dtype), form)
-                                : quantize(cast(Matrix(weight, placement).values(), placement.dtype), form);
+  if (is_stored_so && weight.updates().empty()) return stored_codes(weight, form.type, parameters.device());
+  // Codes that were rounded to 16 bits before the merge would lose a weak LoRA.
+  const Parameters merging = is_stored_so ? parameters.in(DType::f32) : parameters;
+  const Tensor values = cast(merging.matrix(weight).values(), parameters.dtype());
+  Quantized made = is_stored_so ? quantize_to_new_levels(values, form) : quantize(values, form);
   for (const Weight::Slice& slice : weight.slices()) slice.memory->evict(slice.bytes);
   return made;
 }

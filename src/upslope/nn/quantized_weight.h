@@ -2,6 +2,7 @@
 
 // Turns a stored matrix [out, in] into the weight of an 8-bit product.
 
+#include "upslope/nn/parameters.h"
 #include "upslope/ops/quantized.h"
 
 namespace upslope::nn {
@@ -10,6 +11,6 @@ namespace upslope::nn {
 Quantization quantization_for(const Weight& weight, DType type, int64_t usual_rotation);
 
 /// Returns the file's own codes and scales if they have this form and no LoRA changes them, and otherwise new ones.
-Quantized load_quantized(const Weight& weight, Quantization form, Placement placement);
+Quantized load_quantized(const Weight& weight, Quantization form, const Parameters& parameters);
 
 }  // namespace upslope::nn

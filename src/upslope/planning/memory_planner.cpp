@@ -264,6 +264,7 @@ MemoryPlan plan_memory(const std::shared_ptr<const Model>& model, Placement plac
   plan.loads_early = !device.traits().maps_weights && mesh.world().size() == 1 && plan.stays_loaded;
   // Beside a CPU's products, dequantising takes too little time to repay copying the weights out of their file.
   if (demand.prompts > 0 && plan.resident_share == 1 && !device.traits().maps_weights) planner.unpack_what_fits(plan);
+  plan.bytes.spare = room - std::min(room, used + plan.bytes.decoding + plan.bytes.encoding);
   return plan;
 }
 
