@@ -20,7 +20,9 @@ def as_array(values: Any) -> NDArray[Any]:
 
 
 def as_bytes(values: NDArray[Any]) -> NDArray[np.uint8]:
-    return (values.clip(0, 1) * 255).round().astype(np.uint8)
+    scaled = values.clip(0, 1)
+    scaled *= 255
+    return np.rint(scaled, out=scaled).astype(np.uint8)
 
 
 def take_pictures(flags: dict[str, object]) -> list[tuple[str, NDArray[np.uint8]]]:

@@ -15,6 +15,7 @@
 #include "upslope/engine/model_flags.h"
 #include "upslope/engine/output.h"
 #include "upslope/engine/shortcut_flags.h"
+#include "upslope/io/host_threads.h"
 #include "upslope/io/json.h"
 #include "upslope/nn/patches.h"
 
@@ -163,14 +164,14 @@ struct Generator::Result::Contents {
   JobPlan plan;
   std::optional<Shape> latent_row;
   std::vector<int64_t> shape{};
-  std::vector<float> values{};
+  HostBuffer<float> values{};
 };
 
 Generator::Result::Result(std::shared_ptr<Contents> contents) : contents_(std::move(contents)) {}
 
 const std::vector<int64_t>& Generator::Result::shape() const { return contents_->shape; }
 
-std::span<float> Generator::Result::values() const { return contents_->values; }
+std::span<float> Generator::Result::values() const { return contents_->values.span(); }
 
 std::string Generator::Result::settings() const { return contents_->plan.record.dump(); }
 
@@ -182,7 +183,7 @@ std::vector<std::filesystem::path> Generator::Result::save(const std::filesystem
   Output output = with_standard_errors([&] { return Output(plan, made.latent_row); });
   const size_t prompts = plan.settings.prompt.size();
   const size_t pieces = made.latent_row ? 1 : static_cast<size_t>(plan.settings.num_frames);
-  const size_t piece = made.values.size() / prompts / pieces;
+  const size_t piece = values().size() / prompts / pieces;
   for (size_t prompt = 0; prompt < prompts; ++prompt) {
     for (size_t i = 0; i < pieces; ++i) output.add(values().subspan(((prompt * pieces) + i) * piece, piece));
     output.finish_prompt();
@@ -231,9 +232,11 @@ struct Generator::Loaded {
     auto made = std::make_shared<Result::Contents>(
         Result::Contents{plan, plan.outputs_latents ? std::optional(row) : std::nullopt});
     made->shape.assign(shape.begin(), shape.end());
-    made->values.reserve(static_cast<size_t>(shape.count()));
+    made->values = HostBuffer<float>(static_cast<size_t>(shape.count()));
+    std::span<float> rest = made->values.span();
     const auto keep = [&](std::span<const float> values) {
-      made->values.insert(made->values.end(), values.begin(), values.end());
+      parallel_copy(values, rest);
+      rest = rest.subspan(values.size());
     };
     Engine::Hooks hooks{.on_values = keep, .on_noise = draws_to(relay, *model, plan, latents != nullptr)};
     if (latents != nullptr) hooks.first_latents = rows_of(*latents, *model, settings, *placement.device);

@@ -1,11 +1,11 @@
 // Tests of behaviour specific to the npu platform, on the emulator. The op and model suites cover it separately.
 
-#include <dlfcn.h>
 #include <fmt/ranges.h>
 
 #include <set>
 
 #include "platforms/emulated_ascend.h"
+#include "support/emulator_counts.h"
 #include "support/models.h"
 #include "upslope/core/environment.h"
 #include "upslope/ops/elementwise.h"
@@ -267,12 +267,6 @@ TEST_F(SlowRealShapes, OfTheOtherModelsPassOnTheEmulator) {
 using AscendSteps = DeviceTest;
 INSTANTIATE_TEST_SUITE_P(, AscendSteps, testing::Values(Target{"npu", DType::bf16, false}),
                          testing::PrintToStringParamName());
-
-template <class Signature>
-Signature* from_cann(const char* name) {
-  void* runtime = dlopen((fs::path(environment("ASCEND_HOME_PATH")) / "lib64/libascendcl.so").c_str(), RTLD_LAZY);
-  return reinterpret_cast<Signature*>(dlsym(runtime, name));
-}
 
 // Like torch_npu, this test switches the thread's device directly and expects it to stay switched.
 TEST_P(AscendSteps, LeaveTheThreadsDeviceAsTheyFoundIt) {

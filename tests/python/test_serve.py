@@ -135,6 +135,24 @@ def test_progress_previews_a_full_queue_and_cancelling(server):
     assert server.video(waiting[0])[4:8] == b"ftyp"
 
 
+def test_the_next_job_runs_while_a_file_is_finished(tmp_path, monkeypatch):
+    gate, ffmpeg = tmp_path / "gate", tmp_path / "ffmpeg"
+    wait = f'[ "$2" = -encoders ] || until [ -e {gate} ]; do sleep 0.02; done'
+    ffmpeg.write_text(f'#!/bin/sh\n{PROGRAM.parents[1]}/libexec/upslope/ffmpeg "$@" || exit\n{wait}\n')
+    ffmpeg.chmod(0o700)
+    monkeypatch.setenv("UPSLOPE_FFMPEG", str(ffmpeg))
+    with Server(tmp_path) as server:
+        try:
+            first, running, deleted, last = (server.order(fields) for fields in (CLIP, ENDLESS, ENDLESS, CLIP))
+            until(lambda: server.job(running)["progress"] > 0)
+            assert server.job(first)["status"] == "in_progress"
+        finally:
+            gate.touch()
+        for name in (deleted, running):
+            server.delete(f"/v1/videos/{name}").raise_for_status()
+        assert server.video(last) == server.video(first)
+
+
 def test_a_prompt_stays_text(server):
     prompt = '-i x\n\x1b[2J"; $(true) <script>{}%s 猫'
     reply = server.post("/v1/images/generations", json=PICTURE | {"prompt": prompt}).json()

@@ -135,7 +135,7 @@ void JobStore::remove(const std::string& id) {
 
 std::string JobStore::preview(const std::string& id) {
   const std::scoped_lock lock(mutex_);
-  if (known(id).status != StoredJob::in_progress) return "";
+  if (known(id).status != StoredJob::in_progress || id != running_) return "";
   preview_asked_at_ = now();
   return preview_;
 }
@@ -161,24 +161,37 @@ std::optional<StoredJob> JobStore::take() {
   running_ = queue_.front();
   queue_.pop_front();
   is_cancelled_ = false;
-  StoredJob& job = jobs_.at(running_);
-  job.status = StoredJob::in_progress;
-  job.started_at = now();
-  try_to_save(job);
-  return job;
+  preview_.clear();
+  return jobs_.at(running_);
+}
+
+void JobStore::start(const std::string& id) {
+  const std::scoped_lock lock(mutex_);
+  const auto job = jobs_.find(id);
+  if (job == jobs_.end()) return;
+  job->second.status = StoredJob::in_progress;
+  job->second.started_at = now();
+  try_to_save(job->second);
+}
+
+std::optional<StoredJob> JobStore::peek() const {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || queue_.empty()) return std::nullopt;
+  return jobs_.at(queue_.front());
 }
 
 void JobStore::report(std::string_view stage, int progress) {
-  const std::scoped_lock lock(mutex_);
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) return;
   const auto job = jobs_.find(running_);
-  if (job == jobs_.end()) return;
+  if (job == jobs_.end() || job->second.status != StoredJob::in_progress) return;
   job->second.stage = stage;
   job->second.progress = std::max(job->second.progress, progress);
 }
 
 bool JobStore::wants_preview() {
-  const std::scoped_lock lock(mutex_);
-  return now() - preview_asked_at_ < seconds_of_interest && now() - preview_made_at_ > seconds_between_previews;
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  return lock && now() - preview_asked_at_ < seconds_of_interest && now() - preview_made_at_ > seconds_between_previews;
 }
 
 void JobStore::show(std::string preview) {
@@ -187,10 +200,9 @@ void JobStore::show(std::string preview) {
   preview_made_at_ = now();
 }
 
-void JobStore::finish(const std::string& error) {
+void JobStore::finish(const std::string& id, const std::string& error) {
   const std::scoped_lock lock(mutex_);
-  const std::string id = std::exchange(running_, {});
-  preview_.clear();
+  if (id == running_) running_.clear();
   if (!jobs_.contains(id)) {
     folder_.remove(id);  // The job may have written a result after it was deleted.
     log_->note(id + " was cancelled");

@@ -62,14 +62,20 @@ class JobStore {
   /// Refuses new jobs from now on, and ends the requests that wait for a job.
   void close();
 
-  // The worker calls the functions below. take() waits a short while for a job, and the others apply to that job.
+  // The worker calls the functions below. take() waits a short while for a job, and those with no `id` apply to that
+  // job. Another thread may hold the lock while it waits for the disk, so those that run between the steps do nothing
+  // if it is held.
   std::optional<StoredJob> take();
+  /// Marks the job as in progress.
+  void start(const std::string& id);
+  /// Returns the job that take() would return next.
+  std::optional<StoredJob> peek() const;
   bool is_cancelled() const { return is_cancelled_; }
   void report(std::string_view stage, int progress);
   bool wants_preview();
   void show(std::string preview);
   /// Marks the job as completed if `error` is empty, and otherwise as failed.
-  void finish(const std::string& error);
+  void finish(const std::string& id, const std::string& error);
   /// Queues the job to run again when the server next starts.
   void put_back();
 

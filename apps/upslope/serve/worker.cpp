@@ -1,9 +1,11 @@
 #include "serve/worker.h"
 
+#include <future>
+
 #include "upslope/core/cancellation.h"
 #include "upslope/core/interrupt.h"
+#include "upslope/engine/background_output.h"
 #include "upslope/engine/job_record.h"
-#include "upslope/engine/output.h"
 #include "upslope/io/mapped_file.h"
 #include "upslope/io/media/picture_bytes.h"
 
@@ -13,9 +15,12 @@ namespace {
 /// Turns the stages' progress into one percentage.
 class Percentage final : public Listener {
  public:
-  Percentage(JobStore& store, size_t prompts) : store_(&store), prompts_(static_cast<double>(prompts)) {}
+  Percentage(JobStore& store, size_t prompts, std::function<void()> on_step)
+      : store_(&store), prompts_(static_cast<double>(prompts)), on_step_(std::move(on_step)) {}
 
   void finish_prompt() { ++finished_; }
+
+  void steps_done(int64_t /*count*/) override { on_step_(); }
 
   void progress(Stage stage, double done, int64_t total) override {
     constexpr double steps_share = 0.9;
@@ -29,6 +34,7 @@ class Percentage final : public Listener {
  private:
   JobStore* store_;
   double prompts_;
+  std::function<void()> on_step_;
   double finished_ = 0;
 };
 
@@ -43,6 +49,55 @@ Order order_of(const StoredJob& job, const JobStore& store) {
 }
 
 }  // namespace
+
+/// A job with its uploads decoded, its plan made and its output checked.
+struct Worker::PreparedJob {
+  PreparedJob(const StoredJob& job, const Catalogue& catalogue, const JobStore& store)
+      : order(order_of(job, store)), plan(catalogue.plan_of(order, job.settings)) {
+    plan.output = store.folder().output_of(job);
+    output = std::make_unique<BackgroundOutput>(plan, std::nullopt);
+  }
+
+  Order order;
+  JobPlan plan;
+  std::unique_ptr<BackgroundOutput> output;
+};
+
+/// Prepares the next job in another thread.
+class Worker::Preparer {
+ public:
+  Preparer(const Catalogue& catalogue, const JobStore& store) : catalogue_(&catalogue), store_(&store) {}
+
+  /// Begins on the job that is next in the queue, unless there is none or that has begun.
+  void look_ahead() {
+    std::optional<StoredJob> job = next_.valid() ? std::nullopt : store_->peek();
+    if (!job) return;
+    id_ = job->id;
+    next_ = std::async(std::launch::async, [this, job = *std::move(job)] {
+      try {
+        return prepare(job);
+      } catch (const Interrupted&) {
+        request_interrupt();  // This thread consumed an interrupt that was meant for the running job.
+        throw;
+      }
+    });
+  }
+
+  std::unique_ptr<PreparedJob> take(const StoredJob& job) {
+    auto next = std::move(next_);
+    return next.valid() && id_ == job.id ? next.get() : prepare(job);  // The job that was next may have been deleted.
+  }
+
+ private:
+  std::unique_ptr<PreparedJob> prepare(const StoredJob& job) const {
+    return std::make_unique<PreparedJob>(job, *catalogue_, *store_);
+  }
+
+  const Catalogue* catalogue_;
+  const JobStore* store_;
+  std::string id_;
+  std::future<std::unique_ptr<PreparedJob>> next_;
+};
 
 void Worker::queue_stored_jobs(JobStore& store) const {
   store.review_queue([&](StoredJob& job) {
@@ -62,13 +117,14 @@ void Worker::queue_stored_jobs(JobStore& store) const {
   });
 }
 
-void Worker::run(const StoredJob& job, JobStore& store) {
-  const Order order = order_of(job, store);
-  Percentage percentage(store, job.results());
+std::unique_ptr<Worker::PreparedJob> Worker::run(const StoredJob& job, JobStore& store, Preparer& preparer) {
+  // The job's record reaches the disk while the encoders run. The destructor waits for that.
+  const auto starting = std::async(std::launch::async, [&] { store.start(job.id); });
+  std::unique_ptr<PreparedJob> prepared = preparer.take(job);
+  const Order& order = prepared->order;
+  BackgroundOutput& output = *prepared->output;
+  Percentage percentage(store, job.results(), [&] { preparer.look_ahead(); });
   const auto& model = catalogue_->model_for(order);
-  JobPlan plan = catalogue_->plan_of(order, job.settings);
-  plan.output = store.folder().output_of(job);
-  Output output(plan, std::nullopt);
   if (hosts_ != nullptr) {
     from_first_rank(Json::array({order, job.settings, job.uploads}).dump(), *hosts_);
     for (const auto& [input, files] : order.uploads) {
@@ -83,30 +139,47 @@ void Worker::run(const StoredJob& job, JobStore& store) {
   const CancellationScope cancellation([&] {
     if (hosts_ == nullptr && store.is_cancelled()) throw Cancelled();
   });
-  engine_->run(model, plan, percentage,
+  engine_->run(model, prepared->plan, percentage,
                {.on_values = [&](std::span<const float> frame) { output.add(frame); },
                 .on_prompt_done = finish_prompt,
                 .is_cancelled = [&] { return store.is_cancelled(); },
                 .wants_preview = [&] { return store.wants_preview(); },
                 .on_preview = [&](const Picture& picture) { store.show(encode_png(picture)); }});
+  return prepared;
 }
 
 void Worker::lead(JobStore& store) {
+  Preparer preparer(*catalogue_, store);
+  std::future<void> finishing;  // The destructor waits, so a job that has left the device is always recorded.
+  const auto await_last_job = [&] {
+    if (finishing.valid()) finishing.get();
+  };
   while (true) {
     throw_if_interrupted();
     const std::optional<StoredJob> job = store.take();
     if (!job) continue;
     try {
-      run(*job, store);
-      store.finish("");
+      std::unique_ptr<PreparedJob> done = run(*job, store, preparer);
+      await_last_job();
+      finishing = std::async(std::launch::async, [&store, id = job->id, done = std::move(done)]() mutable {
+        std::string failure;
+        try {
+          done->output->wait();
+        } catch (const std::exception& error) {
+          failure = error.what();
+        }
+        done.reset();
+        store.finish(id, failure);
+      });
     } catch (const Interrupted&) {
       // With several ranks, another rank's failure also arrives as an interrupt. A job that causes one must not be
       // retried for ever.
       hosts_ == nullptr || job->interruptions < 2 ? store.put_back()
-                                                  : store.finish("the server ended while this job ran");
+                                                  : store.finish(job->id, "the server ended while this job ran");
       throw;
     } catch (const std::exception& error) {
-      store.finish(error.what());
+      await_last_job();
+      store.finish(job->id, error.what());
       if (!engine_->is_usable()) throw;
       catalogue_->placement.device->stream().synchronize();  // This throws if the device is lost.
     }

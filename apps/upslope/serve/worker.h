@@ -8,6 +8,8 @@ namespace upslope::serve {
 
 /// Runs a server's jobs, one at a time, on the main thread of every rank. It ends only by throwing: Interrupted, or
 /// whatever leaves the device or the ranks unfit for another job.
+///
+/// While a job has the device, other threads prepare the next one, and finish the last one's file and record.
 class Worker {
  public:
   /// `hosts` is null for a lone rank.
@@ -23,7 +25,11 @@ class Worker {
   [[noreturn]] void follow();
 
  private:
-  void run(const StoredJob& job, JobStore& store);
+  struct PreparedJob;
+  class Preparer;
+
+  /// Returns the job once the device is done with it. Its last file may not be finished yet.
+  std::unique_ptr<PreparedJob> run(const StoredJob& job, JobStore& store, Preparer& preparer);
 
   const Catalogue* catalogue_;
   Engine* engine_;

@@ -28,6 +28,7 @@ class GraphRunner {
   ~GraphRunner();
 
   Tensor operator()(std::span<const Tensor> inputs);
+  bool has_graph() const { return graph_ != nullptr; }
 
  private:
   void capture(std::span<const Tensor> inputs);

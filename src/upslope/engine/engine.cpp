@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "upslope/core/dispatch.h"
 #include "upslope/core/stopwatch.h"
 #include "upslope/engine/job_record.h"
 #include "upslope/engine/preview.h"
@@ -16,6 +15,7 @@ namespace {
 
 /// Prompts are encoded this many at a time, so that their encodings take bounded memory.
 constexpr size_t prompts_in_a_round = 32;
+constexpr size_t remembered_plans = 256;
 
 void report_plan(const MemoryPlan& plan, Listener& listener) {
   if (plan.resident_share < 1) {
@@ -53,11 +53,13 @@ class Engine::Run final : public Listener {
     barrier_.attempt([&] { memory = engine_->dry_run(model_, *plan_); });
     sync();
     report_plan(memory, *listener_);
+    engine_->fit_encoders(*model_, memory);
     pipeline_ = &engine_->pipeline_for(model_, memory, *this);
+    const size_t prompts = plan_->settings.prompt.size();
+    if (!engine_->options_.is_for_one_job || prompts > round_size()) pipeline_->keep_encoders_in(engine_->encoders_);
     has_room_for_previews_ = memory.keeps_transformer && !plan_->outputs_latents;
     const double checked = checking.seconds();
 
-    const size_t prompts = plan_->settings.prompt.size();
     if (const std::optional<Weight>& saved = plan_->saved_latents) {
       for (size_t i = 0; i < prompts; ++i) deliver(i, saved->rows(static_cast<int64_t>(i), 1));
     } else {
@@ -74,18 +76,16 @@ class Engine::Run final : public Listener {
 
   void progress(Stage stage, double done, int64_t total) override {
     if (mesh_->world().size() == 1) throw_if_cancelled();
-    is_encoding_ = stage == Stage::encode && done < static_cast<double>(total);
     listener_->progress(stage, done, total);
   }
   void steps_done(int64_t count) override { listener_->steps_done(count); }
   void note(std::string_view message) override { listener_->note(message); }
-  void warn(const Message& message) override {
-    if (is_encoding_) warnings_.push_back(message);
-    listener_->warn(message);
-  }
+  void warn(const Message& message) override { listener_->warn(message); }
 
  private:
   Device& device() const { return *engine_->placement_.device; }
+  size_t round_size() const { return prompts_in_a_round * mesh_->parallel().data; }
+  ConditioningCache::Request request() const { return {model_, plan_, pipeline_}; }
 
   void throw_if_cancelled() const {
     if (hooks_.is_cancelled && hooks_.is_cancelled()) throw Cancelled();
@@ -122,27 +122,11 @@ class Engine::Run final : public Listener {
     const Settings& settings = plan_->settings;
     const auto own = static_cast<size_t>(mesh_->data_rank());
     const HostConditioning inputs =
-        own < settings.prompt.size() ? pipeline_->encode_inputs(plan_->inputs, settings) : HostConditioning();
-    const size_t round = prompts_in_a_round * mesh_->parallel().data;
+        own < settings.prompt.size() ? engine_->conditioning_.encode_inputs(request()) : HostConditioning();
+    const size_t round = round_size();
     for (size_t start = 0; start < settings.prompt.size(); start += round) {
       generate_round(start, std::min(start + round, settings.prompt.size()), inputs);
     }
-  }
-
-  std::vector<HostConditioning> encode(std::span<const std::string> prompts) {
-    PromptCache& cache = engine_->prompt_cache_;
-    const std::string key = PromptCache::key_for(prompts, *plan_, *model_);
-    if (key == cache.key && !Observer::any()) {
-      progress(Stage::encode, 0, 1);  // A listener hears of every stage, however short.
-      for (const Message& warning : cache.warnings) listener_->warn(warning);
-      progress(Stage::encode, 1, 1);
-      return cache.encoded;
-    }
-    cache = {};
-    warnings_.clear();
-    std::vector<HostConditioning> encoded = pipeline_->encode_prompts(prompts, plan_->inputs, plan_->settings);
-    cache = {key, encoded, warnings_};
-    return encoded;
   }
 
   void generate_round(size_t start, size_t end, const HostConditioning& inputs) {
@@ -152,7 +136,8 @@ class Engine::Run final : public Listener {
     std::vector<std::string> texts;
     for (size_t i = start + own; i < end; i += replicas) texts.push_back(settings.prompt[i]);
     if (!texts.empty() && model_->is_guided(settings)) texts.push_back(settings.negative_prompt);
-    const std::vector<HostConditioning> encoded = texts.empty() ? std::vector<HostConditioning>() : encode(texts);
+    const std::vector<HostConditioning> encoded =
+        texts.empty() ? std::vector<HostConditioning>() : engine_->conditioning_.encode_prompts(texts, request());
 
     for (size_t first = start; first < end; first += replicas) {
       std::optional<Weight> made;
@@ -163,7 +148,8 @@ class Engine::Run final : public Listener {
                                after_step(), on_draw(first + own));
       }
       const bool is_last = end == settings.prompt.size();
-      if (first + replicas >= end && (engine_->options_.is_for_one_job || !is_last)) pipeline_->unload_transformer();
+      const bool unloads = is_last ? engine_->options_.is_for_one_job : !pipeline_->plan().stays_loaded;
+      if (first + replicas >= end && unloads) pipeline_->unload_transformer();
       for (size_t i = first; i < std::min(first + replicas, end); ++i) {
         const int maker = static_cast<int>(i - first) * mesh_->parallel().replica();
         const auto latents = broadcast_from(maker, made, mesh_->world(), device());
@@ -207,15 +193,15 @@ class Engine::Run final : public Listener {
   FailureBarrier barrier_;
   Pipeline* pipeline_ = nullptr;
   bool has_room_for_previews_ = false;
-  bool is_encoding_ = false;
-  std::vector<Message> warnings_;  // The encoders' own, which the prompt cache repeats.
 };
 
 Engine::Engine(Placement placement, Mesh mesh, Options options)
     : placement_(placement),
       mesh_(std::move(mesh)),
       options_(options),
-      available_(AvailableMemory::of(*placement.device, options.ranks_on_device, mesh_)) {
+      available_(AvailableMemory::of(*placement.device, options.ranks_on_device, mesh_)),
+      conditioning_(options.is_for_one_job ? 0 : options.cached_bytes),
+      plans_(remembered_plans) {
   require(mesh_.world().size() == 1 || options.hosts != nullptr || options.is_for_one_job,
           "an engine with several ranks and several jobs needs their hosts");
 }
@@ -234,14 +220,30 @@ MemoryPlan Engine::dry_run(const std::shared_ptr<const Model>& model, const JobP
   sizes.prompt.clear();
   sizes.negative_prompt.clear();
   sizes.seed = 0;
+  sizes.guidance_scale = 0;  // Only the steps that it guides matter.
+  std::vector<bool> guided;
+  for (const float timestep : model->schedule(plan.settings).timesteps)
+    guided.push_back(model->guidance(plan.settings, timestep).scale != 1);
   Json pictures;
   for (const auto& [name, given] : plan.inputs) pictures[name] = sizes_of(given);
-  const std::string job = Json{sizes, demand.prompts, pictures, demand.decodes, demand.budget.value_or(0)}.dump();
-  if (const std::scoped_lock lock(mutex_); last_.model == model && last_.job == job) return last_.memory;
+  const std::string job =
+      fmt::format("{} {}", fmt::ptr(model.get()),
+                  Json{sizes, guided, demand.prompts, pictures, demand.decodes, demand.budget.value_or(0)}.dump());
+  {
+    const std::scoped_lock lock(mutex_);
+    if (const auto planned = plans_.find(job); planned && planned->model.lock() == model) return planned->memory;
+  }
   const MemoryPlan memory = plan_memory(model, placement_, demand, available_, mesh_);
   const std::scoped_lock lock(mutex_);
-  last_ = {model, job, memory};
+  plans_.add(job, {model, memory}, 1);
   return memory;
+}
+
+void Engine::fit_encoders(const Model& model, const MemoryPlan& memory) {
+  const MemoryPlan::Bytes& bytes = memory.bytes;
+  encoders_.begin_job(
+      model, *placement_.device,
+      {.spare = bytes.spare, .layer = bytes.encoding, .working = bytes.steps + bytes.on_copy_stream + bytes.decoding});
 }
 
 Pipeline& Engine::pipeline_for(const std::shared_ptr<const Model>& model, const MemoryPlan& memory,
@@ -250,7 +252,6 @@ Pipeline& Engine::pipeline_for(const std::shared_ptr<const Model>& model, const 
     pipeline_->begin_job(listener, memory);
     return *pipeline_;
   }
-  prompt_cache_ = {};
   if (pipeline_) {
     pipeline_.reset();
     placement_.device->pool().trim();
@@ -280,6 +281,7 @@ void Engine::load(const std::shared_ptr<const Model>& model, std::optional<size_
   }
 
   const MemoryPlan memory = dry_run(model, plan);
+  fit_encoders(*model, memory);
   Pipeline& pipeline = pipeline_for(model, memory, listener);
   pipeline.decoder();
   if (memory.stays_loaded) pipeline.transformer(0);

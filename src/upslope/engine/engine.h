@@ -2,24 +2,27 @@
 
 #include <mutex>
 
+#include "upslope/engine/conditioning_cache.h"
 #include "upslope/engine/failure_barrier.h"
 #include "upslope/engine/job_plan.h"
-#include "upslope/engine/prompt_cache.h"
+#include "upslope/models/encoders/resident_layers.h"
 #include "upslope/planning/memory_planner.h"
 
 namespace upslope {
 
 class Pipeline;
 
-/// Runs one job after another on a device, and keeps the transformer and the VAE there between them where they fit.
-/// A job's result does not depend on what ran before. With several ranks, all make the same calls in the same order.
+/// Runs one job after another on a device, and keeps the transformer, the VAE and the encoders there between them where
+/// they fit. A job's result does not depend on what ran before. With several ranks, all make the same calls in the same
+/// order.
 class Engine {
  public:
   struct Options {
     int ranks_on_device = 1;
     /// Connects all ranks. With several ranks, it is needed to go on after a job fails or is cancelled.
     HostCommunicator* hosts = nullptr;
-    bool is_for_one_job = false;  // The transformer is then unloaded before the last prompt is decoded.
+    bool is_for_one_job = false;              // The transformer is then unloaded before the last prompt is decoded.
+    size_t cached_bytes = size_t{256} << 20;  // The conditioning of recent prompts and pictures may take this much.
   };
 
   /// Only the first rank's hooks are called. Any of them may be null.
@@ -62,11 +65,12 @@ class Engine {
   class Run;
 
   struct PlannedJob {
-    std::shared_ptr<const Model> model;
-    std::string job;
+    std::weak_ptr<const Model> model;  // A later model may have the same address.
     MemoryPlan memory;
   };
 
+  /// Unloads the encoders' layers that a job with this plan has no room for.
+  void fit_encoders(const Model& model, const MemoryPlan& memory);
   Pipeline& pipeline_for(const std::shared_ptr<const Model>& model, const MemoryPlan& memory, Listener& listener);
 
   Placement placement_;
@@ -75,11 +79,12 @@ class Engine {
   AvailableMemory available_;  // This was measured before anything was loaded.
   std::shared_ptr<const Model> model_;
   std::unique_ptr<Pipeline> pipeline_;
-  PromptCache prompt_cache_;
+  ResidentLayers encoders_;
+  ConditioningCache conditioning_;
   bool is_usable_ = true;
 
   std::mutex mutex_;
-  PlannedJob last_;
+  LruCache<PlannedJob> plans_;
 };
 
 }  // namespace upslope

@@ -4,8 +4,8 @@
 
 #include "upslope/core/error.h"
 #include "upslope/core/stopwatch.h"
+#include "upslope/engine/background_output.h"
 #include "upslope/engine/engine.h"
-#include "upslope/engine/output.h"
 #include "upslope/io/json.h"
 #include "upslope/io/safetensors.h"
 
@@ -60,31 +60,50 @@ Job::Report Job::run(Listener& listener) {
   const Settings& settings = plan_.settings;
   const bool decodes = !plan_.outputs_latents;
   const Stopwatch checking;
-  std::unique_ptr<Output> output;
+  std::unique_ptr<BackgroundOutput> output;
   if (mesh_.world().rank() == 0) {
-    output = std::make_unique<Output>(plan_, decodes ? std::nullopt : std::optional(stored_shape(*model_, settings)));
+    output = std::make_unique<BackgroundOutput>(
+        plan_, decodes ? std::nullopt : std::optional(stored_shape(*model_, settings)));
   }
   Engine engine(placement_, mesh_, {.ranks_on_device = plan_.ranks_on_device, .is_for_one_job = true});
   const double checked = checking.seconds();
 
-  const auto finish_prompt = [&](size_t index) {
-    output->finish_prompt();
-    if (output->committed() > index) unwritten_.clear();
+  size_t denoised = 0;
+  const auto await_files = [&] {
+    if (output && output->wait().committed() == denoised) unwritten_.clear();
+  };
+  const auto keep_latents = [&](const Weight& latents) {
+    await_files();
+    unwritten_.push_back(latents);
+    ++denoised;
+  };
+  const auto stop_if_unwritten = [&] {
+    output->poll();
+    return false;
   };
   try {
-    Report report = engine.run(model_, plan_, listener,
-                               {.on_latents = [&](const Weight& latents) { unwritten_.push_back(latents); },
-                                .on_values = [&](std::span<const float> values) { output->add(values); },
-                                .on_prompt_done = finish_prompt});
+    Report report;
+    try {
+      report = engine.run(model_, plan_, listener,
+                          {.on_latents = keep_latents,
+                           .on_values = [&](std::span<const float> values) { output->add(values); },
+                           .on_prompt_done = [&](size_t /*index*/) { output->finish_prompt(); },
+                           .is_cancelled = stop_if_unwritten});
+    } catch (const std::exception&) {
+      await_files();
+      throw;
+    }
+    await_files();
     report.seconds[static_cast<size_t>(Stage::load)] += checked;
-    if (output) report.files = output->files();
+    if (output) report.files = output->wait().files();
     return report;
   } catch (const std::exception&) {
     if (unwritten_.empty()) throw;
-    const size_t first = output->committed();
-    fs::path meant_for = output->path_of(first);
+    const Output& written = output->wait();
+    const size_t first = written.committed();
+    fs::path meant_for = written.path_of(first);
     if (const size_t rows = unwritten_.size();
-        meant_for == output->path_of(first + 1) && rows < settings.prompt.size()) {
+        meant_for == written.path_of(first + 1) && rows < settings.prompt.size()) {
       meant_for =
           free_name(meant_for.parent_path() / fmt::format("{}_first_{}.safetensors", meant_for.stem().string(), rows));
     }

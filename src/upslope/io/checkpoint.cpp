@@ -20,6 +20,10 @@ void require_finite_values(const StoredRows& piece) {
 Checkpoint::Checkpoint(const std::filesystem::path& folder, const std::string& stem, const Architecture* architecture)
     : Checkpoint(in_diffusers_names(read_component_folder(folder, stem), architecture), folder / "config.json") {}
 
+bool Checkpoint::has_lora() const {
+  return std::ranges::any_of(weights_, [](const auto& entry) { return !entry.second.updates.empty(); });
+}
+
 Weight Checkpoint::take(const std::string& name, const Shape& shape) {
   const auto found = weights_.find(name);
   require_input(found != weights_.end(),

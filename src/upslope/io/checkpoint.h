@@ -20,6 +20,7 @@ class Checkpoint final : public WeightSource {
   Checkpoint(ComponentWeights weights, std::string config) : weights_(std::move(weights)), config_(std::move(config)) {}
 
   bool has(const std::string& name) const override { return weights_.contains(name); }
+  bool has_lora() const override;
   Weight take(const std::string& name, const Shape& shape) override;
   void require_all_taken(std::span<const std::string_view> unneeded) const override;
   void require_finite() const override;

@@ -14,6 +14,8 @@ class WeightSource {
   virtual ~WeightSource() = default;
 
   virtual bool has(const std::string& name) const = 0;
+  /// Whether a LoRA changes any of the weights.
+  virtual bool has_lora() const { return false; }
 
   /// Returns a weight, and marks it as used. Throws an InputError if it is missing or has another shape.
   virtual Weight take(const std::string& name, const Shape& shape) = 0;

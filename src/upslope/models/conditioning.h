@@ -13,6 +13,8 @@
 
 namespace upslope {
 
+class ResidentLayers;
+
 /// An input that a model takes. Its name is also that of its flag, its field in the server and its keyword in Python.
 struct InputSpec {
   std::string name;
@@ -37,8 +39,9 @@ struct EncodeContext {
   Placement placement;
   Listener* listener;
   std::function<void()> on_layer;
-  int64_t strips = 1;       // A VAE encodes a picture in this many strips of rows.
-  bool is_dry_run = false;  // Only shapes matter.
+  int64_t strips = 1;                  // A VAE encodes a picture in this many strips of rows.
+  bool is_dry_run = false;             // Only shapes matter.
+  ResidentLayers* resident = nullptr;  // If this is null, no layer stays on the device.
 };
 
 }  // namespace upslope

@@ -88,7 +88,7 @@ class Model {
   /// Rounds sizes as diffusers does, with a warning, and refuses what this model cannot make.
   Settings fit(Settings settings, Listener& listener) const;
 
-  // Encoding. An encoder is on the device a layer at a time, and calls on_layer() after each.
+  // Encoding. An encoder gets each layer from encoder_layer(), and calls on_layer() after it.
 
   virtual int64_t prompt_layers() const = 0;
   virtual int64_t input_layers() const { return 1; }
@@ -97,7 +97,7 @@ class Model {
   /// Returns the inputs that the text encoder looks at.
   Inputs prompt_inputs(const Inputs& inputs) const;
   /// The result is cached, so this gets only prompt_inputs(), and may read only the settings whose option has
-  /// Stage::encode.
+  /// Stage::encode. A prompt's result must not depend on the other prompts.
   virtual std::vector<Conditioning> encode_prompts(std::span<const std::string> prompts, const Inputs& inputs,
                                                    const Settings& settings, const EncodeContext& context) const = 0;
   /// Returns the conditioning that all prompts share. It is called only if encodes_inputs(), and draws nothing. This
@@ -153,6 +153,7 @@ class Model {
   virtual const Trainable* trainable() const { return nullptr; }
 
   bool has(const std::string& component) const { return weights_.contains(component); }
+  const std::map<std::string, std::shared_ptr<WeightSource>>& components() const { return weights_; }
   WeightSource& weights(const std::string& component) const { return *weights_.at(component); }
   /// Throws an InputError that names any weight with a NaN or an infinity, in the components whose names start with
   /// `prefix`.

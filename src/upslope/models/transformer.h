@@ -56,7 +56,8 @@ class TransformerModel {
   virtual ~TransformerModel() = default;
 
   /// Computes whatever is the same at every step, such as the rotary table and cross-attention's keys and values. The
-  /// denoiser must not outlive this.
+  /// denoiser must not outlive this. A graph of its blocks may be replayed for another prompt, so they may depend on
+  /// the conditioning only through the sequence and the tensors that are made here.
   virtual std::unique_ptr<Denoiser> bind(const Conditioning& conditioning, const LatentSpecs& latents,
                                          const Settings& settings) const = 0;
 };

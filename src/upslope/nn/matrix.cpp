@@ -1,9 +1,11 @@
 #include "upslope/nn/matrix.h"
 
 #include <algorithm>
+#include <map>
 
 #include "upslope/core/copy.h"
 #include "upslope/ops/elementwise.h"
+#include "upslope/ops/gather.h"
 #include "upslope/ops/linear.h"
 #include "upslope/ops/unpack.h"
 
@@ -112,11 +114,20 @@ Tensor load(const Weight& weight, Device& device, DType dtype) {
   return cast(Matrix(weight, {&device, DType::f32}).values(), dtype).reshape(weight.shape());
 }
 
+// Most of a padded text is one token, so each row is uploaded only once.
 Tensor load_rows(const Weight& table, std::span<const int32_t> rows, Placement placement) {
+  const Weight resident = table.staying_resident();  // The next prompt has many of the same tokens.
+  std::map<int32_t, int32_t> place_of;
   std::vector<Weight> chosen;
-  chosen.reserve(rows.size());
-  for (const int32_t row : rows) chosen.push_back(table.rows(row, 1));
-  return load(Weight::stack(chosen), *placement.device, placement.dtype).unsqueeze(0);
+  std::vector<int32_t> places;
+  for (const int32_t row : rows) {
+    const auto [entry, is_new] = place_of.try_emplace(row, static_cast<int32_t>(chosen.size()));
+    if (is_new) chosen.push_back(resident.rows(row, 1));
+    places.push_back(entry->second);
+  }
+  Device& device = *placement.device;
+  return gather(load(Weight::stack(chosen), device, placement.dtype),
+                Tensor::from_host(places, {1, std::ssize(places)}, device));
 }
 
 }  // namespace upslope::nn

@@ -35,6 +35,8 @@ class Parameters {
   /// Returns a copy for linear layers, norms and tables that are to be trained. They are neither sharded nor offloaded.
   Parameters trainable(TrainableWeightProvider& provider) const;
 
+  const WeightSource& source() const { return *source_; }
+  const std::string& prefix() const { return prefix_; }
   Placement placement() const { return placement_; }
   Device& device() const { return *placement_.device; }
   DType dtype() const { return placement_.dtype; }

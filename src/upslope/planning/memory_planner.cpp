@@ -234,6 +234,9 @@ MemoryPlan plan_memory(const std::shared_ptr<const Model>& model, Placement plac
   plan.keeps_transformer = used + plan.bytes.decoding <= room;
   plan.stays_loaded = plan.keeps_transformer && plan.bytes.weights + plan.bytes.decoding + plan.bytes.encoding <= room;
   plan.loads_early = !device.traits().maps_weights && mesh.world().size() == 1 && plan.stays_loaded;
+  const size_t all_parts = used + plan.bytes.decoding + plan.bytes.encoding;
+  plan.keeps_graphs = plan.uses_graph && mesh.replica().size() == 1 && all_parts <= room;
+  if (!device.traits().maps_weights && plan.resident_share == 1) plan.bytes.spare = room - std::min(room, all_parts);
   return plan;
 }
 

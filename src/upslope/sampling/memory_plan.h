@@ -14,6 +14,7 @@ struct MemoryPlan {
   bool keeps_transformer = true;     // The transformer stays on the device while the VAE decodes.
   bool stays_loaded = true;          // The transformer and the VAE both stay while the next job's encoders run.
   bool uses_graph = false;           // The blocks are captured as a device graph, such as a CUDA graph.
+  bool keeps_graphs = false;         // The graphs stay for the next prompt.
   bool overlaps_cfg_passes = false;  // The negative prompt's passes run on the copy stream.
   bool loads_early = false;          // The transformer loads while the text encoder runs.
 
@@ -24,6 +25,7 @@ struct MemoryPlan {
     size_t on_copy_stream = 0;
     size_t encoding = 0;
     size_t decoding = 0;
+    size_t spare = 0;  // No part needs this much, even if all stay loaded. The encoders' layers may stay in it.
   };
   Bytes bytes{};
 

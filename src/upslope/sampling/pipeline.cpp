@@ -116,6 +116,20 @@ class Pipeline::EarlyLoad {
   std::future<void> loading_;  // This member is last, since its destructor joins the thread.
 };
 
+/// Passes the encoders' warnings on, and keeps them for encoder_warnings().
+class Pipeline::EncoderListener final : public Listener {
+ public:
+  explicit EncoderListener(Pipeline& pipeline) : pipeline_(&pipeline) { pipeline.encoder_warnings_.clear(); }
+
+  void warn(const Message& message) override {
+    pipeline_->encoder_warnings_.push_back(message);
+    pipeline_->listener_->warn(message);
+  }
+
+ private:
+  Pipeline* pipeline_;
+};
+
 Pipeline::Pipeline(std::shared_ptr<const Model> model, Placement placement, Listener& listener, MemoryPlan plan,
                    Mesh mesh)
     : model_(std::move(model)), placement_(placement), listener_(&listener), plan_(plan), mesh_(std::move(mesh)) {}
@@ -124,6 +138,7 @@ void Pipeline::begin_job(Listener& listener, const MemoryPlan& plan) {
   if (!plan.stays_loaded || plan.bytes.decoding == 0) decoder_.reset();
   if (!plan.stays_loaded || plan.resident_share != plan_.resident_share || plan.unpacks != plan_.unpacks)
     unload_transformer();
+  if (!plan.keeps_graphs || plan.bytes.steps != plan_.bytes.steps) graphs_.clear();
   listener_ = &listener;
   plan_ = plan;
   totals_ = {.parameter_bytes = transformer_ ? totals_.parameter_bytes : 0};
@@ -134,6 +149,7 @@ void Pipeline::reserve(size_t bytes) {
 }
 
 void Pipeline::reserve_for_steps() {
+  if (!graphs_.empty()) return;  // The graphs lie in the memory that an earlier prompt reserved.
   reserve(plan_.bytes.steps);
   if (plan_.bytes.on_copy_stream > 0) device().pool().reserve(plan_.bytes.on_copy_stream, device().copy_stream());
 }
@@ -150,10 +166,11 @@ std::vector<HostConditioning> Pipeline::encode_prompts(std::span<const std::stri
   const LayerScope scope("text_encoder");
   std::optional<EarlyLoad> early;
   if (plan_.loads_early && !transformer_ && !Observer::any()) early.emplace(*this, settings);
+  EncoderListener listener(*this);
   std::vector<HostConditioning> on_host;
   if (mesh_.replica().rank() == 0) {
     reserve(plan_.bytes.encoding);
-    const EncodeContext context{placement_, listener_, [&] { stage.advance(); }, 1, plan_.is_dry_run};
+    const EncodeContext context{placement_, &listener, [&] { stage.advance(); }, 1, plan_.is_dry_run, resident_};
     const Inputs seen = model_->prompt_inputs(inputs);
     for (const Conditioning& encoded : model_->encode_prompts(prompts, seen, settings, context)) {
       require_finite(encoded, "the prompt's encoding", "text_encoder");
@@ -171,11 +188,12 @@ HostConditioning Pipeline::encode_inputs(const Inputs& inputs, const Settings& s
   if (!encodes_inputs(*model_, inputs)) return {};
   StageScope stage(*this, Stage::encode, model_->input_layers());
   const LayerScope scope("image_encoder");
+  EncoderListener listener(*this);
   HostConditioning on_host;
   if (mesh_.replica().rank() == 0) {
     reserve(plan_.bytes.encoding);
-    const EncodeContext context{placement_, listener_, [&] { stage.advance(); }, plan_.encoder_strips,
-                                plan_.is_dry_run};
+    const EncodeContext context{placement_,           &listener,        [&] { stage.advance(); },
+                                plan_.encoder_strips, plan_.is_dry_run, resident_};
     const Conditioning encoded = model_->encode_inputs(inputs, settings, context);
     require_finite(encoded, "the image's encoding", "image_encoder");
     on_host = to_host(encoded);
@@ -188,6 +206,7 @@ HostConditioning Pipeline::encode_inputs(const Inputs& inputs, const Settings& s
 const TransformerModel& Pipeline::transformer(size_t index, std::optional<DType> quantize) {
   if (transformer_ && transformer_index_ == index && quantize_ == quantize) return *transformer_;
   const bool replaces = transformer_ != nullptr;
+  graphs_.clear();
   transformer_.reset();
   offloader_.reset();
   if (!replaces) device().pool().trim();
@@ -211,6 +230,7 @@ void Pipeline::load_transformer(size_t index, std::optional<DType> quantize, std
 }
 
 void Pipeline::unload_transformer() {
+  graphs_.clear();
   transformer_.reset();
   offloader_.reset();
   device().pool().trim();
@@ -279,6 +299,9 @@ Weight Pipeline::denoise(const Settings& settings, const Encoded& encoded, const
   if (!plan_.keeps_transformer) decoder_.reset();
   transformer(model_->transformer_at(timesteps[0]), settings.shortcuts.quantize);
   StageScope stage(*this, Stage::denoise, std::ssize(timesteps));
+  const bool keeps_graphs = plan_.keeps_graphs && !Observer::any() &&
+                            uniform_steps(*model_, timesteps, guidance, 0).count == std::ssize(timesteps);
+  keeps_graphs ? graphs_.begin_prompt(settings) : graphs_.clear();
   reserve_for_steps();
 
   LatentState::Start start = start_of(settings, encoded.inputs, on_draw);
@@ -297,11 +320,14 @@ Weight Pipeline::denoise(const Settings& settings, const Encoded& encoded, const
   };
   for (Range steps; steps.end() < std::ssize(timesteps);) {
     steps = uniform_steps(*model_, timesteps, guidance, steps.end());
-    std::array<std::unique_ptr<StageRunner>, 2> runners;
+    const auto runner_for = [&](Branch branch) -> std::shared_ptr<StageRunner> {
+      const auto bound = [&] { return bind(settings, with_draws, branch, timesteps, steps, stage); };
+      return keeps_graphs ? graphs_.runner(branch, device(), bound) : bound();
+    };
+    std::array<std::shared_ptr<StageRunner>, 2> runners;
     const auto own = static_cast<Branch>(mesh_.cfg().rank());
-    runners[own] = bind(settings, with_draws, own, timesteps, steps, stage);
-    if (guidance[steps.first].scale != 1 && mesh_.cfg().size() == 1)
-      runners[unconditional] = bind(settings, with_draws, unconditional, timesteps, steps, stage);
+    runners[own] = runner_for(own);
+    if (guidance[steps.first].scale != 1 && mesh_.cfg().size() == 1) runners[unconditional] = runner_for(unconditional);
     if (!latents) {
       latents = std::make_unique<LatentState>(start, *runners[own], mesh_.parallel().pipeline_patches);
       start.init = {};
@@ -360,24 +386,28 @@ Tensor Pipeline::whole_frame(const Tensor& rows, int64_t latent_rows) const {
 void Pipeline::decode_frames(const Tensor& latents, const Decoder::Strips& strips, const OnFrame& on_frame) {
   const LayerScope scope("vae");
   Tensor waiting;
+  Tensor row_sums;  // A NaN anywhere in the waiting frame shows in these.
   std::unique_ptr<Event> ready;
   int64_t done = 0;
   const auto hand_over = [&] {
     if (!waiting) return;
     const StreamScope copying(device(), device().copy_stream());
     device().stream().wait_for(*ready);
-    const std::vector<float> pixels = waiting.to_host();
     ++done;
-    if (std::ranges::count_if(pixels, [](float value) { return std::isnan(value); }) > 0) {
+    if (std::ranges::any_of(row_sums.to_host(), [](float sum) { return std::isnan(sum); })) {
       fail_on_non_finite(fmt::format("frame {}", done), "vae");
     }
-    on_frame(pixels);
+    if (pixels_.span().size_bytes() != waiting.bytes()) pixels_ = HostBuffer<float>(waiting.count());
+    device().stream().download(pixels_.span().data(), waiting.data(), waiting.bytes());
+    on_frame(pixels_.span());
   };
   decoder().decode(latents, mesh_.world(), strips, [&](const Tensor& rows) {
-    const Tensor frame = whole_frame(rows, latents.size(3));
+    const Tensor frame = contiguous(whole_frame(rows, latents.size(3)));
+    const Tensor sums = frame ? row_sum(frame.flatten(1, 2)) : Tensor();
     auto queued = device().stream().record();
     hand_over();
     waiting = frame;
+    row_sums = sums;
     ready = std::move(queued);
   });
   hand_over();

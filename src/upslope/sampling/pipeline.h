@@ -5,8 +5,10 @@
 #include <set>
 #include <span>
 
+#include "upslope/io/host_threads.h"
 #include "upslope/models/model.h"
 #include "upslope/sampling/host_conditioning.h"
+#include "upslope/sampling/kept_graphs.h"
 #include "upslope/sampling/latent_state.h"
 #include "upslope/sampling/memory_plan.h"
 #include "upslope/sampling/noise.h"
@@ -52,11 +54,15 @@ class Pipeline {
 
   /// Starts another job, and keeps what is loaded if the job's plan allows.
   void begin_job(Listener& listener, const MemoryPlan& plan);
+  /// From now on the encoders' layers come from `resident`, which must outlive their use.
+  void keep_encoders_in(ResidentLayers& resident) { resident_ = &resident; }
 
   std::vector<HostConditioning> encode_prompts(std::span<const std::string> prompts, const Inputs& inputs,
                                                const Settings& settings);
   /// Returns empty conditioning if there are no inputs.
   HostConditioning encode_inputs(const Inputs& inputs, const Settings& settings);
+  /// Returns the warnings that the listener got from the last of those two calls.
+  const std::vector<Message>& encoder_warnings() const { return encoder_warnings_; }
 
   /// Returns the final latents for the seed of `settings`, in diffusers' layout.
   Weight denoise(const Settings& settings, const Encoded& encoded, const AfterStep& on_step = nullptr,
@@ -73,10 +79,14 @@ class Pipeline {
   void unload_transformer();
 
   const Totals& totals() const { return totals_; }
+  Placement placement() const { return placement_; }
+  const MemoryPlan& plan() const { return plan_; }
+  Listener& listener() const { return *listener_; }
 
  private:
   class StageScope;
   class EarlyLoad;
+  class EncoderListener;
 
   Device& device() const { return *placement_.device; }
   double& seconds(Stage stage) { return totals_.seconds[static_cast<size_t>(stage)]; }
@@ -103,7 +113,11 @@ class Pipeline {
   std::unique_ptr<TransformerModel> transformer_;
   size_t transformer_index_ = 0;
   std::optional<DType> quantize_;
+  KeptGraphs graphs_;
   std::unique_ptr<Decoder> decoder_;
+  HostBuffer<float> pixels_;  // Each frame is downloaded to the same memory.
+  ResidentLayers* resident_ = nullptr;
+  std::vector<Message> encoder_warnings_;
   Totals totals_;
   std::set<std::string> declined_;  // The listener has been warned of these reasons for declined kernels.
 };

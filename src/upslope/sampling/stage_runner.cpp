@@ -90,9 +90,10 @@ Tensor StageRunner::run(const Tensor& input, int64_t step, int pipeline_patch) {
 
   if (computes) {
     ++computed_;
+    GraphRunner& graph = graph_owner_ ? graph_owner_->graph_ : graph_;
     const Tensor before = cache.is_used() ? layout.flatten(hidden) : Tensor();
     hidden = options_.uses_graph && !is_exact_step(step)
-                 ? layout.unflatten(graph_(std::array{layout.flatten(hidden), pass.time}))
+                 ? layout.unflatten(graph(std::array{layout.flatten(hidden), pass.time}))
                  : run_blocks(pass, std::move(hidden));
     if (before) cache.store(step, layout.flatten(hidden) - before);
   } else {

@@ -42,6 +42,10 @@ class StageRunner {
   Tensor run(const Tensor& input, int64_t step, int pipeline_patch);
   Shape message_shape(int pipeline_patch) const;
 
+  bool has_graph() const { return graph_.has_graph(); }
+  /// Replays another runner's graph in place of capturing one. KeptGraphs says when that gives the same result.
+  void replay_graph_of(std::shared_ptr<StageRunner> other) { graph_owner_ = std::move(other); }
+
   /// Returns the number of passes so far in which the blocks ran.
   int64_t computed() const { return computed_; }
 
@@ -63,6 +67,7 @@ class StageRunner {
   std::map<int, StepCache> caches_;  // Each pipeline patch has its own step cache.
   int64_t computed_ = 0;
   GraphRunner graph_;
+  std::shared_ptr<StageRunner> graph_owner_;
 };
 
 }  // namespace upslope

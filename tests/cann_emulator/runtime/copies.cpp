@@ -74,6 +74,7 @@ aclError aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t size, 
     require(kind != ACL_MEMCPY_HOST_TO_HOST, code::unsupported, "there is no asynchronous copy from host to host");
     if (size == 0) return;
     const Copy copy = plan(to, room, from, size, kind);
+    if (kind == ACL_MEMCPY_HOST_TO_DEVICE) state().counts.uploaded_bytes += static_cast<int64_t>(size);
     const bool synchronous = !copy.target.allocation || !copy.source.allocation;
     if (synchronous) {
       if (target->capture)

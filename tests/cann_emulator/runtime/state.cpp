@@ -236,6 +236,8 @@ int64_t cann_emulator_count(const char* what) {
     if (name == "synchronous_copies") count = state().counts.synchronous_copies;
     if (name == "waits") count = state().counts.waits;
     if (name == "launches") count = state().counts.launches;
+    if (name == "uploaded_bytes") count = state().counts.uploaded_bytes;
+    if (name == "captures") count = state().counts.captures;
     if (name == "live_descriptors") count = live_descriptors();
   });
   return count;

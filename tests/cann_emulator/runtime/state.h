@@ -49,6 +49,8 @@ struct Counts {
   int64_t synchronous_copies = 0;
   int64_t waits = 0;
   int64_t launches = 0;
+  int64_t uploaded_bytes = 0;
+  int64_t captures = 0;
   std::map<std::string_view, KernelTotal> kernels;
   int64_t clock = 0;  // In nanoseconds, for events. Each byte moved adds 1, and each task adds 1000.
 };

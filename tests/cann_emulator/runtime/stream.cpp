@@ -168,6 +168,7 @@ aclError aclmdlRICaptureBegin(aclrtStream stream, aclmdlRICaptureMode mode) {
     require(mode >= ACL_MODEL_RI_CAPTURE_MODE_GLOBAL && mode <= ACL_MODEL_RI_CAPTURE_MODE_RELAXED, code::bad_parameter,
             "unknown mode");
     require_not_capturing(*target);
+    ++state().counts.captures;
     target->capture = std::make_shared<Graph>(Graph{target.get(), target->device, mode, std::this_thread::get_id()});
   });
 }

@@ -1,6 +1,7 @@
 #include "upslope/models/vae/autoencoder_kl.h"
 
 #include "upslope/core/error.h"
+#include "upslope/models/encoders/resident_layers.h"
 #include "upslope/models/vae/decoder.h"
 #include "upslope/models/vae/encoder.h"
 #include "upslope/models/vae/encoding.h"
@@ -19,10 +20,10 @@ class AutoencoderKl final : public Vae {
     require_encodable(frames, spatial_scale() * config_.patch, *weights_);
     require_input(frames.count == 1, "this model's VAE takes one picture, not {} frames", frames.count);
     const nn::Parameters vae = parameters_on(context.placement);
-    const ImageEncoder encoder(config_, vae);
+    const auto encoder = encoder_layer(context, vae, [&] { return ImageEncoder(config_, vae); });
     weights_->require_all_taken(std::array<std::string_view, 3>{"decoder.", "post_quant_conv.", "bn."});
     const Tensor pixels = upload_rows(frames, 0, {0, frames.height}, channels(), vae.placement());
-    return LatentNorm::of(config_, vae).posterior(encoder(pixels.unsqueeze(0).unsqueeze(0), context.strips));
+    return LatentNorm::of(config_, vae).posterior((*encoder)(pixels.unsqueeze(0).unsqueeze(0), context.strips));
   }
 
   std::unique_ptr<Decoder> load_decoder(Placement placement) const override {

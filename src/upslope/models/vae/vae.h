@@ -36,7 +36,6 @@ class Vae {
   /// One latent covers this many pixels along each side.
   virtual int64_t spatial_scale() const = 0;
 
-  /// The encoder is on the device only during this call.
   virtual Posterior encode(const Frames& frames, const EncodeContext& context) const = 0;
   virtual std::unique_ptr<Decoder> load_decoder(Placement placement) const = 0;
 };

@@ -5,10 +5,39 @@
 
 #include "upslope/core/error.h"
 #include "upslope/io/json.h"
+#include "upslope/models/encoders/resident_layers.h"
 #include "upslope/nn/patches.h"
 #include "upslope/ops/elementwise.h"
 
 namespace upslope::clip {
+namespace {
+
+/// Embeds a picture's patches after the class token, and normalises them.
+class PatchEmbeddings {
+ public:
+  PatchEmbeddings(const TowerConfig& c, const nn::Parameters& tower, int64_t side, int64_t patch)
+      : embed_(tower / "embeddings.patch_embedding",
+               {.in = 3, .out = c.width, .bias = false, .kernel = {patch, patch}}),
+        class_token_(table(tower, "class_embedding", {c.width}).reshape({1, 1, c.width})),
+        positions_(table(tower, "position_embedding.weight", {1 + ((side / patch) * (side / patch)), c.width})),
+        norm_(tower / "pre_layrnorm", c.width, c.epsilon) {}  // The misspelling is transformers' own.
+
+  Tensor operator()(const Tensor& patches) const {
+    return norm_(concatenate(std::array{class_token_, embed_(patches)}, 1) + positions_);
+  }
+
+ private:
+  static Tensor table(const nn::Parameters& tower, std::string_view name, const Shape& shape) {
+    return nn::load((tower / "embeddings").weight(name, shape), tower.device(), tower.dtype());
+  }
+
+  nn::Linear embed_;
+  Tensor class_token_;
+  Tensor positions_;
+  nn::LayerNorm norm_;
+};
+
+}  // namespace
 
 ImageEncoder::ImageEncoder(const Config& processor, const Config& config, WeightSource& weights)
     : tower_(TowerConfig::read(config, 768, 12)),
@@ -54,19 +83,10 @@ Tensor ImageEncoder::pixels_of(const Picture& image, Device& device) const {
 
 Tensor ImageEncoder::operator()(const Picture& image, const EncodeContext& context) const {
   const nn::Parameters tower = nn::Parameters(*weights_, context.placement) / "vision_model";
-  const nn::Parameters embeddings = tower / "embeddings";
-  const auto table = [&](std::string_view name, const Shape& shape) {
-    return nn::load(embeddings.weight(name, shape), tower.device(), tower.dtype());
-  };
-  const int64_t width = tower_.width;
-  const nn::Linear embed(embeddings / "patch_embedding",
-                         {.in = 3, .out = width, .bias = false, .kernel = {patch_, patch_}});
-  const Tensor patches = embed(cast(nn::patchify(pixels_of(image, tower.device()), patch_), tower.dtype()));
-  Tensor x = concatenate(std::array{table("class_embedding", {width}).reshape({1, 1, width}), patches}, 1);
-  x = x + table("position_embedding.weight", {x.size(1), width});
-  x = nn::LayerNorm(tower / "pre_layrnorm", width, tower_.epsilon)(x);  // The misspelling is transformers' own.
+  const auto embeddings = encoder_layer(context, tower, [&] { return PatchEmbeddings(tower_, tower, side_, patch_); });
+  Tensor x = (*embeddings)(cast(nn::patchify(pixels_of(image, tower.device()), patch_), tower.dtype()));
   for (int64_t index = 0; index < layers(); ++index) {
-    x = Layer(tower_, tower / "encoder.layers" / index)(x, {});
+    x = (*Layer::of(tower_, tower, index, context))(x, {});
     context.on_layer();
   }
   const std::string last_layer = fmt::format("vision_model.encoder.layers.{}.", layers());

@@ -1,6 +1,7 @@
 #include "upslope/models/encoders/clip/layer.h"
 
 #include "upslope/core/copy.h"
+#include "upslope/models/encoders/resident_layers.h"
 #include "upslope/ops/attention.h"
 #include "upslope/ops/elementwise.h"
 
@@ -36,6 +37,12 @@ Layer::Layer(const TowerConfig& config, const nn::Parameters& parameters)
       ffn_norm_(parameters / "layer_norm2", config.width, config.epsilon),
       up_(parameters / "mlp.fc1", {.in = config.width, .out = config.ffn_dim}),
       down_(parameters / "mlp.fc2", {.in = config.ffn_dim, .out = config.width}) {}
+
+std::shared_ptr<const Layer> Layer::of(const TowerConfig& config, const nn::Parameters& tower, int64_t index,
+                                       const EncodeContext& context) {
+  const nn::Parameters place = tower / "encoder.layers" / index;
+  return encoder_layer(context, place, [&] { return Layer(config, place); });
+}
 
 Tensor Layer::operator()(Tensor x, const Tensor& mask) const {
   const int64_t heads = config_.heads;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "upslope/io/config.h"
+#include "upslope/models/conditioning.h"
 #include "upslope/nn/linear.h"
 #include "upslope/nn/norm.h"
 
@@ -22,6 +23,9 @@ struct TowerConfig {
 class Layer {
  public:
   Layer(const TowerConfig& config, const nn::Parameters& parameters);
+  /// Returns one of a tower's layers on the device.
+  static std::shared_ptr<const Layer> of(const TowerConfig& config, const nn::Parameters& tower, int64_t index,
+                                         const EncodeContext& context);
 
   /// x is [1, tokens, width]. The mask, which may be absent, is added to the attention scores.
   Tensor operator()(Tensor x, const Tensor& mask) const;

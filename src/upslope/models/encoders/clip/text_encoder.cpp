@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "upslope/models/encoders/prompt_tokens.h"
+#include "upslope/models/encoders/resident_layers.h"
 #include "upslope/ops/elementwise.h"
 
 namespace upslope::clip {
@@ -36,9 +37,10 @@ std::vector<TextEncoder::Output> TextEncoder::operator()(std::span<const std::st
   const nn::Parameters all(*weights_, context.placement);
   const nn::Parameters tower = all / "text_model";
   const Weight table = tower.weight("embeddings.token_embedding.weight", {vocabulary_, tower_.width});
-  const Tensor positions = nn::load(tower.weight("embeddings.position_embedding.weight", {positions_, tower_.width}),
-                                    all.device(), all.dtype())
-                               .narrow(0, 0, tokens_);
+  const nn::Parameters embedding = tower / "embeddings.position_embedding";
+  const auto positions = encoder_layer(context, embedding, [&] {
+    return nn::load(embedding.weight("weight", {positions_, tower_.width}), all.device(), all.dtype());
+  });
 
   std::vector<Tensor> states;
   std::vector<int64_t> ends;
@@ -47,25 +49,30 @@ std::vector<TextEncoder::Output> TextEncoder::operator()(std::span<const std::st
         prompt_tokens(tokenizer_, text, tokens_, fmt::format("{} for CLIP", tokens_), vocabulary_, *context.listener);
     ends.push_back(std::ranges::find(tokens, tokens.back()) - tokens.begin());
     tokens.resize(static_cast<size_t>(tokens_), tokenizer_.padding());
-    states.push_back(nn::load_rows(table, tokens, context.placement) + positions);
+    states.push_back(nn::load_rows(table, tokens, context.placement) + positions->narrow(0, 0, tokens_));
   }
 
   const Tensor mask = causal_mask(tokens_, all.device());
   std::vector<Output> encoded(texts.size());
   for (int64_t index = 0; index < tower_.layers; ++index) {
-    const Layer layer(tower_, tower / "encoder.layers" / index);
+    const auto layer = Layer::of(tower_, tower, index, context);
     for (size_t i = 0; i < states.size(); ++i) {
       encoded[i].hidden_states = states[i];
-      states[i] = layer(states[i], mask);
+      states[i] = (*layer)(states[i], mask);
     }
     context.on_layer();
   }
 
-  const nn::LayerNorm final_norm(tower / "final_layer_norm", tower_.width, tower_.epsilon);
-  for (size_t i = 0; i < states.size(); ++i) encoded[i].pooled = final_norm(states[i].select(1, ends[i]));
+  const nn::Parameters last = tower / "final_layer_norm";
+  const auto final_norm =
+      encoder_layer(context, last, [&] { return nn::LayerNorm(last, tower_.width, tower_.epsilon); });
+  for (size_t i = 0; i < states.size(); ++i) encoded[i].pooled = (*final_norm)(states[i].select(1, ends[i]));
   if (projection_) {
-    const nn::Linear project(all / "text_projection", {.in = tower_.width, .out = *projection_, .bias = false});
-    for (Output& text : encoded) text.pooled = project(text.pooled);
+    const nn::Parameters projection = all / "text_projection";
+    const auto project = encoder_layer(context, projection, [&] {
+      return nn::Linear(projection, {.in = tower_.width, .out = *projection_, .bias = false});
+    });
+    for (Output& text : encoded) text.pooled = (*project)(text.pooled);
   }
   weights_->require_all_taken(
       std::array<std::string_view, 2>{"text_projection.", "text_model.embeddings.position_ids"});

@@ -5,6 +5,7 @@
 #include "upslope/core/copy.h"
 #include "upslope/core/error.h"
 #include "upslope/models/encoders/qwen/vision_tower.h"
+#include "upslope/models/encoders/resident_layers.h"
 #include "upslope/nn/norm.h"
 #include "upslope/ops/attention.h"
 #include "upslope/ops/elementwise.h"
@@ -20,6 +21,7 @@ struct TextState {
   int64_t length;  // The rows after this many are padding.
   Rope rope;
   std::vector<Range> pictures;
+  Tensor bias{};  // This is absent unless the texts are padded to a given length.
 };
 
 /// Looks up a text's tokens, with each picture in the place of its token, and gives them their positions. A picture's
@@ -61,15 +63,11 @@ void add_deepstack(TextState& text, std::span<const PictureTokens> pictures, int
   text.x = text.x + features;
 }
 
-/// Causal attention over the first `length` rows. Any rows after those are padding, and attend to all of those alone.
-Tensor causal_attention(const Tensor& q, const Tensor& k, const Tensor& v, int64_t length) {
-  const float scale = 1 / std::sqrt(static_cast<float>(q.size(3)));
-  const auto attend = [&](const Range& queries, const op::Window& window) {
-    return masked_attention(queries.of(q, 1), k.narrow(1, 0, length), v.narrow(1, 0, length), {}, {scale, window})[0];
-  };
-  Tensor text = attend({0, length}, {.after = 0});
-  if (q.size(1) == length) return text;
-  return concatenate(std::array{text, attend({length, q.size(1) - length}, {})}, 1);
+/// Returns the bias that hides a text's padding from all queries.
+Tensor padding_bias(const TextState& text) {
+  std::vector<float> bias(static_cast<size_t>(text.length), 0);
+  bias.resize(static_cast<size_t>(text.x.size(1)), -INFINITY);
+  return Tensor::from_host(bias, {std::ssize(bias)}, text.x.device());
 }
 
 class DecoderLayer {
@@ -93,10 +91,11 @@ class DecoderLayer {
       const Tensor split = x.unflatten(-1, {-1, head_dim_});
       return norm ? (*norm)(split) : split;
     };
+    const op::MaskedAttention causal{1 / std::sqrt(static_cast<float>(head_dim_)), {.after = 0}};
     const Tensor normed = attention_norm_(text.x);
     const auto [k, v] = kv_(normed);
-    const Tensor mixed = causal_attention(text.rope(heads(q_(normed), q_norm_)), text.rope(heads(k, k_norm_)),
-                                          heads(v, {}), text.length);
+    const Tensor mixed = masked_attention(text.rope(heads(q_(normed), q_norm_)), text.rope(heads(k, k_norm_)),
+                                          heads(v, {}), text.bias, causal)[0];
     const Tensor x = out_(mixed.flatten(2, 3), {.residual = text.x});
     return mlp_(mlp_norm_(x), {.residual = x});
   }
@@ -119,7 +118,8 @@ EncodedText result_for(const TextState& text, const EncodeOptions& options) {
                 "the prompt has {} tokens with its template, and none is left once the first {} are dropped. Use the "
                 "model's own tokenizer",
                 text.length, options.dropped);
-  const Shape shape{1, text.x.size(1) - options.dropped, std::ssize(options.hidden_states) * text.x.size(2)};
+  const Shape shape{1, std::max(text.length, options.padded_length) - options.dropped,
+                    std::ssize(options.hidden_states) * text.x.size(2)};
   EncodedText result{Tensor({shape, text.x.dtype()}, text.x.device()), {}};
   for (const Range& rows : text.pictures) {
     const int64_t first = std::max<int64_t>(rows.first - options.dropped, 0);
@@ -253,18 +253,24 @@ std::vector<EncodedText> TextEncoder::operator()(std::span<const Tokens> texts, 
   const nn::Parameters model = parameters / "model";
   std::vector<PictureTokens> pictures;
   if (!given.empty()) {
-    pictures = encode_pictures(vision(), {processor_, vision()}, parameters / "visual", given, context.on_layer);
+    pictures = encode_pictures(vision(), {processor_, vision()}, parameters / "visual", given, context);
   }
 
   int64_t picture_rows = 0;  // the rows that the pictures add to each text
   for (const PictureTokens& picture : pictures) picture_rows += (picture.rows * picture.columns) - 1;
+  // A card's library builds an attention kernel for each new length, so texts are filled up to one of a few lengths. No
+  // earlier row sees the filling.
+  const int64_t grain = device->traits().maps_weights ? 1 : 64;
   std::vector<TextState> states;
   std::vector<EncodedText> results;
   for (const Tokens& text : texts) {
-    const Tokens padding(std::max<int64_t>(options.padded_length - std::ssize(text) - picture_rows, 0),
-                         tokenizer_.padding());
+    const int64_t length = std::ssize(text) + picture_rows;
+    const int64_t rows = std::max(length, options.padded_length);
+    Tokens padding(rows - length, tokenizer_.padding());
     require_known_tokens(padding);
+    padding.resize(round_up(rows, grain) - length);
     states.push_back(embed_text(config_, model, text, pictures, padding));
+    if (options.padded_length > 0) states.back().bias = padding_bias(states.back());
     results.push_back(result_for(states.back(), options));
   }
   const auto keep = [&](int64_t layer) {
@@ -277,16 +283,19 @@ std::vector<EncodedText> TextEncoder::operator()(std::span<const Tokens> texts, 
   keep(0);
   for (int64_t index = 0; index < depth; ++index) {
     const LayerScope scope("block", index);
-    const DecoderLayer layer(config_, model / "layers" / index);
-    for (TextState& state : states) state.x = layer(state);
+    const nn::Parameters place = model / "layers" / index;
+    const auto layer = encoder_layer(context, place, [&] { return DecoderLayer(config_, place); });
+    for (TextState& state : states) state.x = (*layer)(state);
     if (index + 1 < config_.layers) keep(index + 1);
     for (TextState& state : states) add_deepstack(state, pictures, index);
     context.on_layer();
   }
   if (depth == config_.layers) {
     if (options.final_norm) {
-      const nn::RmsNorm final_norm(model / "norm", config_.width, config_.epsilon);
-      for (TextState& state : states) state.x = final_norm(state.x);
+      const nn::Parameters last = model / "norm";
+      const auto final_norm =
+          encoder_layer(context, last, [&] { return nn::RmsNorm(last, config_.width, config_.epsilon); });
+      for (TextState& state : states) state.x = (*final_norm)(state.x);
     }
     keep(depth);
   }

@@ -62,8 +62,7 @@ class TextEncoder {
   /// Returns the number of tokens in a job's longest prompt, which may be the negative one.
   int64_t longest_prompt(const Settings& settings) const;
 
-  /// Encodes each text. A layer is on the device only while the texts pass through it. The states have the context's
-  /// type, but are fp32 in place of fp16.
+  /// Encodes each text. The states have the context's type, but are fp32 in place of fp16.
   std::vector<EncodedText> operator()(std::span<const Tokens> texts, const EncodeOptions& options,
                                       const EncodeContext& context) const;
 

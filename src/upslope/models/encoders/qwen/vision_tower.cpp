@@ -5,6 +5,7 @@
 
 #include "upslope/core/copy.h"
 #include "upslope/core/error.h"
+#include "upslope/models/encoders/resident_layers.h"
 #include "upslope/nn/norm.h"
 #include "upslope/ops/attention.h"
 #include "upslope/ops/elementwise.h"
@@ -181,15 +182,20 @@ Tensor interpolate_positions(const Tensor& table, int64_t side, const Position& 
 }
 
 PictureState embed_patches(const VisionConfig& c, const ImageProcessor& processor, const nn::Parameters& tower,
-                           const Picture& fitted) {
+                           const Picture& fitted, const EncodeContext& context) {
   const Position grid{1, fitted.height / c.patch, fitted.width / c.patch};
   const PatchOrder order(c, grid[1] / c.merge, grid[2] / c.merge);
-  const nn::Linear embed(tower / "patch_embed.proj",
-                         {.in = 3, .out = c.width, .bias = c.is_qwen3, .kernel = {c.temporal_patch, c.patch, c.patch}});
-  Tensor x = embed(cast(processor.pixels_of(fitted, order.patches, tower.device()), tower.dtype()));
+  const nn::Parameters projection = tower / "patch_embed.proj";
+  const auto embed = encoder_layer(context, projection, [&] {
+    return nn::Linear(projection,
+                      {.in = 3, .out = c.width, .bias = c.is_qwen3, .kernel = {c.temporal_patch, c.patch, c.patch}});
+  });
+  Tensor x = (*embed)(cast(processor.pixels_of(fitted, order.patches, tower.device()), tower.dtype()));
   if (c.is_qwen3) {
-    const Tensor table = tower.precise("pos_embed.weight", {c.position_side * c.position_side, c.width});
-    x = x + cast(interpolate_positions(table, c.position_side, grid, order.patches), x.dtype());
+    const nn::Parameters positions = tower / "pos_embed";
+    const auto table = encoder_layer(
+        context, positions, [&] { return positions.precise("weight", {c.position_side * c.position_side, c.width}); });
+    x = x + cast(interpolate_positions(*table, c.position_side, grid, order.patches), x.dtype());
   }
   // Half of a head's pairs turn by the row, and half by the column.
   const int64_t steps = c.width / c.heads / 4;
@@ -202,31 +208,35 @@ PictureState embed_patches(const VisionConfig& c, const ImageProcessor& processo
 
 std::vector<PictureTokens> encode_pictures(const VisionConfig& config, const ImageProcessor& processor,
                                            const nn::Parameters& tower, std::span<const Picture> pictures,
-                                           const std::function<void()>& on_layer) {
+                                           const EncodeContext& context) {
   const LayerScope tower_scope("visual");
   std::vector<PictureState> states;
   std::vector<PictureTokens> encoded;
   for (const Picture& picture : pictures) {
     const Picture fitted = processor.fit(picture);
-    states.push_back(embed_patches(config, processor, tower, fitted));
+    states.push_back(embed_patches(config, processor, tower, fitted, context));
     encoded.push_back(
         {config.image_token, fitted.height / config.patch / config.merge, fitted.width / config.patch / config.merge});
   }
 
+  const auto merger_at = [&](const nn::Parameters& place, bool is_deepstack) {
+    return encoder_layer(context, place, [&] { return PatchMerger(config, place, is_deepstack); });
+  };
   for (int64_t index = 0; index < config.layers; ++index) {
     const LayerScope scope("block", index);
     const bool has_windows = !config.is_qwen3 && std::ranges::count(config.full_attention_layers, index) == 0;
-    const VisionBlock block(config, tower / "blocks" / index, has_windows);
-    for (PictureState& state : states) state.x = block(state);
+    const nn::Parameters place = tower / "blocks" / index;
+    const auto block = encoder_layer(context, place, [&] { return VisionBlock(config, place, has_windows); });
+    for (PictureState& state : states) state.x = (*block)(state);
     if (const auto tap = std::ranges::find(config.deepstack_layers, index); tap != config.deepstack_layers.end()) {
-      const PatchMerger merger(config, tower / "deepstack_merger_list" / (tap - config.deepstack_layers.begin()), true);
-      for (size_t i = 0; i < states.size(); ++i) encoded[i].deepstack.push_back(merger(states[i]));
+      const auto merger = merger_at(tower / "deepstack_merger_list" / (tap - config.deepstack_layers.begin()), true);
+      for (size_t i = 0; i < states.size(); ++i) encoded[i].deepstack.push_back((*merger)(states[i]));
     }
-    on_layer();
+    context.on_layer();
   }
 
-  const PatchMerger merger(config, tower / "merger", false);
-  for (size_t i = 0; i < states.size(); ++i) encoded[i].embeddings = merger(states[i]);
+  const auto merger = merger_at(tower / "merger", false);
+  for (size_t i = 0; i < states.size(); ++i) encoded[i].embeddings = (*merger)(states[i]);
   return encoded;
 }
 

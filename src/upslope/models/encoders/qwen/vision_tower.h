@@ -1,7 +1,6 @@
 #pragma once
 
-#include <functional>
-
+#include "upslope/models/conditioning.h"
 #include "upslope/models/encoders/qwen/image_processor.h"
 
 namespace upslope::qwen {
@@ -15,9 +14,9 @@ struct PictureTokens {
   std::vector<Tensor> deepstack{};  // Entry i has the same shape, and is added to the output of layer i.
 };
 
-/// Passes the pictures through the vision tower, whose layers are on the device one at a time.
+/// Passes the pictures through the vision tower.
 std::vector<PictureTokens> encode_pictures(const VisionConfig& config, const ImageProcessor& processor,
                                            const nn::Parameters& tower, std::span<const Picture> pictures,
-                                           const std::function<void()>& on_layer);
+                                           const EncodeContext& context);
 
 }  // namespace upslope::qwen

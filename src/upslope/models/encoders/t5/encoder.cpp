@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "upslope/core/copy.h"
 #include "upslope/models/encoders/prompt_tokens.h"
+#include "upslope/models/encoders/resident_layers.h"
 #include "upslope/nn/linear.h"
 #include "upslope/nn/norm.h"
 #include "upslope/ops/attention.h"
@@ -32,9 +34,12 @@ int32_t bucket_of(int64_t offset, const EncoderConfig& config) {
 
 /// Returns the relative position buckets, [tokens, tokens]. A shorter text uses the top left corner.
 Tensor position_buckets(int64_t tokens, const EncoderConfig& config, Device& device) {
+  std::vector<int32_t> by_offset;
+  for (int64_t offset = 1 - tokens; offset < tokens; ++offset) by_offset.push_back(bucket_of(offset, config));
   std::vector<int32_t> buckets;
   for (int64_t query = 0; query < tokens; ++query) {
-    for (int64_t key = 0; key < tokens; ++key) buckets.push_back(bucket_of(key - query, config));
+    const auto first = by_offset.begin() + (tokens - 1 - query);
+    buckets.insert(buckets.end(), first, first + tokens);
   }
   return Tensor::from_host(buckets, {tokens, tokens}, device);
 }
@@ -122,15 +127,18 @@ std::vector<Tensor> encode(const EncoderConfig& config, WeightSource& weights, s
     const nn::Parameters block = encoder / "block" / i / "layer";
     if (i == 0 || config.positions_in_every_layer) {
       const nn::Parameters positions = block / 0 / "SelfAttention" / "relative_attention_bias";
-      position_bias = gather(positions.precise("weight", {config.buckets, config.heads}), buckets).permute({2, 0, 1});
+      const auto biases = encoder_layer(context, positions,
+                                        [&] { return positions.precise("weight", {config.buckets, config.heads}); });
+      position_bias = contiguous(gather(*biases, buckets).permute({2, 0, 1}));
     }
-    const Layer layer(config, block);
-    for (Tensor& x : states) x = layer(x, position_bias.narrow(1, 0, x.size(1)).narrow(2, 0, x.size(1)));
+    const auto layer = encoder_layer(context, block, [&] { return Layer(config, block); });
+    for (Tensor& x : states) x = (*layer)(x, position_bias.narrow(1, 0, x.size(1)).narrow(2, 0, x.size(1)));
     context.on_layer();
   }
 
-  const nn::RmsNorm final_norm(encoder / "final_layer_norm", config.width, config.epsilon);
-  for (Tensor& x : states) x = final_norm(x);
+  const nn::Parameters last = encoder / "final_layer_norm";
+  const auto final_norm = encoder_layer(context, last, [&] { return nn::RmsNorm(last, config.width, config.epsilon); });
+  for (Tensor& x : states) x = (*final_norm)(x);
   weights.require_all_taken(std::array<std::string_view, 3>{"decoder.", "lm_head.", "encoder.embed_tokens."});
   return states;
 }

@@ -27,9 +27,6 @@ inline constexpr std::string_view xxl_config = R"({"model_type": "t5", "vocab_si
   "d_ff": 10240, "num_heads": 64, "num_layers": 24})";
 
 /// Returns the last hidden state [1, tokens, width] of each text, with no attention mask.
-///
-/// The encoder outweighs the rest of a small model and runs once, so each layer is on the device only while the texts
-/// pass through it.
 std::vector<Tensor> encode(const EncoderConfig& config, WeightSource& weights, std::span<const Tokens> texts,
                            const EncodeContext& context);
 

@@ -4,6 +4,7 @@
 
 #include "upslope/core/copy.h"
 #include "upslope/core/error.h"
+#include "upslope/models/encoders/resident_layers.h"
 #include "upslope/models/vae/causal/layers.h"
 #include "upslope/models/vae/encoding.h"
 #include "upslope/models/vae/latent_norm.h"
@@ -141,7 +142,9 @@ Posterior encode_clip(const VaeConfig& config, WeightSource& weights, const Fram
   require_input(frames.count == 1 || config.time_kernel > 1, "this model's VAE takes one picture, not {} frames",
                 frames.count);
   const nn::Parameters vae(weights, context.placement);
-  const Encoder encoder(config, vae, vae / "encoder", config.encoder_dim * config.dim_mult.back());
+  const auto loaded = encoder_layer(
+      context, vae, [&] { return Encoder(config, vae, vae / "encoder", config.encoder_dim * config.dim_mult.back()); });
+  const Encoder& encoder = *loaded;
   weights.require_all_taken(std::array<std::string_view, 2>{"decoder.", "post_quant_conv."});
 
   const nn::Strip whole(frames.height / scale);
