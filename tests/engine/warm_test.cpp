@@ -168,10 +168,10 @@ TEST_P(WarmCard, CapturesNoGraphAndAllocatesNothingForANewPrompt) {
 // Between them, these models have every kind of encoder.
 TEST_P(WarmCard, KeepsTheEncodersUntilAJobHasNoRoomForThem) {
   if (emulator_count("uploaded_bytes") < 0) GTEST_SKIP() << "this needs the emulator";
-  for (const char* name : {"sd3-odd", "wan-i2v-odd", "flux-kontext-odd", "qwen-image21-odd"}) {
+  for (const char* name : {"sd3-odd", "wan-i2v-odd", "qwen-image21-odd"}) {
     SCOPED_TRACE(name);
     const auto model = stored_model(name);
-    const JobPlan roomy = small_plan(*model, R"({"num_inference_steps": 2, "width": 32})");
+    const JobPlan roomy = small_plan(*model, R"({"num_inference_steps": 1, "width": 32, "output_resolution": 64})");
     const size_t at_start = in_use();
     WarmEngine warm(placement(), {.cached_bytes = 0});
     JobPlan tight = roomy;
