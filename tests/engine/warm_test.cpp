@@ -5,6 +5,7 @@
 
 #include "support/emulator_counts.h"
 #include "support/jobs.h"
+#include "upslope/core/dispatch.h"
 #include "upslope/engine/engine.h"
 #include "upslope/io/media/picture_bytes.h"
 
@@ -129,6 +130,24 @@ TEST(CachedConditioning, ServesOnlyTheSamePictureAtTheSameSize) {
   EXPECT_TRUE(encodes());
 }
 
+TEST(RememberedPlans, SpareTheDryRunOfEarlierSizes) {
+  struct OpCounter final : Observer {
+    void begin(const Call& /*call*/, Device& /*device*/) override { ++ops; }
+    int64_t ops = 0;
+  };
+  const auto model = stored_model("wan-odd");
+  WarmEngine warm(warm_cpu());
+  const auto is_planned_anew = [&](const std::string& changes) {
+    OpCounter counter;
+    warm.plan_of(model, small_plan(*model, changes));
+    return counter.ops > 0;
+  };
+  EXPECT_TRUE(is_planned_anew("{}"));
+  EXPECT_TRUE(is_planned_anew(R"({"width": 32})"));
+  EXPECT_FALSE(is_planned_anew(R"({"prompt": "a star", "seed": 1, "guidance_scale": 4})"));
+  EXPECT_TRUE(is_planned_anew(R"({"guidance_scale": 1})"));
+}
+
 class WarmCard : public DeviceTest {
  protected:
   size_t in_use() { return device().pool().statistics().in_use; }
@@ -139,7 +158,11 @@ INSTANTIATE_TEST_SUITE_P(, WarmCard, testing::Values(Target{"npu", DType::bf16, 
 
 TEST_P(WarmCard, CapturesNoGraphAndAllocatesNothingForANewPrompt) {
   if (emulator_count("mallocs") < 0) GTEST_SKIP() << "this needs the emulator";
-  for (const char* name : {"flux-schnell-odd", "z-image-odd", "klein-distilled-odd"}) {
+  // Z-Image pads a longer prompt to the same sequence. Wan's blocks read the keys and values of the prompt.
+  for (const auto& [name, last] : {std::pair{"flux-schnell-odd", "c"},
+                                   {"z-image-odd", "c b a d"},
+                                   {"klein-distilled-odd", "c"},
+                                   {"wan-odd", "c b a"}}) {
     SCOPED_TRACE(name);
     const auto model = stored_model(name);
     const auto job = [&](const std::string& prompt) {
@@ -154,14 +177,27 @@ TEST_P(WarmCard, CapturesNoGraphAndAllocatesNothingForANewPrompt) {
       return emulator_count(what) - before;
     };
     WarmEngine warm(placement());
-    EXPECT_GT(counted("captures", [&] { warm.run(model, job("a")); }), 0);
-    warm.run(model, job("b"));
+    EXPECT_GT(counted("captures", [&] { warm.run(model, job("a b c")); }), 0);
+    warm.run(model, job("b a c"));
     const int64_t mallocs = emulator_count("mallocs");
     Exact result;
-    EXPECT_EQ(counted("captures", [&] { result = warm.run(model, job("c d")); }), 0);
+    EXPECT_EQ(counted("captures", [&] { result = warm.run(model, job(last)); }), 0);
     EXPECT_TRUE(warm.has_encoded);
     EXPECT_EQ(emulator_count("mallocs"), mallocs);
-    EXPECT_EQ(result, run_job(model, placement(), job("c d")).values);
+    EXPECT_EQ(result, run_job(model, placement(), job(last)).values);
+  }
+}
+
+MARK(slow_tier);
+TEST_P(WarmCard, GivesEveryFamilysResultWhateverRanBefore) {
+  for (const char* name : {"sd35-odd", "wan-vace-odd", "qwen-image-odd", "qwen-image21-odd", "krea2-odd"}) {
+    const auto model = stored_model(name);
+    WarmEngine warm(placement());
+    for (const char* prompt : {"a b c", "c b a", "b"}) {
+      const JobPlan plan =
+          plan_with_prompt(*model, prompt, R"({"num_inference_steps": 5, "width": 32, "output_resolution": 128})");
+      EXPECT_EQ(warm.run(model, plan), run_job(model, placement(), plan).values) << name << ": " << prompt;
+    }
   }
 }
 
@@ -171,7 +207,7 @@ TEST_P(WarmCard, KeepsTheEncodersUntilAJobHasNoRoomForThem) {
   for (const char* name : {"sd3-odd", "wan-i2v-odd", "qwen-image21-odd"}) {
     SCOPED_TRACE(name);
     const auto model = stored_model(name);
-    const JobPlan roomy = small_plan(*model, R"({"num_inference_steps": 1, "width": 32, "output_resolution": 64})");
+    const JobPlan roomy = small_plan(*model, R"({"num_inference_steps": 1, "width": 32, "output_resolution": 128})");
     const size_t at_start = in_use();
     WarmEngine warm(placement(), {.cached_bytes = 0});
     JobPlan tight = roomy;

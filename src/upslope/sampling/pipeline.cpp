@@ -20,6 +20,8 @@ namespace upslope {
 
 namespace {
 
+constexpr int64_t fewest_steps_for_a_graph = 5;  // Fewer steps do not repay its capture.
+
 /// Returns the consecutive steps from `first` on that use one transformer, either all with classifier-free guidance or
 /// all without.
 Range uniform_steps(const Model& model, std::span<const float> timesteps, std::span<const Guidance> guidance,
@@ -256,7 +258,7 @@ std::unique_ptr<StageRunner> Pipeline::bind(const Settings& settings, const Enco
                                .steps = steps,
                                .shortcuts = settings.shortcuts,
                                .fit = model_->teacache(),
-                               .uses_graph = plan_.uses_graph && steps.count > 4};
+                               .uses_graph = plan_.uses_graph && steps.count >= fewest_steps_for_a_graph};
   // Accelerators run asynchronously, so their progress is reported per step, not per block.
   if (device().traits().maps_weights && parallel.pipeline_patches == 1) {
     const int64_t branches = model_->guidance(settings, first).scale == 1 || parallel.cfg > 1 ? 1 : 2;
@@ -300,6 +302,7 @@ Weight Pipeline::denoise(const Settings& settings, const Encoded& encoded, const
   transformer(model_->transformer_at(timesteps[0]), settings.shortcuts.quantize);
   StageScope stage(*this, Stage::denoise, std::ssize(timesteps));
   const bool keeps_graphs = plan_.keeps_graphs && !Observer::any() &&
+                            std::ssize(timesteps) >= fewest_steps_for_a_graph &&
                             uniform_steps(*model_, timesteps, guidance, 0).count == std::ssize(timesteps);
   keeps_graphs ? graphs_.begin_prompt(settings) : graphs_.clear();
   reserve_for_steps();
