@@ -3,6 +3,7 @@
 #include <regex>
 
 #include "platforms/emulated_ascend.h"
+#include "support/emulator_counts.h"
 #include "support/jobs.h"
 #include "support/layouts.h"
 #include "support/ranks.h"
@@ -316,8 +317,7 @@ MARK(emulated, unsanitized);
 TEST(LoraSwapsOnACard, UploadOnlyWhatTheDeviceLacks) {
   if (const std::string why = why_no_device("npu"); !why.empty()) GTEST_SKIP() << why;
   const Placement placement{&open_device("npu"), DType::f32};
-  const auto count = from_cann<int64_t(const char*)>("cann_emulator_count");
-  if (count == nullptr) GTEST_SKIP() << "this needs the emulator";
+  if (emulator_count("uploaded_bytes") < 0) GTEST_SKIP() << "this needs the emulator";
   LoraWriter writer("flux-odd");
   const std::string name = "transformer_blocks.0.ff.net.2.weight";
   const Shape shape = writer.weights().at(name).shape;
@@ -329,9 +329,9 @@ TEST(LoraSwapsOnACard, UploadOnlyWhatTheDeviceLacks) {
   Swapping swapping({model_folder("flux-odd")}, placement);
   LoadedTransformer transformer(swapping.with({}), 0, placement, {});
   const auto uploads_for = [&](const LoraList& loras) {
-    const int64_t before = count("uploaded_bytes");
+    const int64_t before = emulator_count("uploaded_bytes");
     EXPECT_EQ(transformer.swap_to(swapping.with(loras)), nn::Swap::in_place);
-    return count("uploaded_bytes") - before;
+    return emulator_count("uploaded_bytes") - before;
   };
   transformer.limit_copies(size_t{1} << 30);
   EXPECT_EQ(uploads_for({first}), factors + bias);

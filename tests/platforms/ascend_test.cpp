@@ -5,6 +5,7 @@
 #include <set>
 
 #include "platforms/emulated_ascend.h"
+#include "support/emulator_counts.h"
 #include "support/models.h"
 #include "upslope/core/environment.h"
 #include "upslope/ops/elementwise.h"

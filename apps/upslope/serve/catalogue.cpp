@@ -36,8 +36,8 @@ AdaptedModels::Lora Catalogue::lora_called(const std::string& word) const {
                  "{} {:.200?} is not among the names that this server was started with, {}", Field{"lora"}, word,
                  loras());
   AdaptedModels::Lora lora = found->second;
-  lora.request.strength *= strength_in(word).value_or(NAN);
-  require_option(std::abs(lora.request.strength) <= most_strength,
+  lora.strength *= strength_in(word).value_or(NAN);
+  require_option(std::abs(lora.strength) <= most_strength,
                  "{} {:.200?} gives no strength from -100 to 100. Give NAME or NAME:0.8", Field{"lora"}, word);
   return lora;
 }

@@ -31,7 +31,7 @@ AdaptedModels::AdaptedModels(const ModelRequest& request, const Arguments& argum
   base_.record = model_record(*base_.model, arguments);
 }
 
-AdaptedModels::Lora AdaptedModels::open(ModelRequest::Lora lora) {
+AdaptedModels::Lora AdaptedModels::open(Lora lora) {
   std::error_code missing;
   const std::filesystem::path path = std::filesystem::absolute(lora.file, missing);
   const auto written = std::filesystem::last_write_time(path, missing);
@@ -47,19 +47,16 @@ AdaptedModels::Lora AdaptedModels::open(ModelRequest::Lora lora) {
   });
   lora.file = path;
   lora.contents = file.contents;
-  return {std::move(lora), file.digest};
+  lora.digest = file.digest;
+  return lora;
 }
 
 AdaptedModels::Adapted AdaptedModels::with(const std::vector<Lora>& loras, Listener& listener) {
   if (loras.empty()) return base_;
   const auto make = [&] {
-    std::vector<ModelRequest::Lora> requests;
     Json record = base_.record;
-    for (const auto& [request, digest] : loras) {
-      requests.push_back(request);
-      record_lora(record, request.source(), digest);
-    }
-    const AdaptedFiles files = files_.with(requests);
+    for (const Lora& lora : loras) record_lora(record, lora.source(), lora.digest);
+    const AdaptedFiles files = files_.with(loras);
     for (const std::string& warning : files.lora_warnings()) listener.warn(warning);
     return Combination{loras, {open_model(files, base_.model), std::move(record)}};
   };

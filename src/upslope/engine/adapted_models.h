@@ -18,20 +18,14 @@ class AdaptedModels {
     Json record;  // This is its model_record().
   };
 
-  /// A LoRA that has its contents, and so needs its file no more.
-  struct Lora {
-    ModelRequest::Lora request;
-    std::string digest;
-
-    bool operator==(const Lora&) const = default;
-  };
+  using Lora = ModelRequest::Lora;
 
   /// The request's own LoRAs are part of the base. `arguments` are those that named the model.
   AdaptedModels(const ModelRequest& request, const Arguments& arguments, Listener& listener);
 
   const Adapted& base() const { return base_; }
   /// Parses a LoRA's file, unless it is among the latest and has not been changed since. Deleting it changes nothing.
-  Lora open(ModelRequest::Lora lora);
+  Lora open(Lora lora);
   /// Returns the base with these LoRAs added. The listener is warned only if that is not among the latest.
   Adapted with(const std::vector<Lora>& loras, Listener& listener);
 

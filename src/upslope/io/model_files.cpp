@@ -304,7 +304,7 @@ Component ModelFiles::component(const std::string& /*name*/) const {
 
 ModelSource ModelRequest::Lora::source() const {
   const char* expert = transformer == "transformer" ? "lora_high_noise" : "lora_low_noise";
-  return {transformer.empty() ? "lora" : expert, file, strength};
+  return {transformer.empty() ? "lora" : expert, file, strength, digest};
 }
 
 std::shared_ptr<const ModelFiles> open_model_files(const ModelRequest& request, const KnownFamilies& families) {

@@ -21,6 +21,7 @@ struct ModelSource {
   std::string flag;            // the flag's name, without its dashes
   std::filesystem::path path;  // empty for `none`
   float strength = 1;          // a LoRA's strength
+  std::string digest{};        // of a LoRA that has been parsed, whose file may have changed since
 };
 
 /// A model's components as diffusers would hold them, whatever layout they are stored in. Components are named as in
@@ -67,6 +68,7 @@ struct ModelRequest {
     std::string transformer{};  // which of two transformers the LoRA is for, or empty for both
     /// If this is set, `file` is not read, and only names the LoRA.
     std::shared_ptr<const LoraFile> contents{};
+    std::string digest{};  // This is set together with `contents`.
 
     ModelSource source() const;
     bool operator==(const Lora&) const = default;

@@ -40,6 +40,8 @@ class Parameters {
   /// Returns a copy for layers whose LoRAs may be swapped later.
   Parameters swappable(LoraSwapper& swapper) const;
 
+  const WeightSource& source() const { return *source_; }
+  const std::string& prefix() const { return prefix_; }
   Placement placement() const { return placement_; }
   Device& device() const { return *placement_.device; }
   DType dtype() const { return placement_.dtype; }

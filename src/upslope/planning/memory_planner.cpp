@@ -262,9 +262,12 @@ MemoryPlan plan_memory(const std::shared_ptr<const Model>& model, Placement plac
   plan.keeps_transformer = used + plan.bytes.decoding <= room;
   plan.stays_loaded = plan.keeps_transformer && plan.bytes.weights + plan.bytes.decoding + plan.bytes.encoding <= room;
   plan.loads_early = !device.traits().maps_weights && mesh.world().size() == 1 && plan.stays_loaded;
+  const size_t beside_weights = used - plan.bytes.weights + plan.bytes.decoding + plan.bytes.encoding;
   // Beside a CPU's products, dequantising takes too little time to repay copying the weights out of their file.
   if (demand.prompts > 0 && plan.resident_share == 1 && !device.traits().maps_weights) planner.unpack_what_fits(plan);
-  plan.bytes.spare = room - std::min(room, used + plan.bytes.decoding + plan.bytes.encoding);
+  const size_t all_parts = plan.bytes.weights + beside_weights;
+  plan.keeps_graphs = plan.uses_graph && mesh.replica().size() == 1 && all_parts <= room;
+  plan.bytes.spare = room - std::min(room, all_parts);
   return plan;
 }
 

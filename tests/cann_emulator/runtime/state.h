@@ -47,9 +47,10 @@ struct KernelTotal {
 struct Counts {
   int64_t mallocs = 0;
   int64_t synchronous_copies = 0;
-  int64_t uploaded_bytes = 0;
   int64_t waits = 0;
   int64_t launches = 0;
+  int64_t uploaded_bytes = 0;
+  int64_t captures = 0;
   std::map<std::string_view, KernelTotal> kernels;
   int64_t clock = 0;  // In nanoseconds, for events. Each byte moved adds 1, and each task adds 1000.
 };
