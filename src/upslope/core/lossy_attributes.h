@@ -70,10 +70,17 @@ struct Blocks {
   int64_t queries;
   int64_t keys;
 
+  /// Returns how many consecutive keys one mean stands in for, where their block is skipped.
+  constexpr int64_t pooled_keys() const { return keys / 4; }
+  /// Returns how many of `tokens` keys are in `kept` blocks. A short last block is always one of those.
+  constexpr int64_t keys_seen(int64_t tokens, int64_t kept) const {
+    return ((kept - 1) * keys) + ((tokens - 1) % keys) + 1;
+  }
+
   bool operator==(const Blocks&) const = default;
 };
 
-/// Asks whether LossyAttention is faster than Attention on this device.
+/// Asks whether LossyAttention, or SparseAttention for a share below 1, is faster than Attention on this device.
 struct OffersLossyAttention {
   static constexpr std::string_view name = "offers_lossy_attention";
   using Tensors = Arity<0, 0>;
@@ -139,6 +146,29 @@ struct LossyAttention {
   constexpr int64_t keys_seen(int64_t keys, int64_t kept) const {
     return ((kept - 1) * blocks.keys) + ((keys - 1) % blocks.keys) + 1;
   }
+};
+
+/// q, k and v of one shape, kept from KeepBlocks -> y like q, and the fp32 log-sum-exp [batch, heads, queries].
+/// A block of queries attends to its kept blocks of keys alone. SparseAttention is composed of this.
+struct KeptAttention {
+  static constexpr std::string_view name = "kept_attention";
+  using Tensors = Arity<4, 2>;
+  float scale;
+  Blocks blocks;
+};
+
+/// q, k and v of one shape, kept from KeepBlocks, key_means from PoolTokens{blocks.pooled_keys()} of k, least?
+///   -> y like q, and its scales?
+/// A block of queries attends to its kept blocks of keys. In the same softmax, each run of pooled_keys() keys in any
+/// other block counts as that many copies of its mean key and its mean value, as in Sol-Attn. `eight_bit`, `gives_fp8`
+/// and `least` are as for LossyAttention.
+struct SparseAttention {
+  static constexpr std::string_view name = "sparse_attention";
+  using Tensors = Arity<6, 2>;
+  float scale;
+  bool eight_bit;
+  Blocks blocks;
+  bool gives_fp8 = false;
 };
 
 }  // namespace upslope::op
