@@ -22,6 +22,8 @@ void add_cudnn_kernels(KernelTable& table);
 /// cuDNN has both passes on sm_90 and sm_100.
 void add_packed_attention_kernels(KernelTable& table);
 void add_block_choice_kernels(KernelTable& table);
+/// 8-bit and sparse attention on mma.sync.
+void add_lossy_attention_kernels(KernelTable& table);
 void add_quantized_kernels(KernelTable& table, bool has_fp8);
 
 /// Kernels for sm_90a alone. What they decline goes to the portable ones.

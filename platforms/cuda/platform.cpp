@@ -125,7 +125,11 @@ class CudaDevice final : public Device {
     const cudaDeviceProp properties = properties_of(index);
     add_quantized_kernels(portable_, std::pair(properties.major, properties.minor) >= std::pair(8, 9));
     if (properties.major == 9 || properties.major == 10) add_packed_attention_kernels(portable_);
-    if (uses_hopper_kernels(properties)) add_hopper_kernels(tuned_);
+    if (uses_hopper_kernels(properties)) {
+      add_hopper_kernels(tuned_);
+    } else if (properties.major != 10 && properties.major != 11) {  // There cuDNN has far faster instructions.
+      add_lossy_attention_kernels(portable_);
+    }
   }
 
   Stream& compute_stream() override { return compute_; }

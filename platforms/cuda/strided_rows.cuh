@@ -14,9 +14,10 @@ struct StridedRows {
     for (int axis = 0; axis < x.rank() - 1; ++axis) strides[axis] = x.stride(axis);
   }
 
-  __device__ T* at(int64_t sample, int64_t token, int64_t head = 0) const {
-    return data + (sample * strides[0]) + (token * strides[1]) + (head * strides[2]);
+  __device__ int64_t offset(int64_t sample, int64_t token, int64_t head) const {
+    return (sample * strides[0]) + (token * strides[1]) + (head * strides[2]);
   }
+  __device__ T* at(int64_t sample, int64_t token, int64_t head = 0) const { return data + offset(sample, token, head); }
 };
 
 }  // namespace upslope::cuda

@@ -15,8 +15,8 @@
 #include <numbers>
 #include <type_traits>
 
+#include "cuda/ampere/attention.cuh"
 #include "cuda/hopper/attention.cuh"
-#include "cuda/hopper/byte_tiles.cuh"
 #include "cuda/hopper/launch.h"
 #include "cuda/runtime.h"
 #include "upslope/core/copy.h"
@@ -226,14 +226,8 @@ __device__ void compute(const Problem& problem, int index, Tiles<Dim>& keys, Til
   const float totals[2] = {group_sum(softmax.total[0], 4), group_sum(softmax.total[1], 4)};
   const auto job = Job<Dim>::again(schedule, index);
   job.template write<InFp8>(schedule, results, totals, result_scales, band_at<Dim>(0));
-  if (problem.log_sum_exp == nullptr || threadIdx.x % 4 != 0) return;
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const int query = job.query_of(row);
-    if (query >= schedule.queries) continue;
-    problem.log_sum_exp[(((int64_t{job.sample} * schedule.heads) + job.head) * schedule.queries) + query] =
-        (softmax.reference[row] + log2f(totals[row])) * std::numbers::ln2_v<float>;
-  }
+  job.write_log_sum_exp(schedule, problem.log_sum_exp,
+                        [&](int row) { return softmax.reference[row] + log2f(totals[row]); });
 }
 
 template <int Dim, bool InFp8>
@@ -320,25 +314,50 @@ bool offers(const op::OffersLossyAttention& question) {
 }
 
 bool lossy_attention(const op::LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
-                     const Tensor& kept, const Tensor& least, const Tensor& y, const Tensor& scales) {
-  if (!takes(q, k, v, y) || (kept && op.blocks != op::Blocks{cluster_queries(q.size(3)), tile_keys})) return false;
-  if (op.eight_bit && !kept && q.size(3) < 128 && widens_heads()) {
+                     const Tensor& least, const Tensor& y, const Tensor& scales) {
+  if (!takes(q, k, v, y)) return false;
+  if (op.eight_bit && q.size(3) < 128 && widens_heads()) {
     const Tensor wide({q.shape().with(3, 128), y.dtype()}, q.device());
-    if (!lossy_attention(op, widened(q), widened(k), widened(v), {}, least, wide, scales)) return false;
+    if (!lossy_attention(op, widened(q), widened(k), widened(v), least, wide, scales)) return false;
     copy(wide.narrow(3, 0, q.size(3)), y);
     return true;
   }
-  const Tensor tiles = contiguous(kept);
-  const Tensor value_scale = scales ? zeros({{1}, DType::f32}, v.device()) : Tensor();
-  const Tensor least_scales = contiguous(least);
-  const Schedule schedule(q, k.size(1), tiles, y,
-                          {value_scale.data<float>(), least_scales.data<float>(), scales.data<float>()});
+  const OwnedResultScales result_scales(least, scales);
+  const Schedule schedule(q, k.size(1), {}, y, result_scales);
   if (op.eight_bit && q.size(3) == 128) {
-    eight_bit_attention(op.scale, schedule, k, v);
+    eight_bit_attention(op.scale, schedule, k, v, centre_of_keys(k), {});
   } else {
-    if (scales) raise_to_values(v, value_scale.data<float>());
-    launch({op.scale, op.last_key_copies, false}, schedule, k, v,
-           kept ? op.keys_seen(k.size(1), kept.size(3)) : k.size(1), {});
+    raise_to_values(v, result_scales.of_values);
+    launch({op.scale, op.last_key_copies, false}, schedule, k, v, k.size(1), {});
+  }
+  return true;
+}
+
+/// These kernels attend to the kept blocks, and a portable one then adds the means of the others.
+bool sparse_attention(const op::SparseAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
+                      const Tensor& kept, const Tensor& key_means, const Tensor& least, const Tensor& y,
+                      const Tensor& scales) {
+  static_assert(ampere::sparse_blocks == op::Blocks{cluster_queries(128), tile_keys});
+  if (!takes(q, k, v, y) || q.size(3) != 128 || op.blocks != ampere::sparse_blocks) return false;
+  const OwnedResultScales result_scales(least, scales);
+  const ampere::Arguments rest{.scale = op.scale,
+                               .q = q,
+                               .k = k,
+                               .v = v,
+                               .y = y,
+                               .scales = result_scales,
+                               .centre = op.eight_bit ? centre_of_keys(k) : Tensor(),
+                               .kept = contiguous(kept),
+                               .key_means = key_means,
+                               .partial = scales ? Tensor(q.spec(), q.device()) : y,
+                               .log_sum_exp = Tensor({{q.size(0), q.size(2), q.size(1)}, DType::f32}, q.device())};
+  const Schedule schedule(q, k.size(1), rest.kept, rest.partial, {.of_values = result_scales.of_values});
+  if (op.eight_bit) {
+    eight_bit_attention(op.scale, schedule, k, v, rest.centre, rest.log_sum_exp);
+    ampere::attend_in_8_bits(rest);
+  } else {
+    launch({op.scale, 1, false}, schedule, k, v, op.blocks.keys_seen(k.size(1), kept.size(3)), rest.log_sum_exp);
+    ampere::attend_in_16_bits(rest);
   }
   return true;
 }
@@ -349,6 +368,7 @@ void add_attention(KernelTable& table) {
   table.add(attention, KernelTable::Outputs::any_strides);
   table.add(offers);
   table.add(lossy_attention, KernelTable::Outputs::any_strides);
+  table.add(sparse_attention, KernelTable::Outputs::any_strides);
 }
 
 }  // namespace upslope::cuda::hopper

@@ -2,11 +2,11 @@
 
 // The tile scheduling, query loads and output stores that both attention kernels share.
 
-#include <limits>
+#include <numbers>
 
+#include "cuda/attention_ranges.cuh"
 #include "cuda/hopper/launch.h"
 #include "cuda/hopper/pipeline.cuh"
-#include "cuda/quantized.cuh"
 #include "upslope/core/lossy_attributes.h"
 
 namespace upslope::cuda::hopper {
@@ -24,18 +24,6 @@ constexpr int cluster_queries(int64_t dim) { return cluster_blocks * block_queri
 
 /// The shared memory for a block's queries, or for its results.
 constexpr uint32_t band_bytes(int dim) { return block_queries(dim) * dim / box_dim * row_bytes; }
-
-/// The scales of fp8 outputs. An output is a weighted mean of values, so a scale that covers all values covers it.
-struct ResultScales {
-  float* of_values = nullptr;    // One scale, which the preceding kernel raises from zero.
-  const float* least = nullptr;  // An optional minimum scale per query.
-  float* chosen = nullptr;
-};
-
-/// An atomic max on the bits works because scales are not negative. A NaN compares above them all.
-__device__ inline void raise_scale(float* scale, float least) {
-  atomicMax(reinterpret_cast<int*>(scale), __float_as_int(fabsf(least)));
-}
 
 /// A job is cluster_queries queries of one head. Clusters take jobs round-robin, so concurrent ones read the same head.
 ///
@@ -75,11 +63,6 @@ struct Schedule {
     return kept != nullptr ? kept[(int64_t{job} * tiles) + turn] : turn;
   }
 };
-
-__device__ inline int warp_in_block() { return static_cast<int>(threadIdx.x / warp_threads); }
-
-/// Returns the index within the warp of one of a consumer thread's two rows.
-__device__ inline int row_in_warp(int row) { return static_cast<int>(threadIdx.x % warp_threads / 4) + (8 * row); }
 
 /// Where a channel of a row lies, in boxes of `Rows` that follow each other.
 template <int Rows>
@@ -132,15 +115,13 @@ struct Job {
   /// Returns the query index of one of the thread's two rows.
   __device__ int query_of(int row) const { return query + (warp_in_block() * warp_queries) + row_in_warp(row); }
 
-  /// The scales of the thread's two results. Every head chooses the same, and the first stores them.
+  /// The scales of the thread's two results.
   template <bool InFp8>
   __device__ float2 choose_scales(const Schedule& schedule) const {
     if constexpr (!InFp8) return {1, 1};
-    const auto choose = [&, &scales = schedule.scales](int row) {
-      const int64_t at = (int64_t{sample} * schedule.queries) + min(query_of(row), schedule.queries - 1);
-      const float scale = abs_max(*scales.of_values, scales.least != nullptr ? scales.least[at] : 0);
-      if (head == 0) scales.chosen[at] = scale;
-      return fmaxf(scale, std::numeric_limits<float>::min());  // zeros stay zeros
+    const auto choose = [&](int row) {
+      return schedule.scales.choose((int64_t{sample} * schedule.queries) + min(query_of(row), schedule.queries - 1),
+                                    head);
     };
     return {choose(0), choose(1)};
   }
@@ -173,9 +154,23 @@ struct Job {
                 {channel, query + (warp_in_block() * warp_queries), head, sample});
     }
   }
+
+  /// Stores each row's log-sum-exp, which is in_octaves(row) to base 2, unless `to` is null.
+  template <class InOctaves>
+  __device__ void write_log_sum_exp(const Schedule& schedule, float* to, InOctaves in_octaves) const {
+    if (to == nullptr || threadIdx.x % 4 != 0) return;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int own = query_of(row);
+      if (own >= schedule.queries) continue;
+      to[(((int64_t{sample} * schedule.heads) + head) * schedule.queries) + own] =
+          in_octaves(row) * std::numbers::ln2_v<float>;
+    }
+  }
 };
 
-/// The heads must be aligned, bf16, and 128 wide.
-void eight_bit_attention(float scale, const Schedule& schedule, const Tensor& k, const Tensor& v);
+/// The heads must be aligned, bf16, and 128 wide. The optional `log_sum_exp` is that of the keys less their `centre`.
+void eight_bit_attention(float scale, const Schedule& schedule, const Tensor& k, const Tensor& v, const Tensor& centre,
+                         const Tensor& log_sum_exp);
 
 }  // namespace upslope::cuda::hopper

@@ -1,4 +1,3 @@
-#include "cuda/block_choice.h"
 #include "cuda/hopper/byte_tiles.cuh"
 #include "cuda/quantized.cuh"
 #include "cuda/runtime.h"
@@ -62,44 +61,14 @@ __global__ void __launch_bounds__(block_threads)
   if (value_scale != nullptr) raise_scale(value_scale, value_quantizer.scale());
 }
 
-/// Raises `value_scale` to cover each tile of values. The grid is [tiles, heads, batch].
-__global__ void __launch_bounds__(block_threads) peak_kernel(Heads v, int keys, int vec8s, float* value_scale) {
-  float peak = 0;
-#pragma unroll 4
-  for (auto i = static_cast<int>(threadIdx.x); i < tile_keys * vec8s; i += block_threads) {
-    const int key = min((static_cast<int>(blockIdx.x) * tile_keys) + (i / vec8s), keys - 1);
-    for (const float value : load_vec8(v.at(blockIdx.z, key, blockIdx.y) + (i % vec8s * vec8_size)).at) {
-      peak = abs_max(peak, value);
-    }
-  }
-  const Quantizer<DType::fp8> quantizer(peak, block_threads);
-  if (threadIdx.x == 0) raise_scale(value_scale, quantizer.scale());
-}
-
-dim3 tiles_of(const Tensor& x) {
-  const dim3 grid(divide_up(x.size(1), tile_keys), x.size(2), x.size(0));
-  return grid;
-}
-
 }  // namespace
 
-Tensor to_byte_tiles(const Tensor& k, const Tensor& v, float* value_scale) {
-  // Any vector near the mean serves as well, so evenly spaced keys stand for all.
-  const int64_t step = divide_up(k.size(1), 512);
-  const int64_t count = k.size(1) / step;
-  const Tensor means({{k.size(0), k.size(2), 1, dim}, DType::f32}, k.device());
-  pool_tokens({count}, k.narrow(1, 0, count * step).unflatten(1, {count, step}).select(2, 0), means);
-
-  const dim3 grid = tiles_of(k);
+Tensor to_byte_tiles(const Tensor& k, const Tensor& v, const Tensor& centre, float* value_scale) {
+  const dim3 grid(divide_up(k.size(1), tile_keys), k.size(2), k.size(0));
   Tensor tiles = workspace(sizeof(ByteTile) * grid.x * grid.y * grid.z, k.device());
   pack_kernel<<<grid, block_threads, 0, stream_of(k)>>>(
-      Heads(k), Heads(v), means.data<float>(), static_cast<int>(k.size(1)), tiles.data<ByteTile>(), value_scale);
+      Heads(k), Heads(v), centre.data<float>(), static_cast<int>(k.size(1)), tiles.data<ByteTile>(), value_scale);
   return tiles;
-}
-
-void raise_to_values(const Tensor& v, float* value_scale) {
-  peak_kernel<<<tiles_of(v), block_threads, 0, stream_of(v)>>>(Heads(v), static_cast<int>(v.size(1)),
-                                                               static_cast<int>(v.size(3) / vec8_size), value_scale);
 }
 
 }  // namespace upslope::cuda::hopper

@@ -20,9 +20,6 @@ struct alignas(256) ByteTile {
 
 /// The ByteTiles [batch, heads, tiles] of aligned bf16 heads. Unless it is null, `value_scale` is raised to each
 /// tile's.
-Tensor to_byte_tiles(const Tensor& k, const Tensor& v, float* value_scale);
-
-/// Only raises `value_scale`, for heads of any width.
-void raise_to_values(const Tensor& v, float* value_scale);
+Tensor to_byte_tiles(const Tensor& k, const Tensor& v, const Tensor& centre, float* value_scale);
 
 }  // namespace upslope::cuda::hopper

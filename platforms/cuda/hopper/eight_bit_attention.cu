@@ -31,6 +31,7 @@ struct Problem {
   const ByteTile* tiles;
   int head_tiles;
   float scale;  // from a score to codes
+  float* log_sum_exp;
 };
 
 /// A thread's part of a warpgroup's 64 x 128 left operand.
@@ -164,8 +165,14 @@ __device__ void compute(const Problem& problem, int index, Tiles& tiles) {
       totals[row] = fmaf(__uint_as_float(sums[64 + (2 * row)]), factors[row], totals[row]);
     fence_operand(results);
   }
-  Job<dim>::again(problem.schedule, index)
-      .write<InFp8>(problem.schedule, results, totals, result_scales, shared_start() + Tiles::bytes);
+  const auto job = Job<dim>::again(problem.schedule, index);
+  job.write<InFp8>(problem.schedule, results, totals, result_scales, shared_start() + Tiles::bytes);
+  if constexpr (!InFp8) {
+    // On average, the other codes stand for their weights in the same ratio as the top code does.
+    job.write_log_sum_exp(problem.schedule, problem.log_sum_exp, [&](int row) {
+      return (references[row] / codes_per_octave) + log2f(totals[row] / op::largest_of(DType::fp8));
+    });
+  }
 }
 
 template <bool InFp8>
@@ -197,12 +204,14 @@ __global__ void __launch_bounds__(threads_for(2), 1)
 
 }  // namespace
 
-void eight_bit_attention(float scale, const Schedule& schedule, const Tensor& k, const Tensor& v) {
-  const Tensor tiles = to_byte_tiles(k, v, schedule.scales.of_values);
+void eight_bit_attention(float scale, const Schedule& schedule, const Tensor& k, const Tensor& v, const Tensor& centre,
+                         const Tensor& log_sum_exp) {
+  const Tensor tiles = to_byte_tiles(k, v, centre, schedule.scales.of_values);
   const Problem problem{.schedule = schedule,
                         .tiles = tiles.data<ByteTile>(),
                         .head_tiles = static_cast<int>(divide_up(k.size(1), tile_keys)),
-                        .scale = scale * std::numbers::log2e_v<float> * codes_per_octave};
+                        .scale = scale * std::numbers::log2e_v<float> * codes_per_octave,
+                        .log_sum_exp = log_sum_exp.data<float>()};
   const auto kernel = schedule.is_in_fp8() ? eight_bit_attention_kernel<true> : eight_bit_attention_kernel<false>;
   launch_persistent(reinterpret_cast<const void*>(kernel),
                     {threads_for(2), cluster_blocks, Tiles::shared_bytes_for(1) + band_bytes(dim), schedule.jobs},

@@ -7,13 +7,11 @@
 
 #include <cstdint>
 
+#include "cuda/fragments.cuh"
+
 namespace upslope::cuda::hopper {
 
 constexpr int warpgroup_threads = 128;
-
-__device__ inline uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
 
 template <class T>
 __device__ T& shared_at(uint32_t address) {
@@ -172,13 +170,6 @@ __device__ uint64_t matrix_descriptor(uint32_t address, uint32_t eight_rows = 8 
 
 __device__ inline uint64_t advanced(uint64_t descriptor, uint32_t bytes) { return descriptor + (bytes >> 4); }
 
-// In a wgmma accumulator, thread t of a warp holds rows t / 4 and t / 4 + 8 of the warp's 16. These return which of the
-// two rows, and which column, each of its values is in.
-__device__ inline int row_of(int value) { return (value / 2) % 2; }
-__device__ inline int column_of(int value) {
-  return (value / 4 * 8) + (static_cast<int>(threadIdx.x % 4) * 2) + (value % 2);
-}
-
 __device__ inline uint32_t to_pair(float low, float high) {
   const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
   return *reinterpret_cast<const uint32_t*>(&pair);
@@ -307,11 +298,5 @@ __device__ void wgmma_wait() {
 }
 
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
-__device__ inline float fast_exp2(float x) {
-  float y = 0;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
 
 }  // namespace upslope::cuda::hopper
