@@ -36,8 +36,7 @@ target_include_directories(upslope_cuda_hopper PRIVATE ${PROJECT_SOURCE_DIR}/pla
 target_link_libraries(upslope_cuda_hopper PRIVATE upslope_core CUDA::toolkit)
 
 upslope_add_platform(cuda ORDER 10 DRIVER libcuda.so.1)
-file(GLOB ampere_sources CONFIGURE_DEPENDS ampere/*.cu)
-target_sources(upslope_cuda PRIVATE ${ampere_sources})
+target_sources(upslope_cuda PRIVATE ampere/attention.cu)
 target_include_directories(upslope_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})
 target_link_libraries(upslope_cuda PRIVATE upslope_cuda_hopper CUDA::cudart_static CUDA::cublasLt CUDA::nvrtc ${CUDNN_LIBRARY})
 list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)

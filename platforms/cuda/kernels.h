@@ -22,9 +22,12 @@ void add_cudnn_kernels(KernelTable& table);
 /// cuDNN has both passes on sm_90 and sm_100.
 void add_packed_attention_kernels(KernelTable& table);
 void add_block_choice_kernels(KernelTable& table);
-/// 8-bit and sparse attention on mma.sync.
-void add_lossy_attention_kernels(KernelTable& table);
 void add_quantized_kernels(KernelTable& table, bool has_fp8);
+
+namespace ampere {
+/// 8-bit and sparse attention, on the instructions that every card has.
+void add_attention(KernelTable& table);
+}  // namespace ampere
 
 /// Kernels for sm_90a alone. What they decline goes to the portable ones.
 void add_hopper_kernels(KernelTable& table);

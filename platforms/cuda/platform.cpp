@@ -128,7 +128,7 @@ class CudaDevice final : public Device {
     if (uses_hopper_kernels(properties)) {
       add_hopper_kernels(tuned_);
     } else if (properties.major != 10 && properties.major != 11) {  // There cuDNN has far faster instructions.
-      add_lossy_attention_kernels(portable_);
+      ampere::add_attention(portable_);
     }
   }
 

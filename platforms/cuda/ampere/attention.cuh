@@ -16,7 +16,7 @@ struct Arguments {
   Tensor v;
   Tensor y;
   ResultScales scales;
-  Tensor centre;  // 8-bit attention subtracts this from the keys.
+  Tensor centre;  // With this, the products are in 8 bits, and it is subtracted from the keys.
 
   // These are absent in dense attention.
   Tensor kept;  // contiguous
@@ -27,8 +27,7 @@ struct Arguments {
   Tensor log_sum_exp;
 };
 
-/// With `partial`, scales.of_values must have been raised already.
-void attend_in_8_bits(const Arguments& arguments);
-void attend_in_16_bits(const Arguments& arguments);
+/// With both `centre` and `partial`, scales.of_values must have been raised already.
+void attend(const Arguments& arguments);
 
 }  // namespace upslope::cuda::ampere

@@ -6,12 +6,12 @@
 // shared memory ahead of their turn. In sparse attention the tiles of the kept blocks come first, and then the tiles of
 // all means, in which those of the kept blocks are masked.
 
+#include <bit>
 #include <limits>
 #include <numbers>
 
 #include "cuda/ampere/attention.cuh"
 #include "cuda/ampere/instructions.cuh"
-#include "cuda/block_choice.h"
 #include "cuda/runtime.h"
 #include "cuda/strided_rows.cuh"
 
@@ -33,13 +33,6 @@ constexpr size_t most_shared_bytes = size_t{99} << 10;
 __device__ inline int lane() { return static_cast<int>(threadIdx.x % warp_threads); }
 
 inline int tiles_of(int64_t keys) { return static_cast<int>(divide_up(keys, tile_keys)); }
-
-/// Returns the means of the keys and of the values as fp32 [batch, heads, means, dim].
-inline std::array<Tensor, 2> means_of(const Arguments& arguments) {
-  const Tensor value_means(arguments.key_means.spec(), arguments.v.device());
-  pool_tokens({pooled_keys}, arguments.v, value_means);
-  return {packed(arguments.key_means, DType::f32), value_means};
-}
 
 /// The grid is [blocks of queries, heads, batch].
 struct Problem {

@@ -354,11 +354,10 @@ bool sparse_attention(const op::SparseAttention& op, const Tensor& q, const Tens
   const Schedule schedule(q, k.size(1), rest.kept, rest.partial, {.of_values = result_scales.of_values});
   if (op.eight_bit) {
     eight_bit_attention(op.scale, schedule, k, v, rest.centre, rest.log_sum_exp);
-    ampere::attend_in_8_bits(rest);
   } else {
     launch({op.scale, 1, false}, schedule, k, v, op.blocks.keys_seen(k.size(1), kept.size(3)), rest.log_sum_exp);
-    ampere::attend_in_16_bits(rest);
   }
+  ampere::attend(rest);
   return true;
 }
 

@@ -1,9 +1,10 @@
-// Sparse attention in bf16 or fp16, with sums in fp32.
+#pragma once
+
+// Sparse attention's products in bf16 or fp16, with sums in fp32.
 
 #include "cuda/ampere/flash_attention.cuh"
 
 namespace upslope::cuda::ampere {
-namespace {
 
 template <class T>
 struct KeysAndValues {
@@ -103,24 +104,5 @@ class SixteenBitProducts {
   static constexpr int steps = Dim / 16;
   uint4 queries_[steps];
 };
-
-template <class T, int Dim>
-void attend(const Arguments& arguments) {
-  raise_to_values(arguments.v, arguments.scales.of_values);
-  std::array<Tensor, 2> means = means_of(arguments);
-  for (Tensor& x : means) x = packed(x, arguments.q.dtype()).transpose(1, 2);
-  launch_flash_attention<SixteenBitProducts<T, Dim>>(arguments, {{arguments.k, arguments.v}, {means[0], means[1]}});
-}
-
-}  // namespace
-
-void attend_in_16_bits(const Arguments& arguments) {
-  const bool is_wide = arguments.q.size(3) == 128;
-  if (arguments.q.dtype() == DType::bf16) {
-    (is_wide ? attend<__nv_bfloat16, 128> : attend<__nv_bfloat16, 64>)(arguments);
-  } else {
-    (is_wide ? attend<__half, 128> : attend<__half, 64>)(arguments);
-  }
-}
 
 }  // namespace upslope::cuda::ampere

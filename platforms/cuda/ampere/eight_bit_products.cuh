@@ -1,4 +1,6 @@
-// Attention with both products in int8.
+#pragma once
+
+// Both of attention's products in int8.
 //
 // Every card runs int8 at its full rate, and its sums are exact. fp8 is missing before sm_89, has half the rate on
 // GeForce cards if it sums in fp32, and is converted to fp16 by Hopper's mma.sync.
@@ -9,13 +11,12 @@
 #include "cuda/ampere/byte_tiles.cuh"
 
 namespace upslope::cuda::ampere {
-namespace {
 
 // A sum that starts from the bits of this float is that float plus the sum, up to 2^22. So nothing need be converted.
 constexpr float origin = 0x1.8p23F;
 constexpr int origin_bits = std::bit_cast<int>(origin);
 // Were these constants, ptxas would set four registers anew for each product.
-__device__ int4 origins = {origin_bits, origin_bits, origin_bits, origin_bits};
+static __device__ int4 origins = {origin_bits, origin_bits, origin_bits, origin_bits};
 
 constexpr float top_octaves = 7.99435F;  // log2 of the highest weight, 255
 
@@ -206,34 +207,5 @@ class EightBitProducts {
   float scale_ = 0;  // Each of the four threads that share their rows keeps the scale of one.
   static_assert(2 * bands <= 4);
 };
-
-template <int Dim>
-void attend(const Arguments& arguments) {
-  const Tensor& q = arguments.q;
-  const int mean_tiles = arguments.kept ? tiles_of(arguments.key_means.size(2)) : 0;
-  const int head_tiles = mean_tiles + (arguments.partial ? 0 : tiles_of(arguments.k.size(1)));
-  const Tensor key_scales({{q.size(0), q.size(2), head_tiles}, DType::f32}, q.device());
-  const Tensor memory = workspace(key_scales.count() * sizeof(ByteTile<Dim>), q.device());
-  const ByteTiles<Dim> tiles{memory.data<ByteTile<Dim>>(), key_scales.data<float>(), mean_tiles, head_tiles};
-  const auto pack = [&](const Tensor& k, const Tensor& v, bool has_means) {
-    with_type(k.dtype(), [&]<class T>(T /*type*/) {
-      pack_kernel<<<dim3(tiles_of(k.size(1)), k.size(2), k.size(0)), Dim, 0, stream_of(k)>>>(
-          StridedRows<const T>(k), StridedRows<const T>(v), static_cast<int>(k.size(1)), arguments.centre.data<float>(),
-          tiles, has_means, has_means ? nullptr : arguments.scales.of_values);
-    });
-  };
-  if (!arguments.partial) pack(arguments.k, arguments.v, false);
-  if (arguments.kept) {
-    const std::array<Tensor, 2> means = means_of(arguments);
-    pack(means[0].transpose(1, 2), means[1].transpose(1, 2), true);
-  }
-  launch_flash_attention<EightBitProducts<Dim>>(arguments, tiles);
-}
-
-}  // namespace
-
-void attend_in_8_bits(const Arguments& arguments) {
-  (arguments.q.size(3) == 128 ? attend<128> : attend<64>)(arguments);
-}
 
 }  // namespace upslope::cuda::ampere
