@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <functional>
-#include <utility>
 
+#include "bench_quality.h"
+#include "bench_timer.h"
 #include "degree_flags.h"
 #include "model_flags.h"
 #include "ranks.h"
@@ -11,7 +12,6 @@
 #include "sample_inputs.h"
 #include "training_flags.h"
 #include "upslope/core/error.h"
-#include "upslope/core/profiler.h"
 #include "upslope/engine/job_plan.h"
 #include "upslope/engine/shortcut_flags.h"
 #include "upslope/models/registry.h"
@@ -23,84 +23,6 @@ namespace upslope::cli {
 namespace {
 
 constexpr size_t prompt_tokens = 128;  // Wan's own example prompts have about this length.
-
-double teraflops(double flops, double seconds) { return flops / seconds / 1e12; }
-
-Json counts_between(KernelCounts before, const KernelCounts& after) {
-  Json kernels = Json::object();
-  KernelCount total;
-  for (const auto& [name, count] : after) {
-    const KernelCount more{count.launches - before[name].launches, count.bytes - before[name].bytes};
-    if (more.launches > 0) kernels[name] = {{"launches", more.launches}, {"bytes", more.bytes}};
-    total = {total.launches + more.launches, total.bytes + more.bytes};
-  }
-  return {{"launches", total.launches}, {"bytes", total.bytes}, {"kernels", kernels}};
-}
-
-/// Times the runs between calls of steps_done(): the warm-ups, the repeats, and on an accelerator two more for the
-/// profile, since timing each op slows the whole. The first of those warms up the ops that otherwise share a launch.
-class Timer final : public Listener {
- public:
-  Timer(const Arguments& arguments, Device& device)
-      : device_(&device),
-        warmups_(arguments.whole("warmups", 1, 0, 1000)),
-        timed_until_(warmups_ + arguments.whole("repeats", 3, 1, 1000)) {}
-
-  int64_t runs() const { return timed_until_ + (device_->traits().maps_weights ? 0 : 2); }
-
-  void steps_done(int64_t count) override {
-    device_->stream().synchronize();
-    if (count > warmups_ && count <= timed_until_) seconds_.push_back(clock_.seconds());
-    if (count <= timed_until_) kernels_before_ = std::exchange(kernels_, device_->diagnostics().kernels);
-    if (profiler_) rows_ = profiler_->rows();
-    count < runs() && count >= std::min(timed_until_, runs() - 1) ? static_cast<void>(profiler_.emplace())
-                                                                  : profiler_.reset();
-    clock_ = {};
-  }
-
-  Json of(const std::function<void()>& work) {
-    steps_done(0);
-    for (int64_t i = 1; i <= runs(); ++i) {
-      work();
-      steps_done(i);
-    }
-    return result();
-  }
-
-  Json result() const {
-    std::vector<double> sorted = seconds_;
-    std::ranges::sort(sorted);
-    const double median = sorted[sorted.size() / 2];
-    Json ops = Json::array();
-    double flops = 0;
-    for (const Profiler::Row& row : rows_) {
-      flops += row.flops;
-      ops.push_back({{"op", row.op},
-                     {"composed", row.composed},
-                     {"calls", row.calls},
-                     {"seconds", row.seconds},
-                     {"tflops", teraflops(row.flops, row.seconds)}});
-    }
-    Json result{{"seconds", median},
-                {"runs", seconds_},
-                {"tflops", teraflops(flops, median)},
-                {"peak_memory_bytes", device_->peak_memory()},
-                {"ops", ops}};
-    if (kernels_) result["emulated"] = counts_between(kernels_before_.value_or(KernelCounts()), *kernels_);
-    return result;
-  }
-
- private:
-  Device* device_;
-  int64_t warmups_;
-  int64_t timed_until_;
-  Stopwatch clock_;
-  std::vector<double> seconds_;
-  std::optional<Profiler> profiler_;
-  std::vector<Profiler::Row> rows_;
-  std::optional<KernelCounts> kernels_before_;  // These are the counts before the last timed run.
-  std::optional<KernelCounts> kernels_;
-};
 
 struct Bench {
   using Open = std::function<std::shared_ptr<const Model>(RandomModelOptions)>;
@@ -123,6 +45,7 @@ struct Bench {
     Settings steps = settings;
     steps.num_inference_steps = timer.runs();
     steps.timesteps.clear();
+    steps.shortcuts.dense_ratio = dense_ratio;
     const Inputs inputs = sample_inputs(*model, settings);
     const auto available =
         AvailableMemory::of(*rank_context->placement.device, rank_context->ranks_on_device, rank_context->mesh);
@@ -160,6 +83,7 @@ struct Bench {
   const RankContext* rank_context;
   std::optional<size_t> budget;
   train::TrainingConfig config;
+  double dense_ratio;  // This is 0 unless it is given, so that every timed step is a sparse one.
 };
 
 void print_counts(std::string_view name, const Json& counts) {
@@ -191,7 +115,7 @@ void print_times(std::string_view name, const Json& stage) {
 
 SettingsTable bench_options() { return shared_options().named({"guidance_scale", "max_sequence_length"}); }
 
-void bench(const Arguments& arguments) {
+void bench_stages(const Arguments& arguments) {
   const std::string name = arguments.text("model", "wan-1.3b");
   const std::vector<std::string> names = random_model_names();
   const bool is_random = std::ranges::count(names, name) > 0;
@@ -257,8 +181,12 @@ void bench(const Arguments& arguments) {
             {"width", settings.width},
             {"num_frames", settings.num_frames}};
   json.update(Json(settings.shortcuts));
-  const Bench bench{open, settings, &rank_context, arguments.bytes("max_device_memory"),
-                    read_training_config(arguments, 1)};
+  const Bench bench{open,
+                    settings,
+                    &rank_context,
+                    arguments.bytes("max_device_memory"),
+                    read_training_config(arguments, 1),
+                    arguments.number("dense_ratio", 0)};
   const bool reports = rank_context.mesh.world().rank() == 0;
   for (const std::string& stage : stages) {
     Timer timer(arguments, *placement.device);
@@ -272,9 +200,7 @@ void bench(const Arguments& arguments) {
   if (reports && arguments.has("json")) print_report(json);
 }
 
-}  // namespace
-
-Command bench_command() {
+Flags timing_flags() {
   const Flags own{
       {"stages", "STAGE", "Any of denoise, decode, encode and train; by default, all but train", Flag::Takes::several},
       {"layers", "N", "Cut each stack of a random model to this many blocks"},
@@ -282,16 +208,39 @@ Command bench_command() {
       {"repeats", "N", "The timed runs, of which the median is shown; 3 by default"}};
   const Flags training =
       in_group("For --stages train", train::training_options().named({"lora_rank", "recompute"}).flags());
+  return own + training;
+}
+
+void bench(const Arguments& arguments) {
+  const bool is_of_quality = arguments.has("quality");
+  const Flags of_ranks = without(degree_flags(), {"num_pipeline_patch", "warmup_steps"}) + rank_flags();
+  for (const Flag& flag : is_of_quality ? timing_flags() + of_ranks : quality_flags()) {
+    require_input(!arguments.has(flag.name), "--{} {} --quality", flag.name,
+                  is_of_quality ? "cannot be used with" : "needs");
+  }
+  is_of_quality ? bench_quality(arguments) : bench_stages(arguments);
+}
+
+}  // namespace
+
+Command bench_command() {
+  const Flag quality{
+      "quality", "",
+      "Measure a preset's or a shortcut's PSNR and speed-up against the exact result, on real weights and "
+      "one device. The default model is then the bundled one",
+      Flag::Takes::nothing};
   const std::string models =
       fmt::format("A model's folder, or a model with random weights, which is wan-1.3b by default: {}",
                   fmt::join(random_model_names(), ", "));
   return {.name = "bench",
           .help =
               "Time a real-size model on random weights, by stage and by op. A step has one pass unless "
-              "--guidance_scale is given",
-          .examples = {"--model small-wan", "--model flux-dev --stages denoise --quantize fp8"},
-          .flags = own + in_group("", bench_options().flags()) + size_options().flags() + model_flags(models) +
-                   device_flags() + training + shortcut_flags() + degree_flags() + rank_flags() + json_flag(),
+              "--guidance_scale is given. Or measure what a shortcut costs in quality",
+          .examples = {"--model small-wan", "--model flux-dev --stages denoise --quantize fp8",
+                       "--quality --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers --preset fast"},
+          .flags = Flags{quality} + timing_flags() + in_group("", bench_options().flags()) + size_options().flags() +
+                   model_flags(models) + device_flags() + shortcut_flags() + quality_flags() + degree_flags() +
+                   rank_flags() + json_flag(),
           .run = bench};
 }
 

@@ -23,6 +23,7 @@ Command generate_command();
 Command serve_command();
 Command devices_command();
 Command bench_command();
+Command calibrate_command();
 Command selftest_command();
 Command tune_command();
 Command plan_command();

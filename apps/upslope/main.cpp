@@ -130,9 +130,9 @@ void shut_down_after_failure() {
 }
 
 void run(std::span<char*> words) {
-  std::vector<Command> commands{generate_command(),   devices_command(),  bench_command(),
-                                plan_command(),       selftest_command(), tune_command(),
-                                preprocess_command(), train_command(),    export_command()};
+  std::vector<Command> commands{generate_command(), devices_command(),  bench_command(), calibrate_command(),
+                                plan_command(),     selftest_command(), tune_command(),  preprocess_command(),
+                                train_command(),    export_command()};
 #ifdef UPSLOPE_SERVER
   commands.insert(commands.begin() + 1, serve_command());
 #endif

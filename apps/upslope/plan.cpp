@@ -3,6 +3,7 @@
 #include "degree_flags.h"
 #include "model_flags.h"
 #include "report.h"
+#include "upslope/engine/shortcut_flags.h"
 #include "upslope/models/registry.h"
 
 namespace upslope::cli {
@@ -34,9 +35,9 @@ void plan(const Arguments& arguments) {
   const auto model = is_named_size ? open_random_model(name, {.is_blank = true}) : read_model(arguments, console);
   Settings settings = model->defaults();
   settings.prompt.resize(static_cast<size_t>(arguments.whole("num_prompts", 1, 1, 4096)));
-  model->options().read(arguments, settings);
+  model->options().where([](const auto& row) { return row.group != groups::shortcuts; }).read(arguments, settings);
   settings.timesteps.clear();
-  settings = model->fit(settings, console);
+  settings = with_given_shortcuts(arguments, *model, model->fit(settings, console));
 
   const int devices = std::max(ranks_asked_for(arguments), 1);
   const Hardware hardware = arguments.has("hardware") ? Hardware::named(arguments.text("hardware", ""))
@@ -51,13 +52,15 @@ void plan(const Arguments& arguments) {
   costs.erase(costs.begin() + static_cast<int64_t>(std::min(costs.size(), rows_shown)), costs.end());
 
   if (!arguments.has("json")) {
-    fmt::print("A prediction, not a measurement: {} at {}x{}, {} frames, {} steps, {} prompts, on {} x {}\n\n",
-               model->name(), settings.width, settings.height, settings.num_frames, work.steps, work.prompts, devices,
-               hardware.name);
+    fmt::print("A prediction, not a measurement: {} at {}x{}, {} frames, {} steps{}, {} prompts, on {} x {}\n\n",
+               model->name(), settings.width, settings.height, settings.num_frames, work.steps,
+               work.skipped_steps > 0 ? fmt::format(" of which {} are skipped", work.skipped_steps) : "", work.prompts,
+               devices, hardware.name);
     print_table(costs, Cost::of(work, hardware, {}), hardware, work.prompts);
     return;
   }
   Json json{{"predicted", true}, {"model", model->name()}, {"hardware", hardware.name}, {"num_devices", devices}};
+  json["skipped_steps"] = work.skipped_steps;
   for (const Cost& cost : costs) {
     json["splits"].push_back({{"flags", cost.parallel.flags()},
                               {"seconds", cost.seconds},
@@ -79,7 +82,7 @@ Command plan_command() {
           .help = "Predict the time and memory of a job on up to 1,024 devices, for each way to split it",
           .examples = {"--model wan-14b --hardware h100 --num_devices 8"},
           .flags = own + plan_options().flags() + without(device_flags(), {"max_device_memory", "threads"}) +
-                   degree_flags() + json_flag(),
+                   skipped_step_flags() + degree_flags() + json_flag(),
           .run = plan};
 }
 

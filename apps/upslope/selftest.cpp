@@ -33,7 +33,7 @@ void run_stages(const std::shared_ptr<const Model>& model, Placement placement, 
   check.watch([&] { pipeline.denoise(settings, encode_sample(pipeline, *model, settings)); }, composed);
   if (!composed) {
     Settings lossy = settings;
-    if (model->makes_video()) lossy.shortcuts = {.attention_bits = 8, .attention_share = 0.3};
+    if (model->makes_video()) lossy.shortcuts = {.attention_bits = 8, .attention_share = 0.3, .dense_ratio = 0};
     for (const DType type : {DType::i8, DType::fp8}) {
       if (!can_quantize(placement, type)) continue;
       lossy.shortcuts.quantize = type;

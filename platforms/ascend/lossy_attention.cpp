@@ -85,22 +85,37 @@ void keep_blocks(const op::KeepBlocks& op, const Tensor& scores, const Tensor& k
   run(cann::aclnnInplaceCopy, kept, sort_rows(best, false)[0]);
 }
 
-// Samples run one at a time in the TND layout, which needs no copy. Only the 950 accepts a batch as BSND.
-void block_sparse_attention(const op::LossyAttention& op, const std::array<Tensor, 3>& qkv, const Tensor& kept,
-                            const Tensor& y) {
-  const int64_t tokens = y.size(1);
-  const Tensor chosen = zeros({kept.shape().with(3, divide_up(tokens, op.blocks.keys)), DType::f32}, y.device());
-  const Tensor mask({chosen.shape(), DType::i8}, y.device());
+/// Returns fp32 [batch, heads, query blocks, key blocks], which is 1 where a block is kept and else 0.
+Tensor kept_mask(const Tensor& kept, int64_t key_blocks) {
+  Tensor chosen = zeros({kept.shape().with(3, key_blocks), DType::f32}, kept.device());
   run(cann::aclnnInplaceScatterValue, chosen, 3, kept, 1, /*replace*/ 0);
+  return chosen;
+}
+
+void skipped_blocks(const op::SkippedBlocks& op, const Tensor& kept, const Tensor& skipped) {
+  run(cann::aclnnInplaceCopy, skipped,
+      sort_rows(kept_mask(kept, op.key_blocks), false)[1].narrow(3, 0, skipped.size(3)));
+}
+
+// Samples run one at a time in the TND layout, which needs no copy. Only the 950 accepts a batch as BSND.
+bool kept_attention(const op::KeptAttention& op, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& kept,
+                    const Tensor& y, const Tensor& log_sum_exp) {
+  if (!fits_block_sparse(q.dtype(), q.size(3), op.blocks)) return false;
+  const int64_t tokens = y.size(1);
+  const Tensor chosen = kept_mask(kept, divide_up(tokens, op.blocks.keys));
+  const Tensor mask({chosen.shape(), DType::i8}, y.device());
   run(cann::aclnnInplaceCopy, mask, chosen);
+  const Tensor totals = f32_temporary(y.shape().with(3, 1), y);
   const int64_t precision = is_950() ? 4 : 0;  // innerPrecise: the 950 has only a mixed mode; the others use fp32
   for (int64_t i = 0; i < y.size(0); ++i) {
-    const auto own = [&](size_t which) { return contiguous(qkv.at(which).select(0, i)); };
-    run(cann::aclnnBlockSparseAttention, own(0), own(1), own(2), mask.narrow(0, i, 1), /*mask of tokens*/ {},
+    const auto own = [&](const Tensor& x) { return contiguous(x.select(0, i)); };
+    run(cann::aclnnBlockSparseAttention, own(q), own(k), own(v), mask.narrow(0, i, 1), /*mask of tokens*/ {},
         Shape{op.blocks.queries, op.blocks.keys}, Shape{tokens}, Shape{tokens}, /*pages*/ {}, "TND", "TND", y.size(2),
-        /*kind of mask*/ 0, op.scale, precision, /*page size*/ 0, INT32_MAX, INT32_MAX, /*log-sum-exp*/ 0,
-        y.select(0, i), {});
+        /*kind of mask*/ 0, op.scale, precision, /*page size*/ 0, INT32_MAX, INT32_MAX, /*log-sum-exp*/ 1,
+        y.select(0, i), totals.select(0, i));
   }
+  copy(totals.select(3, 0).transpose(1, 2), log_sum_exp);
+  return true;
 }
 
 /// Returns fp32 [batch, heads, padded tokens, head size].
@@ -121,13 +136,8 @@ Tensor laser_attention(float scale, const std::array<Tensor, 3>& qkv) {
 }
 
 bool lossy_attention(const op::LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
-                     const Tensor& kept, const Tensor& /*least*/, const Tensor& y, const Tensor& /*scales*/) {
+                     const Tensor& /*absent*/, const Tensor& /*least*/, const Tensor& y, const Tensor& /*scales*/) {
   if (op.gives_fp8 || k.shape() != q.shape() || op.last_key_copies != 1) return false;
-  if (kept) {
-    if (!fits_block_sparse(q.dtype(), q.size(3), op.blocks)) return false;
-    block_sparse_attention(op, {q, k, v}, kept, y);
-    return true;
-  }
   if (!op.in_fp16 || !offers_fp16_attention({q.dtype(), q.size(1), q.size(3)})) return false;
   copy(cast(laser_attention(op.scale, {q, k, v}), y.dtype()).narrow(2, 0, y.size(1)).transpose(1, 2), y);
   return true;
@@ -142,6 +152,8 @@ void add_lossy_attention_kernels(KernelTable& table) {
   table.add(offers_lossy_attention);
   table.add(pool_tokens);
   table.add(keep_blocks);
+  table.add(skipped_blocks);
+  table.add(kept_attention);
 }
 
 }  // namespace upslope::ascend

@@ -4,7 +4,9 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <span>
 
+#include "cpu/block_choice.h"
 #include "cpu/kernels.h"
 #include "cpu/runs.h"
 #include "upslope/core/copy.h"
@@ -152,19 +154,41 @@ void add_to_row(float* scores, float bias) {
   for (int64_t column = 0; column < panel_width; ++column) scores[column] += bias;
 }
 
-int64_t block_at(const Tensor& kept, int64_t query_block, int64_t turn) {
-  return kept ? kept.data<int32_t>()[(query_block * kept.size(3)) + turn] : turn;
+/// The blocks of keys that each block of queries attends to, and the means that stand in for the others.
+struct Sparsity {
+  Tensor kept;  // This is contiguous.
+  PackedKeys means;
+
+  std::span<const int32_t> kept_by(int64_t query_block) const {
+    return {kept.data<int32_t>() + (query_block * kept.size(3)), static_cast<size_t>(kept.size(3))};
+  }
+};
+
+/// Adds the means of the blocks that `kept` leaves out to a panel's softmax. A short last block is among the kept.
+void attend_to_means(QueryPanel panel, op::Blocks blocks, const PackedKeys& means, int64_t head, int64_t keys,
+                     std::span<const int32_t> kept, float* scores) {
+  const int64_t pooled = blocks.pooled_keys();
+  const float count_bias = std::log2(static_cast<float>(pooled));
+  for (int64_t first = 0; first < keys / pooled; first += block_keys) {
+    const int64_t count = std::min(block_keys, (keys / pooled) - first);
+    panel.score(means.keys(head, first), count, scores);
+    for (int64_t row = 0; row < count; ++row) {
+      const bool is_kept = std::ranges::binary_search(kept, (first + row) * pooled / blocks.keys);
+      add_to_row(scores + (row * panel_width), is_kept ? -INFINITY : count_bias);
+    }
+    panel.weigh(scores, count);
+    panel.accumulate(means.values(head, first), count, scores);
+  }
 }
 
-/// Each task takes one block of queries. It attends to the blocks of keys that `kept` lists, or to all of them if
-/// `kept` is absent. `kept` must be contiguous.
-void attend_blocks(const op::Attention& op, op::Blocks blocks, const Tensor& kept, const Tensor& q, const Tensor& k,
-                   const Tensor& v, const Tensor& bias, const Tensor& y, const Tensor& log_sum_exp) {
+/// Each task takes one block of queries. Attention is dense if `sparsity` is null.
+void attend_blocks(const op::Attention& op, op::Blocks blocks, const Sparsity* sparsity, const Tensor& q,
+                   const Tensor& k, const Tensor& v, const Tensor& bias, const Tensor& y, const Tensor& log_sum_exp) {
   const int64_t queries = q.size(1);
   const int64_t keys = k.size(1);
   const int64_t dim = q.size(3);
   const int64_t query_blocks = divide_up(queries, blocks.queries);
-  const int64_t seen = kept ? kept.size(3) : divide_up(keys, blocks.keys);
+  const int64_t seen = sparsity != nullptr ? sparsity->kept.size(3) : divide_up(keys, blocks.keys);
   const int64_t panel_floats = QueryPanel::floats_for(dim);
   const int64_t query_block_floats = divide_up(blocks.queries, panel_width) * panel_floats;
   const float last_key_bias = std::log2(static_cast<float>(op.last_key_copies));
@@ -185,7 +209,7 @@ void attend_blocks(const op::Attention& op, op::Blocks blocks, const Tensor& kep
       panel_of(i).set_query(i % panel_width, head_vector(q, head, start + i).read(buffer), op.scale);
     }
     for (int64_t turn = 0; turn < seen; ++turn) {
-      const int64_t key = block_at(kept, index, turn) * blocks.keys;
+      const int64_t key = (sparsity != nullptr ? sparsity->kept_by(index)[turn] : turn) * blocks.keys;
       const int64_t block = std::min(blocks.keys, keys - key);
       for (int64_t i = 0; i < count; i += panel_width) {
         QueryPanel panel = panel_of(i);
@@ -195,6 +219,9 @@ void attend_blocks(const op::Attention& op, op::Blocks blocks, const Tensor& kep
         panel.weigh(scores, block);
         panel.accumulate(packed.values(head, key), block, scores);
       }
+    }
+    for (int64_t i = 0; sparsity != nullptr && i < count; i += panel_width) {
+      attend_to_means(panel_of(i), blocks, sparsity->means, head, keys, sparsity->kept_by(index), scores);
     }
     for (int64_t i = 0; i < count; ++i) {
       const float total = panel_of(i).finish(i % panel_width, buffer);
@@ -208,14 +235,18 @@ void attend_blocks(const op::Attention& op, op::Blocks blocks, const Tensor& kep
 
 void attend(const op::Attention& op, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bias,
             const Tensor& y, const Tensor& log_sum_exp) {
-  attend_blocks(op, {block_queries, block_keys}, {}, q, k, v, bias, y, log_sum_exp);
+  attend_blocks(op, {block_queries, block_keys}, nullptr, q, k, v, bias, y, log_sum_exp);
 }
 
 // This kernel always computes in fp32, even if the op allows 8 bits.
-bool attend_sparsely(const op::LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
-                     const Tensor& kept, const Tensor& /*least*/, const Tensor& y, const Tensor& /*scales*/) {
+bool attend_sparsely(const op::SparseAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
+                     const Tensor& kept, const Tensor& key_means, const Tensor& /*least*/, const Tensor& y,
+                     const Tensor& /*scales*/) {
   if (op.gives_fp8 || block_keys % op.blocks.keys != 0) return false;
-  attend_blocks({op.scale, op.last_key_copies, false}, op.blocks, contiguous(kept), q, k, v, {}, y, {});
+  const Tensor value_means(key_means.spec(), v.device());
+  pool_tokens({op.blocks.pooled_keys()}, v, value_means);
+  const Sparsity sparsity{contiguous(kept), {key_means.transpose(1, 2), value_means.transpose(1, 2)}};
+  attend_blocks({op.scale, 1, false}, op.blocks, &sparsity, q, k, v, {}, y, {});
   return true;
 }
 

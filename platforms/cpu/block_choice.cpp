@@ -1,5 +1,7 @@
 // The kernels that choose which blocks of keys block-sparse attention keeps.
 
+#include "cpu/block_choice.h"
+
 #include <algorithm>
 #include <numeric>
 #include <span>
@@ -8,10 +10,8 @@
 #include "cpu/runs.h"
 #include "cpu/vector_math.h"
 #include "upslope/core/copy.h"
-#include "upslope/core/lossy_attributes.h"
 
 namespace upslope::cpu {
-namespace {
 
 void pool_tokens(const op::PoolTokens& op, const Tensor& x, const Tensor& y) {
   const int64_t tokens = x.size(1);
@@ -28,6 +28,8 @@ void pool_tokens(const op::PoolTokens& op, const Tensor& x, const Tensor& y) {
     math::unary({UnaryFunction::affine, 1 / static_cast<float>(count), 0}, sums, sums, dim);
   });
 }
+
+namespace {
 
 void keep_blocks(const op::KeepBlocks& op, const Tensor& scores, const Tensor& kept) {
   const Tensor rows = contiguous(scores);

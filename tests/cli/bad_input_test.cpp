@@ -98,6 +98,9 @@ TEST_F(BadInput, Flags) {
   expect_refusal({"--frames", "3"}, {"--frames", "upslope generate --help"});
   expect_refusal({"--use-torch-compile"}, {"--use_torch_compile", "xDiT"});
   expect_refusal({"--use_fbcache", "--use_teacache"}, {"--use_fbcache", "one of them"});
+  expect_refusal({"--use_magcache"}, {"--use_magcache", "upslope calibrate"});
+  expect_refusal({"--dense_ratio", "0.5"}, {"--dense_ratio", "--attention_share"});
+  expect_refusal({"--retention_ratio", "0.5"}, {"--retention_ratio", "needs a cache"});
   expect_refusal({"--height", "--width", "32"}, {"--height"});
   expect_refusal({"--output_type", "latent", "--output", "output.mp4"}, {"--output", ".safetensors"});
   expect_refusal({"--from_latents", "a.safetensors"}, {"--prompt", "--from_latents"});

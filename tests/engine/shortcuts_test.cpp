@@ -2,15 +2,24 @@
 #include "upslope/ops/quantized.h"
 #include "upslope/planning/presets.h"
 #include "upslope/planning/workload.h"
+#include "upslope/sampling/magcache.h"
 #include "upslope/sampling/step_cache.h"
 
 namespace upslope::test {
 namespace {
 
-int64_t scheduled_steps(int64_t steps, double share) {
-  int64_t count = 0;
-  for (int64_t step = 0; step < steps; ++step) count += is_scheduled(step, steps, share) ? 1 : 0;
-  return count;
+/// Expects a preset to skip no step of the first fifth, no more than `most` in a row, and none of a few.
+void expect_cautious_skips(const Model& model, const Settings& settings, int64_t most) {
+  const Shortcuts& s = settings.shortcuts;
+  const int64_t steps = settings.num_inference_steps;
+  const std::vector<bool> magcache = magcache_schedule(model, settings, conditional);
+  int64_t in_a_row = 0;
+  for (int64_t step = 0; step < steps; ++step) {
+    const bool computes = s.use_magcache ? magcache[step] : is_scheduled(step, steps, s.computed_share, s.retention_ratio.value_or(0));
+    in_a_row = computes ? 0 : in_a_row + 1;
+    EXPECT_LE(in_a_row, step < steps / 5 ? 0 : most) << model.name() << ", step " << step << " of " << steps;
+  }
+  EXPECT_GE(computed_steps(model, settings), std::min<int64_t>(steps, 8));
 }
 
 /// Counts the separate ops that only quantise activations, on one device or on any.
@@ -30,19 +39,21 @@ using Lossy = DeviceTest;
 UPSLOPE_ON_EVERY_DEVICE(Lossy, false);
 
 TEST_P(Lossy, PresetsKeepToTheirBudgets) {
-  const auto model = open_random_model("wan-1.3b", {.is_blank = true});
-  Settings settings = model->defaults();
-  for (int64_t& steps = settings.num_inference_steps = 1; steps <= 120; ++steps) {
-    const Shortcuts fast = shortcuts_of(Preset::fast, *model, settings, placement(), {});
-    EXPECT_GE(2 * scheduled_steps(steps, fast.computed_share), steps);
-    EXPECT_EQ(fast.attention_share, 1);
-    EXPECT_TRUE(fast.attention_bits == 16 || fast.exact_attention_steps > 0);
-    const Shortcuts fastest = shortcuts_of(Preset::fastest, *model, settings, placement(), {});
-    EXPECT_GE(3 * scheduled_steps(steps, fastest.computed_share), steps);
-    EXPECT_GE(fastest.attention_share, 0.3);
-    EXPECT_TRUE(is_scheduled(0, steps, fastest.computed_share) &&
-                is_scheduled(steps - 1, steps, fastest.computed_share));
-    EXPECT_EQ(shortcuts_of(Preset::exact, *model, settings, placement(), {}), Shortcuts());
+  // Only the first has a MagCache table.
+  for (const auto& [name, fast_skips, fastest_skips] : {std::tuple("wan-1.3b", 2, 4), std::tuple("wan-vace-14b", 1, 2)}) {
+    const auto model = open_random_model(name, {.is_blank = true});
+    Settings settings = model->defaults();
+    Shortcuts& s = settings.shortcuts;
+    for (int64_t& steps = settings.num_inference_steps = 1; steps <= 120; ++steps) {
+      s = shortcuts_of(Preset::fast, *model, settings, placement(), {});
+      expect_cautious_skips(*model, settings, fast_skips);
+      EXPECT_EQ(s.attention_share, 1);
+      EXPECT_TRUE(s.attention_bits == 16 || s.exact_attention_steps > 0);
+      s = shortcuts_of(Preset::fastest, *model, settings, placement(), {});
+      expect_cautious_skips(*model, settings, fastest_skips);
+      EXPECT_GE(s.attention_share, 0.3);
+      EXPECT_EQ(shortcuts_of(Preset::exact, *model, settings, placement(), {}), Shortcuts());
+    }
   }
 }
 

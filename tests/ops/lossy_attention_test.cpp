@@ -30,13 +30,14 @@ std::vector<Exact> pooled(std::span<const Exact> rows, int64_t block) {
 
 class LossyAttention : public DeviceTest {
  protected:
-  /// Returns the result for one query in every `step`, and the exact result over the keys that were chosen for it.
+  /// Returns the result for one query in every `step`, and the exact result in which each key that was not chosen, and
+  /// its value, are replaced by the means of their run.
   std::pair<Tensor, Exact> attend(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionLoss& loss,
                                   int64_t step) {
     const int64_t dim = q.size(3);
     const op::Blocks blocks = blocks_for_tokens(q.size(1));
     const bool is_sparse = loss_taken(loss, placement(), q.size(1), dim).kept_share < 1;
-    const Tensor choice = is_sparse ? choose_blocks(q, k, loss.kept_share) : Tensor();
+    const Tensor choice = is_sparse ? choose_blocks(q, k, loss.kept_share).kept : Tensor();
     const std::vector<int32_t> kept = is_sparse ? elements_of<int32_t>(choice) : std::vector<int32_t>();
     const auto sees = [&](int64_t row, int64_t key) {
       if (!is_sparse) return true;
@@ -51,14 +52,20 @@ class LossyAttention : public DeviceTest {
     Exact y;
     for (int64_t row = step - 1; row < std::ssize(queries); row += step) {
       const int64_t first = row / q.size(1) * k.size(1);
-      Exact scores(k.size(1), -HUGE_VAL);
+      const auto means_of = [&](const std::vector<Exact>& rows) {
+        return is_sparse ? pooled(std::span(rows).subspan(first, k.size(1)), blocks.keys / 4) : std::vector<Exact>();
+      };
+      const std::vector<Exact> key_means = means_of(keys);
+      const std::vector<Exact> value_means = means_of(values);
+      Exact scores(k.size(1));
       for (int64_t i = 0; i < k.size(1); ++i) {
-        if (sees(row, i)) scores[i] = dot(queries[row], keys[first + i]) / std::sqrt(dim);
+        scores[i] = dot(queries[row], sees(row, i) ? keys[first + i] : key_means[4 * i / blocks.keys]) / std::sqrt(dim);
       }
       softmax_in_place(scores);
       y.resize(y.size() + dim);
       for (int64_t i = 0; i < k.size(1); ++i) {
-        for (int64_t d = 0; d < dim; ++d) y[y.size() - dim + d] += scores[i] * values[first + i][d];
+        const Exact& value = sees(row, i) ? values[first + i] : value_means[4 * i / blocks.keys];
+        for (int64_t d = 0; d < dim; ++d) y[y.size() - dim + d] += scores[i] * value[d];
       }
     }
     const Tensor place = with_gaps(zeros(q.spec(), device()), 8);
@@ -95,31 +102,40 @@ TEST_P(LossyAttention, KeepsTheDiagonalAndTheBestBlocks) {
     const std::vector<Exact> keys = head_rows(k);
     std::vector<int32_t> best;
     for (int64_t first = 0; first < std::ssize(queries); first += tokens) {
-      const std::vector<Exact> query_means = pooled(std::span(queries).subspan(first, tokens), blocks.queries);
-      const std::vector<Exact> key_means = pooled(std::span(keys).subspan(first, tokens), blocks.keys);
-      for (int64_t query_block = 0; query_block < std::ssize(query_means); ++query_block) {
-        std::vector<int32_t> order(key_means.size());
+      const std::vector<Exact> query_means = pooled(std::span(queries).subspan(first, tokens), blocks.queries / 4);
+      const std::vector<Exact> key_means = pooled(std::span(keys).subspan(first, tokens), blocks.keys / 4);
+      std::vector<Exact> weights;
+      for (const Exact& query : query_means) {
+        Exact& row = weights.emplace_back();
+        for (const Exact& key : key_means) row.push_back(dot(query, key) / 4);
+        softmax_in_place(row);
+      }
+      const std::vector<Exact> of_blocks = pooled(weights, 4);
+      for (int64_t query_block = 0; query_block < std::ssize(of_blocks); ++query_block) {
+        std::vector<int32_t> order(divide_up(tokens, blocks.keys));
         std::iota(order.begin(), order.end(), 0);
         const auto priority = [&](int32_t block) {
           const bool is_forced =
               block * blocks.keys / blocks.queries == query_block || (block + 1) * blocks.keys > tokens;
-          return is_forced ? HUGE_VAL : dot(query_means[query_block], key_means[block]);
+          if (is_forced) return HUGE_VAL;
+          const auto parts = std::span(of_blocks[query_block]).subspan(int64_t{4} * block, 4);
+          return std::reduce(parts.begin(), parts.end());
         };
         std::ranges::sort(order, std::greater(), priority);
         std::sort(order.begin(), order.begin() + count);
         best.insert(best.end(), order.begin(), order.begin() + count);
       }
     }
-    EXPECT_EQ(elements_of<int32_t>(choose_blocks(q, k, 0.3F)), best) << tokens << " tokens";
+    EXPECT_EQ(elements_of<int32_t>(choose_blocks(q, k, 0.3F).kept), best) << tokens << " tokens";
   }
 }
 
 TEST_P(LossyAttention, OfEqualBlocksKeepsTheEarlier) {
   const Tensor x = zeros({{1, 96, 1, 8}, dtype()}, device());
-  EXPECT_EQ(elements_of<int32_t>(choose_blocks(x, x, 0.5F)), (std::vector{0, 1, 2, 0, 2, 3, 0, 4, 5}));
+  EXPECT_EQ(elements_of<int32_t>(choose_blocks(x, x, 0.5F).kept), (std::vector{0, 1, 2, 0, 2, 3, 0, 4, 5}));
 }
 
-TEST_P(LossyAttention, IsExactOverTheKeptBlocks) {
+TEST_P(LossyAttention, IsExactOverTheKeptBlocksAndTheMeans) {
   // [batch, tokens, heads, dim, step]
   for (const Shape& s : {Shape{1, 480, 2, 64, 5},
                          {2, 203, 2, 24, 7},
@@ -269,7 +285,7 @@ TEST_P(LossyAttention, PassesTheCrossCheck) {
 TEST(LossyAttentionShapes, NeedNoMemory) {
   ShapeDevice device(false);
   const Tensor x({{1, 32760, 12, 128}, DType::bf16}, device);
-  EXPECT_EQ(choose_blocks(x, x, 0.3F).shape(), (Shape{1, 12, 128, 77}));
+  EXPECT_EQ(choose_blocks(x, x, 0.3F).kept.shape(), (Shape{1, 12, 128, 77}));
   EXPECT_EQ(lossy_attention(x, x, x, {true, 0.3F}).shape(), x.shape());
   EXPECT_EQ(attention_in_fp8(x, x, x, {true, 0.3F}).values.shape(), (Shape{1, 32760, 1536}));
   EXPECT_THROW(attention_in_fp8(x, x, x, {.eight_bit = true}, {}, 2), ArgumentError);

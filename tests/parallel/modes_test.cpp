@@ -148,6 +148,12 @@ TEST_P(ParallelModes, PipeFusion) {
       expect_predicted_bytes);
 }
 
+TEST_P(ParallelModes, SparseAttentionSeesTheSameTiles) {
+  const std::string settings = R"({"num_frames": 9, "height": 64, "num_inference_steps": 2, "attention_share": 0.6})";
+  expect_equal_results({{"wan-odd", {.ulysses = 2}, settings}});
+}
+
+MARK(long_tier);
 TEST_P(ParallelModes, TwoTransformersAndFreshNoise) {
   const std::string settings = R"({"num_inference_steps": 5, "sampler": "lcm"})";
   expect_equal_results(
@@ -198,7 +204,8 @@ TEST_P(ParallelModes, AllRanksSkipTheSameSteps) {
   std::vector<Case> cases;
   for (const char* cache :
        {R"("use_fbcache": true, "cache_threshold": 0.5)", R"("use_teacache": true, "cache_threshold": 1.5)",
-        R"("computed_share": 0.5, "cache_order": 1, "negative_every": 2)"}) {
+        R"("computed_share": 0.5, "cache_order": 1, "negative_every": 2)",
+R"("use_magcache": true, "mag_ratios": [1, 1], "negative_mag_ratios": [1, 1.1])"}) {
     const std::string settings = fmt::format(R"({{"num_inference_steps": 6, {}}})", cache);
     for (const ParallelConfig& parallel :
          {ParallelConfig{.tensor = 2, .ulysses = 2}, {.ring = 2, .cfg = 2}, {.pipeline = 2, .data = 2}}) {

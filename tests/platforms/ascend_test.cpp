@@ -86,7 +86,7 @@ TEST_F(EmulatedAscend, AttentionFallsBackToTheInferenceOperator) {
 
 // The first builds of CANN 9.0 have the operator, but not for the 950.
 TEST_F(EmulatedAscend, SparseAttentionGathersItsBlocksWhereTheOperatorDeclines) {
-  expect_to_pass("LossyAttention.IsExactOverTheKeptBlocks/npu_bf16",
+  expect_to_pass("LossyAttention.IsExactOverTheKeptBlocksAndTheMeans/npu_bf16",
                  {as_950, "CANN_EMULATOR_DECLINE=aclnnBlockSparseAttention"});
 }
 
@@ -216,10 +216,9 @@ TEST_F(EmulatedAscend, SelftestChecksEveryOp) {
   EXPECT_EQ(
       fmt::format("{}", fmt::join(ops, " ")),
       "activate activate_backward adam_step add_product add_rms_norm attention attention_backward binary column_sum "
-      "convolution copy dispatch_ffn_combine fill gated_add gather group_norm keep_blocks layer_norm linear "
-      "lossy_attention masked_attention masked_softmax matmul norm_backward norm_modulate pool_tokens qk_norm_rotate "
-      "quantize quantized_linear "
-      "reduce rms_modulate rms_norm rotate softmax_backward unary");
+      "convolution copy dispatch_ffn_combine fill gated_add gather group_norm keep_blocks kept_attention layer_norm linear "
+      "masked_attention masked_softmax matmul norm_backward norm_modulate pool_tokens qk_norm_rotate "
+      "quantize quantized_linear reduce rms_modulate rms_norm rotate skipped_blocks softmax softmax_backward unary");
 }
 
 MARK(slow_tier, unsanitized);

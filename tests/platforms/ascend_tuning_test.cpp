@@ -43,17 +43,13 @@ TEST_F(AscendCounts, AreNotShownAsTimes) {
   EXPECT_EQ(outcome.output.find("TFLOP"), std::string::npos);
 }
 
-TEST_F(AscendCounts, SparseAttentionCopiesNoKeysOrValues) {
-  const Json sparse = counts_of("wan-1.3b", "denoise", {"--attention_share", "0.3"});
+TEST_F(AscendCounts, SparseAttentionGathersOnlyMeans) {
+  const Json sparse = counts_of("wan-1.3b", "denoise", {"--attention_share", "0.3", "--dense_blocks", "0"});
   EXPECT_EQ(launches(sparse, "BlockSparseAttention"), 1);
   EXPECT_EQ(launches(sparse, "ViewCopy (AI CPU)"), 0);
-  constexpr int64_t bytes_of_keys = int64_t{32760} * 1536 * 2;
-  int64_t copied = 0;
-  for (const char* kernel : {"AsStrided", "BroadcastTo", "Cast", "Embedding", "Slice", "StridedSlice", "TensorMove",
-                             "Transpose", "ViewCopy"}) {
-    copied += sparse["kernels"].value(kernel, Json::object()).value("bytes", int64_t{0});
-  }
-  EXPECT_LT(copied, bytes_of_keys);  // one copy would move twice that
+  // Each of 128 blocks of queries gets 4 mean keys and values for each of 179 skipped blocks, which are read and written.
+  constexpr int64_t bytes_of_means = int64_t{128} * 179 * 4 * 1536 * 2 * 2 * 2;
+  EXPECT_LT(sparse["kernels"]["Embedding"]["bytes"].get<int64_t>(), bytes_of_means * 11 / 10);
 }
 
 MARK(long_tier);

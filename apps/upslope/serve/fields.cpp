@@ -20,10 +20,18 @@ constexpr size_t most_json_bytes = size_t{2} << 20;
 constexpr size_t longest_word = 200;
 constexpr int64_t most_pictures = 10;
 
-/// The flags that are also fields of a request.
+/// The flags that are also fields of a request. No request may name a file on this machine.
 const Flags& request_flags() {
-  static const Flags flags = setting_flags() + shortcut_flags();
+  static const Flags flags = setting_flags() + without(shortcut_flags(), {"magcache"});
   return flags;
+}
+
+/// Whether a request would use MagCache, and brings no table. It then gets any that the server was started with.
+bool leaves_table_open(const Arguments& request) {
+  const bool has_preset = request.text("preset", "exact") != "exact";
+  return (has_preset || request.has("use_magcache")) &&
+         !request.has_any(
+             shared_options().named({"mag_ratios", "computed_share", "use_fbcache", "use_teacache"}).flags());
 }
 
 /// A form gives a list as several parts, whose name may end in brackets.
@@ -203,6 +211,9 @@ Arguments::Values Fields::settings(const Catalogue& catalogue) const {
   const auto is_given = [&](const Flag& flag) { return values_.contains(flag.name); };
   if (std::ranges::none_of(shortcut_flags(), is_given)) {
     flags.insert(catalogue.default_shortcuts.begin(), catalogue.default_shortcuts.end());
+  } else if (leaves_table_open(Arguments(flags))) {
+    std::ranges::copy_if(catalogue.default_shortcuts, std::inserter(flags, flags.end()),
+                         [](const auto& flag) { return flag.first.ends_with("mag_ratios"); });
   }
   return flags;
 }

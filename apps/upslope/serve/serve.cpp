@@ -40,10 +40,11 @@ Catalogue read_catalogue(const Arguments& arguments, Console& console) {
     catalogue.models[name] = open_requested_model(adapted, console);
   }
   for (const auto& [name, model] : catalogue.models) catalogue.records[name] = model_record(*model, arguments);
+  const Arguments shortcuts = with_magcache_ratios(arguments, catalogue.base());
   for (const Flag& flag : shortcut_flags()) {
-    if (!arguments.has(flag.name)) continue;
-    catalogue.default_shortcuts[flag.name] = {flag.takes == Flag::Takes::nothing ? "true"
-                                                                                 : arguments.text(flag.name, "")};
+    if (!shortcuts.has(flag.name)) continue;
+    catalogue.default_shortcuts[flag.name] =
+        flag.takes == Flag::Takes::nothing ? std::vector<std::string>{"true"} : shortcuts.list(flag.name);
   }
   return catalogue;
 }

@@ -77,13 +77,15 @@ bool run_trusted(const Call& call, Device& trusted) {
     row_lengths_on_host(dequantized(in[0], in[1]), in[2], y);
     return true;
   }
-  if (const auto* attention = call.as<op::LossyAttention>(); attention != nullptr && attention->gives_fp8) {
-    op::LossyAttention wide = *attention;
+  const auto run_wide = [&](auto wide) {
     wide.gives_fp8 = false;
     Call changed = call;
     changed.attributes = &wide;
     return run_trusted(changed, trusted);
-  }
+  };
+  if (const auto* dense = call.as<op::LossyAttention>(); dense != nullptr && dense->gives_fp8) return run_wide(*dense);
+  if (const auto* sparse = call.as<op::SparseAttention>(); sparse != nullptr && sparse->gives_fp8)
+    return run_wide(*sparse);
   if (const auto* norm = call.as<op::NormQuantize>()) {
     const Tensor scale(in[1].spec(), trusted);
     if (!norm->centres) {
@@ -129,7 +131,8 @@ bool is_quantized(const Tensor& x) { return x && (x.dtype() == DType::i8 || x.dt
 /// Returns the extra error that a call may have because it multiplies in lower precision.
 double allowance_for(const Call& call) {
   const auto* attention = call.as<op::LossyAttention>();
-  if (attention != nullptr && attention->eight_bit) return 0x1p-3;
+  const auto* sparse = call.as<op::SparseAttention>();
+  if ((attention != nullptr && attention->eight_bit) || (sparse != nullptr && sparse->eight_bit)) return 0x1p-3;
   if (attention != nullptr && attention->in_fp16) return 0x1p-8;  // fp16's rounding error at a score of 8
   if (is_quantized(call.outputs[0])) return call.name == op::Copy::name ? 0 : 0x1p-4;  // e4m3's largest rounding error
   const bool is_gated = call.name == op::LinearSwiGlu::name;

@@ -127,8 +127,15 @@ struct KeepBlocks {
   }
 };
 
-/// q, k and v as for Attention, kept? from KeepBlocks, least? [batch, queries, 1] -> y like q, and its scales?
-/// A block of queries attends only to its kept blocks of keys. `eight_bit` allows the matmuls to run in 8 bits.
+/// kept from KeepBlocks -> int32 [batch, heads, query blocks, key_blocks - kept]: the other blocks, in ascending order.
+struct SkippedBlocks {
+  static constexpr std::string_view name = "skipped_blocks";
+  using Tensors = Arity<1>;
+  int64_t key_blocks;
+};
+
+/// q, k and v as for Attention, an absent tensor, least? [batch, queries, 1] -> y like q, and its scales?
+/// `eight_bit` allows the matmuls to run in 8 bits.
 ///
 /// With `gives_fp8`, all heads of a query share a scale. That scale is at least `least`, and may be as large as the
 /// scale of the whole of v.
@@ -142,10 +149,7 @@ struct LossyAttention {
   int64_t last_key_copies = 1;  // This may exceed 1 only for dense attention in 16 bits.
   bool in_fp16 = false;         // Allows the matmuls and the scores to be in fp16.
 
-  /// Returns how many of `keys` a query attends to if `kept` blocks are kept.
-  constexpr int64_t keys_seen(int64_t keys, int64_t kept) const {
-    return ((kept - 1) * blocks.keys) + ((keys - 1) % blocks.keys) + 1;
-  }
+  constexpr int64_t keys_seen(int64_t keys, int64_t kept) const { return blocks.keys_seen(keys, kept); }
 };
 
 /// q, k and v of one shape, kept from KeepBlocks -> y like q, and the fp32 log-sum-exp [batch, heads, queries].

@@ -39,6 +39,7 @@ ShapeDevice::ShapeDevice(DeviceTraits traits) : Device(renamed(std::move(traits)
 // their result before it is quantised.
 bool ShapeDevice::run(const Call& call) {
   if (const auto* lossy = call.as<op::LossyAttention>()) return !lossy->gives_fp8;
+  if (const auto* sparse = call.as<op::SparseAttention>()) return !sparse->gives_fp8 && !traits().copies_views;
   if (call.name != op::Attention::name || traits().maps_weights) return true;
   const Tensor& q = call.inputs[0];
   return q.dtype() != DType::f32 && q.size(3) <= 128 && !call.inputs[3];

@@ -134,7 +134,8 @@ void EarlierJob::take_settings() {
   if (given_.has("timesteps") || record_.contains("timesteps") || record_.value("use_dynamic_shifting", false)) {
     record_.erase("flow_shift");
   }
-  record_.erase("preset");  // The record already lists the shortcuts that the preset chose.
+  // The record already lists the shortcuts that the preset chose, and the ratios of a MagCache file.
+  for (const char* flag : {"preset", "magcache"}) record_.erase(flag);
 
   for (const Flag& flag : input_flags()) take_file(flag.name);
   for (const Flag& flag : setting_flags()) {

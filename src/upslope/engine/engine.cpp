@@ -9,7 +9,6 @@
 #include "upslope/io/json.h"
 #include "upslope/parallel/host_values.h"
 #include "upslope/sampling/given_latents.h"
-#include "upslope/sampling/pipeline.h"
 
 namespace upslope {
 namespace {
@@ -54,6 +53,7 @@ class Engine::Run final : public Listener {
     sync();
     report_plan(memory, *listener_);
     pipeline_ = &engine_->pipeline_for(model_, memory, *this);
+    pipeline_->watch_residuals(hooks_.on_residual);
     has_room_for_previews_ = memory.keeps_transformer && !plan_->outputs_latents;
     const double checked = checking.seconds();
 

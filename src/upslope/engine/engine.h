@@ -6,10 +6,9 @@
 #include "upslope/engine/job_plan.h"
 #include "upslope/engine/prompt_cache.h"
 #include "upslope/planning/memory_planner.h"
+#include "upslope/sampling/pipeline.h"
 
 namespace upslope {
-
-class Pipeline;
 
 /// Runs one job after another on a device, and keeps the transformer and the VAE there between them where they fit.
 /// A job's result does not depend on what ran before. With several ranks, all make the same calls in the same order.
@@ -38,6 +37,7 @@ class Engine {
     std::function<void(int64_t prompt, int64_t draw, std::span<float>)> on_noise{};
     /// Returns what a prompt's denoising starts from, in diffusers' layout. It too works only with a single rank.
     std::function<Tensor(size_t prompt)> first_latents{};
+    Pipeline::OnResidual on_residual{};  // It gets only this rank's tokens.
   };
 
   Engine(Placement placement, Mesh mesh, Options options);

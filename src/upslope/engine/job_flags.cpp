@@ -151,7 +151,7 @@ JobPlan read_plan(const Arguments& arguments, const Model& model, Listener& list
   plan.files_read = files_read_by(model);
   for (const auto& [name, files] : plan.input_files)
     plan.files_read.insert(plan.files_read.end(), files.begin(), files.end());
-  for (const char* flag : {"prompt_file", "from_latents", "settings_from"}) {
+  for (const char* flag : {"prompt_file", "from_latents", "settings_from", "magcache"}) {
     for (const std::string& file : arguments.list(flag)) plan.files_read.emplace_back(file);
   }
   return plan;

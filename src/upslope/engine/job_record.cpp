@@ -121,6 +121,19 @@ Json model_record(const Model& model, const Arguments& arguments) {
   return record;
 }
 
+std::string transformer_fingerprint(const Model& model) {
+  std::vector<fs::path> files;
+  for (const std::string& component : model.transformer_names()) {
+    const auto given = std::ranges::find(model.sources(), component, &ModelSource::flag);
+    const bool is_replaced = given != model.sources().end();
+    for (const fs::path& file : is_replaced ? files_of(*given, model) : model.files()) {
+      if ((is_replaced || file.parent_path().filename() == component) && file.extension() != ".json")
+        files.push_back(file);
+    }
+  }
+  return fingerprint_of_files(files.empty() ? model.files() : files);
+}
+
 Json job_record(Json record, const Model& model, const JobPlan& plan, DType dtype, const ParallelConfig& parallel) {
   record["dtype"] = format_as(dtype);
   if (plan.saved_latents) {

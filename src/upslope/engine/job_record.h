@@ -19,6 +19,9 @@ std::vector<std::string> digests_of(std::span<const Picture> pictures);
 /// every file, for its fingerprint.
 Json model_record(const Model& model, const Arguments& arguments);
 
+/// Returns a fingerprint of the files that hold the model's transformers. LoRAs and other components do not change it.
+std::string transformer_fingerprint(const Model& model);
+
 /// Adds the job to its model's `record`.
 Json job_record(Json record, const Model& model, const JobPlan& plan, DType dtype, const ParallelConfig& parallel = {});
 

@@ -39,15 +39,18 @@ Latents forward(const Denoiser& denoiser, const LatentSpecs& specs, const Latent
 
 Latents patchify(const Latents& latents, const LatentSpecs& specs) {
   Latents patches;
-  for (const auto& [name, shape, patch] : specs) {
-    if (latents.contains(name)) patches[name] = nn::patchify(latents.at(name).expand(shape), patch);
+  for (const LatentSpec& spec : specs) {
+    if (!latents.contains(spec.name)) continue;
+    patches[spec.name] = spec.in_token_order(nn::patchify(latents.at(spec.name).expand(spec.shape), spec.patch));
   }
   return patches;
 }
 
 Latents unpatchify(const Latents& patches, const LatentSpecs& specs) {
   Latents latents;
-  for (const auto& [name, shape, patch] : specs) latents[name] = nn::unpatchify(patches.at(name), shape, patch);
+  for (const LatentSpec& spec : specs) {
+    latents[spec.name] = nn::unpatchify(spec.in_row_major_order(patches.at(spec.name)), spec.shape, spec.patch);
+  }
   return latents;
 }
 

@@ -31,8 +31,8 @@ struct ForwardPass {
 /// Predicts the velocity of whole latents at one timestep, on one rank, as a transformer's `forward` does in diffusers.
 Latents forward(const Denoiser& denoiser, const LatentSpecs& specs, const Latents& latents, float timestep);
 
-/// Convert whole latents to patches, and back. patchify broadcasts each tensor to its spec's shape, and skips a spec
-/// that has no tensor.
+/// Convert whole latents to patches in their specs' token order, and back. patchify broadcasts each tensor to its
+/// spec's shape, and skips a spec that has no tensor.
 Latents patchify(const Latents& latents, const LatentSpecs& specs);
 Latents unpatchify(const Latents& patches, const LatentSpecs& specs);
 

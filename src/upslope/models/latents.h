@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,10 +15,17 @@ struct LatentSpec {
   std::string name;  // The latents' segment of the transformer's sequence has the same name.
   Shape shape;       // The axes are [1, channels, frames, height, width].
   int64_t patch;     // One token covers patch x patch latents.
+  /// If this is set, the tokens from this frame on are in tile order, which sparse attention needs: any block of
+  /// consecutive tokens is a compact piece of the video. Other tokens are in row-major order.
+  std::optional<int64_t> first_tiled_frame{};
 
   /// Returns the number of tokens along the frames, the height and the width.
   Shape grid() const { return {shape[2], shape[3] / patch, shape[4] / patch}; }
   Segment segment() const { return {name, grid().count(), shape[1] * patch * patch}; }
+
+  /// Puts x [1, tokens, width] from row-major order into this spec's, and back.
+  Tensor in_token_order(const Tensor& x) const;
+  Tensor in_row_major_order(const Tensor& x) const;
 };
 using LatentSpecs = std::vector<LatentSpec>;
 

@@ -180,7 +180,7 @@ Tensor Model::to_stored(const Latents& latents) const {
 }
 
 Latents Model::from_stored(const Tensor& stored, const LatentSpecs& specs) const {
-  const auto& [name, shape, patch] = specs[0];
+  const auto& [name, shape, patch, first_tiled_frame] = specs[0];
   return {{name, packs_latents() ? nn::unpatchify(stored, shape, patch) : stored.reshape(shape)}};
 }
 

@@ -8,6 +8,7 @@
 #include "upslope/models/draws.h"
 #include "upslope/models/image_size.h"
 #include "upslope/models/image_to_image.h"
+#include "upslope/models/magcache_table.h"
 #include "upslope/models/transformer.h"
 #include "upslope/models/vae/vae.h"
 #include "upslope/nn/blocks.h"
@@ -132,6 +133,8 @@ class Model {
   /// Whether the published weights give activations beyond fp16's range, so that no shortcut may compute in it.
   virtual bool overflows_fp16() const { return false; }
   virtual TeaCacheFit teacache() const { return {}; }
+  /// Returns the table that MagCache's authors measured on this very model, if they did.
+  virtual std::optional<MagCacheTable> magcache(const Settings& /*settings*/) const { return std::nullopt; }
 
   /// Returns the component names of the model's transformers. Each one takes a range of timesteps.
   virtual std::vector<std::string> transformer_names() const { return {"transformer"}; }

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "upslope/core/copy.h"
 #include "upslope/core/dispatch.h"
 #include "upslope/ops/attention.h"
 #include "upslope/ops/checks.h"
+#include "upslope/ops/elementwise.h"
+#include "upslope/ops/experts.h"
 #include "upslope/ops/gather.h"
 #include "upslope/ops/linear.h"
 #include "upslope/ops/offers.h"
@@ -34,21 +37,55 @@ static Tensor compose(const PoolTokens& op, const Tensor& x) {
 
 static Spec infer(const KeepBlocks& op, const Tensor& scores) { return {scores.shape().with(3, op.kept), DType::i32}; }
 
-static Specs<2> infer(const LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& kept,
-                      const Tensor& least) {
-  require_attention(q, k, v);
-  require(op.last_key_copies == 1 || (op.last_key_copies > 1 && !op.eight_bit && !kept),
-          "last_key_copies is {}, but must be positive, and 1 where there is a loss", op.last_key_copies);
-  if (!op.gives_fp8) return {q.spec(), std::nullopt};
+static Spec infer(const SkippedBlocks& op, const Tensor& kept) {
+  return {kept.shape().with(3, op.key_blocks - kept.size(3)), DType::i32};
+}
+
+static Tensor compose(const SkippedBlocks& op, const Tensor& kept) {
+  const std::vector<int32_t> all_kept = downloaded<int32_t>(kept);
+  std::vector<int32_t> skipped;
+  for (int64_t first = 0; first < kept.count(); first += kept.size(3)) {
+    std::ranges::set_difference(std::views::iota(0, static_cast<int32_t>(op.key_blocks)),
+                                std::span(all_kept).subspan(first, kept.size(3)), std::back_inserter(skipped));
+  }
+  return Tensor::from_host(skipped, infer(op, kept).shape, kept.device());
+}
+
+/// Returns the specs of attention's result, and of its scales if it is in fp8.
+static Specs<2> result_specs(const Tensor& q, bool gives_fp8, const Tensor& least) {
+  if (!gives_fp8) return {q.spec(), std::nullopt};
   const Spec scales{{q.size(0), q.size(1), 1}, DType::f32};
   if (least) require_spec("least", least, scales, q);
   return {Spec{q.shape(), DType::fp8}, scales};
 }
 
-static double flops(const LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& /*v*/, const Tensor& kept,
-                    const Tensor& /*least*/) {
-  const int64_t keys = kept ? op.keys_seen(k.size(1), kept.size(3)) : k.size(1);
+static std::array<Tensor, 2> heads_in_fp8(const Tensor& y, const Tensor& least) {
+  const auto [values, scales] = quantize_to_fp8(y.flatten(2, 3), {.least_scales = least});
+  return {values.reshape(y.shape()), scales};
+}
+
+static double attention_flops(const Tensor& q, int64_t keys) {
   return 4.0 * static_cast<double>(q.count()) * static_cast<double>(keys);
+}
+
+static Specs<2> infer(const LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
+                      const Tensor& /*absent*/, const Tensor& least) {
+  require_attention(q, k, v);
+  require(op.last_key_copies == 1 || (op.last_key_copies > 1 && !op.eight_bit),
+          "last_key_copies is {}, but must be positive, and 1 where there is a loss", op.last_key_copies);
+  return result_specs(q, op.gives_fp8, least);
+}
+
+static double flops(const LossyAttention& /*op*/, const Tensor& q, const Tensor& k, const auto&... /*rest*/) {
+  return attention_flops(q, k.size(1));
+}
+
+static std::array<Tensor, 2> compose(const LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
+                                     const Tensor& /*absent*/, const Tensor& least) {
+  const auto plain = [&] { return attention(q, k, v, {.scale = op.scale, .last_key_copies = op.last_key_copies}); };
+  if (!op.gives_fp8) return {plain(), {}};
+  const LossyAttention wide{op.scale, op.eight_bit, op.blocks};
+  return heads_in_fp8(op.eight_bit ? dispatch(wide, q, k, v, Tensor(), Tensor())[0] : plain(), least);
 }
 
 /// Reshapes x [tokens, dim] to [blocks, block * dim], padded with zeros.
@@ -58,35 +95,99 @@ static Tensor in_blocks(const Tensor& x, int64_t block) {
   return padded.reshape({padded.size(0) / block, block * x.size(1)});
 }
 
-// For each head, every query block becomes a batch entry with a copy of its kept keys. Nothing is quantised.
-static Tensor attend_to_kept(const LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
-                             const Tensor& kept) {
-  Tensor y(q.spec(), q.device());
-  const int64_t dim = q.size(3);
-  for (int64_t sample = 0; sample < q.size(0); ++sample) {
-    for (int64_t head = 0; head < q.size(2); ++head) {
-      const auto head_of = [&](const Tensor& x) { return x.select(0, sample).select(1, head); };
-      const auto as_samples = [&](const Tensor& x) { return x.unflatten(1, {-1, 1, dim}); };
-      const auto seen_of = [&](const Tensor& x) {
-        const Tensor blocks = gather(in_blocks(head_of(x), op.blocks.keys), kept.select(0, sample).select(0, head));
-        return as_samples(blocks.flatten(1, 2)).narrow(1, 0, op.keys_seen(k.size(1), kept.size(3)));
-      };
-      const Tensor results =
-          attention(as_samples(in_blocks(head_of(q), op.blocks.queries)), seen_of(k), seen_of(v), {.scale = op.scale});
-      copy(results.flatten(0, 2).narrow(0, 0, q.size(1)), head_of(y));
-    }
-  }
-  return y;
+/// One head's attention from each block of queries to the first `keys` keys of the blocks that its row of `listed`
+/// names. Every query block becomes a batch entry with a copy of those. q, k, v and the result are [tokens, dim], and
+/// the log-sum-exp is [tokens].
+static std::array<Tensor, 2> attend_to_listed(float scale, Blocks blocks, const std::array<Tensor, 3>& qkv,
+                                              const Tensor& listed, int64_t keys) {
+  const Tensor& q = qkv[0];
+  const auto as_samples = [&](const Tensor& x) { return x.unflatten(1, {-1, 1, q.size(1)}); };
+  const auto seen_of = [&](const Tensor& x) {
+    return as_samples(gather(in_blocks(x, blocks.keys), listed).flatten(1, 2)).narrow(1, 0, keys);
+  };
+  const auto [y, log_sum_exp] = attention_with_log_sum_exp(as_samples(in_blocks(q, blocks.queries)), seen_of(qkv[1]),
+                                                           seen_of(qkv[2]), {.scale = scale});
+  return {y.flatten(0, 2).narrow(0, 0, q.size(0)), log_sum_exp.flatten(0, 2).narrow(0, 0, q.size(0))};
 }
 
-static std::array<Tensor, 2> compose(const LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
-                                     const Tensor& kept, const Tensor& least) {
-  const auto dense = [&] { return attention(q, k, v, {.scale = op.scale, .last_key_copies = op.last_key_copies}); };
-  if (!op.gives_fp8) return {kept ? attend_to_kept(op, q, k, v, kept) : dense(), {}};
-  const LossyAttention wide{op.scale, op.eight_bit, op.blocks};
-  const Tensor y = kept || op.eight_bit ? dispatch(wide, q, k, v, kept, Tensor())[0] : dense();
-  const auto [values, scales] = quantize_to_fp8(y.flatten(2, 3), {.least_scales = least});
-  return {values.reshape(q.shape()), scales};
+/// Calls `work` for each head of each sample of q, with a function that selects that head of a [batch, heads, ...].
+static void for_each_head(const Tensor& q, const auto& work) {
+  for (int64_t sample = 0; sample < q.size(0); ++sample) {
+    for (int64_t head = 0; head < q.size(2); ++head) {
+      work([&](const Tensor& x) { return x.select(0, sample).select(0, head); });
+    }
+  }
+}
+
+static Tensor heads_first(const Tensor& x) { return x.transpose(1, 2); }
+
+static void require_kept(Blocks blocks, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& kept) {
+  require_attention(q, k, v);
+  require_spec("k", k, q.spec(), q);
+  require_spec("kept", kept, {{q.size(0), q.size(2), divide_up(q.size(1), blocks.queries), kept.size(-1)}, DType::i32},
+               q);
+  require(kept.size(3) < divide_up(q.size(1), blocks.keys), "kept {} skips no block", kept.shape());
+}
+
+static Specs<2> infer(const KeptAttention& op, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& kept) {
+  require_kept(op.blocks, q, k, v, kept);
+  return {q.spec(), Spec{{q.size(0), q.size(2), q.size(1)}, DType::f32}};
+}
+
+static double flops(const KeptAttention& op, const Tensor& q, const Tensor& k, const Tensor& /*v*/,
+                    const Tensor& kept) {
+  return attention_flops(q, op.blocks.keys_seen(k.size(1), kept.size(3)));
+}
+
+static std::array<Tensor, 2> compose(const KeptAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
+                                     const Tensor& kept) {
+  const Tensor y(q.spec(), q.device());
+  const Tensor log_sum_exp({{q.size(0), q.size(2), q.size(1)}, DType::f32}, q.device());
+  for_each_head(q, [&](const auto& own) {
+    const auto [values, total] =
+        attend_to_listed(op.scale, op.blocks, {own(heads_first(q)), own(heads_first(k)), own(heads_first(v))},
+                         own(kept), op.blocks.keys_seen(k.size(1), kept.size(3)));
+    copy(values, own(heads_first(y)));
+    copy(total, own(log_sum_exp));
+  });
+  return {y, log_sum_exp};
+}
+
+static Specs<2> infer(const SparseAttention& op, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& kept,
+                      const Tensor& key_means, const Tensor& least) {
+  require_kept(op.blocks, q, k, v, kept);
+  require_spec("key_means", key_means, infer(PoolTokens{op.blocks.pooled_keys()}, k), q);
+  return result_specs(q, op.gives_fp8, least);
+}
+
+static double flops(const SparseAttention& op, const Tensor& q, const Tensor& k, const Tensor& /*v*/,
+                    const Tensor& kept, const auto&... /*rest*/) {
+  const int64_t seen = op.blocks.keys_seen(k.size(1), kept.size(3));
+  return attention_flops(q, seen + ((k.size(1) - seen) / op.blocks.pooled_keys()));
+}
+
+// The kept keys and the means are attended to apart, and merged by their log-sum-exps. Nothing is quantised.
+static std::array<Tensor, 2> compose(const SparseAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
+                                     const Tensor& kept, const Tensor& key_means, const Tensor& least) {
+  if (op.gives_fp8) {
+    const SparseAttention wide{op.scale, op.eight_bit, op.blocks};
+    return heads_in_fp8(dispatch(wide, q, k, v, kept, key_means, Tensor())[0], least);
+  }
+  const int64_t pooled = op.blocks.pooled_keys();
+  const Blocks of_means{op.blocks.queries, op.blocks.keys / pooled};
+  const Tensor value_means = dispatch(PoolTokens{pooled}, v);
+  const Tensor skipped = dispatch(SkippedBlocks{divide_up(k.size(1), op.blocks.keys)}, kept);
+  const std::array<Tensor, 2> of_kept = dispatch(KeptAttention{op.scale, op.blocks}, q, k, v, kept);
+  for_each_head(q, [&](const auto& own) {
+    const auto [values, total] = attend_to_listed(
+        op.scale, of_means, {own(heads_first(q)), cast(own(key_means), q.dtype()), cast(own(value_means), q.dtype())},
+        own(skipped), skipped.size(3) * of_means.keys);
+    const Tensor share = sigmoid((total - own(of_kept[1])) + std::log(static_cast<float>(pooled))).unsqueeze(1);
+    const Tensor y = own(heads_first(of_kept[0]));
+    const Tensor wide = cast(y, DType::f32);
+    copy(wide + (share * (cast(values, DType::f32) - wide)), y);
+  });
+  return {of_kept[0], {}};
 }
 
 }  // namespace op
@@ -103,28 +204,49 @@ int64_t blocks_kept(int64_t tokens, float share) {
   return std::min(std::max(wanted, always), all);
 }
 
-/// Returns the op with only the approximations that speed up this device, and the kept key blocks.
-std::pair<op::LossyAttention, Tensor> plan_attention(const Tensor& q, const Tensor& k, const AttentionLoss& wanted) {
+float scale_for(const Tensor& q) { return 1 / std::sqrt(static_cast<float>(q.size(3))); }
+
+/// Returns the approximations in `wanted` that apply to this call, and speed up this device.
+AttentionLoss loss_for(const Tensor& q, const Tensor& k, const AttentionLoss& wanted) {
   op::require_rank("lossy_attention: q", q, 4, "batch, queries, heads, dim");
   const AttentionLoss possible = k.shape() == q.shape() ? wanted : AttentionLoss{wanted.eight_bit};
-  const AttentionLoss loss = loss_taken(possible, {&q.device(), q.dtype()}, q.size(1), q.size(3));
-  const float scale = 1 / std::sqrt(static_cast<float>(q.size(3)));
-  return {
-      {.scale = scale, .eight_bit = loss.eight_bit, .blocks = blocks_for_tokens(q.size(1)), .in_fp16 = loss.in_fp16},
-      loss.kept_share < 1 ? choose_blocks(q, k, wanted.kept_share) : Tensor()};
+  return loss_taken(possible, {&q.device(), q.dtype()}, q.size(1), q.size(3));
+}
+
+/// Returns the mean of each `block` of rows of x [batch, heads, rows, columns].
+Tensor pool_rows(const Tensor& x, int64_t block) {
+  const Tensor as_one_sample = x.flatten(0, 1).transpose(0, 1).unsqueeze(0);
+  return dispatch(op::PoolTokens{block}, as_one_sample).select(0, 0).unflatten(0, {x.size(0), x.size(1)});
+}
+
+/// Runs the op that `loss` calls for. `dense` holds the attributes that the caller has chosen.
+std::array<Tensor, 2> attend_with(const AttentionLoss& loss, op::LossyAttention dense, const std::array<Tensor, 3>& qkv,
+                                  const Tensor& least, const Tensor& into) {
+  const auto& [q, k, v] = qkv;
+  dense.blocks = blocks_for_tokens(q.size(1));
+  if (loss.kept_share == 1) return dispatch_into(std::array{into, Tensor()}, dense, q, k, v, Tensor(), least);
+  require(dense.last_key_copies == 1, "lossy_attention: last_key_copies is {}, but must be 1 in sparse attention",
+          dense.last_key_copies);
+  const auto [kept, key_means] = choose_blocks(q, k, loss.kept_share);
+  const op::SparseAttention sparse{dense.scale, dense.eight_bit, dense.blocks, dense.gives_fp8};
+  return dispatch_into(std::array{into, Tensor()}, sparse, q, k, v, kept, key_means, least);
 }
 
 }  // namespace
 
 op::Blocks blocks_for_tokens(int64_t tokens) { return tokens < 2048 ? op::Blocks{32, 16} : op::Blocks{256, 128}; }
 
-Tensor choose_blocks(const Tensor& q, const Tensor& k, float kept_share) {
+BlockChoice choose_blocks(const Tensor& q, const Tensor& k, float kept_share) {
   op::require_spec("k", k, q.spec(), q);
   const op::Blocks blocks = blocks_for_tokens(q.size(1));
-  const Tensor queries = dispatch(op::PoolTokens{blocks.queries}, q).flatten(0, 1);
-  const Tensor keys = dispatch(op::PoolTokens{blocks.keys}, k).flatten(0, 1);
-  const Tensor scores = matmul(queries, keys.transpose(1, 2), DType::f32).unflatten(0, {q.size(0), q.size(2)});
-  return dispatch(op::KeepBlocks{blocks, q.size(1), blocks_kept(q.size(1), kept_share)}, scores);
+  const int64_t parts = blocks.keys / blocks.pooled_keys();
+  const Tensor query_means = dispatch(op::PoolTokens{blocks.queries / parts}, q);
+  const Tensor key_means = dispatch(op::PoolTokens{blocks.pooled_keys()}, k);
+  const Tensor scores = matmul(query_means.flatten(0, 1), key_means.flatten(0, 1).transpose(1, 2), DType::f32);
+  const Tensor weights = softmax(scores, scale_for(q), DType::f32)[0].unflatten(0, {q.size(0), q.size(2)});
+  const Tensor of_blocks = pool_rows(pool_rows(weights, parts).transpose(2, 3), parts).transpose(2, 3);
+  return {dispatch(op::KeepBlocks{blocks, q.size(1), blocks_kept(q.size(1), kept_share)}, contiguous(of_blocks)),
+          key_means};
 }
 
 AttentionLoss loss_taken(const AttentionLoss& wanted, Placement placement, int64_t tokens, int64_t dim) {
@@ -142,18 +264,18 @@ AttentionLoss loss_taken(const AttentionLoss& wanted, Placement placement, int64
 
 Tensor lossy_attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionLoss& wanted,
                        const Tensor& into) {
-  const auto [op, kept] = plan_attention(q, k, wanted);
-  if (!op.eight_bit && !op.in_fp16 && !kept) return attention(q, k, v, {.into = into});
-  return dispatch_into(std::array{into, Tensor()}, op, q, k, v, kept, Tensor())[0];
+  const AttentionLoss loss = loss_for(q, k, wanted);
+  if (loss.is_exact()) return attention(q, k, v, {.into = into});
+  return attend_with(loss, {.scale = scale_for(q), .eight_bit = loss.eight_bit, .blocks = {}, .in_fp16 = loss.in_fp16},
+                     {q, k, v}, {}, into)[0];
 }
 
 Quantized attention_in_fp8(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionLoss& wanted,
                            const Fp8Place& place, int64_t last_key_copies) {
-  auto [op, kept] = plan_attention(q, k, wanted);
-  op.gives_fp8 = true;
-  op.last_key_copies = last_key_copies;
+  const AttentionLoss loss = loss_for(q, k, wanted);
+  const op::LossyAttention dense{scale_for(q), loss.eight_bit, {}, true, last_key_copies, loss.in_fp16};
   const Tensor into = place.values ? place.values.unflatten(2, {q.size(2), q.size(3)}) : Tensor();
-  const auto [values, scales] = dispatch_into(std::array{into, Tensor()}, op, q, k, v, kept, place.least_scales);
+  const auto [values, scales] = attend_with(loss, dense, {q, k, v}, place.least_scales, into);
   return {values.flatten(2, 3), scales};
 }
 

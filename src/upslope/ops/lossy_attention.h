@@ -14,6 +14,7 @@ struct AttentionLoss {
   bool in_fp16 = false;  // This applies only to dense self-attention.
 
   bool is_exact() const { return !eight_bit && kept_share == 1 && !in_fp16; }
+  bool operator==(const AttentionLoss&) const = default;
 };
 
 /// Returns the approximations in `wanted` that lossy_attention applies, for self-attention over `tokens` with heads of
@@ -31,8 +32,13 @@ Quantized attention_in_fp8(const Tensor& q, const Tensor& k, const Tensor& v, co
 /// Returns sparse attention's block sizes, which are the same on every device.
 op::Blocks blocks_for_tokens(int64_t tokens);
 
-/// For each block of queries, the diagonal and then the blocks whose mean key scores highest with its mean query:
-/// int32 [batch, heads, query blocks, kept], in rising order.
-Tensor choose_blocks(const Tensor& q, const Tensor& k, float kept_share);
+struct BlockChoice {
+  Tensor kept;       // int32 [batch, heads, query blocks, kept], in rising order
+  Tensor key_means;  // These are the means that op::SparseAttention takes.
+};
+
+/// Chooses the key blocks of each block of queries: the diagonal, and then those that would get most of its attention.
+/// That is estimated by a softmax between the means of quarter blocks, since a whole block's mean hides its best keys.
+BlockChoice choose_blocks(const Tensor& q, const Tensor& k, float kept_share);
 
 }  // namespace upslope

@@ -108,6 +108,14 @@ std::vector<Row> shortcut_rows() {
        .member = member(all, &Shortcuts::attention_share),
        .help = "Sparse attention, for video: each block of queries attends to this share of the keys",
        .limits = {{0.01, 1}}},
+      {.name = "dense_ratio",
+       .member = member(all, &Shortcuts::dense_ratio),
+       .help = "Sparse attention begins after this share of the steps; 0.2 by default",
+       .limits = {{0, 1}}},
+      {.name = "dense_blocks",
+       .member = member(all, &Shortcuts::dense_blocks),
+       .help = "Sparse attention leaves this many of the first blocks dense; 1 by default",
+       .limits = {{0, 1000}}},
       {.name = "exact_attention_steps",
        .member = member(all, &Shortcuts::exact_attention_steps),
        .help = "Keep attention exact in this many steps at the start, and as many at the end",
@@ -122,9 +130,29 @@ std::vector<Row> shortcut_rows() {
       {.name = "use_teacache",
        .member = member(all, &Shortcuts::use_teacache),
        .help = "TeaCache: skip the blocks until their input has changed enough"},
+      {.name = "use_magcache",
+       .member = member(all, &Shortcuts::use_magcache),
+       .help = "MagCache: skip the blocks in the steps where a table says that their residual changes little"},
+      {.name = "mag_ratios",
+       .member = member(all, &Shortcuts::mag_ratios),
+       .help = "MagCache's table as numbers: each step's residual's magnitude over the step before's",
+       .limits = {{0.001, 1000}}},
+      {.name = "negative_mag_ratios",
+       .member = member(all, &Shortcuts::negative_mag_ratios),
+       .help = "The same for the negative prompt; by default, --mag_ratios",
+       .limits = {{0.001, 1000}}},
+      {.name = "max_skip_steps",
+       .member = member(all, &Shortcuts::max_skip_steps),
+       .help = "MagCache skips at most this many steps in a row. 0, the default, takes the table's number",
+       .limits = {{0, 1000}}},
+      {.name = "retention_ratio",
+       .member = member(all, &Shortcuts::retention_ratio),
+       .help = "A step cache skips nothing in this share of the steps, at the start",
+       .limits = {{0, 1}}},
       {.name = "cache_threshold",
        .member = member(all, &Shortcuts::cache_threshold),
-       .help = "The change that is enough for --use_fbcache or --use_teacache. Higher values skip more steps",
+       .help = "The change that is enough for --use_fbcache, --use_teacache or --use_magcache. Higher values skip more "
+               "steps",
        .limits = {{0, 100}}},
       {.name = "cache_order",
        .member = member(all, &Shortcuts::cache_order),
@@ -182,9 +210,16 @@ void require_valid(const Settings& settings) {
 void require_valid(const Shortcuts& s) {
   require_option(s.attention_bits == 8 || s.attention_bits == 16, "{} {} cannot be used. Give 8 or 16",
                  Field{"attention_bits"}, s.attention_bits);
-  require_option(std::ranges::count(std::array{s.use_fbcache, s.use_teacache, s.computed_share < 1}, true) <= 1,
-                 "{}, {} and {} each choose the steps to skip. Give one of them", Field{"use_fbcache"},
-                 Field{"use_teacache"}, Field{"computed_share"});
+  require_option(
+      std::ranges::count(std::array{s.use_fbcache, s.use_teacache, s.use_magcache, s.computed_share < 1}, true) <= 1,
+      "{}, {}, {} and {} each choose the steps to skip. Give one of them", Field{"use_fbcache"}, Field{"use_teacache"},
+      Field{"use_magcache"}, Field{"computed_share"});
+  constexpr size_t most_steps = 1000;
+  require_option(s.mag_ratios.size() <= most_steps, "{} has {} numbers; the limit is {}. Give one for each step",
+                 Field{"mag_ratios"}, s.mag_ratios.size(), most_steps);
+  require_option(s.negative_mag_ratios.empty() || s.negative_mag_ratios.size() == s.mag_ratios.size(),
+                 "{} has {} numbers, but {} has {}. Give as many of each", Field{"negative_mag_ratios"},
+                 s.negative_mag_ratios.size(), Field{"mag_ratios"}, s.mag_ratios.size());
 }
 
 void to_json(Json& json, const Settings& settings) {
@@ -208,7 +243,9 @@ std::string flags_for(const Shortcuts& shortcuts) {
   std::string text;
   for (const auto& [name, value] : json.items()) {
     text += " --" + name;
-    if (!value.is_boolean()) text += " " + (value.is_string() ? value.get<std::string>() : value.dump());
+    if (value.is_array()) text += fmt::format(" {} ...", value[0].get<float>());
+    if (value.is_primitive() && !value.is_boolean())
+      text += " " + (value.is_string() ? value.get<std::string>() : value.dump());
   }
   return text.empty() ? text : text.substr(1);
 }

@@ -57,7 +57,7 @@ void to_json(Json& json, const Settings& settings);
 /// Writes only the shortcuts that differ from the defaults.
 void to_json(Json& json, const Shortcuts& shortcuts);
 
-/// Returns the flags that ask for these shortcuts. The result is empty if no shortcut is on.
+/// Returns the flags that ask for these shortcuts, with lists cut short. The result is empty if no shortcut is on.
 std::string flags_for(const Shortcuts& shortcuts);
 
 /// A setting that only some families have. Its value is kept in Settings::family.

@@ -42,6 +42,15 @@ Range SequenceParallel::ScopedAttention::all_of(int ring_rank) const {
   return {first, range_of(ring_rank, sequence_->mesh_->parallel().ulysses - 1, whole_sequence).end() - first};
 }
 
+// Every token needs the text, and no mean can stand in for words, so attention that includes a text is never sparse.
+AttentionLoss SequenceParallel::ScopedAttention::loss() const {
+  AttentionLoss loss = sequence_->loss_;
+  for (const Segment& segment : sequence_->layout_->segments) {
+    if (segment.name == "text" && sequence_->layout_->of(segment.name).within(scope_).count > 0) loss.kept_share = 1;
+  }
+  return loss;
+}
+
 Tensor SequenceParallel::ScopedAttention::attend(const Qkv& qkv, const Tensor& into) {
   const Mesh& mesh = *sequence_->mesh_;
   Communicator& group = mesh.ulysses();
@@ -60,7 +69,7 @@ Quantized SequenceParallel::ScopedAttention::attend_in_fp8(const Qkv& qkv, const
   if (sequence_->mesh_->parallel().sequence() > 1 || qkv[0].count() == 0)
     return AttentionStrategy::attend_in_fp8(qkv, place);
   const auto [q, k, v] = with_keys_of(std::exchange(prefix_, {}), with_kv_cache(qkv));
-  return attention_in_fp8(q, k, v, sequence_->loss_, place);
+  return attention_in_fp8(q, k, v, loss(), place);
 }
 
 Qkv SequenceParallel::ScopedAttention::with_kv_cache(const Qkv& qkv) {
@@ -95,9 +104,8 @@ Tensor SequenceParallel::ScopedAttention::attend_gathered(const Qkv& qkv, const 
     return ring_attention(ring, lengths, all, into);
   }
   const auto& [q, k, v] = all;
-  const AttentionLoss& loss = sequence_->loss_;
-  const bool is_exact = q.count() == 0 || loss.is_exact();
-  return is_exact ? attention(q, k, v, {.into = into}) : lossy_attention(q, k, v, loss, into);
+  const bool is_exact = q.count() == 0 || loss().is_exact();
+  return is_exact ? attention(q, k, v, {.into = into}) : lossy_attention(q, k, v, loss(), into);
 }
 
 }  // namespace upslope

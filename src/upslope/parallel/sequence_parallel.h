@@ -27,6 +27,8 @@ class SequenceParallel {
   Range tokens_of(int pipeline_patch) const { return range_of(mesh_->sequence_rank(), pipeline_patch); }
   /// Returns the shard for a pass that is about to begin. Every pass must call attention in the same order.
   SequenceShard begin(int pipeline_patch, const AttentionLoss& loss);
+  /// Changes the loss for the rest of the pass.
+  void set_loss(const AttentionLoss& loss) { loss_ = loss; }
 
  private:
   /// Attention among the tokens of `scope`.
@@ -45,6 +47,7 @@ class SequenceParallel {
    private:
     Range range_of(int ring_rank, int ulysses_rank, int pipeline_patch) const;
     Range all_of(int ring_rank) const;
+    AttentionLoss loss() const;
     Qkv with_kv_cache(const Qkv& qkv);
     Tensor attend_gathered(const Qkv& qkv, const KvPrefix& prefix, const Tensor& into);
 

@@ -143,7 +143,8 @@ Cost Cost::of(const Workload& work, const Hardware& hardware, const ParallelConf
       pass.transfer_seconds(guidance_bytes / parallel.replica(), parallel.replica(), parallel.cfg - 1);
   const double waiting = (pass.waiting_seconds() * busy) + guiding;
   const double step = std::max(pass.compute_seconds() * busy, streaming * passes) + waiting;
-  const double prompt = (passes * pass.prefill_seconds()) + (step * static_cast<double>(work.steps));
+  const double prompt =
+      (passes * pass.prefill_seconds()) + (step * static_cast<double>(work.steps - work.skipped_steps));
   return {.parallel = parallel,
           .seconds = prompt * static_cast<double>(divide_up(work.prompts, parallel.data)),
           .step_seconds = step,

@@ -7,8 +7,8 @@ namespace upslope {
 
 enum class Preset : uint8_t { exact, fast, fastest };
 
-/// Returns a preset's shortcuts: a step cache with a fixed schedule, sparse attention, and 8 bits where they are faster
-/// on the device.
+/// Returns a preset's shortcuts: MagCache or a fixed schedule, sparse attention, and 8 bits where they are faster on
+/// the device. Of the settings' own shortcuts, it reads only MagCache's ratios.
 Shortcuts shortcuts_of(Preset preset, const Model& model, const Settings& settings, Placement placement,
                        const ParallelConfig& parallel);
 

@@ -4,6 +4,7 @@
 #include "upslope/core/shape_device.h"
 #include "upslope/models/forward.h"
 #include "upslope/sampling/pipeline.h"
+#include "upslope/sampling/step_cache.h"
 
 namespace upslope {
 namespace {
@@ -95,6 +96,7 @@ Workload Workload::of(const std::shared_ptr<const Model>& model, const Settings&
   workload.element_bytes = static_cast<double>(size_of(dtype));
   workload.activation_bytes -= workload.prefix_bytes();
   workload.steps = std::ssize(model->schedule(settings).timesteps);
+  workload.skipped_steps = workload.steps - computed_steps(*model, settings);
   workload.prompts = std::ssize(settings.prompt);
   workload.is_guided = model->is_guided(settings);
   return workload;

@@ -30,6 +30,7 @@ struct Workload {
   double activation_bytes = 0;  // This leaves out the cached prefix.
 
   int64_t steps = 0;
+  int64_t skipped_steps = 0;  // A step cache with a known schedule skips the blocks in this many of them.
   int64_t prompts = 0;
   bool is_guided = false;
 

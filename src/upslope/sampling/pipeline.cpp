@@ -15,6 +15,7 @@
 #include "upslope/ops/reduce.h"
 #include "upslope/sampling/denoising_loop.h"
 #include "upslope/sampling/given_latents.h"
+#include "upslope/sampling/magcache.h"
 
 namespace upslope {
 
@@ -237,6 +238,9 @@ std::unique_ptr<StageRunner> Pipeline::bind(const Settings& settings, const Enco
                                .shortcuts = settings.shortcuts,
                                .fit = model_->teacache(),
                                .uses_graph = plan_.uses_graph && steps.count > 4};
+  options.magcache = magcache_schedule(*model_, settings, branch);
+  if (on_residual_) options.on_residual = std::bind_front(on_residual_, branch);
+  if (plan_.is_dry_run) options.shortcuts.dense_ratio = 0;  // Its few steps must count sparse attention's memory.
   // Accelerators run asynchronously, so their progress is reported per step, not per block.
   if (device().traits().maps_weights && parallel.pipeline_patches == 1) {
     const int64_t branches = model_->guidance(settings, first).scale == 1 || parallel.cfg > 1 ? 1 : 2;

@@ -38,6 +38,9 @@ class Pipeline {
   /// Called on the first stage, in place of the check that the latents are finite.
   using AfterStep = std::function<void(const StepView&)>;
 
+  /// Gets what the blocks added to the denoised tokens, whenever a step cache stores it.
+  using OnResidual = std::function<void(Branch, int64_t step, const Tensor&)>;
+
   /// This rank's totals so far in the job.
   struct Totals {
     std::array<double, stage_names.size()> seconds{};
@@ -72,6 +75,8 @@ class Pipeline {
   /// Gives the transformer's memory back to the driver.
   void unload_transformer();
 
+  void watch_residuals(OnResidual on_residual) { on_residual_ = std::move(on_residual); }
+
   const Totals& totals() const { return totals_; }
 
  private:
@@ -105,6 +110,7 @@ class Pipeline {
   std::optional<DType> quantize_;
   std::unique_ptr<Decoder> decoder_;
   Totals totals_;
+  OnResidual on_residual_;
   std::set<std::string> declined_;  // The listener has been warned of these reasons for declined kernels.
 };
 

@@ -6,6 +6,15 @@
 #include "upslope/sampling/flat_latents.h"
 
 namespace upslope {
+namespace {
+
+/// Returns attention's loss in the steps that no safeguard covers.
+AttentionLoss usual_loss(const Shortcuts& shortcuts) {
+  return {shortcuts.attention_bits == 8, static_cast<float>(shortcuts.attention_share),
+          shortcuts.attention_dtype == "fp16"};
+}
+
+}  // namespace
 
 StageRunner::StageRunner(std::unique_ptr<const Denoiser> denoiser, const Mesh& mesh, Options options)
     : denoiser_(std::move(denoiser)),
@@ -36,35 +45,47 @@ Tensor StageRunner::with_decision(const Tensor& x, bool computes) const {
   return concatenate(std::array{x, decision}, 1);
 }
 
-bool StageRunner::is_exact_step(int64_t step) const {
-  return std::min(step, std::ssize(options_.timesteps) - 1 - step) < options_.shortcuts.exact_attention_steps;
-}
-
 AttentionLoss StageRunner::attention_loss(int64_t step) const {
-  if (is_exact_step(step)) return {};
   const Shortcuts& shortcuts = options_.shortcuts;
-  return {shortcuts.attention_bits == 8, static_cast<float>(shortcuts.attention_share),
-          shortcuts.attention_dtype == "fp16"};
+  const int64_t steps = std::ssize(options_.timesteps);
+  if (std::min(step, steps - 1 - step) < shortcuts.exact_attention_steps) return {};
+  AttentionLoss loss = usual_loss(shortcuts);
+  if (step < steps_in_share(shortcuts.dense_ratio, steps)) loss.kept_share = 1;
+  return loss;
 }
 
-Hidden StageRunner::run_blocks(const ForwardPass& pass, Hidden hidden) const {
+Hidden StageRunner::run_block(const ForwardPass& pass, int64_t index, const Hidden& hidden) {
+  AttentionLoss loss = loss_;
+  if (index < options_.shortcuts.dense_blocks) loss.kept_share = 1;
+  sequence_.set_loss(loss);
+  return pass.block(index, hidden);
+}
+
+Hidden StageRunner::run_blocks(const ForwardPass& pass, Hidden hidden) {
   return pass.blocks(blocks_, std::move(hidden), [&](const ForwardPass& /*pass*/, int64_t index, const Hidden& input) {
-    Hidden output = pass.block(index, input);
+    Hidden output = run_block(pass, index, input);
     if (options_.after_block) options_.after_block();
     return output;
   });
 }
 
-Tensor StageRunner::run_flat_blocks(const Tensor& hidden, const Tensor& time) const {
+Tensor StageRunner::run_flat_blocks(const Tensor& hidden, const Tensor& time) {
   const nn::FlatLayout layout = hidden_layout(shard_.tokens);
   return layout.flatten(run_blocks({denoiser_.get(), shard_, time}, layout.unflatten(hidden)));
+}
+
+// A model with a hidden state for each stream has the denoised one first.
+Tensor StageRunner::denoised_rows(const Tensor& x) const {
+  const auto denoised = std::ranges::find_if(sequence().segments, [](const Segment& s) { return s.patch_dim > 0; });
+  return x.size(1) == shard_.tokens.count ? shard_.rows_of(denoised->name).of(x, 1) : x;
 }
 
 Tensor StageRunner::run(const Tensor& input, int64_t step, int pipeline_patch) {
   const StepScope in_step(step + 1);
   const LayerScope scope("transformer");
   const Shortcuts& shortcuts = options_.shortcuts;
-  shard_ = sequence_.begin(pipeline_patch, attention_loss(step));
+  loss_ = attention_loss(step);
+  shard_ = sequence_.begin(pipeline_patch, loss_);
   const Tensor timestep_embedding = timestep_embeddings_.narrow(0, step - options_.steps.first, 1);
   const auto pass = ForwardPass::at(*denoiser_, timestep_embedding, shard_);
   const FlatLatents latents(sequence(), shard_.tokens);
@@ -75,7 +96,8 @@ Tensor StageRunner::run(const Tensor& input, int64_t step, int pipeline_patch) {
 
   if (pipeline_patch != whole_sequence) caches_.erase(whole_sequence);
   StepCache& cache =
-      caches_.try_emplace(pipeline_patch, shortcuts, options_.fit, std::ssize(options_.timesteps)).first->second;
+      caches_.try_emplace(pipeline_patch, shortcuts, options_.fit, options_.magcache, std::ssize(options_.timesteps))
+          .first->second;
   bool computes = true;
   if (!shortcuts.has_adaptive_cache()) {
     computes = cache.is_due(step);
@@ -84,17 +106,19 @@ Tensor StageRunner::run(const Tensor& input, int64_t step, int pipeline_patch) {
   } else if (shortcuts.use_teacache) {
     computes = cache.is_due(step, denoiser_->teacache_signal(timestep_embedding, hidden, shard_), mesh_->stage());
   } else {
-    const Hidden embedded = std::exchange(hidden, pass.block(0, hidden));
+    const Hidden embedded = std::exchange(hidden, run_block(pass, 0, hidden));
     computes = cache.is_due(step, layout.flatten(hidden) - layout.flatten(embedded), mesh_->stage());
   }
 
   if (computes) {
     ++computed_;
-    const Tensor before = cache.is_used() ? layout.flatten(hidden) : Tensor();
-    hidden = options_.uses_graph && !is_exact_step(step)
+    const Tensor before = shortcuts.has_step_cache() ? layout.flatten(hidden) : Tensor();
+    hidden = options_.uses_graph && loss_ == usual_loss(shortcuts)
                  ? layout.unflatten(graph_(std::array{layout.flatten(hidden), pass.time}))
                  : run_blocks(pass, std::move(hidden));
     if (before) cache.store(step, layout.flatten(hidden) - before);
+    if (before && options_.on_residual)
+      options_.on_residual(step, denoised_rows(layout.unflatten(cache.predict(step))[0]));
   } else {
     hidden = layout.unflatten(layout.flatten(hidden) + cache.predict(step));
   }

@@ -30,6 +30,9 @@ class StageRunner {
     TeaCacheFit fit{};
     bool uses_graph = false;  // The blocks are captured as a device graph.
     std::function<void()> after_block = nullptr;
+    std::vector<bool> magcache{};  // This is magcache_schedule() for this runner's branch.
+    /// Gets the residual [1, tokens, width] of the denoised tokens, whenever a step cache stores one.
+    std::function<void(int64_t step, const Tensor&)> on_residual = nullptr;
   };
 
   StageRunner(std::unique_ptr<const Denoiser> denoiser, const Mesh& mesh, Options options);
@@ -47,10 +50,11 @@ class StageRunner {
 
  private:
   nn::FlatLayout hidden_layout(Range tokens) const;
-  bool is_exact_step(int64_t step) const;
   AttentionLoss attention_loss(int64_t step) const;
-  Hidden run_blocks(const ForwardPass& pass, Hidden hidden) const;
-  Tensor run_flat_blocks(const Tensor& hidden, const Tensor& time) const;
+  Hidden run_block(const ForwardPass& pass, int64_t index, const Hidden& hidden);
+  Hidden run_blocks(const ForwardPass& pass, Hidden hidden);
+  Tensor run_flat_blocks(const Tensor& hidden, const Tensor& time);
+  Tensor denoised_rows(const Tensor& x) const;
   Tensor with_decision(const Tensor& x, bool computes) const;
 
   std::unique_ptr<const Denoiser> denoiser_;
@@ -60,6 +64,7 @@ class StageRunner {
   Range blocks_;  // This leaves out the block that a first-block cache always runs.
   SequenceParallel sequence_;
   SequenceShard shard_{};            // This is the current pass's shard.
+  AttentionLoss loss_;               // This is the loss of the current step.
   std::map<int, StepCache> caches_;  // Each pipeline patch has its own step cache.
   int64_t computed_ = 0;
   GraphRunner graph_;

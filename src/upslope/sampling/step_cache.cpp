@@ -6,6 +6,7 @@
 #include "upslope/core/copy.h"
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/reduce.h"
+#include "upslope/sampling/magcache.h"
 
 namespace upslope {
 namespace {
@@ -26,16 +27,45 @@ double relative_change(const Tensor& now, const Tensor& before, Communicator& gr
 
 }  // namespace
 
-bool is_scheduled(int64_t step, int64_t steps, double share) {
-  const auto computed = std::max<int64_t>(std::llround(std::ceil((share * static_cast<double>(steps)) - 1e-9)), 2);
-  const int64_t lead = std::max<int64_t>(computed / 4, 1);
+int64_t steps_in_share(double share, int64_t steps) {
+  return std::llround(std::ceil((share * static_cast<double>(steps)) - 1e-9));
+}
+
+bool is_scheduled(int64_t step, int64_t steps, double share, double retention_ratio) {
+  const int64_t retained = steps_in_share(retention_ratio, steps);
+  const int64_t computed = std::max({steps_in_share(share, steps), retained + 1, int64_t{2}});
+  const int64_t lead = std::max({computed / 4, retained, int64_t{1}});
   if (step < lead || computed >= steps) return true;
   const auto due_by = [&](int64_t index) { return (index + 1 - lead) * (computed - lead) / (steps - lead); };
   return due_by(step) > due_by(step - 1);
 }
 
+int64_t computed_steps(const Model& model, const Settings& settings) {
+  const Shortcuts& s = settings.shortcuts;
+  if (s.use_magcache) return std::ranges::count(magcache_schedule(model, settings, conditional), true);
+  const int64_t steps = std::ssize(model.schedule(settings).timesteps);
+  int64_t count = 0;
+  for (int64_t step = 0; step < steps; ++step) {
+    count += is_scheduled(step, steps, s.computed_share, s.retention_ratio.value_or(0)) ? 1 : 0;
+  }
+  return count;
+}
+
+StepCache::StepCache(Shortcuts shortcuts, TeaCacheFit fit, std::vector<bool> magcache, int64_t steps)
+    : shortcuts_(std::move(shortcuts)), fit_(std::move(fit)), magcache_(std::move(magcache)), steps_(steps) {
+  require(!shortcuts_.use_magcache || std::ssize(magcache_) == steps,
+          "MagCache's schedule has {} steps, but the job {}", magcache_.size(), steps);
+}
+
+bool StepCache::is_due(int64_t step) const {
+  if (!residual_) return true;
+  if (shortcuts_.use_magcache) return magcache_[step];
+  return is_scheduled(step, steps_, shortcuts_.computed_share, shortcuts_.retention_ratio.value_or(0));
+}
+
 bool StepCache::is_due(int64_t step, const Tensor& signal, Communicator& group) {
-  const bool is_forced = !residual_ || step + 1 == steps_;
+  const bool is_forced =
+      !residual_ || step + 1 == steps_ || step < steps_in_share(shortcuts_.retention_ratio.value_or(0), steps_);
   if (!is_forced && shortcuts_.use_teacache) {
     const double change = relative_change(signal, signal_, group);
     double fitted = 0;

@@ -63,7 +63,7 @@ std::pair<Latents, Latents> FlowMatching::clean_and_noise(const Example& example
   Latents clean;
   Latents noise;
   for (size_t i = 0; i < specs.size(); ++i) {
-    const auto& [name, shape, patch] = specs[i];
+    const auto& [name, shape, patch, first_tiled_frame] = specs[i];
     const Tensor stored = example.clip.latents[i].upload(device, DType::f32).narrow(1, 0, shape[2]);
     clean[name] = (i == 0 ? (stored - mean_) / deviation_ : stored).unsqueeze(0);
     noise[name] = Tensor::from_host(example.noise[i], shape, device);

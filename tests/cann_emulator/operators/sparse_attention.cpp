@@ -19,7 +19,7 @@ aclnnStatus aclnnBlockSparseAttentionGetWorkspaceSize(
     char* query_layout,  // NOLINT(readability-non-const-parameter): as the next
     char* key_layout,    // NOLINT(readability-non-const-parameter): the vendor's signature
     int64_t key_heads, int64_t mask_type, double scale, int64_t inner_precise, int64_t block_size,
-    int64_t tokens_before, int64_t tokens_after, int64_t gives_log_sum_exp, aclTensor* out, aclTensor* /*log_sum_exp*/,
+    int64_t tokens_before, int64_t tokens_after, int64_t gives_log_sum_exp, aclTensor* out, aclTensor* log_sum_exp,
     uint64_t* size, aclOpExecutor** executor) {
   return prepare("aclnnBlockSparseAttention", size, executor, [&](Call& call) -> Work {
     for (const char* layout : {query_layout, key_layout})
@@ -27,7 +27,7 @@ aclnnStatus aclnnBlockSparseAttentionGetWorkspaceSize(
     check(!mask && !block_table && mask_type == 0 && block_size == 0 && tokens_before == INT32_MAX &&
               tokens_after == INT32_MAX,
           "masks, pages and windows are not supported");
-    check(gives_log_sum_exp == 0, "softmaxLse is not emulated");
+    check(gives_log_sum_exp == 0 || gives_log_sum_exp == 1, "softmaxLseFlag must be 0 or 1");
     const int64_t precision = is_950() ? 4 : 0;
     check(inner_precise == precision, "innerPrecise is ", inner_precise, ", but on this chip must be ", precision);
     Rule rule{.types = halves, .min_rank = 3, .max_rank = 3, .strided = false, .empty = false, .in_place = false};
@@ -37,6 +37,8 @@ aclnnStatus aclnnBlockSparseAttentionGetWorkspaceSize(
         q, as_one_batch(call.input("key", key, rule)), as_one_batch(call.input("value", value, rule)), {}};
     a.blocks = call.input("blockSparseMask", blocks, {.types = only(ACL_INT8), .strided = false, .in_place = false});
     a.out = as_one_batch(call.target("attentionOut", out, rule));
+    rule.types = only(ACL_FLOAT);
+    if (gives_log_sum_exp == 1) a.log_sum_exp = as_one_batch(call.target("softmaxLse", log_sum_exp, rule));
     a.scale = static_cast<float>(scale);
     a.check_shapes();
     check(key_heads == q.shape[1], "numKeyValueHeads is ", key_heads, ", but key has ", q.shape[1]);

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "upslope/models/flux/magcache_tables.h"
 #include "upslope/models/flux/text_to_image.h"
 
 namespace upslope::flux {
@@ -31,6 +32,10 @@ class Kontext final : public Flux {
   explicit Kontext(const ModelFiles& files) : Flux(files) {}
 
   std::vector<InputSpec> own_inputs() const override { return {{.name = "image", .is_usual = true}}; }
+
+  std::optional<MagCacheTable> magcache(const Settings& /*settings*/) const override {
+    return is_like_dev() ? std::optional(magcache_kontext()) : std::nullopt;
+  }
 
   std::optional<ImageToImage> image_to_image() const override {
     return ImageToImage{.samples_posterior = false, .inpainting_strength = 1, .discards_a_draw = true};

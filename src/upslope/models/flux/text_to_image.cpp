@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "upslope/models/flux/magcache_tables.h"
 #include "upslope/models/true_cfg.h"
 #include "upslope/models/vae/autoencoder_kl.h"
 
@@ -78,6 +79,15 @@ Guidance Flux::guidance(const Settings& settings, float /*timestep*/) const { re
 TeaCacheFit Flux::teacache() const {
   if (transformer_.sizes.width() != 3072) return {};
   return {{498.651651, -283.781631, 55.8554382, -3.82021401, 0.264230861}, 0.25};
+}
+
+bool Flux::is_like_dev() const {
+  return transformer_.takes_guidance && transformer_.sizes.width() == 3072 && depth(0) == 57 &&
+         transformer_.input_dim == transformer_.patch_dim;
+}
+
+std::optional<MagCacheTable> Flux::magcache(const Settings& /*settings*/) const {
+  return is_like_dev() ? std::optional(magcache_dev()) : std::nullopt;
 }
 
 int64_t Flux::depth(size_t /*transformer*/) const { return transformer_.joint_layers + transformer_.single_layers; }

@@ -24,6 +24,7 @@ class Flux : public Model {
 
   Guidance guidance(const Settings& settings, float timestep) const override;
   TeaCacheFit teacache() const override;
+  std::optional<MagCacheTable> magcache(const Settings& settings) const override;
   int64_t depth(size_t transformer) const override;
   std::unique_ptr<TransformerModel> load(size_t transformer, const nn::Parameters& parameters,
                                          nn::BlockOffloader& offloader) const override;
@@ -34,6 +35,8 @@ class Flux : public Model {
   /// `takes_mask` says that the transformer's input has the channels of a masked picture and its mask.
   Flux(const ModelFiles& files, bool takes_mask);
 
+  /// Whether the transformer has FLUX.1-dev's sizes and inputs.
+  bool is_like_dev() const;
   /// Returns a pipeline's defaults. A transformer that takes no guidance gets none.
   Settings defaults_with(int64_t steps, double guidance_scale) const;
   Schedule whole_schedule(const Settings& settings) const override;

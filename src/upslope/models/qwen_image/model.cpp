@@ -4,6 +4,7 @@
 
 #include "upslope/models/encoders/qwen/text_encoder.h"
 #include "upslope/models/qwen_image/checkpoints.h"
+#include "upslope/models/qwen_image/magcache_tables.h"
 #include "upslope/models/qwen_image/transformer.h"
 #include "upslope/models/true_cfg.h"
 #include "upslope/models/vae/causal/autoencoder.h"
@@ -82,6 +83,9 @@ class QwenImage : public Model {
   }
 
   bool overflows_fp16() const override { return true; }
+  std::optional<MagCacheTable> magcache(const Settings& /*settings*/) const override {
+    return has_published_size() ? std::optional(magcache_text_to_image()) : std::nullopt;
+  }
 
   int64_t depth(size_t /*transformer*/) const override { return transformer_.layers; }
 
@@ -94,6 +98,7 @@ class QwenImage : public Model {
 
  protected:
   const qwen::TextEncoder& encoder() const { return encoder_; }
+  bool has_published_size() const { return transformer_.sizes.width() == 3072 && transformer_.layers == 60; }
 
   /// Encodes each prompt in its template, of which together at most `most` tokens are kept.
   std::vector<Conditioning> encode_texts(std::span<const std::string> prompts, const qwen::PromptTemplate& around,
@@ -159,6 +164,10 @@ class QwenImage : public Model {
 class QwenImageEdit final : public QwenImage {
  public:
   QwenImageEdit(const ModelFiles& files, bool is_plus) : QwenImage(files), is_plus_(is_plus) {}
+
+  std::optional<MagCacheTable> magcache(const Settings& /*settings*/) const override {
+    return has_published_size() && !is_plus_ ? std::optional(magcache_edit()) : std::nullopt;
+  }
 
   std::vector<InputSpec> own_inputs() const override {
     return {{.name = "image", .is_required = true, .most = is_plus_ ? 10U : 1U, .is_in_prompt = true}};

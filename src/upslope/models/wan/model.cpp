@@ -9,6 +9,7 @@
 #include "upslope/models/vae/causal/autoencoder.h"
 #include "upslope/models/wan/checkpoints.h"
 #include "upslope/models/wan/conditions.h"
+#include "upslope/models/wan/magcache_tables.h"
 #include "upslope/models/wan/options.h"
 #include "upslope/models/wan/random_models.h"
 #include "upslope/models/wan/transformer.h"
@@ -132,6 +133,8 @@ class Wan final : public Model, public Trainable {
   LatentSpecs latents(const Settings& settings) const override {
     LatentSpecs specs = Model::latents(settings);
     specs[0].shape[2] += settings.count_of("reference_image");
+    // TI2V's first frame has a timestep of its own, so its tokens stay together.
+    if (settings.shortcuts.attention_share < 1) specs[0].first_tiled_frame = takes_first_frame_ ? 1 : 0;
     return specs;
   }
 
@@ -174,6 +177,22 @@ class Wan final : public Model, public Trainable {
     if (c.width() != 5120) return {};
     if (c.image_dim > 0) return {{-302.33167, 223.948934, -52.546397, 5.8734844, -0.201973289}, 0.2};
     return {{-5784.54975, 5449.50912, -1811.16592, 256.271784, -13.022524}, 0.2};
+  }
+
+  // The published models are known by their sizes. Wan2.1's two for image-to-video differ only in their shift.
+  std::optional<MagCacheTable> magcache(const Settings& settings) const override {
+    const TransformerConfig& c = transformers_[0];
+    const auto has_size = [&](int64_t width, int64_t layers) { return c.width() == width && c.layers == layers; };
+    if (is_distilled_ || needs_last_image() || (is_mixture_ && !boundary_)) return std::nullopt;
+    if (has_size(3072, 30) && takes_first_frame_) {
+      return settings.count_of("image") > 0 ? magcache_ti2v_from_image() : magcache_ti2v_from_text();
+    }
+    if (has_size(1536, 30) && !needs_image()) return is_vace() ? magcache_vace_1_3b() : magcache_t2v_1_3b();
+    if (!has_size(5120, 40) || is_vace()) return std::nullopt;
+    if (boundary_) return needs_image() ? magcache_i2v_a14b() : magcache_t2v_a14b();
+    if (!needs_image()) return magcache_t2v_14b();
+    if (!clip_) return std::nullopt;
+    return default_shift(settings) < 5 ? magcache_i2v_480p() : magcache_i2v_720p();
   }
 
   int64_t depth(size_t transformer) const override { return transformers_[transformer].depth(); }

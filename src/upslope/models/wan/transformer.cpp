@@ -70,13 +70,10 @@ class ControlEmbedding {
                          {.in = c.vace_channels, .out = c.width(), .kernel = {1, c.patch, c.patch}}),
         projection_(parameters / "vace_blocks.0.proj_in", {.in = c.width(), .out = c.width()}) {}
 
-  /// x is the main stream's input. Its last tokens may have no `patches`, and their embedding is then zero.
-  Tensor operator()(const Tensor& patches, const Tensor& x) const {
-    const int64_t given = patches.size(1);
-    if (given == x.size(1)) return projection_(patch_embedding_(patches), {.residual = x});
-    const Tensor padded = zeros(x.spec(), x.device());
-    if (given > 0) patch_embedding_(patches, {.into = padded.narrow(1, 0, given)});
-    return projection_(padded, {.residual = x});
+  /// x is the main stream's input. A token's embedding is zero where the optional `is_given` [1, tokens, 1] is.
+  Tensor operator()(const Tensor& patches, const Tensor& is_given, const Tensor& x) const {
+    const Tensor embedded = patch_embedding_(patches);
+    return projection_(is_given ? embedded * is_given : embedded, {.residual = x});
   }
 
  private:
@@ -134,18 +131,22 @@ class Transformer final : public TransformerModel {
         : model_(&model), sequence_{{latents.segment()}} {
       const TransformerConfig& c = model.config_;
       const int64_t side = 2 * (c.head_dim / 6);
-      rotation_ = prepared_rotation(
-          nn::Rope{{c.head_dim - (2 * side), side, side}}.grid(latents.grid(), *model.placement_.device),
-          model.placement_.dtype);
+      const Tensor table =
+          nn::Rope{{c.head_dim - (2 * side), side, side}}.grid(latents.grid(), *model.placement_.device);
+      rotation_ = prepared_rotation(latents.in_token_order(table.flatten(1, 2).unsqueeze(0)).reshape(table.shape()),
+                                    model.placement_.dtype);
       const Context context = model.context_of(conditioning, settings.max_sequence_length);
       for (int64_t i = 0; i < c.depth(); ++i) {
         kv_caches_.push_back(model.blocks_.has(i) ? model.blocks_[i].block.kv_cache_of(context) : KvCache());
       }
-      if (model.control_embedding_) bind_control(conditioning.at("control_latent"), settings);
+      if (model.control_embedding_) bind_control(conditioning.at("control_latent"), latents, settings);
       if (!conditioning.contains("first_frame_latent")) return;
-      (c.in_channels > c.channels ? image_channels_ : first_frame_) =
-          nn::patchify(conditioning.at("first_frame_latent"), c.patch);
-      if (!first_frame_) return;
+      const Tensor given = nn::patchify(conditioning.at("first_frame_latent"), c.patch);
+      if (c.in_channels > c.channels) {
+        image_channels_ = latents.in_token_order(given);
+        return;
+      }
+      first_frame_ = given;
       timestep_zero_ = embed_timesteps(std::array{0.0F});
       sequence_.grain = latents.grid()[2];
     }
@@ -186,9 +187,7 @@ class Transformer final : public TransformerModel {
       }
       x = model_->patch_embedding_(cast(x, model_->placement_.dtype));
       if (!model_->control_embedding_) return {x};
-      const int64_t first = std::min(shard.tokens.first, control_.size(1));
-      const Range given{first, std::min(shard.tokens.end(), control_.size(1)) - first};
-      return {x, (*model_->control_embedding_)(given.of(control_, 1), x)};
+      return {x, (*model_->control_embedding_)(shard.tokens.of(control_, 1), shard.tokens.of(has_control_, 1), x)};
     }
 
     Hidden block(int64_t index, const Hidden& hidden, const Tensor& time, const SequenceShard& shard) const override {
@@ -216,10 +215,20 @@ class Transformer final : public TransformerModel {
 
    private:
     // The control stays as patches. Its embedding is the same at every step, but is many times as large, and costs less
-    // than a tenth of a block.
-    void bind_control(const Tensor& latents, const Settings& settings) {
+    // than a tenth of a block. It may be shorter than the video.
+    void bind_control(const Tensor& latents, const LatentSpec& spec, const Settings& settings) {
       const TransformerConfig& c = model_->config_;
-      control_ = cast(nn::patchify(latents, c.patch), model_->placement_.dtype);
+      const auto padded = [&](const Tensor& given) {
+        const Tensor all =
+            zeros({given.shape().with(1, spec.grid().count()), model_->placement_.dtype}, given.device());
+        copy(given, all.narrow(1, 0, given.size(1)));
+        return spec.in_token_order(all);
+      };
+      const Tensor patches = nn::patchify(latents, c.patch);
+      control_ = padded(patches);
+      if (patches.size(1) < control_.size(1)) {
+        has_control_ = padded(zeros({patches.shape().with(2, 1), DType::f32}, patches.device()) + 1);
+      }
       std::vector<float> scales = conditioning_scale.of(settings).value_or(std::vector{1.0F});
       scales.resize(c.vace_layers.size(), scales[0]);
       for (const float scale : scales) {
@@ -246,6 +255,7 @@ class Transformer final : public TransformerModel {
     Tensor first_frame_;     // In TI2V, these patches of the input image replace the noisy first frame.
     Tensor timestep_zero_;   // This is the embedding of timestep 0.
     Tensor control_;
+    Tensor has_control_;              // This is absent if every token has a control.
     std::vector<Tensor> hint_gates_;  // Each VACE block has its conditioning scale here, unless that is 1.
   };
 
