@@ -136,7 +136,7 @@ Tensor laser_attention(float scale, const std::array<Tensor, 3>& qkv) {
 }
 
 bool lossy_attention(const op::LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
-                     const Tensor& /*absent*/, const Tensor& /*least*/, const Tensor& y, const Tensor& /*scales*/) {
+                     const Tensor& /*least*/, const Tensor& y, const Tensor& /*scales*/) {
   if (op.gives_fp8 || k.shape() != q.shape() || op.last_key_copies != 1) return false;
   if (!op.in_fp16 || !offers_fp16_attention({q.dtype(), q.size(1), q.size(3)})) return false;
   copy(cast(laser_attention(op.scale, {q, k, v}), y.dtype()).narrow(2, 0, y.size(1)).transpose(1, 2), y);

@@ -104,27 +104,28 @@ class EightBitProducts {
 
   __device__ void add_values(const Tile& tile, const float (&scores)[bands][tile_scores], float scale, float bias,
                              Softmax<Dim, bands>& softmax) const {
-    Line lines[bands][2];
-    float levels[bands][2];
-#pragma unroll
-    for (int i = 0; i < 2 * bands; ++i) {
-      lines[i / 2][i % 2] = line_for(top_of(scores[i / 2], i % 2), __shfl_sync(full_warp_mask, scale * scale_, i, 4));
-      levels[i / 2][i % 2] = lines[i / 2][i % 2].level + bias;
-    }
-    softmax.raise_to(levels);
-
     uint4 weights[bands][2];
-    float factors[bands][2];
+    float levels[bands][2];
+    float totals[bands][2];
 #pragma unroll
     for (int band = 0; band < bands; ++band) {
       uint32_t words[2][4];
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        factors[band][row] = fast_exp2(levels[band][row] - softmax.references[band][row]);
-        softmax.totals[band][row] += weigh(scores[band], row, lines[band][row], words[row]) * factors[band][row];
+        const Line line = line_for(top_of(scores[band], row), __shfl_sync(full_warp_mask, scale * scale_, (2 * band) + row, 4));
+        levels[band][row] = line.level + bias;
+        totals[band][row] = weigh(scores[band], row, line, words[row]);
       }
       weights[band][0] = {words[0][0], words[1][0], words[0][1], words[1][1]};
       weights[band][1] = {words[0][2], words[1][2], words[0][3], words[1][3]};
+    }
+
+    softmax.raise_to(levels);
+    float factors[bands][2];
+#pragma unroll
+    for (int i = 0; i < 2 * bands; ++i) {
+      factors[i / 2][i % 2] = fast_exp2(levels[i / 2][i % 2] - softmax.references[i / 2][i % 2]);
+      softmax.totals[i / 2][i % 2] += totals[i / 2][i % 2] * factors[i / 2][i % 2];
     }
 
 #pragma unroll

@@ -134,9 +134,12 @@ struct Job {
     const float inverses[2] = {__frcp_rn(totals[0] * scales.x), __frcp_rn(totals[1] * scales.y)};
     tma_store_wait();
     __syncwarp();
+    // Worked out once for all jobs, fp8's addresses would fill the main loop's registers, and serialise its wgmmas.
+    int first_row = row_in_warp(0);
+    if constexpr (InFp8) asm volatile("" : "+r"(first_row));
 #pragma unroll
     for (int i = 0; i < Dim / 2; i += 2) {
-      const int row = row_in_warp(row_of(i));
+      const int row = first_row + (8 * row_of(i));
       const float low = results[i] * inverses[row_of(i)];
       const float high = results[i + 1] * inverses[row_of(i)];
       if constexpr (InFp8) {  // One TMA box covers the whole head.

@@ -134,22 +134,19 @@ struct SkippedBlocks {
   int64_t key_blocks;
 };
 
-/// q, k and v as for Attention, an absent tensor, least? [batch, queries, 1] -> y like q, and its scales?
+/// q, k and v as for Attention, least? [batch, queries, 1] -> y like q, and its scales?
 /// `eight_bit` allows the matmuls to run in 8 bits.
 ///
 /// With `gives_fp8`, all heads of a query share a scale. That scale is at least `least`, and may be as large as the
 /// scale of the whole of v.
 struct LossyAttention {
   static constexpr std::string_view name = "lossy_attention";
-  using Tensors = Arity<5, 2>;
+  using Tensors = Arity<4, 2>;
   float scale;
   bool eight_bit;
-  Blocks blocks;
   bool gives_fp8 = false;
   int64_t last_key_copies = 1;  // This may exceed 1 only for dense attention in 16 bits.
   bool in_fp16 = false;         // Allows the matmuls and the scores to be in fp16.
-
-  constexpr int64_t keys_seen(int64_t keys, int64_t kept) const { return blocks.keys_seen(keys, kept); }
 };
 
 /// q, k and v of one shape, kept from KeepBlocks -> y like q, and the fp32 log-sum-exp [batch, heads, queries].

@@ -69,7 +69,7 @@ static double attention_flops(const Tensor& q, int64_t keys) {
 }
 
 static Specs<2> infer(const LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
-                      const Tensor& /*absent*/, const Tensor& least) {
+                      const Tensor& least) {
   require_attention(q, k, v);
   require(op.last_key_copies == 1 || (op.last_key_copies > 1 && !op.eight_bit),
           "last_key_copies is {}, but must be positive, and 1 where there is a loss", op.last_key_copies);
@@ -81,11 +81,11 @@ static double flops(const LossyAttention& /*op*/, const Tensor& q, const Tensor&
 }
 
 static std::array<Tensor, 2> compose(const LossyAttention& op, const Tensor& q, const Tensor& k, const Tensor& v,
-                                     const Tensor& /*absent*/, const Tensor& least) {
+                                     const Tensor& least) {
   const auto plain = [&] { return attention(q, k, v, {.scale = op.scale, .last_key_copies = op.last_key_copies}); };
   if (!op.gives_fp8) return {plain(), {}};
-  const LossyAttention wide{op.scale, op.eight_bit, op.blocks};
-  return heads_in_fp8(op.eight_bit ? dispatch(wide, q, k, v, Tensor(), Tensor())[0] : plain(), least);
+  const LossyAttention wide{op.scale, op.eight_bit};
+  return heads_in_fp8(op.eight_bit ? dispatch(wide, q, k, v, Tensor())[0] : plain(), least);
 }
 
 /// Reshapes x [tokens, dim] to [blocks, block * dim], padded with zeros.
@@ -220,15 +220,14 @@ Tensor pool_rows(const Tensor& x, int64_t block) {
 }
 
 /// Runs the op that `loss` calls for. `dense` holds the attributes that the caller has chosen.
-std::array<Tensor, 2> attend_with(const AttentionLoss& loss, op::LossyAttention dense, const std::array<Tensor, 3>& qkv,
+std::array<Tensor, 2> attend_with(const AttentionLoss& loss, const op::LossyAttention& dense, const std::array<Tensor, 3>& qkv,
                                   const Tensor& least, const Tensor& into) {
   const auto& [q, k, v] = qkv;
-  dense.blocks = blocks_for_tokens(q.size(1));
-  if (loss.kept_share == 1) return dispatch_into(std::array{into, Tensor()}, dense, q, k, v, Tensor(), least);
+  if (loss.kept_share == 1) return dispatch_into(std::array{into, Tensor()}, dense, q, k, v, least);
   require(dense.last_key_copies == 1, "lossy_attention: last_key_copies is {}, but must be 1 in sparse attention",
           dense.last_key_copies);
   const auto [kept, key_means] = choose_blocks(q, k, loss.kept_share);
-  const op::SparseAttention sparse{dense.scale, dense.eight_bit, dense.blocks, dense.gives_fp8};
+  const op::SparseAttention sparse{dense.scale, dense.eight_bit, blocks_for_tokens(q.size(1)), dense.gives_fp8};
   return dispatch_into(std::array{into, Tensor()}, sparse, q, k, v, kept, key_means, least);
 }
 
@@ -266,14 +265,14 @@ Tensor lossy_attention(const Tensor& q, const Tensor& k, const Tensor& v, const 
                        const Tensor& into) {
   const AttentionLoss loss = loss_for(q, k, wanted);
   if (loss.is_exact()) return attention(q, k, v, {.into = into});
-  return attend_with(loss, {.scale = scale_for(q), .eight_bit = loss.eight_bit, .blocks = {}, .in_fp16 = loss.in_fp16},
+  return attend_with(loss, {.scale = scale_for(q), .eight_bit = loss.eight_bit, .in_fp16 = loss.in_fp16},
                      {q, k, v}, {}, into)[0];
 }
 
 Quantized attention_in_fp8(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionLoss& wanted,
                            const Fp8Place& place, int64_t last_key_copies) {
   const AttentionLoss loss = loss_for(q, k, wanted);
-  const op::LossyAttention dense{scale_for(q), loss.eight_bit, {}, true, last_key_copies, loss.in_fp16};
+  const op::LossyAttention dense{scale_for(q), loss.eight_bit, true, last_key_copies, loss.in_fp16};
   const Tensor into = place.values ? place.values.unflatten(2, {q.size(2), q.size(3)}) : Tensor();
   const auto [values, scales] = attend_with(loss, dense, {q, k, v}, place.least_scales, into);
   return {values.flatten(2, 3), scales};
