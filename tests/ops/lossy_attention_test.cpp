@@ -74,15 +74,19 @@ class LossyAttention : public DeviceTest {
   }
 
   /// The scores are normal, with a standard deviation of `spread`. The errors are independent, so their squares add.
-  void check_eight_bit(const Tensor& q, const Tensor& k, const Tensor& v, float share, int64_t step,
-                       double spread = 1) {
-    const auto [result, exact] = attend(q, k, v, {true, share}, step);
+  static double eight_bit_error(double spread) {
     const double values = 0x1p-4 / std::numbers::sqrt3;  // e4m3's error, at the bottom of a binade
     // The weights are rounded to eighths of a binade, which are treated as evenly spaced.
     const double weights = std::hypot(std::numbers::ln2 / 8 / std::sqrt(12), 0.02);
     // The scores' error comes from int8 steps, with an amax of 5 standard deviations.
     const double scores = spread * std::numbers::sqrt2 * (5.0 / 127) / std::sqrt(12);
-    EXPECT_LE(relative_error(values_of(result), exact), std::hypot(values, weights, scores))
+    return std::hypot(values, weights, scores);
+  }
+
+  void check_eight_bit(const Tensor& q, const Tensor& k, const Tensor& v, float share, int64_t step,
+                       double spread = 1) {
+    const auto [result, exact] = attend(q, k, v, {true, share}, step);
+    EXPECT_LE(relative_error(values_of(result), exact), eight_bit_error(spread))
         << fmt::format("q {}, k {}", q.shape(), k.shape());
   }
 
@@ -152,7 +156,7 @@ TEST_P(LossyAttention, IsExactOverTheKeptBlocksAndTheMeans) {
 TEST_P(LossyAttention, SaysWhatItTakes) {
   const AttentionLoss taken = loss_taken({true, 0.3F}, placement(), 32760, 128);
   if (GetParam().platform == "cuda") {
-    EXPECT_EQ(taken.eight_bit, taken.kept_share < 1);  // Hopper has both, and other cards have neither.
+    EXPECT_EQ(taken.eight_bit, taken.kept_share < 1);  // A card has both or neither.
   } else {
     EXPECT_FALSE(taken.eight_bit);
     EXPECT_EQ(taken.kept_share, 77.0F / 256);
@@ -180,6 +184,34 @@ TEST_P(LossyAttention, InEightBitsOnAndOffTheTiles) {
   }
   const auto [q, k, v] = random({2, 2457, 6, 128}).chunk<3>(2);
   check_eight_bit(q, k, v, 0.3F, 13);
+}
+
+MARK(needs_8_bit_attention);
+TEST_P(LossyAttention, InEightBitsWithNarrowHeads) {
+  const auto [q, k, v] = random({1, 2113, 6, 64}).chunk<3>(2);
+  for (const float share : {1.0F, 0.3F}) check_eight_bit(q, k, v, share, 13);
+}
+
+// The scale of the one large channel must not coarsen the others.
+MARK(needs_8_bit_attention);
+TEST_P(LossyAttention, InEightBitsWithALargeChannelOfValues) {
+  const auto [q, k, v] = random({1, 300, 3, 128}).chunk<3>(2);
+  fill(v.narrow(3, 0, 1), 300);
+  auto [result, exact] = attend(q, k, v, {.eight_bit = true}, 1);
+  Exact values = values_of(result);
+  for (size_t i = 0; i < exact.size(); i += 128) values[i] = exact[i] = 0;
+  EXPECT_LE(relative_error(values, exact), eight_bit_error(1));
+}
+
+// Every query prefers the first 16 blocks, so all the means in a tile of 64 are masked.
+MARK(needs_8_bit_attention);
+TEST_P(LossyAttention, InEightBitsOrSixteenWithARunOfKeptBlocks) {
+  const Tensor q = random({1, 4400, 1, 128}, 1, 0.3);
+  const auto [k, v] = random({2, 4400, 1, 128}).chunk<2>(0);
+  copy(k.narrow(1, 0, 2048) + 0.3F, k.narrow(1, 0, 2048));
+  check_eight_bit(q, k, v, 0.55F, 40);
+  const auto [result, exact] = attend(q, k, v, {.kept_share = 0.55F}, 40);
+  EXPECT_TRUE(is_close(result, exact));
 }
 
 MARK(needs_8_bit_attention);

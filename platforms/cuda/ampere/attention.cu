@@ -71,8 +71,7 @@ bool lossy_attention(const op::LossyAttention& op, const Tensor& q, const Tensor
                      const Tensor& least, const Tensor& y, const Tensor& scales) {
   if (!op.eight_bit || !takes(q, k, v, y)) return false;
   const OwnedResultScales result_scales(least, scales);
-  attend(
-      {.scale = op.scale, .q = q, .k = k, .v = v, .y = y, .scales = result_scales, .centre = centre_of_keys(k)});
+  attend({.scale = op.scale, .q = q, .k = k, .v = v, .y = y, .scales = result_scales, .centre = centre_of_keys(k)});
   return true;
 }
 

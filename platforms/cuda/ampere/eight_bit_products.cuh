@@ -112,7 +112,8 @@ class EightBitProducts {
       uint32_t words[2][4];
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const Line line = line_for(top_of(scores[band], row), __shfl_sync(full_warp_mask, scale * scale_, (2 * band) + row, 4));
+        const Line line =
+            line_for(top_of(scores[band], row), __shfl_sync(full_warp_mask, scale * scale_, (2 * band) + row, 4));
         levels[band][row] = line.level + bias;
         totals[band][row] = weigh(scores[band], row, line, words[row]);
       }

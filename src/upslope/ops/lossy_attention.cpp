@@ -220,8 +220,8 @@ Tensor pool_rows(const Tensor& x, int64_t block) {
 }
 
 /// Runs the op that `loss` calls for. `dense` holds the attributes that the caller has chosen.
-std::array<Tensor, 2> attend_with(const AttentionLoss& loss, const op::LossyAttention& dense, const std::array<Tensor, 3>& qkv,
-                                  const Tensor& least, const Tensor& into) {
+std::array<Tensor, 2> attend_with(const AttentionLoss& loss, const op::LossyAttention& dense,
+                                  const std::array<Tensor, 3>& qkv, const Tensor& least, const Tensor& into) {
   const auto& [q, k, v] = qkv;
   if (loss.kept_share == 1) return dispatch_into(std::array{into, Tensor()}, dense, q, k, v, least);
   require(dense.last_key_copies == 1, "lossy_attention: last_key_copies is {}, but must be 1 in sparse attention",
@@ -265,8 +265,8 @@ Tensor lossy_attention(const Tensor& q, const Tensor& k, const Tensor& v, const 
                        const Tensor& into) {
   const AttentionLoss loss = loss_for(q, k, wanted);
   if (loss.is_exact()) return attention(q, k, v, {.into = into});
-  return attend_with(loss, {.scale = scale_for(q), .eight_bit = loss.eight_bit, .in_fp16 = loss.in_fp16},
-                     {q, k, v}, {}, into)[0];
+  return attend_with(loss, {.scale = scale_for(q), .eight_bit = loss.eight_bit, .in_fp16 = loss.in_fp16}, {q, k, v}, {},
+                     into)[0];
 }
 
 Quantized attention_in_fp8(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionLoss& wanted,
