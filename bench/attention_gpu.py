@@ -1,7 +1,7 @@
 """Times the 8-bit and sparse attention that cards other than Hopper use, against SageAttention and cuDNN.
 
-The shape is Wan-1.3B's at 832x480x81, in bf16. Both sides' times include quantising. It needs `sageattention` 1.x, whose
-kernel is written in Triton.
+The shape is Wan-1.3B's at 832x480x81, in bf16. Both sides' times include quantising. It needs `sageattention` 1.x,
+whose kernel is written in Triton.
 """
 
 import argparse

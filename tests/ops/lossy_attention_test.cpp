@@ -188,7 +188,7 @@ TEST_P(LossyAttention, InEightBitsOnAndOffTheTiles) {
 
 MARK(needs_8_bit_attention);
 TEST_P(LossyAttention, InEightBitsWithNarrowHeads) {
-  const auto [q, k, v] = random({1, 2113, 6, 64}).chunk<3>(2);
+  const auto [q, k, v] = random({1, 2145, 6, 64}).chunk<3>(2);
   for (const float share : {1.0F, 0.3F}) check_eight_bit(q, k, v, share, 13);
 }
 
