@@ -19,12 +19,12 @@ struct Arguments {
   Tensor centre;  // With this, the products are in 8 bits, and it is subtracted from the keys.
 
   // These are absent in dense attention.
-  Tensor kept;  // contiguous
-  Tensor key_means;
+  Tensor kept{};  // contiguous
+  Tensor key_means{};
 
   // If another kernel has attended to the kept blocks, these are its results, and only the means remain to be added.
-  Tensor partial;  // This is bf16, and may be y.
-  Tensor log_sum_exp;
+  Tensor partial{};  // This is bf16, and may be y.
+  Tensor log_sum_exp{};
 };
 
 /// With both `centre` and `partial`, scales.of_values must have been raised already.

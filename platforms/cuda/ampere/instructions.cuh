@@ -30,6 +30,8 @@ __device__ inline uint4 load_transposed(const void* row) {
   return words;
 }
 
+// NOLINTBEGIN(readability-non-const-parameter, bugprone-branch-clone): clang-tidy does not read asm
+
 /// Adds a 16 x 8 product, 32 bytes deep, to four sums. Thread t holds two words of depth, at bytes 4 (t % 4) and 16
 /// more: b0 and b1 for column t / 4, a.x and a.z for row t / 4, and a.y and a.w for the row eight below.
 template <class T>
@@ -62,5 +64,7 @@ __device__ void mma(int* sums, const uint4& a, uint32_t b0, uint32_t b1) {
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
   }
 }
+
+// NOLINTEND(readability-non-const-parameter, bugprone-branch-clone)
 
 }  // namespace upslope::cuda::ampere
