@@ -21,7 +21,7 @@ namespace {
 constexpr double psnr_of_equals = 150;  // fp32 pixels resolve no more than this, and JSON has no infinity.
 
 /// One way to run the job, and what came of it.
-struct Trial {
+struct QualityTrial {
   Settings settings;
   ParallelConfig parallel{};
   std::vector<Weight> latents{};
@@ -82,17 +82,18 @@ Arguments with_variant(const Arguments& arguments, const std::string& variant) {
   return Arguments(std::move(values));
 }
 
-Trial read_trial(const Arguments& arguments, const Model& model, const Settings& exact, Placement placement,
-                 Console& console) {
+QualityTrial read_trial(const Arguments& arguments, const Model& model, const Settings& exact, Placement placement,
+                        Console& console) {
   const ParallelConfig parallel = read_parallel_config(arguments).value_or(ParallelConfig());
-  const Trial trial{with_shortcuts(arguments, model, exact, placement, parallel, console), parallel};
+  const QualityTrial trial{with_shortcuts(arguments, model, exact, placement, parallel, console), parallel};
   require_input(!trial.flags().empty(),
                 "--quality has nothing to measure, since this job is exact. Give a shortcut, such as --preset fast");
   return trial;
 }
 
-void denoise_trial(const std::shared_ptr<const Model>& model, JobPlan plan, Placement placement, Console& console,
-                   Trial& trial) {
+void denoise_trial(const std::shared_ptr<const Model>& model, JobPlan plan, Placement placement, QualityTrial& trial) {
+  Console console;
+  console.set_prompts(std::ssize(plan.settings.prompt), 1);
   console.say(fmt::format("Denoising {}", trial.flags().empty() ? "exactly" : "with " + trial.flags()));
   plan.settings = trial.settings;
   StepsClock clock(console, trial.seconds);
@@ -103,7 +104,7 @@ void denoise_trial(const std::shared_ptr<const Model>& model, JobPlan plan, Plac
 
 /// Decodes one prompt's latents at a time, so that only two results are in memory.
 void measure_psnr(const std::shared_ptr<const Model>& model, const JobPlan& job, Placement placement, Console& console,
-                  const Trial& exact, std::vector<Trial>& trials) {
+                  const QualityTrial& exact, std::vector<QualityTrial>& trials) {
   Engine engine(placement, Mesh(), {});
   Listener nobody;
   const auto pixels_of = [&](const Weight& latents) {
@@ -120,7 +121,7 @@ void measure_psnr(const std::shared_ptr<const Model>& model, const JobPlan& job,
     console.tally("Comparing", static_cast<double>(prompt) / static_cast<double>(prompts),
                   fmt::format("{}/{}", prompt, prompts));
     const std::vector<float> right = pixels_of(exact.latents[prompt]);
-    for (Trial& trial : trials) {
+    for (QualityTrial& trial : trials) {
       const std::vector<float> pixels = pixels_of(trial.latents[prompt]);
       const double squares = std::inner_product(right.begin(), right.end(), pixels.begin(), 0.0, std::plus(),
                                                 [](double a, double b) { return (a - b) * (a - b); });
@@ -129,7 +130,7 @@ void measure_psnr(const std::shared_ptr<const Model>& model, const JobPlan& job,
   }
 }
 
-Json result_of(const Trial& trial, const Trial& exact) {
+Json result_of(const QualityTrial& trial, const QualityTrial& exact) {
   const auto prompts = static_cast<double>(trial.latents.size());
   Json result{{"passes", static_cast<double>(trial.passes) / prompts}, {"denoise_seconds", trial.median_seconds()}};
   if (trial.psnr.empty()) return result;
@@ -174,7 +175,7 @@ void bench_quality(const Arguments& arguments) {
   const auto model = read_model(arguments, console);
   const JobPlan job = read_trial_job(arguments, *model, console);
   const Placement placement = read_placement(arguments);
-  std::vector<Trial> trials;
+  std::vector<QualityTrial> trials;
   for (const std::string& variant :
        arguments.has("variants") ? arguments.list("variants") : std::vector<std::string>(1)) {
     trials.push_back(read_trial(with_variant(arguments, variant), *model, job.settings, placement, console));
@@ -184,9 +185,9 @@ void bench_quality(const Arguments& arguments) {
                           placement.device->name(), placement.dtype, s.prompt.size(), s.width, s.height, s.num_frames,
                           s.num_inference_steps));
 
-  Trial exact{job.settings};
-  denoise_trial(model, job, placement, console, exact);
-  for (Trial& trial : trials) denoise_trial(model, job, placement, console, trial);
+  QualityTrial exact{job.settings};
+  denoise_trial(model, job, placement, exact);
+  for (QualityTrial& trial : trials) denoise_trial(model, job, placement, trial);
   measure_psnr(model, job, placement, console, exact, trials);
 
   Json report{{"model", model->name()},
@@ -195,7 +196,7 @@ void bench_quality(const Arguments& arguments) {
               {"dtype", format_as(placement.dtype)},
               {"settings", job.settings},
               {"exact", result_of(exact, exact)}};
-  for (const Trial& trial : trials) report["results"].push_back(result_of(trial, exact));
+  for (const QualityTrial& trial : trials) report["results"].push_back(result_of(trial, exact));
   console.say("The PSNR is of the pixels against the exact result's, and the time is that of the median prompt");
   arguments.has("json") ? print_report(report) : print_quality(report);
 }

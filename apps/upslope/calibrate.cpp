@@ -65,6 +65,7 @@ void calibrate(const Arguments& arguments) {
   // A step cache that retains every step stores each residual, and skips nothing.
   plan.settings.shortcuts = {.use_magcache = true, .retention_ratio = 1, .mag_ratios = {1}};
   std::array ratios{MagnitudeRatios(steps), MagnitudeRatios(steps)};
+  console.set_prompts(std::ssize(exact.prompt), 1);
   Engine engine(read_placement(arguments), Mesh(), {.is_for_one_job = true});
   engine.run(model, plan, console, {.on_residual = [&](Branch branch, int64_t step, const Tensor& residual) {
                ratios[branch].add(step, residual);

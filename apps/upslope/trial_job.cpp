@@ -30,9 +30,7 @@ JobPlan read_trial_job(const Arguments& arguments, const Model& model, Console& 
   Arguments::Values values = arguments.values();
   if (!arguments.has("prompt") && !arguments.has("prompt_file")) values["prompt"] = built_in_prompts(model);
   values["output_type"] = {"latent"};
-  JobPlan plan = read_plan(Arguments(std::move(values)), model, console);
-  console.set_prompts(std::ssize(plan.settings.prompt), 1);
-  return plan;
+  return read_plan(Arguments(std::move(values)), model, console);
 }
 
 }  // namespace upslope::cli

@@ -17,16 +17,21 @@ std::string drawn_schedule(const Model& model, const Settings& settings, Branch 
 // The schedules come from the rules and the settings in the authors' scripts.
 TEST(MagCache, SkipsThePublishedSteps) {
   for (const auto& [name, prompt, negative] : std::vector<std::array<std::string, 3>>{
-{"wan-1.3b", "##########....#....#....#....#....#...#..#..#.#.##", "##########....#....#....#....#....#...#..#..#.#.##"},
-{"wan-1.3b", "######....#....#....#...#..#.#", "######....#....#....#...#..#.#"},
-{"wan-14b", "##########......#......#......#.....#....#..#..#.#", "##########......#......#......#.....#....#..#..#.#"},
-{"wan-i2v-14b", "########......#......#.....#....#..#..#.", "########......#......#.....#....#..#..#."},
-{"wan-vace-1.3b", "##########...#...#...#..#..#..#..#.#.#.#.#########", "##########...#...#...#..#..#..#..#.#.#.#.#########"},
-{"flux-dev", "###..#...#.#.....#.....#..#.", "###..#...#.#.....#.....#..#."},
-{"flux-dev", "#####.#..#...#...#..#.....#.....#.....#.....#..#..", "#####.#..#...#...#..#.....#.....#.....#.....#..#.."},
-{"flux-kontext", "######.#..##....#....#..#.##", "######.#..##....#....#..#.##"},
-{"qwen-image", "################.###.#.#.#.#.#.#..#..#.#.#########", "################.###.#.#.#.#.#.#..#..#.#.#########"},
-}) {
+           {"wan-1.3b", "##########....#....#....#....#....#...#..#..#.#.##",
+            "##########....#....#....#....#....#...#..#..#.#.##"},
+           {"wan-1.3b", "######....#....#....#...#..#.#", "######....#....#....#...#..#.#"},
+           {"wan-14b", "##########......#......#......#.....#....#..#..#.#",
+            "##########......#......#......#.....#....#..#..#.#"},
+           {"wan-i2v-14b", "########......#......#.....#....#..#..#.", "########......#......#.....#....#..#..#."},
+           {"wan-vace-1.3b", "##########...#...#...#..#..#..#..#.#.#.#.#########",
+            "##########...#...#...#..#..#..#..#.#.#.#.#########"},
+           {"flux-dev", "###..#...#.#.....#.....#..#.", "###..#...#.#.....#.....#..#."},
+           {"flux-dev", "#####.#..#...#...#..#.....#.....#.....#.....#..#..",
+            "#####.#..#...#...#..#.....#.....#.....#.....#..#.."},
+           {"flux-kontext", "######.#..##....#....#..#.##", "######.#..##....#....#..#.##"},
+           {"qwen-image", "################.###.#.#.#.#.#.#..#..#.#.#########",
+            "################.###.#.#.#.#.#.#..#..#.#.#########"},
+       }) {
     const auto model = open_random_model(name, {.is_blank = true});
     Settings settings = model->defaults();
     settings.num_inference_steps = std::ssize(prompt);
@@ -37,7 +42,8 @@ TEST(MagCache, SkipsThePublishedSteps) {
 }
 
 TEST(MagCache, LendsNoTableToAnotherModel) {
-  for (const char* name : {"flux-schnell", "flux-fill", "wan-flf2v-14b", "wan-vace-14b", "qwen-image-edit", "small-wan"}) {
+  for (const char* name :
+       {"flux-schnell", "flux-fill", "wan-flf2v-14b", "wan-vace-14b", "qwen-image-edit", "small-wan"}) {
     const auto model = open_random_model(name, {.is_blank = true});
     EXPECT_TRUE(throws<InputError>([&] { magcache_table(*model, model->defaults()); }, {"upslope calibrate"})) << name;
   }
@@ -46,9 +52,11 @@ TEST(MagCache, LendsNoTableToAnotherModel) {
 TEST(MagCache, StartsExactlyAgainWithASecondTransformer) {
   const auto model = stored_model("wan-a14b-odd");
   const Settings settings = small_plan(*model, R"({"num_inference_steps": 20, "use_magcache": true, "mag_ratios": [1],
-      "max_skip_steps": 20})").settings;
+      "max_skip_steps": 20})")
+                                .settings;
   const std::vector<float> timesteps = model->schedule(settings).timesteps;
-  const auto second = static_cast<size_t>(std::ranges::count_if(timesteps, [&](float t) { return model->transformer_at(t) == 0; }));
+  const auto second =
+      static_cast<size_t>(std::ranges::count_if(timesteps, [&](float t) { return model->transformer_at(t) == 0; }));
   std::string expected(20, '.');
   std::fill_n(expected.begin(), std::max<size_t>((second + 2) / 5, 1), '#');
   std::fill_n(&expected.at(second), ((20 - second) / 5) + 1, '#');
@@ -58,7 +66,8 @@ TEST(MagCache, StartsExactlyAgainWithASecondTransformer) {
 TEST(MagCache, FollowsAStrengthAndARareNegativePrompt) {
   const auto model = stored_model("wan-odd");
   Settings settings = small_plan(*model, R"({"num_inference_steps": 8, "use_magcache": true, "retention_ratio": 0,
-      "mag_ratios": [1, 2, 1, 1, 1, 1, 2, 1], "max_skip_steps": 8, "negative_every": 2})").settings;
+      "mag_ratios": [1, 2, 1, 1, 1, 1, 2, 1], "max_skip_steps": 8, "negative_every": 2})")
+                          .settings;
   EXPECT_EQ(drawn_schedule(*model, settings), "##....#.");
   EXPECT_EQ(drawn_schedule(*model, settings, unconditional), "#.#...#.");
   settings.strength = 0.5;
@@ -81,10 +90,12 @@ TEST(MagCache, APresetTakesItUnlessAFlagChoosesAnotherCache) {
   const auto model = open_random_model("wan-1.3b", {.is_blank = true});
   const auto chosen = [&](const Arguments::Values& flags) {
     Listener nobody;
-    return with_shortcuts(Arguments(flags), *model, model->defaults(), {&open_device("cpu"), DType::f32}, {}, nobody).shortcuts;
+    return with_shortcuts(Arguments(flags), *model, model->defaults(), {&open_device("cpu"), DType::f32}, {}, nobody)
+        .shortcuts;
   };
   const Shortcuts fastest = chosen({{"preset", {"fastest"}}});
-  EXPECT_EQ(std::tuple(fastest.use_magcache, fastest.cache_threshold, fastest.max_skip_steps), std::tuple(true, 0.12, 4));
+  EXPECT_EQ(std::tuple(fastest.use_magcache, fastest.cache_threshold, fastest.max_skip_steps),
+            std::tuple(true, 0.12, 4));
   EXPECT_EQ(chosen({{"preset", {"fast"}}}).max_skip_steps, 2);
   const Shortcuts fixed = chosen({{"preset", {"fast"}}, {"computed_share", {"0.5"}}});
   EXPECT_FALSE(fixed.use_magcache || fixed.retention_ratio || fixed.cache_threshold);

@@ -15,7 +15,8 @@ void expect_cautious_skips(const Model& model, const Settings& settings, int64_t
   const std::vector<bool> magcache = magcache_schedule(model, settings, conditional);
   int64_t in_a_row = 0;
   for (int64_t step = 0; step < steps; ++step) {
-    const bool computes = s.use_magcache ? magcache[step] : is_scheduled(step, steps, s.computed_share, s.retention_ratio.value_or(0));
+    const bool computes =
+        s.use_magcache ? magcache[step] : is_scheduled(step, steps, s.computed_share, s.retention_ratio.value_or(0));
     in_a_row = computes ? 0 : in_a_row + 1;
     EXPECT_LE(in_a_row, step < steps / 5 ? 0 : most) << model.name() << ", step " << step << " of " << steps;
   }
@@ -40,7 +41,8 @@ UPSLOPE_ON_EVERY_DEVICE(Lossy, false);
 
 TEST_P(Lossy, PresetsKeepToTheirBudgets) {
   // Only the first has a MagCache table.
-  for (const auto& [name, fast_skips, fastest_skips] : {std::tuple("wan-1.3b", 2, 4), std::tuple("wan-vace-14b", 1, 2)}) {
+  for (const auto& [name, fast_skips, fastest_skips] :
+       {std::tuple("wan-1.3b", 2, 4), std::tuple("wan-vace-14b", 1, 2)}) {
     const auto model = open_random_model(name, {.is_blank = true});
     Settings settings = model->defaults();
     Shortcuts& s = settings.shortcuts;

@@ -37,7 +37,8 @@ TEST(TileOrder, ChangesNoDenseResult) {
     StoredJob job = StoredJob::named(results, name);
     job.plan.settings.shortcuts = {.attention_share = 0.3, .dense_ratio = 1};
     ASSERT_TRUE(job.model->latents(job.plan.settings)[0].first_tiled_frame);
-    EXPECT_TRUE(Stored(results).matches(name + ".latents", run_job(job.model, on_the_cpu(), job.plan).values, DType::f32, 1e-3));
+    EXPECT_TRUE(Stored(results).matches(name + ".latents", run_job(job.model, on_the_cpu(), job.plan).values,
+                                        DType::f32, 1e-3));
   }
 }
 

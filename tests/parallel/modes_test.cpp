@@ -205,7 +205,7 @@ TEST_P(ParallelModes, AllRanksSkipTheSameSteps) {
   for (const char* cache :
        {R"("use_fbcache": true, "cache_threshold": 0.5)", R"("use_teacache": true, "cache_threshold": 1.5)",
         R"("computed_share": 0.5, "cache_order": 1, "negative_every": 2)",
-R"("use_magcache": true, "mag_ratios": [1, 1], "negative_mag_ratios": [1, 1.1])"}) {
+        R"("use_magcache": true, "mag_ratios": [1, 1], "negative_mag_ratios": [1, 1.1])"}) {
     const std::string settings = fmt::format(R"({{"num_inference_steps": 6, {}}})", cache);
     for (const ParallelConfig& parallel :
          {ParallelConfig{.tensor = 2, .ulysses = 2}, {.ring = 2, .cfg = 2}, {.pipeline = 2, .data = 2}}) {

@@ -47,7 +47,8 @@ TEST_F(AscendCounts, SparseAttentionGathersOnlyMeans) {
   const Json sparse = counts_of("wan-1.3b", "denoise", {"--attention_share", "0.3", "--dense_blocks", "0"});
   EXPECT_EQ(launches(sparse, "BlockSparseAttention"), 1);
   EXPECT_EQ(launches(sparse, "ViewCopy (AI CPU)"), 0);
-  // Each of 128 blocks of queries gets 4 mean keys and values for each of 179 skipped blocks, which are read and written.
+  // Each of 128 blocks of queries gets 4 mean keys and values for each of 179 skipped blocks, which are read and
+  // written.
   constexpr int64_t bytes_of_means = int64_t{128} * 179 * 4 * 1536 * 2 * 2 * 2;
   EXPECT_LT(sparse["kernels"]["Embedding"]["bytes"].get<int64_t>(), bytes_of_means * 11 / 10);
 }

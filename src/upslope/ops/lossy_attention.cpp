@@ -124,8 +124,9 @@ static Tensor heads_first(const Tensor& x) { return x.transpose(1, 2); }
 static void require_kept(Blocks blocks, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& kept) {
   require_attention(q, k, v);
   require_spec("k", k, q.spec(), q);
-  require_spec("kept", kept, {{q.size(0), q.size(2), divide_up(q.size(1), blocks.queries), kept.size(-1)}, DType::i32},
-               q);
+  const Shape shape{q.size(0), q.size(2), divide_up(q.size(1), blocks.queries), kept.size(-1)};
+  require(kept.dtype() == DType::i32 && kept.shape() == shape, "kept is {} {}, but must be int32 {}", kept.dtype(),
+          kept.shape(), shape);
   require(kept.size(3) < divide_up(q.size(1), blocks.keys), "kept {} skips no block", kept.shape());
 }
 
