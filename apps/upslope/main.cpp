@@ -54,9 +54,9 @@ void run(std::span<char*> words) {
 }  // namespace
 
 std::vector<Command> all_commands() {
-  std::vector<Command> commands{generate_command(),   devices_command(),  bench_command(),
-                                plan_command(),       selftest_command(), tune_command(),
-                                preprocess_command(), train_command(),    export_command()};
+  std::vector<Command> commands{generate_command(), devices_command(),  bench_command(), calibrate_command(),
+                                plan_command(),     selftest_command(), tune_command(),  preprocess_command(),
+                                train_command(),    export_command()};
 #ifdef UPSLOPE_SERVER
   commands.insert(commands.begin() + 1, serve_command());
 #endif

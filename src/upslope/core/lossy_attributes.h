@@ -79,10 +79,17 @@ struct Blocks {
   int64_t queries;
   int64_t keys;
 
+  /// Returns how many consecutive keys one mean stands in for, where their block is skipped.
+  constexpr int64_t pooled_keys() const { return keys / 4; }
+  /// Returns how many of `tokens` keys are in `kept` blocks. A short last block is always one of those.
+  constexpr int64_t keys_seen(int64_t tokens, int64_t kept) const {
+    return ((kept - 1) * keys) + ((tokens - 1) % keys) + 1;
+  }
+
   bool operator==(const Blocks&) const = default;
 };
 
-/// Asks whether LossyAttention is faster than Attention on this device.
+/// Asks whether LossyAttention, or SparseAttention for a share below 1, is faster than Attention on this device.
 struct OffersLossyAttention {
   static constexpr std::string_view name = "offers_lossy_attention";
   using Tensors = Arity<0, 0>;
@@ -129,25 +136,49 @@ struct KeepBlocks {
   }
 };
 
-/// q, k and v as for Attention, kept? from KeepBlocks, least? [batch, queries, 1] -> y like q, and its scales?
-/// A block of queries attends only to its kept blocks of keys. `eight_bit` allows the matmuls to run in 8 bits.
+/// kept from KeepBlocks -> int32 [batch, heads, query blocks, key_blocks - kept]: the other blocks, in ascending order.
+struct SkippedBlocks {
+  static constexpr std::string_view name = "skipped_blocks";
+  using Tensors = Arity<1>;
+  int64_t key_blocks;
+};
+
+/// q, k and v as for Attention, least? [batch, queries, 1] -> y like q, and its scales?
+/// `eight_bit` allows the matmuls to run in 8 bits.
 ///
 /// With `gives_fp8`, all heads of a query share a scale. That scale is at least `least`, and may be as large as the
 /// scale of the whole of v.
 struct LossyAttention {
   static constexpr std::string_view name = "lossy_attention";
-  using Tensors = Arity<5, 2>;
+  using Tensors = Arity<4, 2>;
+  float scale;
+  bool eight_bit;
+  bool gives_fp8 = false;
+  int64_t last_key_copies = 1;  // This may exceed 1 only for dense attention in 16 bits.
+  bool in_fp16 = false;         // Allows the matmuls and the scores to be in fp16.
+};
+
+/// q, k and v of one shape, kept from KeepBlocks -> y like q, and the fp32 log-sum-exp [batch, heads, queries].
+/// A block of queries attends to its kept blocks of keys alone. SparseAttention is composed of this.
+struct KeptAttention {
+  static constexpr std::string_view name = "kept_attention";
+  using Tensors = Arity<4, 2>;
+  float scale;
+  Blocks blocks;
+};
+
+/// q, k and v of one shape, kept from KeepBlocks, key_means from PoolTokens{blocks.pooled_keys()} of k, least?
+///   -> y like q, and its scales?
+/// A block of queries attends to its kept blocks of keys. In the same softmax, each run of pooled_keys() keys in any
+/// other block counts as that many copies of its mean key and its mean value, as in Sol-Attn. `eight_bit`, `gives_fp8`
+/// and `least` are as for LossyAttention.
+struct SparseAttention {
+  static constexpr std::string_view name = "sparse_attention";
+  using Tensors = Arity<6, 2>;
   float scale;
   bool eight_bit;
   Blocks blocks;
   bool gives_fp8 = false;
-  int64_t last_key_copies = 1;  // This may exceed 1 only for dense attention in 16 bits.
-  bool in_fp16 = false;         // Allows the matmuls and the scores to be in fp16.
-
-  /// Returns how many of `keys` a query attends to if `kept` blocks are kept.
-  constexpr int64_t keys_seen(int64_t keys, int64_t kept) const {
-    return ((kept - 1) * blocks.keys) + ((keys - 1) % blocks.keys) + 1;
-  }
 };
 
 }  // namespace upslope::op

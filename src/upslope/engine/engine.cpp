@@ -8,7 +8,6 @@
 #include "upslope/io/json.h"
 #include "upslope/parallel/host_values.h"
 #include "upslope/sampling/given_latents.h"
-#include "upslope/sampling/pipeline.h"
 
 namespace upslope {
 namespace {
@@ -55,6 +54,7 @@ class Engine::Run final : public Listener {
     report_plan(memory, *listener_);
     engine_->fit_encoders(*model_, memory);
     pipeline_ = &engine_->pipeline_for(model_, memory, *this);
+    pipeline_->watch_residuals(hooks_.on_residual);
     const size_t prompts = plan_->settings.prompt.size();
     if (!engine_->options_.is_for_one_job || prompts > round_size()) pipeline_->keep_encoders_in(engine_->encoders_);
     has_room_for_previews_ = memory.keeps_transformer && !plan_->outputs_latents;
@@ -253,9 +253,10 @@ void Engine::fit_encoders(const Model& model, const MemoryPlan& memory) {
   const MemoryPlan::Bytes& bytes = memory.bytes;
   // A device that maps weights loads a layer for nothing, and one that streams blocks has better uses for its memory.
   const bool keeps_any = !placement_.device->traits().maps_weights && memory.resident_share == 1;
-  encoders_.begin_job(
-      model, *placement_.device,
-      {.spare = keeps_any ? bytes.spare : 0, .layer = bytes.encoding, .working = bytes.steps + bytes.on_copy_stream + bytes.decoding});
+  encoders_.begin_job(model, *placement_.device,
+                      {.spare = keeps_any ? bytes.spare : 0,
+                       .layer = bytes.encoding,
+                       .working = bytes.steps + bytes.on_copy_stream + bytes.decoding});
 }
 
 Pipeline& Engine::pipeline_for(const std::shared_ptr<const Model>& model, const MemoryPlan& memory,

@@ -22,6 +22,9 @@ Json model_record(const Model& model, const Arguments& arguments);
 /// Adds a LoRA to its model's `record`. `digest` is its file's fingerprint.
 void record_lora(Json& record, const ModelSource& lora, const std::string& digest);
 
+/// Returns a fingerprint of the files that hold the model's transformers. LoRAs and other components do not change it.
+std::string transformer_fingerprint(const Model& model);
+
 /// Adds the job to its model's `record`.
 Json job_record(Json record, const Model& model, const JobPlan& plan, DType dtype, const ParallelConfig& parallel = {});
 

@@ -40,6 +40,9 @@ class Pipeline {
   /// Called on the first stage, in place of the check that the latents are finite.
   using AfterStep = std::function<void(const StepView&)>;
 
+  /// Gets what the blocks added to the denoised tokens, whenever a step cache stores it.
+  using OnResidual = std::function<void(Branch, int64_t step, const Tensor&)>;
+
   /// This rank's totals so far in the job.
   struct Totals {
     std::array<double, stage_names.size()> seconds{};
@@ -79,6 +82,8 @@ class Pipeline {
   const Decoder& decoder();
   /// Gives the transformer's memory back to the driver.
   void unload_transformer();
+
+  void watch_residuals(OnResidual on_residual) { on_residual_ = std::move(on_residual); }
 
   const Totals& totals() const { return totals_; }
   Placement placement() const { return placement_; }
@@ -123,6 +128,7 @@ class Pipeline {
   ResidentLayers* resident_ = nullptr;
   std::vector<Message> encoder_warnings_;
   Totals totals_;
+  OnResidual on_residual_;
   std::set<std::string> declined_;  // The listener has been warned of these reasons for declined kernels.
 };
 
