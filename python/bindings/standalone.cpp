@@ -1,4 +1,4 @@
-// A transformer and a VAE's decoder for callers that have their own encoders and sampler. upslope/_standalone wraps
+// A transformer and a VAE's decoder for callers that have their own encoders and sampler. upslope.standalone wraps
 // them.
 
 #include <nanobind/stl/map.h>
@@ -110,7 +110,7 @@ void require_on(const Device& device, const Caller& caller) {
 // Python holds each object through a handle, whose deleter gives the memory back.
 
 struct TransformerHandle {
-  std::shared_ptr<const LoadedTransformer> loaded;
+  std::shared_ptr<StandaloneTransformer> loaded;
 
   Device& device() const { return *loaded->options().placement.device; }
 };
@@ -131,25 +131,34 @@ TransformerHandle load_standalone(const StoredTransformer& stored, nb::handle li
                                   double resident_share, const std::vector<int>& degrees, Group* group) {
   Caller caller("transformer", like);
   Device* device = &caller.device();
-  LoadedTransformer::Options options{{device, caller.read(like).dtype()}, Arguments(shortcuts), resident_share};
+  StandaloneTransformer::Options options{{device, caller.read(like).dtype()}, Arguments(shortcuts), resident_share};
   TransformerHandle handle;
   caller.run_in_pool([&] {
     if (group != nullptr) {
       options.mesh =
           Mesh({.tensor = degrees.at(0), .ulysses = degrees.at(1), .ring = degrees.at(2)}, group->on(*device));
     }
-    auto loaded = naming_keywords([&] { return std::make_unique<LoadedTransformer>(stored, options); });
+    auto loaded = naming_keywords([&] { return std::make_unique<StandaloneTransformer>(stored, options); });
     handle.loaded = owned(std::move(loaded), [device] { device->pool().trim(); });
     device->pool().trim();
   });
   return handle;
 }
 
+bool swap_standalone_loras(const TransformerHandle& transformer, const StoredTransformer& stored, nb::handle like) {
+  Caller caller("transformer", like);
+  require_on(transformer.device(), caller);
+  bool is_swapped = false;
+  caller.run_in_pool([&] { is_swapped = transformer.loaded->swap_loras(stored); });
+  return is_swapped;
+}
+
 /// Checks the weights and the options in a dry run, and returns the bytes that the weights would take on a card.
 size_t dry_load(const StoredTransformer& stored, nb::handle like, const Arguments::Values& shortcuts) {
   const DType dtype = Caller("transformer", like).describe(like).dtype();
   ShapeDevice shapes(false);
-  return naming_keywords([&] { return LoadedTransformer(stored, {{&shapes, dtype}, Arguments(shortcuts)}).bytes(); });
+  return naming_keywords(
+      [&] { return StandaloneTransformer(stored, {{&shapes, dtype}, Arguments(shortcuts)}).bytes(); });
 }
 
 BindingHandle bind_standalone(const TransformerHandle& transformer, nb::handle latents, const nb::dict& tensors,
@@ -231,8 +240,9 @@ void bind_standalone_models(nb::module_& module) {
            })
       .def("dry_load", dry_load)
       .def("load", load_standalone, "like"_a, "shortcuts"_a, "resident_share"_a, "degrees"_a, "group"_a.none());
-  nb::class_<TransformerHandle>(module, "LoadedTransformer")
+  nb::class_<TransformerHandle>(module, "StandaloneTransformer")
       .def_prop_ro("bytes", [](const TransformerHandle& handle) { return handle.loaded->bytes(); })
+      .def("swap_loras", swap_standalone_loras)
       .def("bind", bind_standalone);
   nb::class_<BindingHandle>(module, "BoundTransformer")
       .def_ro("warnings", &BindingHandle::warnings)

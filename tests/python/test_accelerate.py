@@ -394,7 +394,14 @@ def test_model_offloading_works_before_and_afterwards(both):
     assert model_of(theirs).computed_passes == model_of(ours).computed_passes == 6
 
 
-@pytest.mark.parametrize("options", [{"preset": "fastest"}, {"use_fbcache": True, "cache_threshold": 0.5}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"preset": "fastest"},
+        {"use_fbcache": True, "cache_threshold": 0.5},
+        {"computed_share": 0.5, "attention_share": 0.4},
+    ],
+)
 def test_shortcuts_are_those_of_a_job(options):
     job = CLIP | PROMPT | GUIDED | {"num_inference_steps": 12, "guidance_scale": 3.0, "output_type": "latent"}
     own = upslope.Pipeline.from_pretrained(DATA / "wan-odd", device="cpu")

@@ -172,9 +172,15 @@ class Transformer:
             changed = changed.with_lora(items, lora.strength)
         with _memory.turn_on(self.device):
             device, self._with_loras = self.device, changed
-            self.unload()
-            if device is not None:
-                self.load(device, self._resident_share)
+            if device is None:
+                return
+            self.forget()
+            loaded, self._loaded, self.device = self._loaded, None, None  # An exception leaves it half swapped.
+            if loaded.swap_loras(changed, _memory.example(device, self.dtype)):
+                self._loaded, self.device = loaded, device
+                return
+            del loaded
+            self.load(device, self._resident_share)
 
     def __call__(
         self,

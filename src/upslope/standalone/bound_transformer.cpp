@@ -24,7 +24,7 @@ void require_fitting(const Shape& latents, const Model& model) {
 }
 
 /// The memory planner's rule: a graph saves time only if the kernels are short, and must have room for its own memory.
-bool gains_by_graph(const Denoiser& denoiser, const LoadedTransformer::Options& options) {
+bool gains_by_graph(const Denoiser& denoiser, const StandaloneTransformer::Options& options) {
   const auto [device, dtype] = options.placement;
   if (device->traits().maps_weights || options.mesh.stage().size() > 1 || options.resident_share < 1) return false;
   constexpr size_t hidden_states_in_a_pass = 16;
@@ -35,8 +35,9 @@ bool gains_by_graph(const Denoiser& denoiser, const LoadedTransformer::Options& 
 
 }  // namespace
 
-BoundTransformer::BoundTransformer(std::shared_ptr<const LoadedTransformer> loaded, const Conditioning& conditioning,
-                                   const Shape& latents, Settings settings, bool may_use_graph, Listener& listener)
+BoundTransformer::BoundTransformer(std::shared_ptr<const StandaloneTransformer> loaded,
+                                   const Conditioning& conditioning, const Shape& latents, Settings settings,
+                                   bool may_use_graph, Listener& listener)
     : loaded_(std::move(loaded)), settings_(std::move(settings)) {
   const Model& model = loaded_->model();
   require_fitting(latents, model);
@@ -104,7 +105,7 @@ void BoundTransformer::predict(const Tensor& latents, float timestep, const Tens
   require(std::isfinite(timestep), "the timestep is {}", timestep);
   const auto [runner, step] = runner_for(timestep);
   const Range own = runner->tokens_of(whole_sequence).within(runner->sequence().of(latents_.name));
-  const Tensor patches = nn::patchify(cast(latents, DType::f32), latents_.patch);
+  const Tensor patches = latents_.in_token_order(nn::patchify(cast(latents, DType::f32), latents_.patch));
   const int64_t computed_before = runner->computed();
   Tensor predicted = runner->run(own.of(patches, 1), step, whole_sequence);
   computed_ += runner->computed() - computed_before;
@@ -115,7 +116,7 @@ void BoundTransformer::predict(const Tensor& latents, float timestep, const Tens
     mesh.stage().all_reduce(all).wait();
     predicted = all;
   }
-  copy(nn::unpatchify(predicted, velocity.shape(), latents_.patch), velocity);
+  copy(nn::unpatchify(latents_.in_row_major_order(predicted), velocity.shape(), latents_.patch), velocity);
 }
 
 }  // namespace upslope

@@ -1,12 +1,12 @@
 #pragma once
 
 #include "upslope/sampling/stage_runner.h"
-#include "upslope/standalone/loaded_transformer.h"
+#include "upslope/standalone/standalone_transformer.h"
 
 namespace upslope {
 
-/// A LoadedTransformer that is set up for one conditioning and size, and whose passes another program's sampler asks
-/// for by their timesteps.
+/// A StandaloneTransformer that is set up for one conditioning and size, and whose passes another program's sampler
+/// asks for by their timesteps.
 ///
 /// A timestep of the schedule tells its step, so these passes run as a job's do: on embeddings that were computed all
 /// at once, with a step cache, and perhaps as a graph. Any other pass runs alone, and so does a step's second.
@@ -14,7 +14,7 @@ class BoundTransformer {
  public:
   /// `latents` is [1, channels, frames, height, width]. The `timesteps` of `settings` are the schedule, which may be
   /// empty. A graph keeps a pass's memory for itself, so a caller that binds many at once turns `may_use_graph` off.
-  BoundTransformer(std::shared_ptr<const LoadedTransformer> loaded, const Conditioning& conditioning,
+  BoundTransformer(std::shared_ptr<const StandaloneTransformer> loaded, const Conditioning& conditioning,
                    const Shape& latents, Settings settings, bool may_use_graph, Listener& listener);
   BoundTransformer(const BoundTransformer&) = delete;
   BoundTransformer& operator=(const BoundTransformer&) = delete;
@@ -33,7 +33,7 @@ class BoundTransformer {
   std::pair<StageRunner*, int64_t> runner_for(float timestep);
   std::unique_ptr<StageRunner> make_runner(std::span<const float> timesteps, int64_t first) const;
 
-  std::shared_ptr<const LoadedTransformer> loaded_;
+  std::shared_ptr<const StandaloneTransformer> loaded_;
   Settings settings_;
   LatentSpec latents_;
   std::shared_ptr<const Denoiser> denoiser_;

@@ -53,6 +53,12 @@ class TransformerAsModel final : public Model {
             .heads = spec_.heads,
             .head_dim = spec_.head_dim};
   }
+  // Frames that are given clean have a timestep of their own, so their tokens stay together.
+  LatentSpecs latents(const Settings& settings) const override {
+    LatentSpecs specs = Model::latents(settings);
+    if (settings.shortcuts.attention_share < 1) specs[0].first_tiled_frame = settings.family.value("clean_frames", 0);
+    return specs;
+  }
   bool overflows_fp16() const override { return spec_.overflows_fp16; }
   int64_t depth(size_t /*transformer*/) const override { return spec_.depth; }
   std::unique_ptr<TransformerModel> load(size_t /*transformer*/, const nn::Parameters& parameters,
@@ -136,8 +142,10 @@ void StoredTransformer::add_lora(std::span<const LoraUpdate> updates, float stre
   }
 }
 
-std::shared_ptr<const Model> StoredTransformer::as_model() const {
-  return std::make_shared<TransformerAsModel>(TransformerFiles(*this), spec());
+std::shared_ptr<const Model> StoredTransformer::as_model(std::shared_ptr<const Model> base) const {
+  const auto model = std::make_shared<TransformerAsModel>(TransformerFiles(*this), spec());
+  model->set_base(std::move(base));
+  return model;
 }
 
 }  // namespace upslope

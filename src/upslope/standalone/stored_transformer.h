@@ -19,8 +19,9 @@ struct StoredTransformer {
 
   TransformerSpec spec() const { return family->transformer_spec(component.config); }
   /// Returns the transformer as a model whose pixels are its latents, and whose schedule is its settings' `timesteps`.
-  /// Presets are chosen for it, and it is loaded, as any model is. It cannot encode or decode.
-  std::shared_ptr<const Model> as_model() const;
+  /// Presets are chosen for it, and it is loaded, as any model is. It cannot encode or decode. `base` is
+  /// the same transformer with other LoRAs.
+  std::shared_ptr<const Model> as_model(std::shared_ptr<const Model> base = nullptr) const;
 
   const Family* family;
   Component component;

@@ -40,6 +40,7 @@ def bind(
         if model.in_channels != model.out_channels:
             raise ValueError("a Wan transformer that takes an image as more channels takes no clean first_frame")
         tensors["first_frame_latent"] = first_frame
+        settings["clean_frames"] = 1
     return tensors, settings
 
 
