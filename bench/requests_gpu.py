@@ -40,7 +40,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "z-image-turbo": ("z-image", {"num_inference_steps": 8, "guidance_scale": 0}),
     "klein-4b": ("klein-4b", {"num_inference_steps": 4, "guidance_scale": 1}),
 }
-FOLDER_SETTINGS = {"num_inference_steps": 4, "guidance_scale": 0, "max_sequence_length": 32}
+FOLDER_SETTINGS = {"num_inference_steps": 4, "guidance_scale": 0, "max_sequence_length": 48}
 NUMBERS = itertools.count(1000)
 
 
