@@ -52,7 +52,9 @@ def test_the_table_and_the_result_are_those_of_diffusers_hook(table, tmp_path, c
     assert np.allclose(printed, [ours["mag_ratios"], ours["negative_mag_ratios"]], atol=1e-4)
 
     ratios = ours["mag_ratios"][::2]
-    theirs = diffusers_latents(MagCacheConfig(threshold=0.2, max_skip_steps=3, num_inference_steps=14, mag_ratios=ratios))
+    theirs = diffusers_latents(
+        MagCacheConfig(threshold=0.2, max_skip_steps=3, num_inference_steps=14, mag_ratios=ratios)
+    )
     output = tmp_path / "latents.safetensors"
     flags = {"cache_threshold": 0.2, "max_skip_steps": 3, "output_type": "latent", "output": output}
     assert report("generate", "--mag_ratios", *map(str, ratios), **flags)["passes"] < 24
@@ -88,7 +90,11 @@ def test_a_bad_table_is_refused(table, tmp_path):
 @pytest.mark.long
 def test_a_servers_table_serves_presets_and_no_request_names_a_file(table, tmp_path):
     with Server(tmp_path, "--magcache", table) as server:
-        for fields, flags in [({}, {"magcache": table}), ({"preset": "fastest"}, {"magcache": table}), ({"preset": "exact"}, {})]:
+        for fields, flags in [
+            ({}, {"magcache": table}),
+            ({"preset": "fastest"}, {"magcache": table}),
+            ({"preset": "exact"}, {}),
+        ]:
             report("generate", **fields, **flags, output=tmp_path / "own.mp4")
             assert server.video(server.order(JOB | fields)) == (tmp_path / "own.mp4").read_bytes()
         assert server.post("/v1/videos", json=JOB | {"magcache": str(table)}).status_code == 400
