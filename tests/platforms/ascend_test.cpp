@@ -217,8 +217,7 @@ TEST_F(EmulatedAscend, SelftestChecksEveryOp) {
       fmt::format("{}", fmt::join(ops, " ")),
       "activate activate_backward adam_step add_product add_rms_norm attention attention_backward binary column_sum "
       "convolution copy dispatch_ffn_combine fill gated_add gather group_norm keep_blocks kept_attention layer_norm "
-      "linear "
-      "masked_attention masked_softmax matmul norm_backward norm_modulate pool_tokens qk_norm_rotate "
+      "linear masked_attention masked_softmax matmul norm_backward norm_modulate pool_tokens qk_norm_rotate "
       "quantize quantized_linear reduce rms_modulate rms_norm rotate skipped_blocks softmax_backward unary");
 }
 
