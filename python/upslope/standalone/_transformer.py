@@ -183,12 +183,14 @@ class Transformer:
         *,
         schedule: Sequence[float] = (),
         compare: Compare = Compare.VALUES,
+        key: object = None,
         **conditioning: Any,
     ) -> torch.Tensor:
         """Returns the velocity, noise minus data, of latents [batch, channels, height, width] or latents with frames.
 
         Timesteps run from 1000 at pure noise to 0. There is one for the batch, or one for each row, and `schedule` has
-        all of the sampler's. docs/diffusers.md lists each family's `conditioning`.
+        all of the sampler's. docs/diffusers.md lists each family's `conditioning`. Calls with different `key`s never
+        share a step cache, even if their conditioning is the same.
         """
         timesteps = [float(t) for t in timestep] if isinstance(timestep, Sequence) else [float(timestep)]
         if latents.ndim not in (4, 5) or len(timesteps) not in (1, len(latents)):
@@ -203,7 +205,7 @@ class Transformer:
                 self.load(latents.device, self._resident_share)
             self._turn += timesteps != self._timesteps
             self._timesteps = timesteps
-            binding = self._binding_for(clips, [float(t) for t in schedule], conditioning, compare)
+            binding = self._binding_for(clips, [float(t) for t in schedule], conditioning, compare, key)
             velocity = clips.new_empty((len(clips), self.out_channels, *clips.shape[2:]))
             for row in range(len(clips)):
                 own = slice(row, row + 1)
@@ -219,9 +221,9 @@ class Transformer:
         return work() if self._group or self.device is None else _memory.with_room(self.device, work)
 
     def _binding_for(
-        self, clips: torch.Tensor, schedule: list[float], conditioning: dict[str, Any], compare: Compare
+        self, clips: torch.Tensor, schedule: list[float], conditioning: dict[str, Any], compare: Compare, key: object
     ) -> _Binding:
-        inputs = [list(clips.shape), schedule, conditioning]
+        inputs = [key, list(clips.shape), schedule, conditioning]
         found = next((binding for binding in self._bindings if binding.inputs.matches(inputs, compare)), None)
         if found is None:
             self._bindings = [old for old in self._bindings if old.turn >= self._turn - 1][1 - MOST_BINDINGS :]
