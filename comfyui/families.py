@@ -156,7 +156,7 @@ class Family:
 FAMILIES = {
     "Wan": Family("WAN21_T2V", wan, noise_time=1000, sizes=same_keys("text_dim")),
     "FLUX.1": Family("Flux", flux, sizes=flux_sizes),
-    "FLUX.2 klein": Family("Flux2", klein, packs_patches=True),
+    "FLUX.2 klein": Family("Flux2", klein, packs_patches=True, sizes=flux_sizes),
     "SD3": Family("SD3", sd3, noise_time=1000),
     "Z-Image": Family("ZImage", z_image),
     "Qwen-Image": Family("QwenImage", qwen_image, sizes=same_keys("num_attention_heads", "joint_attention_dim")),

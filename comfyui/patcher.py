@@ -1,4 +1,3 @@
-import math
 from typing import Any, NoReturn
 
 import torch
@@ -11,9 +10,15 @@ from .loras import loras_of
 from .network import refuse_saving
 
 
-def resident_share(budget: float, size: int) -> float:
-    """Goes in tenths, since each change loads the weights again. One tenth is left for the blocks that stream in."""
-    return 1.0 if budget >= size else max(math.floor(10 * budget / size) - 1, 0) / 10
+def load_within(transformer: Transformer, device: torch.device, budget: float) -> None:
+    """Keeps as many blocks on the device as fit in `budget` bytes, beside the buffers that the rest stream into."""
+    size, loaded = transformer.planned_bytes, transformer.loaded_bytes
+    if transformer.device == device and loaded <= budget < loaded + size / 5:
+        return  # The budget wavers from job to job, and each change would load all weights again.
+    for tenths in reversed(range(max(int(10 * budget / size), 1))):
+        transformer.load(device, tenths / 10)
+        if transformer.loaded_bytes <= budget:
+            return
 
 
 class UpslopePatcher(ModelPatcher):
@@ -35,10 +40,13 @@ class UpslopePatcher(ModelPatcher):
             self._unload()
             self.transformer.set_loras(loras_of(model.diffusion_model, self.patches))
             model.current_weight_patches_uuid = self.patches_uuid
-        share = resident_share(lowvram_model_memory or math.inf, self.model_size())
-        self.transformer.load(device, share)
-        model.device, model.model_lowvram = device, share < 1
-        model.model_loaded_weight_memory = self.transformer.loaded_bytes if share < 1 else self.model_size()
+        streams = 0 < lowvram_model_memory < self.model_size()
+        if streams:
+            load_within(self.transformer, device, lowvram_model_memory)
+        else:
+            self.transformer.load(device)
+        model.device, model.model_lowvram = device, streams
+        model.model_loaded_weight_memory = self.transformer.loaded_bytes if streams else self.model_size()
 
     def _unload(self) -> int:
         freed = self.loaded_size()

@@ -32,7 +32,7 @@ class WeightFile:
 
     def values(self, name: str) -> torch.Tensor | None:
         """Returns a weight in fp32, or None if the file has it under another name, packed, or with several scales."""
-        stored = next((key for key in self.shapes if f".{key}".endswith(f".{name}")), None)
+        stored = min((key for key in self.shapes if f".{key}".endswith(f".{name}")), key=len, default=None)
         if stored is None:
             return None
         if self._gguf:

@@ -41,6 +41,7 @@ class ComfyUI(httpx.Client):
         line = [os.environ.get("UPSLOPE_TEST_COMFYUI_PYTHON", sys.executable), Path(checkout).resolve() / "main.py"]
         line += ["--cpu", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes", "--disable-auto-launch"]
         line += ["--base-directory", folder, "--database-url", "sqlite:///:memory:"]
+        line += ["--cache-lru", "1000"]  # Otherwise any graph drops the last one's model, whether or not /free works.
         paths = [str(Path(upslope.__file__).parents[1]), os.environ.get("UPSLOPE_TEST_COMFYUI_PACKAGES")]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
         with self.log.open("w") as log:

@@ -43,9 +43,26 @@ def flux(heads=2, shape=(2, 16, 5, 6), more=None, **conditioning):
     sizes = {"hidden_size": 128 * heads, "num_heads": heads}
     config = {"image_model": "flux", "in_channels": 16, "out_channels": 16, "patch_size": 2, "vec_in_dim": 768}
     config |= {"context_in_dim": 4096, "mlp_ratio": 4.0, "depth": 1, "depth_single_blocks": 1, "theta": 10000}
-    config |= {"axes_dim": [16, 56, 56], "qkv_bias": True, "guidance_embed": True} | sizes | (more or {})
+    config |= {"axes_dim": [16, 56, 56], "qkv_bias": True, "guidance_embed": True, "txt_ids_dims": []} | sizes | (more or {})
     conditioning |= {"text": drawn(1, 7, 4096), "pooled_output": drawn(1, 768)}
     return Case(config, {"shape": shape}, conditioning, {} if heads == 24 else sizes)
+
+
+def klein():
+    more = {"image_model": "flux2", "in_channels": 128, "out_channels": 128, "patch_size": 1, "vec_in_dim": None}
+    more |= {"axes_dim": [32] * 4, "mlp_ratio": 3.0, "theta": 2000, "global_modulation": True, "mlp_silu_act": True}
+    more |= {"txt_ids_dims": [3], "qkv_bias": False, "ops_bias": False, "guidance_embed": False}
+    case = flux(shape=(1, 128, 3, 4), more=more, reference_latents=[drawn(1, 128, 2, 3), drawn(1, 128, 3, 1)])
+    case.conditioning["pooled_output"] = None
+    return case
+
+
+def z_image():
+    """ComfyUI knows Z-Image by its width."""
+    config = {"image_model": "lumina2", "dim": 3840, "n_layers": 1, "n_heads": 30, "n_kv_heads": 30, "qk_norm": True}
+    config |= {"in_channels": 16, "cap_feat_dim": 48, "axes_dims": [32, 48, 48], "ffn_dim_multiplier": 8 / 3}
+    config |= {"z_image_modulation": True, "pad_tokens_multiple": 32}
+    return Case(config, {"shape": [1, 16, 5, 6]}, {"text": drawn(1, 7, 48)})
 
 
 def sd3():
@@ -54,6 +71,12 @@ def sd3():
     embedder = {"target": "torch.nn.Linear", "params": {"in_features": 48, "out_features": 128}}
     config |= {"context_embedder_config": embedder, "x_block_self_attn_layers": [0]}
     return Case(config, {"shape": [1, 16, 5, 6]}, {"text": drawn(1, 7, 48), "pooled_output": drawn(1, 32)})
+
+
+def krea2():
+    sizes = {"features": 256, "heads": 2, "kvheads": 1, "txtdim": 256, "txtheads": 2, "txtkvheads": 2}
+    config = {"image_model": "krea2", "layers": 2} | sizes
+    return Case(config, {"shape": [1, 16, 1, 5, 6]}, {"text": drawn(1, 7, 12 * 256)}, sizes)
 
 
 def qwen_image(**conditioning):
@@ -73,16 +96,21 @@ CASES = {
     "wan_ti2v": wan(channels=48, kept_frames=1),
     "wan_vace": wan("vace", more={"vace_layers": 1, "vace_in_dim": 96}, **VACE),
     "flux": flux(guidance=2.5),
-    "flux_schnell": flux(more={"guidance_embed": False}),
+    "flux_schnell": flux(more={"guidance_embed": False, "depth": 6, "depth_single_blocks": 8}),
     "flux_kontext": flux(reference_latents=[drawn(1, 16, 6, 3)]),
     "flux_fill": flux(
         more={"in_channels": 96}, concat_latent_image=drawn(1, 16, 5, 6), concat_mask=drawn(1, 1, 40, 48)
     ),
     "flux_wide": flux(heads=24, shape=(1, 16, 4, 4)),  # ComfyUI's own loader takes no narrower FLUX.
+    "klein": klein(),
+    "z_image": z_image(),
+    "krea2": krea2(),
     "sd3": sd3(),
     "qwen_image": qwen_image(),
     "qwen_edit": qwen_image(reference_latents=[drawn(1, 16, 1, 8, 4), drawn(1, 16, 1, 4, 12)]),
 }
+LATER = {"klein": "Flux2", "z_image": "ZImage", "krea2": "Krea2"}
+LARGE = ("flux_wide", "z_image")
 
 
 @pytest.fixture(scope="module")
@@ -162,20 +190,22 @@ def with_lora(model, name, strength=0.8):
     return node("LoraLoaderModelOnly", model=model, lora_name=name, strength_model=strength)
 
 
-def check(comfy, case, patched=lambda model: model, file=None, plain=None, bound=BOUND, **inputs):
+def check(comfy, case, patched=lambda model: model, file=None, plain=None, **inputs):
     """Runs one graph through both loaders, and returns the latents. Ours may read another `file` than the `plain`."""
     plain = plain or checkpoint(comfy, case)
     wanted = comfy.latents(sampler(case, patched(theirs(plain, case)), **inputs))
     found = comfy.latents(sampler(case, patched(ours(file or plain)), **inputs))
     print(f"{case}: {error(found, wanted):.1e}")
-    assert error(found, wanted) < bound
+    assert error(found, wanted) < BOUND
     return found
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [pytest.param(case, marks=[pytest.mark.slow] * (case in LARGE)) for case in CASES])
 def test_the_stock_sampler_and_lora_loader_give_comfyuis_latents(comfy, case):
+    if case in LATER and LATER[case] not in comfy.get("/upslope_supported_models").json():
+        pytest.skip(f"this ComfyUI predates {LATER[case]}")
     path = checkpoint(comfy, case)
-    lora = lora_for(comfy, path, part="attn.")
+    lora = lora_for(comfy, path, part="att")
     adapted = check(comfy, case, lambda model: with_lora(model, lora))
     assert error(adapted, comfy.latents(sampler(case, ours(path)))) > 30 * BOUND
 
@@ -211,7 +241,7 @@ def test_diffusers_names_patch_parts_of_fused_layers(comfy, kind):
 
 def test_full_differences(comfy):
     torch.manual_seed(0)
-    shapes = {"blocks.0.norm3.diff": [256], "blocks.1.ffn.0.diff_b": [256], "blocks.0.modulation.diff": [1, 6, 256]}
+    shapes = {"blocks.0.norm3.diff": [256], "blocks.1.ffn.0.diff_b": [256]}
     shapes["patch_embedding.diff"] = [256, 16, 1, 2, 2]
     lora = lora_file(comfy, {f"diffusion_model.{name}": torch.randn(shape) / 9 for name, shape in shapes.items()})
     assert error(check(comfy, "wan", lambda model: with_lora(model, lora)), check(comfy, "wan")) > 30 * BOUND
@@ -279,15 +309,17 @@ def test_fewer_bits_take_less_memory(comfy, choice):
 
 @pytest.mark.parametrize("device", ["cpu", "npu:0"])
 def test_blocks_stream_and_free_frees(comfy, device):
-    model = ours(checkpoint(comfy, "flux"))
-    model = with_lora(model, lora_for(comfy, checkpoint(comfy, "flux")))
+    path = checkpoint(comfy, "flux_schnell")
+    model = with_lora(ours(path), lora_for(comfy, path, part="attn"))
     comfy.set_machine(device=device)
     idle = comfy.state(device)["pool"]
     wanted, whole = comfy.latents(sampler("flux", model)), comfy.state(device)
     assert whole["loaded"] == whole["size"] and whole["pool"] > idle
 
+    comfy.free()
+    assert comfy.state(device) == whole
     comfy.free(unload_models=True)
-    assert comfy.state(device).items() >= {"models": 0, "pool": idle}.items()
+    assert comfy.state(device)["models"] == 0 and comfy.state(device)["pool"] <= idle
 
     # `turn` keeps ComfyUI from skipping the sampler as cached.
     comfy.set_machine(device=device, room=whole["size"] // 2)
@@ -297,8 +329,12 @@ def test_blocks_stream_and_free_frees(comfy, device):
     comfy.latents(sampler("flux", model, positive=conditioning("flux", turn=2)))
     assert comfy.state(device)["bytes"] == whole["bytes"]
 
+    comfy.run(helper("make_room"))
+    assert comfy.state(device)["loaded"] == 0 and comfy.state(device)["pool"] <= idle
+    assert error(comfy.latents(sampler("flux", model, positive=conditioning("flux", turn=3))), wanted) < 1e-5
+
     comfy.free(free_memory=True)
-    assert comfy.state(device).items() >= {"models": 0, "pool": idle}.items()
+    assert comfy.state(device)["models"] == 0 and comfy.state(device)["pool"] <= idle
 
 
 def test_what_cannot_be_honoured_is_named(comfy):

@@ -26,7 +26,7 @@ def seeded_inference():
 
 
 def both(name):
-    theirs = diffusers.AutoModel.from_pretrained(DATA / name, subfolder="transformer").float()
+    theirs = diffusers.AutoModel.from_pretrained(str(DATA / name), subfolder="transformer").float()
     return theirs, Transformer.from_file(DATA / name, dtype=torch.float32)
 
 

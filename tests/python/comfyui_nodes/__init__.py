@@ -7,6 +7,7 @@ from unittest import mock
 import comfy.controlnet
 import comfy.model_detection
 import comfy.model_management
+import comfy.supported_models
 import folder_paths
 import nodes
 import torch
@@ -117,6 +118,11 @@ def set_machine(device="cpu", room=0, turn=0):
     mock.patch.object(comfy.model_management.LoadedModel, "model_load", load).start()
 
 
+@PromptServer.instance.routes.get("/upslope_supported_models")
+async def supported_models(request):
+    return web.json_response([model.__name__ for model in comfy.supported_models.models])
+
+
 @PromptServer.instance.routes.get("/upslope_state/{device}")
 async def state(request):
     models = [patcher for patcher in comfy.model_management.loaded_models() if hasattr(patcher, "transformer")]
@@ -126,6 +132,14 @@ async def state(request):
         found |= {"size": patcher.model_size(), "loaded": patcher.loaded_size(), "bytes": transformer.loaded_bytes}
         found |= {"passes": transformer.computed_passes, "bindings": len(transformer._bindings)}
     return web.json_response(found)
+
+
+@node()
+def make_room():
+    """Has the memory manager free a little more than is free, as before it loads another model."""
+    place = comfy.model_management.get_torch_device()
+    with mock.patch.object(comfy.model_management, "get_free_memory", lambda *a, **k: (0, 0) if k else 0):
+        comfy.model_management.free_memory(1, place)
 
 
 @node()
