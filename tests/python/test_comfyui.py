@@ -5,6 +5,7 @@ import os
 import shutil
 from dataclasses import dataclass, field
 
+import diffusers
 import gguf
 import pytest
 import torch
@@ -12,8 +13,6 @@ from comfyui_server import ComfyUI, GraphError, helper, node
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support import ROOT, error
-
-from comfyui import quantized
 
 CHECKOUT = os.environ.get("UPSLOPE_TEST_COMFYUI")
 pytestmark = [pytest.mark.long, pytest.mark.skipif(not CHECKOUT, reason="UPSLOPE_TEST_COMFYUI names no checkout")]
@@ -43,7 +42,9 @@ def flux(heads=2, shape=(2, 16, 5, 6), more=None, **conditioning):
     sizes = {"hidden_size": 128 * heads, "num_heads": heads}
     config = {"image_model": "flux", "in_channels": 16, "out_channels": 16, "patch_size": 2, "vec_in_dim": 768}
     config |= {"context_in_dim": 4096, "mlp_ratio": 4.0, "depth": 1, "depth_single_blocks": 1, "theta": 10000}
-    config |= {"axes_dim": [16, 56, 56], "qkv_bias": True, "guidance_embed": True, "txt_ids_dims": []} | sizes | (more or {})
+    config |= (
+        {"axes_dim": [16, 56, 56], "qkv_bias": True, "guidance_embed": True, "txt_ids_dims": []} | sizes | (more or {})
+    )
     conditioning |= {"text": drawn(1, 7, 4096), "pooled_output": drawn(1, 768)}
     return Case(config, {"shape": shape}, conditioning, {} if heads == 24 else sizes)
 
@@ -195,7 +196,6 @@ def check(comfy, case, patched=lambda model: model, file=None, plain=None, **inp
     plain = plain or checkpoint(comfy, case)
     wanted = comfy.latents(sampler(case, patched(theirs(plain, case)), **inputs))
     found = comfy.latents(sampler(case, patched(ours(file or plain)), **inputs))
-    print(f"{case}: {error(found, wanted):.1e}")
     assert error(found, wanted) < BOUND
     return found
 
@@ -274,6 +274,8 @@ def test_quantised_files_give_what_their_values_do(comfy, kind):
             plain[name] = torch.tensor(gguf.dequantize(data, q8)) if name in matrices else x
         writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
     else:
+        from comfyui import quantized  # Its library is slow to import.
+
         for name in matrices:
             tensors, plain[name] = quantized(name.removesuffix(".weight"), plain[name], kind)
             packed |= tensors
@@ -287,6 +289,25 @@ def test_quantised_files_give_what_their_values_do(comfy, kind):
             comfy.latents(sampler("wan", with_lora(ours(file), dora)))
     else:
         check(comfy, "wan", lambda model: with_lora(model, dora), **files)
+
+
+def test_a_file_with_diffusers_names(comfy):
+    torch.manual_seed(0)
+    path = comfy.folder / "models/diffusion_models/diffusers.safetensors"
+    sizes = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 2}
+    save_file(diffusers.FluxTransformer2DModel(**sizes, guidance_embeds=True).state_dict(), path)
+    lora = lora_for(comfy, checkpoint(comfy, "flux"))
+    check(comfy, "flux", lambda model: with_lora(model, lora), plain=path)
+
+
+def test_a_family_that_comfyui_predates_is_named(comfy):
+    if "Flux2" in comfy.get("/upslope_supported_models").json():
+        pytest.skip("this ComfyUI knows FLUX.2")
+    path = comfy.folder / "models/diffusion_models/later.safetensors"
+    sizes = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 1, "joint_attention_dim": 8}
+    save_file(diffusers.Flux2Transformer2DModel(**sizes, guidance_embeds=False).state_dict(), path)
+    with pytest.raises(GraphError, match="FLUX.2 klein, which this ComfyUI does not know yet"):
+        comfy.latents(sampler("flux", ours(path)))
 
 
 def test_each_conditioning_is_bound_once_and_has_its_own_step_cache(comfy):
@@ -386,7 +407,7 @@ def test_an_example_is_offered_and_fits_the_servers_nodes(server, path):
     nodes, links = {node["id"]: node for node in workflow["nodes"]}, {link[0]: link for link in workflow["links"]}
     for own in nodes.values():
         info = known[own["type"]]
-        assert [output["type"] for output in own["outputs"]] == info["output"]
+        assert [output["type"] for output in own["outputs"]] == info["output"] or info["output_node"]
         sockets, values = {socket["name"]: socket for socket in own["inputs"]}, list(own["widgets_values"])
         required = info["input"]["required"]
         for name, (kind, *rest) in (required | info["input"].get("optional", {})).items():

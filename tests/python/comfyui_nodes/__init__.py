@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import comfy.controlnet
+import comfy.ldm.flux.model
 import comfy.model_detection
 import comfy.model_management
 import comfy.supported_models
@@ -39,6 +40,8 @@ def node(*outputs, **inputs):
 @node()
 def write_checkpoint(name, config):
     """Writes ComfyUI's own network with random weights. They repeat at a prime length, which is quick to draw."""
+    if "txt_ids_dims" not in comfy.ldm.flux.model.FluxParams.__annotations__:  # Later releases require this key.
+        config.pop("txt_ids_dims", None)
     detected = comfy.model_detection.model_config_from_unet_config(config)
     detected.set_inference_dtype(torch.float32, None)
     network = detected.get_model({}, device=torch.device("meta")).diffusion_model
