@@ -206,8 +206,8 @@ def predict(
     family, options = FAMILIES[model.family], transformer_options or {}
     for name in sorted(options.keys() & REFUSED.keys()):
         if is_given(options[name]):
-            keys = f": {', '.join(map(str, options[name]))}" if isinstance(options[name], dict) else ""
-            raise refusal(f"{REFUSED[name]} ({name}{keys})")
+            listed = f": {', '.join(map(str, options[name]))}" if isinstance(options[name], dict) else ""
+            raise refusal(f"{REFUSED[name]} ({name}{listed})")
     arguments.pop("denoise_mask", None)  # ComfyUI has already made each frame's timestep from it.
     conditioning = conditioning_for(model, arguments)
     latents = functional.pixel_shuffle(x, model.patch) if family.packs_patches else padded(x, model.patch)
