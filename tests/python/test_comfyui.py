@@ -375,6 +375,8 @@ def test_what_cannot_be_honoured_is_named(comfy):
     misfits = [adapter("diffusion_model.double_blocks.0.img_attn.proj", 256, 64, kind) for kind in ("lora", "lokr")]
     two_frames = sampler("wan_ti2v", ours(ti2v))
     two_frames["inputs"]["latent_image"] = helper("random_latent", shape=[1, 48, 3, 4, 6], kept_frames=2)
+    two_references = conditioning("flux", reference_latents=[drawn(1, 16, 4, 4)] * 2)
+    two_controls = conditioning("wan_vace", **{name: 2 * values for name, values in VACE.items()})
     longer = conditioning("wan", time_dim_concat=drawn(1, 16, 1, 4, 6))
     for named, graph in [
         ("a ControlNet", sampler("flux", model, positive=node("ControlNetApply", **controlled))),
@@ -387,6 +389,10 @@ def test_what_cannot_be_honoured_is_named(comfy):
         ("manual_cast_dtype", sampler("flux", node("ModelComputeDtype", model=model, dtype="bf16"))),
         *[("img_attn.proj", sampler("flux", with_lora(model, lora_file(comfy, tensors)))) for tensors in misfits],
         ("time_dim_concat", sampler("wan", ours(checkpoint(comfy, "wan")), positive=longer)),
+        ("needs guidance", sampler("flux", model, positive=conditioning("flux", guidance=None))),
+        ("Kontext takes one", sampler("flux", model, positive=two_references)),
+        ("more than one WanVace", sampler("wan_vace", ours(checkpoint(comfy, "wan_vace")), positive=two_controls)),
+        ("clip_vision_output", sampler("wan22_i2v", ours(checkpoint(comfy, "wan_i2v")))),
         ("its whole first frame", two_frames),
         ("text.gguf", sampler("flux", ours(broken))),
     ]:

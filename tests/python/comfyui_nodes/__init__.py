@@ -57,8 +57,12 @@ def write_checkpoint(name, config):
 @node("MODEL")
 def narrow_loader(name, sizes):
     """ComfyUI's own loader, told the sizes that its detection would assume to be a published model's."""
-    detect = comfy.model_detection.detect_unet_config
-    with mock.patch.object(comfy.model_detection, "detect_unet_config", lambda *a, **k: detect(*a, **k) | sizes):
+
+    def detect(*arguments, own=comfy.model_detection.detect_unet_config, **keywords):
+        config = own(*arguments, **keywords)
+        return config and config | sizes
+
+    with mock.patch.object(comfy.model_detection, "detect_unet_config", detect):
         return nodes.UNETLoader().load_unet(name, "default")[0]
 
 
