@@ -47,7 +47,7 @@ std::string for_shell(const std::string& word) {
 
 void explain(const Job::Rescue& rescue, const Job::Plan& plan, const Arguments& arguments, Console& console) {
   std::string command = "upslope generate";
-  for (const Flag& flag : model_flags() + Flags{{"dtype"}, {"output_type"}, {"quality"}}) {
+  for (const Flag& flag : model_flags() + Flags{{"dtype"}, {"output_type"}, {"output_quality"}}) {
     if (!arguments.has(flag.name) || flag.name.starts_with("lora")) continue;
     command += fmt::format(" --{} {}", flag.name, for_shell(arguments.text(flag.name, "")));
   }

@@ -29,7 +29,7 @@ Flags result_flags() {
       {{"output", "FILE",
         "A file that ends in .mp4, .gif, .png, .jpg, .webp or .safetensors, or a folder that ends in /. By default "
         "output.mp4 or output.png, or the next free name"},
-       {"quality", "N",
+       {"output_quality", "N",
         fmt::format("The quality of a JPEG or WebP, up to 100; {} by default. At 100, WebP is lossless",
                     usual_quality)},
        {"output_type", "video|latent", "video (the default), or latent to stop before decoding"},

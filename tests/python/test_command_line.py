@@ -86,7 +86,7 @@ def frames_of(file):
         (job("--cfg", "nan"), "--cfg nan is out of range"),
         (job("--prompt", "a", "b", "--num_videos_per_prompt", "4096"), "--num_videos_per_prompt 4096 makes 8192"),
         (job("--prompt", "a", "--num_frames", "5", "-o", "new/a.jpg"), "has 5 frames"),
-        (job("--prompt", "a", "--quality", "50"), "is for JPEG and WebP"),
+        (job("--prompt", "a", "--output_quality", "50"), "is for JPEG and WebP"),
         (job("--prompt", "a", "--attention_backend", "sage"), "--attention_backend sage"),
         (job("--use_fp8_t5_encoder"), "--use_fp8_t5_encoder is a flag of xDiT's"),
     ],
@@ -152,7 +152,12 @@ def test_a_repeated_prompt_is_encoded_once():
 @pytest.mark.long
 def test_jpeg_and_webp_show_the_picture_and_hold_its_record():
     made(job("--prompt", "a < b", "--output_type", "latent", "-o", "a.safetensors"))
-    names = {"a.png": [], "a.jpg": [], "low.JPEG": ["--quality", "10", "--no_metadata"], "a.webp": ["--quality", "100"]}
+    names = {
+        "a.png": [],
+        "a.jpg": [],
+        "low.JPEG": ["--output_quality", "10", "--no_metadata"],
+        "a.webp": ["--output_quality", "100"],
+    }
     for name, flags in (names | {"bare.webp": ["--no_metadata"]}).items():
         made(["generate", "--device", "cpu", "--from_latents", "a.safetensors", "-o", name, *flags])
     assert np.array_equal(frames_of("a.webp"), frames_of("a.png"))
@@ -174,7 +179,7 @@ def test_jpeg_and_webp_show_the_picture_and_hold_its_record():
 
 
 def test_a_webp_keeps_every_frame_and_the_length():
-    for name, flags in {"a.png": [], "a.webp": ["--quality", "100"]}.items():
+    for name, flags in {"a.png": [], "a.webp": ["--output_quality", "100"]}.items():
         made(job("--prompt", "a", "--num_frames", "9", "--fps", "9", "-o", name, *flags))
     assert np.array_equal(frames_of("a.webp"), frames_of("a.png"))
     frames = ImageSequence.Iterator(Image.open("a.webp"))

@@ -239,10 +239,11 @@ def test_several_loras_are_sent_with_their_strengths(visit, flux):
     page.field("Slider of <i>clay").fill("0.5")
     page.reload()
     page.shows({"Weight of <i>clay": 0.5})
-    page.evaluate("() => { const send = fetch; fetch = (path, all) => (window.sent ??= all.body, send(path, all)); }")
-    with page.expect_request(lambda sent: sent.method == "POST"):
-        page.button("Generate").click()
-    assert re.findall(r'name="lora"\r\n\r\n(.*)\r', page.evaluate("sent.text()")) == ["<i>clay:0.5", "ink"]
+    assert page.generate()["request"]["lora"] == ["<i>clay:0.5", "ink"]
+    page.button("Reset").click()
+    page.tiles.first.get_by_role("button", name="Use settings").click()
+    page.shows({"Weight of <i>clay": 0.5})
+    expect(page.field("ink")).to_be_checked()
 
 
 def test_a_mask_is_painted(visit, flux):

@@ -58,7 +58,7 @@ def test_a_result_may_be_a_jpeg_or_a_webp(flux, tmp_path, form):
     reply = edit(flux, image=PHOTO, output_format=form, output_compression=60, response_format="url")
     content = flux.get(reply.data[0].url)
     assert (reply.output_format, content.headers["Content-Type"]) == (form, f"image/{form}")
-    flags = ["--image", PHOTO, "--strength", "0.6", "--quality", "60"]
+    flags = ["--image", PHOTO, "--strength", "0.6", "--output_quality", "60"]
     assert content.content == generated(tmp_path / f"a.{form}", *FLUX, *flags)
 
 

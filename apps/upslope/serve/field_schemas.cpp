@@ -118,7 +118,7 @@ Json option_schemas(const Catalogue& catalogue) {
       usual = own_shortcuts.has(row.name) ? row.member.type.parse(own_shortcuts, row.name) : Json();
     if (!usual.empty()) schema["default"] = usual;
   }
-  for (const Flag& flag : options.flags() + shortcut_flags())
+  for (const Flag& flag : options.flags() + without(shortcut_flags(), {"magcache"}))
     schemas[flag.name].update({{"description", help_for_fields(flag.help)}, {"x-group", flag.group}});
 
   // These two differ from the flags of `generate`.

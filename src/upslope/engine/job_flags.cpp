@@ -111,7 +111,7 @@ void settle_output(const Arguments& arguments, JobPlan& plan) {
     const char* ending = plan.settings.num_frames == 1 ? "png" : "mp4";
     plan.output /= fmt::format("output.{}", plan.outputs_latents ? "safetensors" : ending);
   }
-  if (arguments.has("quality")) plan.quality = static_cast<int>(arguments.whole("quality", 0, 0, 100));
+  if (arguments.has("output_quality")) plan.quality = static_cast<int>(arguments.whole("output_quality", 0, 0, 100));
   plan.has_metadata = !arguments.has("no_metadata");
 }
 

@@ -43,10 +43,10 @@ void refuse_idle_flags(const Arguments& arguments, const Shortcuts& s) {
   require_option(s.exact_attention_steps == 0 || s.has_lossy_attention(),
                  "{} needs lossy attention. Give {} 8 or {} too", Field{"exact_attention_steps"},
                  Field{"attention_bits"}, Field{"attention_share"});
-  for (const char* flag : {"dense_ratio", "dense_blocks"}) {
-    require_option(!arguments.has(flag) || s.attention_share < 1, "{} needs sparse attention. Give {} too", Field{flag},
-                   Field{"attention_share"});
-  }
+  const Shortcuts usual;
+  require_option(s.attention_share < 1 || (s.dense_ratio == usual.dense_ratio && s.dense_blocks == usual.dense_blocks),
+                 "{} needs sparse attention. Give {} too",
+                 Field{s.dense_ratio == usual.dense_ratio ? "dense_blocks" : "dense_ratio"}, Field{"attention_share"});
 }
 
 /// Keeps what refuse_idle_flags() would refuse out of the record, so that the job can be repeated from it.

@@ -24,9 +24,10 @@ OpenClipWriter clip_writer_for(const std::filesystem::path& file, int64_t frames
                 "a folder",
                 file.string());
   const OpenClipWriter writer = found->second;
-  require_input(!quality || writer == write_jpeg || writer == write_webp,
-                "--quality is for JPEG and WebP, but the output is {}. Leave it out, or end --output in .jpg or .webp",
-                file.string());
+  require_input(
+      !quality || writer == write_jpeg || writer == write_webp,
+      "--output_quality is for JPEG and WebP, but the output is {}. Leave it out, or end --output in .jpg or .webp",
+      file.string());
   require_input(writer != write_jpeg || frames == 1,
                 "--output {} holds one picture, but this job has {} frames. End it in .mp4, .webp, .gif or .png, or "
                 "give --num_frames 1",

@@ -19,8 +19,8 @@ class WebpWriter final : public ClipWriter {
     uint8_t* bytes = nullptr;
     const size_t size = compress(to_bytes(frame), &bytes);
     const Buffer owner(bytes, WebPFree);
-    require<Error>(size > 0, "a WebP of {}x{} cannot be made. Try a lower --quality, or another format", format_.width,
-                   format_.height);
+    require<Error>(size > 0, "a WebP of {}x{} cannot be made. Try a lower --output_quality, or another format",
+                   format_.width, format_.height);
     WebPMuxFrameInfo info{};
     info.bitstream = {.bytes = bytes, .size = size};
     info.id = WEBP_CHUNK_ANMF;
