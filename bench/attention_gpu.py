@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from common import upslope
 from sageattention import sageattn
-from timing import median_seconds
+from timing import median_seconds, normal
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -35,7 +35,7 @@ def peer_seconds(attend: Callable[..., object]) -> float:
     def in_layout(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> float:
         return median_seconds(lambda: [attend(q, k, v) for _ in range(LAYERS)], 3, 3) / LAYERS
 
-    qkv = torch.randn(3, 1, TOKENS, HEADS, DIM, device="cuda", dtype=torch.bfloat16).transpose(2, 3)
+    qkv = normal(3, 1, TOKENS, HEADS, DIM).transpose(2, 3)
     return min(in_layout(*qkv), in_layout(*qkv.contiguous()))
 
 
@@ -43,10 +43,11 @@ def own_seconds(program: str, flags: dict[str, Any], names: tuple[str, ...]) -> 
     report = upslope(
         program, "bench", device="cuda", model="wan-1.3b", stages="denoise", layers=LAYERS, warmups=3, **flags
     )
-    ops = {op["op"]: op for op in report["stages"]["denoise"]["ops"]}
-    if names[0] not in ops or ops[names[0]]["composed"]:
+    # An op has two rows if some of its calls are composed.
+    rows = [row for row in report["stages"]["denoise"]["ops"] if row["op"] in names]
+    if [row["composed"] for row in rows if row["op"] == names[0]] != [False]:
         raise SystemExit(f"{report['hardware']} has no kernel for {names[0]}")
-    return sum(ops[name]["seconds"] for name in names if name in ops) / ops[names[0]]["calls"]
+    return float(sum(row["seconds"] for row in rows)) / LAYERS
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 WAN_1_3B = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
+WAN_SIZE = {"height": 480, "width": 832, "num_frames": 81}
 CPU_SIZE = {"height": 272, "width": 480, "num_frames": 17}
 GIB = 2**30
 

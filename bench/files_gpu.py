@@ -15,6 +15,7 @@ CASES: dict[str, dict[str, object]] = {
     "Q4_0 file, exact": {"weight_format": "q4_0"},
     "fp8 file, --quantize fp8": {"weight_format": "fp8", "quantize": "fp8"},
     "int8_convrot file, --quantize int8": {"weight_format": "int8_convrot", "quantize": "int8"},
+    "the same with --attention_bits 16": {"weight_format": "int8_convrot", "quantize": "int8", "attention_bits": 16},
 }
 
 

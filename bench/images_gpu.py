@@ -1,22 +1,20 @@
-"""Times FLUX.1 and SD3 against diffusers at 1024x1024 on one NVIDIA card, in bf16 on random weights.
+"""Times SD3 and FLUX.1 against diffusers at 1024x1024 on one NVIDIA card, in bf16 on random weights.
 
-It times a guided step of SD3-medium, which is two passes; a pass of FLUX with 512 tokens of text, exact and in 8 bits;
-and FLUX.1-schnell from starting the process to its first picture, with the files in the page cache.
+It times a guided step of SD3-medium, which is two passes, and FLUX.1-schnell from starting the process to its first
+picture, with the files in the page cache.
 """
 
 import argparse
-import gc
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 from common import upslope
 from real_models import make
-from timing import at_its_best, compare, median_seconds
+from timing import at_its_best, compare, median_seconds, normal, release_memory
 
 EAGER_JOB = """
 import sys, torch
@@ -25,25 +23,6 @@ pipeline = FluxPipeline.from_pretrained(sys.argv[1], dtype=torch.bfloat16, devic
 picture = pipeline("a red ball", num_inference_steps=4, guidance_scale=0, max_sequence_length=256).images[0]
 picture.save(sys.argv[1] + "/theirs.png")
 """
-
-
-def normal(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-
-
-def flux(program: str, folder: Path, model: Any) -> None:
-    inputs: dict[str, Any] = {
-        "hidden_states": normal(1, 4096, 64),
-        "encoder_hidden_states": normal(1, 512, 4096),
-        "pooled_projections": normal(1, 768),
-        "timestep": normal(1).abs(),
-        "img_ids": torch.randint(64, (4096, 3), device="cuda").float(),
-        "txt_ids": torch.zeros(512, 3, device="cuda"),
-    }
-    peer = at_its_best([*model.transformer_blocks, *model.single_transformer_blocks], lambda: model(**inputs))
-    variants: dict[str, dict[str, Any]] = {"FLUX": {}, "FLUX in 8 bits": {"quantize": "fp8"}}
-    runs = {"stages": "denoise", "warmups": 15, "repeats": 15}
-    compare(program, lambda: peer, variants, 2, model=folder, max_sequence_length=512, **runs)
 
 
 def sd3(program: str) -> None:
@@ -83,12 +62,11 @@ def main() -> None:
     torch.set_grad_enabled(False)
     sd3(args.program)
     torch.compiler.reset()
+    release_memory()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        flux(args.program, folder, make("flux-schnell", folder).transformer)
-        torch.compiler.reset()
-        gc.collect()
-        torch.cuda.empty_cache()
+        make("flux-schnell", folder)
+        release_memory()
         start(args.program, folder)
 
 

@@ -4,7 +4,6 @@ Each LoRA updates every linear layer of every block. A request has a new prompt,
 """
 
 import argparse
-import gc
 import itertools
 import statistics
 import tempfile
@@ -14,6 +13,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
+from timing import release_memory
 
 import upslope
 
@@ -65,7 +65,7 @@ def measure(model: Path, folder: Path, args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", type=Path, help="a FLUX folder, which saves making one")
+    parser.add_argument("--model", type=Path, help="a FLUX folder, such as one that requests_gpu.py kept")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--size", type=int, default=1024)
     parser.add_argument("--quantize")
@@ -78,8 +78,7 @@ def main() -> None:
             from real_models import make
 
             make("flux-schnell", folder / "model")
-            gc.collect()
-            torch.cuda.empty_cache()
+            release_memory()
         measure(args.model or folder / "model", folder, args)
 
 

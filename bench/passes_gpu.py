@@ -1,6 +1,10 @@
-"""Times a pass of Z-Image-Turbo, FLUX.2 klein 4B and Qwen-Image against diffusers at 1024x1024 on one NVIDIA card.
+"""Times a pass of each model against compiled diffusers on one NVIDIA card, on random weights.
 
-The weights are random and in bf16. Upslope's pass is timed exact and in 8 bits.
+Pictures are 1024x1024, and Wan's clip is 832x480x81. Each of the `--peers` is set beside its like:
+
+bf16         Upslope's exact pass, and its pass in 8 bits
+fp8          diffusers with torchao's fp8 linear layers, against Upslope's, with attention in 16 bits and in 8
+fp8-untuned  the same without torchao's search for each kernel's best block sizes, which is slow to compile
 
 `accelerate` times a step of diffusers' own FLUX and Wan pipelines after upslope.accelerate(), against `upslope bench`.
 It needs the Python package on PYTHONPATH.
@@ -8,51 +12,103 @@ It needs the Python package on PYTHONPATH.
 
 import argparse
 import functools
-import gc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from common import GIB
+import torch._inductor.config
+from common import GIB, WAN_SIZE, latent_shape
 from common import upslope as run_program
-from images_gpu import normal
 from real_models import make
-from timing import at_its_best, compare, median_seconds
+from timing import at_its_best, compare, median_seconds, normal, release_memory
 
-Peer = Callable[[], None]
+# The blocks of diffusers' transformer, and a function that runs its pass.
+Pass = tuple[list[Any], Callable[[], object]]
 
 
-def z_image(text: int) -> Peer:
-    model = make("z-image").transformer
+def wan(model: Any, text: int) -> Pass:
+    inputs = (normal(*latent_shape(**WAN_SIZE)), torch.tensor([500], device="cuda"), normal(1, text, 4096))
+    return list(model.blocks), lambda: model(*inputs)
+
+
+def flux(model: Any, text: int) -> Pass:
+    inputs = (normal(1, 4096, 64), normal(1, text, 4096), normal(1, 768), normal(1).abs())
+    ids = (torch.randint(64, (4096, 3), device="cuda").float(), torch.zeros(text, 3, device="cuda"))
+    guidance = normal(1).abs()
+    return [*model.transformer_blocks, *model.single_transformer_blocks], lambda: model(*inputs, *ids, guidance)
+
+
+def z_image(model: Any, text: int) -> Pass:
     inputs = ([normal(16, 1, 128, 128)], torch.tensor([0.5], device="cuda"), [normal(text, 2560)])
-    return at_its_best([*model.noise_refiner, *model.context_refiner, *model.layers], lambda: model(*inputs))
+    return [*model.noise_refiner, *model.context_refiner, *model.layers], lambda: model(*inputs)
 
 
-def klein(text: int) -> Peer:
-    model = make("klein-4b").transformer
+def klein(model: Any, text: int) -> Pass:
     inputs = (normal(1, 4096, 128), normal(1, text, 7680), normal(1).abs())
     ids = {"img_ids": torch.randint(64, (4096, 4), device="cuda"), "txt_ids": torch.zeros(text, 4, device="cuda")}
-    return at_its_best([*model.transformer_blocks, *model.single_transformer_blocks], lambda: model(*inputs, **ids))
+    return [*model.transformer_blocks, *model.single_transformer_blocks], lambda: model(*inputs, **ids)
 
 
-def qwen_image(text: int) -> Peer:
-    model = make("qwen-image").transformer
+def qwen_image(model: Any, text: int) -> Pass:
     inputs = (normal(1, 4096, 64), normal(1, text, 3584))
     more = {"timestep": normal(1).abs(), "img_shapes": [[(1, 64, 64)]]}
-    return at_its_best(model.transformer_blocks, lambda: model(*inputs, **more))
+    return list(model.transformer_blocks), lambda: model(*inputs, **more)
 
 
-# Each model's peer, and its tokens of text.
-MODELS: dict[str, tuple[Callable[[int], Peer], int]] = {
-    "z-image-turbo": (z_image, 64),
-    "klein-4b": (klein, 512),
-    "qwen-image": (qwen_image, 64),
+class Model(NamedTuple):
+    pipeline: str  # This is its name in real_models.
+    pass_of: Callable[[Any, int], Pass]
+    text_tokens: int
+    runs: int = 15  # So many warm-ups let the card settle at its power limit, and as many passes are timed.
+
+
+MODELS = {
+    "wan-1.3b": Model("wan-1.3b", wan, 512, runs=5),
+    "flux-dev": Model("flux-dev", flux, 512),
+    "z-image-turbo": Model("z-image", z_image, 64),
+    "klein-4b": Model("klein-4b", klein, 512),
+    "qwen-image": Model("qwen-image", qwen_image, 64),
+}
+
+EIGHT_BITS = {"in 8 bits": {"quantize": "fp8"}}
+FP8_PRODUCTS = {"with fp8 products": {"quantize": "fp8", "attention_bits": 16}}
+# The flags of the passes that each peer is compared with.
+PEERS: dict[str, dict[str, Any]] = {
+    "bf16": {"exact": {}} | EIGHT_BITS,
+    "fp8": FP8_PRODUCTS | EIGHT_BITS,
+    "fp8-untuned": FP8_PRODUCTS | EIGHT_BITS,
 }
 
 
+def quantize_blocks(blocks: list[Any]) -> None:
+    """Gives their linear layers fp8 weights and activations with a scale for each row, as Upslope's have."""
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+    for block in blocks:
+        quantize_(block, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False))
+
+
+def make_peer(model: Model, peer: str) -> Callable[[], None]:
+    blocks, work = model.pass_of(make(model.pipeline).transformer, model.text_tokens)
+    if peer != "bf16":
+        quantize_blocks(blocks)
+    return at_its_best(blocks, work)
+
+
+def compare_passes(program: str, name: str, peer: str, rounds: int) -> None:
+    model = MODELS[name]
+    variants = {f"{name} {variant}, beside {peer}": flags for variant, flags in PEERS[peer].items()}
+    flags = {"model": name, "max_sequence_length": model.text_tokens, "warmups": model.runs, "repeats": model.runs}
+    # torchao recommends these. It would set them itself, but then for the peers that follow too.
+    tuning = dict.fromkeys(("coordinate_descent_tuning", "coordinate_descent_check_all_directions"), peer == "fp8")
+    with torch._inductor.config.patch(tuning):
+        compare(program, functools.partial(make_peer, model, peer), variants, rounds, stages="denoise", **flags)
+    torch.compiler.reset()
+    release_memory()
+
+
 def used_bytes() -> int:
-    gc.collect()
-    torch.cuda.empty_cache()
+    release_memory()
     free, total = torch.cuda.mem_get_info()
     return total - free
 
@@ -83,21 +139,24 @@ def accelerated_step(pipeline: Any, steps: int, **job: Any) -> tuple[float, str]
 
 def accelerate(program: str) -> None:
     text = normal(1, 512, 4096)
-    padded = torch.nn.functional.pad(text[:, :32], (0, 0, 0, 480))  # Wan's encoder gives zeros after the prompt.
-    flux = {"prompt_embeds": text, "pooled_prompt_embeds": normal(1, 768), "height": 1024, "width": 1024}
-    wan = {"prompt_embeds": padded, "height": 480, "width": 832, "num_frames": 81, "guidance_scale": 1}
-    for name, steps, job in (("flux-dev", 15, flux), ("wan-1.3b", 5, wan)):
+    # Wan's encoder gives zeros after the prompt, and `upslope bench` has one of 128 tokens.
+    padded = torch.nn.functional.pad(text[:, :128], (0, 0, 0, 384))
+    picture = {"prompt_embeds": text, "pooled_prompt_embeds": normal(1, 768), "height": 1024, "width": 1024}
+    clip = {"prompt_embeds": padded, "guidance_scale": 1, **WAN_SIZE}
+    for name, job in (("flux-dev", picture), ("wan-1.3b", clip)):
+        steps = MODELS[name].runs
         step, notes = accelerated_step(make(name), steps, **job)
-        used_bytes()  # The pipeline must leave the card before the program's turn.
+        release_memory()
         runs = {"stages": "denoise", "warmups": steps, "repeats": steps, "max_sequence_length": 512}
         own = run_program(program, "bench", device="cuda", model=name, **runs)["stages"]["denoise"]["seconds"]
         print(f"accelerate, {name}: {step * 1e3:.1f} ms against bench's {own * 1e3:.1f} ms: {step / own:.3f}x; {notes}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("program")
     parser.add_argument("models", nargs="*", choices=[*MODELS, "accelerate"])
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=["bf16"])
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     torch.set_grad_enabled(False)
@@ -105,19 +164,8 @@ def main() -> None:
         if name == "accelerate":
             accelerate(args.program)
             continue
-        peer_for, text = MODELS[name]
-        variants: dict[str, dict[str, Any]] = {name: {}, f"{name} in 8 bits": {"quantize": "fp8"}}
-        runs = {"stages": "denoise", "warmups": 15, "repeats": 15}
-        compare(
-            args.program,
-            functools.partial(peer_for, text),
-            variants,
-            args.rounds,
-            model=name,
-            max_sequence_length=text,
-            **runs,
-        )
-        torch.compiler.reset()
+        for peer in args.peers:
+            compare_passes(args.program, name, peer, args.rounds)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ importable. A model may also be the folder of a diffusers pipeline, as in this q
 
 import argparse
 import base64
-import gc
 import io
 import itertools
 import json
@@ -26,6 +25,7 @@ import diffusers
 import torch
 from common import serving
 from real_models import make
+from timing import release_memory
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import upslope
@@ -119,7 +119,7 @@ def time_server(program: str, folder: Path, device: str, settings: dict[str, Any
 
 def measure(name: str, args: argparse.Namespace, scratch: Path) -> None:
     if name in MODELS:
-        folder, settings = scratch / "model", MODELS[name][1]
+        folder, settings = (args.keep or scratch) / name, MODELS[name][1]
         peer = make(MODELS[name][0], folder)
     else:
         folder, settings = Path(name), FOLDER_SETTINGS
@@ -132,14 +132,13 @@ def measure(name: str, args: argparse.Namespace, scratch: Path) -> None:
     show(f"{name}, diffusers", theirs)
     del peer
     torch.compiler.reset()
-    gc.collect()
-    torch.cuda.empty_cache()
+    release_memory()
 
     ours = time_ours(folder, args.device, settings, args.repeats, scratch / "picture.png")
     show(f"{name}, Upslope", ours)
     without_png = (theirs["total"] - theirs["png"]) / (ours["total"] - ours["png"])
     print(f"{name}: {theirs['total'] / ours['total']:.2f}x, or {without_png:.2f}x without the PNGs", flush=True)
-    gc.collect()
+    release_memory()
 
     served = time_server(args.program, folder, args.device, settings, args.repeats)
     share = (ours["denoise"] + ours["decode"]) / served
@@ -154,11 +153,11 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=1024)
     parser.add_argument("--repeats", type=int, default=10)
     parser.add_argument("--eager", action="store_true", help="do not compile diffusers")
-    parser.add_argument("--scratch", help="where the weights are written, which take up to 34 GB")
+    parser.add_argument("--keep", type=Path, help="a folder to leave the weights in, which take up to 34 GB a model")
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     for name in args.models:
-        with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
+        with tempfile.TemporaryDirectory() as scratch:
             measure(name, args, Path(scratch))
 
 

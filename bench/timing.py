@@ -11,6 +11,16 @@ from common import print_ops, upslope
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
+def normal(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def release_memory() -> None:
+    """Gives back what PyTorch no longer uses, since a large peer must leave the card before Upslope's turn."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def median_seconds(work: Callable[[], object], warmups: int, repeats: int) -> float:
     times = []
     for _ in range(warmups + repeats):
@@ -46,8 +56,7 @@ def compare(
     ours: dict[str, list[Any]] = {name: [] for name in variants}
     for _ in range(rounds):
         theirs.append(median_seconds(make_peer(), flags["warmups"], flags["repeats"]))
-        gc.collect()  # A large peer must leave the card before Upslope's turn.
-        torch.cuda.empty_cache()
+        release_memory()
         for name, more in variants.items():
             ours[name].append(upslope(program, "bench", device="cuda", **flags, **more)["stages"][flags["stages"]])
     for name, stages in ours.items():

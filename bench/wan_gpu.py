@@ -1,8 +1,7 @@
 """Times Wan2.1 against diffusers at 832x480x81 on one NVIDIA card, in bf16 on random weights.
 
-passes   a pass of the 1.3B model, exact and in 8 bits
 decode   the VAE
-presets  50 steps and their decoding
+presets  50 guided steps of the 1.3B model and their decoding
 """
 
 import argparse
@@ -11,23 +10,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import latent_shape, upslope
+from common import WAN_SIZE, latent_shape, upslope
+from passes_gpu import wan
 from real_models import make
-from timing import at_its_best, compare, median_seconds
+from timing import at_its_best, compare, median_seconds, normal
 
-SIZE = {"height": 480, "width": 832, "num_frames": 81}
+STEPS = 50
 PROMPT = "a red ball moving left in the snow, " * 5
 
 
 class Bench:
     def __init__(self, program: str, folder: Path) -> None:
-        self.program, self.folder = program, folder
+        self.program = program
         self.pipeline = make("wan-1.3b", folder)
-        self.latents = torch.randn(latent_shape(**SIZE), device="cuda", dtype=torch.bfloat16)
-        self.text = torch.randn(1, 512, 4096, device="cuda", dtype=torch.bfloat16)
-        self.job: dict[str, Any] = {"model": folder, "prompt": PROMPT, "output": folder / "out.safetensors", **SIZE}
-        model, timestep = self.pipeline.transformer, torch.tensor([500], device="cuda")
-        self.peer_pass = at_its_best(model.blocks, lambda: model(self.latents, timestep, self.text))
+        self.latents = normal(*latent_shape(**WAN_SIZE))
+        self.job: dict[str, Any] = {"model": folder, "prompt": PROMPT, "output": folder / "out.safetensors", **WAN_SIZE}
+        self.peer_pass = at_its_best(*wan(self.pipeline.transformer, 512))
         torch.backends.cudnn.benchmark = True
         for parameter in self.pipeline.vae.parameters():
             if parameter.ndim == 5:
@@ -35,13 +33,6 @@ class Bench:
 
     def peer_decode(self) -> None:
         self.pipeline.vae.decode(self.latents)
-
-    def passes(self) -> None:
-        variants: dict[str, dict[str, Any]] = {"pass": {}, "pass in 8 bits": {"quantize": "fp8"}}
-        # Each measurement runs for several seconds, so that the card settles at its power limit.
-        compare(
-            self.program, lambda: self.peer_pass, variants, 1, model="wan-1.3b", stages="denoise", warmups=3, repeats=7
-        )
 
     def decode(self) -> None:
         compare(
@@ -56,9 +47,9 @@ class Bench:
         )
 
     def presets(self) -> None:
-        theirs = 100 * median_seconds(self.peer_pass, 2, 5) + median_seconds(self.peer_decode, 1, 1)
+        theirs = 2 * STEPS * median_seconds(self.peer_pass, 2, 5) + median_seconds(self.peer_decode, 1, 1)
         for preset in ("fast", "fastest"):
-            report = upslope(self.program, "generate", **self.job, preset=preset)
+            report = upslope(self.program, "generate", **self.job, num_inference_steps=STEPS, preset=preset)
             ours = report["seconds"]["denoise"] + report["seconds"]["decode"]
             print(
                 f"{preset}, {report['passes']} passes: {ours:.1f} s against {theirs:.1f} s: {theirs / ours:.2f}x",
@@ -67,7 +58,7 @@ class Bench:
 
 
 def main() -> None:
-    parts = ["passes", "decode", "presets"]
+    parts = ["decode", "presets"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("program")
     parser.add_argument("parts", nargs="*", choices=parts)

@@ -10,7 +10,12 @@
 namespace upslope::cuda {
 namespace {
 
-/// The grid is [blocks, heads, batch]. Each row of threads reads one token.
+/// The grid is [blocks, heads, batch].
+__device__ float* means_of_block(float* y, int64_t dim) {
+  return y + (((((int64_t{blockIdx.z} * gridDim.y) + blockIdx.y) * gridDim.x) + blockIdx.x) * dim);
+}
+
+/// Each row of threads reads one token.
 template <class T>
 __global__ void pool_kernel(StridedRows<const T> x, int tokens, int block, float* y) {
   __shared__ Vec8 partial[block_threads];
@@ -26,12 +31,27 @@ __global__ void pool_kernel(StridedRows<const T> x, int tokens, int block, float
   partial[thread] = sums;
   __syncthreads();
   const unsigned dim = blockDim.x * vec8_size;
-  float* means = y + (((((int64_t{blockIdx.z} * gridDim.y) + blockIdx.y) * gridDim.x) + blockIdx.x) * dim);
+  float* means = means_of_block(y, dim);
   for (unsigned d = thread; d < dim; d += blockDim.x * blockDim.y) {
     float sum = 0;
     for (unsigned row = 0; row < blockDim.y; ++row)
       sum += partial[(row * blockDim.x) + (d / vec8_size)].at[d % vec8_size];
     means[d] = sum / static_cast<float>(count);
+  }
+}
+
+/// The same for any width and strides, which the weights between blocks have. Each thread takes whole channels.
+template <class T>
+__global__ void pool_channels_kernel(StridedRows<const T> x, int64_t channel_stride, int dim, int tokens, int block,
+                                     float* y) {
+  const int first = static_cast<int>(blockIdx.x) * block;
+  const int count = min(block, tokens - first);
+  for (auto d = static_cast<int>(threadIdx.x); d < dim; d += block_threads) {
+    float sum = 0;
+    for (int token = first; token < first + count; ++token) {
+      sum += static_cast<float>(x.at(blockIdx.z, token, blockIdx.y)[d * channel_stride]);
+    }
+    means_of_block(y, dim)[d] = sum / static_cast<float>(count);
   }
 }
 
@@ -74,11 +94,20 @@ bool keep_blocks(const op::KeepBlocks& op, const Tensor& scores, const Tensor& k
 }  // namespace
 
 bool pool_tokens(const op::PoolTokens& op, const Tensor& x, const Tensor& y) {
-  const int64_t vec8s = x.size(3) / vec8_size;
-  if (x.size(3) % vec8_size != 0 || vec8s > block_threads || !has_aligned_rows(x)) return false;
+  if (std::max(y.size(0), y.size(1)) > UINT16_MAX) return false;
+  const dim3 grid(y.size(2), y.size(1), y.size(0));
+  const auto tokens = static_cast<int>(x.size(1));
+  const auto block = static_cast<int>(op.block);
+  const auto dim = static_cast<int>(x.size(3));
+  const int vec8s = dim / vec8_size;
   with_type(x.dtype(), [&]<class T>(T /*type*/) {
-    pool_kernel<<<dim3(y.size(2), y.size(1), y.size(0)), dim3(vec8s, block_threads / vec8s), 0, stream_of(y)>>>(
-        StridedRows<const T>(x), static_cast<int>(x.size(1)), static_cast<int>(op.block), y.data<float>());
+    const StridedRows<const T> rows(x);
+    if (dim % vec8_size == 0 && vec8s <= block_threads && has_aligned_rows(x)) {
+      pool_kernel<<<grid, dim3(vec8s, block_threads / vec8s), 0, stream_of(y)>>>(rows, tokens, block, y.data<float>());
+    } else {
+      pool_channels_kernel<<<grid, block_threads, 0, stream_of(y)>>>(rows, x.stride(3), dim, tokens, block,
+                                                                     y.data<float>());
+    }
   });
   return true;
 }

@@ -203,6 +203,18 @@ TEST_P(LossyAttention, InEightBitsWithALargeChannelOfValues) {
   EXPECT_LE(relative_error(values, exact), eight_bit_error(1));
 }
 
+// The result is nearly zero, so its error is measured against the values, whose deviation is 1.
+MARK(needs_8_bit_attention);
+TEST_P(LossyAttention, InEightBitsWithASinkWhoseValueIsSmall) {
+  const Tensor q = random({1, 300, 1, 128}, 1, 0.3);
+  const auto [k, v] = random({2, 300, 1, 128}).chunk<2>(0);
+  fill(k.narrow(1, 0, 1), 3);
+  fill(v.narrow(1, 0, 1), 0.01F);
+  const auto [result, exact] = attend(q, k, v, {.eight_bit = true}, 1);
+  const double size = std::sqrt(dot(exact, exact) / static_cast<double>(exact.size()));
+  EXPECT_LE(relative_error(values_of(result), exact) * size, 0.015);
+}
+
 // Every query prefers the first 16 blocks, so all the means in a tile of 64 are masked.
 MARK(needs_8_bit_attention);
 TEST_P(LossyAttention, InEightBitsOrSixteenWithARunOfKeptBlocks) {
