@@ -7,6 +7,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -67,6 +68,8 @@ class Generator {
     std::string settings() const;
     /// Writes what `--output` would, and returns the files' names.
     std::vector<std::filesystem::path> save(const std::filesystem::path& path) const;
+    /// The quality of a JPEG or WebP is from 0 to 100, as `--output_quality`.
+    std::vector<std::filesystem::path> save(const std::filesystem::path& path, std::optional<int> quality) const;
 
    private:
     friend class Generator;

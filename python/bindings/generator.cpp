@@ -82,7 +82,9 @@ void bind_generator(nb::module_& module) {
           },
           nb::rv_policy::reference_internal)
       .def("settings", &Generator::Result::settings)
-      .def("save", &Generator::Result::save, nb::call_guard<nb::gil_scoped_release>());
+      .def("save",
+           nb::overload_cast<const std::filesystem::path&, std::optional<int>>(&Generator::Result::save, nb::const_),
+           nb::arg("path"), nb::arg("quality").none(), nb::call_guard<nb::gil_scoped_release>());
   nb::class_<Generator>(module, "Generator")
       .def("__init__",
            [](Generator* place, const FlagList& flags, nb::handle listener) {

@@ -13,6 +13,21 @@ import numpy as np
 
 Progress = Callable[[str, float, int], object]
 ACCELERATE = "For the rest of diffusers' interface, load its own pipeline and call upslope.accelerate(pipe)"
+# These flags are only the command line's. Each has what to do here instead.
+INSTEAD = {
+    "steps": "Give num_inference_steps",
+    "cfg": "Give guidance_scale, or true_cfg_scale on a model that has it",
+    "output": "Call save(path) on the result",
+    "output_quality": "Call save(path, output_quality=...) on the result",
+    "prompt_file": "Give a list of prompts",
+}
+REWORDINGS = {
+    "Give --prompt TEXT or --prompt_file FILE": "Give one, or a list of them",
+    "--lora belongs to loading the model. Give it there": "lora is no keyword of the call. Use load_lora_weights",
+    ", or in / for a folder": "",
+    "`--device auto`": 'device="auto"',
+    "the flag": "the keyword",
+}
 
 
 @dataclass
@@ -67,7 +82,8 @@ def _as_text(name: str, value: object) -> str:
 
 
 def _in_keywords(message: str) -> str:
-    message = message.replace(
-        "is no setting of the library's. Leave it out", f"is no keyword of upslope.Pipeline. {ACCELERATE}"
-    )
-    return re.sub(r"(?<![^\s(])--(?=[a-z])", "", message).replace("the flag", "the keyword")
+    if unknown := re.fullmatch(r"--(.*) is no setting of the library's\. Leave it out", message):
+        return f"{unknown[1]} is no keyword of upslope.Pipeline. {INSTEAD.get(unknown[1], ACCELERATE)}"
+    for words, keywords in REWORDINGS.items():
+        message = message.replace(words, keywords)
+    return re.sub(r"(?<![^\s(])--(?=[a-z])", "", message)

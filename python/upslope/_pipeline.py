@@ -72,8 +72,11 @@ class Result:
             return _as_pictures(self.video[:, 0])
         return self.latents if self._output_type == "latent" else self.video[:, 0]
 
-    def save(self, path: str | os.PathLike[str]) -> list[Path]:
-        """Writes what `--output` would: .mp4, .gif, .png, .jpg, .webp or .safetensors. Returns the files' names."""
+    def save(self, path: str | os.PathLike[str], output_quality: int | None = None) -> list[Path]:
+        """Writes what `--output` would: .mp4, .gif, .png, .jpg, .webp or .safetensors. Returns the files' names.
+
+        A JPEG or WebP takes an `output_quality` from 0 to 100.
+        """
         name_ffmpeg()
         path = Path(path)
         count = len(self._jobs)
@@ -81,7 +84,9 @@ class Result:
             [path.with_stem(f"{path.stem}_{i:0{len(str(count - 1))}}") for i in range(count)] if count > 1 else [path]
         )
         with errors_in_keywords():
-            return [file for job, each in zip(self._jobs, paths, strict=True) for file in job.save(each)]
+            return [
+                file for job, each in zip(self._jobs, paths, strict=True) for file in job.save(each, output_quality)
+            ]
 
 
 class Pipeline(LoraMixin):
@@ -218,6 +223,8 @@ def _batch(
     negatives = [negative] if negative is None or isinstance(negative, str) else list(negative)
     if not (negative is None or isinstance(negative, str)) and (len(negatives) != len(prompts) or not negatives):
         raise ValueError(f"there are {len(negatives)} negative prompts for {len(prompts)} prompts. Give one for each")
+    if wrong := [text for text in prompts + negatives if not isinstance(text, str | None)]:
+        raise ValueError(f"a prompt is a {type(wrong[0]).__name__}, but must be a string")
     times = range(copies or 1)
     each: list[str | None] = [text for text in negatives for _ in times]
     return [text for text in prompts for _ in times], each if len(set(each)) > 1 else each[:1]

@@ -192,11 +192,20 @@ std::span<float> Generator::Result::values() const { return contents_->values.sp
 std::string Generator::Result::settings() const { return contents_->plan.record.dump(); }
 
 std::vector<std::filesystem::path> Generator::Result::save(const std::filesystem::path& path) const {
+  return save(path, std::nullopt);
+}
+
+std::vector<std::filesystem::path> Generator::Result::save(const std::filesystem::path& path,
+                                                           std::optional<int> quality) const {
   const Contents& made = *contents_;
   JobPlan plan = made.plan;
   plan.output = path;
   plan.replaces_files = true;
-  Output output = with_standard_errors([&] { return Output(plan, made.latent_row); });
+  plan.quality = quality;
+  Output output = with_standard_errors([&] {
+    if (quality) require_between("output_quality", *quality, 0, 100);
+    return Output(plan, made.latent_row);
+  });
   const size_t prompts = plan.settings.prompt.size();
   const size_t pieces = made.latent_row ? 1 : static_cast<size_t>(plan.settings.num_frames);
   const size_t piece = values().size() / prompts / pieces;

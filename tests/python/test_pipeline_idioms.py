@@ -148,6 +148,30 @@ def test_results_are_pictures_and_each_has_the_next_seed(tmp_path):
     assert pipe("a", **JOB, num_images_per_prompt=3, output_type="np").images.shape == (3, 16, 32, 3)
 
 
+def test_a_result_is_saved_with_a_quality(tmp_path):
+    result = ours()("a", **JOB)
+    assert np.array_equal(Image.open(result.save(tmp_path / "a.webp", output_quality=100)[0]), result.images[0])
+    low, usual = (result.save(tmp_path / f"{quality}.jpg", quality)[0].stat().st_size for quality in (10, None))
+    assert low < usual
+    for name, quality, words in (("b.jpg", 101, "out of range"), ("b.png", 50, "for JPEG and WebP")):
+        with pytest.raises(ValueError, match=f"^output_quality .*{words}"):
+            result.save(tmp_path / name, quality)
+
+
+def test_the_command_lines_habits_get_their_own_advice(tmp_path):
+    pipe = ours()
+    for mistake, words in (
+        (lambda: pipe("a", steps=2), "Give num_inference_steps$"),
+        (lambda: pipe("a", output="a.png"), "Call save"),
+        (lambda: pipe("a", lora="a.safetensors"), "load_lora_weights$"),
+        (lambda: pipe(), "Give one, or a list of them$"),
+        (lambda: pipe([["a"]]), "a prompt is a list"),
+        (lambda: pipe("a", **JOB).save(tmp_path / "a"), "or .safetensors$"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            mistake()
+
+
 def test_it_moves_with_its_adapters():
     pipe, lora = ours(), LORAS / "xlabs.safetensors"
     pipe.load_lora_weights(lora)
