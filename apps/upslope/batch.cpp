@@ -12,7 +12,6 @@
 #include "upslope/engine/shortcut_flags.h"
 #include "upslope/io/mapped_file.h"
 #include "upslope/io/output_folders.h"
-#include "upslope/models/true_cfg.h"
 
 namespace upslope::cli {
 namespace {
@@ -99,7 +98,12 @@ Batch::Batch(const Arguments& given, Console& console)
 
 void Batch::open() {
   if (model_) return;
-  model_ = read_model(arguments_, *console_);
+  if (has_lines()) {
+    ModelRequest request = find_model_files(arguments_, *console_);
+    request.loras.clear();
+    models_ = std::make_unique<AdaptedModels>(request, arguments_, *console_);
+  }
+  model_ = models_ ? models_->base().model : read_model(arguments_, *console_);
   const JobLine flags;
   LineListener listener(*this, flags);
   given_ = with_cfg_applied(given_, *model_, listener);
@@ -118,21 +122,31 @@ Workload Batch::workload(DType dtype) {
                       dtype);
 }
 
+AdaptedModels::Adapted Batch::with_loras(const Arguments& arguments, Listener& listener) const {
+  std::vector<AdaptedModels::Lora> loras = read_loras(arguments);
+  for (AdaptedModels::Lora& lora : loras) lora = models_->open(lora);
+  return models_->with(loras, listener);
+}
+
+std::shared_ptr<const Model> Batch::model_for(const Entry& entry) const {
+  Listener nobody;  // settle() has given the warnings.
+  return models_ ? with_loras(entry.arguments, nobody).model : model_;
+}
+
 Batch::Request Batch::read(const JobLine& line) {
   LineListener listener(*this, line);
   Arguments::Values values = overridden(given_, with_cfg_applied(line.values, *model_, listener));
-  // In ComfyUI, guidance with no negative prompt steers away from the empty one. A record has its own.
-  if (values.contains("cfg") && values.contains(true_cfg_scale.name) && !values.contains("settings_from"))
-    values.insert({"negative_prompt", {""}});
+  if (!values.contains("settings_from")) imply_negative_prompt(values);  // A record has its own.
   const EarlierJob earlier{Arguments(values)};
   const Arguments arguments = earlier.arguments();
   require_input(!has_lines() || arguments.has("prompt"),
                 R"(there is no prompt. Give "prompt", or --prompt for all lines)");
-  return {earlier, read_plan(arguments, *model_, listener)};
+  const AdaptedModels::Adapted adapted =
+      models_ ? with_loras(arguments, listener) : AdaptedModels::Adapted{model_, model_record(*model_, arguments_)};
+  return {earlier, adapted, read_plan(arguments, *adapted.model, listener)};
 }
 
-Batch::Entry Batch::settled(const JobLine& line, Request request, const Json& of_model,
-                            const RankContext& rank_context) {
+Batch::Entry Batch::settled(const JobLine& line, Request request, const RankContext& rank_context) {
   LineListener listener(*this, line);
   const Arguments arguments = request.earlier.arguments();
   const ParallelConfig& parallel = rank_context.mesh.parallel();
@@ -140,7 +154,7 @@ Batch::Entry Batch::settled(const JobLine& line, Request request, const Json& of
   plan.ranks_on_device = rank_context.ranks_on_device;
   if (!plan.saved_latents)
     plan.settings = with_shortcuts(arguments, *model_, plan.settings, rank_context.placement, parallel, listener);
-  plan.record = job_record(of_model, *model_, plan, rank_context.placement.dtype, parallel);
+  plan.record = job_record(request.adapted.record, *model_, plan, rank_context.placement.dtype, parallel);
   request.earlier.require_same_files(plan.record);
   if (HostCommunicator* hosts = job_hosts()) follow_first_rank(plan, *model_, *hosts);
   if (has_lines()) plan.files_read.push_back(file_);
@@ -150,16 +164,15 @@ Batch::Entry Batch::settled(const JobLine& line, Request request, const Json& of
 }
 
 void Batch::settle(const RankContext& rank_context, Engine* engine) {
-  const Json of_model = model_record(*model_, arguments_);
   size_t results = 0;
   for (const JobLine& line : lines_) {
     blaming(line, [&] {
       Request request = first_ ? *std::exchange(first_, std::nullopt) : read(line);
       // A line with no seed gets the one that its prompt would have in a text file.
       if (!line.values.contains("seed")) request.plan.settings.seed += results;
-      Entry entry = settled(line, std::move(request), of_model, rank_context);
+      Entry entry = settled(line, std::move(request), rank_context);
       if (has_lines()) {
-        engine->dry_run(model_, entry.plan);
+        engine->dry_run(model_for(entry), entry.plan);
         entry.plan.inputs.clear();
         if (!entry.has_own_name) entry.plan.first_result = results;
         results += entry.plan.settings.prompt.size();
@@ -207,6 +220,7 @@ void Batch::check_files() const {
     for (const auto& [input, files] : entry.plan.input_files) {
       for (const std::filesystem::path& file : files) uses.emplace(resolved(file), entry.place + " reads");
     }
+    for (const auto& lora : read_loras(entry.arguments)) uses.emplace(resolved(lora.file), entry.place + " reads");
   }
   for (const Entry& entry : entries_) {
     blaming({.place = entry.place}, [&] {

@@ -5,6 +5,7 @@
 #include "console.h"
 #include "degree_flags.h"
 #include "job_lines.h"
+#include "upslope/engine/adapted_models.h"
 #include "upslope/engine/earlier_job.h"
 #include "upslope/engine/job.h"
 
@@ -29,7 +30,9 @@ class Batch {
 
   /// Opens the model and reads the first job, unless that is done.
   void open();
+  /// With lines, this is the model without LoRAs.
   const std::shared_ptr<const Model>& model() const { return model_; }
+  std::shared_ptr<const Model> model_for(const Entry& entry) const;
   /// Returns the first job's workload, from which the split among ranks is chosen.
   Workload workload(DType dtype);
 
@@ -44,11 +47,13 @@ class Batch {
   class LineListener;
   struct Request {
     EarlierJob earlier;
+    AdaptedModels::Adapted adapted;
     Job::Plan plan;
   };
 
+  AdaptedModels::Adapted with_loras(const Arguments& arguments, Listener& listener) const;
   Request read(const JobLine& line);
-  Entry settled(const JobLine& line, Request request, const Json& of_model, const RankContext& rank_context);
+  Entry settled(const JobLine& line, Request request, const RankContext& rank_context);
   void add(Entry entry);
   void name_files(size_t results);
   void check_files() const;
@@ -59,6 +64,7 @@ class Batch {
   std::filesystem::path file_;
   std::vector<JobLine> lines_;  // Without a file, there is one line that changes nothing.
   std::shared_ptr<const Model> model_;
+  std::unique_ptr<AdaptedModels> models_;  // This is null without a file, since the LoRAs then never change.
   std::optional<Request> first_;
   std::vector<Entry> entries_;
   std::set<std::string> said_;

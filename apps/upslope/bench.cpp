@@ -225,8 +225,8 @@ void bench(const Arguments& arguments) {
   const bool is_of_quality = arguments.has("quality");
   const Flags of_ranks = without(degree_flags(), {"num_pipeline_patch", "warmup_steps"}) + rank_flags();
   for (const Flag& flag : is_of_quality ? timing_flags() + of_ranks : quality_flags()) {
-    require_input(!arguments.has(flag.name), "--{} {} --quality", flag.name,
-                  is_of_quality ? "cannot be used with" : "needs");
+    require_option(!arguments.has(flag.name), "{} {} --quality", Field{flag.name},
+                   is_of_quality ? "cannot be used with" : "needs");
   }
   is_of_quality ? bench_quality(arguments) : bench_stages(arguments);
 }

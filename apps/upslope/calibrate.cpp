@@ -7,6 +7,7 @@
 #include "upslope/core/copy.h"
 #include "upslope/engine/engine.h"
 #include "upslope/engine/magcache_file.h"
+#include "upslope/io/output_folders.h"
 #include "upslope/io/pending_file.h"
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/reduce.h"
@@ -57,10 +58,11 @@ void calibrate(const Arguments& arguments) {
   const size_t steps = model->schedule(exact).timesteps.size();
   require_input(std::cmp_equal(steps, exact.num_inference_steps) || !exact.strength,
                 "a table covers all of the steps, but this job's strength leaves some out. Give --strength 1");
-  require_input(steps > 1, "a table compares each step with the one before. Give a --num_inference_steps above 1");
-  const std::filesystem::path output = arguments.text("output", free_name("magcache.json"));
+  require_input(steps > 1, "a table compares each step with the one before. Give --steps above 1");
+  std::filesystem::path output = arguments.text("output", "");
+  if (!arguments.has("output") || names_a_folder(output)) output = free_name(output / "magcache.json");
   require_no_input("--output", output, plan.files_read);
-  PendingFile file(output);
+  require_writable(output);
 
   // A step cache that retains every step stores each residual, and skips nothing.
   plan.settings.shortcuts = {.use_magcache = true, .retention_ratio = 1, .mag_ratios = {1}};
@@ -73,6 +75,7 @@ void calibrate(const Arguments& arguments) {
   const MagCacheTable table{ratios[conditional].means(),
                             ratios[unconditional].is_empty() ? std::vector<float>() : ratios[unconditional].means()};
   const Json contents = magcache_file(table, *model, exact);
+  PendingFile file(with_folders_made(output));
   file.write(contents.dump(1, ' ', false, Json::error_handler_t::replace) + "\n");
   file.commit();
 
@@ -93,7 +96,7 @@ Command calibrate_command() {
                     Flag::Takes::one, groups::output};
   return {.name = "calibrate",
           .help = "Measure a model's MagCache table, by which --magcache and the presets skip steps",
-          .examples = {"--num_inference_steps 50 --output shapes.json",
+          .examples = {"--steps 50 -o shapes.json",
                        "--model stabilityai/stable-diffusion-3.5-medium --prompt_file prompts.txt"},
           .flags = trial_job_flags() + Flags{output} + json_flag() + model_flags() + device_flags(),
           .run = calibrate};

@@ -8,7 +8,9 @@
 #include <utility>
 
 #include "help.h"
+#include "result_flags.h"
 #include "upslope/core/build_id.h"
+#include "upslope/engine/job_flags.h"
 #include "upslope/options/suggestion.h"
 #include "xdit_flags.h"
 
@@ -59,6 +61,8 @@ void require_program_flag(const std::string& word, std::span<const Command> comm
   const std::string meant = flag_meant_by(name, command.flags);
   const std::string hint = did_you_mean(meant.empty() ? "" : dashed(meant));
   require_input(!has_wrong_dashes, "{:.80} is no flag. {}Flags begin with two plain dashes: see {}", word, hint, see);
+  require_input(command.name != "serve" || !has_flag(with_short_names(setting_flags() + Flags{cfg_flag()}), name),
+                "{} is no flag of serve, since each request has its own settings. See {}", dashed(name), see);
   const auto owner = std::ranges::find_if(commands, [&](const Command& other) { return has_flag(other.flags, name); });
   throw InputError("{:.80} is no flag of {}{}. {}See {}", word.substr(0, word.find('=')), command.name,
                    owner == commands.end() ? "" : ", but of " + owner->name, hint, see);

@@ -105,7 +105,7 @@ Job::Report run_job(const Batch& batch, const Batch::Entry& entry, const RankCon
   const std::string what = describe(*batch.model(), plan, rank_context.placement);
   console.note(entry.place.empty() ? what : fmt::format("From {}: {}", entry.place, what));
   console.set_prompts(divide_up(results, rank_context.mesh.parallel().data), results);
-  Job job(batch.model(), rank_context.placement, batch.plan_with_inputs(entry), rank_context.mesh);
+  Job job(batch.model_for(entry), rank_context.placement, batch.plan_with_inputs(entry), rank_context.mesh);
   try {
     return job.run(console, engine);
   } catch (const std::exception&) {

@@ -8,6 +8,7 @@
 #include "command.h"
 #include "result_flags.h"
 #include "upslope/engine/input_flags.h"
+#include "upslope/engine/model_flags.h"
 #include "upslope/engine/shortcut_flags.h"
 #include "upslope/io/media/clip_writer.h"
 #include "upslope/io/text/lines.h"
@@ -49,7 +50,7 @@ std::string word_for(const Flag& flag, const Json& value) {
                    "{} has a NUL character. Take it out", Field{flag.name});
     return value;
   }
-  const bool takes_text = flag.value == "TEXT" || flag.value == "FILE";
+  const bool takes_text = flag.value == "TEXT" || flag.value.starts_with("FILE");
   require_option(value.is_number() && !takes_text, "{} is {}, but must be {}", Field{flag.name}, excerpt(value),
                  takes_text ? "text in quotes" : "a number or a word");
   // Tables that are saved as JSON write whole numbers as 20.0.
@@ -72,9 +73,6 @@ std::vector<std::string> words_for(const Flag& flag, const Json& value) {
 }
 
 [[noreturn]] void refuse_key(const std::string& key, const Flags& allowed) {
-  require_input(
-      !key.starts_with("lora"),
-      "{} cannot change from line to line. Give --lora on the command line, with a file of jobs for each LoRA", key);
   require_input(!has_flag(generate_command().flags, key),
                 "{0} cannot change from line to line. Give --{0} on the command line", key);
   throw InputError("{:.80?} is no setting. {}The keys are the flags of `upslope generate --help`", key,
@@ -82,8 +80,8 @@ std::vector<std::string> words_for(const Flag& flag, const Json& value) {
 }
 
 JobLine job_line(const Json& job, std::string place, const std::filesystem::path& folder) {
-  static const Flags allowed = without(with_short_names(result_flags() + shortcut_flags()), {"o"});
-  static const Flags inputs = input_flags();
+  static const Flags allowed = without(with_short_names(result_flags() + shortcut_flags() + lora_flags()), {"o"});
+  static const Flags inputs = input_flags() + lora_flags() + Flags{{"magcache"}};
   JobLine line{.place = std::move(place)};
   require_input(job.is_object() || job.is_string(), R"({} is {}, but must be an object such as {{"prompt": "a cat"}})",
                 line.place, excerpt(job));

@@ -19,11 +19,15 @@ bool counts_guidance_from_zero(const Model& model) {
 
 }  // namespace
 
+Flag cfg_flag() {
+  return {"cfg", "X", "Classifier-free guidance as in ComfyUI, with one meaning on every model. 1 turns it off",
+          Flag::Takes::one, groups::sampling};
+}
+
 Flags result_flags() {
-  const Flags sampling =
-      in_group(groups::sampling,
-               {{"cfg", "X", "Classifier-free guidance as in ComfyUI, with one meaning on every model. 1 turns it off"},
-                {"num_images_per_prompt", "N", "Make this many results of each prompt, each with the next seed"}});
+  const Flags sampling = in_group(
+      groups::sampling,
+      {cfg_flag(), {"num_images_per_prompt", "N", "Make this many results of each prompt, each with the next seed"}});
   const Flags outputs = in_group(
       groups::output,
       {{"output", "FILE",
@@ -56,6 +60,10 @@ Arguments::Values with_cfg_applied(Arguments::Values values, const Model& model,
                               embeds_guidance ? ". Its embedded guidance is --guidance_scale" : ""));
   }
   return values;
+}
+
+void imply_negative_prompt(Arguments::Values& values) {
+  if (values.contains("cfg") && values.contains(true_cfg_scale.name)) values.insert({"negative_prompt", {""}});
 }
 
 }  // namespace upslope::cli

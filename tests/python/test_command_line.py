@@ -74,6 +74,11 @@ def frames_of(file):
         (["generate", "--negative", "a"], "Did you mean --negative_prompt?"),
         (["generate", "--num_steps", "3"], "Did you mean --steps?"),
         (["generate", "--denoise", "1"], "Did you mean --strength?"),
+        (["generate", "--out", "a"], "Did you mean --output?"),
+        (["serve", "--steps", "1"], "--steps is no flag of serve, since each request has its own"),
+        (["bench", "--steps", "1"], "--steps needs --quality"),
+        (["calibrate", "--prompt_file", "a.jsonl"], "a.jsonl holds jobs"),
+        (["bench", "--quality", "--prompt_file", "a.jsonl"], "a.jsonl holds jobs"),
         (["generate", "-seed", "1"], "Did you mean --seed?"),
         (["generate", "--port", "1"], "of generate, but of serve. See"),
         (job("--sampler", "uni_pc"), "Did you mean unipc?"),
@@ -220,6 +225,28 @@ def test_each_line_gives_what_its_own_command_would():
         assert content(own) == content(file), file
 
 
+def test_each_line_has_its_own_loras():
+    os.mkdir("in")
+    ink, oil = shutil.copy(DATA / "loras/kohya.safetensors", "in"), DATA / "loras/xlabs.safetensors"
+    loras = [{"lora": ["kohya.safetensors:0.5", str(oil)]}, {}, {"lora": []}]
+    write("in/a.jsonl", as_lines(*({"prompt": "a", "seed": 42} | each for each in loras)))
+    files = made(job("--prompt_file", "in/a.jsonl", "--lora", oil, model="flux-odd"))["files"]
+    for file, flags in zip(files, (["--lora", f"{ink}:0.5", oil], ["--lora", oil], []), strict=True):
+        made(job("--prompt", "a", *flags, "-o", "alone.png", model="flux-odd"))
+        assert content(file) == content("alone.png"), flags
+    write("in/a.jsonl", as_lines({"prompt": "a", "output": ink}, {"prompt": "b", "lora": "kohya.safetensors"}))
+    assert "which line 2 of in/a.jsonl reads" in refusal(job("--prompt_file", "in/a.jsonl", model="flux-odd"))
+
+
+def test_calibrate_takes_cfg_and_a_new_folder_and_a_line_takes_its_table():
+    flags = ["--model", DATA / "flux-odd", *SMALL, "--steps", "2", "--cfg", "2"]
+    report = made(["calibrate", *flags, "--prompt", "a", "-o", "new/"])
+    assert report["output"] == "new/magcache.json" and len(report["table"]["negative_mag_ratios"]) == 2
+    write("new/a.jsonl", as_lines({"prompt": "a", "magcache": "magcache.json"}))
+    (record,) = made(["generate", *flags, "--prompt_file", "new/a.jsonl"])["jobs"]
+    assert record["mag_ratios"] == pytest.approx(report["table"]["mag_ratios"])
+
+
 JOBS = [{"prompt": "café"}, {"prompt": "b"}]
 
 
@@ -244,7 +271,7 @@ def test_lines_of_prompts_alone_are_like_a_text_file(text):
         ('{"promt": "b"}', ': "promt" is no setting. Did you mean prompt?'),
         ('{"seed": 1}', ": there is no prompt"),
         ('{"prompt": 1}', ": prompt is 1, but must be text"),
-        ('{"prompt": "b", "lora": "style.safetensors"}', ": lora cannot change from line to line"),
+        ('{"prompt": "b", "lora": "style.safetensors"}', ": style.safetensors"),
         ('{"prompt": "b", "dtype": "bf16"}', ": dtype cannot change from line to line"),
         ('{"prompt": "b", "output": "b.avi"}', ": --output b.avi is of no known form"),
         ('{"prompt": "b", "output": "./new/a.png"}', ": its output would replace ./new/a.png, which line 1"),
