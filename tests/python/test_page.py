@@ -377,6 +377,29 @@ def test_a_dropped_result_restores_its_settings(visit, flux):
     expect(page.alert).to_contain_text("<b>.png is not a picture")
 
 
+@pytest.mark.parametrize(("kind", "ending"), [("jpeg", "jpg"), ("webp", "webp")])
+def test_another_clients_result_is_downloaded_and_restored_with_its_table(visit, flux, kind, ending):
+    fields = {"num_inference_steps": 4, "mag_ratios": [1, 1.01, 0.99, 1], "seed": 3}
+    wanted = base64.b64decode(make(flux, **fields)["data"][0]["b64_json"])
+    flux.delete(f"/v1/images/{flux.get('/v1/images').json()['data'][0]['id']}")
+    make(flux, **fields, output_format=kind, output_compression=80)
+    page = visit(flux)
+    with page.expect_download() as download:
+        page.button("Download").click()
+    assert download.value.suggested_filename == f"a-red-ball-3.{ending}"
+    page.button("Use settings").click()
+    expect(page.alert).to_have_text("The settings are in the form.")
+    page.tiles.locator(".frame").click()
+    expect(page.locator("#viewer")).to_contain_text("1, 1.01, 0.99, 1")
+    page.keyboard.press("Delete")
+    expect(page.tiles).to_have_count(0)
+
+    page.button("Reset").click()
+    page.give("drop", "#results", download.value.path().read_bytes())
+    expect(page.get_by_label("MagCache", exact=True)).to_be_checked()
+    assert page.content(page.generate()) == wanted
+
+
 def test_a_result_is_edited_in_its_own_shape(visit, flux):
     job = make(flux, size="64x32")
     page = visit(flux)

@@ -14,8 +14,8 @@ function goToPrompt() {
   form.prompt.scrollIntoView({block: "center"});
 }
 
-/** `missing` names the fields that are known to be lost. */
-async function restore({n, ...request}, settings, files, missing) {
+/** `missing` names the fields that are known to be lost. The count and the file's format are not restored. */
+async function restore({n, output_format, output_compression, ...request}, settings, files, missing) {
   // The server derives these from the other fields.
   if (Number(request.max_area) === request.width * request.height) delete request.max_area;
   if (!model.makes_video && request.num_frames === "1") {

@@ -6,10 +6,16 @@ const labels = {
   input_reference: "Picture",
   last_image: "Last frame",
   lora: "LoRA",
+  mag_ratios: "MagCache ratios",
+  negative_mag_ratios: "Negative MagCache ratios",
   num_frames: "Frames",
   num_inference_steps: "Steps",
   reference_image: "References",
   true_cfg_scale: "True CFG",
+  use_fbcache: "First-block cache",
+  use_fp8_gemms: "fp8 products",
+  use_magcache: "MagCache",
+  use_teacache: "TeaCache",
   video: "Clip",
 };
 const stages = {load: "Loading", encode: "Reading the prompt", decode: "Decoding"};
@@ -51,7 +57,8 @@ export function factsOf({job, seed}) {
     if (/^,*$/.test(facts[name])) facts[name] = [digest].flat().map(each => `#${each.slice(-6)}`);
   }
   facts.time = `${job.inference_time_s.toFixed(1)} s`;
-  const asText = value => (typeof value === "number" ? String(Number(value.toFixed(4))) : [value].flat().join(", "));
+  const rounded = value => (typeof value === "number" ? Number(value.toFixed(4)) : value);
+  const asText = value => [value].flat().map(rounded).join(", ");
   return new Map(Object.entries(facts).map(([name, value]) => [labelOf(name), asText(value)]).filter(fact => fact[1]));
 }
 
