@@ -29,7 +29,8 @@ auto blaming(const JobLine& line, const Work& work) {
   }
 }
 
-/// Returns the command line's values with a line's own over them.
+/// Returns the command line's values with a line's own over them. A flag that the line turns off stays, with no values,
+/// so that an earlier job's record does not fill it in.
 Arguments::Values overridden(Arguments::Values values, const Arguments::Values& own) {
   if (own.contains("timesteps")) {
     values.erase("num_inference_steps");
@@ -39,7 +40,6 @@ Arguments::Values overridden(Arguments::Values values, const Arguments::Values& 
   const std::filesystem::path folder = Arguments(values).text("output", "");
   for (const auto& [flag, words] : own) values[flag] = words;
   if (own.contains("output") && names_a_folder(folder)) values["output"] = {folder / own.at("output").back()};
-  std::erase_if(values, [](const auto& flag) { return flag.second.empty(); });
   return values;
 }
 
@@ -138,17 +138,19 @@ Batch::Request Batch::read(const JobLine& line) {
   Arguments::Values values = overridden(given_, with_cfg_applied(line.values, *model_, listener));
   if (!values.contains("settings_from")) imply_negative_prompt(values);  // A record has its own.
   const EarlierJob earlier{Arguments(values)};
-  const Arguments arguments = earlier.arguments();
+  values = earlier.arguments().values();
+  std::erase_if(values, [](const auto& flag) { return flag.second.empty(); });
+  const Arguments arguments(values);
   require_input(!has_lines() || arguments.has("prompt"),
                 R"(there is no prompt. Give "prompt", or --prompt for all lines)");
   const AdaptedModels::Adapted adapted =
       models_ ? with_loras(arguments, listener) : AdaptedModels::Adapted{model_, model_record(*model_, arguments_)};
-  return {earlier, adapted, read_plan(arguments, *adapted.model, listener)};
+  return {earlier, arguments, adapted, read_plan(arguments, *adapted.model, listener)};
 }
 
 Batch::Entry Batch::settled(const JobLine& line, Request request, const RankContext& rank_context) {
   LineListener listener(*this, line);
-  const Arguments arguments = request.earlier.arguments();
+  const Arguments& arguments = request.arguments;
   const ParallelConfig& parallel = rank_context.mesh.parallel();
   Job::Plan& plan = request.plan;
   plan.ranks_on_device = rank_context.ranks_on_device;

@@ -47,6 +47,7 @@ class Batch {
   class LineListener;
   struct Request {
     EarlierJob earlier;
+    Arguments arguments;
     AdaptedModels::Adapted adapted;
     Job::Plan plan;
   };

@@ -23,7 +23,7 @@ INSTEAD = {
 }
 REWORDINGS = {
     "Give --prompt TEXT or --prompt_file FILE": "Give one, or a list of them",
-    "--lora belongs to loading the model. Give it there": "lora is no keyword of the call. Use load_lora_weights",
+    "--lora belongs to loading the model. Give it there": "lora belongs to loading the model. Use load_lora_weights",
     ", or in / for a folder": "",
     "`--device auto`": 'device="auto"',
     "the flag": "the keyword",

@@ -234,6 +234,9 @@ def test_each_line_has_its_own_loras():
     for file, flags in zip(files, (["--lora", f"{ink}:0.5", oil], ["--lora", oil], []), strict=True):
         made(job("--prompt", "a", *flags, "-o", "alone.png", model="flux-odd"))
         assert content(file) == content("alone.png"), flags
+    write("in/a.jsonl", as_lines({"lora": []}))
+    made(["generate", *SMALL, "--settings_from", files[0], "--prompt_file", "in/a.jsonl", "-o", "again.png"])
+    assert content("again.png") == content(files[2])
     write("in/a.jsonl", as_lines({"prompt": "a", "output": ink}, {"prompt": "b", "lora": "kohya.safetensors"}))
     assert "which line 2 of in/a.jsonl reads" in refusal(job("--prompt_file", "in/a.jsonl", model="flux-odd"))
 
