@@ -142,18 +142,31 @@ def test_defaults_are_the_servers(api):
 @pytest.mark.parametrize(
     ("model", "taken", "left_out"),
     [
-        ("wan-odd", "guidance_scale fps video", "guidance_scale_2 conditioning_scale true_cfg_scale lora mask"),
+        (
+            "wan-odd",
+            "guidance_scale fps video dense_ratio",
+            "guidance_scale_2 conditioning_scale true_cfg_scale lora mask",
+        ),
         ("wan-a14b-odd", "guidance_scale_2", "conditioning_scale"),
         ("wan-vace-odd", "conditioning_scale reference_image", "strength"),
         ("flux-schnell-odd", "true_cfg_scale negative_prompt", "guidance_scale max_area fps num_frames"),
         ("klein-distilled-odd", "strength input_reference", "guidance_scale negative_prompt"),
-        ("z-image-odd", "negative_prompt cfg_normalization cfg_truncation", "true_cfg_scale"),
+        (
+            "z-image-odd",
+            "negative_prompt cfg_normalization cfg_truncation",
+            "true_cfg_scale attention_share dense_ratio",
+        ),
     ],
 )
 def test_only_the_fields_that_the_model_takes_are_described(tmp_path, model, taken, left_out):
     with Server(tmp_path, "--model", DATA / model) as server:
         fields = set(Description(server).fields("VideoRequest"))
     assert fields >= set(taken.split()) and not fields & set(left_out.split())
+
+
+def test_a_field_that_is_not_described_gets_a_suggestion(api):
+    refused = api.call("post", "/v1/videos", json={"prompt": "a", "steps": 2}, status=400)
+    assert "Did you mean num_inference_steps?" in refused.json()["error"]["message"]
 
 
 def test_the_settings_in_a_result_repeat_it(api):

@@ -56,7 +56,7 @@ Json trial_value(const SettingsTable::Row& row) {
 /// the later ones may need guidance.
 std::set<std::string> unused_options(const Model& model) {
   std::set<std::string> unused;
-  if (!model.makes_video()) unused = {"num_frames", "fps"};
+  if (!model.makes_video()) unused = {"num_frames", "fps", "attention_share", "dense_ratio", "dense_blocks"};
   if (!model.image_to_image()) unused.insert("strength");
 
   Settings settings = model.defaults();

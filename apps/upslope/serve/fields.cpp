@@ -7,11 +7,13 @@
 #include <random>
 #include <set>
 
+#include "flag_names.h"
 #include "serve/secrets.h"
 #include "serve/uploads.h"
 #include "upslope/engine/job_flags.h"
 #include "upslope/engine/shortcut_flags.h"
 #include "upslope/models/registry.h"
+#include "upslope/options/suggestion.h"
 
 namespace upslope::serve {
 namespace {
@@ -187,7 +189,8 @@ void Fields::read_part(const HttpRequest::Part& part) {
 void Fields::require_known() const {
   for (const auto& [name, value] : values_.items()) {
     if (!is_field(name)) {
-      throw Refusal(400, name.substr(0, longest_word), "{:.200?} is no field of this server. Leave it out", name);
+      throw Refusal(400, name.substr(0, longest_word), "{:.200?} is no field of this server. {}See /openapi.json", name,
+                    did_you_mean(cli::flag_meant_by(name, setting_flags())));
     }
   }
   if (!values_.contains("prompt")) throw Refusal(400, "prompt", "prompt is missing. Say what to show");
