@@ -1,8 +1,8 @@
 #pragma once
 
-#include <list>
 #include <mutex>
 
+#include "upslope/engine/lru_cache.h"
 #include "upslope/engine/model_flags.h"
 #include "upslope/io/json.h"
 #include "upslope/io/lora/adapted_files.h"
@@ -31,7 +31,6 @@ class AdaptedModels {
 
  private:
   struct File {
-    std::filesystem::path path;
     std::filesystem::file_time_type written;
     uintmax_t size;
     std::shared_ptr<const LoraFile> contents;
@@ -39,15 +38,15 @@ class AdaptedModels {
   };
 
   struct Combination {
-    std::vector<Lora> loras;
+    std::vector<Lora> loras;  // These keep alive the contents whose addresses are in the key.
     Adapted adapted;
   };
 
   AdaptedFiles files_;
   Adapted base_;
   std::mutex mutex_;
-  std::list<File> parsed_;  // In both lists, the latest comes first.
-  std::list<Combination> combinations_;
+  LruCache<File> parsed_;
+  LruCache<Combination> combinations_;
 };
 
 }  // namespace upslope

@@ -5,12 +5,41 @@
 #include "upslope/core/dispatch.h"
 #include "upslope/core/shape_device.h"
 #include "upslope/engine/job_record.h"
-#include "upslope/models/encoders/resident_layers.h"
+#include "upslope/io/digest.h"
 #include "upslope/models/model_inputs.h"
 #include "upslope/sampling/pipeline.h"
 
 namespace upslope {
 namespace {
+
+/// Returns a name for the weights of a model's encoders, which include its VAE's. Models that differ only in their
+/// transformers' LoRAs have the same.
+std::string encoders_identity(const Model& model) {
+  const std::vector<std::string> transformers = model.transformer_names();
+  const bool has_lora = std::ranges::any_of(model.components(), [&](const auto& component) {
+    return std::ranges::count(transformers, component.first) == 0 && component.second->lora_bytes() > 0;
+  });
+  std::string identity = model.name();
+  for (const ModelSource& source : model.sources()) {
+    if (has_lora || !source.flag.starts_with("lora"))
+      identity += fmt::format("\n{} {} {} {}", source.flag, source.strength, source.digest, source.path.string());
+  }
+  // Paths may differ from machine to machine, but a key must cost the same on every rank, or their caches would differ.
+  return digest_of_text(identity);
+}
+
+/// Returns the settings without those that only denoising and decoding read. An encoder asks only if there is a
+/// strength.
+Settings for_encoders(Settings settings) {
+  settings.fps = settings.num_inference_steps = 0;
+  settings.guidance_scale = 0;
+  settings.flow_shift.reset();
+  settings.sampler = {};
+  settings.timesteps.clear();
+  settings.shortcuts = {};
+  if (settings.strength) settings.strength = 1;
+  return settings;
+}
 
 /// Returns a key made of the encoders' weights, these settings and these pictures.
 std::string cache_key(const Model& model, Json settings, const Inputs& inputs) {
@@ -84,8 +113,8 @@ HostConditioning ConditioningCache::encode_inputs(const Request& request) {
   const auto& [model, plan, pipeline] = request;
   if (!is_used() || !encodes_inputs(*model, plan->inputs)) return pipeline->encode_inputs(plan->inputs, plan->settings);
   // The count of strips can change the last bits.
-  const std::string key =
-      fmt::format("inputs {} {}", pipeline->plan().encoder_strips, cache_key(*model, plan->settings, plan->inputs));
+  const std::string key = fmt::format("inputs {} {}", pipeline->plan().encoder_strips,
+                                      cache_key(*model, for_encoders(plan->settings), plan->inputs));
   if (const std::optional<Entry> entry = entries_.find(key)) {
     for (const Message& warning : entry->warnings) pipeline->listener().warn(warning);
     report_hit(pipeline->listener());

@@ -254,7 +254,8 @@ void Engine::fit_encoders(const Model& model, const MemoryPlan& memory) {
   // A device that maps weights loads a layer for nothing, and one that streams blocks has better uses for its memory.
   const bool keeps_any = !placement_.device->traits().maps_weights && memory.resident_share == 1;
   encoders_.begin_job(model, *placement_.device,
-                      {.spare = keeps_any ? bytes.spare : 0,
+                      {.weights = bytes.weights,
+                       .spare = keeps_any ? bytes.spare : 0,
                        .layer = bytes.encoding,
                        .working = bytes.steps + bytes.on_copy_stream + bytes.decoding});
 }

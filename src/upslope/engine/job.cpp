@@ -70,14 +70,16 @@ Job::Report Job::run(Listener& listener, Engine* shared) {
   Engine& engine = shared != nullptr ? *shared : own.emplace(placement_, mesh_, alone);
   const double checked = checking.seconds();
 
-  size_t denoised = 0;
+  size_t first_unwritten = 0;
   const auto await_files = [&] {
-    if (output && output->wait().committed() == denoised) unwritten_.clear();
+    if (!output) return;
+    const size_t committed = output->wait().committed();
+    for (; first_unwritten < committed && !unwritten_.empty(); ++first_unwritten) unwritten_.erase(unwritten_.begin());
   };
+  // The latents are kept first, since the last prompt's file may have failed while they were denoised.
   const auto keep_latents = [&](const Weight& latents) {
-    await_files();
     unwritten_.push_back(latents);
-    ++denoised;
+    await_files();
   };
   const auto stop_if_unwritten = [&] {
     output->poll();

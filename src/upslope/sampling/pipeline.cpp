@@ -146,7 +146,7 @@ void Pipeline::begin_job(Listener& listener, const MemoryPlan& plan) {
   listener_ = &listener;
   plan_ = plan;
   totals_ = {.parameter_bytes = transformer_ ? totals_.parameter_bytes : 0};
-  if (transformer_) limit_copies();
+  limit_copies();
 }
 
 void Pipeline::change_loras(std::shared_ptr<const Model> model) {
@@ -172,6 +172,8 @@ void Pipeline::require_finite(const Conditioning& conditioning, std::string_view
 
 std::vector<HostConditioning> Pipeline::encode_prompts(std::span<const std::string> prompts, const Inputs& inputs,
                                                        const Settings& settings) {
+  // The plan has no room for the encoders beside a transformer in another form.
+  if (transformer_ && quantize_ != settings.shortcuts.quantize) unload_transformer();
   StageScope stage(*this, Stage::encode, model_->prompt_layers());
   const LayerScope scope("text_encoder");
   std::optional<EarlyLoad> early;
@@ -180,7 +182,11 @@ std::vector<HostConditioning> Pipeline::encode_prompts(std::span<const std::stri
   std::vector<HostConditioning> on_host;
   if (mesh_.replica().rank() == 0) {
     reserve(plan_.bytes.encoding);
-    const EncodeContext context{placement_, &listener, [&] { stage.advance(); }, 1, plan_.is_dry_run, resident_};
+    const auto on_layer = [&] {
+      if (!early) limit_copies();
+      stage.advance();
+    };
+    const EncodeContext context{placement_, &listener, on_layer, 1, plan_.is_dry_run, resident_};
     const Inputs seen = model_->prompt_inputs(inputs);
     for (const Conditioning& encoded : model_->encode_prompts(prompts, seen, settings, context)) {
       require_finite(encoded, "the prompt's encoding", "text_encoder");
@@ -196,14 +202,18 @@ std::vector<HostConditioning> Pipeline::encode_prompts(std::span<const std::stri
 
 HostConditioning Pipeline::encode_inputs(const Inputs& inputs, const Settings& settings) {
   if (!encodes_inputs(*model_, inputs)) return {};
+  if (transformer_ && quantize_ != settings.shortcuts.quantize) unload_transformer();
   StageScope stage(*this, Stage::encode, model_->input_layers());
   const LayerScope scope("image_encoder");
   EncoderListener listener(*this);
   HostConditioning on_host;
   if (mesh_.replica().rank() == 0) {
     reserve(plan_.bytes.encoding);
-    const EncodeContext context{placement_,           &listener,        [&] { stage.advance(); },
-                                plan_.encoder_strips, plan_.is_dry_run, resident_};
+    const auto on_layer = [&] {
+      limit_copies();
+      stage.advance();
+    };
+    const EncodeContext context{placement_, &listener, on_layer, plan_.encoder_strips, plan_.is_dry_run, resident_};
     const Conditioning encoded = model_->encode_inputs(inputs, settings, context);
     require_finite(encoded, "the image's encoding", "image_encoder");
     on_host = to_host(encoded);
@@ -231,15 +241,18 @@ const TransformerModel& Pipeline::transformer(size_t index, std::optional<DType>
 }
 
 void Pipeline::limit_copies() {
+  if (!transformer_) return;
   const size_t encoders = resident_ != nullptr ? resident_->bytes() : 0;
   transformer_->limit_copies(plan_.bytes.spare - std::min(plan_.bytes.spare, encoders));
 }
 
 void Pipeline::swap_loras() {
   const Stopwatch clock;
-  std::unique_ptr<LoadedTransformer> swapping = std::move(transformer_);  // An exception leaves it half swapped.
+  // An exception leaves the transformer half swapped, so it goes, and with it the graphs that read its tensors.
+  std::unique_ptr<LoadedTransformer> swapping = std::move(transformer_);
+  KeptGraphs graphs = std::exchange(graphs_, {});
   const nn::Swap outcome = swapping->swap_to(model_);
-  if (outcome != nn::Swap::in_place) graphs_.clear();
+  if (outcome == nn::Swap::in_place) graphs_ = std::move(graphs);
   if (outcome != nn::Swap::refused) transformer_ = std::move(swapping);
   seconds(Stage::load) += clock.seconds();
 }

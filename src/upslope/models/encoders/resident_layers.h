@@ -10,25 +10,24 @@
 
 namespace upslope {
 
-/// Returns a name for the weights of a model's encoders, which include its VAE's. Models with the same name give the
-/// same conditioning, as two do that differ only in their transformers' LoRAs.
-std::string encoders_identity(const Model& model);
-
 /// The layers of a model's encoders that stay on a device between jobs. It keeps as many as it has room for, and the
 /// others are loaded for each use.
 class ResidentLayers {
  public:
   /// A job's plan, in bytes.
   struct Room {
+    size_t weights = 0;  // The transformer takes this much.
     size_t spare = 0;    // The job does not need this much of the device.
     size_t layer = 0;    // No layer takes more than this.
     size_t working = 0;  // The job needs this much beside its weights.
   };
 
-  /// Unloads the layers that are not `model`'s, and those that its job has no room for.
+  /// Unloads the layers that are not `model`'s, and those that its job has no room for. Models that differ only in
+  /// their LoRAs share the layers of each encoder that those leave alone.
   void begin_job(const Model& model, Device& device, Room room);
 
-  size_t bytes() const { return *bytes_; }
+  /// Returns the memory that the layers take, with room for the gaps in the pool's segments.
+  size_t bytes() const { return *bytes_ + (*bytes_ / 8); }
 
   /// Returns the layer of this type that is stored at `place`. It calls `load` unless the layer is resident.
   std::shared_ptr<const void> get(const nn::Parameters& place, const std::type_info& type,
@@ -38,14 +37,14 @@ class ResidentLayers {
   class Allocator;
 
   struct Layer {
+    const WeightSource* weights;
     std::string name;
     std::shared_ptr<const void> loaded;
   };
 
   bool has_room(Device& device) const;
 
-  std::string identity_;
-  std::map<const WeightSource*, std::string> components_;
+  std::map<std::string, std::shared_ptr<WeightSource>> components_;  // This keeps the layers' `weights` alive.
   Room room_;
   ImmediateStream own_segments_;  // The pool keeps each stream's blocks apart, so no layer pins the steps' memory.
   std::shared_ptr<size_t> bytes_ = std::make_shared<size_t>(0);
