@@ -7,6 +7,7 @@
 #include "support/jobs.h"
 #include "support/layouts.h"
 #include "support/ranks.h"
+#include "upslope/core/interrupt.h"
 #include "upslope/engine/adapted_models.h"
 #include "upslope/engine/engine.h"
 
@@ -86,6 +87,8 @@ class Swapping final : public Listener {
     }
   }
 
+  Settings& settings() { return plan_.settings; }
+
   std::shared_ptr<const Model> with(const LoraList& loras) {
     std::vector<AdaptedModels::Lora> opened;
     for (const ModelRequest::Lora& lora : loras) opened.push_back(models_.open(lora));
@@ -135,10 +138,12 @@ class Swapping final : public Listener {
   void progress(Stage stage, double done, int64_t total) override {
     if (stage == Stage::load && done == 0) ++loads;
     if (stage == Stage::encode && done == 0 && total > 1) ++encodings;  // A cached prompt reports only one layer.
+    if (stage == Stage::encode && done == static_cast<double>(total) && after_encoding) after_encoding();
   }
 
   int loads = 0;
   int encodings = 0;
+  std::function<void()> after_encoding;
 
  private:
   ModelRequest request_;
@@ -200,9 +205,13 @@ TEST_P(LoraSwaps, InAPackedFile) {
   }
 }
 
-void expect_requantized(Placement placement, const std::string& type) {
-  const ModelRequest request{demo_folder()};
+void expect_requantized(Placement placement, const std::string& type, Packing packing = Packing::none) {
+  ModelRequest request{demo_folder()};
   const Scratch scratch;
+  if (packing != Packing::none) {
+    const Arrays arrays = arrays_of("wan-shapes", "transformer");
+    request.components["transformer"] = write_safetensors(scratch / "packed.safetensors", arrays, packing);
+  }
   Swapping swapping(request, placement, fmt::format(R"({{"quantize": "{}", "guidance_scale": 1}})", type));
   const auto files = open_model_files(request);
   Arrays lora;
@@ -217,11 +226,17 @@ void expect_requantized(Placement placement, const std::string& type) {
   }
   const fs::path file = write_safetensors(scratch / "lora", lora);
   swapping.expect_fresh_latents({{}, {{file}}, {{file, -0.5}}, {}}, {.bytes = {.spare = size_t{1} << 30}});
-  EXPECT_EQ(swapping.loads, 1);
+  // Codes that are a view of their file cannot be overwritten, but loading them again copies nothing.
+  EXPECT_LE(swapping.loads, packing != Packing::none && placement.device->traits().maps_weights ? 2 : 1);
 }
 
 MARK(needs_int8, long_tier, slow_tier.on("npu"), slow_tier.on("fp16"), unsanitized);
 TEST_P(LoraSwaps, Int8WeightsAreQuantisedAgain) { expect_requantized(placement(), "int8"); }
+
+MARK(needs_int8, long_tier, slow_tier.on("npu"), slow_tier.on("fp16"), unsanitized);
+TEST_P(LoraSwaps, AnInt8ConvrotFileGetsItsOwnCodesBack) {
+  expect_requantized(placement(), "int8", Packing::int8_convrot);
+}
 
 MARK(needs_fp8, long_tier, unsanitized);
 TEST_P(LoraSwaps, Fp8WeightsAreQuantisedAgain) { expect_requantized(placement(), "fp8"); }
@@ -237,6 +252,17 @@ TEST_P(LoraSwaps, OnlyAnEncodersLoraMakesItEncodeAgain) {
   EXPECT_EQ(swapping.encodings, 1);
   swapping.expect_fresh_results({{style, words}, {{words.file, 0.5}}, {}});
   EXPECT_EQ(swapping.loads, 1);
+}
+
+MARK(needs_int8, long_tier, slow_tier.on("npu"), slow_tier.on("fp16"), unsanitized);
+TEST_P(LoraSwaps, ATransformerInAnotherFormLeavesBeforeTheEncodersRun) {
+  Swapping swapping(flux_, placement(), one_pass);
+  Pipeline pipeline(swapping.with({}), placement(), swapping, roomy_);
+  const size_t empty = device().pool().statistics().in_use;
+  pipeline.transformer(0);
+  swapping.settings().shortcuts.quantize = DType::i8;
+  pipeline.encode_prompts(swapping.settings().prompt, {}, swapping.settings());
+  EXPECT_EQ(device().pool().statistics().in_use, empty);
 }
 
 MARK(long_tier, slow_tier.on("npu"), slow_tier.on("fp16"), unsanitized);
@@ -343,6 +369,134 @@ TEST(LoraSwapsOnACard, UploadOnlyWhatTheDeviceLacks) {
   EXPECT_LE(placement.device->pool().statistics().in_use + (2 * (matrix + factors)), with_copies);
   EXPECT_EQ(uploads_for({first}), factors + bias);
   EXPECT_EQ(uploads_for({second}), matrix + factors + bias);
+}
+
+/// Swaps beside what else an engine keeps on a card: graphs and the encoders' layers.
+class WarmLoraSwaps : public DeviceTest {
+ protected:
+  void SetUp() override {
+    DeviceTest::SetUp();
+    if (!IsSkipped() && emulator_count("captures") < 0) GTEST_SKIP() << "this needs the emulator";
+  }
+
+  static int64_t counted(const char* what, Swapping& swapping, const LoraList& loras) {
+    const int64_t before = emulator_count(what);
+    swapping.run(loras);
+    return emulator_count(what) - before;
+  }
+  MemoryPool::Statistics pool() { return device().pool().statistics(); }
+
+  const ModelRequest flux_{model_folder("flux-odd")};
+  LoraWriter transformer_{"flux-odd"};
+};
+MARK_SUITE(WarmLoraSwaps, long_tier, unsanitized, needs_memory_cache, emulated);
+INSTANTIATE_TEST_SUITE_P(, WarmLoraSwaps, testing::Values(Target{"npu", DType::bf16, false}),
+                         testing::PrintToStringParamName());
+
+TEST_P(WarmLoraSwaps, AKeptGraphGivesFreshResultsWhateverChanges) {
+  LoraWriter encoder("flux-odd", "text_encoder");
+  const auto style = transformer_.write("lora", "");
+  const auto words = encoder.write("lora", "self_attn");
+  Swapping swapping(flux_, placement());
+  Settings& settings = swapping.settings();
+  settings.num_inference_steps = 5;
+  swapping.expect_fresh_results({{}});
+  EXPECT_EQ(counted("captures", swapping, {style}), 0);
+  settings.prompt = {"a blue star"};
+  swapping.expect_fresh_results({{{style.file, 0.5}, words}, {}});
+  settings.guidance_scale = 5;
+  swapping.expect_fresh_results({{style}});
+  for (const std::vector<float>& ratios : {std::vector<float>{1, 1, 2, 2, 1}, {1, 2, 1, 2, 2}}) {
+    settings.shortcuts = {.use_magcache = true, .mag_ratios = ratios};
+    swapping.expect_fresh_results({{words}, {style}});
+  }
+  EXPECT_EQ(swapping.loads, 1);
+}
+
+TEST_P(WarmLoraSwaps, AnInterruptedSwapTakesTheGraphsWithIt) {
+  const auto style = transformer_.write("lora", "attn");
+  Swapping swapping(flux_, placement(), one_pass);
+  swapping.settings().num_inference_steps = 5;
+  swapping.run({});
+  swapping.after_encoding = request_interrupt;
+  EXPECT_THROW(swapping.run({style}), Interrupted);
+  swapping.after_encoding = nullptr;
+  swapping.settings().prompt = {"a blue star"};  // The transformer then loads while the encoders run.
+  EXPECT_GT(counted("captures", swapping, {style}), 0);
+  swapping.expect_fresh_results({{style}});
+}
+
+TEST_P(WarmLoraSwaps, AnEncodersLoraLeavesTheOtherEncoderResident) {
+  LoraWriter clip("flux-odd", "text_encoder");
+  Swapping swapping(flux_, placement(), one_pass);
+  const auto plain = swapping.with({});
+  const auto adapted = swapping.with({clip.write("lora", "self_attn")});
+  ResidentLayers encoders;
+  const ResidentLayers::Room room{.spare = size_t{1} << 30};
+  const auto loads = [&](const Model& model, const std::string& component) {
+    encoders.begin_job(model, device(), room);
+    bool has_loaded = false;
+    encoders.get(nn::Parameters(model.weights(component), placement()), typeid(int), [&] {
+      has_loaded = true;
+      return std::make_shared<int>();
+    });
+    return has_loaded;
+  };
+  EXPECT_TRUE(loads(*plain, "text_encoder"));
+  EXPECT_TRUE(loads(*plain, "text_encoder_2"));
+  EXPECT_TRUE(loads(*adapted, "text_encoder"));
+  EXPECT_FALSE(loads(*adapted, "text_encoder_2"));
+}
+
+TEST_P(WarmLoraSwaps, AnEncodersLoraMayBeSavedAgainUnderItsPath) {
+  LoraWriter encoder("flux-odd", "text_encoder");
+  const auto words = encoder.write("lora", "self_attn");
+  Swapping swapping(flux_, placement(), one_pass);
+  swapping.run({words});
+  fs::last_write_time(words.file, fs::last_write_time(words.file) - std::chrono::seconds(1));
+  swapping.settings().prompt = {"a blue star"};
+  swapping.expect_fresh_results({{words}});
+  fs::rename(encoder.write("lora", "self_attn").file, words.file);
+  swapping.expect_fresh_results({{words}});
+}
+
+TEST_P(WarmLoraSwaps, CopiesGiveWayToEncodersThatLoadLater) {
+  Swapping swapping(flux_, placement(), one_pass);
+  const auto model = swapping.with({});
+  const Settings& settings = swapping.settings();
+  // Returns what stays on the device beside the transformer, before the encoders run and after.
+  const auto held_with = [&](size_t spare) {
+    ResidentLayers encoders;
+    encoders.begin_job(*model, device(), {.spare = size_t{1} << 30});
+    Pipeline pipeline(model, placement(), swapping, {.bytes = {.spare = spare}});
+    pipeline.keep_encoders_in(encoders);
+    pipeline.transformer(0);
+    const size_t loaded = pool().in_use;
+    pipeline.change_loras(swapping.with({transformer_.write("lora", "")}));
+    pipeline.transformer(0);
+    const size_t copies = pool().in_use - loaded;
+    pipeline.encode_prompts(settings.prompt, {}, settings);
+    return std::array{copies, pool().in_use - loaded, encoders.bytes()};
+  };
+  const auto [no_copies, of_encoders, spare] = held_with(0);
+  const auto [copies, held, same_spare] = held_with(spare);
+  EXPECT_GT(copies, no_copies);
+  EXPECT_EQ(held, of_encoders);
+}
+
+TEST_P(WarmLoraSwaps, EncodersDoNotLoadBesideWhatALargerJobLeftCached) {
+  constexpr size_t room = size_t{64} << 20;
+  Swapping swapping(flux_, placement(), one_pass);
+  device().pool().trim();
+  const size_t at_start = pool().reserved;
+  device().pool().reserve(2 * room, device().copy_stream());
+  ResidentLayers encoders;
+  encoders.begin_job(*swapping.with({}), device(), {.weights = at_start, .spare = room});
+  Pipeline pipeline(swapping.with({}), placement(), swapping);
+  pipeline.keep_encoders_in(encoders);
+  pipeline.encode_prompts(swapping.settings().prompt, {}, swapping.settings());
+  EXPECT_GT(encoders.bytes(), 0);
+  EXPECT_LE(pool().reserved, at_start + room);
 }
 
 }  // namespace

@@ -41,6 +41,33 @@ TEST(MagCache, SkipsThePublishedSteps) {
   }
 }
 
+// The authors count passes, and so let I2V's negative prompt begin to skip a step sooner. Here both begin together.
+TEST(MagCache, SkipsThePublishedStepsOfWan22) {
+  const auto a14b = [](int channels, double shift, double boundary) {
+    const Json transformer{{"num_layers", 40}, {"in_channels", channels}, {"out_channels", 16}};
+    const Json configs{
+        {"index", {{"boundary_ratio", boundary}}},
+        {"scheduler", {{"prediction_type", "flow_prediction"}, {"use_flow_sigmas", true}, {"flow_shift", shift}}},
+        {"transformer", transformer},
+        {"transformer_2", transformer},
+        {"vae", Json::object()},
+        {"text_encoder", {{"d_model", 4096}}}};
+    return open_model(*random_model("a14b", configs.dump(), {.is_blank = true}));
+  };
+  const auto ti2v = open_random_model("wan-ti2v-5b", {.is_blank = true});
+  for (const auto& [model, images, drawn] :
+       {std::tuple{a14b(16, 12, 0.875), 0, "##########..#..#..#..#..#.######.#.#.###"},
+        {a14b(36, 5, 0.9), 1, "##################..#..#..#.#.#.#.######"},
+        {ti2v, 0, "##########..#..#..#..#..#..#..#..#..#.#.#.#.#.#.#."},
+        {ti2v, 1, "##########..#..#..#..#..#..#..#..#..#.#.#.#.#.###."}}) {
+    Settings settings = model->defaults();
+    settings.input_counts["image"] = images;
+    settings.shortcuts.use_magcache = true;
+    EXPECT_EQ(drawn_schedule(*model, settings), drawn);
+    EXPECT_EQ(drawn_schedule(*model, settings, unconditional), drawn);
+  }
+}
+
 TEST(MagCache, LendsNoTableToAnotherModel) {
   for (const char* name :
        {"flux-schnell", "flux-fill", "wan-flf2v-14b", "wan-vace-14b", "qwen-image-edit", "small-wan"}) {

@@ -5,6 +5,7 @@
 
 #include "support/emulator_counts.h"
 #include "support/jobs.h"
+#include "support/ranks.h"
 #include "upslope/core/dispatch.h"
 #include "upslope/engine/engine.h"
 #include "upslope/io/media/picture_bytes.h"
@@ -124,6 +125,9 @@ TEST(CachedConditioning, ServesOnlyTheSamePictureAtTheSameSize) {
   EXPECT_TRUE(encodes());
   ++plan.settings.seed;
   EXPECT_FALSE(encodes());
+  plan.settings.num_inference_steps = 2;
+  plan.settings.guidance_scale = 4;
+  EXPECT_FALSE(encodes());
   plan.inputs["image"][0].pixels[0] ^= 0x80U;
   EXPECT_TRUE(encodes());
   plan.settings.width = 32;
@@ -146,6 +150,32 @@ TEST(RememberedPlans, SpareTheDryRunOfEarlierSizes) {
   EXPECT_TRUE(is_planned_anew(R"({"width": 32})"));
   EXPECT_FALSE(is_planned_anew(R"({"prompt": "a star", "seed": 1, "guidance_scale": 4})"));
   EXPECT_TRUE(is_planned_anew(R"({"guidance_scale": 1})"));
+}
+
+MARK(long_tier, distributed, unsanitized);
+TEST(BackgroundFiles, AFailedOneLosesNoLatentsOfTheNextPrompt) {
+  /// Puts a folder in the way of the first file, and stops before the second decoding as the first rank will.
+  struct Obstacle final : Listener {
+    void progress(Stage stage, double done, int64_t /*total*/) override {
+      if (stage != Stage::decode || done > 0) return;
+      if (!fs::create_directory(folder)) throw Cancelled();
+    }
+    fs::path folder;
+  };
+  on_ranks({.ranks = 2}, [](Communicator& world, Device& device) {
+    const Scratch scratch;
+    const auto model = stored_model("wan-odd");
+    JobPlan plan = small_plan(*model, R"({"num_inference_steps": 1})");
+    plan.settings.prompt = {"a", "b"};
+    plan.outputs_latents = false;
+    plan.has_metadata = false;
+    plan.output = scratch / "out.png";
+    Obstacle obstacle;
+    obstacle.folder = scratch / "out_0.png";
+    Job job(model, {&device, DType::f32}, plan, Mesh({.data = 2}, world));
+    EXPECT_THROW(job.run(obstacle), Error);
+    EXPECT_EQ(job.rescue().value_or(Job::Rescue()).prompts, world.rank() == 0 ? 2 : 0);
+  });
 }
 
 class WarmCard : public DeviceTest {
