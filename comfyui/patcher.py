@@ -37,7 +37,6 @@ class UpslopePatcher(ModelPatcher):
         """Keeps at most `lowvram_model_memory` bytes of weights on the device. 0 stands for no limit."""
         model, device = self.model, device_to or self.load_device
         if model.current_weight_patches_uuid != self.patches_uuid:
-            self._unload()
             self.transformer.set_loras(loras_of(model.diffusion_model, self.patches))
             model.current_weight_patches_uuid = self.patches_uuid
         streams = 0 < lowvram_model_memory < self.model_size()

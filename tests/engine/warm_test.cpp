@@ -218,19 +218,6 @@ TEST_P(WarmCard, CapturesNoGraphAndAllocatesNothingForANewPrompt) {
   }
 }
 
-MARK(slow_tier);
-TEST_P(WarmCard, GivesEveryFamilysResultWhateverRanBefore) {
-  for (const char* name : {"sd35-odd", "wan-vace-odd", "qwen-image-odd", "qwen-image21-odd", "krea2-odd"}) {
-    const auto model = stored_model(name);
-    WarmEngine warm(placement());
-    for (const char* prompt : {"a b c", "c b a", "b"}) {
-      const JobPlan plan =
-          plan_with_prompt(*model, prompt, R"({"num_inference_steps": 5, "width": 32, "output_resolution": 128})");
-      EXPECT_EQ(warm.run(model, plan), run_job(model, placement(), plan).values) << name << ": " << prompt;
-    }
-  }
-}
-
 // Between them, these models have every kind of encoder.
 TEST_P(WarmCard, KeepsTheEncodersUntilAJobHasNoRoomForThem) {
   if (emulator_count("uploaded_bytes") < 0) GTEST_SKIP() << "this needs the emulator";
@@ -257,6 +244,24 @@ TEST_P(WarmCard, KeepsTheEncodersUntilAJobHasNoRoomForThem) {
     EXPECT_EQ(resident.second, kept);
     EXPECT_LT(streamed.second, kept);
     EXPECT_LT(resident.first, streamed.first);
+  }
+}
+
+using KeptGraph = DeviceTest;
+MARK_SUITE(KeptGraph, slow_tier.on("npu"), unsanitized, needs_memory_cache);
+INSTANTIATE_TEST_SUITE_P(, KeptGraph,
+                         testing::Values(Target{"cuda", DType::bf16, false}, Target{"npu", DType::bf16, false}),
+                         testing::PrintToStringParamName());
+
+TEST_P(KeptGraph, GivesEveryFamilysResultWhateverRanBefore) {
+  for (const char* name : {"flux-odd", "sd35-odd", "wan-vace-odd", "qwen-image-odd", "qwen-image21-odd", "krea2-odd"}) {
+    const auto model = stored_model(name);
+    WarmEngine warm(placement());
+    for (const char* prompt : {"a b c", "c b a", "b"}) {
+      const JobPlan plan =
+          plan_with_prompt(*model, prompt, R"({"num_inference_steps": 5, "width": 32, "output_resolution": 128})");
+      EXPECT_EQ(warm.run(model, plan), run_job(model, placement(), plan).values) << name << ": " << prompt;
+    }
   }
 }
 

@@ -121,10 +121,11 @@ void run_server(const Arguments& arguments) {
   catalogue.placement = rank_context.placement;
   catalogue.parallel = rank_context.mesh.parallel();
   const Model& model = catalogue.base();
-  with_shortcuts(arguments, model, default_job(model), rank_context.placement, catalogue.parallel, console);
+  const Settings usual =
+      with_shortcuts(arguments, model, default_job(model), rank_context.placement, catalogue.parallel, console);
   Engine engine(rank_context.placement, rank_context.mesh,
                 {.ranks_on_device = rank_context.ranks_on_device, .hosts = job_hosts()});
-  engine.load(catalogue.models->base().model, catalogue.max_device_memory, console);
+  engine.load(catalogue.models->base().model, catalogue.max_device_memory, console, usual.shortcuts.quantize);
   Worker worker(catalogue, engine, job_hosts());
   if (!server) worker.follow();
 

@@ -278,10 +278,11 @@ Pipeline& Engine::pipeline_for(const std::shared_ptr<const Model>& model, const 
 }
 
 void Engine::load(const std::shared_ptr<const Model>& model, std::optional<size_t> max_device_memory,
-                  Listener& listener) {
+                  Listener& listener, std::optional<DType> quantize) {
   // The plan is for a small job, since the model's default one may not fit where others do.
   JobPlan plan{.settings = model->defaults(), .max_device_memory = max_device_memory};
   plan.settings.prompt = {""};
+  plan.settings.shortcuts.quantize = quantize;
   plan.settings.height = std::min<int64_t>(plan.settings.height, 256);
   plan.settings.width = std::min<int64_t>(plan.settings.width, 256);
   const Geometry geometry = model->geometry();
@@ -300,7 +301,7 @@ void Engine::load(const std::shared_ptr<const Model>& model, std::optional<size_
   fit_encoders(*model, memory);
   Pipeline& pipeline = pipeline_for(model, memory, listener);
   pipeline.decoder();
-  if (memory.stays_loaded) pipeline.transformer(0);
+  if (memory.stays_loaded) pipeline.transformer(0, quantize);
 }
 
 JobReport Engine::run(const std::shared_ptr<const Model>& model, const JobPlan& plan, Listener& listener,

@@ -53,7 +53,8 @@ class Engine {
   MemoryPlan dry_run(const std::shared_ptr<const Model>& model, const JobPlan& plan);
 
   /// Checks the weights and loads them now, which the first job would do otherwise.
-  void load(const std::shared_ptr<const Model>& model, std::optional<size_t> max_device_memory, Listener& listener);
+  void load(const std::shared_ptr<const Model>& model, std::optional<size_t> max_device_memory, Listener& listener,
+            std::optional<DType> quantize = {});
 
   /// Runs a job. A `model` other than the last one replaces that one on the device. If the two have one base, only the
   /// weights that their LoRAs touch are rewritten.

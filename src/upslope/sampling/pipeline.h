@@ -99,9 +99,9 @@ class Pipeline {
   double& seconds(Stage stage) { return totals_.seconds[static_cast<size_t>(stage)]; }
   void reserve(size_t bytes);
   void load_transformer(size_t index, std::optional<DType> quantize, std::function<void()> on_block);
-  /// Gives the loaded transformer the model's LoRAs, or else drops it.
   /// Leaves to swaps of LoRAs the spare memory that the encoders have not taken.
   void limit_copies();
+  /// Gives the loaded transformer the model's LoRAs, or else drops it.
   void swap_loras();
   /// Reserves the memory that the plan gives to the steps, so that no step asks the driver for any.
   void reserve_for_steps();
