@@ -117,7 +117,8 @@ void Batch::open() {
 
 Workload Batch::workload(DType dtype) {
   open();
-  const Job::Plan& plan = first_.value().plan;
+  if (!first_) throw Error("the jobs' split among ranks is chosen before they are settled");
+  const Job::Plan& plan = first_->plan;
   return Workload::of(model_, plan.settings, plan.saved_latents ? model_->blank_inputs(plan.settings) : plan.inputs,
                       dtype);
 }

@@ -116,6 +116,19 @@ void print_times(std::string_view name, const Json& stage) {
 
 SettingsTable bench_options() { return shared_options().named({"guidance_scale", "max_sequence_length"}); }
 
+void refuse_flags_of_random_weights(const Arguments& arguments) {
+  for (const char* flag : {"layers", "weight_format"})
+    require_input(!arguments.has(flag), "--{} applies to models with random weights only. Leave it out", flag);
+}
+
+Encoding read_weight_format(const Arguments& arguments) {
+  const std::map<std::string, Encoding> encodings{{"bf16", Encoding::plain},
+                                                  {"fp8", Encoding::fp8_e4m3},
+                                                  {"int8_convrot", Encoding::int8},
+                                                  {"q4_0", Encoding::q4_0}};
+  return encodings.at(arguments.choice("weight_format", {"bf16", "fp8", "int8_convrot", "q4_0"}));
+}
+
 void bench_stages(const Arguments& arguments) {
   const std::string name = arguments.text("model", "wan-1.3b");
   const std::vector<std::string> names = random_model_names();
@@ -123,15 +136,8 @@ void bench_stages(const Arguments& arguments) {
   std::error_code unreadable;
   require_input(is_random || std::filesystem::is_directory(name, unreadable),
                 "--model {} is unknown. Give a model's folder, or one of {}", name, fmt::join(names, ", "));
-  require_input(is_random || !arguments.has("layers"),
-                "--layers applies to models with random weights only. Leave it out");
-  require_input(is_random || !arguments.has("weight_format"),
-                "--weight_format applies to models with random weights only. Leave it out");
-  const std::map<std::string, Encoding> encodings{{"bf16", Encoding::plain},
-                                                  {"fp8", Encoding::fp8_e4m3},
-                                                  {"int8_convrot", Encoding::int8},
-                                                  {"q4_0", Encoding::q4_0}};
-  const Encoding encoding = encodings.at(arguments.choice("weight_format", {"bf16", "fp8", "int8_convrot", "q4_0"}));
+  if (!is_random) refuse_flags_of_random_weights(arguments);
+  const Encoding encoding = read_weight_format(arguments);
   Console console;
   // The model is opened anew for each stage, so that one stage's weights do not count towards the next one's memory.
   const Bench::Open open = [&](RandomModelOptions options) {

@@ -4,7 +4,9 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <span>
+#include <vector>
 
 #include "cpu/block_choice.h"
 #include "cpu/kernels.h"
@@ -139,6 +141,7 @@ class QueryPanel {
 /// Adds bias[head, query.., key..] to a block of scores.
 void add_bias(const Tensor& bias, int64_t head, int64_t query, int64_t queries, int64_t key, int64_t keys,
               float* scores) {
+  if (!bias) return;
   const int64_t heads = bias.shape().begin()[1];
   const int64_t* strides = bias.strides().begin();
   const float* corner = bias.data<float>() + (head / heads * strides[0]) + (head % heads * strides[1]) +
@@ -188,7 +191,8 @@ void attend_blocks(const op::Attention& op, op::Blocks blocks, const Sparsity* s
   const int64_t keys = k.size(1);
   const int64_t dim = q.size(3);
   const int64_t query_blocks = divide_up(queries, blocks.queries);
-  const int64_t seen = sparsity != nullptr ? sparsity->kept.size(3) : divide_up(keys, blocks.keys);
+  std::vector<int32_t> all_blocks(static_cast<size_t>(divide_up(keys, blocks.keys)));
+  std::iota(all_blocks.begin(), all_blocks.end(), 0);
   const int64_t panel_floats = QueryPanel::floats_for(dim);
   const int64_t query_block_floats = divide_up(blocks.queries, panel_width) * panel_floats;
   const float last_key_bias = std::log2(static_cast<float>(op.last_key_copies));
@@ -204,24 +208,26 @@ void attend_blocks(const op::Attention& op, op::Blocks blocks, const Sparsity* s
       return QueryPanel(scratch + (query / panel_width * panel_floats), dim);
     };
 
+    for (int64_t i = 0; i < count; i += panel_width) panel_of(i).clear();
     for (int64_t i = 0; i < count; ++i) {
-      if (i % panel_width == 0) panel_of(i).clear();
       panel_of(i).set_query(i % panel_width, head_vector(q, head, start + i).read(buffer), op.scale);
     }
-    for (int64_t turn = 0; turn < seen; ++turn) {
-      const int64_t key = (sparsity != nullptr ? sparsity->kept_by(index)[turn] : turn) * blocks.keys;
+    const std::span<const int32_t> seen =
+        sparsity != nullptr ? sparsity->kept_by(index) : std::span<const int32_t>(all_blocks);
+    for (const int32_t key_block : seen) {
+      const int64_t key = key_block * blocks.keys;
       const int64_t block = std::min(blocks.keys, keys - key);
       for (int64_t i = 0; i < count; i += panel_width) {
         QueryPanel panel = panel_of(i);
         panel.score(packed.keys(head, key), block, scores);
-        if (bias) add_bias(bias, head, start + i, std::min(panel_width, count - i), key, block, scores);
+        add_bias(bias, head, start + i, std::min(panel_width, count - i), key, block, scores);
         if (key + block == keys) add_to_row(scores + ((block - 1) * panel_width), last_key_bias);
         panel.weigh(scores, block);
         panel.accumulate(packed.values(head, key), block, scores);
       }
     }
     for (int64_t i = 0; sparsity != nullptr && i < count; i += panel_width) {
-      attend_to_means(panel_of(i), blocks, sparsity->means, head, keys, sparsity->kept_by(index), scores);
+      attend_to_means(panel_of(i), blocks, sparsity->means, head, keys, seen, scores);
     }
     for (int64_t i = 0; i < count; ++i) {
       const float total = panel_of(i).finish(i % panel_width, buffer);

@@ -74,10 +74,10 @@ class LoraWriter {
 /// One engine, which runs the same job with one set of LoRAs after another.
 class Swapping final : public Listener {
  public:
-  Swapping(ModelRequest request, Placement placement, const std::string& changes = "{}", const Mesh& mesh = Mesh())
+  Swapping(ModelRequest request, Placement placement, const std::string& changes = "{}", Mesh mesh = Mesh())
       : request_(std::move(request)),
         placement_(placement),
-        mesh_(mesh),
+        mesh_(std::move(mesh)),
         models_(request_, Arguments({}), *this),
         plan_(small_plan(*with({}), changes)) {
     plan_.settings.width = 32;

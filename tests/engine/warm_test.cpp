@@ -211,7 +211,8 @@ TEST_P(WarmCard, CapturesNoGraphAndAllocatesNothingForANewPrompt) {
     warm.run(model, job("b a c"));
     const int64_t mallocs = emulator_count("mallocs");
     Exact result;
-    EXPECT_EQ(counted("captures", [&] { result = warm.run(model, job(last)); }), 0);
+    const JobPlan plan = job(last);
+    EXPECT_EQ(counted("captures", [&] { result = warm.run(model, plan); }), 0);
     EXPECT_TRUE(warm.has_encoded);
     EXPECT_EQ(emulator_count("mallocs"), mallocs);
     EXPECT_EQ(result, run_job(model, placement(), job(last)).values);

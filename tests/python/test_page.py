@@ -398,6 +398,9 @@ def test_another_clients_result_is_downloaded_and_restored_with_its_table(visit,
     page.give("drop", "#results", download.value.path().read_bytes())
     expect(page.get_by_label("MagCache", exact=True)).to_be_checked()
     assert page.content(page.generate()) == wanted
+    page.get_by_label("Output format").evaluate("field => field.closest('details').open = true")
+    page.get_by_label("Output format").select_option(kind)
+    assert Image.open(io.BytesIO(page.content(page.generate()))).format.lower() == kind
 
 
 def test_a_result_is_edited_in_its_own_shape(visit, flux):

@@ -48,8 +48,8 @@ Json settings_in_upload(const HttpRequest& request, const Catalogue& catalogue) 
   for (const InputSpec& input : all_inputs()) {
     if (record.contains(input.name)) missing.push_back(upload_field(input.name));
   }
-  const auto is_lora = [](const auto& item) { return item.key().starts_with("lora"); };
-  if (const auto items = record.items(); std::any_of(items.begin(), items.end(), is_lora)) missing.push_back("lora");
+  if (record.contains("lora") || record.contains("lora_high_noise") || record.contains("lora_low_noise"))
+    missing.push_back("lora");
   return {{"settings", record}, {"request", fields}, {"missing", missing}};
 }
 

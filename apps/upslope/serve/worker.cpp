@@ -119,7 +119,7 @@ void Worker::queue_stored_jobs(JobStore& store) const {
 
 std::unique_ptr<Worker::PreparedJob> Worker::run(const StoredJob& job, JobStore& store, Preparer& preparer) {
   // The job's record reaches the disk while the encoders run. The destructor waits for that.
-  const auto starting = std::async(std::launch::async, [&] { store.start(job.id); });
+  [[maybe_unused]] const auto starting = std::async(std::launch::async, [&] { store.start(job.id); });
   std::unique_ptr<PreparedJob> prepared = preparer.take(job);
   const Order& order = prepared->order;
   BackgroundOutput& output = *prepared->output;

@@ -113,18 +113,8 @@ void EarlierJob::take_model(bool with_loras) {
   }
 }
 
-void EarlierJob::take_settings() {
-  for (const char* flag : {"dtype", "fps", "height", "width"}) take_setting(flag);
-  const fs::path output = given_.text("output", "output.safetensors");
-  if (ending_of(output) == ".safetensors" || names_a_folder(output)) take_setting("output_type");
-  if (record_.contains("from_latents")) {
-    take_file("from_latents");
-    return;
-  }
-  require_input(record_.contains("seed") || given_.has("seed"),
-                "--settings_from {} has no seed, since its noise came from its caller. Give --seed", file_.string());
-
-  // A setting that was derived from a flag that is now given, or from the size, must be derived again.
+// A setting that was derived from a flag that is now given, or from the size, must be derived again.
+void EarlierJob::drop_derived_settings() {
   if (given_.has("prompt_file")) record_.erase("prompt");
   const SettingsTable options = all_options();
   for (const SettingsTable::Row& row : options.rows()) {
@@ -138,7 +128,20 @@ void EarlierJob::take_settings() {
   }
   // The record already lists the shortcuts that the preset chose, and the ratios of a MagCache file.
   for (const char* flag : {"preset", "magcache"}) record_.erase(flag);
+}
 
+void EarlierJob::take_settings() {
+  for (const char* flag : {"dtype", "fps", "height", "width"}) take_setting(flag);
+  const fs::path output = given_.text("output", "output.safetensors");
+  if (ending_of(output) == ".safetensors" || names_a_folder(output)) take_setting("output_type");
+  if (record_.contains("from_latents")) {
+    take_file("from_latents");
+    return;
+  }
+  require_input(record_.contains("seed") || given_.has("seed"),
+                "--settings_from {} has no seed, since its noise came from its caller. Give --seed", file_.string());
+
+  drop_derived_settings();
   for (const Flag& flag : input_flags()) take_file(flag.name);
   for (const Flag& flag : setting_flags()) {
     if (!values_.contains(flag.name)) take_setting(flag.name);

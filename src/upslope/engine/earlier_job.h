@@ -24,6 +24,7 @@ class EarlierJob {
   void take_file(const std::string& flag);
   void take_setting(const std::string& flag);
   void take_model(bool with_loras);
+  void drop_derived_settings();
   void take_settings();
 
   Arguments given_;

@@ -23,6 +23,40 @@ Weight stored_rows(const Weight::Slice& slice) {
 
 bool has_spec(const Tensor& x, const Spec& spec) { return x && x.shape() == spec.shape && x.dtype() == spec.dtype; }
 
+/// Loads LoRAs' factors for a matrix of this placement, through a cache if there is one.
+struct Factors {
+  Placement placement;
+  FactorCache* cache;
+
+  Tensor matrix_of(const Weight& factor, DType dtype) const {
+    const Tensor values =
+        cache != nullptr ? cache->load(factor, {placement.device, dtype}) : load(factor, *placement.device, dtype);
+    return values.reshape(as_matrix(factor.shape()));
+  }
+
+  // Scaling computes in fp32, so a factor that is stored in the matrix's type needs no conversion.
+  Tensor scaled_up(const Weight::Update& update) const {
+    const DType stored = update.up->slices()[0].dtype;
+    const Tensor up = matrix_of(*update.up, stored == placement.dtype ? stored : DType::f32);
+    return update.factor == 1 ? up : update.factor * up;
+  }
+
+  /// Returns the updates' `up` factors side by side, each in its own of `rows`.
+  Tensor joined_ups(std::span<const Weight::Update> updates, int64_t rows) const {
+    if (updates.size() == 1 && updates[0].row_count() == rows) return cast(scaled_up(updates[0]), placement.dtype);
+    int64_t width = 0;
+    for (const Weight::Update& update : updates) width += as_matrix(update.up->shape())[1];
+    Tensor joined = zeros({{rows, width}, placement.dtype}, *placement.device);
+    int64_t start = 0;
+    for (const Weight::Update& update : updates) {
+      const Tensor up = scaled_up(update);
+      copy(up, joined.narrow(0, update.first_row, up.size(0)).narrow(1, start, up.size(1)));
+      start += up.size(1);
+    }
+    return joined;
+  }
+};
+
 }  // namespace
 
 Swap overwrite(const Tensor& old, const Tensor& fresh) {
@@ -92,44 +126,20 @@ void Matrix::add_updates(const Weight& weight, FactorCache* factors) {
     for (const Weight::Update& update : weight.updates()) sequential_updates_.emplace_back(update, device());
     return;
   }
-  const auto matrix_of = [&](const Weight& factor, DType dtype) {
-    const Tensor values =
-        factors != nullptr ? factors->load(factor, {&device(), dtype}) : load(factor, device(), dtype);
-    return values.reshape(as_matrix(factor.shape()));
-  };
-  // Scaling computes in fp32, so a factor that is stored in the matrix's type needs no conversion.
-  const auto scaled_up = [&](const Weight::Update& update) {
-    const Tensor up = matrix_of(*update.up, update.up->slices()[0].dtype == spec_.dtype ? spec_.dtype : DType::f32);
-    return update.factor == 1 ? up : update.factor * up;
-  };
-  // Returns the updates' `up` factors side by side, each in its own rows.
-  const auto joined_ups = [&](std::span<const Weight::Update> updates) {
-    if (updates.size() == 1 && updates[0].row_count() == spec_.shape[0])
-      return cast(scaled_up(updates[0]), spec_.dtype);
-    int64_t width = 0;
-    for (const Weight::Update& update : updates) width += as_matrix(update.up->shape())[1];
-    Tensor joined = zeros({{spec_.shape[0], width}, spec_.dtype}, device());
-    int64_t start = 0;
-    for (const Weight::Update& update : updates) {
-      const Tensor up = scaled_up(update);
-      copy(up, joined.narrow(0, update.first_row, up.size(0)).narrow(1, start, up.size(1)));
-      start += up.size(1);
-    }
-    return joined;
-  };
+  const Factors loaded{{&device(), spec_.dtype}, factors};
   std::vector<Weight::Update> low_rank;
   std::vector<Tensor> downs;
   for (const Weight::Update& update : weight.updates()) {
     if (update.down) {
       low_rank.push_back(update);
-      downs.push_back(matrix_of(*update.down, spec_.dtype));
+      downs.push_back(loaded.matrix_of(*update.down, spec_.dtype));
     } else {
-      const Tensor difference = joined_ups({&update, 1});
+      const Tensor difference = loaded.joined_ups({&update, 1}, spec_.shape[0]);
       delta_ = delta_ ? delta_ + difference : difference;
     }
   }
   if (downs.empty()) return;
-  up_ = joined_ups(low_rank);
+  up_ = loaded.joined_ups(low_rank, spec_.shape[0]);
   down_ = (downs.size() == 1 ? downs[0] : concatenate(downs, 0)).transpose(0, 1);
 }
 

@@ -36,6 +36,13 @@ Range uniform_steps(const Model& model, std::span<const float> timesteps, std::s
   return steps;
 }
 
+/// Whether a single graph for each branch of guidance serves all steps.
+bool has_one_graph(const Model& model, std::span<const float> timesteps, std::span<const Guidance> guidance) {
+  const int64_t steps = std::ssize(timesteps);
+  return !Observer::any() && steps >= fewest_steps_for_a_graph &&
+         uniform_steps(model, timesteps, guidance, 0).count == steps;
+}
+
 /// Every rank takes all of the draws, so that a seed means the same on any number of ranks. A dry run has no generator.
 Draws draws_from(std::optional<Noise>& generator, Device& device) {
   return Draws([&generator, &device](const Shape& shape) {
@@ -340,9 +347,7 @@ Weight Pipeline::denoise(const Settings& settings, const Encoded& encoded, const
   if (!plan_.keeps_transformer) decoder_.reset();
   transformer(model_->transformer_at(timesteps[0]), settings.shortcuts.quantize);
   StageScope stage(*this, Stage::denoise, std::ssize(timesteps));
-  const bool keeps_graphs = plan_.keeps_graphs && !Observer::any() &&
-                            std::ssize(timesteps) >= fewest_steps_for_a_graph &&
-                            uniform_steps(*model_, timesteps, guidance, 0).count == std::ssize(timesteps);
+  const bool keeps_graphs = plan_.keeps_graphs && has_one_graph(*model_, timesteps, guidance);
   keeps_graphs ? graphs_.begin_prompt(settings) : graphs_.clear();
   reserve_for_steps();
 
@@ -360,16 +365,17 @@ Weight Pipeline::denoise(const Settings& settings, const Encoded& encoded, const
     listener_->steps_done(step + 1);
     stage.reach(static_cast<double>(step + 1));
   };
+  const auto runner_for = [&](Branch branch, Range steps) -> std::shared_ptr<StageRunner> {
+    const auto bound = [&] { return bind(settings, with_draws, branch, timesteps, steps, stage); };
+    return keeps_graphs ? graphs_.runner(branch, device(), bound) : bound();
+  };
   for (Range steps; steps.end() < std::ssize(timesteps);) {
     steps = uniform_steps(*model_, timesteps, guidance, steps.end());
-    const auto runner_for = [&](Branch branch) -> std::shared_ptr<StageRunner> {
-      const auto bound = [&] { return bind(settings, with_draws, branch, timesteps, steps, stage); };
-      return keeps_graphs ? graphs_.runner(branch, device(), bound) : bound();
-    };
     std::array<std::shared_ptr<StageRunner>, 2> runners;
     const auto own = static_cast<Branch>(mesh_.cfg().rank());
-    runners[own] = runner_for(own);
-    if (guidance[steps.first].scale != 1 && mesh_.cfg().size() == 1) runners[unconditional] = runner_for(unconditional);
+    runners[own] = runner_for(own, steps);
+    if (guidance[steps.first].scale != 1 && mesh_.cfg().size() == 1)
+      runners[unconditional] = runner_for(unconditional, steps);
     if (!latents) {
       latents = std::make_unique<LatentState>(start, *runners[own], mesh_.parallel().pipeline_patches);
       start.init = {};

@@ -11,6 +11,7 @@ MagCacheTable magcache_text_to_image() {
                      0.80469F, 0.87891F, 0.75F,    0.60938F, 0.55078F}};
 }
 
+// NOLINTBEGIN(modernize-use-std-numbers): a measured ratio is close to the root of 2
 MagCacheTable magcache_edit() {
   return {
       .ratios = {1.0F,     1.41406F, 1.09375F, 1.3125F,  1.20312F, 1.0625F,  1.125F,   1.14062F, 1.17969F, 1.09375F,
@@ -25,5 +26,6 @@ MagCacheTable magcache_edit() {
                           0.97266F, 0.92578F, 0.94922F, 0.98438F, 0.89844F, 0.91797F, 0.92188F, 0.84375F, 0.82812F,
                           0.78516F, 0.87891F, 0.71094F, 0.56641F, 0.50781F}};
 }
+// NOLINTEND(modernize-use-std-numbers)
 
 }  // namespace upslope::qwen_image

@@ -63,8 +63,15 @@ void add_deepstack(TextState& text, std::span<const PictureTokens> pictures, int
   text.x = text.x + features;
 }
 
-/// Returns the bias that hides a text's padding from all queries.
-Tensor padding_bias(const TextState& text) {
+/// A card's library builds an attention kernel for each new length, so texts are filled up to one of a few lengths. No
+/// earlier row sees the filling.
+int64_t filled_length(int64_t rows, const Device& device) {
+  return device.traits().maps_weights ? rows : round_up(rows, 64);
+}
+
+/// Returns the bias that hides a text's padding from all queries, if the texts are padded.
+Tensor padding_bias(const TextState& text, const EncodeOptions& options) {
+  if (options.padded_length == 0) return {};
   std::vector<float> bias(static_cast<size_t>(text.length), 0);
   bias.resize(static_cast<size_t>(text.x.size(1)), -INFINITY);
   return Tensor::from_host(bias, {std::ssize(bias)}, text.x.device());
@@ -258,9 +265,6 @@ std::vector<EncodedText> TextEncoder::operator()(std::span<const Tokens> texts, 
 
   int64_t picture_rows = 0;  // the rows that the pictures add to each text
   for (const PictureTokens& picture : pictures) picture_rows += (picture.rows * picture.columns) - 1;
-  // A card's library builds an attention kernel for each new length, so texts are filled up to one of a few lengths. No
-  // earlier row sees the filling.
-  const int64_t grain = device->traits().maps_weights ? 1 : 64;
   std::vector<TextState> states;
   std::vector<EncodedText> results;
   for (const Tokens& text : texts) {
@@ -268,9 +272,9 @@ std::vector<EncodedText> TextEncoder::operator()(std::span<const Tokens> texts, 
     const int64_t rows = std::max(length, options.padded_length);
     Tokens padding(rows - length, tokenizer_.padding());
     require_known_tokens(padding);
-    padding.resize(round_up(rows, grain) - length);
+    padding.resize(filled_length(rows, *device) - length);
     states.push_back(embed_text(config_, model, text, pictures, padding));
-    if (options.padded_length > 0) states.back().bias = padding_bias(states.back());
+    states.back().bias = padding_bias(states.back(), options);
     results.push_back(result_for(states.back(), options));
   }
   const auto keep = [&](int64_t layer) {
