@@ -316,7 +316,8 @@ def test_each_conditioning_is_bound_once_and_has_its_own_step_cache(comfy):
     exact = comfy.latents(sampler("wan", ours(path), **inputs))
     assert comfy.state().items() >= {"binds": 2, "passes": 60, "bindings": 0}.items()
     fast = comfy.latents(sampler("wan", ours(path, preset="fast"), **inputs))
-    assert comfy.state().items() >= {"binds": 4, "passes": 30, "bindings": 0}.items()
+    # Each prompt computes the first 6 steps, and half of the other 24.
+    assert comfy.state().items() >= {"binds": 4, "passes": 2 * (6 + 12), "bindings": 0}.items()
     assert 0 < error(fast, exact) < 0.1
 
 

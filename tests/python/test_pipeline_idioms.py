@@ -104,6 +104,10 @@ def test_a_lora_that_is_refused_changes_nothing_and_one_that_is_saved_again_is_r
         with pytest.raises(ValueError, match=words):
             mistake()
     assert latents(pipe).equal(before) and pipe.get_active_adapters() == ["ink"]
+    unused = ours()
+    unused.load_lora_weights(file)
+    file.write_bytes(bytes(file.stat().st_size))
+    assert latents(unused).equal(before)
     pipe.unload_lora_weights()
     pipe.load_lora_weights(write_lora(FLUX, file, 2))
     assert latents(pipe).equal(latents(ours(lora=file))) and not latents(pipe).equal(before)

@@ -1,5 +1,7 @@
 #include "upslope/engine/adapted_models.h"
 
+#include <algorithm>
+
 #include "upslope/engine/job_record.h"
 #include "upslope/io/digest.h"
 #include "upslope/io/known_files.h"
@@ -8,7 +10,18 @@
 namespace upslope {
 namespace {
 
-constexpr size_t most_remembered = 32;
+constexpr size_t most_remembered = size_t{4} << 30;
+
+/// Counts a file's bytes, but as so many that at most 32 entries are remembered.
+size_t cost_of(std::span<const AdaptedModels::Lora> loras) {
+  size_t bytes = 0;
+  for (const AdaptedModels::Lora& lora : loras) {
+    std::error_code missing;
+    const uintmax_t size = std::filesystem::file_size(lora.file, missing);
+    if (!missing) bytes += size;
+  }
+  return std::clamp(bytes, most_remembered / 32, most_remembered);
+}
 
 }  // namespace
 
@@ -30,7 +43,7 @@ AdaptedModels::Lora AdaptedModels::open(Lora lora) {
   if (!file || (!missing && (file->written != written || file->size != size))) {
     file = {written, size, files_.read(lora.file), fingerprint_of_file(path)};
     remember_file(file->digest, path);
-    parsed_.add(path.string(), *file, 1);
+    parsed_.add(path.string(), *file, cost_of({&lora, 1}));
   }
   lora.file = path;
   lora.contents = file->contents;
@@ -52,7 +65,7 @@ AdaptedModels::Adapted AdaptedModels::with(const std::vector<Lora>& loras, Liste
   const AdaptedFiles files = files_.with(loras);
   for (const std::string& warning : files.lora_warnings()) listener.warn(warning);
   Adapted made{open_model(files, base_.model), std::move(record)};
-  combinations_.add(key, {loras, made}, 1);
+  combinations_.add(key, {loras, made}, cost_of(loras));
   return made;
 }
 

@@ -3,6 +3,7 @@
 #include "upslope/io/checkpoint.h"
 #include "upslope/io/lora/apply.h"
 #include "upslope/io/lora/lora_file.h"
+#include "upslope/io/mapped_file.h"
 
 namespace upslope {
 namespace {
@@ -12,6 +13,12 @@ const Value& read_once(std::map<std::string, Value>& known, const std::string& n
   const auto found = known.find(name);
   return found != known.end() ? found->second : known.emplace(name, read()).first->second;
 }
+
+/// A trainer may write over a LoRA's file while it is in use, which would change or truncate a mapping of it.
+struct FileCopy final : HostMemory {
+  explicit FileCopy(const std::filesystem::path& path) : bytes(MappedFile(path).text()) {}
+  std::string bytes;
+};
 
 size_t count_lora_tensors(const Component& component) {
   size_t count = 0;
@@ -41,7 +48,9 @@ AdaptedFiles::AdaptedFiles(std::shared_ptr<const ModelFiles> base, KnownFamilies
     : shared_(std::make_shared<Shared>(Shared{std::move(base), std::move(families)})) {}
 
 std::shared_ptr<const LoraFile> AdaptedFiles::read(const std::filesystem::path& lora) const {
-  return std::make_shared<LoraFile>(read_lora(lora, shared_->families[shared_->family].tables.lora_aliases));
+  const auto copy = std::make_shared<FileCopy>(lora);
+  const std::vector<LoraAlias>& aliases = shared_->families[shared_->family].tables.lora_aliases;
+  return std::make_shared<LoraFile>(read_lora(read_tensor_file(copy->bytes, lora, copy), lora, aliases));
 }
 
 AdaptedFiles AdaptedFiles::with(std::span<const ModelRequest::Lora> loras) const {
