@@ -248,11 +248,13 @@ TEST_P(WarmCard, KeepsTheEncodersUntilAJobHasNoRoomForThem) {
   }
 }
 
+bool is_card_in_bf16(Placement placement) {
+  return !placement.device->traits().maps_weights && placement.dtype == DType::bf16;
+}
+
 using KeptGraph = DeviceTest;
-MARK_SUITE(KeptGraph, slow_tier.on("npu"), unsanitized, needs_memory_cache);
-INSTANTIATE_TEST_SUITE_P(, KeptGraph,
-                         testing::Values(Target{"cuda", DType::bf16, false}, Target{"npu", DType::bf16, false}),
-                         testing::PrintToStringParamName());
+MARK_SUITE(KeptGraph, slow_tier.on("npu"), unsanitized, needs_memory_cache, needs("a card in bf16", is_card_in_bf16));
+UPSLOPE_ON_EVERY_DEVICE(KeptGraph, false);
 
 TEST_P(KeptGraph, GivesEveryFamilysResultWhateverRanBefore) {
   for (const char* name : {"flux-odd", "sd35-odd", "wan-vace-odd", "qwen-image-odd", "qwen-image21-odd", "krea2-odd"}) {
