@@ -21,6 +21,7 @@ class BlockOffloader {
     std::function<void()> on_block = nullptr;  // Is called as each block is first built or skipped.
     double unpacked_share = 0;       // The fraction whose packed weights are dequantised once, not at each use.
     Communicator* stages = nullptr;  // The pipeline-parallel group, if there is one.
+    bool keeps_rarely_used = false;  // Those blocks stay whatever the share.
   };
 
   explicit BlockOffloader(Options options) : options_(std::move(options)) {}
@@ -28,7 +29,7 @@ class BlockOffloader {
   bool has(int64_t index) const { return options_.stage.contains(index); }
   /// Returns `all` with the sharding and quantisation that a block is to be built with.
   Parameters for_blocks(const Parameters& all, bool rarely_used) const;
-  bool keeps_all() const { return options_.share >= 1; }
+  bool keeps_rarely_used() const { return options_.share >= 1 || options_.keeps_rarely_used; }
   /// Returns whether a block stays on the device. Such blocks are spread evenly, starting with the first.
   bool keeps(int64_t index) const;
   /// Returns whether a block that stays has its packed weights dequantised once. These too are spread evenly.
@@ -59,7 +60,7 @@ class Blocks {
         make_(std::move(make)),
         offloader_(&offloader) {
     for (int64_t i = 0; i < places.count; ++i) {
-      const bool stays = has(i) && (rarely_used ? offloader.keeps_all() : offloader.keeps(i));
+      const bool stays = has(i) && (rarely_used ? offloader.keeps_rarely_used() : offloader.keeps(i));
       const bool unpacks = !rarely_used && offloader.unpacks(i);
       kept_.push_back(stays ? std::make_unique<Block>(make_(unpacks ? all_.unpacked() : all_, i)) : nullptr);
       if (!rarely_used) offloader.count_block();

@@ -1,6 +1,7 @@
 #include "upslope/nn/linear.h"
 
 #include "upslope/core/copy.h"
+#include "upslope/nn/adapted_linear.h"
 #include "upslope/nn/columns.h"
 #include "upslope/nn/lora_swapper.h"
 #include "upslope/nn/quantized_weight.h"
@@ -89,16 +90,6 @@ void Linear::fuse_all_reduce_if_even(const LinearShape& shape, Placement placeme
   bias_ = bias_ ? cast(bias_, placement.dtype) : zeros({{out_}, placement.dtype}, *placement.device);
 }
 
-// A LoRA adapter is merged into the weight at each use. A clip has far more tokens than the matrix has rows, so that
-// costs less than extra passes over the activations. The epilogue stays fused, and training computes what generation
-// will.
-Tensor Linear::matrix() const {
-  Tensor values = weight_->values();
-  const auto& [up, down, scale] = adapter_;
-  if (!up) return values;
-  return linear(scale == 1 ? up : scale * up, down.transpose(0, 1), {}, {.residual = cast(values, up.dtype())});
-}
-
 Tensor Linear::zeros_for(const Operand& x) const {
   return zeros({x.like().shape().with(-1, out_), x.like().dtype()}, x.like().device());
 }
@@ -106,6 +97,7 @@ Tensor Linear::zeros_for(const Operand& x) const {
 Tensor Linear::product(const Operand& x, const Epilogue& epilogue) const {
   if (!weight_ && !quantized_.values) return zeros_for(x);
   const Quantized rows = input(x);  // This comes first, so that no unpacked weight waits in memory meanwhile.
+  if (adapter_.up) return adapted_linear(rows.values, matrix(), adapter_, bias_, epilogue);
   return rows.scales ? linear(rows, quantized_, bias_, epilogue, x.like().dtype())
                      : linear(rows.values, matrix(), bias_, epilogue);
 }

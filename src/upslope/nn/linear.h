@@ -56,7 +56,7 @@ class Linear {
   Swap overwrite(const Linear& fresh) const;
   void keep(const Weight& weight, const Parameters& first);
   void fuse_all_reduce_if_even(const LinearShape& shape, Placement placement);
-  Tensor matrix() const;
+  Tensor matrix() const { return weight_->values(); }
   /// These two have no scales unless the layer is quantised.
   Quantized input(const Operand& x) const;
   Quantized factor() const { return quantized_.values ? quantized_ : Quantized{matrix()}; }

@@ -101,8 +101,13 @@ Tensor Parameters::trainable_weight(std::string_view name, const Shape& shape, D
   return is_trainable() ? provider_->trainable_weight(full_name(name), weight(name, shape), dtype) : Tensor();
 }
 
+// The slices of a fused layer share one adapter, as in PEFT.
 Adapter Parameters::adapter(const Shape& matrix) const {
-  return is_trainable() ? provider_->adapter(prefix_.substr(0, prefix_.size() - 1), {matrix, dtype()}) : Adapter();
+  if (!is_trainable()) return {};
+  const Shape stored = stored_rows_ == 0 ? matrix : matrix.with(0, stored_rows_);
+  Adapter whole = provider_->adapter(prefix_.substr(0, prefix_.size() - 1), {stored, dtype()});
+  if (stored_rows_ != 0) whole.up = rows_.of(whole.up, 0);
+  return whole;
 }
 
 }  // namespace upslope::nn

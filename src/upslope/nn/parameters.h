@@ -35,7 +35,7 @@ class Parameters {
   Parameters quantized(std::optional<DType> type) const;
   /// Returns a copy for linear layers that dequantise a packed weight once, and keep its values.
   Parameters unpacked() const;
-  /// Returns a copy for linear layers, norms and tables that are to be trained. They are neither sharded nor offloaded.
+  /// Returns a copy for linear layers, norms and tables that are to be trained. They are not sharded.
   Parameters trainable(TrainableWeightProvider& provider) const;
   /// Returns a copy for layers whose LoRAs may be swapped later.
   Parameters swappable(LoraSwapper& swapper) const;

@@ -13,7 +13,8 @@ struct Adapter {
   float scale = 1;
 };
 
-/// Gives layers, as they are built, the tensors that training will update. It fills in their values afterwards.
+/// Gives layers, as they are built, the tensors that training will update. It fills in their values afterwards. A
+/// layer that is built again, as an offloaded one is, gets the same tensors.
 class TrainableWeightProvider {
  public:
   virtual ~TrainableWeightProvider() = default;

@@ -148,16 +148,20 @@ Tensor gated_add(const Tensor& x, const Tensor& gate, const Tensor& residual, co
   return dispatch_into(into, op::GatedAdd{}, x, gate, residual);
 }
 
+Tensor apply_epilogue(Tensor y, const Epilogue& epilogue) {
+  const auto& [activation, gate, residual, into] = epilogue;
+  if (activation != Activation::none) y = activate(y, {}, {curve_of(activation)});
+  if (residual) y = gate ? gated_add(y, gate, residual) : residual + y;
+  if (into) copy(y, into);
+  return into ? into : y;
+}
+
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Epilogue& epilogue) {
   const auto& [activation, gate, residual, into] = epilogue;
   // The backward of an activation or gate needs its input, so autograd cannot use the fused epilogue.
   if ((activation != Activation::none || gate) && Tape::following({x, weight, bias, gate, residual, into}) != nullptr) {
-    const bool is_gelu = activation == Activation::gelu_tanh;
-    Tensor y = is_gelu ? dispatch(op::LinearGelu{}, x, weight, bias)[0] : linear(x, weight, bias);
-    if (activation != Activation::none && !is_gelu) y = activate(y, {}, {curve_of(activation)});
-    if (residual) y = gate ? gated_add(y, gate, residual) : residual + y;
-    if (into) copy(y, into);
-    return into ? into : y;
+    if (activation != Activation::gelu_tanh) return apply_epilogue(linear(x, weight, bias), epilogue);
+    return apply_epilogue(dispatch(op::LinearGelu{}, x, weight, bias)[0], {Activation::none, gate, residual, into});
   }
   return dispatch_into(epilogue.into, op::Linear{epilogue.activation}, x, weight, bias, epilogue.gate,
                        epilogue.residual);

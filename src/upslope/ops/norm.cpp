@@ -133,6 +133,13 @@ static Tensor compose(const RmsNormAdd& op, const Tensor& x, const Tensor& weigh
   return residual + rms_norm(x, weight, op.epsilon);
 }
 
+static uint32_t saved(Saves<RmsNormAdd> /*op*/) { return 0b11; }
+
+static void backward(const RmsNormAdd& op, BackwardContext& ctx) {
+  backprop_norm(ctx, op.epsilon, false, ctx.input(1), 2);
+  ctx.give(2, ctx.gradient());
+}
+
 static Specs<2> infer(const AddRmsNorm& op, const Tensor& x, const Tensor& residual, const Tensor& weight) {
   require_spec("residual", residual, infer(RmsNorm{op.epsilon, Activation::none}, x, weight), x);
   return {x.spec(), x.spec()};

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "upslope/nn/trainable_weight_provider.h"
+#include "upslope/ops/linear.h"
+
+namespace upslope::nn {
+
+/// A linear layer whose weight is frozen + scale * up * down.
+///
+/// The forward pass merges the adapter into the weight. There are far more tokens than the matrix has rows, so that
+/// costs less than extra passes over the activations, and it computes what generation will. The backward pass stays in
+/// the adapter's rank, and never forms the gradient of the whole matrix.
+Tensor adapted_linear(const Tensor& x, const Tensor& frozen, const Adapter& adapter, const Tensor& bias,
+                      const Epilogue& epilogue);
+
+}  // namespace upslope::nn
