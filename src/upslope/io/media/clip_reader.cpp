@@ -57,7 +57,7 @@ DecodedClip read_animated_webp(std::string_view bytes, const ClipFit& fit) {
                       .width = upright.width,
                       .fps = 1000 * static_cast<double>(++played) / static_cast<double>(milliseconds),
                       .is_transparent = decoded.source.is_transparent || !upright.alpha.empty()};
-    const int64_t due = std::min(((milliseconds * fit.fps) + 500) / 1000, fit.frames + 1);
+    const int64_t due = std::min((((milliseconds * fit.fps) + 500) / 1000) - fit.first_frame, fit.frames + 1);
     if (due > std::ssize(frames)) frames.resize(static_cast<size_t>(due), fitted_picture(upright, fit));
     return due <= fit.frames;
   });
@@ -137,6 +137,17 @@ std::vector<Picture> read_frames(const std::filesystem::path& path) {
 std::vector<Picture> decode_frames(std::string_view bytes, PixelLimits limits) {
   const VideoFile file{.bytes = bytes, .limits = limits};
   return is_decodable_picture(bytes) ? frames_of_picture(file) : read_video_frames(file);
+}
+
+ClipExtent measure_clip(const std::filesystem::path& path, int64_t fps) {
+  constexpr int64_t most_frames = 100'000;
+  require_regular_file(path);
+  const auto [source, clip] = decode_clip(path, {2, 2, most_frames, fps});
+  require_input(!clip.frames.empty(), "it is too short, with no frame at {} fps", fps);
+  require_input(std::ssize(clip.frames) <= most_frames, "it has more than {} frames at {} fps. Cut it shorter",
+                most_frames, fps);
+  const int64_t width = std::llround(static_cast<double>(source.width) * source.pixel_aspect);
+  return {source.height, std::max<int64_t>(width, 1), std::ssize(clip.frames), clip.is_still};
 }
 
 FittedClip read_clip(const std::filesystem::path& path, const ClipFit& fit) {

@@ -11,8 +11,9 @@ namespace upslope {
 struct ClipFit {
   int64_t height;
   int64_t width;
-  int64_t frames;  // counted from the clip's start
+  int64_t frames;
   int64_t fps;
+  int64_t first_frame = 0;  // Frames are counted at `fps`.
 };
 
 /// Returns whether the file's extension is that of a video or an image. Only its contents show which of the two it is.
@@ -33,6 +34,17 @@ struct FittedClip {
 /// Reads one frame of a still image, or all the requested frames of a video. An InputError gives the reason for a
 /// failure, but leaves the caller to name the file.
 FittedClip read_clip(const std::filesystem::path& path, const ClipFit& fit);
+
+/// The size at which a player shows a clip, and its length.
+struct ClipExtent {
+  int64_t height;
+  int64_t width;
+  int64_t frames;
+  bool is_still;
+};
+
+/// Counts a clip's frames at `fps`, which decodes all of it. It fails as read_clip() does, and past 100,000 frames.
+ClipExtent measure_clip(const std::filesystem::path& path, int64_t fps);
 
 /// A clip that is read whole has at most 4,093 frames, and 500 million pixels in all.
 constexpr int64_t most_frames_in_a_clip(int64_t height, int64_t width) {

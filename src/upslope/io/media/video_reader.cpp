@@ -134,7 +134,8 @@ std::string timing_filters(const VideoProbe& probe, const ClipFit& fit, std::vec
     filters += "yadif=deint=interlaced,";
     changes.push_back({"deinterlaced", "by ffmpeg's yadif"});
   }
-  return filters + fmt::format("fps={}:start_time=0,", fit.fps);
+  filters += fmt::format("fps={}:start_time=0,", fit.fps);
+  return fit.first_frame > 0 ? filters + fmt::format("trim=start_frame={},", fit.first_frame) : filters;
 }
 
 std::string colour_filters(const VideoProbe& probe, std::vector<ClipChange>& changes) {
@@ -240,8 +241,10 @@ DecodedClip read_video(const std::filesystem::path& path, const ClipFit& fit) {
       "crop='max(1,min(iw,ih*{0}/{1}/sar))':'max(1,min(ih,iw*sar*{1}/{0}))',scale={0}:{1}:flags=lanczos+accurate_rnd",
       fit.width, fit.height);
 
-  const auto [status, pixels, errors] =
-      decode_video(file, probe, {"-vf", filters, "-frames:v", std::to_string(probe.is_still() ? 1 : fit.frames + 1)});
+  FfmpegArguments writing{"-vf", filters, "-frames:v", std::to_string(probe.is_still() ? 1 : fit.frames + 1)};
+  // ffmpeg would otherwise fill the time before the first frame with copies of it.
+  if (fit.first_frame > 0) writing.insert(writing.end(), {"-fps_mode", "passthrough"});
+  const auto [status, pixels, errors] = decode_video(file, probe, writing);
   add_frames(decoded, pixels, probe.has_alpha() ? 4 : 3, fit);
   require_input(status == 0 && (std::ssize(decoded.clip.frames) >= fit.frames || errors.empty()),
                 "ffmpeg cannot read it: {:.200}", first_error(errors));
