@@ -16,12 +16,6 @@ constexpr size_t mebibyte = size_t{1} << 20;
 constexpr int64_t most_strips = 64;
 constexpr int64_t thinnest_strip = 2;  // A strip with fewer rows of latents would be mostly halo.
 
-/// Adds room for gaps between the pool's blocks, and for the kernels' own workspace.
-size_t with_slack(size_t bytes) { return bytes + (bytes / 4) + (64 * mebibyte); }
-
-/// Adds room for the gaps between weights.
-size_t with_gaps(size_t weights) { return weights + (weights / 256); }
-
 /// Runs the parts of a job on a device that has only shapes, and returns their peak memory.
 class DryRun {
  public:
@@ -196,11 +190,15 @@ class Planner {
   size_t least_ = 0;
 };
 
+}  // namespace
+
+size_t with_slack(size_t bytes) { return bytes + (bytes / 4) + (64 * mebibyte); }
+
+size_t with_gaps(size_t weights) { return weights + (weights / 256); }
+
 std::string in_gibibytes(size_t bytes) {
   return fmt::format("{:.2f}GiB", std::ceil(static_cast<double>(bytes) / 0x1p30 * 100) / 100);
 }
-
-}  // namespace
 
 AvailableMemory AvailableMemory::of(Device& device, int ranks_on_device, const Mesh& mesh) {
   // Once a card's driver and libraries have loaded their kernels, they take about twice their memory at startup.

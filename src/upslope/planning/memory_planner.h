@@ -17,6 +17,13 @@ struct AvailableMemory {
   static AvailableMemory of(Device& device, int ranks_on_device, const Mesh& mesh = Mesh());
 };
 
+/// Adds room to a dry run's peak for gaps between the pool's blocks, and for the kernels' own workspace.
+size_t with_slack(size_t bytes);
+/// Adds room for the gaps between weights.
+size_t with_gaps(size_t weights);
+/// Formats a size, rounded up, as --max_device_memory takes it.
+std::string in_gibibytes(size_t bytes);
+
 /// What a job has to fit in memory.
 struct MemoryDemand {
   const Settings* settings;
