@@ -15,6 +15,7 @@
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/layer_scope.h"
 #include "upslope/ops/masked_attention.h"
+#include "upslope/ops/tape.h"
 
 namespace upslope::qwen_image21 {
 namespace {
@@ -250,20 +251,34 @@ class Transformer final : public TransformerModel {
     return {concatenate(tokens, 1), prepared_rotation(concatenate(rotations, 0), placement_.dtype), parts};
   }
 
+  /// Returns a block's output for the prefix, and beside it the keys and the values.
+  Tensor prefix_block(int64_t index, const Tensor& x, const Prefix& prefix, const Modulation& at_zero) const {
+    const Block& layers = blocks_[index];
+    const Qkv qkv = layers.before_attention(x, at_zero, prefix.rotation);
+    const bool is_read = index + 1 < blocks_.size();  // Nothing reads the prefix after the last block.
+    const Tensor y =
+        is_read ? layers.after_attention(x, block_causal_attention(qkv, prefix.parts).flatten(2, 3), at_zero) : x;
+    return concatenate(std::array{y, qkv[1].flatten(2, 3), qkv[2].flatten(2, 3)}, 2);
+  }
+
   /// Returns the prefix's keys and values in each block of this pipeline stage.
   std::vector<KvPrefix> prefill(const Prefix& prefix) const {
     const Modulation at_zero = Modulation::of(time_embedding_(std::array{0.F}));
     std::vector<KvPrefix> kv_cache(static_cast<size_t>(blocks_.size()));
     blocks_.prefill(prefix.x, [&](int64_t index, const Tensor& x) {
       const LayerScope scope("blocks", index);
-      const Block& layers = blocks_[index];
-      const Qkv qkv = layers.before_attention(x, at_zero, prefix.rotation);
-      // The values are a view, which would keep the whole of the fused projection alive.
-      const Tensor values(qkv[2].spec(), x.device());
-      copy(qkv[2], values);
-      kv_cache[index] = {qkv[1], values};
-      if (index + 1 == blocks_.size()) return x;  // Nothing reads the prefix after the last block.
-      return layers.after_attention(x, block_causal_attention(qkv, prefix.parts).flatten(2, 3), at_zero);
+      // Training would otherwise keep every block's weights and activations until the end of its backward pass.
+      const Tensor all =
+          Tape::recomputed([=, this](const Tensor& input) { return prefix_block(index, input, prefix, at_zero); }, x);
+      const int64_t width = (all.size(2) - x.size(2)) / 2;
+      const auto heads_at = [&](int64_t first) {
+        const Tensor heads({{1, x.size(1), width / config_.sizes.head_dim, config_.sizes.head_dim}, x.dtype()},
+                           x.device());
+        copy(all.narrow(2, first, width), heads.flatten(2, 3));
+        return heads;
+      };
+      kv_cache[index] = {heads_at(x.size(2)), heads_at(x.size(2) + width)};
+      return contiguous(all.narrow(2, 0, x.size(2)));
     });
     return kv_cache;
   }

@@ -87,6 +87,7 @@ class Transformer final : public TransformerModel {
               nn::BlockOffloader& offloader)
       : config_(c),
         placement_(parameters.placement()),
+        has_kv_cache_(!parameters.is_trainable()),
         patch_embedding_(parameters / "patch_embedding",
                          {.in = c.in_channels, .out = c.width(), .kernel = {1, c.patch, c.patch}}),
         text_embedding_(nn::Mlp::embedder(conditions / "text_embedder", c.text_dim, Activation::gelu_tanh, c.width())),
@@ -136,7 +137,8 @@ class Transformer final : public TransformerModel {
       rotation_ = prepared_rotation(latents.in_token_order(table.flatten(1, 2).unsqueeze(0)).reshape(table.shape()),
                                     model.placement_.dtype);
       const Context context = model.context_of(conditioning, settings.max_sequence_length);
-      for (int64_t i = 0; i < c.depth(); ++i) {
+      if (!model.has_kv_cache_) context_ = context;
+      for (int64_t i = 0; model.has_kv_cache_ && i < c.depth(); ++i) {
         kv_caches_.push_back(model.blocks_.has(i) ? model.blocks_[i].block.kv_cache_of(context) : KvCache());
       }
       if (model.control_embedding_) bind_control(conditioning.at("control_latent"), latents, settings);
@@ -192,10 +194,10 @@ class Transformer final : public TransformerModel {
 
     Hidden block(int64_t index, const Hidden& hidden, const Tensor& time, const SequenceShard& shard) const override {
       const auto& [block, hint] = model_->blocks_[index];
+      const KvCache keys = model_->has_kv_cache_ ? kv_caches_[index] : block.kv_cache_of(context_);
       Hidden next = hidden;
       Tensor& x = next[hint ? 1 : 0];
-      x = block(by_time(x, time), time.narrow(1, 0, 6), kv_caches_[index], shard.tokens.of(rotation_, 0),
-                shard.attention())
+      x = block(by_time(x, time), time.narrow(1, 0, 6), keys, shard.tokens.of(rotation_, 0), shard.attention())
               .reshape(x.shape());
       if (hint) next[0] = (*hint)(x, {.gate = hint_gates_[model_->order_[index].index], .residual = next[0]});
       return next;
@@ -251,6 +253,7 @@ class Transformer final : public TransformerModel {
     SequenceLayout sequence_;
     Tensor rotation_;
     std::vector<KvCache> kv_caches_;
+    Context context_{};      // This is kept only if there is no cache.
     Tensor image_channels_;  // Image-to-video adds these to the latents' channels: the mask and the image's latents.
     Tensor first_frame_;     // In TI2V, these patches of the input image replace the noisy first frame.
     Tensor timestep_zero_;   // This is the embedding of timestep 0.
@@ -261,6 +264,7 @@ class Transformer final : public TransformerModel {
 
   TransformerConfig config_;
   Placement placement_;
+  bool has_kv_cache_;  // Training takes one pass for each prompt, for which a cache would only load every block again.
   nn::Linear patch_embedding_;
   nn::Mlp text_embedding_;
   std::optional<ImageEmbedding> image_embedding_;
