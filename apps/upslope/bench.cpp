@@ -17,7 +17,7 @@
 #include "upslope/models/registry.h"
 #include "upslope/planning/memory_planner.h"
 #include "upslope/sampling/noise.h"
-#include "upslope/train/trainer.h"
+#include "upslope/train/training_plan.h"
 
 namespace upslope::cli {
 namespace {
@@ -75,15 +75,24 @@ struct Bench {
     const auto model = open({});
     const auto clips = train::random_clips(*model, settings, prompt_tokens);
     const Mesh mesh({.ulysses = rank_context->mesh.world().size()}, rank_context->mesh.world());
-    train::Trainer trainer(*model, rank_context->placement, config, *clips, mesh);
-    return timer.of([&] { trainer.step(); });
+    const Placement placement = rank_context->placement;
+    train::TrainingConfig config = read_training_config(*arguments, *model);
+    const train::TrainingPlan plan =
+        train::plan_training(*model, placement, {&config, clips.get(), mesh.parallel(), {}, budget},
+                             AvailableMemory::of(*placement.device, rank_context->ranks_on_device, mesh));
+    config.quantize_base = plan.quantize_base;
+    train::Trainer trainer(*model, placement, config, *clips, mesh, {}, plan.residency);
+    trainer.transformers().load();
+    Json result = timer.of([&] { trainer.step(); });
+    result.update({{"quantize_base", Json(config)["quantize_base"]}, {"resident_share", plan.residency.blocks}});
+    return result;
   }
 
   Open open;
   Settings settings;
   const RankContext* rank_context;
   std::optional<size_t> budget;
-  train::TrainingConfig config;
+  const Arguments* arguments;
   double dense_ratio;  // This is 0 unless it is given, so that every timed step is a sparse one.
 };
 
@@ -196,12 +205,9 @@ void bench_stages(const Arguments& arguments) {
             {"width", settings.width},
             {"num_frames", settings.num_frames}};
   json.update(Json(settings.shortcuts));
-  const Bench bench{open,
-                    settings,
-                    &rank_context,
-                    arguments.bytes("max_device_memory"),
-                    read_training_config(arguments, 1),
-                    arguments.number("dense_ratio", 0)};
+  const Bench bench{open,          settings,
+                    &rank_context, arguments.bytes("max_device_memory"),
+                    &arguments,    arguments.number("dense_ratio", 0)};
   const bool reports = rank_context.mesh.world().rank() == 0;
   for (const std::string& stage : stages) {
     Timer timer(arguments, *placement.device);
@@ -222,8 +228,8 @@ Flags timing_flags() {
       {"weight_format", "NAME", "How a random transformer is stored: bf16 (the default), fp8, int8_convrot or q4_0"},
       {"warmups", "N", "The runs of each stage that are not timed; 1 by default"},
       {"repeats", "N", "The timed runs, of which the median is shown; 3 by default"}};
-  const Flags training =
-      in_group("For --stages train", train::training_options().named({"lora_rank", "recompute"}).flags());
+  const Flags training = in_group("For --stages train",
+                                  train::training_options().named({"lora_rank", "recompute", "quantize_base"}).flags());
   return own + training;
 }
 

@@ -7,6 +7,7 @@
 #include <cctype>
 #include <utility>
 
+#include "fastvideo_flags.h"
 #include "help.h"
 #include "result_flags.h"
 #include "upslope/core/build_id.h"
@@ -57,7 +58,7 @@ void require_program_flag(const std::string& word, std::span<const Command> comm
                 has_flag(command.flags, "prompt") ? "Give a prompt with --prompt, and put text in quotes. " : "", see);
   const bool has_wrong_dashes = name.empty();
   if (has_wrong_dashes) name = flag_named_by("--" + word.substr(std::min(word.find_first_not_of("-–—"), word.size())));
-  refuse_xdit_flag(name);
+  command.name == "train" ? refuse_fastvideo_flag(name) : refuse_xdit_flag(name);
   const std::string meant = flag_meant_by(name, command.flags);
   const std::string hint = did_you_mean(meant.empty() ? "" : dashed(meant));
   require_input(!has_wrong_dashes, "{:.80} is no flag. {}Flags begin with two plain dashes: see {}", word, hint, see);

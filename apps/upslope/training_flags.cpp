@@ -8,11 +8,13 @@
 
 namespace upslope::cli {
 
-train::TrainingConfig read_training_config(const Arguments& arguments, double flow_shift) {
-  train::TrainingConfig config{.flow_shift = flow_shift};
+train::TrainingConfig read_training_config(const Arguments& arguments, const Model& model) {
+  train::TrainingConfig config = train::TrainingConfig::defaults_for(model);
   train::training_options().read(arguments, config);
   if (config.lora_rank == 0) {
-    for (const char* flag : {"lora_alpha", "lora_target_modules"}) {
+    require_input(model.training_info().transformer.has_value(),
+                  "not all weights of {} can be trained, but only a LoRA. Give a --lora_rank above 0", model.name());
+    for (const char* flag : {"lora_alpha", "lora_target_modules", "quantize_base"}) {
       require_input(!arguments.has(flag), "--{} cannot be used: --lora_rank 0 trains all weights. Leave one out", flag);
     }
     if (!arguments.has("learning_rate")) config.learning_rate /= 10;
@@ -24,18 +26,31 @@ train::TrainingConfig read_training_config(const Arguments& arguments, double fl
   return config;
 }
 
-void adopt_lora(const Arguments& arguments, std::span<const ModelRequest::Lora> loras, train::TrainingConfig& config) {
-  require_input(loras.size() == 1,
-                "--lora {} cannot be continued beside {}: a run has one LoRA. Give one, or --lora_rank 0 to merge them "
-                "and train all weights",
-                loras.back().file.string(), loras[0].file.string());
-  const train::LoraSize size = train::size_of_continuable(loras[0].file);
+std::vector<std::filesystem::path> adopt_loras(const Arguments& arguments, std::span<const ModelRequest::Lora> loras,
+                                               const Model& model, train::TrainingConfig& config) {
+  std::vector<std::filesystem::path> files;
+  for (const std::string& transformer : model.transformer_names()) {
+    std::vector<std::filesystem::path> own;
+    for (const ModelRequest::Lora& lora : loras) {
+      if (lora.transformer.empty() || lora.transformer == transformer) own.push_back(lora.file);
+    }
+    require_input(!own.empty(), "the {} has no LoRA to continue. Give both --lora_high_noise and --lora_low_noise",
+                  transformer);
+    require_input(own.size() == 1,
+                  "--lora {} cannot be continued beside {}: a run has one LoRA. Give one, or --lora_rank 0 to merge "
+                  "them and train all weights",
+                  own.back().string(), own[0].string());
+    files.push_back(own[0]);
+  }
+  const train::LoraSize size = std::ranges::max(
+      {train::size_of_continuable(files[0]), train::size_of_continuable(files.back())}, {}, &train::LoraSize::rank);
   require_input(!arguments.has("lora_rank") || config.lora_rank == size.rank,
                 "--lora {} is of rank {}, and cannot be continued at --lora_rank {}. Leave that flag out",
-                loras[0].file.string(), size.rank, config.lora_rank);
+                files[0].string(), size.rank, config.lora_rank);
   config.lora_rank = size.rank;
   if (!arguments.has("lora_alpha")) config.lora_alpha = size.alpha;
   if (!arguments.has("lora_target_modules")) config.lora_target_modules.clear();
+  return files;
 }
 
 std::string needed_folder(const Arguments& arguments, const std::string& flag) {

@@ -6,16 +6,13 @@
 
 namespace upslope::cli {
 
-inline constexpr const char* trainable_model_help =
-    "A text-to-video model with one transformer: a diffusers folder, a single file or a name on a hub. The default is "
-    "a small bundled model";
+/// With `--seed random`, each rank draws a seed of its own.
+train::TrainingConfig read_training_config(const Arguments& arguments, const Model& model);
 
-/// `flow_shift` is the model's default shift. With `--seed random`, each rank draws a seed of its own.
-train::TrainingConfig read_training_config(const Arguments& arguments, double flow_shift);
-
-/// Sets the config's rank, alpha and target modules from the one LoRA in `loras`. Throws an InputError if it cannot be
-/// continued.
-void adopt_lora(const Arguments& arguments, std::span<const ModelRequest::Lora> loras, train::TrainingConfig& config);
+/// Sets the config's rank, alpha and target modules from `loras`, and returns the file of each of the model's
+/// transformers. Throws an InputError unless each has one LoRA, which can be continued.
+std::vector<std::filesystem::path> adopt_loras(const Arguments& arguments, std::span<const ModelRequest::Lora> loras,
+                                               const Model& model, train::TrainingConfig& config);
 
 std::string needed_folder(const Arguments& arguments, const std::string& flag);
 

@@ -4,7 +4,6 @@
 #include "transformer.h"
 #include "upslope/core/copy.h"
 #include "upslope/models/registry.h"
-#include "upslope/models/trainable.h"
 #include "upslope/nn/patches.h"
 #include "upslope/nn/positions.h"
 #include "upslope/ops/elementwise.h"
@@ -61,7 +60,7 @@ struct PixelVae final : Vae {
   }
 };
 
-class Duet final : public Model, public Trainable {
+class Duet final : public Model {
  public:
   explicit Duet(const ModelFiles& files) : Model(files), config_(files.config("transformer")) {
     open(files, "transformer");
@@ -130,28 +129,20 @@ class Duet final : public Model, public Trainable {
 
   const Vae& vae() const override { return vae_; }
 
-  const Trainable* trainable() const override { return this; }
-
-  Info training_info() const override {
-    return {config_,
-            {{"text_embedding", {text_tokens, text_dim}}, {"reference_patches", {-1, 3 * patch * patch}}},
-            {0, 0, 0},
-            {1, 1, 1}};
+  TrainingInfo training_info() const override {
+    return {
+        .conditioning = {{"text_embedding", {text_tokens, text_dim}}, {"reference_patches", {-1, 3 * patch * patch}}},
+        .transformer = config_};
   }
 
   // The green channel stands in for the depth map.
   Latents encode_frames(std::span<const Picture> frames, const EncodeContext& context) const override {
-    const Tensor image = encode(frames, ImageSize::of(frames[0]), context).mean;
+    const Tensor image = encode_unscaled(frames, context);
     return {{"image", image}, {"depth", image.narrow(1, 1, 1)}};
   }
 
   Inputs inputs_of(std::span<const Picture> frames) const override {
     return {{"image", {frames[0]}}, {"style_image", {frames[0]}}};
-  }
-
-  Conditioning for_training(Conditioning stored, bool drops_prompt) const override {
-    if (drops_prompt) fill(stored.at("text_embedding"), 0);
-    return stored;
   }
 
  private:

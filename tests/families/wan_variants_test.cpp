@@ -9,7 +9,6 @@
 #include "support/layouts.h"
 #include "support/stored_jobs.h"
 #include "upslope/io/layouts/single_file.h"
-#include "upslope/models/trainable.h"
 
 namespace upslope::test {
 namespace {
@@ -82,11 +81,6 @@ TEST(WanVariants, RefuseWhatTheyCannotUse) {
            {"wan-vace-odd", "one_mask", R"({"video": null})", "--mask has nothing to repaint"},
            {"wan-vace-odd", "one_mask", R"({"strength": 0.5})", "always starts from noise"}}) {
     EXPECT_TRUE(throws<InputError>([&] { StoredJob::named(bad[0], bad[1], bad[2]); }, {bad[3]})) << bad[2];
-  }
-  for (const char* name : {"wan-vace-1.3b", "wan-flf2v-14b"}) {
-    const auto model = open_random_model(name, {.layers = 2});
-    EXPECT_TRUE(
-        throws<InputError>([&] { Trainable::of(*model); }, {"cannot be fine-tuned", "picture or control clip"}));
   }
 }
 

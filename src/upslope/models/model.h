@@ -9,13 +9,12 @@
 #include "upslope/models/image_size.h"
 #include "upslope/models/image_to_image.h"
 #include "upslope/models/magcache_table.h"
+#include "upslope/models/training_info.h"
 #include "upslope/models/transformer.h"
 #include "upslope/models/vae/vae.h"
 #include "upslope/nn/blocks.h"
 
 namespace upslope {
-
-class Trainable;
 
 /// How a model's pixels, latents and tokens relate.
 struct Geometry {
@@ -162,8 +161,23 @@ class Model {
   virtual Tensor to_decoded(const Latents& whole, const Settings& settings) const;
   virtual const Vae& vae() const = 0;
 
-  /// Returns null if the model cannot be fine-tuned.
-  virtual const Trainable* trainable() const { return nullptr; }
+  // Fine-tuning. Most families override only training_info().
+
+  /// This version throws an InputError, which says that the model cannot be fine-tuned.
+  virtual TrainingInfo training_info() const;
+  /// Returns the settings under which a clip of this size is encoded and trained on.
+  virtual Settings training_settings(Settings sized) const;
+  /// Encodes a clip to whole latents: the mode of the VAE's posterior, normalised for the transformer.
+  virtual Latents encode_frames(std::span<const Picture> frames, const EncodeContext& context) const;
+  /// Returns the inputs that a job would take from this clip to generate it, such as its first frame.
+  virtual Inputs inputs_of(std::span<const Picture> /*frames*/) const { return {}; }
+  /// Encodes a clip's inputs for a dataset. A reference keeps its size here, so that it stays aligned with the clip.
+  virtual Conditioning encode_training_inputs(const Inputs& inputs, const Settings& settings,
+                                              const EncodeContext& context) const;
+  /// Returns what stands in for a caption that is dropped. This version encodes the empty prompt.
+  virtual Conditioning dropped_caption(const EncodeContext& context) const;
+  /// Converts a dataset's conditioning to what bind() takes. `settings` may have fewer frames than the clip.
+  virtual Conditioning for_training(Conditioning stored, const Settings& /*settings*/) const { return stored; }
 
   bool has(const std::string& component) const { return weights_.contains(component); }
   const std::map<std::string, std::shared_ptr<WeightSource>>& components() const { return weights_; }
@@ -179,6 +193,8 @@ class Model {
   Posterior encode(Frames frames, const EncodeContext& context) const;
   /// Stretches a picture, or a clip's frames, to `size` and encodes them.
   Posterior encode(std::span<const Picture> frames, ImageSize size, const EncodeContext& context) const;
+  /// Returns the mode of the posterior of a picture or a clip, at its own size.
+  Tensor encode_unscaled(std::span<const Picture> frames, const EncodeContext& context) const;
   virtual Schedule whole_schedule(const Settings& settings) const;
   Schedule schedule_with(Schedule::Spacing spacing, const Settings& settings) const;
   /// The last step of fit(), in which a family checks or adjusts the settings by its own rules.

@@ -6,30 +6,33 @@ namespace upslope::train {
 
 void ActivationOffloader::move_top_to_host() {
   Level& top = levels_.back();
+  const std::vector<Tensor> tensors = std::exchange(top.tensors, {});
   size_t bytes = 0;
-  for (const Tensor& x : top.tensors) bytes += x.bytes();
+  for (const Tensor& x : tensors) {
+    top.on_host.push_back(x.spec());
+    bytes += x.bytes();
+  }
+  if (is_dry_run_) return;
   host_buffers_.resize(std::max(host_buffers_.size(), levels_.size()));
   std::vector<std::byte>& buffer = host_buffers_[levels_.size() - 1];
   buffer.resize(std::max(buffer.size(), bytes));
 
   device_->copy_stream().wait_for(*top.ready);
   std::byte* place = buffer.data();
-  for (const Tensor& x : std::exchange(top.tensors, {})) {
+  for (const Tensor& x : tensors)
     device_->copy_stream().download(std::exchange(place, place + x.bytes()), x.data(), x.bytes());
-    top.on_host.push_back(x.spec());
-  }
 }
 
 void ActivationOffloader::push(std::vector<Tensor> tensors) {
   for (Tensor& x : tensors) x = contiguous(x);
-  if (!levels_.empty() && !device_->traits().maps_weights) move_top_to_host();
+  if (!levels_.empty() && offloads_) move_top_to_host();
   levels_.push_back({std::move(tensors), device_->stream().record()});
 }
 
 std::vector<Tensor> ActivationOffloader::pop() {
   Level top = std::move(levels_.back());
   levels_.pop_back();
-  if (!top.on_host.empty()) {
+  if (!top.on_host.empty() && !is_dry_run_) {
     Stream& copying = device_->copy_stream();
     copying.wait_for(*top.ready);
     const std::byte* place = host_buffers_[levels_.size()].data();

@@ -4,14 +4,19 @@
 #include <vector>
 
 #include "upslope/core/device.h"
+#include "upslope/train/residency.h"
 
 namespace upslope::train {
 
-/// A stack of the activations that blocks save for the backward pass. On an accelerator, all but the top entry is
-/// offloaded to host memory. Each transfer starts just after a block's work is queued, so the two overlap.
+/// A stack of the activations that blocks save for the backward pass. Unless they stay on the device, all but the top
+/// entry is offloaded to host memory. Each transfer starts just after a block's work is queued, so the two overlap.
 class ActivationOffloader {
  public:
-  explicit ActivationOffloader(Device& device) : device_(&device) {}
+  /// A dry run has the same tensors on the device, but copies nothing.
+  ActivationOffloader(Device& device, Residency residency)
+      : device_(&device),
+        offloads_(!residency.activations && !device.traits().maps_weights),
+        is_dry_run_(residency.is_dry_run) {}
 
   void push(std::vector<Tensor> tensors);
   std::vector<Tensor> pop();
@@ -27,6 +32,8 @@ class ActivationOffloader {
   void move_top_to_host();
 
   Device* device_;
+  bool offloads_;
+  bool is_dry_run_;
   std::vector<Level> levels_;
   std::vector<std::vector<std::byte>> host_buffers_;  // Each level's host buffer is reused from step to step.
 };

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "upslope/core/copy.h"
 #include "upslope/ops/masked_attention.h"
 #include "upslope/ops/tape.h"
 #include "upslope/parallel/ulysses.h"
@@ -32,15 +33,34 @@ BlockAttention::Scoped::Scoped(BlockAttention& block, Range scope) : block_(&blo
   for (int rank = 0; rank < block.group_->size(); ++rank) lengths_.push_back(block.tokens_of(rank).within(scope).count);
 }
 
+AttentionStrategy& BlockAttention::Scoped::with_prefix(const KvPrefix& prefix) {
+  prefix_ = prefix;
+  return *this;
+}
+
 Tensor BlockAttention::Scoped::attend(const Qkv& qkv, const Tensor& into) {
-  if (lengths_.size() == 1) return block_->attend_locally(qkv, into);
-  return ulysses_attention(*block_->group_, lengths_, qkv, into,
-                           [&](const Qkv& gathered, Range /*heads*/) { return block_->attend_locally(gathered, {}); });
+  const KvPrefix prefix = std::exchange(prefix_, {});
+  const auto after_prefix = [&](Qkv own, Range heads) {
+    for (size_t i = 0; i < prefix.size() && prefix[i]; ++i)
+      own[i + 1] = concatenate(std::array{heads.of(prefix[i], 2), own[i + 1]}, 1);
+    return own;
+  };
+  if (lengths_.size() == 1) return block_->attend_locally(after_prefix(qkv, {0, qkv[0].size(2)}), into);
+  return ulysses_attention(*block_->group_, lengths_, qkv, into, [&](const Qkv& gathered, Range heads) {
+    return block_->attend_locally(after_prefix(gathered, heads), {});
+  });
 }
 
 Tensor BlockAttention::attend_locally(const Qkv& qkv, const Tensor& into) {
+  if (!keeps_results_) return attention(qkv[0], qkv[1], qkv[2], {.into = into});
+  Tensor y = kept_attention(qkv);
+  if (!into) return y;
+  copy(y, into);
+  return into;
+}
+
+Tensor BlockAttention::kept_attention(const Qkv& qkv) {
   const auto& [q, k, v] = qkv;
-  if (!keeps_results_ || into) return attention(q, k, v, {.into = into});
   if (!is_recomputing_) {
     const auto results = attention_with_log_sum_exp(q, k, v);
     results_.insert(results_.end(), results.begin(), results.end());

@@ -33,14 +33,17 @@ class BlockAttention {
     Scoped(BlockAttention& block, Range scope);
 
     Tensor attend(const Qkv& qkv, const Tensor& into) override;
+    AttentionStrategy& with_prefix(const KvPrefix& prefix) override;
 
    private:
     BlockAttention* block_;
     std::vector<int64_t> lengths_;  // Each rank has this many of the scope's tokens.
+    KvPrefix prefix_;
   };
 
   Range tokens_of(int rank) const { return sequence_->all().share(rank, group_->size(), sequence_->grain); }
   Tensor attend_locally(const Qkv& qkv, const Tensor& into);
+  Tensor kept_attention(const Qkv& qkv);
 
   Communicator* group_;
   const SequenceLayout* sequence_;

@@ -8,7 +8,7 @@
 
 namespace upslope::train {
 
-enum class Draw : uint8_t { order, noise, timestep, angle, dropout, adapter };
+enum class Draw : uint8_t { order, noise, timestep, angle, dropout, adapter, split, held_out_noise };
 
 /// SplitMix64's step.
 constexpr uint64_t mixed(uint64_t bits) {

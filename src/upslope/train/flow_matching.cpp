@@ -26,22 +26,21 @@ Tensor selectively_recomputed(const std::function<Tensor(const Tensor&)>& block,
   return y;
 }
 
-Tensor for_channels(const std::vector<float>& values, Device& device) {
-  return Tensor::from_host(values, {std::ssize(values), 1, 1, 1}, device);
-}
-
 }  // namespace
 
-FlowMatching::FlowMatching(const Model& model, const TransformerModel& transformer, Placement placement,
-                           Communicator& group, Recompute recompute)
+FlowMatching::FlowMatching(const Model& model, Placement placement, Communicator& group, const TrainingConfig& config,
+                           Residency residency)
     : model_(&model),
-      transformer_(&transformer),
       placement_(placement),
       group_(&group),
-      recompute_(recompute),
-      offloader_(*placement.device),
-      mean_(for_channels(Trainable::of(model).training_info().latents_mean, *placement.device)),
-      deviation_(for_channels(Trainable::of(model).training_info().latents_deviation, *placement.device)) {}
+      recompute_(config.recompute),
+      offloader_(*placement.device, residency),
+      statistics_(model.training_info(), *placement.device) {
+  if (config.training_cfg_rate == 0) return;
+  Listener nobody;
+  dropped_caption_ = to_host(model.dropped_caption({placement, &nobody, [] {}}));
+  placement.device->pool().trim();
+}
 
 // The choice changes how results are rounded, so it depends on the sizes alone, and not on the memory that is free.
 Recompute FlowMatching::recompute_for(const Denoiser& denoiser) const {
@@ -55,7 +54,10 @@ Recompute FlowMatching::recompute_for(const Denoiser& denoiser) const {
 Conditioning FlowMatching::conditioning_of(const Example& example) const {
   Conditioning stored = to_device(example.clip.conditioning, *placement_.device);
   for (auto& [key, x] : stored) x = x.unsqueeze(0);
-  return Trainable::of(*model_).for_training(std::move(stored), example.drops_prompt);
+  if (example.drops_caption) {
+    for (const auto& [key, x] : to_device(dropped_caption_, *placement_.device)) stored[key] = x;
+  }
+  return model_->for_training(std::move(stored), example.settings);
 }
 
 std::pair<Latents, Latents> FlowMatching::clean_and_noise(const Example& example, const LatentSpecs& specs) const {
@@ -65,17 +67,15 @@ std::pair<Latents, Latents> FlowMatching::clean_and_noise(const Example& example
   for (size_t i = 0; i < specs.size(); ++i) {
     const auto& [name, shape, patch, first_tiled_frame] = specs[i];
     const Tensor stored = example.clip.latents[i].upload(device, DType::f32).narrow(1, 0, shape[2]);
-    clean[name] = (i == 0 ? (stored - mean_) / deviation_ : stored).unsqueeze(0);
+    clean[name] = (i == 0 ? statistics_.normalised(stored) : stored).unsqueeze(0);
     noise[name] = Tensor::from_host(example.noise[i], shape, device);
   }
   return {patchify(clean, specs), patchify(noise, specs)};
 }
 
-Hidden FlowMatching::run_block(ForwardPass pass, int64_t index, const Hidden& hidden,
+Hidden FlowMatching::run_block(ForwardPass pass, int64_t index, const Hidden& hidden, Recompute recompute,
                                std::deque<BlockAttention>& attentions) {
   const Denoiser& denoiser = *pass.denoiser;
-  // The last block's backward comes first, so recomputing it would save no memory.
-  const Recompute recompute = index + 1 == denoiser.depth() ? Recompute::none : recompute_for(denoiser);
   BlockAttention& attention = attentions.emplace_back(*group_, denoiser.sequence(), recompute == Recompute::selective);
   pass.shard = attention.shard();
   if (recompute == Recompute::none) return pass.block(index, hidden);
@@ -89,12 +89,10 @@ Hidden FlowMatching::run_block(ForwardPass pass, int64_t index, const Hidden& hi
                                                        : selectively_recomputed(block, x, attention, offloader_));
 }
 
-Tensor FlowMatching::forward_and_backward(Tape& tape, const Example& example, float weight) {
-  Settings settings = example.settings;
-  settings.guidance_scale = 1;
-  const LatentSpecs specs = model_->latents(settings);
+Tensor FlowMatching::loss(const TransformerModel& transformer, const Example& example, float sigma, float weight,
+                          Tape* tape) {
+  const LatentSpecs specs = model_->latents(example.settings);
   auto [clean, noise] = clean_and_noise(example, specs);
-  const float sigma = example.sigma;
   const std::array timestep{sigma * static_cast<float>(model_->scheduler().train_timesteps)};
 
   std::unique_ptr<Denoiser> denoiser;
@@ -102,8 +100,9 @@ Tensor FlowMatching::forward_and_backward(Tape& tape, const Example& example, fl
   offloader_.clear();
   Latents velocities;
   {
-    const Tape::Recording recording(tape);
-    denoiser = transformer_->bind(conditioning_of(example), specs, settings);
+    std::optional<Tape::Recording> recording;
+    if (tape != nullptr) recording.emplace(*tape);
+    denoiser = transformer.bind(conditioning_of(example), specs, example.settings);
     const SequenceShard shard = attentions.emplace_back(*group_, denoiser->sequence(), false).shard();
     clean = patches_of(shard, clean);
     noise = patches_of(shard, noise);
@@ -111,7 +110,9 @@ Tensor FlowMatching::forward_and_backward(Tape& tape, const Example& example, fl
     for (const auto& [name, x] : clean) noisy[name] = (1 - sigma) * x + sigma * noise.at(name);
     velocities = ForwardPass::at(*denoiser, denoiser->embed_timesteps(timestep), shard)(
         noisy, [&](const ForwardPass& pass, int64_t index, const Hidden& hidden) {
-          return run_block(pass, index, hidden, attentions);
+          // The last block's backward comes first, so recomputing it would save no memory.
+          const bool is_kept = tape == nullptr || index + 1 == denoiser->depth();
+          return run_block(pass, index, hidden, is_kept ? Recompute::none : recompute_for(*denoiser), attentions);
         });
   }
 
@@ -122,10 +123,13 @@ Tensor FlowMatching::forward_and_backward(Tape& tape, const Example& example, fl
   for (const auto& [name, velocity] : velocities) {
     if (velocity.count() == 0) continue;
     const Tensor error = velocity - (noise.at(name) - clean.at(name));
-    Tape::seed(tape.mark(velocity), (2 * share) * error);
+    if (tape != nullptr) Tape::seed(tape->mark(velocity), (2 * share) * error);
     squares = squares + total(error, error);
   }
-  tape.run_backward();
+  if (tape != nullptr) tape->run_backward();
+  // The tape may have kept streamed weights beyond their turn, and the next block must not be loaded over them yet.
+  Device& device = *placement_.device;
+  device.copy_stream().wait_for(*device.stream().record());
   return share * squares;
 }
 

@@ -3,10 +3,10 @@
 #include <deque>
 
 #include "upslope/models/forward.h"
-#include "upslope/models/trainable.h"
 #include "upslope/ops/tape.h"
 #include "upslope/train/activation_offloader.h"
 #include "upslope/train/block_attention.h"
+#include "upslope/train/data/latent_statistics.h"
 #include "upslope/train/loader.h"
 
 namespace upslope::train {
@@ -15,28 +15,28 @@ namespace upslope::train {
 /// the transformer's velocity against noise - latents. Each rank of `group` takes a shard of the tokens.
 class FlowMatching {
  public:
-  FlowMatching(const Model& model, const TransformerModel& transformer, Placement placement, Communicator& group,
-               Recompute recompute);
+  FlowMatching(const Model& model, Placement placement, Communicator& group, const TrainingConfig& config,
+               Residency residency);
 
-  /// Returns this rank's share of `weight` times the loss, as a tensor [1]. The gradient goes to whatever `tape`
-  /// watches.
-  Tensor forward_and_backward(Tape& tape, const Example& example, float weight);
+  /// Returns this rank's share of `weight` times the loss, as a tensor [1]. If there is a tape, the gradient goes to
+  /// whatever that watches.
+  Tensor loss(const TransformerModel& transformer, const Example& example, float sigma, float weight, Tape* tape);
 
  private:
   Recompute recompute_for(const Denoiser& denoiser) const;
   Conditioning conditioning_of(const Example& example) const;
   /// Returns the patches of the whole clip, and those of its noise.
   std::pair<Latents, Latents> clean_and_noise(const Example& example, const LatentSpecs& specs) const;
-  Hidden run_block(ForwardPass pass, int64_t index, const Hidden& hidden, std::deque<BlockAttention>& attentions);
+  Hidden run_block(ForwardPass pass, int64_t index, const Hidden& hidden, Recompute recompute,
+                   std::deque<BlockAttention>& attentions);
 
   const Model* model_;
-  const TransformerModel* transformer_;
   Placement placement_;
   Communicator* group_;
   Recompute recompute_;
   ActivationOffloader offloader_;
-  Tensor mean_;
-  Tensor deviation_;
+  LatentStatistics statistics_;
+  HostConditioning dropped_caption_;
 };
 
 }  // namespace upslope::train

@@ -13,15 +13,18 @@ namespace {
 /// Returns a digest of the stored weights, without LoRAs, and of the config values that affect their meaning.
 std::string model_digest(const Trainer& trainer) {
   const Model& model = trainer.model();
-  const Trainable::Info info = Trainable::of(model).training_info();
+  const TrainingInfo info = model.training_info();
   std::string digests = fmt::format("{} {} {}", model.geometry().heads, info.latents_mean, info.latents_deviation);
-  for (const auto& [name, shape] : trainer.weight_shapes()) {
-    throw_if_interrupted();
-    digests += name;
-    const Weight weight = model.weights(model.transformer_names()[0]).take(name, shape);
-    for (const Weight::Slice& slice : weight.slices()) {
-      digests += upslope::digest_of(slice.bytes) + upslope::digest_of(std::as_bytes(std::span(slice.scales)));
-      slice.memory->evict(slice.bytes);
+  for (size_t i = 0; i < trainer.transformers().size(); ++i) {
+    WeightSource& source = model.weights(model.transformer_names()[i]);
+    for (const auto& [name, shape] : trainer.transformers().weight_shapes(i)) {
+      throw_if_interrupted();
+      digests += name;
+      const Weight weight = source.take(name, shape);
+      for (const Weight::Slice& slice : weight.slices()) {
+        digests += upslope::digest_of(slice.bytes) + upslope::digest_of(std::as_bytes(std::span(slice.scales)));
+        slice.memory->evict(slice.bytes);
+      }
     }
   }
   return digest_of_text(digests);

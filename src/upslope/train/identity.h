@@ -13,7 +13,7 @@ struct Identity {
   bool lora_is_merged = false;
 };
 
-/// Reads all of the transformer's weights, and the LoRAs.
+/// Reads all of the transformers' weights, and the LoRAs.
 Identity identity_of(const Trainer& trainer, std::span<const ModelRequest::Lora> loras);
 
 /// Returns the identity as checkpoints of version 1 hold it: the model by its last bias, and the data by names,

@@ -9,9 +9,11 @@
 
 namespace upslope::train {
 
-Tensor WeightChooser::add(std::string name, Weight start, DType dtype) {
-  Tensor values({start.shape(), dtype}, *device_);
-  weights_.push_back({std::move(name), values, std::move(start)});
+Tensor WeightChooser::add(const std::string& name, Weight start, DType dtype) {
+  Tensor& values = tensors_[name];
+  if (values) return values;
+  values = Tensor({start.shape(), dtype}, *device_);
+  weights_.push_back({name, values, std::move(start), transformer_});
   return values;
 }
 
@@ -20,6 +22,11 @@ Tensor WeightChooser::trainable_weight(const std::string& name, const Weight& st
 }
 
 nn::Adapter WeightChooser::adapter(const std::string& name, const Spec& matrix) {
+  const auto known = adapters_.find(name);
+  return known != adapters_.end() ? known->second : adapters_[name] = new_adapter(name, matrix);
+}
+
+nn::Adapter WeightChooser::new_adapter(const std::string& name, const Spec& matrix) {
   bool is_target = false;
   for (const std::string& target : config_->lora_target_modules) {
     if (!("." + name).ends_with("." + target)) continue;
@@ -27,7 +34,7 @@ nn::Adapter WeightChooser::adapter(const std::string& name, const Spec& matrix) 
     is_target = true;
   }
   std::optional<Weight> adapted;
-  if (continued_ != nullptr) {
+  if (continued_) {
     adapted = continued_->adapted->take(name + ".weight", matrix.shape);
     if (adapted->updates().empty()) adapted.reset();
     require_input(!adapted || is_target || config_->lora_target_modules.empty(),
@@ -48,7 +55,8 @@ nn::Adapter WeightChooser::adapter(const std::string& name, const Spec& matrix) 
 std::pair<Weight, Weight> WeightChooser::fresh_factors(const std::string& name, const Shape& matrix) const {
   const Shape up = matrix.with(1, config_->lora_rank);
   const Shape down = matrix.with(0, config_->lora_rank);
-  const uint64_t first = draw_bits(config_->seed, Draw::adapter, digest_of(name));
+  const uint64_t first =
+      draw_bits(config_->seed, Draw::adapter, digest_of(LearnedWeight::unique_name(name, transformer_)));
   const double bound = 1 / std::sqrt(static_cast<double>(down[1]));
   std::vector<float> values(static_cast<size_t>(down.count()));
   for (size_t i = 0; i < values.size(); ++i)
@@ -78,7 +86,7 @@ std::pair<Weight, Weight> WeightChooser::continued_factors(const std::string& na
 }
 
 void WeightChooser::require_all_continued(const std::map<std::string, Shape>& weights) const {
-  if (continued_ == nullptr) return;
+  if (!continued_) return;
   for (const auto& [name, shape] : weights) {
     require_input(continued_weights_.contains(name) || continued_->adapted->take(name, shape).updates().empty(),
                   "--lora {} cannot be continued: it changes {}, which is no linear layer's weight. Give --lora_rank 0 "
@@ -92,8 +100,8 @@ void WeightChooser::require_all_continued(const std::map<std::string, Shape>& we
 std::vector<LearnedWeight> WeightChooser::take() {
   for (const std::string& target : config_->lora_target_modules) {
     require_input(config_->lora_rank == 0 || matched_.contains(target),
-                  "--lora_target_modules '{}' ends the name of no linear layer. Give names such as to_q, to_k, to_v, "
-                  "to_out.0, ffn.net.0.proj and ffn.net.2",
+                  "--lora_target_modules '{}' ends the name of no linear layer. Give diffusers' names, such as "
+                  "to_q, to_k, to_v and to_out.0",
                   target);
   }
   return std::move(weights_);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <ranges>
 
 #include "upslope/core/stopwatch.h"
 #include "upslope/io/mapped_file.h"
@@ -9,15 +10,14 @@
 #include "upslope/train/data/folders.h"
 #include "upslope/train/draws.h"
 #include "upslope/train/saved_run.h"
-#include "upslope/train/saving.h"
 
 namespace upslope::train {
 
 Run::Run(Trainer& trainer, std::filesystem::path folder, Plan plan, Listener& listener)
     : trainer_(&trainer), folder_(std::move(folder)), plan_(std::move(plan)) {
-  for (const std::filesystem::path& output : {checkpoint(), result(), result_file()}) {
-    require_not_an_input(output, plan_.inputs);
-  }
+  require_not_an_input(checkpoint(), plan_.inputs);
+  for (const std::filesystem::path& output : results()) require_not_an_input(output, plan_.inputs);
+  for (const ResultFile& output : files_of({})) require_not_an_input(output.path, plan_.inputs);
   const bool is_first = trainer.world().rank() == 0;
   if (is_first) lock_ = claim_output_folder(folder_);
   identity_ = identity_of(trainer, plan_.loras);
@@ -33,8 +33,7 @@ Run::Run(Trainer& trainer, std::filesystem::path folder, Plan plan, Listener& li
   if (saved->position.steps < trainer.config().max_train_steps) {
     listener.note(fmt::format("Going on from {}, after step {}", checkpoint().string(), saved->position.steps));
   }
-  // The last run may have been killed between writing its checkpoint and its result.
-  if (all_gather_scalar(lexists(result_file()) ? 1 : 0, trainer.world(), trainer.device())[0] == 0) save_result();
+  save_missing_results();
 }
 
 void Run::require_ranks_agree(bool resumes) const {
@@ -53,67 +52,121 @@ void Run::require_ranks_agree(bool resumes) const {
   }
 }
 
+std::set<int64_t> Run::steps_in_folder() const {
+  std::set<int64_t> steps;
+  for (const ResultFile& file : files_of({})) {
+    std::error_code missing;
+    for (const auto& entry : std::filesystem::directory_iterator(file.path.parent_path(), missing)) {
+      const std::string name = entry.path().filename();
+      int64_t step = 0;
+      std::from_chars(&name[name.find('-') + 1], &name[name.size()], step);
+      if (step > 0) steps.insert(step);
+    }
+  }
+  return steps;
+}
+
 /// Opens the log. Before it changes anything, it refuses any file that the run would overwrite but did not write.
 void Run::prepare_folder(bool resumes, Listener& listener) {
   // A run writes its checkpoint first, so this is somebody's finished work, or a model's own folder.
-  require_input(resumes || !lexists(result()),
-                "{} is there already, with no checkpoint to go on from. Give another --output_dir", result().string());
+  for (const std::filesystem::path& result : results()) {
+    require_input(resumes || !lexists(result),
+                  "{} is there already, with no checkpoint to go on from. Give another --output_dir", result.string());
+  }
   const int64_t first = trainer_->position().steps;
-  for (const auto& entry : std::filesystem::directory_iterator(folder_)) {
-    const std::string name = entry.path().filename();
-    int64_t step = 0;
-    std::from_chars(&name[name.find('-') + 1], &name[name.size()], step);
-    const bool is_to_come = step > first && step <= trainer_->config().max_train_steps;
-    if (has_lora() && is_to_come && is_due(step, plan_.validation_steps) && name == lora_of_step(step).filename()) {
-      refuse_to_replace(entry);
+  for (const int64_t step : steps_in_folder()) {
+    if (step <= first || step > trainer_->config().max_train_steps || !saves_at(step)) continue;
+    for (const ResultFile& file : files_of(step)) {
+      if (lexists(file.path)) refuse_to_replace(file.path);
     }
   }
-  const ResultMatch match = resumes ? compare_result(*trainer_, result(), checkpoint()) : ResultMatch::absent;
-  if (match == ResultMatch::other) refuse_to_replace(result());
+  std::vector<std::filesystem::path> outdated;
+  for (const ResultFile& file : files_of({})) {
+    if (!resumes && lexists(file.path)) refuse_to_replace(file.path);
+    const ResultMatch match = resumes ? compare_result(*trainer_, file, checkpoint()) : ResultMatch::absent;
+    if (match == ResultMatch::other) refuse_to_replace(file.path);
+    if (match == ResultMatch::other_values) outdated.push_back(file.path);
+  }
+  require_own_page(folder_);
   log_.emplace(folder_, first, listener);
-  if (match == ResultMatch::other_values) set_aside(result_file(), listener);
-  if (!has_lora()) remove_unfinished_files(result());
+  for (const std::filesystem::path& file : outdated) set_aside(file, listener);
+  for (const ResultFile& file : files_of({})) remove_unfinished_files(file.path.parent_path());
 }
 
-std::filesystem::path Run::result() const { return folder_ / (has_lora() ? "lora.safetensors" : "transformer"); }
-
-std::filesystem::path Run::result_file() const { return has_lora() ? result() : result() / transformer_file_name; }
-
-std::filesystem::path Run::lora_of_step(int64_t step) const {
-  return folder_ / fmt::format("lora-{}.safetensors", step);
+std::vector<std::filesystem::path> Run::results() const {
+  std::vector<std::filesystem::path> paths;
+  for (const ResultFile& file : files_of({})) {
+    if (!file.is_for_comfyui) paths.push_back(has_lora() ? file.path : file.path.parent_path());
+  }
+  return paths;
 }
 
 bool Run::is_due(int64_t step, int64_t interval) const {
   return interval > 0 && (step % interval == 0 || step == trainer_->config().max_train_steps);
 }
 
-void Run::save_result() {
-  has_lora() ? save_lora(*trainer_, result()) : save_transformer(*trainer_, result());
+bool Run::saves_at(int64_t step) const {
+  return is_due(step, plan_.checkpointing_steps) || is_due(step, plan_.validation_steps);
+}
+
+// The last run may have been killed between writing its checkpoint and its results.
+void Run::save_missing_results() {
+  std::vector<ResultFile> files = files_of({});
+  if (const int64_t step = trainer_->position().steps; saves_at(step))
+    std::ranges::move(files_of(step), std::back_inserter(files));
+  for (const ResultFile& file : files) {
+    const bool is_there = all_gather_scalar(lexists(file.path) ? 1 : 0, trainer_->world(), trainer_->device())[0] > 0;
+    if (!is_there) save_result(*trainer_, identity_, file);
+  }
   trainer_->world().barrier();
+}
+
+void Run::remove_oldest_loras() const {
+  if (!log_ || !plan_.most_kept_steps) return;
+  int64_t kept = 0;
+  for (const std::set<int64_t> steps = steps_in_folder(); const int64_t step : steps | std::views::reverse) {
+    std::vector<ResultFile> own = files_of(step);
+    std::erase_if(own, [&](const ResultFile& file) { return !is_lora_of(*trainer_, identity_, file.path); });
+    if (step > trainer_->position().steps || own.empty() || ++kept <= *plan_.most_kept_steps) continue;
+    for (const ResultFile& file : own) std::filesystem::remove(file.path);
+  }
 }
 
 void Run::save() {
   if (log_) log_->flush();
   save_checkpoint(*trainer_, identity_, checkpoint());
-  save_result();
+  for (const ResultFile& file : files_of({})) save_result(*trainer_, identity_, file);
+  // Each checkpoint's LoRA is kept, since the best step is often not the last.
+  if (const int64_t step = trainer_->position().steps; saves_at(step)) {
+    for (const ResultFile& file : files_of(step)) save_result(*trainer_, identity_, file);
+    remove_oldest_loras();
+  }
+  trainer_->world().barrier();
+}
+
+void Run::write_page() const {
+  if (log_) write_report_page(folder_, plan_.heading, SavedRun::of(*trainer_, identity_).config);
 }
 
 bool Run::go(const Hooks& hooks) {
   const int64_t last = trainer_->config().max_train_steps;
   const int64_t first = trainer_->position().steps;
   if ((first == 0 || first >= last) && plan_.validation_steps > 0) hooks.validate(first);
+  if (first >= last) write_page();
   while (trainer_->position().steps < last) {
+    trainer_->transformers().load();
     const Stopwatch clock;
-    const StepReport report = trainer_->step(hooks.wants_stop);
-    if (log_) log_->add(report, clock.seconds());
+    StepReport report = trainer_->step(hooks.wants_stop);
+    const double seconds = clock.seconds();
+    if (saves_at(report.step)) report.validation_loss = trainer_->validation_loss();
+    if (log_) log_->add(report, seconds);
     hooks.on_step(report);
+    if (!report.should_stop && !saves_at(report.step)) continue;
 
-    const bool validates = is_due(report.step, plan_.validation_steps);
-    if (report.should_stop || validates || is_due(report.step, plan_.checkpointing_steps)) save();
-    // Each validated LoRA is kept beside its samples, since the best step is often not the last.
-    if (validates && has_lora()) save_lora(*trainer_, lora_of_step(report.step));
+    save();
+    if (!report.should_stop && is_due(report.step, plan_.validation_steps)) hooks.validate(report.step);
+    write_page();
     if (report.should_stop) return false;
-    if (validates) hooks.validate(report.step);
   }
   return true;
 }

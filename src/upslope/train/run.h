@@ -1,10 +1,13 @@
 #pragma once
 
 #include <filesystem>
+#include <set>
 
 #include "upslope/train/earlier_files.h"
 #include "upslope/train/identity.h"
+#include "upslope/train/report_page.h"
 #include "upslope/train/run_log.h"
+#include "upslope/train/saving.h"
 
 namespace upslope::train {
 
@@ -14,9 +17,11 @@ class Run {
  public:
   struct Plan {
     int64_t checkpointing_steps;
-    int64_t validation_steps;  // 0 turns validation off.
-    std::vector<ModelRequest::Lora> loras;
-    std::vector<RunInput> inputs;
+    int64_t validation_steps = 0;              // 0 turns the samples off.
+    std::optional<int64_t> most_kept_steps{};  // Only the LoRAs of this many of the latest steps are kept.
+    PageHeading heading{};
+    std::vector<ModelRequest::Lora> loras{};
+    std::vector<RunInput> inputs{};
   };
 
   struct Hooks {
@@ -37,19 +42,23 @@ class Run {
     return folder / "checkpoint.safetensors";
   }
   std::filesystem::path checkpoint() const { return checkpoint_in(folder_); }
-  /// The LoRA's file, or the transformer's folder.
-  std::filesystem::path result() const;
+  /// Returns each transformer's LoRA, or the transformer's folder.
+  std::vector<std::filesystem::path> results() const;
   const Identity& identity() const { return identity_; }
 
  private:
   bool has_lora() const { return trainer_->config().lora_rank > 0; }
   bool is_due(int64_t step, int64_t interval) const;
-  std::filesystem::path result_file() const;
-  std::filesystem::path lora_of_step(int64_t step) const;
+  bool saves_at(int64_t step) const;
+  std::vector<ResultFile> files_of(std::optional<int64_t> step) const { return result_files(*trainer_, folder_, step); }
+  /// Returns the steps whose numbers end the name of a file in the folder.
+  std::set<int64_t> steps_in_folder() const;
   void require_ranks_agree(bool resumes) const;
   void prepare_folder(bool resumes, Listener& listener);
-  void save_result();
+  void save_missing_results();
+  void remove_oldest_loras() const;
   void save();
+  void write_page() const;
 
   Trainer* trainer_;
   std::filesystem::path folder_;

@@ -73,16 +73,20 @@ Descriptor start_file(const std::filesystem::path& path, std::string_view bytes)
 
 Json log_entry(const StepReport& report, double seconds) {
   const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
-  return {{"step", report.step},
-          {"loss", report.loss},
-          {"grad_norm", report.grad_norm},
-          {"learning_rate", report.learning_rate},
-          {"seconds", seconds},
-          {"time", now.count()}};
+  Json entry{{"step", report.step},
+             {"loss", report.loss},
+             {"grad_norm", report.grad_norm},
+             {"learning_rate", report.learning_rate},
+             {"seconds", seconds},
+             {"time", now.count()}};
+  if (report.validation_loss) entry["validation_loss"] = *report.validation_loss;
+  return entry;
 }
 
 bool is_log_entry(const Json& entry) {
-  const Json model = log_entry({}, 0);
+  StepReport blank{};
+  if (entry.contains("validation_loss")) blank.validation_loss = 0;
+  const Json model = log_entry(blank, 0);
   if (!entry.is_object() || entry.size() != model.size()) return false;
   for (const auto& item : model.items()) {
     if (!entry.value(item.key(), Json()).is_number()) return false;
@@ -108,7 +112,7 @@ std::ifstream open_earlier(const std::filesystem::path& path) {
 }  // namespace
 
 RunLog::RunLog(const std::filesystem::path& folder, int64_t steps, Listener& listener) : folder_(folder) {
-  const std::filesystem::path log_file = folder / "log.jsonl";
+  const std::filesystem::path log_file = folder / log_file_name;
   const std::filesystem::path events_file = folder / "events.out.tfevents.upslope";
   std::string events = record_of(field(3, Wire::counted, "brain.Event:2"));
   std::string heading(events.size(), 0);

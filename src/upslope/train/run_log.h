@@ -7,6 +7,8 @@
 
 namespace upslope::train {
 
+inline constexpr const char* log_file_name = "log.jsonl";
+
 /// A run's steps, in log.jsonl and in a file of events that TensorBoard reads.
 class RunLog {
  public:

@@ -20,6 +20,7 @@ void require_same_inputs(const Identity& saved, const Identity& present, const s
 SavedRun SavedRun::of(const Trainer& trainer, const Identity& identity) {
   Json config = trainer.config();
   config["dtype"] = format_as(trainer.dtype());
+  if (!config.contains("flow_shift")) config["flow_shift"] = "by size";
   return {newest_version, trainer.position(), identity, std::move(config)};
 }
 
@@ -72,9 +73,10 @@ void SavedRun::require_resumable(const Trainer& trainer, const Identity& present
                                  Listener& listener) const {
   require_same_inputs(identity, version == 1 ? identity_in_version_1(trainer) : present, name);
   const Json given = of(trainer, present).config;
-  for (const char* flag : {"lora_rank", "lora_alpha", "lora_target_modules", "seed"}) {
-    require_input(config.value(flag, Json()) == given.value(flag, Json()), "{} is of a run with --{} {}, not {}. {}",
-                  name, flag, excerpt(config.value(flag, Json())), excerpt(given.value(flag, Json())), same_or_anew);
+  for (const char* flag : {"lora_rank", "lora_alpha", "lora_target_modules", "seed", "validation_split"}) {
+    const Json earlier = config.value(flag, Json(0));
+    require_input(earlier == given.value(flag, Json(0)), "{} is of a run with --{} {}, not {}. {}", name, flag,
+                  excerpt(earlier), excerpt(given.value(flag, Json(0))), same_or_anew);
   }
   for (const auto& [flag, value] : given.items()) {
     const Json earlier = config.value(flag, value);

@@ -26,8 +26,12 @@ struct SavedRun {
   /// Returns whether `--lora` is merged into the base weights when this run resumes. In version 1 it always is.
   bool merges_lora() const { return version == 1 || identity.lora_is_merged; }
 
-  /// Throws an InputError if `trainer` has another model, data, adapter or seed, or has a changed config but no step
-  /// left to take. The listener is told of other changes.
+  BaseQuantization quantize_base() const {
+    return config.value("quantize_base", Json()) == "int8" ? BaseQuantization::int8 : BaseQuantization::none;
+  }
+
+  /// Throws an InputError if `trainer` has another model, data, adapter, seed or split, or has a changed config but no
+  /// step left to take. The listener is told of other changes.
   void require_resumable(const Trainer& trainer, const Identity& present, const std::string& name,
                          Listener& listener) const;
 };

@@ -3,7 +3,7 @@
 #include "upslope/parallel/mesh.h"
 #include "upslope/train/flow_matching.h"
 #include "upslope/train/sharded_adam.h"
-#include "upslope/train/taken_weights.h"
+#include "upslope/train/trained_transformers.h"
 
 namespace upslope::train {
 
@@ -19,37 +19,41 @@ struct StepReport {
   double grad_norm;  // The norm is measured before clipping.
   double learning_rate;
   bool should_stop;  // At least one rank has asked to stop.
+  std::optional<double> validation_loss{};
 };
 
 /// A model on a device, and the steps that train it. All ranks make the same calls. The mesh's replicas take a step's
-/// clips in turn, and its Ulysses ranks share each clip's tokens.
+/// clips in turn, and its Ulysses ranks share each clip's tokens. If the model has two transformers, each takes every
+/// clip, and the loss is the mean of theirs.
 class Trainer {
  public:
-  /// The model, the clips and the mesh must outlive this. A LoRA that is `continued` is not applied to that model.
+  /// The model, the clips and the mesh must outlive this. LoRAs that are `continued` are not applied to that model.
   Trainer(const Model& model, Placement placement, TrainingConfig config, Clips& clips, const Mesh& mesh,
-          const ContinuedLora* continued = nullptr);
+          std::span<const ContinuedLora> continued = {}, Residency residency = {});
 
   /// Takes one optimiser step. If the loss or the gradient is not finite, it throws and changes nothing. `wants_stop`
   /// is polled late in the step.
   StepReport step(const std::function<bool()>& wants_stop = nullptr);
+  /// Returns the mean loss on the held-out clips, if there are any.
+  std::optional<double> validation_loss();
 
   const Model& model() const { return *model_; }
   const TrainingConfig& config() const { return config_; }
   const Clips& clips() const { return *clips_; }
+  int64_t held_out_clips() const { return loader_.held_out_clips(); }
   Device& device() const { return *device_; }
   DType dtype() const { return dtype_; }
   bool continues_lora() const { return continues_lora_; }
-  /// Returns the shapes of all the transformer's stored weights.
-  const std::map<std::string, Shape>& weight_shapes() const { return source_.shapes(); }
+  TrainedTransformers& transformers() { return transformers_; }
+  const TrainedTransformers& transformers() const { return transformers_; }
   Communicator& world() const { return mesh_->world(); }
   ShardedAdam& optimiser() { return optimiser_; }
   const Position& position() const { return position_; }
   void resume_at(const Position& position) { position_ = position; }
 
  private:
-  std::vector<LearnedWeight> load_transformer(Placement placement, const ContinuedLora* continued);
-  void require_shareable() const;
   Tensor add_gradients();
+  std::vector<float> summed_over_ranks(const Tensor& own) const;
 
   const Model* model_;
   Device* device_;
@@ -58,12 +62,10 @@ class Trainer {
   TrainingConfig config_;
   const Clips* clips_;
   const Mesh* mesh_;
-  TakenWeights source_;
-  nn::BlockOffloader offloader_{nn::BlockOffloader::Options()};
-  std::unique_ptr<TransformerModel> transformer_;
-  ShardedAdam optimiser_;
-  FlowMatching objective_;
   DataLoader loader_;
+  TrainedTransformers transformers_;
+  FlowMatching objective_;
+  ShardedAdam optimiser_;
   Position position_;
 };
 

@@ -5,6 +5,15 @@
 
 namespace upslope::train {
 
+TrainingConfig TrainingConfig::defaults_for(const Model& model) {
+  const TrainingInfo info = model.training_info();
+  TrainingConfig config{.lora_target_modules = info.lora_targets, .training_cfg_rate = info.caption_dropout};
+  if (info.has_logit_normal_timesteps) config.weighting_scheme = TimestepWeighting::logit_normal;
+  const SchedulerConfig& scheduler = model.scheduler();
+  if (!scheduler.dynamic && !scheduler.shift_above_480p) config.flow_shift = scheduler.shift;
+  return config;
+}
+
 double TrainingConfig::rate_after(int64_t done) const {
   if (done < lr_warmup_steps) return learning_rate * static_cast<double>(done) / static_cast<double>(lr_warmup_steps);
   const double progress = static_cast<double>(done - lr_warmup_steps) /
@@ -27,7 +36,7 @@ const OptionTable<TrainingConfig>& training_options() {
        "The LoRA is scaled by this over its rank; the rank by default",
        {{1e-3, 1e5}}},
       {"lora_target_modules", member(&C::lora_target_modules),
-       "The layers whose names end in these get a LoRA; to_q, to_k, to_v and to_out.0 by default"},
+       "The layers whose names end in these get a LoRA; by default the model's usual ones"},
       {"max_train_steps",
        member(&C::max_train_steps),
        "The number of optimiser steps; 1000 by default",
@@ -60,18 +69,23 @@ const OptionTable<TrainingConfig>& training_options() {
        {{0, 1e38}}},
       {"training_cfg_rate",
        member(&C::training_cfg_rate),
-       "The share of clips whose caption is dropped, for classifier-free guidance; 0.1 by default",
+       "The share of clips whose caption is dropped, for classifier-free guidance; by default 0.1 for video and 0 for "
+       "pictures",
        {{0, 1}}},
       {"weighting_scheme",
        choice<TimestepWeighting>(
            {{"uniform", TimestepWeighting::uniform}, {"logit_normal", TimestepWeighting::logit_normal}},
            &C::weighting_scheme),
-       "How timesteps are drawn: uniform (the default) or logit_normal"},
+       "How timesteps are drawn: uniform or logit_normal; by default as the model was trained"},
       {"flow_shift",
        member(&C::flow_shift),
        "Higher values draw more timesteps at high noise; the model's own shift by default",
        {{0.01, 100}}},
       {"num_latent_t", member(&C::num_latent_t), "Cut each clip to this many latent frames", {{1, 1 << 15}}},
+      {"validation_split",
+       member(&C::validation_split),
+       "The share of the files that is held out, for a validation loss at each checkpoint; none by default",
+       {{0, 0.9}}},
       {"recompute",
        choice<Recompute>({{"auto", Recompute::automatic},
                           {"selective", Recompute::selective},
@@ -79,6 +93,11 @@ const OptionTable<TrainingConfig>& training_options() {
                           {"none", Recompute::none}},
                          &C::recompute),
        "Activation recomputation, which saves memory: selective, full, none, or auto, the default"},
+      {"quantize_base",
+       choice<BaseQuantization>(
+           {{"auto", BaseQuantization::automatic}, {"none", BaseQuantization::none}, {"int8", BaseQuantization::int8}},
+           &C::quantize_base),
+       "Keep the frozen weights in int8, or not. The default is auto: only if the device is too small without that"},
       {"seed", member(&C::seed), "The seed of the clips' order, the noise and the LoRA's first values; 42 by default"},
   });
   return table;

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "upslope/models/model.h"
 #include "upslope/options/option.h"
 
 namespace upslope::train {
@@ -19,12 +21,19 @@ enum class Recompute : uint8_t {
   none,
 };
 
+/// The form in which the frozen matrices of the blocks are kept. Products are computed in the run's type either way.
+enum class BaseQuantization : uint8_t {
+  automatic,  // The memory plan chooses.
+  none,       // They stay as their file has them, which may be quantised.
+  int8,
+};
+
 /// What decides a run's result, under the names of its flags. The number of ranks is no part of it.
 struct TrainingConfig {
   int64_t lora_rank = 32;  // Rank 0 trains all the weights.
   double lora_alpha = 32;
   /// The list is empty if a LoRA is continued with the layers that it already has.
-  std::vector<std::string> lora_target_modules{"to_k", "to_out.0", "to_q", "to_v"};
+  std::vector<std::string> lora_target_modules{};
   uint64_t seed = 42;
 
   int64_t max_train_steps = 1000;
@@ -36,11 +45,15 @@ struct TrainingConfig {
   double weight_decay = 1e-4;
   double max_grad_norm = 1;  // 0 turns clipping off.
 
-  double training_cfg_rate = 0.1;  // This share of the clips have their prompt dropped.
+  double training_cfg_rate = 0;  // This share of the clips have their prompt dropped.
   TimestepWeighting weighting_scheme = TimestepWeighting::uniform;
-  double flow_shift = 1;
-  int64_t num_latent_t = 0;  // Clips are cut to this many latent frames, unless it is 0.
+  std::optional<double> flow_shift{};  // Without it, each clip has the shift that the model gives its size.
+  int64_t num_latent_t = 0;            // Clips are cut to this many latent frames, unless it is 0.
+  double validation_split = 0;         // This share of the files is held out.
   Recompute recompute = Recompute::automatic;
+  BaseQuantization quantize_base = BaseQuantization::automatic;
+
+  static TrainingConfig defaults_for(const Model& model);
 
   int64_t clips_in_a_step() const { return train_batch_size * gradient_accumulation_steps; }
   /// The learning rate of the step that follows `done` others, as diffusers' schedules give it.

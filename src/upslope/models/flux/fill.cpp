@@ -58,6 +58,21 @@ class Fill final : public Flux {
     return init;
   }
 
+  TrainingInfo training_info() const override {
+    TrainingInfo info = Flux::training_info();
+    const int64_t channels = vae().latent_channels() + (vae().spatial_scale() * vae().spatial_scale());
+    info.control = {"mask", {{masked_key, {channels, 1, -1, -1}}}};
+    return info;
+  }
+
+  Inputs inputs_of(std::span<const Picture> frames) const override { return {{"image", {frames[0]}}}; }
+
+  Conditioning encode_training_inputs(const Inputs& inputs, const Settings& settings,
+                                      const EncodeContext& context) const override {
+    const Conditioning encoded = encode_inputs(inputs, settings, context);
+    return {{masked_key, concatenate(std::array{encoded.at("masked_mean"), encoded.at("mask")}, 1)}};
+  }
+
  private:
   Settings default_settings() const override { return defaults_with(50, 30); }
   void adapt_defaults(Settings& /*settings*/, const Inputs& /*inputs*/, const Arguments& /*given*/) const override {}

@@ -60,6 +60,18 @@ class Kontext final : public Flux {
     return encoded;
   }
 
+  TrainingInfo training_info() const override {
+    TrainingInfo info = Flux::training_info();
+    info.control = {"image", {{reference_key, {vae().latent_channels(), 1, -1, -1}}}};
+    return info;
+  }
+
+  Conditioning encode_training_inputs(const Inputs& inputs, const Settings& /*settings*/,
+                                      const EncodeContext& context) const override {
+    if (inputs.empty()) return {};
+    return {{reference_key, encode_unscaled(inputs.at("image"), context)}};
+  }
+
  protected:
   void check_settings(Settings& settings, Listener& listener) const override {
     Flux::check_settings(settings, listener);

@@ -97,6 +97,14 @@ std::unique_ptr<TransformerModel> Flux::load(size_t /*transformer*/, const nn::P
   return load_transformer(transformer_, parameters, offloader);
 }
 
+TrainingInfo Flux::training_info() const {
+  std::vector<std::string> targets = mmdit::attention_layers();
+  targets.insert(targets.end(), {"ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2"});
+  return {.conditioning = {{"text_embedding", {default_settings().max_sequence_length, transformer_.text_dim}},
+                           {"pooled_projection", {transformer_.pooled_dim}}},
+          .lora_targets = targets};
+}
+
 Settings Flux::defaults_with(int64_t steps, double guidance_scale) const {
   const int64_t side = 128 * vae_->spatial_scale();
   return {.height = side,

@@ -31,6 +31,8 @@ class Flux : public Model {
 
   const Vae& vae() const override { return *vae_; }
 
+  TrainingInfo training_info() const override;
+
  protected:
   /// `takes_mask` says that the transformer's input has the channels of a masked picture and its mask.
   Flux(const ModelFiles& files, bool takes_mask);

@@ -148,6 +148,18 @@ class Klein final : public Model {
 
   const Vae& vae() const override { return *vae_; }
 
+  TrainingInfo training_info() const override {
+    return {.conditioning = {{"text_embedding", {default_settings().max_sequence_length, transformer_.text_dim}}},
+            .control = {{"image", {{reference_key(0), {vae_->latent_channels(), 1, -1, -1}}}}},
+            .lora_targets = {"to_q", "to_k", "to_v", "to_out.0", "to_qkv_mlp_proj", "attn.to_out"}};
+  }
+
+  Conditioning encode_training_inputs(const Inputs& inputs, const Settings& /*settings*/,
+                                      const EncodeContext& context) const override {
+    if (inputs.empty()) return {};
+    return {{reference_key(0), encode_unscaled(inputs.at("image"), context)}};
+  }
+
  private:
   int64_t token_side() const { return patch * vae_->spatial_scale(); }
 

@@ -114,6 +114,10 @@ class Krea2 final : public Model {
 
   const Vae& vae() const override { return vae_; }
 
+  TrainingInfo training_info() const override {
+    return {.conditioning = {{hidden_states_key, {-1, std::ssize(selected_layers_) * encoder_.width()}}}};
+  }
+
  private:
   // diffusers has Raw's defaults for every checkpoint. A distilled one of the published width is Turbo, and gets the
   // settings that it was distilled for.

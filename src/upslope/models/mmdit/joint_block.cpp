@@ -38,6 +38,11 @@ Tensor clipped_if_fp16(const Tensor& x) {
   return x.dtype() == DType::f16 ? clamp(x, -largest, largest) : x;
 }
 
+std::vector<std::string> attention_layers() {
+  return {"attn.to_q",       "attn.to_k",       "attn.to_v",       "attn.to_out.0",
+          "attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj", "attn.to_add_out"};
+}
+
 nn::Linear output_projection(const Sizes& sizes, const nn::Parameters& parameters) {
   return {parameters,
           {.in = sizes.width(), .out = sizes.width(), .bias = sizes.has_bias, .own_inputs = {sizes.own(parameters)}}};

@@ -68,6 +68,9 @@ class QkvProjection {
 /// Clamps an fp16 tensor to its finite range, as diffusers does after a block that may overflow.
 Tensor clipped_if_fp16(const Tensor& x);
 
+/// Returns the endings of the names of both streams' attention layers, which LoRAs usually train.
+std::vector<std::string> attention_layers();
+
 /// Returns the projection that follows attention.
 nn::Linear output_projection(const Sizes& sizes, const nn::Parameters& parameters);
 

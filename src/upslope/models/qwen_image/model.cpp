@@ -96,6 +96,8 @@ class QwenImage : public Model {
 
   const Vae& vae() const override { return vae_; }
 
+  TrainingInfo training_info() const override { return {.conditioning = {{text_key, {-1, transformer_.text_dim}}}}; }
+
  protected:
   const qwen::TextEncoder& encoder() const { return encoder_; }
   bool has_published_size() const { return transformer_.sizes.width() == 3072 && transformer_.layers == 60; }
@@ -217,6 +219,17 @@ class QwenImageEdit final : public QwenImage {
     InitLatents init = Model::init_latents(encoded, settings, draws);
     if (start_is_reference(settings)) init.conditioning[reference_key(0)] = init.clean.at("image");
     return init;
+  }
+
+  TrainingInfo training_info() const override {
+    TrainingInfo info = QwenImage::training_info();
+    info.control = {"image", {{reference_key(0), {vae().latent_channels(), 1, -1, -1}}}};
+    return info;
+  }
+
+  Conditioning encode_training_inputs(const Inputs& inputs, const Settings& /*settings*/,
+                                      const EncodeContext& context) const override {
+    return {{reference_key(0), encode_unscaled(inputs.at("image"), context)}};
   }
 
  protected:

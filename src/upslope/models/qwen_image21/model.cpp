@@ -168,6 +168,18 @@ class QwenImage21 final : public Model {
 
   const Vae& vae() const override { return vae_; }
 
+  TrainingInfo training_info() const override {
+    const Shape text{-1, transformer_.text_dim};
+    return {.conditioning = {{text_key(0), text}},
+            .control = {{"image", {{picture_key(0), {transformer_.channels, 1, -1, -1}}, {text_key(1), text}}}}};
+  }
+
+  /// A reference gets the area of its own target.
+  Settings training_settings(Settings sized) const override {
+    output_resolution.set(sized, std::llround(std::sqrt(static_cast<double>(sized.height * sized.width))));
+    return Model::training_settings(std::move(sized));
+  }
+
  private:
   int64_t resolution(const Settings& settings) const {
     return output_resolution.of(settings).value_or(default_resolution_);

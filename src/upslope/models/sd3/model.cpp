@@ -93,6 +93,14 @@ class StableDiffusion3 final : public Model {
 
   const Vae& vae() const override { return *vae_; }
 
+  TrainingInfo training_info() const override {
+    const int64_t tokens = clip_l_.tokens() + default_settings().max_sequence_length;
+    return {.conditioning = {{"text_embedding", {tokens, transformer_.text_dim}},
+                             {"pooled_projection", {transformer_.pooled_dim}}},
+            .lora_targets = mmdit::attention_layers(),
+            .has_logit_normal_timesteps = true};
+  }
+
  private:
   clip::TextEncoder open_clip(const ModelFiles& files, const std::string& suffix) {
     return {files.tokenizer("tokenizer" + suffix), files.config("text_encoder" + suffix),

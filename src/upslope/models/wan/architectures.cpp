@@ -153,4 +153,13 @@ const Architecture& transformer_architecture() {
   return transformer;
 }
 
+std::string original_name(const std::string& name) {
+  static const RenameRules reversed = [] {
+    RenameRules rules = original_transformer_rules({});
+    for (RenameRule& rule : rules) std::swap(rule.from, rule.to);
+    return rules;
+  }();
+  return convert_key(name, reversed).names.at(0);
+}
+
 }  // namespace upslope::wan

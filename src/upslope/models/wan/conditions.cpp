@@ -98,10 +98,14 @@ Tensor frame_condition(const Inputs& inputs, const Settings& settings, const Geo
                                    if (index == 0) return first.frame(0);
                                    return index == count - 1 ? last.frame(0) : plain_frame(size, mid_grey);
                                  }});
-  // The mask has a channel for each frame within a latent frame, which is 1 where that frame is given.
+  return with_frame_mask(latents, geometry, inputs.contains("last_image"));
+}
+
+// The mask has a channel for each frame within a latent frame, which is 1 where that frame is given.
+Tensor with_frame_mask(const Tensor& latents, const Geometry& geometry, bool has_last_frame) {
   const Tensor mask = zeros({latents.shape().with(1, geometry.temporal_scale), DType::f32}, latents.device());
   fill(mask.narrow(2, 0, 1), 1);
-  if (inputs.contains("last_image")) fill(mask.narrow(2, mask.size(2) - 1, 1).narrow(1, mask.size(1) - 1, 1), 1);
+  if (has_last_frame) fill(mask.narrow(2, mask.size(2) - 1, 1).narrow(1, mask.size(1) - 1, 1), 1);
   return concatenate(std::array{mask, latents}, 1);
 }
 

@@ -14,6 +14,9 @@ using Encode = std::function<Tensor(const Frames&)>;
 /// that is mid-grey but for `image` and any `last_image`.
 Tensor frame_condition(const Inputs& inputs, const Settings& settings, const Geometry& geometry, const Encode& encode);
 
+/// Puts that mask before the channels of the clip's latents.
+Tensor with_frame_mask(const Tensor& latents, const Geometry& geometry, bool has_last_frame);
+
 /// Returns VACE's control (Jiang et al. 2025). Its channels are the latents of the inactive video, which the mask
 /// keeps, those of the reactive video, which it repaints, and the mask. The references are its first frames. It has
 /// fewer frames than the job's latents if `video` is too short.

@@ -5,8 +5,8 @@
 #include "upslope/io/text/prompt.h"
 #include "upslope/models/encoders/clip/image_encoder.h"
 #include "upslope/models/encoders/t5/encoder.h"
-#include "upslope/models/trainable.h"
 #include "upslope/models/vae/causal/autoencoder.h"
+#include "upslope/models/wan/architectures.h"
 #include "upslope/models/wan/checkpoints.h"
 #include "upslope/models/wan/conditions.h"
 #include "upslope/models/wan/magcache_tables.h"
@@ -30,7 +30,7 @@ std::vector<std::string> transformer_names_of(const ModelFiles& files) {
   return {"transformer", "transformer_2"};
 }
 
-class Wan final : public Model, public Trainable {
+class Wan final : public Model {
  public:
   explicit Wan(const ModelFiles& files)
       : Model(files),
@@ -204,34 +204,53 @@ class Wan final : public Model, public Trainable {
 
   const Vae& vae() const override { return vae_; }
 
-  const Trainable* trainable() const override {
-    const bool is_from_text = !needs_image() && !is_vace();
-    return is_from_text && transformer_names_ == std::vector<std::string>{"transformer"} ? this : nullptr;
+  TrainingInfo training_info() const override {
+    const TransformerConfig& c = transformers_[0];
+    TrainingInfo info{.conditioning = {{"text_embedding", {-1, t5_.config.width}}},
+                      .caption_dropout = 0.1,
+                      .learns_from_stills = !needs_image(),
+                      .latents_mean = vae_.config().latents_mean,
+                      .latents_deviation = vae_.config().latents_std,
+                      .comfyui_name = original_name};
+    if (transformers_.size() == 1) info.transformer = stored_config_;
+    if (clip_) info.conditioning["clip_feature"] = {-1, c.image_dim};
+    if (needs_image()) info.conditioning["first_frame_latent"] = {c.channels, -1, -1, -1};
+    if (!is_vace()) return info;
+    info.conditioning["control_latent"] = {c.vace_channels, -1, -1, -1};
+    info.control = {"video"};
+    return info;
   }
 
-  Info training_info() const override {
-    return {stored_config_,
-            {{"text_embedding", {-1, t5_.config.width}}},
-            vae_.config().latents_mean,
-            vae_.config().latents_std};
+  Inputs inputs_of(std::span<const Picture> frames) const override {
+    Inputs inputs;
+    if (needs_image()) inputs["image"] = {frames.front()};
+    if (needs_last_image()) inputs["last_image"] = {frames.back()};
+    return inputs;
   }
 
-  Latents encode_frames(std::span<const Picture> frames, const EncodeContext& context) const override {
-    return {{"video", encode(frames, ImageSize::of(frames[0]), context).mean}};
+  // FastVideo stores the latents of the given frames without their mask.
+  Conditioning encode_training_inputs(const Inputs& inputs, const Settings& settings,
+                                      const EncodeContext& context) const override {
+    Conditioning encoded = Model::encode_training_inputs(inputs, settings, context);
+    if (!needs_image()) return encoded;
+    Tensor& frames = encoded.at("first_frame_latent");
+    frames = frames.narrow(1, vae_.temporal_scale(), vae_.latent_channels());
+    return encoded;
   }
 
-  // A dropped prompt is all padding, as in FastVideo.
-  Conditioning for_training(Conditioning stored, bool drops_prompt) const override {
-    Tensor& text = stored.at("text_embedding");
-    text = drops_prompt ? zeros({text.shape().with(1, 1), DType::f32}, text.device())
-                        : text.narrow(1, 0, std::min(text.size(1), default_settings().max_sequence_length));
+  // A dropped caption is all padding, as in FastVideo.
+  Conditioning dropped_caption(const EncodeContext& context) const override {
+    return {{"text_embedding", zeros({{1, 1, t5_.config.width}, DType::f32}, *context.placement.device)}};
+  }
+
+  Conditioning for_training(Conditioning stored, const Settings& settings) const override {
+    const auto cut = [](Tensor& x, int axis, int64_t most) { x = x.narrow(axis, 0, std::min(x.size(axis), most)); };
+    cut(stored.at("text_embedding"), 1, settings.max_sequence_length);
+    if (!needs_image() && !is_vace()) return stored;
+    Tensor& frames = stored.at(is_vace() ? "control_latent" : "first_frame_latent");
+    if (needs_image()) frames = with_frame_mask(frames, geometry(), needs_last_image());
+    cut(frames, 2, latent_shape(settings)[2]);
     return stored;
-  }
-
-  // bind() computes cross-attention's keys and values for all blocks, before the first one runs.
-  bool is_used_early(std::string_view weight) const override {
-    return std::ranges::any_of(std::array{".attn2.to_k.", ".attn2.to_v.", ".attn2.norm_k."},
-                               [&](const char* layer) { return weight.find(layer) != std::string_view::npos; });
   }
 
  private:

@@ -111,6 +111,10 @@ class ZImage final : public Model {
 
   const Vae& vae() const override { return *vae_; }
 
+  TrainingInfo training_info() const override {
+    return {.conditioning = {{"text_embedding", {-1, transformer_.text_dim}}}};
+  }
+
  private:
   /// The published models have the same transformer config, but Turbo's scheduler shifts by 3 and Z-Image's by 6.
   bool is_turbo() const {

@@ -1,6 +1,7 @@
 #include "upslope/train/data/captions.h"
 
 #include <algorithm>
+#include <cctype>
 #include <optional>
 #include <set>
 
@@ -26,6 +27,26 @@ bool is_caption_file(const fs::path& file) {
   return ending == ".txt" || ending == ".caption";
 }
 
+/// The word must stand alone: "sks" is not in "desks".
+bool mentions(std::string_view caption, std::string_view word) {
+  const auto is_letter = [&](size_t at) {
+    return at < caption.size() && std::isalnum(static_cast<unsigned char>(caption[at])) != 0;
+  };
+  for (size_t at = caption.find(word); at != std::string_view::npos; at = caption.find(word, at + 1)) {
+    if (!is_letter(at - 1) && !is_letter(at + word.size())) return true;
+  }
+  return false;
+}
+
+// The placeholder is ai-toolkit's.
+std::string with_trigger_word(std::string caption, const std::string& word) {
+  constexpr std::string_view place = "[trigger]";
+  if (caption.find(place) == std::string::npos) return mentions(caption, word) ? caption : word + ", " + caption;
+  for (size_t at = caption.find(place); at != std::string::npos; at = caption.find(place, at + word.size()))
+    caption.replace(at, place.size(), word);
+  return caption;
+}
+
 class ClipFinder {
  public:
   explicit ClipFinder(fs::path folder) : folder_(std::move(folder)), listing_(list_folder(folder_)) {
@@ -36,11 +57,12 @@ class ClipFinder {
     }
   }
 
-  CaptionedClips find() && {
+  CaptionedClips find(const std::string& trigger_word) && {
     for (const std::string& table : tables()) add_rows_of(table);
     for (const std::string& file : listing_.files) {
       if (is_utf8(file) && is_clip_or_still(file) && !table_of_.contains(file)) add_caption_beside(file);
     }
+    if (!trigger_word.empty()) add_trigger_word(trigger_word);
     std::ranges::sort(found_.clips);
     return std::move(found_);
   }
@@ -118,6 +140,15 @@ class ClipFinder {
     }
   }
 
+  void add_trigger_word(const std::string& word) {
+    for (Captioned& clip : found_.clips) clip.caption = with_trigger_word(clip.caption, word);
+    for (const std::string& file : listing_.files) {
+      if (!is_utf8(file) || !is_clip_or_still(file) || captioned_.contains(file)) continue;
+      add(file, word);
+      found_.file_reports[file].changes.push_back({"captioned", "with the trigger word alone"});
+    }
+  }
+
   bool add(const std::string& file, const std::string& caption) {
     FileReport& file_report = found_.file_reports[file];
     if (!clean_prompt(caption).empty()) {
@@ -140,6 +171,8 @@ class ClipFinder {
 
 }  // namespace
 
-CaptionedClips find_clips(const fs::path& folder) { return ClipFinder(folder).find(); }
+CaptionedClips find_clips(const fs::path& folder, const std::string& trigger_word) {
+  return ClipFinder(folder).find(trigger_word);
+}
 
 }  // namespace upslope::train

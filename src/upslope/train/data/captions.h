@@ -26,6 +26,9 @@ struct CaptionedClips {
 
 /// Finds the clips and stills in a folder and below it. Each caption comes from a table in any of those folders, or
 /// else from the .txt or .caption file beside the clip. A caption that cannot be read is an InputError.
-CaptionedClips find_clips(const std::filesystem::path& folder);
+///
+/// A `trigger_word` replaces [trigger] in a caption, or else goes before one that lacks it. It is also the caption of
+/// each clip that has none.
+CaptionedClips find_clips(const std::filesystem::path& folder, const std::string& trigger_word);
 
 }  // namespace upslope::train

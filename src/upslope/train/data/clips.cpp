@@ -7,9 +7,9 @@
 
 #include "upslope/core/interrupt.h"
 #include "upslope/io/digest.h"
-#include "upslope/models/trainable.h"
 #include "upslope/sampling/noise.h"
 #include "upslope/train/data/folders.h"
+#include "upslope/train/data/repeats.h"
 #include "upslope/train/data/schema.h"
 #include "upslope/train/draws.h"
 
@@ -40,7 +40,11 @@ Shape shape_in(const Cell& cell) {
 class ParquetClips final : public Clips {
  public:
   explicit ParquetClips(const Model& model)
-      : model_(&model), conditioning_(Trainable::of(model).training_info().conditioning), names_(tensor_names(model)) {
+      : model_(&model),
+        conditioning_(conditioning_shapes(model, true)),
+        needed_(conditioning_shapes(model, needs_pairs(model))),
+        of_every_clip_(conditioning_shapes(model, false)),
+        names_(tensor_names(model, true)) {
     for (const std::string& name : names_)
       value_columns_.insert(value_columns_.end(), {name + "_bytes", name + "_dtype"});
     all_columns_ = value_columns_;
@@ -53,8 +57,9 @@ class ParquetClips final : public Clips {
     const bool is_held = files_.size() < most_held_files;
     files_.push_back({path, Descriptor(is_held ? open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK) : -1)});
     TableReader& table = table_of(files_.size() - 1);
-    require_input(table.rows() <= most_clips - std::ssize(rows_), "--data has more than {} clips. Give fewer",
-                  most_clips);
+    require_room_for(table.rows());
+    const Repeats repeats = repeats_from_text(table.metadata(repeats_key), path);
+    if (!repeats.empty()) digest_ = digest_of_text(digest_ + repeats_as_text(repeats));
     for (int64_t i = 0; i < table.rows(); ++i) {
       throw_if_interrupted();
       std::vector<Cell> cells = table.row(i, all_columns_);
@@ -64,19 +69,22 @@ class ParquetClips final : public Clips {
       Shape& latents = row.shapes[0];
       if (i == 0 && latents.rank() == 0) return false;
       if (latents.rank() == 3) latents.insert(1, 1);
-      require_fits(row);
+      const bool is_pair = has_control(row);
+      require_fits(row, is_pair);
       clip_of(row, cells);  // This refuses a bad row before the first step.
       if (cells.back() == Cell("")) uncaptioned_.push_back(row.name);
       digest_ = digest_of_text(fmt::format("{} {} {}", digest_, fmt::join(row.shapes, " "), row.digest));
       digest_of_names_ =
           digest_of(fmt::format("{} {} {} {}", digest_of_names_, row.name, latents, take_text(cells.back())));
       rows_.push_back(row);
-      shapes_.push_back(latents);
+      infos_.push_back({latents, row.name, repeats_of(row.name, repeats), tokens_of(row), is_pair});
+      require_room_for(infos_.back().repeats);
+      uses_ += infos_.back().repeats;
     }
     return true;
   }
 
-  const std::vector<Shape>& shapes() const override { return shapes_; }
+  const std::vector<ClipInfo>& infos() const override { return infos_; }
   std::string digest() const override { return digest_; }
   uint64_t digest_of_names() const override { return digest_of_names_; }
   const std::vector<std::string>& uncaptioned() const { return uncaptioned_; }
@@ -108,6 +116,34 @@ class ParquetClips final : public Clips {
 
   size_t latent_count() const { return names_.size() - conditioning_.size(); }
 
+  void require_room_for(int64_t more) const {
+    require_input(more <= most_clips - uses_, "--data has more than {} clips, with their repeats. Give fewer",
+                  most_clips);
+  }
+
+  bool is_of_control(size_t tensor) const {
+    return tensor >= latent_count() && !of_every_clip_.contains(names_[tensor]);
+  }
+
+  bool has_control(const Row& row) const {
+    for (size_t i = 0; i < names_.size(); ++i) {
+      if (is_of_control(i) && row.shapes[i].rank() > 0) return true;
+    }
+    return false;
+  }
+
+  int64_t tokens_of(const Row& row) const {
+    const int64_t patch = model_->geometry().patch;
+    int64_t tokens = 0;
+    for (size_t i = 0; i < names_.size(); ++i) {
+      const Shape& shape = row.shapes[i];
+      if (shape.rank() == 2) tokens += shape[0];
+      if (shape.rank() == 4 && (i < latent_count() || is_of_control(i)))
+        tokens += shape.without(0).count() / (patch * patch);
+    }
+    return tokens;
+  }
+
   // Here and in clip_of(), `cells` starts with value_columns_.
   std::string digest_of_values(std::span<const Cell> cells) const {
     std::string digests;
@@ -120,6 +156,7 @@ class ParquetClips final : public Clips {
   Clip clip_of(const Row& row, std::span<Cell> cells) const {
     Clip clip;
     for (size_t i = 0; i < names_.size(); ++i) {
+      if (row.shapes[i].rank() == 0) continue;
       const Weight tensor = tensor_of(row, names_[i], row.shapes[i], cells[2 * i], take_text(cells[(2 * i) + 1]));
       if (i < latent_count()) {
         clip.latents.push_back(tensor);
@@ -142,7 +179,7 @@ class ParquetClips final : public Clips {
     return *table_;
   }
 
-  void require_fits(const Row& row) const {
+  void require_fits(const Row& row, bool is_pair) const {
     const Shape& latents = row.shapes[0];
     const Geometry geometry = model_->geometry();
     const int64_t patch = geometry.patch;
@@ -155,10 +192,17 @@ class ParquetClips final : public Clips {
         origin(row), latents, geometry.channels, patch);
     const LatentSpecs specs = model_->latents(model_->sized_for(latents, model_->defaults()));
     for (size_t i = 1; i < names_.size(); ++i) {
+      if (is_of_control(i) && !is_pair) {
+        require_input(!needed_.contains(names_[i]),
+                      "{} has no {}, but this model learns from pairs. Preprocess the clips with this --model and "
+                      "--control_data",
+                      origin(row), names_[i]);
+        continue;
+      }
       const Shape wanted = i < specs.size() ? specs[i].shape.without(0) : conditioning_.at(names_[i]);
       const auto is_allowed = [](int64_t found, int64_t size) { return size == found || size == -1; };
       std::vector<std::string> sizes;
-      for (const int64_t size : wanted) sizes.push_back(size == -1 ? "tokens" : std::to_string(size));
+      for (const int64_t size : wanted) sizes.push_back(size == -1 ? "any" : std::to_string(size));
       require_input(std::ranges::equal(row.shapes[i], wanted, is_allowed),
                     "{} has a {} {}, but this model takes [{}]. Preprocess the clips with this --model", origin(row),
                     names_[i], row.shapes[i], fmt::join(sizes, ", "));
@@ -185,14 +229,17 @@ class ParquetClips final : public Clips {
   }
 
   const Model* model_;
-  std::map<std::string, Shape> conditioning_;
+  TrainingInfo::Shapes conditioning_;  // A pair has all of these tensors.
+  TrainingInfo::Shapes needed_;
+  TrainingInfo::Shapes of_every_clip_;
   std::vector<std::string> names_;          // These are the names of a row's tensors.
   std::vector<std::string> value_columns_;  // Each tensor has a column of bytes, and one for its dtype.
   // This adds each tensor's shape, the file name and the caption to value_columns_.
   std::vector<std::string> all_columns_;
   std::vector<File> files_;
   std::vector<Row> rows_;
-  std::vector<Shape> shapes_;
+  std::vector<ClipInfo> infos_;
+  int64_t uses_ = 0;
   std::string digest_;
   uint64_t digest_of_names_ = 0;
   std::vector<std::string> uncaptioned_;
@@ -200,31 +247,30 @@ class ParquetClips final : public Clips {
   size_t open_file_ = 0;
 };
 
-class RandomClips final : public Clips {
+class SingleClip final : public Clips {
  public:
-  RandomClips(const Model& model, const Settings& size, int64_t text_tokens)
-      : shapes_{model.latent_shape(size).without(0)} {
-    Noise noise(1);
-    for (const LatentSpec& spec : model.latents(size))
-      clip_.latents.emplace_back(spec.shape.without(0), noise.draw(spec.shape.count()));
-    for (const auto& [key, sizes] : Trainable::of(model).training_info().conditioning) {
-      Shape shape;
-      for (const int64_t length : sizes) shape.push_back(length == -1 ? text_tokens : length);
-      clip_.conditioning.emplace(key, Weight(shape, noise.draw(shape.count())));
-    }
-  }
+  SingleClip(Clip clip, int64_t tokens)
+      : infos_{{.shape = clip.latents[0].shape(), .tokens = tokens}}, clip_(std::move(clip)) {}
 
-  const std::vector<Shape>& shapes() const override { return shapes_; }
+  const std::vector<ClipInfo>& infos() const override { return infos_; }
   std::string digest() const override { return ""; }
   uint64_t digest_of_names() const override { return 0; }
   Clip read(int64_t /*index*/) override { return clip_; }
 
  private:
-  std::vector<Shape> shapes_;
+  std::vector<ClipInfo> infos_;
   Clip clip_;
 };
 
 }  // namespace
+
+bool holds_encoded_clips(const fs::path& path) {
+  std::error_code missing;
+  return fs::is_regular_file(path, missing) ||
+         std::ranges::any_of(list_folder(path).files, [](const std::string& file) {
+           return file.ends_with(".parquet") && !is_caption_table(file);
+         });
+}
 
 std::unique_ptr<Clips> open_clips(const fs::path& path, const Model& model, Listener& listener) {
   auto clips = std::make_unique<ParquetClips>(model);
@@ -238,18 +284,34 @@ std::unique_ptr<Clips> open_clips(const fs::path& path, const Model& model, List
       if (file.ends_with(".parquet")) add(path / file);
     }
   }
-  require_input(!clips->shapes().empty(),
+  require_input(!clips->infos().empty(),
                 "--data {} holds no .parquet file of latents. Give the --output_dir of `upslope preprocess`",
                 path.string());
   if (const std::vector<std::string>& names = clips->uncaptioned(); !names.empty()) {
     listener.warn(fmt::format("{} of the {} clips have an empty caption, such as {:.200}", names.size(),
-                              clips->shapes().size(), names[0]));
+                              clips->infos().size(), names[0]));
   }
   return clips;
 }
 
+std::unique_ptr<Clips> single_clip(Clip clip, int64_t tokens) {
+  return std::make_unique<SingleClip>(std::move(clip), tokens);
+}
+
 std::unique_ptr<Clips> random_clips(const Model& model, const Settings& size, int64_t text_tokens) {
-  return std::make_unique<RandomClips>(model, size, text_tokens);
+  Noise noise(1);
+  Clip clip;
+  for (const LatentSpec& spec : model.latents(size))
+    clip.latents.emplace_back(spec.shape.without(0), noise.draw(spec.shape.count()));
+  for (auto [key, shape] : conditioning_shapes(model, needs_pairs(model))) {
+    for (int axis = 0; axis < shape.rank(); ++axis) {
+      if (shape[axis] == -1) shape[axis] = shape.rank() == 4 ? clip.latents[0].shape()[axis] : text_tokens;
+    }
+    std::vector<float> values = noise.draw(std::max<int64_t>(shape.count(), 16));  // Noise comes in blocks of 16.
+    values.resize(static_cast<size_t>(shape.count()));
+    clip.conditioning.emplace(key, Weight(shape, std::move(values)));
+  }
+  return single_clip(std::move(clip), model.latent_tokens(size) + text_tokens);
 }
 
 }  // namespace upslope::train

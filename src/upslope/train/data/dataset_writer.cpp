@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <sstream>
+
 #include "upslope/core/error.h"
 #include "upslope/core/interrupt.h"
 #include "upslope/io/digest.h"
@@ -16,9 +18,13 @@ namespace fs = std::filesystem;
 
 constexpr const char* sources_key = "upslope_sources";
 
-std::string sources_of(const fs::path& dataset) {
+constexpr const char* row_keys_key = "upslope_rows";
+
+std::string joined_keys(std::span<const std::string> keys) { return fmt::format("{}", fmt::join(keys, " ")); }
+
+std::string metadata_of(const fs::path& dataset, const char* key) {
   try {
-    return parquet_tables().read(dataset, dataset)->metadata(sources_key);
+    return parquet_tables().read(dataset, dataset)->metadata(key);
   } catch (const InputError&) {
     return "";
   }
@@ -27,18 +33,26 @@ std::string sources_of(const fs::path& dataset) {
 }  // namespace
 
 DatasetWriter::DatasetWriter(const fs::path& folder, std::vector<Column> schema, std::span<const std::string> keys,
-                             bool overwrites)
+                             const Repeats& repeats, OtherDataset other)
     : lock_(claim_output_folder(folder)),
       file_(folder / dataset_file_name),
       kept_(folder / kept_rows_folder_name),
       schema_(std::move(schema)),
-      digest_(digest_of_text(fmt::format("{}", fmt::join(keys, "")))),
-      overwrites_(overwrites) {
+      repeats_(repeats_as_text(repeats)),
+      digest_(digest_of_text(fmt::format("{}{}", fmt::join(keys, ""), repeats_))),
+      other_(other) {
   const PendingFile trial(file_, "--output_dir");
   remove_unfinished_files(kept_);
-  if (overwrites || !lexists(file_)) return;
-  if (std::error_code broken; !fs::is_regular_file(file_, broken) || sources_of(file_) != digest_) refuse();
-  is_made_ = true;
+  if (other == OtherDataset::replace || !lexists(file_)) return;
+  if (std::error_code broken; !fs::is_regular_file(file_, broken)) refuse();
+  if (other == OtherDataset::refuse) {
+    if (metadata_of(file_, sources_key) != digest_) refuse();
+    is_made_ = true;
+    return;
+  }
+  std::istringstream earlier(metadata_of(file_, row_keys_key));
+  int64_t row = 0;
+  for (std::string key; earlier >> key;) earlier_rows_[key] = row++;
 }
 
 void DatasetWriter::refuse() const {
@@ -48,7 +62,9 @@ void DatasetWriter::refuse() const {
       file_.string());
 }
 
-bool DatasetWriter::has(const std::string& key) const { return is_made_ || lexists(file_of(key)); }
+bool DatasetWriter::has(const std::string& key) const {
+  return is_made_ || earlier_rows_.contains(key) || lexists(file_of(key));
+}
 
 void DatasetWriter::add(const std::string& key, std::span<const Cell> row) const {
   make_output_folder(kept_);
@@ -59,31 +75,40 @@ void DatasetWriter::add(const std::string& key, std::span<const Cell> row) const
   file.commit();
 }
 
-int64_t DatasetWriter::finish(std::span<const std::string> keys) const {
-  if (is_made_) {
-    // The row count can differ with the same keys, since another ffmpeg may be able to read other clips.
-    if (parquet_tables().read(file_, file_)->rows() != std::ssize(keys)) refuse();
-  } else {
-    std::vector<std::string> columns;
-    columns.reserve(schema_.size());
-    for (const Column& column : schema_) columns.emplace_back(column.name);
-    PendingFile file(file_, "--output_dir");
-    const auto table = parquet_tables().write(file.temporary(), file_, schema_);
-    for (const std::string& key : keys) {
-      throw_if_interrupted();
-      try {
-        table->add(parquet_tables().read(file_of(key), file_of(key))->row(0, columns));
-      } catch (const InputError&) {
-        fs::remove(file_of(key));
-        throw Error("{} was damaged, and is removed. The same command encodes its clip again", file_of(key).string());
-      }
+void DatasetWriter::write_dataset(std::span<const std::string> keys) const {
+  std::vector<std::string> columns;
+  columns.reserve(schema_.size());
+  for (const Column& column : schema_) columns.emplace_back(column.name);
+  const auto earlier = earlier_rows_.empty() ? nullptr : parquet_tables().read(file_, file_);
+  PendingFile file(file_, "--output_dir");
+  const auto table = parquet_tables().write(file.temporary(), file_, schema_);
+  for (const std::string& key : keys) {
+    throw_if_interrupted();
+    const auto row = earlier_rows_.find(key);
+    const fs::path source = row != earlier_rows_.end() ? file_ : file_of(key);
+    try {
+      table->add(source == file_ ? earlier->row(row->second, columns)
+                                 : parquet_tables().read(source, source)->row(0, columns));
+    } catch (const InputError&) {
+      fs::remove(source);
+      throw Error("{} was damaged, and is removed. The same command encodes what it held again", source.string());
     }
-    table->finish({{sources_key, digest_}});
-    file.commit();
   }
+  std::map<std::string, std::string> metadata{{sources_key, digest_}, {row_keys_key, joined_keys(keys)}};
+  if (!repeats_.empty()) metadata[repeats_key] = repeats_;
+  table->finish(metadata);
+  file.commit();
+}
+
+int64_t DatasetWriter::finish(std::span<const std::string> keys) const {
+  const bool is_up_to_date = other_ == OtherDataset::update && metadata_of(file_, sources_key) == digest_ &&
+                             metadata_of(file_, row_keys_key) == joined_keys(keys);
+  if (!is_made_ && !is_up_to_date) write_dataset(keys);
+  // The row count can differ with the same keys, since another ffmpeg may be able to read other clips.
+  if (is_made_ && parquet_tables().read(file_, file_)->rows() != std::ssize(keys)) refuse();
   std::error_code ignored;
   for (const std::string& key : keys) fs::remove(file_of(key), ignored);
-  if (overwrites_) fs::remove_all(kept_, ignored);
+  if (other_ != OtherDataset::refuse) fs::remove_all(kept_, ignored);
   fs::remove(kept_, ignored);  // This removes the folder only if it is empty.
   return std::distance(fs::directory_iterator(kept_, ignored), {});
 }

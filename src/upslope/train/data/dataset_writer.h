@@ -1,11 +1,13 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "upslope/io/descriptor.h"
+#include "upslope/train/data/repeats.h"
 #include "upslope/train/data/table.h"
 
 namespace upslope::train {
@@ -13,14 +15,21 @@ namespace upslope::train {
 inline constexpr const char* dataset_file_name = "clips.parquet";
 inline constexpr const char* kept_rows_folder_name = ".clips.unfinished";
 
+/// What becomes of another dataset that is in the folder.
+enum class OtherDataset : uint8_t {
+  refuse,
+  replace,
+  update,  // It is replaced, but the rows that have not changed are taken from it.
+};
+
 /// Writes a folder's clips.parquet. Until that file is complete, each row is kept in a file of its own, so a process
 /// that is killed loses one row at most. A row's key is a digest of all that it is made from.
 class DatasetWriter {
  public:
   /// `keys` lists every row that may be added. Throws an InputError if the folder is in use, or if it holds a dataset
-  /// of other keys and `overwrites` is false.
+  /// that is to be refused.
   DatasetWriter(const std::filesystem::path& folder, std::vector<Column> schema, std::span<const std::string> keys,
-                bool overwrites);
+                const Repeats& repeats, OtherDataset other);
 
   const std::filesystem::path& file() const { return file_; }
   /// Returns whether the dataset already exists with these keys.
@@ -33,13 +42,16 @@ class DatasetWriter {
  private:
   std::filesystem::path file_of(const std::string& key) const { return kept_ / (key + ".row"); }
   [[noreturn]] void refuse() const;
+  void write_dataset(std::span<const std::string> keys) const;
 
   Descriptor lock_;
   std::filesystem::path file_;
   std::filesystem::path kept_;
   std::vector<Column> schema_;
+  std::string repeats_;
   std::string digest_;
-  bool overwrites_;
+  OtherDataset other_;
+  std::map<std::string, int64_t> earlier_rows_;  // An update takes the rows of these keys from the earlier dataset.
   bool is_made_ = false;
 };
 

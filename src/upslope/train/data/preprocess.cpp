@@ -1,104 +1,59 @@
 #include "upslope/train/data/preprocess.h"
 
 #include <algorithm>
-#include <optional>
 
-#include "upslope/core/copy.h"
 #include "upslope/core/interrupt.h"
 #include "upslope/io/digest.h"
-#include "upslope/io/media/clip_reader.h"
-#include "upslope/models/trainable.h"
-#include "upslope/ops/elementwise.h"
-#include "upslope/ops/reduce.h"
-#include "upslope/train/data/dataset_writer.h"
+#include "upslope/train/data/folders.h"
+#include "upslope/train/data/row_encoder.h"
 #include "upslope/train/data/schema.h"
 
 namespace upslope::train {
 namespace {
 
-constexpr size_t captions_in_a_round = 64;  // The text encoder's weights are uploaded once for each round.
+namespace fs = std::filesystem;
 
-void require_finite(const std::map<std::string, Tensor>& tensors, const Model& model, const char* component) {
-  for (const auto& [name, x] : tensors) {
-    if (all_finite(x)) continue;
-    model.require_finite(component);
-    throw Error("the {} gave non-finite values (NaN or infinity). Try --dtype fp32", component);
-  }
-}
+constexpr size_t captions_in_a_round = 64;
 
-void add_tensor(std::vector<Cell>& row, const Tensor& batch) {
-  const Tensor x = batch.select(0, 0);
-  const std::vector<float> values = cast(x, DType::f32).to_host();
-  row.insert(row.end(), {std::string(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)),
-                         std::vector(x.shape().begin(), x.shape().end()), "float32"});
-}
-
-/// Returns a clip's latents without normalisation, which is how FastVideo stores them.
-Latents raw_latents(const Model& model, std::span<const Picture> frames, const EncodeContext& context) {
-  const Trainable::Info info = Trainable::of(model).training_info();
-  const auto by_channel = [&](const std::vector<float>& values) {
-    return Tensor::from_host(values, {std::ssize(values), 1, 1, 1}, *context.placement.device);
-  };
-  Latents latents = Trainable::of(model).encode_frames(frames, context);
-  Tensor& first = latents.at(model.latents(model.defaults())[0].name);
-  first = first * by_channel(info.latents_deviation) + by_channel(info.latents_mean);
-  require_finite(latents, model, "vae");
-  return latents;
-}
-
-/// Encodes one caption with the inputs that come from its clip. The text encoder may read them, so captions are not
-/// batched.
-Conditioning encode_with_inputs(const Model& model, const std::string& caption, const Inputs& inputs,
-                                const Settings& settings, const EncodeContext& context) {
-  Conditioning conditioning = model.encode_inputs(inputs, settings, context);
-  require_finite(conditioning, model, "image_encoder");
-  conditioning.merge(model.encode_prompts({&caption, 1}, inputs, settings, context)[0]);
-  return conditioning;
-}
-
-std::vector<Cell> row_of(const Model& model, const Captioned& clip, const FittedClip& fitted,
-                         const Conditioning& conditioning, int64_t fps, const EncodeContext& context) {
-  const std::vector<Picture>& frames = fitted.frames;
-  std::vector<Cell> row{std::filesystem::path(clip.file).replace_extension().string()};
-  const Latents latents = raw_latents(model, frames, context);
-  for (const LatentSpec& spec : model.latents(model.defaults())) add_tensor(row, latents.at(spec.name));
-  require_finite(conditioning, model, "text_encoder");
-  for (const auto& [key, shape] : Trainable::of(model).training_info().conditioning)
-    add_tensor(row, conditioning.at(key));
-  const auto rate = static_cast<double>(fps);
-  row.insert(row.end(), {clip.file, clip.caption, fitted.is_still ? "image" : "video", frames[0].width,
-                         frames[0].height, std::ssize(frames), static_cast<double>(frames.size()) / rate, rate});
-  return row;
-}
-
-/// For each clip, a digest of all that its row is made from.
-std::vector<std::string> row_keys(std::span<const Captioned> clips, const Preprocessing& work, DType dtype) {
+/// For each sample, a digest of all that its row is made from.
+std::vector<std::string> row_keys(std::span<const Sample> samples, const Preprocessing& work, DType dtype) {
   const Settings& s = work.settings;
   std::string shared =
       fmt::format("{} {} {} {} {} {} ", s.width, s.height, s.num_frames, s.fps, s.max_sequence_length, dtype);
-  const auto contents_of = [](const std::filesystem::path& file) -> std::string {
+  std::map<fs::path, std::string> fingerprints;
+  const auto contents_of = [&](const fs::path& file) -> const std::string& {
     throw_if_interrupted();
+    const auto [entry, is_new] = fingerprints.try_emplace(file);
     try {
-      return fingerprint_of_file(file);
-    } catch (const InputError&) {
-      return "";  // The code that reads the file later reports the error.
+      if (is_new) entry->second = fingerprint_of_file(file);
+    } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): the code that reads the file reports the error
     }
+    return entry->second;
   };
-  for (const std::filesystem::path& file : work.model_files) shared += contents_of(file);
+  for (const fs::path& file : work.model_files) shared += contents_of(file);
   std::vector<std::string> keys;
-  for (const auto& [file, caption] : clips) {
-    keys.push_back(
-        digest_of_text(fmt::format("{} {} {:?} {:?}", shared, contents_of(work.clips / file), file, caption)));
+  for (const auto& [file, caption, fit, control] : samples) {
+    std::string text = fmt::format("{} {} {:?} {:?}", shared, contents_of(work.clips / file), file, caption);
+    if (work.buckets)
+      text += fmt::format(" {}x{}x{} from {} at {}", fit.width, fit.height, fit.frames, fit.first_frame,
+                          work.buckets->resolution);
+    if (!control.empty()) text += " with " + contents_of(control);
+    keys.push_back(digest_of_text(text));
   }
   return keys;
 }
 
-/// Leaves the dataset's own files out of the report, since the output folder may lie inside --data.
-void forget_own_files(FileReports& file_reports, const Preprocessing& work) {
+/// Leaves out what lies inside --data but is none of its clips: the dataset's own files, and the second files of pairs.
+void forget_other_files(CaptionedClips& found, const Preprocessing& work) {
   std::error_code unreadable;
-  const std::filesystem::path inside = std::filesystem::relative(work.output_folder, work.clips, unreadable);
+  const fs::path output = fs::relative(work.output_folder, work.clips, unreadable);
   for (const char* name : {dataset_file_name, kept_rows_folder_name})
-    file_reports.erase((inside / name).lexically_normal());
+    found.file_reports.erase((output / name).lexically_normal());
+  found.file_reports.erase(cache_folder_name);
+  const fs::path controls = work.controls.empty() ? fs::path() : fs::relative(work.controls, work.clips, unreadable);
+  if (controls.empty()) return;
+  std::erase_if(found.file_reports, [&](const auto& entry) { return lies_in(entry.first, controls); });
+  std::erase_if(found.clips, [&](const Captioned& clip) { return lies_in(clip.file, controls); });
 }
 
 /// Names the first few of the files that are skipped, and counts the rest.
@@ -111,7 +66,8 @@ class SkipWarnings {
   }
 
   void finish() {
-    if (count_ > most) listener_->warn(fmt::format("{} more files are skipped. --json names them all", count_ - most));
+    if (count_ > most)
+      listener_->warn(fmt::format("{} more files are skipped. `preprocess --json` names them all", count_ - most));
     count_ = 0;
   }
 
@@ -122,95 +78,144 @@ class SkipWarnings {
   int64_t count_ = 0;
 };
 
-/// Encodes the next batch of captions whose rows are missing. The keys are indices into `clips`.
-std::map<size_t, Conditioning> encode_captions(const Model& model, std::span<const Captioned> clips, size_t first,
-                                               const std::function<bool(size_t)>& is_needed, const Settings& settings,
-                                               const EncodeContext& context) {
-  std::vector<size_t> places;
-  std::vector<std::string> captions;
-  for (size_t i = first; i < clips.size() && places.size() < captions_in_a_round; ++i) {
-    if (!is_needed(i)) continue;
-    places.push_back(i);
-    captions.push_back(clips[i].caption);
+class Preprocessor {
+ public:
+  Preprocessor(const Model& model, const Preprocessing& work, Listener& listener)
+      : model_(&model),
+        work_(&work),
+        listener_(&listener),
+        warnings_(listener),
+        reader_(model, work.clips, work.controls, work.settings, work.buckets) {}
+
+  Preprocessed run(Placement placement) && {
+    const std::vector<Captioned> clips = find_captioned();
+    result_.repeats = parse_repeats(work_->repeats, clips);
+    if (work_->buckets) result_.repeats.merge(repeats_in_names(clips));
+    plan_samples(clips);
+    keys_ = row_keys(samples_, *work_, placement.dtype);
+    const DatasetWriter dataset(work_->output_folder, schema_of(*model_, !work_->controls.empty()), keys_,
+                                result_.repeats, work_->other_dataset);
+    const auto kept = std::ranges::count_if(keys_, [&](const std::string& key) { return dataset.has(key); });
+    if (kept > 0 && !dataset.is_made() && work_->other_dataset != OtherDataset::update)
+      listener_->note(fmt::format("Going on where it was stopped: {} of {} clips are encoded", kept, keys_.size()));
+
+    const std::vector<std::string> used = encode_missing(dataset, placement);
+    warnings_.finish();
+    require_input(!used.empty(), "--data {} holds no clip that can be used. The warnings above say why",
+                  work_->clips.string());
+    if (const int64_t others = dataset.finish(used); others > 0) {
+      listener_->note(
+          fmt::format("{} keeps {} clips that a stopped run encoded for another dataset. --overwrite removes them",
+                      (work_->output_folder / kept_rows_folder_name).string(), others));
+    }
+    result_.file = dataset.file();
+    result_.is_new = !dataset.is_made();
+    result_.clips = std::ssize(used);
+    return std::move(result_);
   }
-  const std::vector<Conditioning> encoded = model.encode_prompts(captions, {}, settings, context);
-  std::map<size_t, Conditioning> texts;
-  for (size_t i = 0; i < places.size(); ++i) texts.emplace(places[i], encoded[i]);
-  return texts;
-}
+
+ private:
+  std::vector<Captioned> find_captioned() {
+    CaptionedClips found = find_clips(work_->clips, work_->trigger_word);
+    forget_other_files(found, *work_);
+    result_.file_reports = std::move(found.file_reports);
+    for (const auto& [file, file_report] : result_.file_reports) {
+      if (!file_report.why_skipped.empty()) warnings_.add(file, file_report.why_skipped);
+    }
+    warnings_.finish();
+    require_input(
+        !found.clips.empty(),
+        "--data {} holds no clip or still with a caption. Put each caption in a .txt of the same name, or all "
+        "in metadata.csv, or give a --trigger_word",
+        work_->clips.string());
+    return found.clips;
+  }
+
+  void skip(const std::string& file, const InputError& error) {
+    result_.file_reports[file] = {error.what()};
+    warnings_.add(file, error.what());
+  }
+
+  // A table may give a file several captions.
+  void plan_samples(std::span<const Captioned> clips) {
+    for (auto first = clips.begin(); first != clips.end();) {
+      throw_if_interrupted();
+      if (work_->buckets) work_->on_clip("measure", first - clips.begin(), std::ssize(clips));
+      const auto end = std::ranges::upper_bound(clips, first->file, {}, &Captioned::file);
+      try {
+        std::ranges::move(reader_.samples_of({first, end}), std::back_inserter(samples_));
+      } catch (const InputError& error) {
+        skip(first->file, error);
+      }
+      first = end;
+    }
+  }
+
+  /// Returns nothing if the window cannot be used. A file's first window decides its report.
+  std::optional<SampleFrames> read_and_report(const Sample& sample) {
+    std::vector<ClipChange>& changes = result_.file_reports[sample.file].changes;
+    const bool is_first = sample.fit.first_frame == 0;
+    try {
+      SampleFrames frames = reader_.read(sample);
+      if (is_first) changes.insert(changes.end(), frames.clip.changes.begin(), frames.clip.changes.end());
+      const auto cut = std::ranges::find(changes, "cut", &ClipChange::kind);
+      if (!is_first && cut != changes.end())
+        *cut = {"split", fmt::format("into windows of {} frames", sample.fit.frames)};
+      return frames;
+    } catch (const InputError& error) {
+      if (is_first) skip(sample.file, error);
+      if (!is_first)
+        changes.push_back({"missing a window", fmt::format("from frame {}: {}", sample.fit.first_frame, error.what())});
+      return std::nullopt;
+    }
+  }
+
+  /// Returns the keys of the dataset's rows. A clip that is already encoded is read too, to report its changes.
+  std::vector<std::string> encode_missing(const DatasetWriter& dataset, Placement placement) {
+    RowEncoder encoder(*model_, work_->settings, {placement, listener_, [] {}});
+    std::vector<std::string> used;
+    std::optional<SampleFrames> frames;
+    for (size_t i = 0; i < samples_.size(); ++i) {
+      throw_if_interrupted();
+      work_->on_clip("encode", static_cast<int64_t>(i), std::ssize(samples_));
+      const Sample& sample = samples_[i];
+      const bool is_new_file = i == 0 || sample.file != samples_[i - 1].file;
+      if (!is_new_file && !result_.file_reports[sample.file].why_skipped.empty()) continue;
+      if (is_new_file || sample.fit.first_frame != samples_[i - 1].fit.first_frame) frames = read_and_report(sample);
+      if (!frames) continue;
+      used.push_back(keys_[i]);
+      ++result_.sizes[{sample.fit.width, sample.fit.height, std::ssize(frames->clip.frames)}];
+      if (dataset.has(keys_[i])) continue;
+      dataset.add(keys_[i], encoder.row_of(sample, *frames, [&] { return missing_captions(dataset, i); }));
+      ++result_.encoded;
+    }
+    if (!samples_.empty()) work_->on_clip("encode", std::ssize(samples_), std::ssize(samples_));
+    return used;
+  }
+
+  std::vector<std::string> missing_captions(const DatasetWriter& dataset, size_t first) const {
+    std::vector<std::string> captions;
+    for (size_t i = first; i < samples_.size() && captions.size() < captions_in_a_round; ++i) {
+      if (!dataset.has(keys_[i])) captions.push_back(samples_[i].caption);
+    }
+    return captions;
+  }
+
+  const Model* model_;
+  const Preprocessing* work_;
+  Listener* listener_;
+  SkipWarnings warnings_;
+  SampleReader reader_;
+  std::vector<Sample> samples_;
+  std::vector<std::string> keys_;
+  Preprocessed result_{};
+};
 
 }  // namespace
 
 Preprocessed preprocess(const Model& model, Placement placement, const Preprocessing& work, Listener& listener) {
-  Trainable::of(model);
   parquet_tables();
-  CaptionedClips found = find_clips(work.clips);
-  const std::vector<Captioned>& clips = found.clips;
-  forget_own_files(found.file_reports, work);
-  SkipWarnings warnings(listener);
-  for (const auto& [file, file_report] : found.file_reports) {
-    if (!file_report.why_skipped.empty()) warnings.add(file, file_report.why_skipped);
-  }
-  warnings.finish();
-  require_input(!clips.empty(),
-                "--data {} holds no clip or still with a caption. Put each caption in a .txt of the same name, or all "
-                "in metadata.csv",
-                work.clips.string());
-
-  const std::vector<std::string> keys = row_keys(clips, work, placement.dtype);
-  const DatasetWriter dataset(work.output_folder, schema_of(model), keys, work.overwrites);
-  const auto is_needed = [&](size_t i) { return !dataset.has(keys[i]); };
-  if (const auto kept = std::ranges::count_if(keys, [&](const std::string& key) { return dataset.has(key); });
-      kept > 0 && !dataset.is_made()) {
-    listener.note(fmt::format("Going on where it was stopped: {} of {} clips are encoded", kept, keys.size()));
-  }
-
-  Preprocessed result{
-      .file = dataset.file(), .is_new = !dataset.is_made(), .file_reports = std::move(found.file_reports)};
-  const Settings& settings = work.settings;
-  const EncodeContext context{placement, &listener, [] {}};
-  std::map<size_t, Conditioning> texts;
-  std::vector<std::string> used;
-  std::optional<FittedClip> fitted;
-  for (size_t i = 0; i < clips.size(); ++i) {
-    throw_if_interrupted();
-    work.on_clip(static_cast<int64_t>(i), std::ssize(clips));
-    // A clip that is already encoded is read too, to report its changes. A table may give a file several captions.
-    if (const std::string& file = clips[i].file; i == 0 || file != clips[i - 1].file) {
-      FileReport& file_report = result.file_reports[file];
-      fitted.reset();
-      try {
-        fitted = read_clip(work.clips / file, {settings.height, settings.width, settings.num_frames, settings.fps});
-        file_report.changes.insert(file_report.changes.end(), fitted->changes.begin(), fitted->changes.end());
-      } catch (const InputError& error) {
-        file_report = {error.what()};
-        warnings.add(file, error.what());
-      }
-    }
-    if (!fitted) continue;
-    used.push_back(keys[i]);
-    if (!is_needed(i)) continue;
-    if (const Inputs inputs = Trainable::of(model).inputs_of(fitted->frames); !inputs.empty()) {
-      Settings sized = settings;
-      sized.num_frames = std::ssize(fitted->frames);
-      texts = {{i, encode_with_inputs(model, clips[i].caption, inputs, sized, context)}};
-    } else if (!texts.contains(i)) {
-      texts = encode_captions(model, clips, i, is_needed, settings, context);
-    }
-    dataset.add(keys[i], row_of(model, clips[i], *fitted, texts.at(i), settings.fps, context));
-    ++result.encoded;
-  }
-  work.on_clip(std::ssize(clips), std::ssize(clips));
-  warnings.finish();
-  require_input(!used.empty(), "--data {} holds no clip that can be used. The warnings above say why",
-                work.clips.string());
-  result.clips = std::ssize(used);
-  if (const int64_t others = dataset.finish(used); others > 0) {
-    listener.note(
-        fmt::format("{} keeps {} clips that a stopped run encoded for another dataset. --overwrite removes them",
-                    (work.output_folder / kept_rows_folder_name).string(), others));
-  }
-  return result;
+  return Preprocessor(model, work, listener).run(placement);
 }
 
 }  // namespace upslope::train

@@ -2,18 +2,25 @@
 
 #include <functional>
 
-#include "upslope/models/model.h"
-#include "upslope/train/data/captions.h"
+#include "upslope/train/data/dataset_writer.h"
+#include "upslope/train/data/samples.h"
 
 namespace upslope::train {
 
+/// A run that is given a raw folder keeps the encoded clips in this folder inside it.
+inline constexpr const char* cache_folder_name = ".upslope";
+
 struct Preprocessing {
   std::filesystem::path clips;
-  std::filesystem::path output_folder;
-  Settings settings;  // The size, frame rate and text length come from here, after Model::fit.
+  std::filesystem::path controls;  // This is empty, or the folder of the second files of pairs.
+  Settings settings;               // The size, frame rate and text length come from here, after Model::fit.
+  std::optional<Buckets> buckets;  // These replace that size.
+  std::string trigger_word;
+  std::vector<std::string> repeats;                // Each is FOLDER=N.
   std::vector<std::filesystem::path> model_files;  // These files' fingerprints identify the encoders.
-  bool overwrites;
-  std::function<void(int64_t done, int64_t total)> on_clip;
+  std::filesystem::path output_folder{};
+  OtherDataset other_dataset = OtherDataset::refuse;
+  std::function<void(std::string_view stage, int64_t done, int64_t total)> on_clip{};
 };
 
 struct Preprocessed {
@@ -22,10 +29,12 @@ struct Preprocessed {
   int64_t clips = 0;
   int64_t encoded = 0;  // This call encoded this many of the clips, and an earlier call the others.
   FileReports file_reports{};
+  Repeats repeats{};
+  std::map<std::array<int64_t, 3>, int64_t> sizes{};  // The clips of each width, height and number of frames.
 };
 
-/// Encodes a folder of captioned clips and stills into one Parquet file of FastVideo's text-to-video schema. It resumes
-/// where an earlier call was stopped, and warns the listener of files that it skips.
+/// Encodes a folder of captioned clips and stills into one Parquet file. It resumes where an earlier call was stopped,
+/// and warns the listener of files that it skips.
 Preprocessed preprocess(const Model& model, Placement placement, const Preprocessing& work, Listener& listener);
 
 }  // namespace upslope::train

@@ -1,0 +1,114 @@
+#include "upslope/train/training_plan.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "upslope/core/shape_device.h"
+
+namespace upslope::train {
+namespace {
+
+/// A weight takes two bytes to load, and two flops for each token. So a pass over this many tokens hides the transfer
+/// of all blocks, on a card that does about 400 TFLOP/s and reads 25 GB/s from the host.
+constexpr double tokens_to_hide_all_transfers = 16384;
+
+class TrainingPlanner {
+ public:
+  TrainingPlanner(const Model& model, Placement placement, const TrainingDemand& demand, size_t room)
+      : model_(&model), placement_(placement), demand_(&demand), room_(room) {
+    const std::vector<ClipInfo>& infos = demand.clips->infos();
+    const auto largest = std::ranges::max_element(infos, {}, &ClipInfo::tokens);
+    largest_ = single_clip(demand.clips->read(largest - infos.begin()), largest->tokens);
+    const Shape used = DataLoader::used_shape(largest->shape, *demand.config);
+    tokens_on_a_rank_ = largest->tokens * used[2] / largest->shape[1] / demand.parallel.ulysses;
+  }
+
+  /// Returns the plan that keeps the most on the device, or if none fits, the one that needs the least.
+  TrainingPlan fit(BaseQuantization form) const {
+    // A short sequence's blocks are too quick to hide the transfer of their activations.
+    if (static_cast<double>(tokens_on_a_rank_) < tokens_to_hide_all_transfers) {
+      const Usage whole = dry_run(form, {.activations = true}, /*takes_step=*/true);
+      if (whole.total() <= room_) return {form, {.activations = true}, whole.total()};
+    }
+    const Usage resident = dry_run(form, {}, /*takes_step=*/true);
+    if (resident.total() <= room_ || demand_->config->lora_rank == 0) return {form, {}, resident.total()};
+    const Usage streamed = dry_run(form, {.blocks = 0, .rarely_used = false}, /*takes_step=*/true);
+    TrainingPlan plan{form, {.blocks = 0, .rarely_used = false}, streamed.total()};
+    const auto take_if_it_fits = [&](double blocks) {
+      const Usage usage{dry_run(form, {blocks}, /*takes_step=*/false).weights, streamed.rest};
+      if (usage.total() <= room_) plan = {form, {blocks}, usage.total()};
+    };
+    take_if_it_fits(0);
+    for (int halvings = 1; halvings <= 5 && plan.residency.rarely_used; ++halvings)
+      take_if_it_fits(plan.residency.blocks + std::ldexp(1, -halvings));
+    return plan;
+  }
+
+  bool hides_its_transfers(const TrainingPlan& plan) const {
+    return plan.residency.rarely_used &&
+           (1 - plan.residency.blocks) * tokens_to_hide_all_transfers <= static_cast<double>(tokens_on_a_rank_);
+  }
+
+ private:
+  struct Usage {
+    size_t weights;
+    size_t rest;
+
+    size_t total() const { return with_gaps(weights) + with_slack(rest); }
+  };
+
+  Usage dry_run(BaseQuantization form, Residency residency, bool takes_step) const {
+    TrainingConfig config = *demand_->config;
+    config.quantize_base = form;
+    config.train_batch_size = config.gradient_accumulation_steps = 1;
+    config.training_cfg_rate = config.validation_split = 0;
+    residency.is_dry_run = true;
+    ShapeDevice shapes(placement_.device->traits());
+    const Mesh stand_in(demand_->parallel);
+    Trainer trainer(*model_, {&shapes, placement_.dtype}, config, *largest_, stand_in, demand_->continued, residency);
+    trainer.transformers().load();
+    const size_t weights = shapes.pool().statistics().in_use;
+    shapes.pool().reset_peak();
+    if (takes_step) trainer.step();
+    return {weights, shapes.pool().statistics().peak_in_use - weights};
+  }
+
+  const Model* model_;
+  Placement placement_;
+  const TrainingDemand* demand_;
+  size_t room_;
+  std::unique_ptr<Clips> largest_;
+  int64_t tokens_on_a_rank_;
+};
+
+}  // namespace
+
+TrainingPlan plan_training(const Model& model, Placement placement, const TrainingDemand& demand,
+                           AvailableMemory available) {
+  const BaseQuantization asked = demand.config->quantize_base;
+  const BaseQuantization first = asked == BaseQuantization::automatic ? BaseQuantization::none : asked;
+  // There is nothing to choose if no weight is frozen, or if the weights stay in their files.
+  const bool has_choices = demand.config->lora_rank > 0 && !placement.device->traits().maps_weights;
+  if (!has_choices && !demand.budget) return {first};
+
+  const size_t allowed = std::min(demand.budget.value_or(SIZE_MAX), available.free);
+  const size_t room = allowed - std::min(allowed, available.overhead);
+  const TrainingPlanner planner(model, placement, demand, room);
+  TrainingPlan plan = planner.fit(first);
+  if (has_choices && asked == BaseQuantization::automatic && !planner.hides_its_transfers(plan)) {
+    const TrainingPlan in_int8 = planner.fit(BaseQuantization::int8);
+    const auto kept = [&](const TrainingPlan& of) {
+      return std::tuple(of.bytes <= room, of.residency.rarely_used, of.residency.blocks);
+    };
+    if (kept(in_int8) > kept(plan)) plan = in_int8;
+  }
+  // The prediction has some slack, so without a budget even a run that seems too large is tried.
+  require_input(plan.bytes <= room || !demand.budget,
+                "training needs {} with these clips, but --max_device_memory and the device allow {}. Allow that much, "
+                "or use smaller or shorter clips, --recompute full or a --ulysses_degree",
+                in_gibibytes(plan.bytes + available.overhead), in_gibibytes(allowed));
+  plan.bytes += available.overhead;
+  return plan;
+}
+
+}  // namespace upslope::train
