@@ -13,11 +13,9 @@ from PIL import Image
 from safetensors.torch import load_file
 from server import until
 from support import DATA, PROGRAM, ROOT, error
+from training import FFMPEG, encode
 
 CAPTIONS = ['a "red" ball, moving left', "一只猫在雪地里", "two\nlines"]
-
-
-FFMPEG = [PROGRAM.parents[1] / "libexec/upslope/ffmpeg", "-v", "error"]
 
 
 def command(folder, *flags):
@@ -166,12 +164,6 @@ def test_it_goes_on_where_it_was_killed(tmp_path):
     assert json.loads(preprocess(killed, "--json").stdout)["encoded"] < 150
     assert rows_of(killed) == rows_of(whole)
     assert [path.name for path in (tmp_path / "killed.out").iterdir()] == ["clips.parquet"]
-
-
-def encode(path, frames, *flags):
-    height, width, channels = frames.shape[1:]
-    source = ["-f", "rawvideo", "-pix_fmt", "rgba" if channels == 4 else "rgb24", "-s", f"{width}x{height}", "-r", "16"]
-    subprocess.run([*FFMPEG, *source, "-i", "-", *flags, path], input=frames.tobytes(), check=True)
 
 
 def errors_against(folder, frames):

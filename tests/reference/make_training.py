@@ -9,7 +9,7 @@ import torch
 from common import seeded
 from diffusers import WanPipeline, WanTransformer3DModel
 from diffusers.optimization import get_scheduler
-from draws import ADAPTER, ANGLE, DROPS, NOISE, ORDER, TIMESTEP, draw_bits, fraction, mixed
+from draws import DROPS, NOISE, ORDER, draw_bits, first_values, fraction, quantile_at
 from peft import LoraConfig
 from safetensors.torch import save_file
 
@@ -27,12 +27,8 @@ def add_adapters(model):
     model.add_adapter(LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=TARGETS))
     for name, layer in model.named_modules():
         if hasattr(layer, "lora_A"):
-            digest = 0
-            for byte in name.encode():
-                digest = mixed(digest + byte)
-            down, first = layer.lora_A["default"].weight.data, draw(ADAPTER, digest)
-            values = torch.tensor([2 * fraction(mixed(first + i)) - 1 for i in range(down.numel())])
-            down.copy_(values.view_as(down) / math.sqrt(down.shape[1]))
+            down = layer.lora_A["default"].weight.data
+            down.copy_(first_values(name, down, SEED))
 
 
 def loss_at(place, model, vae, clips, weighting):
@@ -41,10 +37,7 @@ def loss_at(place, model, vae, clips, weighting):
     mean, deviation = (torch.tensor(values).view(-1, 1, 1, 1) for values in (vae.latents_mean, vae.latents_std))
     clean = ((latents - mean) / deviation)[None]
     noise = seeded(*clean.shape, seed=draw(NOISE, place) % 2**32)
-    u = fraction(draw(TIMESTEP, place))
-    if weighting == "logit_normal":
-        normal = math.sqrt(-2 * math.log(1 - u)) * math.cos(2 * math.pi * fraction(draw(ANGLE, place)))
-        u = 1 / (1 + math.exp(-normal))
+    u = quantile_at(SEED, place, weighting == "logit_normal")
     level = 1 - math.floor(1000 * u) / 1000
     sigma = SHIFT * level / (1 + (SHIFT - 1) * level)
     padded = torch.zeros(1, 512, text.shape[1])

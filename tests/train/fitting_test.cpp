@@ -1,0 +1,92 @@
+// Training on a device that is too small for the model.
+
+#include "support/files.h"
+#include "support/models.h"
+#include "support/stored_jobs.h"
+#include "upslope/core/shape_device.h"
+#include "upslope/train/training_plan.h"
+
+namespace upslope::test {
+namespace {
+
+using train::BaseQuantization;
+
+Settings sized(const Model& model, int64_t width, int64_t height, int64_t frames) {
+  Settings settings = model.defaults();
+  settings.width = width;
+  settings.height = height;
+  settings.num_frames = model.makes_video() ? frames : 1;
+  return settings;
+}
+
+MARK(long_tier.on("npu"), unsanitized.on("npu"));
+TEST_P(WholeJob, StreamedBlocksTrainAsResidentOnes) {
+  if (dtype() == DType::f16) GTEST_SKIP() << "nothing is trained in fp16";
+  for (const char* name : {"wan-i2v-a14b-odd", "flux-odd", "z-image-odd", "klein-odd", "qwen-image21-odd"}) {
+    const auto model = stored_model(name);
+    const auto clips = train::random_clips(*model, sized(*model, 32, 32, 5), 5);
+    train::TrainingConfig config = train::TrainingConfig::defaults_for(*model);
+    config.learning_rate = 1e-2;
+    config.training_cfg_rate = 0;
+    config.recompute = train::Recompute::selective;
+    config.quantize_base = BaseQuantization::int8;
+    const auto steps_with = [&](train::Residency residency) {
+      const Mesh alone;
+      train::Trainer trainer(*model, placement(), config, *clips, alone, {}, residency);
+      const train::StepReport first = trainer.step();
+      trainer.transformers().unload();
+      const train::StepReport second = trainer.step();
+      return Exact{first.loss, first.grad_norm, second.loss, second.grad_norm};
+    };
+    const Exact resident = steps_with({.activations = true});
+    // A card's backward of attention adds in no fixed order.
+    const double bound = device().traits().maps_weights ? 0 : (dtype() == DType::f32 ? 1e-5 : 1e-2);
+    EXPECT_LE(relative_error(steps_with({.blocks = 0, .rarely_used = false}), resident), bound) << name;
+  }
+}
+
+/// Plans for the real models' sizes on a card that has only shapes.
+class TrainingMemory : public testing::Test {
+ protected:
+  static constexpr size_t gibibyte = size_t{1} << 30;
+
+  train::TrainingPlan plan(const char* name, std::array<int64_t, 3> size, double gibibytes,
+                           BaseQuantization asked = BaseQuantization::automatic, Encoding file = Encoding::plain) {
+    const auto model = open_random_model(name, {.is_blank = true, .encoding = file});
+    const auto clips = train::random_clips(*model, sized(*model, size[0], size[1], size[2]), 128);
+    train::TrainingConfig config = train::TrainingConfig::defaults_for(*model);
+    config.quantize_base = asked;
+    const auto budget = static_cast<size_t>(gibibytes * gibibyte);
+    const train::TrainingPlan found =
+        train::plan_training(*model, {&card_, DType::bf16}, {.config = &config, .clips = clips.get(), .budget = budget},
+                             {80 * gibibyte, gibibyte});
+    EXPECT_LE(found.bytes, budget) << name;
+    return found;
+  }
+
+  ShapeDevice card_{/*maps_weights=*/false};
+};
+MARK_SUITE(TrainingMemory, long_tier, unsanitized);
+
+TEST_F(TrainingMemory, TheBaseIsInInt8OnlyWhereStreamingWouldBeSlow) {
+  const train::TrainingPlan whole = plan("qwen-image", {1024, 1024, 1}, 80);
+  EXPECT_TRUE(whole.quantize_base == BaseQuantization::none && whole.residency.blocks == 1 &&
+              whole.residency.activations);
+  const train::TrainingPlan clip = plan("wan-14b", {832, 480, 33}, 24);
+  EXPECT_TRUE(clip.quantize_base == BaseQuantization::none && clip.residency.blocks < 1);
+  for (const auto& [name, gibibytes] : {std::pair{"qwen-image", 24}, {"z-image", 12}}) {
+    const train::TrainingPlan picture = plan(name, {1024, 1024, 1}, gibibytes);
+    EXPECT_TRUE(picture.quantize_base == BaseQuantization::int8 && picture.residency.blocks >= 0.75) << name;
+  }
+}
+
+TEST_F(TrainingMemory, WhatIsAskedOrStoredStays) {
+  const train::TrainingPlan exact = plan("z-image", {1024, 1024, 1}, 12, BaseQuantization::none);
+  EXPECT_TRUE(exact.quantize_base == BaseQuantization::none && exact.residency.blocks < 1);
+  const train::TrainingPlan packed = plan("z-image", {1024, 1024, 1}, 12, BaseQuantization::automatic, Encoding::q4_k);
+  EXPECT_TRUE(packed.quantize_base == BaseQuantization::none && packed.residency.blocks == 1);
+  EXPECT_TRUE(throws<InputError>([&] { plan("z-image", {1024, 1024, 1}, 2); }, {"training needs", "2.00GiB"}));
+}
+
+}  // namespace
+}  // namespace upslope::test
