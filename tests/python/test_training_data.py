@@ -51,6 +51,16 @@ def test_a_long_clip_gives_windows_and_a_short_one_is_kept(tmp_path):
     assert [row["id"] for row in fewer[:2]] == ["long", "long@16"]
 
 
+def test_a_clip_that_is_cut_short_gives_the_frames_that_it_has(tmp_path):
+    write_random(tmp_path / "clips/a", 32, 32, 16, caption="a")
+    whole = (tmp_path / "clips/a.mkv").read_bytes()
+    (tmp_path / "clips/a.mkv").write_bytes(whole[: len(whole) * 2 // 3])
+    rows = preprocessed(WAN, tmp_path / "clips", "--resolution", 32, "--num_frames", 13)[0]
+    assert [row["num_frames"] for row in rows] == [9]
+    flags = ["--data", tmp_path / "clips", "--output_dir", tmp_path / "out", "--num_frames", 13]
+    assert "ffmpeg cannot read it" in refusal("preprocess", WAN, *flags)
+
+
 def test_a_trigger_word_is_in_every_caption_once(tmp_path):
     given = ["a dog", "a sks dog", "two desks", "[trigger] and [trigger]", None]
     for i, caption in enumerate(given):
@@ -79,6 +89,8 @@ def test_pairs_are_matched_by_name(tmp_path):
     reasons = {entry["file"]: entry["reason"] for entry in report["inputs"] if "reason" in entry}
     assert reasons.keys() == {"lonely.png", "twice.png", "broken.png"}
     assert "no file" in reasons["lonely.png"] and "both" in reasons["twice.png"] and "pair" in reasons["broken.png"]
+    flags = ["--data", tmp_path / "after.out", "--output_dir", tmp_path / "run"]
+    assert "--training_cfg_rate cannot" in refusal("train", EDITOR, *flags, "--training_cfg_rate", 0.1)
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,8 @@ std::vector<Picture> decode_frames(std::string_view bytes, PixelLimits limits) {
 ClipExtent measure_clip(const std::filesystem::path& path, int64_t fps) {
   constexpr int64_t most_frames = 100'000;
   require_regular_file(path);
-  const auto [source, clip] = decode_clip(path, {2, 2, most_frames, fps});
+  const auto [source, clip, first_error] = decode_clip(path, {2, 2, most_frames, fps});
+  require_input(!clip.frames.empty() || first_error.empty(), "ffmpeg cannot read it: {}", first_error);
   require_input(!clip.frames.empty(), "it is too short, with no frame at {} fps", fps);
   require_input(std::ssize(clip.frames) <= most_frames, "it has more than {} frames at {} fps. Cut it shorter",
                 most_frames, fps);
@@ -155,6 +156,10 @@ FittedClip read_clip(const std::filesystem::path& path, const ClipFit& fit) {
   DecodedClip decoded = decode_clip(path, fit);
   FittedClip clip = std::move(decoded.clip);
   const int64_t found = std::ssize(clip.frames);
+  if (!decoded.first_error.empty()) {
+    require_input(found >= fit.frames, "ffmpeg cannot read it: {}", decoded.first_error);
+    clip.changes.push_back({"read despite errors", decoded.first_error});
+  }
   require_input(found >= (clip.is_still ? 1 : fit.frames),
                 "it is too short, with {} frames at {} fps where --num_frames is {}", found, fit.fps, fit.frames);
   record_framing(decoded.source, fit, clip.changes);

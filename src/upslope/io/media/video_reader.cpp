@@ -246,9 +246,8 @@ DecodedClip read_video(const std::filesystem::path& path, const ClipFit& fit) {
   if (fit.first_frame > 0) writing.insert(writing.end(), {"-fps_mode", "passthrough"});
   const auto [status, pixels, errors] = decode_video(file, probe, writing);
   add_frames(decoded, pixels, probe.has_alpha() ? 4 : 3, fit);
-  require_input(status == 0 && (std::ssize(decoded.clip.frames) >= fit.frames || errors.empty()),
-                "ffmpeg cannot read it: {:.200}", first_error(errors));
-  if (!errors.empty()) changes.push_back({"read despite errors", fmt::format("{:.200}", first_error(errors))});
+  require_input(status == 0, "ffmpeg cannot read it: {:.200}", first_error(errors));
+  decoded.first_error = fmt::format("{:.200}", first_error(errors));
   return decoded;
 }
 

@@ -21,6 +21,7 @@ struct DecodedClip {
   /// The clip has up to one frame more than was requested, which shows that the video is longer. Its list of changes
   /// omits those that follow from `source`.
   FittedClip clip{};
+  std::string first_error{};  // The decoder went on after this, so the clip may have ended early.
 };
 
 /// A video at a path, or else in memory.

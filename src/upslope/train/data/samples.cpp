@@ -63,9 +63,9 @@ std::vector<Sample> SampleReader::samples_of(std::span<const Captioned> captions
 std::vector<Picture> SampleReader::read_control(const Sample& sample, const FittedClip& clip) const {
   try {
     ClipFit fit = sample.fit;
-    const ClipExtent extent = measure_clip(sample.control, fit.fps);
     // A mask or a control clip must cover its target, but a reference may show its subject in another shape.
     if (buckets_ && info_.control && info_.control->input == "image") {
+      const ClipExtent extent = measure_clip(sample.control, fit.fps);
       const auto [height, width] = buckets_->size_for({extent.height, extent.width});
       fit.height = height;
       fit.width = width;
