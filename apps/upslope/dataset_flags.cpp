@@ -134,6 +134,7 @@ void describe_dataset(const train::Preprocessed& made, Console& console) {
   }
   if (made.sizes.size() == 1) return;
   std::vector<std::string> buckets;
+  buckets.reserve(made.sizes.size());
   for (const auto& [size, count] : made.sizes)
     buckets.push_back(fmt::format("{} at {}", count, fmt::join(std::span(size).first(size[2] > 1 ? 3 : 2), "x")));
   console.say(fmt::format("{} buckets: {}", buckets.size(), fmt::join(buckets, ", ")));

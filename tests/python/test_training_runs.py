@@ -13,7 +13,7 @@ import torch
 from draws import HELD_OUT_NOISE, SPLIT, digest_of
 from pipeline_training import Run, Sample, draw
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from server import until
 from support import DATA, error
 from training import RECIPE, command, logged, refusal, succeed, trained_weights, write_random
@@ -70,6 +70,18 @@ def test_an_int8_base_follows_pytorch_on_rounded_weights(photos, tmp_path, devic
 
 
 @pytest.mark.long
+def test_a_quantised_file_trains_as_it_is_stored(photos, tmp_path, device_name):
+    run, stored = reference_run(photos), load_file(DATA / MODEL / "transformer/diffusion_pytorch_model.safetensors")
+    for name, weight in run.pipeline.transformer.named_parameters():
+        if name.startswith("layers.") and weight.ndim == 2 and not weight.requires_grad:
+            weight.data = weight.to(torch.float8_e4m3fn).float()
+            stored[name.replace(".base_layer", "")] = weight.to(torch.float8_e4m3fn)
+    save_file(stored, tmp_path / "fp8.safetensors")
+    train(photos, tmp_path / "run", "--transformer", tmp_path / "fp8.safetensors", "--device", device_name)
+    assert logged(tmp_path / "run", "loss") == pytest.approx(run.train([0, 1, 2, 2, 3, 3]), rel=1e-5)
+
+
+@pytest.mark.long
 def test_a_killed_run_with_buckets_resumes_bit_for_bit_and_ranks_do_not_change_it(photos, tmp_path):
     flags = ["--checkpointing_steps", 1, "--max_train_steps", 24, "--train_batch_size", 2, "--validation_split", 0.25]
     flags += ["--training_cfg_rate", 0.3]
@@ -88,6 +100,19 @@ def test_a_killed_run_with_buckets_resumes_bit_for_bit_and_ranks_do_not_change_i
     for split in (["--data_parallel_degree", 2], ["--ulysses_degree", 3]):
         train(photos, tmp_path / split[0], *flags, *split)
         assert error(all_weights(tmp_path / split[0]), all_weights(killed)) < 1e-4
+
+
+def test_a_non_finite_loss_or_a_full_disk_leaves_the_last_checkpoint(photos, tmp_path):
+    train(photos, tmp_path, "--max_train_steps", 2)
+    saved = {path: path.read_bytes() for path in tmp_path.glob("*.safetensors")}
+    line = command("train", MODEL, *photos[1], *RECIPE, "--output_dir", tmp_path)
+    for failing, words in (
+        ([*line, "--learning_rate=1e30"], "non-finite"),
+        (["prlimit", "--fsize=8000", *line], "large"),
+    ):
+        run = subprocess.run(failing, capture_output=True, text=True)
+        assert run.returncode == 1 and words in run.stderr, run.stderr
+        assert {path: path.read_bytes() for path in tmp_path.glob("*.safetensors")} == saved
 
 
 def test_the_latest_loras_are_kept_with_their_recipe(photos, tmp_path):

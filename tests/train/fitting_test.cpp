@@ -40,7 +40,8 @@ TEST_P(WholeJob, StreamedBlocksTrainAsResidentOnes) {
     };
     const Exact resident = steps_with({.activations = true});
     // A card's backward of attention adds in no fixed order.
-    const double bound = device().traits().maps_weights ? 0 : (dtype() == DType::f32 ? 1e-5 : 1e-2);
+    const double on_a_card = dtype() == DType::f32 ? 1e-5 : 1e-2;
+    const double bound = GetParam().platform == "cuda" ? on_a_card : 0;
     EXPECT_LE(relative_error(steps_with({.blocks = 0, .rarely_used = false}), resident), bound) << name;
   }
 }

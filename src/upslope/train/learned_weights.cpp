@@ -44,7 +44,8 @@ nn::Adapter WeightChooser::new_adapter(const std::string& name, const Spec& matr
   if (!is_target && !adapted) return {};
 
   const auto scale = static_cast<float>(config_->lora_alpha / static_cast<double>(config_->lora_rank));
-  auto [up, down] = adapted ? continued_factors(name, *adapted, scale) : fresh_factors(name, matrix.shape);
+  auto [up, down] = adapted && continued_ ? continued_factors(continued_->file, name, *adapted, scale)
+                                          : fresh_factors(name, matrix.shape);
   if (adapted) continued_weights_.insert(name + ".weight");
   return {.up = add(name + std::string(adapter_up_ending), std::move(up), matrix.dtype),
           .down = add(name + ".lora_A.weight", std::move(down), matrix.dtype),
@@ -66,8 +67,8 @@ std::pair<Weight, Weight> WeightChooser::fresh_factors(const std::string& name, 
 
 // The up factor absorbs the strength and any change of alpha, so that the first step sees the model that `generate`
 // would.
-std::pair<Weight, Weight> WeightChooser::continued_factors(const std::string& name, const Weight& adapted,
-                                                           float scale) const {
+std::pair<Weight, Weight> WeightChooser::continued_factors(const std::filesystem::path& file, const std::string& name,
+                                                           const Weight& adapted, float scale) const {
   const Weight::Update& update = adapted.updates()[0];
   const int64_t rank = update.down ? update.down->shape()[0] : 1;
   const Shape up = adapted.shape().with(1, rank);
@@ -76,10 +77,9 @@ std::pair<Weight, Weight> WeightChooser::continued_factors(const std::string& na
                     update.down->shape().count() == down.count(),
                 "--lora {} cannot be continued: its change to {} is not one pair of factors. Give --lora_rank 0 to "
                 "merge it and train all weights",
-                continued_->file.string(), name);
+                file.string(), name);
   require_input(update.up->is_finite() && update.down->is_finite(),
-                "--lora {} holds a NaN or an infinity for {}. Download or convert it again", continued_->file.string(),
-                name);
+                "--lora {} holds a NaN or an infinity for {}. Download or convert it again", file.string(), name);
   std::vector<float> ups = nn::load(*update.up, *device_, DType::f32).to_host();
   for (float& value : ups) value *= update.factor / scale;
   return {{up, std::move(ups)}, {down, nn::load(*update.down, *device_, DType::f32).to_host()}};

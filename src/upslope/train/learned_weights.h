@@ -47,7 +47,8 @@ class WeightChooser final : public nn::TrainableWeightProvider {
   nn::Adapter new_adapter(const std::string& name, const Spec& matrix);
   /// Both functions return the up factor (lora_B), and then the down factor (lora_A).
   std::pair<Weight, Weight> fresh_factors(const std::string& name, const Shape& matrix) const;
-  std::pair<Weight, Weight> continued_factors(const std::string& name, const Weight& adapted, float scale) const;
+  std::pair<Weight, Weight> continued_factors(const std::filesystem::path& file, const std::string& name,
+                                              const Weight& adapted, float scale) const;
 
   const TrainingConfig* config_;
   Device* device_;

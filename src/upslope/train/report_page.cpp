@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 constexpr const char* page_name = "report.html";
 constexpr std::string_view page_start = "<!doctype html>\n<meta name=\"generator\" content=\"upslope train\">\n";
 constexpr size_t most_sample_bytes = size_t{128} << 20;
-constexpr size_t most_points = 300;
+constexpr size_t most_points = 100;
 
 constexpr std::string_view page_head = R"(<meta charset="utf-8">
 <meta name="viewport" content="width=device-width">

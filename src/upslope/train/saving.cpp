@@ -151,6 +151,7 @@ std::vector<ResultFile> result_files(const Trainer& trainer, const std::filesyst
     return fmt::format("{}{}.safetensors", lora_flag(transformer, count), step ? fmt::format("-{}", *step) : "");
   };
   std::vector<ResultFile> files;
+  files.reserve(2 * count);
   for (size_t i = 0; i < count; ++i) files.push_back({folder / name_of(i), i});
   if (trainer.model().training_info().comfyui_name == nullptr) return files;
   for (size_t i = 0; i < count; ++i) files.push_back({folder / "comfyui" / name_of(i), i, true});

@@ -33,6 +33,7 @@ class TrainingPlanner {
     const Usage resident = dry_run(form, {}, /*takes_step=*/true);
     if (resident.total() <= room_ || demand_->config->lora_rank == 0) return {form, {}, resident.total()};
     const Usage streamed = dry_run(form, {.blocks = 0, .rarely_used = false}, /*takes_step=*/true);
+    if (streamed.total() >= resident.total()) return {form, {}, resident.total()};
     TrainingPlan plan{form, {.blocks = 0, .rarely_used = false}, streamed.total()};
     const auto take_if_it_fits = [&](double blocks) {
       const Usage usage{dry_run(form, {blocks}, /*takes_step=*/false).weights, streamed.rest};

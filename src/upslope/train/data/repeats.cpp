@@ -10,8 +10,6 @@
 namespace upslope::train {
 namespace {
 
-namespace fs = std::filesystem;
-
 /// Returns 0 unless the text is a count within the limit.
 int64_t repeat_count_in(std::string_view text) {
   int64_t count = 0;
@@ -21,8 +19,8 @@ int64_t repeat_count_in(std::string_view text) {
 
 }  // namespace
 
-int64_t repeats_of(const fs::path& file, const Repeats& repeats) {
-  for (fs::path folder = file.parent_path(); folder.has_relative_path(); folder = folder.parent_path()) {
+int64_t repeats_of(const std::filesystem::path& file, const Repeats& repeats) {
+  for (std::filesystem::path folder = file.parent_path(); folder.has_relative_path(); folder = folder.parent_path()) {
     if (const auto found = repeats.find(folder); found != repeats.end()) return found->second;
   }
   return 1;
@@ -31,8 +29,8 @@ int64_t repeats_of(const fs::path& file, const Repeats& repeats) {
 Repeats repeats_in_names(std::span<const Captioned> clips) {
   Repeats repeats;
   for (const Captioned& clip : clips) {
-    fs::path folder;
-    for (const fs::path& part : fs::path(clip.file).parent_path()) {
+    std::filesystem::path folder;
+    for (const std::filesystem::path& part : std::filesystem::path(clip.file).parent_path()) {
       folder /= part;
       const size_t end = part.native().find('_');
       const int64_t count = end == std::string::npos ? 0 : repeat_count_in(part.native().substr(0, end));
@@ -48,7 +46,8 @@ Repeats parse_repeats(std::span<const std::string> words, std::span<const Captio
     const size_t equals = word.rfind('=');
     const int64_t count = equals == std::string::npos ? 0 : repeat_count_in(word.substr(equals + 1));
     require_input(count > 0, "--repeats {:.200} is not FOLDER=N, with N from 1 to {}", word, most_repeats);
-    const fs::path folder = (fs::path(word.substr(0, equals)) / "").lexically_normal().parent_path();
+    const std::filesystem::path folder =
+        (std::filesystem::path(word.substr(0, equals)) / "").lexically_normal().parent_path();
     require_input(!folder.empty() &&
                       std::ranges::any_of(clips, [&](const Captioned& clip) { return lies_in(clip.file, folder); }),
                   "--repeats {:.200} names no folder of clips inside --data. Give the folder's path from there", word);

@@ -42,6 +42,7 @@ Conditioning RowEncoder::encode_caption(const std::string& caption,
     texts_ = {{caption, {}}};
     for (const std::string& other : others()) texts_.try_emplace(other);
     std::vector<std::string> captions;
+    captions.reserve(texts_.size());
     for (const auto& entry : texts_) captions.push_back(entry.first);
     const std::vector<Conditioning> encoded = model_->encode_prompts(captions, {}, settings_, context_);
     for (size_t i = 0; i < captions.size(); ++i) texts_[captions[i]] = encoded[i];
