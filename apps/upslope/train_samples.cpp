@@ -8,7 +8,6 @@
 #include "upslope/parallel/host_values.h"
 #include "upslope/planning/memory_planner.h"
 #include "upslope/train/data/folders.h"
-#include "upslope/train/report_page.h"
 #include "upslope/train/saving.h"
 
 namespace upslope::cli {

@@ -91,6 +91,15 @@ def test_pairs_are_matched_by_name(tmp_path):
     assert "no file" in reasons["lonely.png"] and "both" in reasons["twice.png"] and "pair" in reasons["broken.png"]
     flags = ["--data", tmp_path / "after.out", "--output_dir", tmp_path / "run"]
     assert "--training_cfg_rate cannot" in refusal("train", EDITOR, *flags, "--training_cfg_rate", 0.1)
+    assert "holds pairs" in refusal("train", "qwen-image-odd", *flags)
+
+
+def test_a_runs_samples_are_never_its_data(tmp_path):
+    write_random(tmp_path / "a", 32, 32)
+    flags = ["--data", tmp_path, "--output_dir", tmp_path / "run", "--resolution", 32, "--trigger_word", "sks"]
+    flags += ["--validation_prompt", "sks", "--validation_num_inference_steps", 1]
+    for steps in (1, 2):
+        assert "; 1 clips," in succeed("train", PICTURES, *flags, "--max_train_steps", steps)["said"]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@
 
 #include "upslope/io/mapped_file.h"
 #include "upslope/io/pending_file.h"
+#include "upslope/train/data/folders.h"
 #include "upslope/train/earlier_files.h"
 #include "upslope/train/run_log.h"
 

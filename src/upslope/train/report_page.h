@@ -10,8 +10,6 @@
 
 namespace upslope::train {
 
-inline constexpr const char* samples_folder_name = "samples";
-
 struct PageHeading {
   std::string title;
   std::string model;

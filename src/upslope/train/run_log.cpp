@@ -11,6 +11,7 @@
 #include "upslope/io/json.h"
 #include "upslope/io/mapped_file.h"
 #include "upslope/io/pending_file.h"
+#include "upslope/train/data/folders.h"
 #include "upslope/train/earlier_files.h"
 
 namespace upslope::train {
@@ -113,7 +114,7 @@ std::ifstream open_earlier(const std::filesystem::path& path) {
 
 RunLog::RunLog(const std::filesystem::path& folder, int64_t steps, Listener& listener) : folder_(folder) {
   const std::filesystem::path log_file = folder / log_file_name;
-  const std::filesystem::path events_file = folder / "events.out.tfevents.upslope";
+  const std::filesystem::path events_file = folder / events_file_name;
   std::string events = record_of(field(3, Wire::counted, "brain.Event:2"));
   std::string heading(events.size(), 0);
   open_earlier(events_file).read(heading.data(), std::ssize(heading));

@@ -58,6 +58,10 @@ class ParquetClips final : public Clips {
     files_.push_back({path, Descriptor(is_held ? open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK) : -1)});
     TableReader& table = table_of(files_.size() - 1);
     require_room_for(table.rows());
+    const std::string control = table.metadata(control_input_key);
+    require_input(control.empty() || control == control_input_of(*model_),
+                  "{} holds pairs, whose {:.20} {} does not take. Give the --model that they were preprocessed with",
+                  path.string(), control, model_->name());
     const Repeats repeats = repeats_from_text(table.metadata(repeats_key), path);
     if (!repeats.empty()) digest_ = digest_of_text(digest_ + repeats_as_text(repeats));
     for (int64_t i = 0; i < table.rows(); ++i) {

@@ -33,13 +33,13 @@ std::string metadata_of(const fs::path& dataset, const char* key) {
 }  // namespace
 
 DatasetWriter::DatasetWriter(const fs::path& folder, std::vector<Column> schema, std::span<const std::string> keys,
-                             const Repeats& repeats, OtherDataset other)
+                             Metadata metadata, OtherDataset other)
     : lock_(claim_output_folder(folder)),
       file_(folder / dataset_file_name),
       kept_(folder / kept_rows_folder_name),
       schema_(std::move(schema)),
-      repeats_(repeats_as_text(repeats)),
-      digest_(digest_of_text(fmt::format("{}{}", fmt::join(keys, ""), repeats_))),
+      metadata_(std::move(metadata)),
+      digest_(digest_of_text(fmt::format("{}{}", fmt::join(keys, ""), fmt::join(metadata_, "")))),
       other_(other) {
   const PendingFile trial(file_, "--output_dir");
   remove_unfinished_files(kept_);
@@ -94,8 +94,8 @@ void DatasetWriter::write_dataset(std::span<const std::string> keys) const {
       throw Error("{} was damaged, and is removed. The same command encodes what it held again", source.string());
     }
   }
-  std::map<std::string, std::string> metadata{{sources_key, digest_}, {row_keys_key, joined_keys(keys)}};
-  if (!repeats_.empty()) metadata[repeats_key] = repeats_;
+  Metadata metadata = metadata_;
+  metadata.insert({{sources_key, digest_}, {row_keys_key, joined_keys(keys)}});
   table->finish(metadata);
   file.commit();
 }

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "upslope/io/descriptor.h"
-#include "upslope/train/data/repeats.h"
 #include "upslope/train/data/table.h"
 
 namespace upslope::train {
@@ -26,10 +25,12 @@ enum class OtherDataset : uint8_t {
 /// that is killed loses one row at most. A row's key is a digest of all that it is made from.
 class DatasetWriter {
  public:
+  using Metadata = std::map<std::string, std::string>;
+
   /// `keys` lists every row that may be added. Throws an InputError if the folder is in use, or if it holds a dataset
   /// that is to be refused.
   DatasetWriter(const std::filesystem::path& folder, std::vector<Column> schema, std::span<const std::string> keys,
-                const Repeats& repeats, OtherDataset other);
+                Metadata metadata, OtherDataset other);
 
   const std::filesystem::path& file() const { return file_; }
   /// Returns whether the dataset already exists with these keys.
@@ -48,7 +49,7 @@ class DatasetWriter {
   std::filesystem::path file_;
   std::filesystem::path kept_;
   std::vector<Column> schema_;
-  std::string repeats_;
+  Metadata metadata_;
   std::string digest_;
   OtherDataset other_;
   std::map<std::string, int64_t> earlier_rows_;  // An update takes the rows of these keys from the earlier dataset.

@@ -11,6 +11,10 @@
 
 namespace upslope::train {
 
+// A run's folder has these in it.
+inline constexpr const char* events_file_name = "events.out.tfevents.upslope";
+inline constexpr const char* samples_folder_name = "samples";
+
 /// Names are relative to the folder that was listed.
 struct Listing {
   std::vector<std::string> files;  // The names are sorted.

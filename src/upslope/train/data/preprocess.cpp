@@ -43,17 +43,26 @@ std::vector<std::string> row_keys(std::span<const Sample> samples, const Preproc
   return keys;
 }
 
-/// Leaves out what lies inside --data but is none of its clips: the dataset's own files, and the second files of pairs.
+/// Leaves out what lies inside --data but is none of its clips: the dataset's own files, the second files of pairs, and
+/// the samples of runs, to which a trigger word would give captions.
 void forget_other_files(CaptionedClips& found, const Preprocessing& work) {
   std::error_code unreadable;
   const fs::path output = fs::relative(work.output_folder, work.clips, unreadable);
   for (const char* name : {dataset_file_name, kept_rows_folder_name})
     found.file_reports.erase((output / name).lexically_normal());
   found.file_reports.erase(cache_folder_name);
-  const fs::path controls = work.controls.empty() ? fs::path() : fs::relative(work.controls, work.clips, unreadable);
-  if (controls.empty()) return;
-  std::erase_if(found.file_reports, [&](const auto& entry) { return lies_in(entry.first, controls); });
-  std::erase_if(found.clips, [&](const Captioned& clip) { return lies_in(clip.file, controls); });
+  std::vector<fs::path> others;
+  if (!work.controls.empty()) others.push_back(fs::relative(work.controls, work.clips, unreadable));
+  for (const auto& entry : found.file_reports) {
+    if (const fs::path file = entry.first; file.filename() == events_file_name)
+      others.push_back(file.parent_path() / samples_folder_name);
+  }
+  const auto is_other = [&](const std::string& file) {
+    return std::ranges::any_of(others,
+                               [&](const fs::path& folder) { return !folder.empty() && lies_in(file, folder); });
+  };
+  std::erase_if(found.file_reports, [&](const auto& entry) { return is_other(entry.first); });
+  std::erase_if(found.clips, [&](const Captioned& clip) { return is_other(clip.file); });
 }
 
 /// Names the first few of the files that are skipped, and counts the rest.
@@ -93,8 +102,8 @@ class Preprocessor {
     if (work_->buckets) result_.repeats.merge(repeats_in_names(clips));
     plan_samples(clips);
     keys_ = row_keys(samples_, *work_, placement.dtype);
-    const DatasetWriter dataset(work_->output_folder, schema_of(*model_, !work_->controls.empty()), keys_,
-                                result_.repeats, work_->other_dataset);
+    const DatasetWriter dataset(work_->output_folder, schema_of(*model_, !work_->controls.empty()), keys_, metadata(),
+                                work_->other_dataset);
     const auto kept = std::ranges::count_if(keys_, [&](const std::string& key) { return dataset.has(key); });
     if (kept > 0 && !dataset.is_made() && work_->other_dataset != OtherDataset::update)
       listener_->note(fmt::format("Going on where it was stopped: {} of {} clips are encoded", kept, keys_.size()));
@@ -129,6 +138,13 @@ class Preprocessor {
         "in metadata.csv, or give a --trigger_word",
         work_->clips.string());
     return found.clips;
+  }
+
+  DatasetWriter::Metadata metadata() const {
+    DatasetWriter::Metadata entries;
+    if (!result_.repeats.empty()) entries[repeats_key] = repeats_as_text(result_.repeats);
+    if (!work_->controls.empty()) entries[control_input_key] = control_input_of(*model_);
+    return entries;
   }
 
   void skip(const std::string& file, const InputError& error) {

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "upslope/train/data/dataset_writer.h"
+#include "upslope/train/data/repeats.h"
 #include "upslope/train/data/samples.h"
 
 namespace upslope::train {

@@ -56,7 +56,7 @@ Repeats parse_repeats(std::span<const std::string> words, std::span<const Captio
   return repeats;
 }
 
-std::string repeats_as_text(const Repeats& repeats) { return repeats.empty() ? "" : Json(repeats).dump(); }
+std::string repeats_as_text(const Repeats& repeats) { return Json(repeats).dump(); }
 
 Repeats repeats_from_text(const std::string& text, const std::string& origin) {
   if (text.empty()) return {};

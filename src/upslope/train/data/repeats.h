@@ -23,7 +23,7 @@ Repeats repeats_in_names(std::span<const Captioned> clips);
 /// Parses words such as `close-ups=3`. Throws an InputError for a folder that holds none of the clips.
 Repeats parse_repeats(std::span<const std::string> words, std::span<const Captioned> clips);
 
-/// Converts to the text that a dataset's metadata holds, which is empty for no repeats, and back.
+/// Converts to the text that a dataset's metadata holds, and back. An empty text has no repeats.
 std::string repeats_as_text(const Repeats& repeats);
 Repeats repeats_from_text(const std::string& text, const std::string& origin);
 

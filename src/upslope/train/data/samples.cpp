@@ -25,7 +25,7 @@ SampleReader::SampleReader(const Model& model, fs::path clips, fs::path controls
     require_input(
         !needs_pairs(model),
         "{} learns from pairs. Give --control_data DIR, with the {} of each file of --data under the same name",
-        model.name(), info_.control ? info_.control->input : "");
+        model.name(), control_input_of(model));
     return;
   }
   require_input(info_.control.has_value(), "--control_data cannot be used: {} does not learn from pairs. Leave it out",

@@ -8,11 +8,15 @@ TrainingInfo::Shapes conditioning_shapes(const Model& model, bool is_pair) {
   return info.conditioning;
 }
 
-bool needs_pairs(const Model& model) {
+std::string control_input_of(const Model& model) {
   const auto control = model.training_info().control;
-  return control && std::ranges::any_of(model.own_inputs(), [&](const InputSpec& input) {
-           return input.is_required && input.name == control->input;
-         });
+  return control ? control->input : "";
+}
+
+bool needs_pairs(const Model& model) {
+  return std::ranges::any_of(model.own_inputs(), [control = control_input_of(model)](const InputSpec& input) {
+    return input.is_required && input.name == control;
+  });
 }
 
 std::vector<std::string> tensor_names(const Model& model, bool is_pair) {

@@ -17,6 +17,12 @@ std::vector<std::string> tensor_names(const Model& model, bool is_pair);
 /// A clip's id, its tensors, and then its file, its caption and its size.
 std::vector<Column> schema_of(const Model& model, bool has_pairs);
 
+/// A dataset of pairs has the result of control_input_of() under this key of its metadata.
+inline constexpr const char* control_input_key = "upslope_control";
+
+/// Returns the input that the second file of a pair is, or an empty string if the model takes no pairs.
+std::string control_input_of(const Model& model);
+
 /// Whether the model takes the second file of a pair in every job.
 bool needs_pairs(const Model& model);
 
