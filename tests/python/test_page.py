@@ -298,6 +298,7 @@ def test_a_phone_paints_by_touch_and_shows_errors(visit, flux):
     for kind, places in (("touchStart", [0.2]), ("touchMove", [0.5]), ("touchMove", [0.8]), ("touchEnd", [])):
         points = [{"x": box["x"] + box["width"] / 2, "y": box["y"] + y * box["height"]} for y in places]
         touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+        page.wait_for_timeout(200)  # A finger that lifts while it moves starts a fling, which swallows the next tap.
     page.button("Done").click()
     expect(page.thumbnails("mask")).to_have_count(1)
 
