@@ -42,8 +42,9 @@ std::vector<std::filesystem::path> adopt_loras(const Arguments& arguments, std::
                   own.back().string(), own[0].string());
     files.push_back(own[0]);
   }
-  const train::LoraSize size = std::ranges::max(
-      {train::size_of_continuable(files[0]), train::size_of_continuable(files.back())}, {}, &train::LoraSize::rank);
+  std::vector<train::LoraSize> sizes(files.size());
+  std::ranges::transform(files, sizes.begin(), train::size_of_continuable);
+  const train::LoraSize size = std::ranges::max(sizes, {}, &train::LoraSize::rank);
   require_input(!arguments.has("lora_rank") || config.lora_rank == size.rank,
                 "--lora {} is of rank {}, and cannot be continued at --lora_rank {}. Leave that flag out",
                 files[0].string(), size.rank, config.lora_rank);

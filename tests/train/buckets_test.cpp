@@ -33,7 +33,7 @@ TEST(Buckets, WindowsCoverAClip) {
   const train::Buckets buckets{512, 33, 1000, 16, video_geometry};
   for (int64_t frames = 1; frames < 400; ++frames) {
     std::vector<bool> is_used(static_cast<size_t>(frames));
-    for (const ClipFit& window : buckets.windows_of({512, 512, frames, false})) {
+    for (const ClipFit& window : buckets.windows_of({512, 512, frames})) {
       ASSERT_LE(window.first_frame + window.frames, frames);
       EXPECT_TRUE(window.frames % 4 == 1 && window.frames <= 33);
       std::fill_n(is_used.begin() + window.first_frame, window.frames, true);

@@ -30,8 +30,7 @@ float quantize_row(std::span<const float> row, std::span<int8_t> codes) {
   return scale;
 }
 
-}  // namespace
-
+/// Returns a matrix in int8, with a scale for each row that maps its largest value to 127. Updates are kept.
 Weight in_int8(const Weight& matrix) {
   constexpr int64_t rows_in_a_piece = 64;
   const int64_t rows = matrix.shape()[0];
@@ -56,6 +55,8 @@ Weight in_int8(const Weight& matrix) {
   for (const Weight::Update& update : matrix.updates()) packed = packed.with_update(update);
   return packed;
 }
+
+}  // namespace
 
 Weight Int8Weights::take(const std::string& name, const Shape& shape) {
   if (const auto known = quantized_.find(name); known != quantized_.end()) return known->second;

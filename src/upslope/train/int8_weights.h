@@ -6,9 +6,6 @@
 
 namespace upslope::train {
 
-/// Returns a matrix in int8, with a scale for each row that maps its largest value to 127. Updates are kept.
-Weight in_int8(const Weight& matrix);
-
 /// Gives the matrices of a transformer's blocks in int8, as a quantised file would. Each is quantised once, and then
 /// stays in host memory. Weights that their file has quantised already pass unchanged.
 class Int8Weights final : public WeightSource {

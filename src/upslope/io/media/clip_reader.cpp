@@ -148,7 +148,7 @@ ClipExtent measure_clip(const std::filesystem::path& path, int64_t fps) {
   require_input(std::ssize(clip.frames) <= most_frames, "it has more than {} frames at {} fps. Cut it shorter",
                 most_frames, fps);
   const int64_t width = std::llround(static_cast<double>(source.width) * source.pixel_aspect);
-  return {source.height, std::max<int64_t>(width, 1), std::ssize(clip.frames), clip.is_still};
+  return {source.height, std::max<int64_t>(width, 1), std::ssize(clip.frames)};
 }
 
 FittedClip read_clip(const std::filesystem::path& path, const ClipFit& fit) {

@@ -40,7 +40,6 @@ struct ClipExtent {
   int64_t height;
   int64_t width;
   int64_t frames;
-  bool is_still;
 };
 
 /// Counts a clip's frames at `fps`, which decodes all of it. It fails as read_clip() does, and past 100,000 frames.

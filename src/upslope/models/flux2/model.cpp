@@ -101,7 +101,7 @@ class Klein final : public Model {
     }
     for (const Picture& picture : references_in(inputs, settings)) {
       const Picture reference = as_reference(picture, token_side());
-      encoded[reference_key(references++)] = encode({&reference, 1}, ImageSize::of(reference), context).mean;
+      encoded[reference_key(references++)] = encode_unscaled({&reference, 1}, context);
     }
     return encoded;
   }

@@ -42,7 +42,7 @@ class ParquetClips final : public Clips {
   explicit ParquetClips(const Model& model)
       : model_(&model),
         conditioning_(conditioning_shapes(model, true)),
-        needed_(conditioning_shapes(model, needs_pairs(model))),
+        needs_pairs_(needs_pairs(model)),
         of_every_clip_(conditioning_shapes(model, false)),
         names_(tensor_names(model, true)) {
     for (const std::string& name : names_)
@@ -197,7 +197,7 @@ class ParquetClips final : public Clips {
     const LatentSpecs specs = model_->latents(model_->sized_for(latents, model_->defaults()));
     for (size_t i = 1; i < names_.size(); ++i) {
       if (is_of_control(i) && !is_pair) {
-        require_input(!needed_.contains(names_[i]),
+        require_input(!needs_pairs_,
                       "{} has no {}, but this model learns from pairs. Preprocess the clips with this --model and "
                       "--control_data",
                       origin(row), names_[i]);
@@ -234,7 +234,7 @@ class ParquetClips final : public Clips {
 
   const Model* model_;
   TrainingInfo::Shapes conditioning_;  // A pair has all of these tensors.
-  TrainingInfo::Shapes needed_;
+  bool needs_pairs_;
   TrainingInfo::Shapes of_every_clip_;
   std::vector<std::string> names_;          // These are the names of a row's tensors.
   std::vector<std::string> value_columns_;  // Each tensor has a column of bytes, and one for its dtype.
