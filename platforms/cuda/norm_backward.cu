@@ -193,8 +193,76 @@ bool norm_backward(const op::NormBackward& op, const Tensor& dy, const Tensor& x
   return true;
 }
 
+template <class T>
+struct RotatedHeads {
+  StridedRows<const T> dy;
+  StridedRows<const T> x;
+  const float* weights;
+  const float* rotation;
+  T* dx;
+  uint32_t vectors;
+  uint32_t lanes;  // A head's vectors lie in this many neighbouring threads.
+  uint32_t heads;
+  uint32_t tokens;
+  float epsilon;
+};
+
+template <class T>
+__global__ void __launch_bounds__(block_threads) norm_rotate_backward_kernel(RotatedHeads<T> all) {
+  const uint32_t vector = (blockIdx.x * block_threads) + threadIdx.x;
+  const uint32_t row = min(vector, all.vectors - 1) / all.lanes;
+  const uint32_t column = vector % all.lanes * vec8_size;
+  const uint32_t head = row % all.heads;
+  const uint32_t token = row / all.heads % all.tokens;
+  const uint32_t sample = row / all.heads / all.tokens;
+  const Vec8 x = load_vec8(all.x.at(sample, token, head) + column);
+  const Vec8 dy = load_vec8(all.dy.at(sample, token, head) + column);
+  const Vec8 turn = load_vec8(all.rotation + (int64_t{token} * all.lanes * vec8_size) + column);
+  Vec8 g = load_vec8(all.weights + column);
+  for (int i = 0; i < vec8_size; i += 2) {
+    g.at[i] *= (dy.at[i] * turn.at[i]) + (dy.at[i + 1] * turn.at[i + 1]);
+    g.at[i + 1] *= (dy.at[i + 1] * turn.at[i]) - (dy.at[i] * turn.at[i + 1]);
+  }
+  float sums[2] = {};
+  for (int i = 0; i < vec8_size; ++i) {
+    sums[0] += x.at[i] * x.at[i];
+    sums[1] += g.at[i] * x.at[i];
+  }
+  group_sum_each(sums, static_cast<int>(all.lanes));
+  const float share = 1 / static_cast<float>(all.lanes * vec8_size);
+  const float inverse = rsqrtf((sums[0] * share) + all.epsilon);
+  for (int i = 0; i < vec8_size; ++i) g.at[i] = inverse * (g.at[i] - (x.at[i] * inverse * inverse * sums[1] * share));
+  if (vector < all.vectors) store_vec8(all.dx + (int64_t{vector} * vec8_size), g);
+}
+
+bool norm_rotate_backward(const op::NormRotateBackward& op, const Tensor& dy, const Tensor& x, const Tensor& weight,
+                          const Tensor& rotation, const Tensor& dx) {
+  const int64_t vectors = x.count() / vec8_size;
+  if (x.size(3) % vec8_size != 0 || warp_threads % (x.size(3) / vec8_size) != 0) return false;
+  if (vectors > INT32_MAX || !has_aligned_rows(dx)) return false;
+  const Tensor inputs[] = {with_aligned_rows(dy), with_aligned_rows(x), packed(weight, DType::f32),
+                           packed(rotation, DType::f32)};
+  with_type(x.dtype(), [&]<class T>(T /*type*/) {
+    norm_rotate_backward_kernel<T><<<divide_up(vectors, block_threads), block_threads, 0, stream_of(dx)>>>(
+        {.dy = StridedRows<const T>(inputs[0]),
+         .x = StridedRows<const T>(inputs[1]),
+         .weights = inputs[2].data<float>(),
+         .rotation = inputs[3].data<float>(),
+         .dx = dx.data<T>(),
+         .vectors = static_cast<uint32_t>(vectors),
+         .lanes = static_cast<uint32_t>(x.size(3) / vec8_size),
+         .heads = static_cast<uint32_t>(x.size(2)),
+         .tokens = static_cast<uint32_t>(x.size(1)),
+         .epsilon = op.epsilon});
+  });
+  return true;
+}
+
 }  // namespace
 
-void add_norm_backward_kernels(KernelTable& table) { table.add(norm_backward); }
+void add_norm_backward_kernels(KernelTable& table) {
+  table.add(norm_backward);
+  table.add(norm_rotate_backward);
+}
 
 }  // namespace upslope::cuda

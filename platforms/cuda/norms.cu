@@ -46,6 +46,18 @@ __global__ void __launch_bounds__(most_threads)
   residual.write([](int /*column*/, Vec8& /*x*/) {});
 }
 
+/// The sum goes to residuals.y, and its norm to rows.y.
+template <class T>
+__global__ void __launch_bounds__(most_threads)
+    rms_norm_add_norm_kernel(Rows<T> rows, Rows<T> residuals, const float* weights, const float* next_weights,
+                             op::RmsNormAddNorm op) {
+  Row<T> row(rows);
+  Row<T> sum(residuals);
+  sum.add(row, row.inverse_deviation(0, op.epsilon), weights);
+  sum.write([](int /*column*/, Vec8& x) { x = widened(narrowed<T>(x)); });
+  write_rms_norm(sum.written_to(rows.y), next_weights, {op.next_epsilon, Activation::none});
+}
+
 __device__ void scale_and_rotate(Vec8& x, float inverse, const float* weights, const float* turns) {
   const Vec8 weight = load_vec8(weights);
   for (int i = 0; i < vec8_size; ++i) x.at[i] *= inverse * weight.at[i];
@@ -167,6 +179,20 @@ bool rms_norm_add(const op::RmsNormAdd& op, const Tensor& x, const Tensor& weigh
   return true;
 }
 
+bool rms_norm_add_norm(const op::RmsNormAddNorm& op, const Tensor& x, const Tensor& weight, const Tensor& residual,
+                       const Tensor& next_weight, const Tensor& sum, const Tensor& normed) {
+  const RowLaunch launch(x, normed);
+  const RowLaunch residuals(residual, sum);
+  if (!launch.is_possible() || !residuals.is_possible()) return false;
+  const Tensor weights = packed(weight, DType::f32);
+  const Tensor next_weights = packed(next_weight, DType::f32);
+  with_type(x.dtype(), [&]<class T>(T /*type*/) {
+    rms_norm_add_norm_kernel<<<launch.blocks(), launch.threads(), 0, stream_of(sum)>>>(
+        launch.rows<T>(), residuals.rows<T>(), weights.data<float>(), next_weights.data<float>(), op);
+  });
+  return true;
+}
+
 bool qk_norm_rotate(const op::QkNormRotate& op, const Tensor& q, const Tensor& k, const Tensor& q_weight,
                     const Tensor& k_weight, const Tensor& rotation, const Tensor& q_out, const Tensor& k_out) {
   const RowLaunch queries(q.flatten(2, 3), q_out);
@@ -196,6 +222,7 @@ void add_norm_kernels(KernelTable& table) {
   table.add(rms_modulate);
   table.add(add_rms_norm);
   table.add(rms_norm_add);
+  table.add(rms_norm_add_norm);
   table.add(qk_norm_rotate);
 }
 

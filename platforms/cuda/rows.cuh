@@ -87,6 +87,13 @@ class Row {
 
   __device__ int64_t index() const { return index_; }
 
+  /// Returns this row with another place for its result.
+  __device__ Row written_to(T* y) const {
+    Row other = *this;
+    other.rows_.y = y;
+    return other;
+  }
+
   /// The mean of term(x) over the whole row.
   template <class Term>
   __device__ float mean_of(Term term) {

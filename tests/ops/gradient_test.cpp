@@ -1,7 +1,10 @@
 // Checks the backward functions against finite differences. The Python suite compares them with PyTorch's in f64.
 
+#include <random>
+
 #include "support/files.h"
 #include "support/maths.h"
+#include "upslope/core/profiler.h"
 #include "upslope/ops/activation.h"
 #include "upslope/ops/attention.h"
 #include "upslope/ops/dropout.h"
@@ -92,12 +95,44 @@ TEST_P(Gradients, OfPlainOpsAndViews) {
   });
 }
 
+// Ops read and write random boxes of one buffer, which may coincide, overlap or lie apart.
+TEST_P(Gradients, OfRegionsOfABuffer) {
+  for (unsigned seed = 0; seed < (GetParam().platform == "cpu" ? 60 : 6); ++seed) {
+    SCOPED_TRACE(seed);
+    check({random({2, 6, 8}, 0.5)}, [seed](const Inputs& in) {
+      std::mt19937 choices(seed);
+      const auto some_box = [&](const Shape& size, Tensor x) {
+        for (int axis = 0; axis < x.rank(); ++axis)
+          x = x.narrow(axis, static_cast<int64_t>(choices() % (x.size(axis) / size[axis])) * size[axis], size[axis]);
+        return x;
+      };
+      const Tensor buffer = zeros(in[0].spec(), in[0].device());
+      Tensor y = total(in[0].narrow(2, 0, 1));
+      for (int turn = 0; turn < 6; ++turn) {
+        const Shape size{choices() % 2 == 0 ? 1 : 2, std::array{1, 2, 3, 6}[choices() % 4], 1 << (choices() % 4)};
+        const int axis = static_cast<int>(choices() % 3);
+        const Tensor values = tanh(some_box(size, choices() % 2 == 0 ? in[0] : buffer).transpose(axis, 2) + 0.5F);
+        if (choices() % 2 == 0) copy(values, some_box(size, buffer).transpose(axis, 2));
+        y = joined({y, values});
+      }
+      return seed % 2 == 0 ? y : joined({y, buffer});
+    });
+  }
+}
+
 TEST_P(Gradients, OfLinearLayers) {
   const Inputs inputs{random({2, 5, 24}), random({16, 24}, 0.2), random({16}), random_f32({2, 1, 16}),
                       random({2, 5, 16})};
   for (const Activation activation : {Activation::none, Activation::gelu_tanh}) {
     check(inputs, [&](const Inputs& in) { return linear(in[0], in[1], in[2], {activation, in[3], in[4]}); });
   }
+  check({inputs[0], inputs[1], inputs[2], inputs[4]},
+        [&](const Inputs& in) { return linear(in[0], in[1], in[2], {.gate = inputs[3], .residual = in[3]}); });
+  check({inputs[0], inputs[1], inputs[2]}, [](const Inputs& in) {
+    Tensor both = zeros({{2, 5, 24}, in[0].dtype()}, in[0].device());
+    linear(in[0], in[1], in[2], {.activation = Activation::gelu_tanh, .into = both.narrow(2, 8, 16)});
+    return both;
+  });
   check({random({300, 8}), random({8, 8}, 0.3)},
         [](const Inputs& in) { return linear(linear(in[0], in[1], {}), in[1], {}, {.residual = in[0]}); });
 }
@@ -129,6 +164,14 @@ TEST_P(Gradients, OfNorms) {
       return joined(qk_norm_rotate(in[0].select(2, 0), in[0].select(2, 1), in[1], in[2], rotation, 1e-2F));
     });
   }
+  for (const int64_t dim : {8, 24, 128}) {
+    const Inputs frozen{random_f32({dim}), random_f32({dim}), random_f32({5, dim / 2, 2})};
+    check({random({2, 5, 2, 3, dim})}, [&](const Inputs& in) {
+      return joined(qk_norm_rotate(in[0].select(2, 0), in[0].select(2, 1), frozen[0], frozen[1], frozen[2], 1e-2F));
+    });
+  }
+  check({x, random(x.shape()), weighted[1], weighted[2]},
+        [](const Inputs& in) { return joined(rms_norm_add_norm(in[0], in[2], in[1], 1e-2F, in[3], 1e-1F)); });
 }
 
 TEST_P(Gradients, OfActivationsRotationAndDropout) {
@@ -199,6 +242,32 @@ TEST_P(Gradients, RecomputedBlocksAddToStandingSumsAndTellWhenTheyAreFinal) {
   }
   EXPECT_EQ(order, (std::vector{1, 0, 1, 0}));
   for (const int i : {0, 1}) EXPECT_TRUE(is_close(once[i], values_of(0.5F * sums.select(0, i))));
+}
+
+TEST_P(Gradients, ABlockOfTwoStreamsRecomputesNoLastProductAndJoinsItsGradientOnce) {
+  const Inputs frozen{random({16, 16}, 0.3), random_f32({1, 1, 16})};
+  const auto block_that = [&](bool ends_block) {
+    return [&, ends_block](const Tensor& x) {
+      Tensor y(x.spec(), x.device());
+      for (const int64_t first : {0, 4}) {
+        const Tensor rows = x.narrow(1, first, 4);
+        linear(linear(rows, frozen[0], {}), frozen[0], {},
+               {.gate = frozen[1], .residual = rows, .into = y.narrow(1, first, 4), .ends_block = ends_block});
+      }
+      return y;
+    };
+  };
+  const Inputs x{random({1, 8, 16})};
+  const Tensor dy = random({1, 8, 16});
+  const Inputs kept = gradients_of([&](const Inputs& in) { return block_that(false)(in[0]); }, x, dy);
+  const Profiler profiler;
+  const Inputs again = gradients_of([&](const Inputs& in) { return Tape::recomputed(block_that(true), in[0]); }, x, dy);
+  std::map<std::string, int64_t> calls;
+  for (const Profiler::Row& row : profiler.rows()) calls[row.op] += row.calls;
+  EXPECT_EQ(calls["linear"], 4 + 2 + 4);
+  EXPECT_EQ(calls["copy"], 2);
+  EXPECT_EQ(calls["fill"], 0);
+  EXPECT_EQ(values_of(again[0]), values_of(kept[0]));
 }
 
 TEST_P(Gradients, AnOpWithoutOneIsNamed) {

@@ -74,6 +74,14 @@ TEST_P(Norm, RmsNormBeforeAResidual) {
     Exact y = values_of(residual);
     for (size_t i = 0; i < y.size(); ++i) y[i] += normed[i] * weights[i % width];
     EXPECT_TRUE(is_close(rms_norm_add(x, weight, residual, epsilon), y));
+
+    const Tensor next_weight = random_f32({width}, 0.3, 1);
+    const auto [sum, next] = rms_norm_add_norm(x, weight, residual, 2 * epsilon, next_weight, epsilon);
+    EXPECT_TRUE(is_close(sum, values_of(rms_norm_add(x, weight, residual, 2 * epsilon))));
+    const Exact next_weights = values_of(next_weight);
+    Exact wanted = normalised(sum, width, false);
+    for (size_t i = 0; i < wanted.size(); ++i) wanted[i] *= next_weights[i % width];
+    EXPECT_TRUE(is_close(next, wanted));
   }
 }
 

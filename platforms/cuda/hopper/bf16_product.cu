@@ -236,8 +236,9 @@ bool launch_if_suited(void (*kernel)(Problem), const Matrices& all, const Tensor
 
 bool linear_gelu(const op::LinearGelu& /*op*/, const Tensor& x, const Tensor& weight, const Tensor& bias,
                  const Tensor& y, const Tensor& z) {
-  return weight.rank() == 2 &&
-         launch_if_suited(gelu_kernel, {as_rows(x), {weight}, {}, {as_rows(y), as_rows(z)}}, bias);
+  const std::array<Tensor, 3> results{as_rows(y), as_rows(z)};
+  return weight.rank() == 2 && results[0].shares_storage(y) && results[1].shares_storage(z) &&
+         launch_if_suited(gelu_kernel, {as_rows(x), {weight}, {}, results}, bias);
 }
 
 bool linear_glu(const op::LinearGlu& op, const Tensor& x, const Tensor& gate, const Tensor& up, const Tensor& y,
@@ -269,7 +270,7 @@ bool linear_gradients(const op::LinearGradients& /*op*/, const Tensor& dy, const
 }  // namespace
 
 void add_bf16_products(KernelTable& table) {
-  table.add(linear_gelu);
+  table.add(linear_gelu, KernelTable::Outputs::any_strides);
   table.add(linear_glu);
   table.add(activated_linear_backward);
   table.add(linear_gradients);

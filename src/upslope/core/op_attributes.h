@@ -121,6 +121,15 @@ struct RmsNormAdd {
   float epsilon;
 };
 
+/// The inputs of RmsNormAdd, and an fp32 next_weight [width] -> its y, and rms_norm(y) * next_weight. These are the two
+/// norms that a sandwich norm has between one sublayer and the next.
+struct RmsNormAddNorm {
+  static constexpr std::string_view name = "rms_norm_add_norm";
+  using Tensors = Arity<4, 2>;
+  float epsilon;
+  float next_epsilon;
+};
+
 /// x [batch, pixels, channels], fp32 weight and bias [channels] -> y = activation(standardised * weight + bias), where
 /// a group of neighbouring channels is standardised over all pixels.
 struct GroupNorm {

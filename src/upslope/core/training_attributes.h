@@ -60,6 +60,14 @@ struct NormBackward {
   bool wants_bias;
 };
 
+/// dy and x [batch, tokens, heads, dim], fp32 weight [dim], fp32 rotation [tokens, dim / 2, 2] -> dx, for q or k in a
+/// QkNormRotate whose weights are frozen and for one head.
+struct NormRotateBackward {
+  static constexpr std::string_view name = "norm_rotate_backward";
+  using Tensors = Arity<4>;
+  float epsilon;
+};
+
 enum class Curve : uint8_t {
   gelu_tanh,
   gelu,

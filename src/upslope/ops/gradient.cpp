@@ -46,59 +46,76 @@ Gradient::Gradient(const Tensor& x, const Tensor& sums)
           "watch: a weight {} and its sums must be contiguous, and the weight all of its storage", x.shape());
 }
 
-std::optional<Gradient::StridedSlice> Gradient::slice_of(const Tensor& view) const {
-  Tensor sorted = view;
-  for (int i = 0; i < view.rank(); ++i) {
-    for (int j = i + 1; j < view.rank(); ++j) {
-      if (sorted.stride(j) > sorted.stride(i)) sorted = sorted.transpose(i, j);
-    }
-  }
-  const StridedLayout<1> layout({sorted});
-  const bool has_runs = layout.strides[0][-1] == 1;
-  const int outer_axes = layout.shape.rank() - (has_runs ? 1 : 0);
-  const StridedSlice slice{outer_axes == 0 ? extent_ : layout.strides[0][0], view.offset(),
-                           has_runs ? layout.shape[-1] : 1};
-  const bool fits = outer_axes <= 1 && view.count() / slice.length * slice.pitch == extent_;
-  return fits && slice.start + slice.length <= slice.pitch ? std::optional(slice) : std::nullopt;
+Tensor Gradient::Piece::at(const Tensor& view) const {
+  const auto moved = [&](int64_t elements) {
+    return region.rows == 1 ? elements : (elements / region.pitch * matrix.stride(0)) + (elements % region.pitch);
+  };
+  Shape strides = view.strides();
+  for (int axis = 0; axis < view.rank(); ++axis) strides[axis] = moved(strides[axis]);
+  return matrix.strided(view.shape(), strides, matrix.offset() + moved(view.offset() - region.offset));
 }
-
-bool Gradient::is_whole(const Tensor& view) const { return extent_ > 0 && view.count() == extent_ && slice_of(view); }
 
 Tensor Gradient::at(const Tensor& view) const {
   return values_.strided(view.shape(), view.strides(), values_.offset() + view.offset());
 }
 
+Tensor Gradient::matrix_at(const Region& region) const {
+  return values_.strided({region.rows, region.length}, {region.pitch, 1}, values_.offset() + region.offset);
+}
+
+std::vector<Gradient::Piece>::iterator Gradient::piece_at(const Region& region) {
+  return std::ranges::find(pieces_, region, &Piece::region);
+}
+
+bool Gradient::has_none_of(const Region& region) const {
+  return !is_joined() &&
+         std::ranges::all_of(pieces_, [&](const Piece& piece) { return piece.region.is_apart_from(region); });
+}
+
+bool Gradient::note_use(const Tensor& view) {
+  if (view.count() == 0) return true;
+  const Region region = Region::around(view);
+  if (std::ranges::any_of(used_, [&](const Region& used) { return used.contains(region); })) return false;
+  const bool is_first = std::ranges::all_of(used_, [&](const Region& used) { return used.is_apart_from(region); });
+  used_.push_back(region);
+  return is_first;
+}
+
 Tensor Gradient::place(const Tensor& view) {
-  if (view.count() == 0 || (values_ && written_.empty())) return {};
-  const std::optional<StridedSlice> slice = slice_of(view);
-  if (!slice) return {};
-  for (const StridedSlice& other : written_) {
-    const bool overlaps = other.start < slice->start + slice->length && slice->start < other.start + other.length;
-    if (overlaps || other.pitch != slice->pitch) return {};
-  }
-  if (!values_) values_ = fresh();
-  written_.push_back(*slice);
+  const std::optional<Region> region = view.count() > 0 ? Region::of(view) : std::nullopt;
+  if (!region || !has_none_of(*region)) return {};
+  if (!values_) values_ = Tensor({{extent_}, dtype_}, *device_);
+  pieces_.push_back({*region, matrix_at(*region), true});
   return at(view);
 }
 
-void Gradient::fill_gaps() {
-  if (written_.empty()) return;
-  const int64_t pitch = written_[0].pitch;
-  written_.push_back({pitch, pitch, 0});
-  std::ranges::sort(written_, {}, &StridedSlice::start);
-  int64_t end = 0;
-  for (const StridedSlice& slice : written_) {
-    if (slice.start > end) fill(values_.unflatten(0, {-1, pitch}).narrow(1, end, slice.start - end), 0);
-    end = slice.start + slice.length;
+void Gradient::join_pieces() {
+  int64_t covered = 0;
+  for (const Piece& piece : pieces_) covered += piece.region.count();
+  const bool has_gaps = covered < extent_;
+  if (has_gaps || !values_) values_ = Tensor({{extent_}, dtype_}, *device_);
+  if (has_gaps) fill(values_, 0);
+  for (const Piece& piece : std::exchange(pieces_, {})) {
+    if (has_gaps || !piece.is_placed) copy(piece.matrix, matrix_at(piece.region));
   }
-  written_.clear();
 }
 
-void Gradient::own() {
-  fill_gaps();
-  if (!std::exchange(is_shared_, false)) return;
-  const Tensor shared = std::exchange(values_, fresh());
-  copy(shared, values_);
+/// Returns false if the view overlaps a piece in part.
+bool Gradient::add_piece(const Tensor& view, const Tensor& gradient) {
+  const std::optional<Region> region = Region::of(view);
+  if (!region) return false;
+  const auto same = piece_at(*region);
+  if (same == pieces_.end() && !has_none_of(*region)) return false;
+  Tensor matrix = cast(in_memory_order(view, gradient), dtype_).reshape({region->rows, region->length});
+  if (matrix.stride(1) != 1 || matrix.stride(0) < region->length) matrix = contiguous(matrix);
+  if (same == pieces_.end()) {
+    pieces_.push_back({*region, matrix, false});
+  } else if (same->is_placed) {
+    add_to(same->matrix, matrix);
+  } else {
+    same->matrix = same->matrix + matrix;
+  }
+  return true;
 }
 
 void Gradient::add(const Tensor& view, const Tensor& gradient) {
@@ -106,37 +123,48 @@ void Gradient::add(const Tensor& view, const Tensor& gradient) {
   Tensor part = view;
   Tensor more = gradient;
   sum_broadcast_axes(part, more);
-  const bool covers = is_whole(part);
-  if (!values_ && covers && more.dtype() == dtype_ && have_same_layout(part, more)) {
-    values_ = more.strided({extent_}, {1}, more.offset());
-    is_shared_ = true;
-  } else if (const Tensor room = place(part)) {
-    copy(more, room);
-  } else if (is_shared_ && covers && part.is_contiguous()) {
-    values_ = (at(part) + cast(more, dtype_)).reshape({extent_});
-    is_shared_ = false;
-  } else {
-    if (!values_) values_ = zeros({{extent_}, dtype_}, *device_);
-    own();
-    add_to(at(part), more);
+  if (!is_joined()) {
+    if (add_piece(part, more)) return;
+    join_pieces();
   }
+  add_to(at(part), more);
 }
 
 Tensor Gradient::take(const Tensor& view) {
-  if (has_external_sums_ || !written_.empty() || !is_whole(view)) return {};
-  Tensor taken = of(view);
-  clear();
+  const std::optional<Region> region = view.count() > 0 && !has_external_sums_ ? Region::of(view) : std::nullopt;
+  if (!region) return {};
+  Tensor taken;
+  if (is_joined() && region->count() == extent_) {
+    taken = at(view);
+    clear();
+  } else if (const auto piece = piece_at(*region); piece != pieces_.end() && !piece->is_placed) {
+    taken = piece->at(view);
+    pieces_.erase(piece);
+  }
   return taken;
 }
 
 Tensor Gradient::of(const Tensor& view) {
-  fill_gaps();
-  return values_ ? at(view) : Tensor();
+  if (is_joined()) return at(view);
+  if (view.count() == 0 || has_none_of(Region::around(view))) return {};
+  if (const std::optional<Region> region = Region::of(view)) {
+    const auto piece = std::ranges::find_if(pieces_, [&](const Piece& one) { return one.region.contains(*region); });
+    if (piece != pieces_.end()) return piece->at(view);
+  }
+  join_pieces();
+  return at(view);
+}
+
+Tensor Gradient::laid_out_like(const Tensor& view) {
+  Tensor found = of(view);
+  if (!found || have_same_layout(view, found)) return found;
+  join_pieces();
+  return at(view);
 }
 
 Tensor Gradient::cut(const Tensor& view) {
-  if (!values_) return {};
-  own();
+  if (has_none_of(Region::around(view))) return {};
+  if (!is_joined()) join_pieces();
   Tensor part(view.spec(), *device_);
   copy(at(view), part);
   fill(at(view), 0);
@@ -145,8 +173,7 @@ Tensor Gradient::cut(const Tensor& view) {
 
 void Gradient::clear() {
   if (!has_external_sums_) values_ = {};
-  is_shared_ = false;
-  written_.clear();
+  pieces_.clear();
 }
 
 }  // namespace upslope

@@ -2,14 +2,14 @@
 
 #include <vector>
 
-#include "upslope/core/tensor.h"
+#include "upslope/ops/region.h"
 
 namespace upslope {
 
 /// Accumulates the gradient of one storage from those of its views. Only a view's sizes, strides and offset are read.
 ///
-/// To avoid passes over memory, a gradient of the whole storage is kept without a copy, and gradients of disjoint
-/// slices, such as a fused projection's q, k and v, are written once without zero-filling first.
+/// To avoid passes over memory, the gradients of disjoint regions, such as a projection's q, k and v or a sequence's
+/// text and image, are kept as they come. They are copied together only if a view needs more than one of them.
 class Gradient {
  public:
   /// `sums` is an optional fp32 accumulator, as in Tape::watch.
@@ -23,34 +23,42 @@ class Gradient {
 
   /// Returns the view's gradient, or an absent tensor if none has been added.
   Tensor of(const Tensor& view);
+  /// Works like of(), and the result has the view's own layout.
+  Tensor laid_out_like(const Tensor& view);
   /// Returns a copy of the view's gradient and zeroes it, since the values that were overwritten there had no effect.
   Tensor cut(const Tensor& view);
   void clear();
 
+  /// Notes that the forward pass reads or writes the view. Returns whether it is the first to use any of that memory.
+  bool note_use(const Tensor& view);
+
   size_t first_reader = SIZE_MAX;  // The index of the first tape entry that reads this storage.
 
  private:
-  /// A range of columns, where the storage is viewed as rows of `pitch` elements.
-  struct StridedSlice {
-    int64_t pitch;
-    int64_t start;
-    int64_t length;
+  struct Piece {
+    Region region;
+    Tensor matrix;   // [rows, length], with contiguous rows
+    bool is_placed;  // The matrix lies in values_. Any other must not be written.
+
+    /// Returns the gradient of a view that the region contains.
+    Tensor at(const Tensor& view) const;
   };
 
-  std::optional<StridedSlice> slice_of(const Tensor& view) const;
-  bool is_whole(const Tensor& view) const;
+  std::vector<Piece>::iterator piece_at(const Region& region);
+  bool has_none_of(const Region& region) const;
+  bool add_piece(const Tensor& view, const Tensor& gradient);
+  void join_pieces();
+  bool is_joined() const { return values_ && pieces_.empty(); }
   Tensor at(const Tensor& view) const;
-  Tensor fresh() const { return {{{extent_}, dtype_}, *device_}; }
-  void fill_gaps();
-  void own();
+  Tensor matrix_at(const Region& region) const;
 
   Device* device_;
   DType dtype_;
   int64_t extent_;
-  Tensor values_;
+  Tensor values_;  // While there are pieces, only the placed ones are initialised.
   bool has_external_sums_;
-  bool is_shared_ = false;
-  std::vector<StridedSlice> written_;  // These slices are initialised while the rest is not.
+  std::vector<Piece> pieces_;
+  std::vector<Region> used_;
 };
 
 }  // namespace upslope

@@ -88,7 +88,7 @@ static Tensor compose(const Linear& op, const Tensor& x, const Tensor& weight, c
   return cast(y, x.dtype());
 }
 
-static uint32_t saved(Saves<Linear> /*op*/) { return 0b11; }
+static uint32_t saved(Saves<Linear> /*op*/) { return 0b1011; }
 
 static Specs<2> infer(const LinearGradients& /*op*/, const Tensor& dy, const Tensor& x) {
   require_spec("x", x, {{dy.size(0), x.size(1)}, dy.dtype()}, dy);
@@ -110,9 +110,9 @@ static void give_linear_gradients(BackwardContext& ctx, const Tensor& dy) {
   give_parameter_gradients(ctx, dy, ctx.input(0), 1, 2);
 }
 
-// Under autograd, linear() has already split off the activation and the gate.
+// Under autograd, linear() has already split off the activation, and a gate that requires a gradient.
 static void backward(const Linear& /*op*/, BackwardContext& ctx) {
-  give_linear_gradients(ctx, ctx.gradient());
+  give_linear_gradients(ctx, before_gate(ctx.gradient(), ctx.input(3)));
   ctx.give(4, ctx.gradient());
 }
 
@@ -148,23 +148,38 @@ Tensor gated_add(const Tensor& x, const Tensor& gate, const Tensor& residual, co
   return dispatch_into(into, op::GatedAdd{}, x, gate, residual);
 }
 
+Tensor before_gate(const Tensor& dy, const Tensor& gate) { return gate ? gated_add(dy, gate, {}) : dy; }
+
+bool has_fused_backward(const Epilogue& epilogue) {
+  return epilogue.activation == Activation::none && Tape::following({epilogue.gate}) == nullptr;
+}
+
 Tensor apply_epilogue(Tensor y, const Epilogue& epilogue) {
-  const auto& [activation, gate, residual, into] = epilogue;
-  if (activation != Activation::none) y = activate(y, {}, {curve_of(activation)});
-  if (residual) y = gate ? gated_add(y, gate, residual) : residual + y;
-  if (into) copy(y, into);
-  return into ? into : y;
+  const auto& [activation, gate, residual, into, ends_block] = epilogue;
+  if (activation != Activation::none) y = activate(y, {}, {curve_of(activation)}, residual ? Tensor() : into);
+  if (!residual) return y;
+  if (gate) return gated_add(y, gate, residual, into);
+  if (into) add(residual, y, into);
+  return into ? into : residual + y;
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Epilogue& epilogue) {
-  const auto& [activation, gate, residual, into] = epilogue;
-  // The backward of an activation or gate needs its input, so autograd cannot use the fused epilogue.
-  if ((activation != Activation::none || gate) && Tape::following({x, weight, bias, gate, residual, into}) != nullptr) {
+  const auto& [activation, gate, residual, into, ends_block] = epilogue;
+  Tape* const tape = Tape::following({x, weight, bias, gate, residual, into});
+  if (tape != nullptr && !has_fused_backward(epilogue)) {
     if (activation != Activation::gelu_tanh) return apply_epilogue(linear(x, weight, bias), epilogue);
-    return apply_epilogue(dispatch(op::LinearGelu{}, x, weight, bias)[0], {Activation::none, gate, residual, into});
+    const std::array places{residual ? Tensor() : into, Tensor()};
+    return apply_epilogue(dispatch_into(places, op::LinearGelu{}, x, weight, bias)[0],
+                          {Activation::none, gate, residual, into});
   }
-  return dispatch_into(epilogue.into, op::Linear{epilogue.activation}, x, weight, bias, epilogue.gate,
-                       epilogue.residual);
+  const op::Linear op{activation};
+  if (!ends_block || !Tape::is_recomputing()) return dispatch_into(into, op, x, weight, bias, gate, residual);
+  Tensor unread = into ? into : Tensor(infer(op, x, weight, bias, gate, residual), x.device());
+  if (tape != nullptr) {
+    tape->record(std::array{x, weight, bias, gate, residual}, {&unread, 1}, saved(Saves<op::Linear>()),
+                 [op](BackwardContext& ctx) { backward(op, ctx); });
+  }
+  return unread;
 }
 
 std::array<Tensor, 2> linear_gelu(const Tensor& x, const Tensor& weight, const Tensor& bias) {

@@ -17,7 +17,8 @@ struct Epilogue {
   Activation activation = Activation::none;
   Tensor gate{};  // fp32 [batch, 1, out]
   Tensor residual{};
-  Tensor into{};  // An optional output tensor, which must not overlap an input.
+  Tensor into{};            // An optional output tensor, which must not overlap an input.
+  bool ends_block = false;  // No op of the block reads the result, so activation recomputation can leave it out.
 };
 
 /// x [..., in], weight [out, in], and a bias [out] that may be absent.

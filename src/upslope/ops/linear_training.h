@@ -13,7 +13,12 @@ namespace upslope {
 /// y = gelu_tanh(z), and z = linear(x, weight, bias). Only a backward reads z, so it is absent without a tape.
 std::array<Tensor, 2> linear_gelu(const Tensor& x, const Tensor& weight, const Tensor& bias);
 
-/// Applies an epilogue to a product in separate ops, each of which has a backward.
+/// Whether autograd can leave an epilogue fused. An activation's backward needs its input, and so does a trained
+/// gate's.
+bool has_fused_backward(const Epilogue& epilogue);
+/// Returns the gradient of a product, given that of its fused epilogue. The gate may be absent.
+Tensor before_gate(const Tensor& dy, const Tensor& gate);
+/// Applies any other epilogue to a product in separate ops, each of which has a backward.
 Tensor apply_epilogue(Tensor y, const Epilogue& epilogue);
 
 /// Computes a linear layer's weight and bias gradients. `weight` and `bias` are their indices among the inputs.

@@ -140,6 +140,19 @@ static void backward(const RmsNormAdd& op, BackwardContext& ctx) {
   ctx.give(2, ctx.gradient());
 }
 
+static Specs<2> infer(const RmsNormAddNorm& op, const Tensor& x, const Tensor& weight, const Tensor& residual,
+                      const Tensor& next_weight) {
+  const Spec y = infer(RmsNormAdd{op.epsilon}, x, weight, residual);
+  require_spec("next_weight", next_weight, weight.spec(), x);
+  return {y, y};
+}
+
+static std::array<Tensor, 2> compose(const RmsNormAddNorm& op, const Tensor& x, const Tensor& weight,
+                                     const Tensor& residual, const Tensor& next_weight) {
+  const Tensor y = rms_norm_add(x, weight, residual, op.epsilon);
+  return {y, rms_norm(y, next_weight, op.next_epsilon)};
+}
+
 static Specs<2> infer(const AddRmsNorm& op, const Tensor& x, const Tensor& residual, const Tensor& weight) {
   require_spec("residual", residual, infer(RmsNorm{op.epsilon, Activation::none}, x, weight), x);
   return {x.spec(), x.spec()};
@@ -212,13 +225,35 @@ static std::array<Tensor, 2> compose(const QkNormRotate& op, const Tensor& q, co
   return {norm_rotate(q, q_weight), norm_rotate(k, k_weight)};
 }
 
+static Tensor rotated_back(const Tensor& dy, const Tensor& rotation) {
+  return rotation ? rotate(dy, rotation.select(2, 0), rotation.select(2, 1), {true, true}) : dy;
+}
+
+static Spec infer(const NormRotateBackward& /*op*/, const Tensor& dy, const Tensor& x, const Tensor& weight,
+                  const Tensor& rotation) {
+  require_rank("x", x, 4, "batch, tokens, heads, dim");
+  require_spec("dy", dy, x.spec(), x);
+  require_spec("weight", weight, {{x.size(3)}, DType::f32}, x);
+  require_spec("rotation", rotation, {{x.size(1), x.size(3) / 2, 2}, DType::f32}, x);
+  return x.spec();
+}
+
+static Tensor compose(const NormRotateBackward& op, const Tensor& dy, const Tensor& x, const Tensor& weight,
+                      const Tensor& rotation) {
+  return norm_gradients({op.epsilon, false, false, false}, rotated_back(dy, rotation), x, weight, {})[0];
+}
+
 static void backward(const QkNormRotate& op, BackwardContext& ctx) {
   for (const size_t side : {0, 1}) {
     Tensor dy = ctx.gradient(side);
     if (!dy || !(ctx.wants(side) || ctx.wants(side + 2))) continue;
-    if (const Tensor turns = unspread(ctx.input(4)))
-      dy = rotate(dy, turns.select(2, 0), turns.select(2, 1), {true, true});
+    const Tensor turns = unspread(ctx.input(4));
     const Tensor weight = ctx.input(side + 2);
+    if (turns && weight.size(0) == dy.size(3) && !ctx.wants(side + 2)) {
+      ctx.give(side, dispatch(NormRotateBackward{op.epsilon}, dy, ctx.input(side), weight, turns));
+      continue;
+    }
+    dy = rotated_back(dy, turns);
     const auto spans = [&](const Tensor& x) { return weight.size(0) == x.size(3) ? x : x.flatten(2, 3); };
     const auto gradients =
         norm_gradients({op.epsilon, false, ctx.wants(side + 2), false}, spans(dy), spans(ctx.input(side)), weight, {});
@@ -252,6 +287,11 @@ std::array<Tensor, 2> add_rms_norm(const Tensor& x, const Tensor& residual, cons
 
 Tensor rms_norm_add(const Tensor& x, const Tensor& weight, const Tensor& residual, float epsilon, const Tensor& into) {
   return dispatch_into(into, op::RmsNormAdd{epsilon}, x, weight, residual);
+}
+
+std::array<Tensor, 2> rms_norm_add_norm(const Tensor& x, const Tensor& weight, const Tensor& residual, float epsilon,
+                                        const Tensor& next_weight, float next_epsilon) {
+  return dispatch(op::RmsNormAddNorm{epsilon, next_epsilon}, x, weight, residual, next_weight);
 }
 
 Tensor rms_modulate(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon) {

@@ -27,6 +27,9 @@ std::array<Tensor, 2> add_rms_norm(const Tensor& x, const Tensor& residual, cons
 /// residual + rms_norm(x) * weight
 Tensor rms_norm_add(const Tensor& x, const Tensor& weight, const Tensor& residual, float epsilon,
                     const Tensor& into = {});
+/// Returns y = residual + rms_norm(x) * weight, and rms_norm(y) * next_weight.
+std::array<Tensor, 2> rms_norm_add_norm(const Tensor& x, const Tensor& weight, const Tensor& residual, float epsilon,
+                                        const Tensor& next_weight, float next_epsilon);
 
 /// rms_norm(x) * scale + shift, with the shapes of norm_modulate.
 Tensor rms_modulate(const Tensor& x, const Tensor& scale, const Tensor& shift, float epsilon);

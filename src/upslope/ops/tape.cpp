@@ -72,6 +72,7 @@ std::shared_ptr<Gradient> Tape::find(const Tensor& x) const {
 
 void Tape::watch(const Tensor& x, const Tensor& sums, std::function<void()> when_final) {
   if (sums || !find(x)) gradients_[x.identity()] = std::make_shared<Gradient>(x, sums);
+  find(x)->note_use(x.strided({x.extent()}, {1}, 0));
   if (when_final) watched_.push_back({find(x), std::move(when_final)});
 }
 
@@ -86,13 +87,16 @@ void Tape::seed(const Mark& y, const Tensor& gradient) {
 
 Tensor Tape::take_gradient(const Mark& x) {
   require(x.gradient != nullptr, "take_gradient: the tensor {} was not watched", x.view.shape());
-  const Tensor gradient = x.gradient->of(x.view);
+  const Tensor gradient = x.gradient->laid_out_like(x.view);
   x.gradient->clear();
   return gradient ? gradient : zeros(x.view.spec(), x.view.device());
 }
 
 void Tape::note_reader(const Tensor& x) {
-  if (const auto gradient = find(x)) gradient->first_reader = std::min(gradient->first_reader, entries_.size());
+  const auto gradient = find(x);
+  if (!gradient) return;
+  gradient->first_reader = std::min(gradient->first_reader, entries_.size());
+  gradient->note_use(x);
 }
 
 void Tape::add(std::span<const Tensor> inputs, std::span<const Tensor> outputs, uint32_t saved, bool always_runs,
@@ -103,7 +107,7 @@ void Tape::add(std::span<const Tensor> inputs, std::span<const Tensor> outputs, 
       unnamed(ctx);
     };
   }
-  Entry entry{{}, inputs.size(), {}, saved, 0, always_runs, std::move(backward)};
+  Entry entry{{}, inputs.size(), {}, saved, 0, 0, always_runs, std::move(backward)};
   const auto keep = [&](const Tensor& x) {
     entry.saved.push_back(has_bit(saved, entry.tensors.size()) ? x : Tensor());
     entry.tensors.push_back(mark(x));
@@ -115,9 +119,10 @@ void Tape::add(std::span<const Tensor> inputs, std::span<const Tensor> outputs, 
   for (size_t i = 0; i < outputs.size(); ++i) {
     const Tensor& y = outputs[i];
     if (y && is_floating(y.dtype()) && !find(y)) {
-      watch(y);
+      gradients_[y.identity()] = std::make_shared<Gradient>(y);
       entry.first_writes |= 1U << i;
     }
+    if (const auto gradient = find(y); gradient && !gradient->note_use(y)) entry.overwrites |= 1U << i;
     keep(y);
   }
   entries_.push_back(std::move(entry));
@@ -133,9 +138,8 @@ void Tape::run(Entry& entry) {
   for (size_t i = gradients.size(); i-- > 0;) {
     const auto& [gradient, view] = entry.tensors[entry.inputs + i];
     if (!gradient) continue;
-    const bool is_first = has_bit(entry.first_writes, i);
-    if (view.count() > 0) gradients[i] = is_first ? gradient->of(view) : gradient->cut(view);
-    if (is_first) gradient->clear();
+    if (view.count() > 0) gradients[i] = has_bit(entry.overwrites, i) ? gradient->cut(view) : gradient->of(view);
+    if (has_bit(entry.first_writes, i)) gradient->clear();
     if (!gradients[i] && entry.always_runs) gradients[i] = zeros(view.spec(), view.device());
   }
   const bool has_come = std::ranges::any_of(gradients, [](const Tensor& x) { return static_cast<bool>(x); });
@@ -186,6 +190,8 @@ Tape* Tape::following(std::initializer_list<Tensor> tensors) {
   return std::ranges::any_of(tensors, [&](const Tensor& x) { return tape->find(x) != nullptr; }) ? tape : nullptr;
 }
 
+bool Tape::is_recomputing() { return innermost_recording != nullptr && innermost_recording->is_recomputing_; }
+
 Tensor Tape::recomputed(const std::function<Tensor(const Tensor&)>& block, const Tensor& x,
                         const std::function<Tensor()>& x_again) {
   if (innermost_recording == nullptr || innermost_recording->pauses_ > 0) return block(x);
@@ -210,7 +216,8 @@ void Tape::run_again(const std::function<Tensor(const Tensor&)>& block, const Te
   if (ctx.wants(0)) watch(x);
   Mark y;
   {
-    const Recording recording(*this);
+    Recording recording(*this);
+    recording.is_recomputing_ = true;
     const BackwardScope again(LayerContext::current().layer);
     LayerContext::current().is_backward = false;
     y = mark(block(x));

@@ -53,6 +53,8 @@ class Tape {
   /// refers to must live until then. If `x_again` can recompute x, x is not saved either.
   static Tensor recomputed(const std::function<Tensor(const Tensor&)>& block, const Tensor& x,
                            const std::function<Tensor()>& x_again = nullptr);
+  /// Whether this thread is running a block again for its backward, which does not read the block's result.
+  static bool is_recomputing();
 
  private:
   struct Entry {
@@ -61,6 +63,7 @@ class Tape {
     std::vector<Tensor> saved;  // This parallels `tensors`, and is set where `saves` has a bit.
     uint32_t saves;
     uint32_t first_writes;  // a bit for each output whose storage had no gradient before
+    uint32_t overwrites;    // a bit for each output whose memory an earlier entry may have used
     bool always_runs;
     Backward backward;
   };
@@ -102,6 +105,7 @@ class Tape::Recording final : public Observer {
 
   Tape* tape_;
   Recording* outer_;
+  bool is_recomputing_ = false;
   int pauses_ = 0;                       // An op with its own backward also pauses recording while it runs.
   const Call* recorded_call_ = nullptr;  // This is that op's call.
 };

@@ -32,7 +32,8 @@ class SingleBlock {
     const nn::Operand normed = nn::modulated(x, scale, shift, mmdit::epsilon);
     const auto plain = [&] { return attention_and_mlp(normed, sequence); };
     const auto in_fp8 = [&] { return attention_and_mlp_in_fp8(normed, sequence); };
-    return down_(nn::Operand::piecewise(x, plain, up_.gives_fp8(), in_fp8), {.gate = gate, .residual = x});
+    return down_(nn::Operand::piecewise(x, plain, up_.gives_fp8(), in_fp8),
+                 {.gate = gate, .residual = x, .ends_block = true});
   }
 
  private:

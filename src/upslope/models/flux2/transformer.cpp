@@ -39,7 +39,7 @@ class SingleBlock {
     sequence.shard->attention().attend(qkv_(normed, sequence.rotation),
                                        both.narrow(2, 0, mixed_.count).unflatten(2, {-1, sizes_.head_dim}));
     swiglu_(normed, both.narrow(2, mixed_.count, hidden_.count));
-    return out_(both, {.gate = gate, .residual = x});
+    return out_(both, {.gate = gate, .residual = x, .ends_block = true});
   }
 
  private:

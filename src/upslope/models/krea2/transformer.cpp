@@ -21,7 +21,8 @@ class Block {
     const auto attend = [&](const Qkv& qkv) { return shard.attention().attend(qkv, {}); };
     const Tensor attended =
         attention_(nn::rms_modulated(x, scale, shift, epsilon_), rotation, attend, {.gate = gate, .residual = x});
-    return ffn_(nn::rms_modulated(attended, ffn_scale, ffn_shift, epsilon_), {.gate = ffn_gate, .residual = attended});
+    return ffn_(nn::rms_modulated(attended, ffn_scale, ffn_shift, epsilon_),
+                {.gate = ffn_gate, .residual = attended, .ends_block = true});
   }
 
  private:

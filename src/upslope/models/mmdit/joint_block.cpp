@@ -157,7 +157,7 @@ Tensor JointBlock::operator()(const Tensor& x, const Tensor& modulation, const S
   Tensor y(x.spec(), x.device());
   const auto finish = [&](const PostAttention& post, Range rows, const Tensor& before, const Tensor& by) {
     const Tensor attended = post.project(mixed.rows(rows), {.gate = row(by, 2), .residual = before});
-    const Epilogue epilogue{.gate = row(by, 5), .residual = attended, .into = rows.of(y, 1)};
+    const Epilogue epilogue{.gate = row(by, 5), .residual = attended, .into = rows.of(y, 1), .ends_block = true};
     std::visit([&](const auto& mlp) { mlp(modulated(attended, by, 3), epilogue); }, post.feed_forward);
   };
   Tensor before = image.of(x, 1);

@@ -87,6 +87,7 @@ Tensor CrossAttention::operator()(const nn::Operand& x, const KvCache& keys, con
 
 Block::Block(const TransformerConfig& config, const nn::Parameters& parameters)
     : epsilon_(config.epsilon),
+      ends_block_(config.vace_layers.empty()),
       modulation_(parameters.precise("scale_shift_table", {1, 6, config.width()})),
       self_attention_(config, parameters / "attn1"),
       cross_attention_(config, parameters / "attn2"),
@@ -100,7 +101,8 @@ Tensor Block::operator()(Tensor x, const Tensor& time, const KvCache& keys, cons
   const auto [shift, scale, gate, ffn_shift, ffn_scale, ffn_gate] = (modulation_ + time).chunk<6>(1);
   x = self_attention_(nn::modulated(x, scale, shift, epsilon_), rotation, strategy, {.gate = gate, .residual = x});
   x = cross_attention_(cross_norm_ ? cross_norm_->operand(x) : x, keys, {.residual = x});
-  return feed_forward_(nn::modulated(x, ffn_scale, ffn_shift, epsilon_), {.gate = ffn_gate, .residual = x});
+  return feed_forward_(nn::modulated(x, ffn_scale, ffn_shift, epsilon_),
+                       {.gate = ffn_gate, .residual = x, .ends_block = ends_block_});
 }
 
 }  // namespace upslope::wan

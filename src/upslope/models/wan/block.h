@@ -75,6 +75,7 @@ class Block {
 
  private:
   float epsilon_;
+  bool ends_block_;  // In VACE it does not, since a hint is made from the result.
   Tensor modulation_;
   SelfAttention self_attention_;
   std::optional<nn::LayerNorm> cross_norm_;

@@ -88,11 +88,15 @@ Qkv Block::rotated_qkv(const nn::Operand& x, const Tensor& rotation) const {
 Tensor Block::operator()(const Tensor& x, const Tensor& norm_weights, const Tensor& rotation,
                          AttentionStrategy& attention, const Tensor& into) const {
   const auto weight = [&](int64_t norm) { return norm_weights.select(0, norm); };
-  const Tensor y = [&] {
-    const Qkv qkv = rotated_qkv(normed(x, weight(0)), rotation);
-    return rms_norm_add(to_out_(nn::attended(attention, qkv, x)), weight(1), x, epsilon_after_attention_);
+  const auto [y, hidden] = [&]() -> std::array<Tensor, 2> {
+    const Tensor attended = to_out_(nn::attended(attention, rotated_qkv(normed(x, weight(0)), rotation), x));
+    if (no_shift_) {  // The next norm is fused with quantising instead.
+      const Tensor sum = rms_norm_add(attended, weight(1), x, epsilon_after_attention_);
+      return {sum, swiglu_(normed(sum, weight(2)))};
+    }
+    const auto [sum, next] = rms_norm_add_norm(attended, weight(1), x, epsilon_after_attention_, weight(2), epsilon_);
+    return {sum, swiglu_(next)};
   }();
-  const Tensor hidden = swiglu_(normed(y, weight(2)));
   return rms_norm_add(down_(hidden), weight(3), y, epsilon_after_feed_forward_, into);
 }
 
