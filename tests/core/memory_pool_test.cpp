@@ -76,6 +76,16 @@ TEST_F(Pool, BlocksNeverOverlapAndAllComeBack) {
   EXPECT_EQ(pool_.statistics().reserved, 0);
 }
 
+TEST_F(Pool, ManyBlocksOfOneSizeLeaveFewGaps) {
+  for (const size_t size : {mebibyte, 6 * mebibyte, 9 * mebibyte, 14 * mebibyte, 18 * mebibyte}) {
+    std::vector<void*> blocks(144 * mebibyte / size);
+    for (void*& block : blocks) block = pool_.allocate(size, stream_);
+    EXPECT_EQ(pool_.statistics().reserved, pool_.statistics().in_use) << size;
+    for (void* block : blocks) pool_.release(block);
+    pool_.trim();
+  }
+}
+
 TEST_F(Pool, ABlockWaitsForEveryStreamThatUsedIt) {
   BusyStream other;
   void* shared = pool_.allocate(16 * mebibyte, stream_);

@@ -81,6 +81,27 @@ TEST_F(TrainingMemory, TheBaseIsInInt8OnlyWhereStreamingWouldBeSlow) {
   }
 }
 
+TEST_F(TrainingMemory, ThePoolTakesNoMoreThanThePlan) {
+  for (const auto& [name, gibibytes] : {std::pair{"qwen-image", 24}, {"z-image", 12}, {"flux-dev", 80}}) {
+    const train::TrainingPlan found = plan(name, {1024, 1024, 1}, gibibytes);
+    const auto model = open_random_model(name, {.is_blank = true});
+    train::TrainingConfig config = train::TrainingConfig::defaults_for(*model);
+    config.quantize_base = found.quantize_base;
+    config.training_cfg_rate = 0;
+    train::Residency residency = found.residency;
+    residency.is_dry_run = true;
+    for (const int64_t width : {768, 1024}) {
+      ShapeDevice card(/*maps_weights=*/false);
+      const auto clips = train::random_clips(*model, sized(*model, width, 1024, 1), 128);
+      const Mesh alone;
+      train::Trainer trainer(*model, {&card, DType::bf16}, config, *clips, alone, {}, residency);
+      trainer.step();
+      trainer.step();
+      EXPECT_LE(card.pool().statistics().reserved, found.in_pool() + (gibibyte / 8)) << name;
+    }
+  }
+}
+
 TEST_F(TrainingMemory, WhatIsAskedOrStoredStays) {
   const train::TrainingPlan exact = plan("z-image", {1024, 1024, 1}, 12, BaseQuantization::none);
   EXPECT_TRUE(exact.quantize_base == BaseQuantization::none && exact.residency.blocks < 1);

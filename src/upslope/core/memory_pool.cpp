@@ -39,7 +39,8 @@ void* MemoryPool::allocate(size_t bytes, Stream& stream) {
 
   auto block = best_fit(size, address_of(&stream), small);
   if (block == blocks_.end()) {
-    const size_t segment = small ? small_segment : std::max(rounded(size, page), least_large_segment);
+    // A segment holds a whole number of such blocks, so that many weights of one size leave no gaps.
+    const size_t segment = small ? small_segment : rounded(rounded(least_large_segment, size), page);
     block = add_segment(caching_ ? segment : size, address_of(&stream), small);
   }
   if (captured_ranges_ != nullptr)

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+
 namespace upslope::train {
 
 /// What stays on the device during a step. The rest moves from and to the host as it is used, which changes no result.
@@ -9,6 +11,15 @@ struct Residency {
   bool rarely_used = true;
   bool activations = false;  // These are the ones that selective recomputation keeps.
   bool is_dry_run = false;
+  /// The pool takes this much before loading, in whole segments. If it grew as needed, clips of many sizes would leave
+  /// gaps that no plan can count.
+  struct Reserved {
+    size_t weights = 0;  // The optimiser's state is part of this.
+    size_t step = 0;
+    size_t on_copy_stream = 0;
+
+    size_t total() const { return weights + step + on_copy_stream; }
+  } reserved{};
 };
 
 }  // namespace upslope::train

@@ -28,16 +28,20 @@ class TrainingPlanner {
     // A short sequence's blocks are too quick to hide the transfer of their activations.
     if (static_cast<double>(tokens_on_a_rank_) < tokens_to_hide_all_transfers) {
       const Usage whole = dry_run(form, {.activations = true}, /*takes_step=*/true);
-      if (whole.total() <= room_) return {form, {.activations = true}, whole.total()};
+      if (whole.reserved().total() <= room_) return {form, {.activations = true, .reserved = whole.reserved()}};
     }
-    const Usage resident = dry_run(form, {}, /*takes_step=*/true);
-    if (resident.total() <= room_ || demand_->config->lora_rank == 0) return {form, {}, resident.total()};
+    const Usage usage = dry_run(form, {}, /*takes_step=*/true);
+    const TrainingPlan resident{form, {.reserved = usage.reserved()}};
+    if (resident.in_pool() <= room_ || demand_->config->lora_rank == 0) return resident;
     const Usage streamed = dry_run(form, {.blocks = 0, .rarely_used = false}, /*takes_step=*/true);
-    if (streamed.total() >= resident.total()) return {form, {}, resident.total()};
-    TrainingPlan plan{form, {.blocks = 0, .rarely_used = false}, streamed.total()};
+    // What a step takes beyond one with resident blocks is the blocks that are on their way.
+    Residency::Reserved reserved{with_gaps(streamed.weights), with_slack(std::min(usage.rest, streamed.rest)),
+                                 (streamed.rest - std::min(usage.rest, streamed.rest)) * 3 / 2};
+    TrainingPlan plan{form, {.blocks = 0, .rarely_used = false, .reserved = reserved}};
+    if (plan.in_pool() >= resident.in_pool()) return resident;
     const auto take_if_it_fits = [&](double blocks) {
-      const Usage usage{dry_run(form, {blocks}, /*takes_step=*/false).weights, streamed.rest};
-      if (usage.total() <= room_) plan = {form, {blocks}, usage.total()};
+      reserved.weights = with_gaps(dry_run(form, {blocks}, /*takes_step=*/false).weights);
+      if (reserved.total() <= room_) plan = {form, {.blocks = blocks, .reserved = reserved}};
     };
     take_if_it_fits(0);
     for (int halvings = 1; halvings <= 5 && plan.residency.rarely_used; ++halvings)
@@ -55,7 +59,7 @@ class TrainingPlanner {
     size_t weights;
     size_t rest;
 
-    size_t total() const { return with_gaps(weights) + with_slack(rest); }
+    Residency::Reserved reserved() const { return {with_gaps(weights), with_slack(rest)}; }
   };
 
   Usage dry_run(BaseQuantization form, Residency residency, bool takes_step) const {
@@ -99,16 +103,16 @@ TrainingPlan plan_training(const Model& model, Placement placement, const Traini
   if (has_choices && asked == BaseQuantization::automatic && !planner.hides_its_transfers(plan)) {
     const TrainingPlan in_int8 = planner.fit(BaseQuantization::int8);
     const auto kept = [&](const TrainingPlan& of) {
-      return std::tuple(of.bytes <= room, of.residency.rarely_used, of.residency.blocks);
+      return std::tuple(of.in_pool() <= room, of.residency.rarely_used, of.residency.blocks);
     };
     if (kept(in_int8) > kept(plan)) plan = in_int8;
   }
   // The prediction has some slack, so without a budget even a run that seems too large is tried.
-  require_input(plan.bytes <= room || !demand.budget,
+  plan.bytes = plan.in_pool() + available.overhead;
+  require_input(plan.in_pool() <= room || !demand.budget,
                 "training needs {} with these clips, but --max_device_memory and the device allow {}. Allow that much, "
                 "or use smaller or shorter clips, --recompute full or a --ulysses_degree",
-                in_gibibytes(plan.bytes + available.overhead), in_gibibytes(allowed));
-  plan.bytes += available.overhead;
+                in_gibibytes(plan.bytes), in_gibibytes(allowed));
   return plan;
 }
 

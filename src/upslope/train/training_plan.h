@@ -10,6 +10,8 @@ struct TrainingPlan {
   BaseQuantization quantize_base;  // This is never automatic.
   Residency residency{};
   size_t bytes = 0;  // The run is predicted to take this much, with the driver's own memory. It is 0 without a dry run.
+
+  size_t in_pool() const { return residency.reserved.total(); }
 };
 
 struct TrainingDemand {
