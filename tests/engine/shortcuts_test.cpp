@@ -1,4 +1,6 @@
 #include "support/jobs.h"
+#include "upslope/core/lossy_attributes.h"
+#include "upslope/ops/offers.h"
 #include "upslope/ops/quantized.h"
 #include "upslope/planning/presets.h"
 #include "upslope/planning/workload.h"
@@ -94,7 +96,10 @@ TEST_P(Lossy, EveryFamilyStaysCloseInEightBits) {
 
 MARK(needs_8_bit_attention);
 TEST_P(Lossy, ACardWithItsOwnAttentionQuantisesAsItGoes) {
-  for (const char* name : {"small-wan", "small-flux", "small-sd3"}) {
+  std::vector names{"small-flux", "small-sd3"};
+  // Wan's cross-attention stays in 16 bits, which most cards leave to a library.
+  if (offers(device(), op::OffersLossyAttention{dtype(), 128, false, 1, {}})) names.push_back("small-wan");
+  for (const char* name : names) {
     const auto model = open_random_model(name);
     const Job::Plan plan = small_plan(*model, R"({"quantize": "fp8", "attention_bits": 8})");
     QuantizingPasses passes(&device());

@@ -1,5 +1,7 @@
 // What an engine keeps from job to job saves work, and changes no result.
 
+#include <fmt/ranges.h>
+
 #include <random>
 #include <set>
 
@@ -18,12 +20,12 @@ class WarmEngine final : public Listener {
  public:
   explicit WarmEngine(Placement placement, Engine::Options options = {}) : engine_(placement, Mesh(), options) {}
 
-  Exact run(const std::shared_ptr<const Model>& model, const JobPlan& plan) {
+  Exact run(const std::shared_ptr<const Model>& model, const JobPlan& plan, const JobPlan* next = nullptr) {
     has_encoded = false;
     warnings.clear();
     Exact values;
     const auto keep = [&](std::span<const float> more) { values.insert(values.end(), more.begin(), more.end()); };
-    engine_.run(model, plan, *this, {.on_values = keep});
+    engine_.run(model, plan, *this, {.on_values = keep, .next_job = [&] { return next; }});
     return values;
   }
   MemoryPlan plan_of(const std::shared_ptr<const Model>& model, const JobPlan& plan) {
@@ -220,6 +222,29 @@ TEST_P(WarmCard, CapturesNoGraphAndAllocatesNothingForANewPrompt) {
 }
 
 // Between them, these models have every kind of encoder.
+TEST_P(WarmCard, EncodesTheNextJobsPromptBehindAStep) {
+  const auto model = small_model("flux-odd");
+  const JobPlan first = plan_with_prompt(*model, "a cube", R"({"num_inference_steps": 6})");
+  const JobPlan next =
+      plan_with_prompt(*model, fmt::format("{}", fmt::join(std::vector<std::string>(200, "a ball"), ", ")));
+  WarmEngine alone(placement());
+  const Exact wanted_first = alone.run(model, first);
+  const auto first_warnings = alone.warnings;
+  const Exact wanted_next = alone.run(model, next);
+  ASSERT_NE(alone.warnings, first_warnings);
+
+  WarmEngine engine(placement());
+  EXPECT_EQ(engine.run(model, first, &next), wanted_first);
+  EXPECT_EQ(engine.warnings, first_warnings);
+  EXPECT_EQ(engine.run(model, next), wanted_next);
+  EXPECT_FALSE(engine.has_encoded);
+  EXPECT_EQ(engine.warnings, alone.warnings);
+
+  JobPlan too_large = plan_with_prompt(*model, "a ring");
+  too_large.max_device_memory = 1;
+  EXPECT_EQ(engine.run(model, first, &too_large), wanted_first);
+}
+
 TEST_P(WarmCard, KeepsTheEncodersUntilAJobHasNoRoomForThem) {
   if (emulator_count("uploaded_bytes") < 0) GTEST_SKIP() << "this needs the emulator";
   for (const char* name : {"sd3-odd", "wan-i2v-odd", "qwen-image21-odd"}) {

@@ -53,12 +53,13 @@ Order order_of(const StoredJob& job, const JobStore& store) {
 /// A job with its uploads decoded, its plan made and its output checked.
 struct Worker::PreparedJob {
   PreparedJob(const StoredJob& job, const Catalogue& catalogue, const JobStore& store)
-      : order(order_of(job, store)), plan(catalogue.plan_of(order, job.settings)) {
+      : order(order_of(job, store)), model(catalogue.model_for(order)), plan(catalogue.plan_of(order, job.settings)) {
     plan.output = store.folder().output_of(job);
     output = std::make_unique<BackgroundOutput>(plan, std::nullopt);
   }
 
   Order order;
+  std::shared_ptr<const Model> model;
   JobPlan plan;
   std::unique_ptr<BackgroundOutput> output;
 };
@@ -83,20 +84,30 @@ class Worker::Preparer {
     });
   }
 
-  std::unique_ptr<PreparedJob> take(const StoredJob& job) {
-    auto next = std::move(next_);
+  /// Returns the next job if it is ready. If its preparation failed, take() throws that.
+  const PreparedJob* peek() const {
+    if (!next_.valid() || next_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return nullptr;
+    try {
+      return next_.get().get();
+    } catch (const std::exception&) {
+      return nullptr;
+    }
+  }
+
+  std::shared_ptr<PreparedJob> take(const StoredJob& job) {
+    const auto next = std::move(next_);
     return next.valid() && id_ == job.id ? next.get() : prepare(job);  // The job that was next may have been deleted.
   }
 
  private:
-  std::unique_ptr<PreparedJob> prepare(const StoredJob& job) const {
-    return std::make_unique<PreparedJob>(job, *catalogue_, *store_);
+  std::shared_ptr<PreparedJob> prepare(const StoredJob& job) const {
+    return std::make_shared<PreparedJob>(job, *catalogue_, *store_);
   }
 
   const Catalogue* catalogue_;
   const JobStore* store_;
   std::string id_;
-  std::future<std::unique_ptr<PreparedJob>> next_;
+  std::shared_future<std::shared_ptr<PreparedJob>> next_;
 };
 
 void Worker::queue_stored_jobs(JobStore& store) const {
@@ -117,14 +128,13 @@ void Worker::queue_stored_jobs(JobStore& store) const {
   });
 }
 
-std::unique_ptr<Worker::PreparedJob> Worker::run(const StoredJob& job, JobStore& store, Preparer& preparer) {
+std::shared_ptr<Worker::PreparedJob> Worker::run(const StoredJob& job, JobStore& store, Preparer& preparer) {
   // The job's record reaches the disk while the encoders run. The destructor waits for that.
   [[maybe_unused]] const auto starting = std::async(std::launch::async, [&] { store.start(job.id); });
-  std::unique_ptr<PreparedJob> prepared = preparer.take(job);
+  std::shared_ptr<PreparedJob> prepared = preparer.take(job);
   const Order& order = prepared->order;
   BackgroundOutput& output = *prepared->output;
   Percentage percentage(store, job.results(), [&] { preparer.look_ahead(); });
-  const auto model = catalogue_->model_for(order);
   if (hosts_ != nullptr) {
     from_first_rank(Json::array({order, job.settings, job.uploads}).dump(), *hosts_);
     for (const auto& [input, files] : order.uploads) {
@@ -139,12 +149,17 @@ std::unique_ptr<Worker::PreparedJob> Worker::run(const StoredJob& job, JobStore&
   const CancellationScope cancellation([&] {
     if (hosts_ == nullptr && store.is_cancelled()) throw Cancelled();
   });
-  engine_->run(model, prepared->plan, percentage,
+  const auto next_job = [&]() -> const JobPlan* {
+    const PreparedJob* const next = preparer.peek();
+    return next != nullptr && next->model == prepared->model ? &next->plan : nullptr;
+  };
+  engine_->run(prepared->model, prepared->plan, percentage,
                {.on_values = [&](std::span<const float> frame) { output.add(frame); },
                 .on_prompt_done = finish_prompt,
                 .is_cancelled = [&] { return store.is_cancelled(); },
                 .wants_preview = [&] { return store.wants_preview(); },
-                .on_preview = [&](const Picture& picture) { store.show(encode_png(picture)); }});
+                .on_preview = [&](const Picture& picture) { store.show(encode_png(picture)); },
+                .next_job = next_job});
   return prepared;
 }
 
@@ -159,7 +174,7 @@ void Worker::lead(JobStore& store) {
     const std::optional<StoredJob> job = store.take();
     if (!job) continue;
     try {
-      std::unique_ptr<PreparedJob> done = run(*job, store, preparer);
+      std::shared_ptr<PreparedJob> done = run(*job, store, preparer);
       await_last_job();
       finishing = std::async(std::launch::async, [&store, id = job->id, done = std::move(done)]() mutable {
         std::string failure;

@@ -29,7 +29,7 @@ class Worker {
   class Preparer;
 
   /// Returns the job once the device is done with it. Its last file may not be finished yet.
-  std::unique_ptr<PreparedJob> run(const StoredJob& job, JobStore& store, Preparer& preparer);
+  std::shared_ptr<PreparedJob> run(const StoredJob& job, JobStore& store, Preparer& preparer);
 
   const Catalogue* catalogue_;
   Engine* engine_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "upslope/core/interrupt.h"
 #include "upslope/core/stopwatch.h"
 #include "upslope/engine/job_record.h"
 #include "upslope/engine/preview.h"
@@ -101,11 +102,34 @@ class Engine::Run final : public Listener {
     const ParallelConfig& parallel = mesh_->parallel();
     if (engine_->options_.is_for_one_job || parallel.pipeline > 1 || parallel.data > 1) return nullptr;
     return [this](const Pipeline::StepView& step) {
+      encode_next_job();
       barrier_.attempt(step.require_finite);
       if (!sync(has_room_for_previews_ && hooks_.wants_preview && hooks_.wants_preview())) return;
       const Tensor latents = model_->to_decoded(step.pred_original_sample(), plan_->settings);
       if (hooks_.on_preview) barrier_.attempt([&] { hooks_.on_preview(preview_of(latents, pipeline_->decoder())); });
     };
+  }
+
+  /// Leaves the next job's first prompt in the cache. The step's work has been queued, but not yet waited for.
+  void encode_next_job() {
+    const MemoryPlan& memory = pipeline_->plan();
+    if (!hooks_.next_job || mesh_->world().size() > 1 || memory.bytes.spare == 0 || memory.resident_share < 1) return;
+    const JobPlan* const next = hooks_.next_job();
+    if (next == nullptr) return;
+    hooks_.next_job = nullptr;
+    const Settings& settings = next->settings;
+    // Encoding for a transformer in another form would unload this one.
+    if (next->saved_latents || settings.shortcuts.quantize != plan_->settings.shortcuts.quantize) return;
+    try {
+      if (engine_->dry_run(model_, *next).bytes.encoding > memory.bytes.encoding) return;
+      std::vector texts{settings.prompt[0]};
+      if (model_->is_guided(settings)) texts.push_back(settings.negative_prompt);
+      pipeline_->unreported([&] { engine_->conditioning_.encode_prompts(texts, {model_, next, pipeline_}); });
+    } catch (const Interrupted&) {
+      throw;
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+      // The next job meets this error again, and reports it as its own.
+    }
   }
 
   Noise::OnDraw on_draw(size_t prompt) const {

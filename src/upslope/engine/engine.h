@@ -41,6 +41,9 @@ class Engine {
     /// Returns what a prompt's denoising starts from, in diffusers' layout. It too works only with a single rank.
     std::function<Tensor(size_t prompt)> first_latents{};
     Pipeline::OnResidual on_residual{};  // It gets only this rank's tokens.
+    /// Returns the job that will run next on the same model, or null if that is not yet known. Where there is room, a
+    /// single rank encodes its prompts behind a step of this job, so that the device does not wait for the host.
+    std::function<const JobPlan*()> next_job{};
   };
 
   Engine(Placement placement, Mesh mesh, Options options);

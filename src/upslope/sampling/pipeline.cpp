@@ -230,6 +230,22 @@ HostConditioning Pipeline::encode_inputs(const Inputs& inputs, const Settings& s
   return on_host;
 }
 
+void Pipeline::unreported(const std::function<void()>& work) {
+  Listener nobody;
+  const auto restore = [this, listener = std::exchange(listener_, &nobody), totals = totals_, declined = declined_] {
+    listener_ = listener;
+    totals_ = totals;
+    declined_ = declined;
+  };
+  try {
+    work();
+  } catch (...) {
+    restore();
+    throw;
+  }
+  restore();
+}
+
 const TransformerModel& Pipeline::transformer(size_t index, std::optional<DType> quantize) {
   const bool replaces = transformer_ != nullptr;
   if (transformer_ && transformer_->index() == index && quantize_ == quantize) {

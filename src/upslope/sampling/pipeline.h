@@ -69,6 +69,9 @@ class Pipeline {
   /// Returns the warnings that the listener got from the last of those two calls.
   const std::vector<Message>& encoder_warnings() const { return encoder_warnings_; }
 
+  /// Runs work for another job, which this job's listener and totals do not learn of.
+  void unreported(const std::function<void()>& work);
+
   /// Returns the final latents for the seed of `settings`, in diffusers' layout.
   Weight denoise(const Settings& settings, const Encoded& encoded, const AfterStep& on_step = nullptr,
                  const Noise::OnDraw& on_draw = nullptr);
