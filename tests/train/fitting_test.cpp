@@ -38,7 +38,7 @@ TEST_P(WholeJob, StreamedBlocksTrainAsResidentOnes) {
       const train::StepReport second = trainer.step();
       return Exact{first.loss, first.grad_norm, second.loss, second.grad_norm};
     };
-    const Exact resident = steps_with({.activations = true});
+    const Exact resident = steps_with({.activations = true, .products = true});
     // A card's backward of attention adds in no fixed order.
     const double on_a_card = dtype() == DType::f32 ? 1e-5 : 1e-2;
     const double bound = GetParam().platform == "cuda" ? on_a_card : 0;
@@ -73,6 +73,7 @@ TEST_F(TrainingMemory, TheBaseIsInInt8OnlyWhereStreamingWouldBeSlow) {
   const train::TrainingPlan whole = plan("qwen-image", {1024, 1024, 1}, 80);
   EXPECT_TRUE(whole.quantize_base == BaseQuantization::none && whole.residency.blocks == 1 &&
               whole.residency.activations);
+  EXPECT_TRUE(plan("z-image", {1024, 1024, 1}, 24).residency.products);
   const train::TrainingPlan clip = plan("wan-14b", {832, 480, 33}, 24);
   EXPECT_TRUE(clip.quantize_base == BaseQuantization::none && clip.residency.blocks < 1);
   for (const auto& [name, gibibytes] : {std::pair{"qwen-image", 24}, {"z-image", 12}}) {

@@ -141,13 +141,18 @@ void Linear::qkv(const Operand& x, const QkNormRotation& then, const Tensor& int
   linear_qkv(rows, factor(), bias_, then, x.like().dtype(), into);
 }
 
-std::vector<Linear> fused_if_faster(std::span<const Parameters> layers, const LinearShape& shape) {
+std::vector<Linear> fused_if_faster(std::span<const Parameters> layers, const LinearShape& shape, bool also_if_frozen) {
   const DeviceTraits& traits = layers[0].device().traits();
   const auto form_of = [&](const Parameters& layer) {
     return layer.weight("weight", {shape.out, shape.in}).quantization();
   };
   const auto is_like_first = [&](const Parameters& layer) { return form_of(layer) == form_of(layers[0]); };
-  if (!traits.maps_weights && !traits.copies_views && !layers[0].is_trainable() &&
+  const auto is_frozen = [&](const Parameters& layer) {
+    return !layer.trainable_weight("weight", {shape.out, shape.in}, layer.dtype()) &&
+           !layer.adapter({shape.out, shape.in}).up;
+  };
+  if (!traits.maps_weights && !traits.copies_views &&
+      (!layers[0].is_trainable() || (also_if_frozen && std::ranges::all_of(layers, is_frozen))) &&
       (!layers[0].quantized_type() || std::ranges::all_of(layers.subspan(1), is_like_first))) {
     return {Linear(layers, shape)};
   }

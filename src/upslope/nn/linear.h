@@ -82,8 +82,10 @@ inline Range hidden_share(const Parameters& parameters, int64_t hidden) {
 }
 
 /// Returns the layers as one matmul, unless that would copy the weights out of their file, the device would have to
-/// copy the results apart, the weights are being trained, or they are to run on codes of different forms.
-std::vector<Linear> fused_if_faster(std::span<const Parameters> layers, const LinearShape& shape);
+/// copy the results apart, the model is being trained, or they are to run on codes of different forms. With
+/// `also_if_frozen`, training prevents it only if it changes one of these layers.
+std::vector<Linear> fused_if_faster(std::span<const Parameters> layers, const LinearShape& shape,
+                                    bool also_if_frozen = false);
 
 /// Several projections of one input, such as q, k and v.
 template <size_t Count>
@@ -156,9 +158,9 @@ class SwiGlu {
  public:
   /// Under tensor parallelism, this rank computes its hidden_share() of the outputs.
   SwiGlu(const Parameters& gate, const Parameters& up, int64_t in, int64_t hidden)
-      : products_(
-            fused_if_faster(std::array{gate, up},
-                            {.in = in, .out = hidden, .bias = false, .own_outputs = hidden_share(gate, hidden)})) {}
+      : products_(fused_if_faster(std::array{gate, up},
+                                  {.in = in, .out = hidden, .bias = false, .own_outputs = hidden_share(gate, hidden)},
+                                  /*also_if_frozen=*/true)) {}
 
   Tensor operator()(const Operand& x, const Tensor& into = {}) const;
 

@@ -6,6 +6,7 @@
 #include "upslope/ops/activation.h"
 #include "upslope/ops/checks.h"
 #include "upslope/ops/elementwise.h"
+#include "upslope/ops/kept_results.h"
 #include "upslope/ops/linear_training.h"
 #include "upslope/ops/sums.h"
 #include "upslope/ops/tape.h"
@@ -155,7 +156,7 @@ bool has_fused_backward(const Epilogue& epilogue) {
 }
 
 Tensor apply_epilogue(Tensor y, const Epilogue& epilogue) {
-  const auto& [activation, gate, residual, into, ends_block] = epilogue;
+  const auto& [activation, gate, residual, into, ends_block, is_costly] = epilogue;
   if (activation != Activation::none) y = activate(y, {}, {curve_of(activation)}, residual ? Tensor() : into);
   if (!residual) return y;
   if (gate) return gated_add(y, gate, residual, into);
@@ -164,7 +165,7 @@ Tensor apply_epilogue(Tensor y, const Epilogue& epilogue) {
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Epilogue& epilogue) {
-  const auto& [activation, gate, residual, into, ends_block] = epilogue;
+  const auto& [activation, gate, residual, into, ends_block, is_costly] = epilogue;
   Tape* const tape = Tape::following({x, weight, bias, gate, residual, into});
   if (tape != nullptr && !has_fused_backward(epilogue)) {
     if (activation != Activation::gelu_tanh) return apply_epilogue(linear(x, weight, bias), epilogue);
@@ -173,13 +174,19 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const E
                           {Activation::none, gate, residual, into});
   }
   const op::Linear op{activation};
-  if (!ends_block || !Tape::is_recomputing()) return dispatch_into(into, op, x, weight, bias, gate, residual);
-  Tensor unread = into ? into : Tensor(infer(op, x, weight, bias, gate, residual), x.device());
+  KeptResults* const kept = is_costly ? KeptResults::of_products() : nullptr;
+  if ((!ends_block && kept == nullptr) || !Tape::is_recomputing()) {
+    Tensor y = dispatch_into(into, op, x, weight, bias, gate, residual);
+    if (kept != nullptr) kept->add(y);
+    return y;
+  }
+  Tensor y = kept != nullptr ? kept->take_next() : into;
+  if (!y) y = Tensor(infer(op, x, weight, bias, gate, residual), x.device());
   if (tape != nullptr) {
-    tape->record(std::array{x, weight, bias, gate, residual}, {&unread, 1}, saved(Saves<op::Linear>()),
+    tape->record(std::array{x, weight, bias, gate, residual}, {&y, 1}, saved(Saves<op::Linear>()),
                  [op](BackwardContext& ctx) { backward(op, ctx); });
   }
-  return unread;
+  return y;
 }
 
 std::array<Tensor, 2> linear_gelu(const Tensor& x, const Tensor& weight, const Tensor& bias) {

@@ -19,6 +19,7 @@ struct Epilogue {
   Tensor residual{};
   Tensor into{};            // An optional output tensor, which must not overlap an input.
   bool ends_block = false;  // No op of the block reads the result, so activation recomputation can leave it out.
+  bool is_costly = false;   // Recomputation keeps the result where it has room. There must be no `into`.
 };
 
 /// x [..., in], weight [out, in], and a bias [out] that may be absent.

@@ -24,11 +24,6 @@ SequenceShard BlockAttention::shard() {
           [this](Range scope) -> AttentionStrategy& { return scopes_.try_emplace(scope, *this, scope).first->second; }};
 }
 
-void BlockAttention::recompute_with(std::vector<Tensor> results) {
-  results_ = std::move(results);
-  is_recomputing_ = true;
-}
-
 BlockAttention::Scoped::Scoped(BlockAttention& block, Range scope) : block_(&block) {
   for (int rank = 0; rank < block.group_->size(); ++rank) lengths_.push_back(block.tokens_of(rank).within(scope).count);
 }
@@ -61,14 +56,13 @@ Tensor BlockAttention::attend_locally(const Qkv& qkv, const Tensor& into) {
 
 Tensor BlockAttention::kept_attention(const Qkv& qkv) {
   const auto& [q, k, v] = qkv;
-  if (!is_recomputing_) {
+  if (!Tape::is_recomputing()) {
     const auto results = attention_with_log_sum_exp(q, k, v);
-    results_.insert(results_.end(), results.begin(), results.end());
+    for (const Tensor& result : results) kept_.add(result);
     return results[0];
   }
-  const Tensor y = results_[0];
-  const Tensor log_sum_exp = results_[1];
-  results_.erase(results_.begin(), results_.begin() + 2);
+  const Tensor y = kept_.take_next();
+  const Tensor log_sum_exp = kept_.take_next();
   if (Tape* tape = Tape::following({q, k, v}))
     tape->record(std::array{q, k, v, log_sum_exp}, {&y, 1}, ~0U, backward_of_kept_attention);
   return y;

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "upslope/core/communicator.h"
+#include "upslope/ops/kept_results.h"
 #include "upslope/parallel/sequence.h"
 
 namespace upslope::train {
@@ -22,10 +23,8 @@ class BlockAttention {
   /// Returns this rank's shard of the sequence, which attends through this object.
   SequenceShard shard();
 
-  /// Takes what the first run kept: each attention output, followed by its log-sum-exp.
-  std::vector<Tensor> take_results() { return std::exchange(results_, {}); }
-  /// Restores the kept outputs for the block's second run.
-  void recompute_with(std::vector<Tensor> results);
+  /// Each attention output is kept here, followed by its log-sum-exp.
+  KeptResults& kept() { return kept_; }
 
  private:
   class Scoped final : public AttentionStrategy {
@@ -48,8 +47,7 @@ class BlockAttention {
   Communicator* group_;
   const SequenceLayout* sequence_;
   bool keeps_results_;
-  bool is_recomputing_ = false;
-  std::vector<Tensor> results_;
+  KeptResults kept_;
   std::map<Range, Scoped> scopes_;
 };
 

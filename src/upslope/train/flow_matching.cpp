@@ -8,19 +8,19 @@
 namespace upslope::train {
 namespace {
 
-/// Runs block(x) with selective activation recomputation. Its input and attention's outputs wait in the offloader for
-/// the backward pass.
-Tensor selectively_recomputed(const std::function<Tensor(const Tensor&)>& block, const Tensor& x,
-                              BlockAttention& attention, ActivationOffloader& offloader) {
-  const Tensor y = Tape::recomputed(block, x, [&attention, &offloader] {
+/// Runs block(x) with selective activation recomputation. Its input and the `results` that it keeps wait in the
+/// offloader for the backward pass.
+Tensor selectively_recomputed(const std::function<Tensor(const Tensor&)>& block, const Tensor& x, KeptResults& results,
+                              ActivationOffloader& offloader) {
+  const Tensor y = Tape::recomputed(block, x, [&results, &offloader] {
     std::vector<Tensor> kept = offloader.pop();
     const Tensor input = kept.back();
     kept.pop_back();
-    attention.recompute_with(std::move(kept));
+    results.restore(std::move(kept));
     return input;
   });
   const Tape::Pause pause;
-  std::vector<Tensor> kept = attention.take_results();
+  std::vector<Tensor> kept = results.take_all();
   kept.push_back(x);
   offloader.push(std::move(kept));
   return y;
@@ -34,6 +34,7 @@ FlowMatching::FlowMatching(const Model& model, Placement placement, Communicator
       placement_(placement),
       group_(&group),
       recompute_(config.recompute),
+      keeps_products_(residency.products),
       offloader_(*placement.device, residency),
       statistics_(model.training_info(), *placement.device) {
   if (config.training_cfg_rate == 0) return;
@@ -81,12 +82,15 @@ Hidden FlowMatching::run_block(ForwardPass pass, int64_t index, const Hidden& hi
   if (recompute == Recompute::none) return pass.block(index, hidden);
 
   const nn::FlatLayout layout(denoiser.hidden_shapes(pass.shard));
-  const auto block = [pass, index, layout](const Tensor& x) {
+  KeptResults* const products = recompute == Recompute::selective && keeps_products_ ? &attention.kept() : nullptr;
+  const auto block = [pass, index, layout, products](const Tensor& x) {
+    const KeptResults::ForProducts keeping(products);
     return layout.flatten(pass.block(index, layout.unflatten(x)));
   };
   const Tensor x = layout.flatten(hidden);
-  return layout.unflatten(recompute == Recompute::full ? Tape::recomputed(block, x)
-                                                       : selectively_recomputed(block, x, attention, offloader_));
+  return layout.unflatten(recompute == Recompute::full
+                              ? Tape::recomputed(block, x)
+                              : selectively_recomputed(block, x, attention.kept(), offloader_));
 }
 
 Tensor FlowMatching::loss(const TransformerModel& transformer, const Example& example, float sigma, float weight,

@@ -34,6 +34,7 @@ class FlowMatching {
   Placement placement_;
   Communicator* group_;
   Recompute recompute_;
+  bool keeps_products_;
   ActivationOffloader offloader_;
   LatentStatistics statistics_;
   HostConditioning dropped_caption_;

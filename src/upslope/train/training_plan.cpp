@@ -27,8 +27,11 @@ class TrainingPlanner {
   TrainingPlan fit(BaseQuantization form) const {
     // A short sequence's blocks are too quick to hide the transfer of their activations.
     if (static_cast<double>(tokens_on_a_rank_) < tokens_to_hide_all_transfers) {
-      const Usage whole = dry_run(form, {.activations = true}, /*takes_step=*/true);
-      if (whole.reserved().total() <= room_) return {form, {.activations = true, .reserved = whole.reserved()}};
+      for (const bool products : {true, false}) {
+        TrainingPlan whole{form, {.activations = true, .products = products}};
+        whole.residency.reserved = dry_run(form, whole.residency, /*takes_step=*/true).reserved();
+        if (whole.in_pool() <= room_) return whole;
+      }
     }
     const Usage usage = dry_run(form, {}, /*takes_step=*/true);
     const TrainingPlan resident{form, {.reserved = usage.reserved()}};

@@ -75,7 +75,8 @@ QkvProjection::Buffers QkvProjection::buffers_for(const Tensor& x, const Tensor&
 void QkvProjection::operator()(const nn::Operand& x, const Tensor& rotation, const Buffers& buffers,
                                int64_t first) const {
   const auto own = [&](const Tensor& all) { return all.narrow(1, first, x.like().size(1)); };
-  if (fuses_norm_ && rotation) {
+  // The other stream may have chosen the buffers, and its weights may be of a form that is not fused.
+  if (fuses_norm_ && rotation && buffers.qkv[0].shares_storage(buffers.projected)) {
     qkv_.fused()->qkv(x, {q_norm_, k_norm_, rotation, epsilon_}, own(buffers.projected).flatten(2, 3));
     return;
   }
