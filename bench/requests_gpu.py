@@ -59,7 +59,7 @@ def show(name: str, seconds: Seconds) -> None:
 
 
 def compile_peer(pipeline: Any) -> None:
-    """Compiles each block, and gives cuDNN the attention and the choice of the VAE's kernels."""
+    """Compiles each block and the VAE's decoder, and gives cuDNN the attention and the choice of the VAE's kernels."""
     transformer = pipeline.transformer
     for blocks in transformer.children():
         for block in blocks if isinstance(blocks, torch.nn.ModuleList) else ():
@@ -68,6 +68,7 @@ def compile_peer(pipeline: Any) -> None:
         transformer.forward
     )
     pipeline.vae.to(memory_format=torch.channels_last)
+    pipeline.vae.decoder.compile()
     torch.backends.cudnn.benchmark = True
 
 

@@ -13,6 +13,8 @@ from typing import Any
 import diffusers as d
 import torch
 from common import GIB, WAN_1_3B, latent_shape, print_ops, upslope
+from diffusers.models.attention_dispatch import dispatch_attention_fn
+from diffusers.models.transformers import transformer_flux
 from peft import LoraConfig
 from timing import at_its_best, median_seconds, normal, release_memory
 
@@ -31,7 +33,25 @@ def of_wan(model: Any) -> Velocity:
     return lambda x, sigma: model(x, 1000 * sigma, text)[0]
 
 
+class DenseGradient(torch.autograd.Function):
+    """Passes a tensor on, and makes its gradient contiguous."""
+
+    @staticmethod
+    def forward(_context: Any, x: torch.Tensor) -> torch.Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(_context: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient.contiguous()
+
+
+def attention_with_dense_gradient(*qkv: torch.Tensor, **options: Any) -> Any:
+    return DenseGradient.apply(dispatch_attention_fn(*qkv, **options))
+
+
 def of_flux(model: Any) -> Velocity:
+    # PyTorch 2.11's cuDNN attention crashes unless the gradients in both kinds of block have the same strides.
+    transformer_flux.dispatch_attention_fn = attention_with_dense_gradient
     grid = torch.cartesian_prod(*(torch.arange(side, device=model.device) for side in (1, 64, 64))).float()
     given = {"pooled_projections": normal(1, 768), "img_ids": grid, "txt_ids": grid.new_zeros(512, 3)}
     text = normal(1, 512, 4096)
