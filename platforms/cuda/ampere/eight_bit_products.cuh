@@ -113,7 +113,7 @@ class EightBitProducts {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const Line line =
-            line_for(highest(scores[band], row), __shfl_sync(full_warp_mask, scale * scale_, (2 * band) + row, 4));
+            line_for(top_of(scores[band], row), __shfl_sync(full_warp_mask, scale * scale_, (2 * band) + row, 4));
         levels[band][row] = line.level + bias;
         totals[band][row] = weigh(scores[band], row, line, words[row]);
       }
@@ -178,16 +178,6 @@ class EightBitProducts {
 #pragma unroll
     for (int step = 0; step < steps; ++step) words[step] = quantizer.words(values[step]);
     return quantizer.scale();
-  }
-
-  /// Returns a row's highest score. A score is positive or masked, so it can be compared as an integer, of which newer
-  /// cards compare three at once.
-  __device__ static float highest(const float (&scores)[tile_scores], int row) {
-    const auto bits = [&](int i) { return __float_as_int(scores[i]); };
-    int top = max(bits(2 * row), bits((2 * row) + 1));
-#pragma unroll
-    for (int i = 4 + (2 * row); i < tile_scores; i += 4) top = __vimax3_s32(top, bits(i), bits(i + 1));
-    return group_max(__int_as_float(top), 4);
   }
 
   __device__ static Line line_for(float top, float slope) {

@@ -122,6 +122,14 @@ __device__ void mask(float (&scores)[Bands][tile_scores], IsSeen is_seen) {
   }
 }
 
+/// Returns the highest score in one of the thread's two rows.
+__device__ inline float top_of(const float (&scores)[tile_scores], int row) {
+  float top = fmaxf(scores[2 * row], scores[(2 * row) + 1]);
+#pragma unroll
+  for (int i = 4 + (2 * row); i < tile_scores; i += 4) top = fmaxf(top, fmaxf(scores[i], scores[i + 1]));
+  return group_max(top, 4);
+}
+
 /// The online softmax of a thread's two rows in each band. Its sums are in units of 2^reference.
 template <int Dim, int Bands>
 struct Softmax {

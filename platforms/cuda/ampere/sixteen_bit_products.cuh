@@ -6,14 +6,6 @@
 
 namespace upslope::cuda::ampere {
 
-/// Returns the highest score in one of the thread's two rows.
-__device__ inline float top_of(const float (&scores)[tile_scores], int row) {
-  float top = fmaxf(scores[2 * row], scores[(2 * row) + 1]);
-#pragma unroll
-  for (int i = 4 + (2 * row); i < tile_scores; i += 4) top = fmaxf(top, fmaxf(scores[i], scores[i + 1]));
-  return group_max(top, 4);
-}
-
 template <class T>
 struct KeysAndValues {
   StridedRows<const T> keys;
