@@ -1,22 +1,17 @@
 #include "upslope/sampling/pipeline.h"
 
 #include <algorithm>
-#include <atomic>
-#include <cmath>
-#include <future>
 
-#include "upslope/core/copy.h"
 #include "upslope/core/dispatch.h"
 #include "upslope/core/error.h"
-#include "upslope/core/interrupt.h"
 #include "upslope/core/stopwatch.h"
 #include "upslope/models/encoders/resident_layers.h"
-#include "upslope/models/model_inputs.h"
 #include "upslope/ops/layer_scope.h"
 #include "upslope/ops/reduce.h"
 #include "upslope/sampling/denoising_loop.h"
 #include "upslope/sampling/given_latents.h"
 #include "upslope/sampling/magcache.h"
+#include "upslope/sampling/stage_scope.h"
 
 namespace upslope {
 
@@ -53,94 +48,6 @@ Draws draws_from(std::optional<Noise>& generator, Device& device) {
 
 }  // namespace
 
-/// Times a stage, and reports its progress. Loading that happens within it does not count towards it.
-class Pipeline::StageScope {
- public:
-  StageScope(Pipeline& pipeline, Stage stage, int64_t total)
-      : pipeline_(&pipeline), stage_(stage), total_(total), loading_(pipeline.seconds(Stage::load)) {
-    reach(0);
-  }
-
-  void reach(double done) {
-    done_ = done;
-    if (done < static_cast<double>(total_)) pipeline_->listener_->progress(stage_, done, total_);
-  }
-  void advance(double more = 1) { reach(done_ + more); }
-
-  void finish() const {
-    pipeline_->device().stream().synchronize();
-    pipeline_->seconds(stage_) += clock_.seconds() - (pipeline_->seconds(Stage::load) - loading_);
-    pipeline_->listener_->progress(stage_, static_cast<double>(total_), total_);
-    for (const std::string& reason : pipeline_->device().diagnostics().declined) {
-      if (!pipeline_->declined_.insert(reason).second) continue;
-      pipeline_->listener_->warn(fmt::format("plainer kernels ran, which may be slower, since {}", reason));
-    }
-  }
-
- private:
-  Pipeline* pipeline_;
-  Stage stage_;
-  int64_t total_;
-  double loading_;
-  double done_ = 0;
-  Stopwatch clock_;
-};
-
-/// Loads the first transformer in another thread. Meanwhile this thread's work goes on the copy stream.
-class Pipeline::EarlyLoad {
- public:
-  EarlyLoad(Pipeline& pipeline, const Settings& settings)
-      : pipeline_(&pipeline),
-        transformer_index_(pipeline.model_->transformer_at(pipeline.model_->schedule(settings).timesteps[0])),
-        beside_(pipeline.device(), pipeline.device().copy_stream()) {
-    Device& device = pipeline.device();
-    device.pool().trim();
-    device.pool().reserve(pipeline.plan_.bytes.weights, device.compute_stream());
-    loading_ = std::async(std::launch::async, [this, quantize = settings.shortcuts.quantize] {
-      pipeline_->load_transformer(transformer_index_, quantize, [this] {
-        if (is_abandoned_) throw Interrupted();
-        ++blocks_;
-      });
-      pipeline_->device().stream().synchronize();
-    });
-  }
-  EarlyLoad(const EarlyLoad&) = delete;
-  EarlyLoad& operator=(const EarlyLoad&) = delete;
-  ~EarlyLoad() { is_abandoned_ = true; }
-
-  /// Waits for the thread. Only this wait counts as the load stage.
-  void finish() {
-    pipeline_->device().stream().synchronize();
-    StageScope stage(*pipeline_, Stage::load, pipeline_->model_->depth(transformer_index_));
-    while (loading_.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) stage.reach(blocks_);
-    loading_.get();
-    pipeline_->device().pool().trim();
-    stage.finish();
-  }
-
- private:
-  Pipeline* pipeline_;
-  size_t transformer_index_;
-  StreamScope beside_;
-  std::atomic<int> blocks_ = 0;
-  std::atomic<bool> is_abandoned_ = false;
-  std::future<void> loading_;  // This member is last, since its destructor joins the thread.
-};
-
-/// Passes the encoders' warnings on, and keeps them for encoder_warnings().
-class Pipeline::EncoderListener final : public Listener {
- public:
-  explicit EncoderListener(Pipeline& pipeline) : pipeline_(&pipeline) { pipeline.encoder_warnings_.clear(); }
-
-  void warn(const Message& message) override {
-    pipeline_->encoder_warnings_.push_back(message);
-    pipeline_->listener_->warn(message);
-  }
-
- private:
-  Pipeline* pipeline_;
-};
-
 Pipeline::Pipeline(std::shared_ptr<const Model> model, Placement placement, Listener& listener, MemoryPlan plan,
                    Mesh mesh)
     : model_(std::move(model)), placement_(placement), listener_(&listener), plan_(plan), mesh_(std::move(mesh)) {}
@@ -169,65 +76,6 @@ void Pipeline::reserve_for_steps() {
   if (!graphs_.empty()) return;  // The graphs lie in the memory that an earlier prompt reserved.
   reserve(plan_.bytes.steps);
   if (plan_.bytes.on_copy_stream > 0) device().pool().reserve(plan_.bytes.on_copy_stream, device().copy_stream());
-}
-
-void Pipeline::require_finite(const Conditioning& conditioning, std::string_view what, std::string_view encoder) const {
-  for (const auto& [key, x] : conditioning) {
-    if (!all_finite(x)) fail_on_non_finite(what, encoder);
-  }
-}
-
-std::vector<HostConditioning> Pipeline::encode_prompts(std::span<const std::string> prompts, const Inputs& inputs,
-                                                       const Settings& settings) {
-  // The plan has no room for the encoders beside a transformer in another form.
-  if (transformer_ && quantize_ != settings.shortcuts.quantize) unload_transformer();
-  StageScope stage(*this, Stage::encode, model_->prompt_layers());
-  const LayerScope scope("text_encoder");
-  std::optional<EarlyLoad> early;
-  if (plan_.loads_early && !transformer_ && !Observer::any()) early.emplace(*this, settings);
-  EncoderListener listener(*this);
-  std::vector<HostConditioning> on_host;
-  if (mesh_.replica().rank() == 0) {
-    reserve(plan_.bytes.encoding);
-    const auto on_layer = [&] {
-      if (!early) limit_copies();
-      stage.advance();
-    };
-    const EncodeContext context{placement_, &listener, on_layer, 1, plan_.is_dry_run, resident_};
-    const Inputs seen = model_->prompt_inputs(inputs);
-    for (const Conditioning& encoded : model_->encode_prompts(prompts, seen, settings, context)) {
-      require_finite(encoded, "the prompt's encoding", "text_encoder");
-      on_host.push_back(to_host(encoded));
-    }
-  }
-  on_host.resize(prompts.size());
-  for (HostConditioning& prompt : on_host) prompt = from_first_rank(prompt, mesh_.replica(), device());
-  stage.finish();
-  if (early) early->finish();
-  return on_host;
-}
-
-HostConditioning Pipeline::encode_inputs(const Inputs& inputs, const Settings& settings) {
-  if (!encodes_inputs(*model_, inputs)) return {};
-  if (transformer_ && quantize_ != settings.shortcuts.quantize) unload_transformer();
-  StageScope stage(*this, Stage::encode, model_->input_layers());
-  const LayerScope scope("image_encoder");
-  EncoderListener listener(*this);
-  HostConditioning on_host;
-  if (mesh_.replica().rank() == 0) {
-    reserve(plan_.bytes.encoding);
-    const auto on_layer = [&] {
-      limit_copies();
-      stage.advance();
-    };
-    const EncodeContext context{placement_, &listener, on_layer, plan_.encoder_strips, plan_.is_dry_run, resident_};
-    const Conditioning encoded = model_->encode_inputs(inputs, settings, context);
-    require_finite(encoded, "the image's encoding", "image_encoder");
-    on_host = to_host(encoded);
-  }
-  on_host = from_first_rank(on_host, mesh_.replica(), device());
-  stage.finish();
-  return on_host;
 }
 
 void Pipeline::unreported(const std::function<void()>& work) {
@@ -413,68 +261,6 @@ Weight Pipeline::denoise(const Settings& settings, const Encoded& encoded, const
   Weight result(stored.shape(), stored.to_host());
   stage.finish();
   return result;
-}
-
-void Pipeline::decode(const Weight& latents, const Settings& settings, const OnFrame& on_frame) {
-  if (!plan_.keeps_transformer) unload_transformer();
-  if (!transformer_) reserve(plan_.bytes.decoding);
-  decoder();
-  const LatentSpecs specs = model_->latents(settings);
-  const Tensor whole = model_->to_decoded(model_->from_stored(latents.upload(device(), DType::f32), specs), settings);
-  StageScope stage(*this, Stage::decode, settings.num_frames);
-  const int64_t strips = divide_up(plan_.decoder_strips, mesh_.world().size());
-  const auto advance = [&] { stage.advance(1 / static_cast<double>(strips)); };
-  decode_frames(whole, {strips, advance}, [&](std::span<const float> frame) {
-    on_frame(frame);
-    advance();
-  });
-  stage.finish();
-}
-
-/// Gathers a frame's rows on the first rank. On the others the result is absent.
-Tensor Pipeline::whole_frame(const Tensor& rows, int64_t latent_rows) const {
-  Communicator& world = mesh_.world();
-  if (world.size() == 1) return rows;
-  const int64_t scale = model_->geometry().spatial_scale;
-  const Tensor frame({rows.shape().with(0, world.rank() == 0 ? latent_rows * scale : 0), rows.dtype()}, device());
-  std::vector<int64_t> sent(static_cast<size_t>(world.size()));
-  std::vector<int64_t> received = sent;
-  sent[0] = rows.count();
-  for (int rank = 0; world.rank() == 0 && rank < world.size(); ++rank) {
-    received[rank] = Range{0, latent_rows}.share(rank, world.size()).count * frame.count() / latent_rows;
-  }
-  world.all_to_all(contiguous(rows), sent, frame, received).wait();
-  return world.rank() == 0 ? frame : Tensor();
-}
-
-void Pipeline::decode_frames(const Tensor& latents, const Decoder::Strips& strips, const OnFrame& on_frame) {
-  const LayerScope scope("vae");
-  Tensor waiting;
-  Tensor row_sums;  // A NaN anywhere in the waiting frame shows in these.
-  std::unique_ptr<Event> ready;
-  int64_t done = 0;
-  const auto hand_over = [&] {
-    if (!waiting) return;
-    const StreamScope copying(device(), device().copy_stream());
-    device().stream().wait_for(*ready);
-    ++done;
-    if (std::ranges::any_of(row_sums.to_host(), [](float sum) { return std::isnan(sum); })) {
-      fail_on_non_finite(fmt::format("frame {}", done), "vae");
-    }
-    if (pixels_.span().size_bytes() != waiting.bytes()) pixels_ = HostBuffer<float>(waiting.count());
-    device().stream().download(pixels_.span().data(), waiting.data(), waiting.bytes());
-    on_frame(pixels_.span());
-  };
-  decoder().decode(latents, mesh_.world(), strips, [&](const Tensor& rows) {
-    const Tensor frame = contiguous(whole_frame(rows, latents.size(3)));
-    const Tensor sums = frame ? row_sum(frame.flatten(1, 2)) : Tensor();
-    auto queued = device().stream().record();
-    hand_over();
-    waiting = frame;
-    row_sums = sums;
-    ready = std::move(queued);
-  });
-  hand_over();
 }
 
 void Pipeline::fail_on_non_finite(std::string_view what, std::string_view suspects) const {
