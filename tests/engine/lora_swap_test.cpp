@@ -328,6 +328,21 @@ TEST(LoraSwapsOfFamilies, EveryWeightMayChangeAndOnlyDerivedOnesNeedALoad) {
 }
 
 MARK(long_tier, distributed, unsanitized);
+TEST(LoraSwapsOfAPeftFolder, FollowItsConfig) {
+  LoraWriter writer("flux-odd");
+  const std::filesystem::path written = writer.write("lora", "to_q").file;
+  const ModelRequest::Lora lora{written.parent_path() / "adapter_model.safetensors", 1};
+  std::filesystem::rename(written, lora.file);
+  Swapping swapping({model_folder("flux-odd")}, {&open_device("cpu"), DType::f32}, one_pass);
+  Exact last = swapping.run({lora});
+  for (const char* config : {R"({"r": 2, "lora_alpha": 6})", R"({"r": 2, "lora_alpha": 0.5})"}) {
+    write_file(written.parent_path() / "adapter_config.json", config);
+    swapping.expect_fresh_results({{lora}});
+    const Exact result = swapping.run({lora});
+    EXPECT_NE(result, std::exchange(last, result));
+  }
+}
+
 TEST(LoraSwapsOnRanks, ShardsAndStagesAreSwappedAlike) {
   on_ranks({.ranks = 2}, [](Communicator& world, Device& device) {
     for (const ParallelConfig& parallel : {ParallelConfig{.tensor = 2}, ParallelConfig{.pipeline = 2}}) {

@@ -5,6 +5,7 @@
 #include "upslope/engine/job_record.h"
 #include "upslope/io/digest.h"
 #include "upslope/io/known_files.h"
+#include "upslope/io/lora/peft_scales.h"
 #include "upslope/models/registry.h"
 
 namespace upslope {
@@ -23,6 +24,14 @@ size_t cost_of(std::span<const AdaptedModels::Lora> loras) {
   return std::clamp(bytes, most_remembered / 32, most_remembered);
 }
 
+/// Returns a file's time and size, or nothing if it is missing.
+std::string version_of(const std::filesystem::path& path) {
+  std::error_code missing;
+  const auto written = std::filesystem::last_write_time(path, missing).time_since_epoch();
+  const uintmax_t size = std::filesystem::file_size(path, missing);
+  return missing ? "" : fmt::format("{} {};", written.count(), size);
+}
+
 }  // namespace
 
 AdaptedModels::AdaptedModels(const ModelRequest& request, const Arguments& arguments, Listener& listener)
@@ -36,12 +45,12 @@ AdaptedModels::AdaptedModels(const ModelRequest& request, const Arguments& argum
 AdaptedModels::Lora AdaptedModels::open(Lora lora) {
   std::error_code missing;
   const std::filesystem::path path = std::filesystem::absolute(lora.file, missing);
-  const auto written = std::filesystem::last_write_time(path, missing);
-  const uintmax_t size = std::filesystem::file_size(path, missing);
+  const std::string of_weights = version_of(path);
+  const std::string version = of_weights + version_of(peft_config_beside(path));
   const std::scoped_lock lock(mutex_);
   std::optional<File> file = parsed_.find(path.string());
-  if (!file || (!missing && (file->written != written || file->size != size))) {
-    file = {written, size, files_.read(lora.file), fingerprint_of_file(path)};
+  if (!file || (!of_weights.empty() && file->version != version)) {
+    file = {version, files_.read(lora.file), fingerprint_of_file(path)};
     remember_file(file->digest, path);
     parsed_.add(path.string(), *file, cost_of({&lora, 1}));
   }

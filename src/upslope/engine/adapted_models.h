@@ -31,8 +31,7 @@ class AdaptedModels {
 
  private:
   struct File {
-    std::filesystem::file_time_type written;
-    uintmax_t size;
+    std::string version;  // This changes with the file, and with its PEFT config.
     std::shared_ptr<const LoraFile> contents;
     std::string digest;
   };

@@ -23,8 +23,8 @@ Config peft_config(const std::filesystem::path& path, const TensorFile& file) {
     const auto text = file.metadata.find(key);
     if (text != file.metadata.end()) return {parse_json_object(text->second, origin), origin};
   }
-  const std::filesystem::path beside = path.parent_path() / "adapter_config.json";
-  return path.stem() == "adapter_model" && lexists(beside) ? Config(beside) : Config(Json::object(), origin);
+  const std::filesystem::path beside = peft_config_beside(path);
+  return beside.empty() ? Config(Json::object(), origin) : Config(beside);
 }
 
 // Reads an alpha from the file's metadata. kohya's ss_network_alpha is ignored: its files have an alpha for each layer,
@@ -44,6 +44,11 @@ std::optional<double> plain_alpha(const std::filesystem::path& path, const Tenso
 }
 
 }  // namespace
+
+std::filesystem::path peft_config_beside(const std::filesystem::path& lora) {
+  const std::filesystem::path beside = lora.parent_path() / "adapter_config.json";
+  return lora.stem() == "adapter_model" && lexists(beside) ? beside : "";
+}
 
 PeftScales::PeftScales(const std::filesystem::path& path, const TensorFile& file)
     : config_(peft_config(path, file)), plain_alpha_(plain_alpha(path, file)) {}

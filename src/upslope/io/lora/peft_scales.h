@@ -8,6 +8,9 @@
 
 namespace upslope {
 
+/// Returns the adapter_config.json that belongs to a LoRA's file, or an empty path.
+std::filesystem::path peft_config_beside(const std::filesystem::path& lora);
+
 /// Finds the scale of layers that have no alpha tensor. It comes from a PEFT config, in the file's metadata or in the
 /// adapter_config.json beside an adapter_model file, or else from a plain alpha in the metadata.
 class PeftScales {
