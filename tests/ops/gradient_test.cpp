@@ -97,7 +97,7 @@ TEST_P(Gradients, OfPlainOpsAndViews) {
 
 // Ops read and write random boxes of one buffer, which may coincide, overlap or lie apart.
 TEST_P(Gradients, OfRegionsOfABuffer) {
-  for (unsigned seed = 0; seed < (GetParam().platform == "cpu" ? 60 : 6); ++seed) {
+  for (unsigned seed = 0; seed < (GetParam().platform == "cpu" ? 60U : 6U); ++seed) {
     SCOPED_TRACE(seed);
     check({random({2, 6, 8}, 0.5)}, [seed](const Inputs& in) {
       std::mt19937 choices(seed);

@@ -14,16 +14,16 @@ class KeptResults {
   /// While it lives, this thread's linear layers keep their `is_costly` products in `results`, unless that is null.
   class ForProducts {
    public:
-    explicit ForProducts(KeptResults* results) : outer_(std::exchange(of_products_, results)) {}
+    explicit ForProducts(KeptResults* results) : outer_(std::exchange(current(), results)) {}
     ForProducts(const ForProducts&) = delete;
     ForProducts& operator=(const ForProducts&) = delete;
-    ~ForProducts() { of_products_ = outer_; }
+    ~ForProducts() { current() = outer_; }
 
    private:
     KeptResults* outer_;
   };
 
-  static KeptResults* of_products() { return of_products_; }
+  static KeptResults* of_products() { return current(); }
 
   void add(const Tensor& result) { results_.push_back(result); }
   Tensor take_next() {
@@ -37,7 +37,10 @@ class KeptResults {
   void restore(std::vector<Tensor> results) { results_ = std::move(results); }
 
  private:
-  static inline thread_local KeptResults* of_products_ = nullptr;
+  static KeptResults*& current() {
+    thread_local KeptResults* results = nullptr;
+    return results;
+  }
 
   std::vector<Tensor> results_;
 };
