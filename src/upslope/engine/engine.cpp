@@ -114,6 +114,8 @@ class Engine::Run final : public Listener {
   void encode_next_job() {
     const MemoryPlan& memory = pipeline_->plan();
     if (!hooks_.next_job || mesh_->world().size() > 1 || memory.bytes.spare == 0 || memory.resident_share < 1) return;
+    if (device().traits().maps_weights)
+      return;  // A CPU has finished the step by now, so this would only delay the job.
     const JobPlan* const next = hooks_.next_job();
     if (next == nullptr) return;
     hooks_.next_job = nullptr;
