@@ -327,7 +327,6 @@ TEST(LoraSwapsOfFamilies, EveryWeightMayChangeAndOnlyDerivedOnesNeedALoad) {
   }
 }
 
-MARK(long_tier, distributed, unsanitized);
 TEST(LoraSwapsOfAPeftFolder, FollowItsConfig) {
   LoraWriter writer("flux-odd");
   const std::filesystem::path written = writer.write("lora", "to_q").file;
@@ -343,6 +342,7 @@ TEST(LoraSwapsOfAPeftFolder, FollowItsConfig) {
   }
 }
 
+MARK(long_tier, distributed, unsanitized);
 TEST(LoraSwapsOnRanks, ShardsAndStagesAreSwappedAlike) {
   on_ranks({.ranks = 2}, [](Communicator& world, Device& device) {
     for (const ParallelConfig& parallel : {ParallelConfig{.tensor = 2}, ParallelConfig{.pipeline = 2}}) {

@@ -221,7 +221,6 @@ TEST_P(WarmCard, CapturesNoGraphAndAllocatesNothingForANewPrompt) {
   }
 }
 
-// Between them, these models have every kind of encoder.
 TEST_P(WarmCard, EncodesTheNextJobsPromptBehindAStep) {
   const auto model = small_model("flux-odd");
   const JobPlan first = plan_with_prompt(*model, "a cube", R"({"num_inference_steps": 6})");
@@ -245,6 +244,7 @@ TEST_P(WarmCard, EncodesTheNextJobsPromptBehindAStep) {
   EXPECT_EQ(engine.run(model, first, &too_large), wanted_first);
 }
 
+// Between them, these models have every kind of encoder.
 TEST_P(WarmCard, KeepsTheEncodersUntilAJobHasNoRoomForThem) {
   if (emulator_count("uploaded_bytes") < 0) GTEST_SKIP() << "this needs the emulator";
   for (const char* name : {"sd3-odd", "wan-i2v-odd", "qwen-image21-odd"}) {
