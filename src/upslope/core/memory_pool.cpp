@@ -73,7 +73,7 @@ void MemoryPool::release(void* data, std::span<Stream* const> other_users) {
 }
 
 void MemoryPool::reserve(size_t bytes, Stream& stream) {
-  if (!caching_) return;
+  if (!caching_ || bytes == 0) return;
   const std::scoped_lock lock(mutex_);
   for (const bool small : {false, true}) {
     const size_t size = small ? small_segment : rounded(bytes, page);

@@ -27,6 +27,12 @@ void report_plan(const MemoryPlan& plan, Listener& listener) {
   }
 }
 
+/// A device that maps weights loads a layer for nothing and finishes each op before it returns, and one that streams
+/// blocks has better uses for its memory.
+size_t spare_for_encoders(const Device& device, const MemoryPlan& memory) {
+  return !device.traits().maps_weights && memory.resident_share == 1 ? memory.bytes.spare : 0;
+}
+
 template <class Hook, class... Values>
 void call_if_set(const Hook& hook, const Values&... values) {
   if (hook) hook(values...);
@@ -113,9 +119,7 @@ class Engine::Run final : public Listener {
   /// Leaves the next job's first prompt in the cache. The step's work has been queued, but not yet waited for.
   void encode_next_job() {
     const MemoryPlan& memory = pipeline_->plan();
-    if (!hooks_.next_job || mesh_->world().size() > 1 || memory.bytes.spare == 0 || memory.resident_share < 1) return;
-    if (device().traits().maps_weights)
-      return;  // A CPU has finished the step by now, so this would only delay the job.
+    if (!hooks_.next_job || mesh_->world().size() > 1 || spare_for_encoders(device(), memory) == 0) return;
     const JobPlan* const next = hooks_.next_job();
     if (next == nullptr) return;
     hooks_.next_job = nullptr;
@@ -277,11 +281,9 @@ MemoryPlan Engine::dry_run(const std::shared_ptr<const Model>& model, const JobP
 
 void Engine::fit_encoders(const Model& model, const MemoryPlan& memory) {
   const MemoryPlan::Bytes& bytes = memory.bytes;
-  // A device that maps weights loads a layer for nothing, and one that streams blocks has better uses for its memory.
-  const bool keeps_any = !placement_.device->traits().maps_weights && memory.resident_share == 1;
   encoders_.begin_job(model, *placement_.device,
                       {.weights = bytes.weights,
-                       .spare = keeps_any ? bytes.spare : 0,
+                       .spare = spare_for_encoders(*placement_.device, memory),
                        .layer = bytes.encoding,
                        .working = bytes.steps + bytes.on_copy_stream + bytes.decoding});
 }

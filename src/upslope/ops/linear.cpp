@@ -166,8 +166,7 @@ Tensor apply_epilogue(Tensor y, const Epilogue& epilogue) {
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Epilogue& epilogue) {
   const auto& [activation, gate, residual, into, ends_block, is_costly] = epilogue;
-  Tape* const tape = Tape::following({x, weight, bias, gate, residual, into});
-  if (tape != nullptr && !has_fused_backward(epilogue)) {
+  if (!has_fused_backward(epilogue) && Tape::following({x, weight, bias, gate, residual, into}) != nullptr) {
     if (activation != Activation::gelu_tanh) return apply_epilogue(linear(x, weight, bias), epilogue);
     const std::array places{residual ? Tensor() : into, Tensor()};
     return apply_epilogue(dispatch_into(places, op::LinearGelu{}, x, weight, bias)[0],
@@ -182,7 +181,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const E
   }
   Tensor y = kept != nullptr ? kept->take_next() : into;
   if (!y) y = Tensor(infer(op, x, weight, bias, gate, residual), x.device());
-  if (tape != nullptr) {
+  if (Tape* const tape = Tape::following({x, weight, bias, gate, residual, into})) {
     tape->record(std::array{x, weight, bias, gate, residual}, {&y, 1}, saved(Saves<op::Linear>()),
                  [op](BackwardContext& ctx) { backward(op, ctx); });
   }

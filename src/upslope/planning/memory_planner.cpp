@@ -153,7 +153,7 @@ class Planner {
       plan.resident_share = share;
       plan.bytes.weights = with_gaps(steps.weights);
       plan.bytes.steps = with_slack(std::min(resident.rest, steps.rest));
-      plan.bytes.on_copy_stream = (steps.rest - std::min(resident.rest, steps.rest)) * 3 / 2;
+      plan.bytes.on_copy_stream = room_for_transfers(resident.rest, steps.rest);
       return plan.bytes.weights + plan.bytes.steps + plan.bytes.on_copy_stream;
     };
     const size_t whole = total_at(1);
@@ -195,6 +195,10 @@ class Planner {
 size_t with_slack(size_t bytes) { return bytes + (bytes / 4) + (64 * mebibyte); }
 
 size_t with_gaps(size_t weights) { return weights + (weights / 256); }
+
+size_t room_for_transfers(size_t resident_peak, size_t streamed_peak) {
+  return (streamed_peak - std::min(resident_peak, streamed_peak)) * 3 / 2;
+}
 
 std::string in_gibibytes(size_t bytes) {
   return fmt::format("{:.2f}GiB", std::ceil(static_cast<double>(bytes) / 0x1p30 * 100) / 100);

@@ -21,6 +21,9 @@ struct AvailableMemory {
 size_t with_slack(size_t bytes);
 /// Adds room for the gaps between weights.
 size_t with_gaps(size_t weights);
+/// Returns room for the streamed blocks that are on their way, from a step's peaks with resident and with streamed
+/// blocks.
+size_t room_for_transfers(size_t resident_peak, size_t streamed_peak);
 /// Formats a size, rounded up, as --max_device_memory takes it.
 std::string in_gibibytes(size_t bytes);
 

@@ -68,14 +68,12 @@ void Pipeline::change_loras(std::shared_ptr<const Model> model) {
   model_ = std::move(model);
 }
 
-void Pipeline::reserve(size_t bytes) {
-  if (bytes > 0) device().pool().reserve(bytes, device().stream());
-}
+void Pipeline::reserve(size_t bytes) { device().pool().reserve(bytes, device().stream()); }
 
 void Pipeline::reserve_for_steps() {
   if (!graphs_.empty()) return;  // The graphs lie in the memory that an earlier prompt reserved.
   reserve(plan_.bytes.steps);
-  if (plan_.bytes.on_copy_stream > 0) device().pool().reserve(plan_.bytes.on_copy_stream, device().copy_stream());
+  device().pool().reserve(plan_.bytes.on_copy_stream, device().copy_stream());
 }
 
 void Pipeline::unreported(const std::function<void()>& work) {

@@ -38,11 +38,9 @@ void TrainedTransformers::load() {
   if (loaded_.size() == parts_.size()) return;
   unload();
   Device& device = *placement_.device;
-  const auto reserve = [&](size_t bytes, Stream& stream) {
-    if (bytes > 0) device.pool().reserve(bytes, stream);
-  };
+  MemoryPool& pool = device.pool();
   const Residency::Reserved& reserved = residency_.reserved;
-  reserve(reserved.weights - std::min(reserved.weights, device.pool().statistics().in_use), device.stream());
+  pool.reserve(reserved.weights - std::min(reserved.weights, pool.statistics().in_use), device.stream());
   offloader_.emplace(
       nn::BlockOffloader::Options{.share = residency_.blocks, .keeps_rarely_used = residency_.rarely_used});
   for (Part& part : parts_) {
@@ -50,8 +48,8 @@ void TrainedTransformers::load() {
     const nn::Parameters parameters = nn::Parameters(source, placement_).trainable(part.chooser);
     loaded_.push_back(model_->load(loaded_.size(), parameters, *offloader_));
   }
-  reserve(reserved.step, device.stream());
-  reserve(reserved.on_copy_stream, device.copy_stream());
+  pool.reserve(reserved.step, device.stream());
+  pool.reserve(reserved.on_copy_stream, device.copy_stream());
 }
 
 void TrainedTransformers::unload() {

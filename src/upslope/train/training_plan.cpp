@@ -37,9 +37,8 @@ class TrainingPlanner {
     const TrainingPlan resident{form, {.reserved = usage.reserved()}};
     if (resident.in_pool() <= room_ || demand_->config->lora_rank == 0) return resident;
     const Usage streamed = dry_run(form, {.blocks = 0, .rarely_used = false}, /*takes_step=*/true);
-    // What a step takes beyond one with resident blocks is the blocks that are on their way.
     Residency::Reserved reserved{with_gaps(streamed.weights), with_slack(std::min(usage.rest, streamed.rest)),
-                                 (streamed.rest - std::min(usage.rest, streamed.rest)) * 3 / 2};
+                                 room_for_transfers(usage.rest, streamed.rest)};
     TrainingPlan plan{form, {.blocks = 0, .rarely_used = false, .reserved = reserved}};
     if (plan.in_pool() >= resident.in_pool()) return resident;
     const auto take_if_it_fits = [&](double blocks) {
