@@ -52,12 +52,22 @@ class Page:
         for label, value in values.items():
             expect(self.field(label)).to_have_value(str(value))
 
-    def generate(self):
-        """Returns the job once it has completed."""
+    def canvas_box(self):
+        """The mask editor opens only once its picture is decoded."""
+        expect(self.page.locator("canvas")).to_be_visible()
+        return self.page.locator("canvas").bounding_box()
+
+    def order(self, meanwhile=lambda: None):
         with self.page.expect_response(lambda reply: reply.request.method == "POST") as ordered:
             self.button("Generate").click()
+            meanwhile()
         job = ordered.value.json()
         assert "id" in job, job
+        return job
+
+    def generate(self):
+        """Returns the job once it has completed."""
+        job = self.order()
         expect(self.page.locator(f'article.completed[data-key="{job["id"]}/0"]')).to_be_attached()
         return job
 
@@ -251,7 +261,7 @@ def test_a_mask_is_painted(visit, flux):
     page.fill_in(SMALL)
     page.give("paste", "#prompt", PHOTO.read_bytes())
     page.button("Paint").click()
-    box = page.locator("canvas").bounding_box()
+    box = page.canvas_box()
 
     def stroke(*points):
         for x, y in points:
@@ -293,7 +303,7 @@ def test_a_phone_paints_by_touch_and_shows_errors(visit, flux):
     page.fill_in(SMALL | {"Steps": 1001})
     page.field("Picture").set_input_files(PHOTO)
     page.button("Paint").tap()
-    box = page.locator("canvas").bounding_box()
+    box = page.canvas_box()
     touch = page.context.new_cdp_session(page.page)
     for kind, places in (("touchStart", [0.2]), ("touchMove", [0.5]), ("touchMove", [0.8]), ("touchEnd", [])):
         points = [{"x": box["x"] + box["width"] / 2, "y": box["y"] + y * box["height"]} for y in places]
@@ -419,6 +429,27 @@ def test_a_result_is_edited_in_its_own_shape(visit, flux):
     expect(page.field("Height")).to_have_attribute("placeholder", "720")
 
 
+@pytest.mark.parametrize("action", ["Edit this", "Use settings"])
+def test_an_order_waits_for_a_file_that_is_still_downloading(visit, flux, action):
+    page = visit(flux)
+    held = []
+    page.route(re.compile("/content"), lambda route: held.append(route))
+    page.fill_in(SMALL)
+    page.field("Picture").set_input_files(PHOTO)
+    first = page.generate()
+    page.button("Reset").click()
+    page.fill_in(SMALL)
+    page.button(action).click()
+
+    def let_through():
+        expect(page.locator("#order")).to_have_attribute("aria-busy", "true")
+        page.unroute_all()  # This sends the held requests on.
+
+    job = page.order(meanwhile=let_through)
+    wanted = page.content(first) if action == "Edit this" else PHOTO.read_bytes()
+    assert held and page.content(job, variant="input_reference") == wanted
+
+
 def test_a_picture_is_animated_and_a_clip_continued(visit, tmp_path):
     with Server(tmp_path, "--model", DATA / "wan-ti2v-odd") as server:
         page = visit(server)
@@ -457,18 +488,15 @@ def test_a_models_own_inputs_are_offered_and_restored(visit, tmp_path, model, fi
         expect(page.locator("figure")).to_have_count(sum(map(len, files.values())))
         expect(page.field(absent)).to_be_hidden()
         # Only the order matters here, so the job is not awaited.
-        page.button("Generate").click()
+        page.order()
         page.button("Reset").click()
         expect(page.locator("figure")).to_have_count(0)
         page.button("Use settings").click()
         expect(page.alert).to_have_text("The settings are in the form.")
-        with page.expect_response(lambda reply: reply.request.method == "POST") as ordered:
-            page.button("Generate").click()
+        job = page.order()
         for field, contents in files.items():
             variant = "input_video" if field == "video" else field
-            assert [
-                page.content(ordered.value.json(), variant=variant, index=i) for i in range(len(contents))
-            ] == contents
+            assert [page.content(job, variant=variant, index=i) for i in range(len(contents))] == contents
         page.get_by_role("button", name="Remove").last.click()
         expect(page.locator("figure")).to_have_count(sum(map(len, files.values())) - 1)
 

@@ -2,6 +2,7 @@
 
 import {isPicked, pick} from "./compare.js";
 import {$, button, element, icon} from "./dom.js";
+import {filling} from "./fields.js";
 import {deleteJob, fileOf, isFinished} from "./jobs.js";
 import {animate, canAnimate, canEdit, edit, useSettings} from "./reuse.js";
 import {fileNameOf} from "./wording.js";
@@ -18,10 +19,10 @@ async function remove({job}) {
   if (job.status !== "completed" || confirm(question)) await deleteJob(job);
 }
 
-const inForm = fill => result => {
+const inForm = fill => filling(result => {
   $("#viewer").close();
   return fill(result);
-};
+});
 
 function actionsFor(result) {
   const {job} = result;

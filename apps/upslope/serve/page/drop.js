@@ -1,7 +1,7 @@
 // Files that are dropped, pasted or opened. On the form a file is an input, and elsewhere it gives its settings.
 
 import {$, $$, topDialog} from "./dom.js";
-import {form} from "./fields.js";
+import {filling, form} from "./fields.js";
 import {addFiles, fieldFor} from "./inputs.js";
 import {allJobs, fileOf, resultsOf} from "./jobs.js";
 import {useSettingsIn} from "./reuse.js";
@@ -45,7 +45,7 @@ document.ondragover = event => {
 };
 document.ondragleave = document.ondragend = () => highlight(null);
 
-document.ondrop = async event => {
+document.ondrop = filling(async event => {
   if (!hasFiles(event)) return;
   event.preventDefault();
   highlight(null);
@@ -56,19 +56,19 @@ document.ondrop = async event => {
   const dragged = allJobs().flatMap(resultsOf).find(result => result.key === key);
   const files = dragged ? [await fileOf(dragged)] : [...dataTransfer.files];
   if (files.length > 0) await (isForInput(target, files[0]) ? addAsInputs(files, slotAt(target)) : restoreOrAdd(files));
-};
+});
 
-document.onpaste = async event => {
+document.onpaste = filling(async event => {
   const files = [...event.clipboardData.files];
   if (files.length === 0 || !isReady()) return;
   // Text that is copied from an office program comes with a picture of itself.
   if (event.clipboardData.types.includes("text/rtf")) return;
   event.preventDefault();
   await addAsInputs(files, slotAt(document.activeElement) ?? $(".slot:hover"));
-};
+});
 
-$("#open-result").onchange = async ({target}) => {
+$("#open-result").onchange = filling(async ({target}) => {
   const [file] = target.files;
   target.value = "";
   if (file) await useSettingsIn(file);
-};
+});

@@ -9,6 +9,18 @@ export const form = $("#order");
 /** Tells the form's parts that a script has changed it. */
 export const announceChange = () => form.dispatchEvent(new Event("input"));
 
+const arriving = new Set();
+
+/** Makes a handler of `fill`, which puts something slow in the form, such as a file from the server. */
+export const filling = fill => async (...values) => {
+  const work = fill(...values);
+  arriving.add(work);
+  await work.finally(() => arriving.delete(work));
+};
+
+/** An order waits for this, so that it lacks nothing that the user has asked for. */
+export const whenFilled = () => Promise.all(arriving);
+
 function controlFor(name, schema) {
   const placeholder = [schema.default ?? "auto"].flat().join(" ");
   if (schema.enum) {

@@ -3,7 +3,7 @@
 import {ApiError} from "./api.js";
 import {$, $$, onKeys, topDialog} from "./dom.js";
 import {saveValues, savedValues} from "./draft.js";
-import {announceChange, buildFields, fieldValues, form, setFieldValues, updateBadges} from "./fields.js";
+import {announceChange, buildFields, fieldValues, form, setFieldValues, updateBadges, whenFilled} from "./fields.js";
 import {buildInputs, has, inputFiles, setFiles} from "./inputs.js";
 import {buildLoras, chosenLoras, setLoras} from "./loras.js";
 import {inputNamed, model, post, schemas, startField} from "./model.js";
@@ -57,6 +57,7 @@ function update() {
 }
 
 async function requestFields() {
+  await whenFilled();
   const files = await inputFiles();
   // The browser gives no value for text that is not a number.
   const garbled = $$("[type=number]", form).find(control => control.validity.badInput);

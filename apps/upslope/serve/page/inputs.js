@@ -2,7 +2,7 @@
 
 import {$, button, element, icon} from "./dom.js";
 import {saveFiles, savedFiles} from "./draft.js";
-import {announceChange} from "./fields.js";
+import {announceChange, filling} from "./fields.js";
 import {paintMask} from "./mask.js";
 import {isClip, mediaOf, release, sizeOf} from "./media.js";
 import {inputNamed, model, startField} from "./model.js";
@@ -101,11 +101,11 @@ function chooser({field, clip, max_files}) {
     ariaLabel: inputLabel(field),
     multiple: max_files > 1,
     accept: `image/png,image/jpeg,image/webp${clip ? ",image/gif,video/*" : ""}`,
-    async onchange() {
+    onchange: filling(async () => {
       const files = [...input.files];
       input.value = "";
       await addFiles(field, files);
-    },
+    }),
   });
   return element("label", {className: "button plain"}, icon("add"), element("span"), input);
 }
