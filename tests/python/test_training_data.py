@@ -1,6 +1,7 @@
 """Folders as people have them: any shapes and lengths, repeats, trigger words and pairs."""
 
 import os
+import re
 import shutil
 
 import numpy as np
@@ -121,6 +122,39 @@ def test_a_runs_samples_are_never_its_data(tmp_path):
 def test_what_cannot_be_done_is_refused(tmp_path, model, flags, words):
     write_random(tmp_path / "photos/a/0", 16, 16, caption="a")
     assert words in refusal("train", model, "--data", tmp_path / "photos", "--output_dir", tmp_path / "run", *flags)
+
+
+@pytest.mark.parametrize("size", [("--resolution", 32), ("--width", 32, "--height", 32)])
+def test_train_decodes_only_what_has_changed(tmp_path, monkeypatch, size):
+    folder, calls, ffmpeg = tmp_path / "clips", tmp_path / "calls", tmp_path / "ffmpeg"
+    ffmpeg.write_text(f'#!/bin/sh\necho "$@" >> {calls}\nexec {shutil.which("ffmpeg")} "$@"\n')
+    ffmpeg.chmod(0o755)
+    monkeypatch.setenv("UPSLOPE_FFMPEG", str(ffmpeg))
+    for name, frames in {"long": 17, "short": 5, "still": 1}.items():
+        write_random(folder / name, 32, 32, frames, caption="a")
+
+    def train():
+        """Returns the clips that were decoded, and the dataset with its line of buckets."""
+        calls.write_text("")
+        flags = ["--data", folder, *size, "--num_frames", 5, "--max_train_steps", 1]
+        report = succeed("train", WAN, *flags, "--output_dir", tmp_path / "run")
+        shutil.rmtree(tmp_path / "run")
+        decoded = {name for name in ("long", "short") if f"{name}.mkv" in calls.read_text()}
+        return decoded, (report["digests"], re.search(r"\d buckets: .*", report["said"])[0])
+
+    decoded, first = train()
+    assert decoded == {"long", "short"}
+    assert train() == (set(), first)
+    os.remove(folder / "short.mkv")
+    write_random(folder / "short", 64, 16, 9, caption="a")
+    decoded, second = train()
+    assert decoded == {"short"} and second != first
+    for damage in ("{", '{"a": [1]}'):
+        for file in folder.glob(".upslope/*/*.json"):
+            file.write_text(damage)
+        assert train()[1] == second
+    shutil.rmtree(folder / ".upslope")
+    assert train()[1] == second
 
 
 def test_train_encodes_only_what_has_changed(tmp_path):

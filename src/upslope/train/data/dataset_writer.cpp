@@ -53,6 +53,7 @@ DatasetWriter::DatasetWriter(const fs::path& folder, std::vector<Column> schema,
   std::istringstream earlier(metadata_of(file_, row_keys_key));
   int64_t row = 0;
   for (std::string key; earlier >> key;) earlier_rows_[key] = row++;
+  if (row > 0) earlier_ = parquet_tables().read(file_, file_);
 }
 
 void DatasetWriter::refuse() const {
@@ -64,6 +65,17 @@ void DatasetWriter::refuse() const {
 
 bool DatasetWriter::has(const std::string& key) const {
   return is_made_ || earlier_rows_.contains(key) || lexists(file_of(key));
+}
+
+std::optional<int64_t> DatasetWriter::frames_of_earlier(const std::string& key) const {
+  const auto row = earlier_rows_.find(key);
+  if (row == earlier_rows_.end()) return std::nullopt;
+  try {
+    const Cell cell = earlier_->row(row->second, {"num_frames"})[0];
+    if (const auto* frames = std::get_if<int64_t>(&cell)) return *frames;
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): the code that reads the whole row reports the damage
+  }
+  return std::nullopt;
 }
 
 void DatasetWriter::add(const std::string& key, std::span<const Cell> row) const {
@@ -79,7 +91,6 @@ void DatasetWriter::write_dataset(std::span<const std::string> keys) const {
   std::vector<std::string> columns;
   columns.reserve(schema_.size());
   for (const Column& column : schema_) columns.emplace_back(column.name);
-  const auto earlier = earlier_rows_.empty() ? nullptr : parquet_tables().read(file_, file_);
   PendingFile file(file_, "--output_dir");
   const auto table = parquet_tables().write(file.temporary(), file_, schema_);
   for (const std::string& key : keys) {
@@ -87,7 +98,7 @@ void DatasetWriter::write_dataset(std::span<const std::string> keys) const {
     const auto row = earlier_rows_.find(key);
     const fs::path source = row != earlier_rows_.end() ? file_ : file_of(key);
     try {
-      table->add(source == file_ ? earlier->row(row->second, columns)
+      table->add(source == file_ ? earlier_->row(row->second, columns)
                                  : parquet_tables().read(source, source)->row(0, columns));
     } catch (const InputError&) {
       fs::remove(source);

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -36,6 +37,8 @@ class DatasetWriter {
   /// Returns whether the dataset already exists with these keys.
   bool is_made() const { return is_made_; }
   bool has(const std::string& key) const;
+  /// Returns the number of frames of a row that an update takes from the earlier dataset, and nothing for any other.
+  std::optional<int64_t> frames_of_earlier(const std::string& key) const;
   void add(const std::string& key, std::span<const Cell> row) const;
   /// Writes the dataset with these rows. Returns how many row files are left over from another dataset.
   int64_t finish(std::span<const std::string> keys) const;
@@ -52,6 +55,7 @@ class DatasetWriter {
   Metadata metadata_;
   std::string digest_;
   OtherDataset other_;
+  std::unique_ptr<TableReader> earlier_;
   std::map<std::string, int64_t> earlier_rows_;  // An update takes the rows of these keys from the earlier dataset.
   bool is_made_ = false;
 };

@@ -5,6 +5,7 @@
 #include "upslope/core/interrupt.h"
 #include "upslope/io/digest.h"
 #include "upslope/train/data/folders.h"
+#include "upslope/train/data/measured_clips.h"
 #include "upslope/train/data/row_encoder.h"
 #include "upslope/train/data/schema.h"
 
@@ -15,29 +16,37 @@ namespace fs = std::filesystem;
 
 constexpr size_t captions_in_a_round = 64;
 
-/// For each sample, a digest of all that its row is made from.
-std::vector<std::string> row_keys(std::span<const Sample> samples, const Preprocessing& work, DType dtype) {
-  const Settings& s = work.settings;
-  std::string shared =
-      fmt::format("{} {} {} {} {} {} ", s.width, s.height, s.num_frames, s.fps, s.max_sequence_length, dtype);
-  std::map<fs::path, std::string> fingerprints;
-  const auto contents_of = [&](const fs::path& file) -> const std::string& {
+class Fingerprints {
+ public:
+  /// A file that cannot be read has an empty one.
+  const std::string& of(const fs::path& file) {
     throw_if_interrupted();
-    const auto [entry, is_new] = fingerprints.try_emplace(file);
+    const auto [entry, is_new] = known_.try_emplace(file);
     try {
       if (is_new) entry->second = fingerprint_of_file(file);
     } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): the code that reads the file reports the error
     }
     return entry->second;
-  };
-  for (const fs::path& file : work.model_files) shared += contents_of(file);
+  }
+
+ private:
+  std::map<fs::path, std::string> known_;
+};
+
+/// For each sample, a digest of all that its row is made from.
+std::vector<std::string> row_keys(std::span<const Sample> samples, const Preprocessing& work, DType dtype,
+                                  Fingerprints& fingerprints) {
+  const Settings& s = work.settings;
+  std::string shared =
+      fmt::format("{} {} {} {} {} {} ", s.width, s.height, s.num_frames, s.fps, s.max_sequence_length, dtype);
+  for (const fs::path& file : work.model_files) shared += fingerprints.of(file);
   std::vector<std::string> keys;
   for (const auto& [file, caption, fit, control] : samples) {
-    std::string text = fmt::format("{} {} {:?} {:?}", shared, contents_of(work.clips / file), file, caption);
+    std::string text = fmt::format("{} {} {:?} {:?}", shared, fingerprints.of(work.clips / file), file, caption);
     if (work.buckets)
       text += fmt::format(" {}x{}x{} from {} at {}", fit.width, fit.height, fit.frames, fit.first_frame,
                           work.buckets->resolution);
-    if (!control.empty()) text += " with " + contents_of(control);
+    if (!control.empty()) text += " with " + fingerprints.of(control);
     keys.push_back(digest_of_text(text));
   }
   return keys;
@@ -94,16 +103,18 @@ class Preprocessor {
         work_(&work),
         listener_(&listener),
         warnings_(listener),
-        reader_(model, work.clips, work.controls, work.settings, work.buckets) {}
+        reader_(model, work.clips, work.controls, work.settings, work.buckets),
+        measured_(work.other_dataset == OtherDataset::update ? work.output_folder / "extents.json" : "") {}
 
   Preprocessed run(Placement placement) && {
     const std::vector<Captioned> clips = find_captioned();
     result_.repeats = parse_repeats(work_->repeats, clips);
     if (work_->buckets) result_.repeats.merge(repeats_in_names(clips));
     plan_samples(clips);
-    keys_ = row_keys(samples_, *work_, placement.dtype);
+    keys_ = row_keys(samples_, *work_, placement.dtype, fingerprints_);
     const DatasetWriter dataset(work_->output_folder, schema_of(*model_, !work_->controls.empty()), keys_, metadata(),
                                 work_->other_dataset);
+    measured_.save();
     const auto kept = std::ranges::count_if(keys_, [&](const std::string& key) { return dataset.has(key); });
     if (kept > 0 && !dataset.is_made() && work_->other_dataset != OtherDataset::update)
       listener_->note(fmt::format("Going on where it was stopped: {} of {} clips are encoded", kept, keys_.size()));
@@ -158,8 +169,10 @@ class Preprocessor {
       throw_if_interrupted();
       if (work_->buckets) work_->on_clip("measure", first - clips.begin(), std::ssize(clips));
       const auto end = std::ranges::upper_bound(clips, first->file, {}, &Captioned::file);
+      const fs::path file = work_->clips / first->file;
+      const auto measure = [&] { return measured_.extent_of(file, fingerprints_.of(file), work_->settings.fps); };
       try {
-        std::ranges::move(reader_.samples_of({first, end}), std::back_inserter(samples_));
+        std::ranges::move(reader_.samples_of({first, end}, measure), std::back_inserter(samples_));
       } catch (const InputError& error) {
         skip(first->file, error);
       }
@@ -186,21 +199,31 @@ class Preprocessor {
     }
   }
 
-  /// Returns the keys of the dataset's rows. A clip that is already encoded is read too, to report its changes.
+  /// Returns the keys of the dataset's rows. Except in an update, a clip that is already encoded is read too, to report
+  /// its changes.
   std::vector<std::string> encode_missing(const DatasetWriter& dataset, Placement placement) {
     RowEncoder encoder(*model_, work_->settings, {placement, listener_, [] {}});
     std::vector<std::string> used;
+    const auto use = [&](size_t i, int64_t frames) {
+      used.push_back(keys_[i]);
+      ++result_.sizes[{samples_[i].fit.width, samples_[i].fit.height, frames}];
+    };
     std::optional<SampleFrames> frames;
+    const Sample* last_read = nullptr;
     for (size_t i = 0; i < samples_.size(); ++i) {
       throw_if_interrupted();
       work_->on_clip("encode", static_cast<int64_t>(i), std::ssize(samples_));
+      if (const std::optional<int64_t> count = dataset.frames_of_earlier(keys_[i])) {
+        use(i, *count);
+        continue;
+      }
       const Sample& sample = samples_[i];
-      const bool is_new_file = i == 0 || sample.file != samples_[i - 1].file;
+      const bool is_new_file = last_read == nullptr || sample.file != last_read->file;
       if (!is_new_file && !result_.file_reports[sample.file].why_skipped.empty()) continue;
-      if (is_new_file || sample.fit.first_frame != samples_[i - 1].fit.first_frame) frames = read_and_report(sample);
+      if (is_new_file || sample.fit.first_frame != last_read->fit.first_frame) frames = read_and_report(sample);
+      last_read = &sample;
       if (!frames) continue;
-      used.push_back(keys_[i]);
-      ++result_.sizes[{sample.fit.width, sample.fit.height, std::ssize(frames->clip.frames)}];
+      use(i, std::ssize(frames->clip.frames));
       if (dataset.has(keys_[i])) continue;
       dataset.add(keys_[i], encoder.row_of(sample, *frames, [&] { return missing_captions(dataset, i); }));
       ++result_.encoded;
@@ -222,6 +245,8 @@ class Preprocessor {
   Listener* listener_;
   SkipWarnings warnings_;
   SampleReader reader_;
+  MeasuredClips measured_;
+  Fingerprints fingerprints_;
   std::vector<Sample> samples_;
   std::vector<std::string> keys_;
   Preprocessed result_{};

@@ -49,12 +49,12 @@ fs::path SampleReader::control_of(const std::string& file) const {
   return controls_ / first->second;
 }
 
-std::vector<Sample> SampleReader::samples_of(std::span<const Captioned> captions) const {
+std::vector<Sample> SampleReader::samples_of(std::span<const Captioned> captions,
+                                             const std::function<ClipExtent()>& measure) const {
   const std::string& file = captions[0].file;
   const fs::path control = control_of(file);
   std::vector<Sample> samples;
-  for (const ClipFit& fit :
-       buckets_ ? buckets_->windows_of(measure_clip(clips_ / file, fit_.fps)) : std::vector{fit_}) {
+  for (const ClipFit& fit : buckets_ ? buckets_->windows_of(measure()) : std::vector{fit_}) {
     for (const Captioned& clip : captions) samples.push_back({file, clip.caption, fit, control});
   }
   return samples;

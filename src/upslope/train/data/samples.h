@@ -2,6 +2,7 @@
 
 // Decides which rows a folder of clips gives, and reads their frames.
 
+#include <functional>
 #include <optional>
 
 #include "upslope/train/data/buckets.h"
@@ -29,9 +30,9 @@ class SampleReader {
   SampleReader(const Model& model, std::filesystem::path clips, std::filesystem::path controls,
                const Settings& settings, std::optional<Buckets> buckets);
 
-  /// Returns a sample for each window of one file and each of its `captions`. Here and in read(), an InputError gives
-  /// the reason why the file cannot be used.
-  std::vector<Sample> samples_of(std::span<const Captioned> captions) const;
+  /// Returns a sample for each window of one file and each of its `captions`. Only buckets call `measure`. Here and in
+  /// read(), an InputError gives the reason why the file cannot be used.
+  std::vector<Sample> samples_of(std::span<const Captioned> captions, const std::function<ClipExtent()>& measure) const;
   SampleFrames read(const Sample& sample) const;
 
  private:
