@@ -38,11 +38,30 @@ TEST_P(WholeJob, StreamedBlocksTrainAsResidentOnes) {
       const train::StepReport second = trainer.step();
       return Exact{first.loss, first.grad_norm, second.loss, second.grad_norm};
     };
-    const Exact resident = steps_with({.activations = true, .products = true});
+    const Exact resident = steps_with({.activations = SIZE_MAX, .products = true});
     // A card's backward of attention adds in no fixed order.
     const double on_a_card = dtype() == DType::f32 ? 1e-5 : 1e-2;
     const double bound = GetParam().platform == "cuda" ? on_a_card : 0;
     EXPECT_LE(relative_error(steps_with({.blocks = 0, .rarely_used = false}), resident), bound) << name;
+  }
+}
+
+bool has_own_memory(Placement placement) { return !placement.device->traits().maps_weights; }
+
+MARK(needs("memory apart from the host's", has_own_memory));
+TEST_P(WholeJob, ActivationsStayAsFarAsThereIsRoom) {
+  Device& card = device();
+  constexpr int64_t values = 1 << 18;
+  constexpr size_t bytes = values * sizeof(float);
+  constexpr size_t levels = 5;
+  for (size_t room = 0; room <= levels; ++room) {
+    train::ActivationOffloader offloader(card, {.activations = (room * bytes) + (bytes / 2)});
+    const size_t before = card.pool().statistics().in_use;
+    for (size_t i = 0; i < levels; ++i)
+      offloader.push({Tensor::from_host(std::vector(values, static_cast<float>(i)), {values}, card)});
+    EXPECT_EQ((card.pool().statistics().in_use - before) / bytes, std::min(room + 1, levels));
+    for (size_t i = levels; i-- > 0;)
+      EXPECT_TRUE(offloader.pop()[0].to_host() == std::vector(values, static_cast<float>(i))) << room;
   }
 }
 
@@ -72,7 +91,7 @@ MARK_SUITE(TrainingMemory, long_tier, unsanitized);
 TEST_F(TrainingMemory, TheBaseIsInInt8OnlyWhereStreamingWouldBeSlow) {
   const train::TrainingPlan whole = plan("qwen-image", {1024, 1024, 1}, 80);
   EXPECT_TRUE(whole.quantize_base == BaseQuantization::none && whole.residency.blocks == 1 &&
-              whole.residency.activations);
+              whole.residency.activations == SIZE_MAX);
   EXPECT_TRUE(plan("z-image", {1024, 1024, 1}, 24).residency.products);
   const train::TrainingPlan clip = plan("wan-14b", {832, 480, 33}, 24);
   EXPECT_TRUE(clip.quantize_base == BaseQuantization::none && clip.residency.blocks < 1);
@@ -80,6 +99,11 @@ TEST_F(TrainingMemory, TheBaseIsInInt8OnlyWhereStreamingWouldBeSlow) {
     const train::TrainingPlan picture = plan(name, {1024, 1024, 1}, gibibytes);
     EXPECT_TRUE(picture.quantize_base == BaseQuantization::int8 && picture.residency.blocks >= 0.75) << name;
   }
+}
+
+TEST_F(TrainingMemory, SpareRoomKeepsActivations) {
+  const size_t kept = plan("qwen-image", {1024, 1024, 1}, 24).residency.activations;
+  EXPECT_TRUE(kept > gibibyte && kept < 2 * gibibyte) << kept;
 }
 
 TEST_F(TrainingMemory, ThePoolTakesNoMoreThanThePlan) {

@@ -4,6 +4,14 @@
 
 namespace upslope::train {
 
+size_t ActivationOffloader::bytes_on_device() const {
+  size_t bytes = 0;
+  for (const Level& level : levels_) {
+    for (const Tensor& x : level.tensors) bytes += x.bytes();
+  }
+  return bytes;
+}
+
 void ActivationOffloader::move_top_to_host() {
   Level& top = levels_.back();
   const std::vector<Tensor> tensors = std::exchange(top.tensors, {});
@@ -25,7 +33,7 @@ void ActivationOffloader::move_top_to_host() {
 
 void ActivationOffloader::push(std::vector<Tensor> tensors) {
   for (Tensor& x : tensors) x = contiguous(x);
-  if (!levels_.empty() && offloads_) move_top_to_host();
+  if (bytes_on_device() > room_) move_top_to_host();
   levels_.push_back({std::move(tensors), device_->stream().record()});
 }
 

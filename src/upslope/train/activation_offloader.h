@@ -8,14 +8,15 @@
 
 namespace upslope::train {
 
-/// A stack of the activations that blocks save for the backward pass. Unless they stay on the device, all but the top
-/// entry is offloaded to host memory. Each transfer starts just after a block's work is queued, so the two overlap.
+/// A stack of the activations that blocks save for the backward pass. The first entries stay on the device as far as
+/// there is room, and so does the top one. The others are offloaded to host memory. Each transfer starts just after a
+/// block's work is queued, so the two overlap.
 class ActivationOffloader {
  public:
   /// A dry run has the same tensors on the device, but copies nothing.
   ActivationOffloader(Device& device, Residency residency)
       : device_(&device),
-        offloads_(!residency.activations && !device.traits().maps_weights),
+        room_(device.traits().maps_weights ? SIZE_MAX : residency.activations),
         is_dry_run_(residency.is_dry_run) {}
 
   void push(std::vector<Tensor> tensors);
@@ -29,10 +30,11 @@ class ActivationOffloader {
     std::vector<Spec> on_host{};
   };
 
+  size_t bytes_on_device() const;
   void move_top_to_host();
 
   Device* device_;
-  bool offloads_;
+  size_t room_;
   bool is_dry_run_;
   std::vector<Level> levels_;
   std::vector<std::vector<std::byte>> host_buffers_;  // Each level's host buffer is reused from step to step.

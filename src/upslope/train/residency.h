@@ -9,8 +9,8 @@ struct Residency {
   double blocks = 1;  // This share of the frozen blocks stays.
   /// The layers that run before the first block, such as all modulation, have no compute to hide their transfer.
   bool rarely_used = true;
-  bool activations = false;  // These are the ones that selective recomputation keeps.
-  bool products = false;     // It then also keeps the products that a model marks as costly, and does not repeat them.
+  size_t activations = 0;  // This many bytes stay, of the activations that selective recomputation keeps.
+  bool products = false;   // It also keeps the products that a model marks as costly, and does not repeat them.
   bool is_dry_run = false;
   /// The pool takes this much before loading, in whole segments. If it grew as needed, clips of many sizes would leave
   /// gaps that no plan can count.

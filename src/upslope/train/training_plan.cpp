@@ -25,10 +25,9 @@ class TrainingPlanner {
 
   /// Returns the plan that keeps the most on the device, or if none fits, the one that needs the least.
   TrainingPlan fit(BaseQuantization form) const {
-    // A short sequence's blocks are too quick to hide the transfer of their activations.
-    if (static_cast<double>(tokens_on_a_rank_) < tokens_to_hide_all_transfers) {
+    if (!hides_activations()) {
       for (const bool products : {true, false}) {
-        TrainingPlan whole{form, {.activations = true, .products = products}};
+        TrainingPlan whole{form, {.activations = SIZE_MAX, .products = products}};
         whole.residency.reserved = dry_run(form, whole.residency, /*takes_step=*/true).reserved();
         if (whole.in_pool() <= room_) return whole;
       }
@@ -56,7 +55,19 @@ class TrainingPlanner {
            (1 - plan.residency.blocks) * tokens_to_hide_all_transfers <= static_cast<double>(tokens_on_a_rank_);
   }
 
+  /// Where all blocks stay on the device, gives the room that is left to activations that would be offloaded.
+  void keep_activations_that_fit(TrainingPlan& plan) const {
+    const size_t spare = room_ - std::min(room_, plan.in_pool());
+    const size_t slack = with_slack(spare) - spare;
+    if (hides_activations() || plan.residency.blocks < 1 || plan.residency.activations > 0 || spare <= slack) return;
+    plan.residency.activations = spare - slack;
+    plan.residency.reserved.step += spare;
+  }
+
  private:
+  /// A short sequence's blocks are too quick to hide the transfer of their activations.
+  bool hides_activations() const { return static_cast<double>(tokens_on_a_rank_) >= tokens_to_hide_all_transfers; }
+
   struct Usage {
     size_t weights;
     size_t rest;
@@ -109,6 +120,7 @@ TrainingPlan plan_training(const Model& model, Placement placement, const Traini
     };
     if (kept(in_int8) > kept(plan)) plan = in_int8;
   }
+  if (!placement.device->traits().maps_weights) planner.keep_activations_that_fit(plan);
   // The prediction has some slack, so without a budget even a run that seems too large is tried.
   plan.bytes = plan.in_pool() + available.overhead;
   require_input(plan.in_pool() <= room || !demand.budget,
