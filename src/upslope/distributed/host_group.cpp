@@ -14,7 +14,7 @@ HostGroup::HostGroup(ProgressEngine& progress)
 void HostGroup::all_gather(std::span<const std::byte> part, std::span<std::byte> whole) {
   // The parts start with this rank's, and wrap around.
   const auto parts = std::make_shared<std::vector<std::byte>>(whole.size());
-  std::ranges::copy(part, parts->begin());
+  std::copy_n(part.data(), part.size(), parts->data());
   for (int held = 1; held < size(); held *= 2) {
     const size_t bytes = part.size() * std::min(held, size() - held);
     Transfer round = transfer(parts);

@@ -43,7 +43,7 @@ class Connection {
     const Header header{tag, bytes.size()};
     std::vector<std::byte>& whole = outgoing_.emplace_back(sizeof header + bytes.size());
     std::memcpy(whole.data(), &header, sizeof header);
-    std::ranges::copy(bytes, whole.begin() + sizeof header);
+    std::copy_n(bytes.data(), bytes.size(), whole.data() + sizeof header);
     return sent_ + outgoing_.size();
   }
 

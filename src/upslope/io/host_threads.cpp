@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <future>
 #include <thread>
 #include <vector>
@@ -23,12 +24,13 @@ void parallel_for(size_t count, const std::function<void(size_t)>& work) {
   for (std::future<void>& other : others) other.get();
 }
 
-void parallel_copy(std::span<const float> from, std::span<float> to) {
-  constexpr size_t piece = size_t{1} << 18;
-  require(from.size() <= to.size(), "{} values do not fit the room for {}", from.size(), to.size());
+void parallel_copy(std::span<const std::byte> from, std::span<std::byte> to) {
+  constexpr size_t piece = size_t{1} << 20;
+  require(from.size() <= to.size(), "{} bytes do not fit the room for {}", from.size(), to.size());
   parallel_for((from.size() + piece - 1) / piece, [&](size_t index) {
     const size_t start = index * piece;
-    std::ranges::copy(from.subspan(start, std::min(piece, from.size() - start)), &to[start]);
+    // GCC 12 compiles std::ranges::copy from const values to a scalar loop.
+    std::memcpy(&to[start], &from[start], std::min(piece, from.size() - start));
   });
 }
 

@@ -13,7 +13,10 @@ namespace upslope {
 void parallel_for(size_t count, const std::function<void(size_t)>& work);
 
 /// Copies on several threads, since one alone is slow to fault in the pages of new memory.
-void parallel_copy(std::span<const float> from, std::span<float> to);
+void parallel_copy(std::span<const std::byte> from, std::span<std::byte> to);
+inline void parallel_copy(std::span<const float> from, std::span<float> to) {
+  parallel_copy(std::as_bytes(from), std::as_writable_bytes(to));
+}
 
 /// Host memory whose values start undefined, so that its pages are first touched by the threads that fill it.
 template <class Value>

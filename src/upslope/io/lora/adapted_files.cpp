@@ -1,6 +1,7 @@
 #include "upslope/io/lora/adapted_files.h"
 
 #include "upslope/io/checkpoint.h"
+#include "upslope/io/host_threads.h"
 #include "upslope/io/lora/apply.h"
 #include "upslope/io/lora/lora_file.h"
 #include "upslope/io/mapped_file.h"
@@ -16,8 +17,9 @@ const Value& read_once(std::map<std::string, Value>& known, const std::string& n
 
 /// A trainer may write over a LoRA's file while it is in use, which would change or truncate a mapping of it.
 struct FileCopy final : HostMemory {
-  explicit FileCopy(const std::filesystem::path& path) : bytes(MappedFile(path).text()) {}
-  std::string bytes;
+  explicit FileCopy(const MappedFile& file) : bytes(file.bytes().size()) { parallel_copy(file.bytes(), bytes.span()); }
+  std::string_view text() const { return {reinterpret_cast<const char*>(bytes.span().data()), bytes.span().size()}; }
+  HostBuffer<std::byte> bytes;
 };
 
 size_t count_lora_tensors(const Component& component) {
@@ -48,9 +50,9 @@ AdaptedFiles::AdaptedFiles(std::shared_ptr<const ModelFiles> base, KnownFamilies
     : shared_(std::make_shared<Shared>(Shared{std::move(base), std::move(families)})) {}
 
 std::shared_ptr<const LoraFile> AdaptedFiles::read(const std::filesystem::path& lora) const {
-  const auto copy = std::make_shared<FileCopy>(lora);
+  const auto copy = std::make_shared<FileCopy>(MappedFile(lora));
   const std::vector<LoraAlias>& aliases = shared_->families[shared_->family].tables.lora_aliases;
-  return std::make_shared<LoraFile>(read_lora(read_tensor_file(copy->bytes, lora, copy), lora, aliases));
+  return std::make_shared<LoraFile>(read_lora(read_tensor_file(copy->text(), lora, copy), lora, aliases));
 }
 
 AdaptedFiles AdaptedFiles::with(std::span<const ModelRequest::Lora> loras) const {
