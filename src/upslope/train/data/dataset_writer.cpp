@@ -22,11 +22,11 @@ constexpr const char* row_keys_key = "upslope_rows";
 
 std::string joined_keys(std::span<const std::string> keys) { return fmt::format("{}", fmt::join(keys, " ")); }
 
-std::string metadata_of(const fs::path& dataset, const char* key) {
+std::unique_ptr<TableReader> open_if_readable(const fs::path& dataset) {
   try {
-    return parquet_tables().read(dataset, dataset)->metadata(key);
+    return parquet_tables().read(dataset, dataset);
   } catch (const InputError&) {
-    return "";
+    return nullptr;
   }
 }
 
@@ -45,15 +45,15 @@ DatasetWriter::DatasetWriter(const fs::path& folder, std::vector<Column> schema,
   remove_unfinished_files(kept_);
   if (other == OtherDataset::replace || !lexists(file_)) return;
   if (std::error_code broken; !fs::is_regular_file(file_, broken)) refuse();
+  earlier_ = open_if_readable(file_);
   if (other == OtherDataset::refuse) {
-    if (metadata_of(file_, sources_key) != digest_) refuse();
+    if (earlier_metadata(sources_key) != digest_) refuse();
     is_made_ = true;
     return;
   }
-  std::istringstream earlier(metadata_of(file_, row_keys_key));
+  std::istringstream earlier(earlier_metadata(row_keys_key));
   int64_t row = 0;
   for (std::string key; earlier >> key;) earlier_rows_[key] = row++;
-  if (row > 0) earlier_ = parquet_tables().read(file_, file_);
 }
 
 void DatasetWriter::refuse() const {
@@ -112,11 +112,11 @@ void DatasetWriter::write_dataset(std::span<const std::string> keys) const {
 }
 
 int64_t DatasetWriter::finish(std::span<const std::string> keys) const {
-  const bool is_up_to_date = other_ == OtherDataset::update && metadata_of(file_, sources_key) == digest_ &&
-                             metadata_of(file_, row_keys_key) == joined_keys(keys);
+  const bool is_up_to_date = other_ == OtherDataset::update && earlier_metadata(sources_key) == digest_ &&
+                             earlier_metadata(row_keys_key) == joined_keys(keys);
   if (!is_made_ && !is_up_to_date) write_dataset(keys);
   // The row count can differ with the same keys, since another ffmpeg may be able to read other clips.
-  if (is_made_ && parquet_tables().read(file_, file_)->rows() != std::ssize(keys)) refuse();
+  if (is_made_ && earlier_->rows() != std::ssize(keys)) refuse();
   std::error_code ignored;
   for (const std::string& key : keys) fs::remove(file_of(key), ignored);
   if (other_ != OtherDataset::refuse) fs::remove_all(kept_, ignored);

@@ -45,6 +45,7 @@ class DatasetWriter {
 
  private:
   std::filesystem::path file_of(const std::string& key) const { return kept_ / (key + ".row"); }
+  std::string earlier_metadata(const char* key) const { return earlier_ ? earlier_->metadata(key) : ""; }
   [[noreturn]] void refuse() const;
   void write_dataset(std::span<const std::string> keys) const;
 
@@ -55,7 +56,7 @@ class DatasetWriter {
   Metadata metadata_;
   std::string digest_;
   OtherDataset other_;
-  std::unique_ptr<TableReader> earlier_;
+  std::unique_ptr<TableReader> earlier_;  // This is the folder's dataset, unless it is unreadable or to be replaced.
   std::map<std::string, int64_t> earlier_rows_;  // An update takes the rows of these keys from the earlier dataset.
   bool is_made_ = false;
 };

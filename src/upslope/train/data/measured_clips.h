@@ -12,8 +12,8 @@ namespace upslope::train {
 /// Remembers the extents of a folder's clips from run to run, since measuring one decodes all of it.
 class MeasuredClips {
  public:
-  /// Starts from what `file` holds. One that is missing or damaged holds nothing.
-  explicit MeasuredClips(std::filesystem::path file = {});
+  /// Starts from what `file` holds. One that is missing or damaged holds nothing. With an empty path, nothing is saved.
+  explicit MeasuredClips(std::filesystem::path file);
 
   /// Returns what measure_clip() does for the clip, whose contents have this fingerprint.
   ClipExtent extent_of(const std::filesystem::path& clip, const std::string& fingerprint, int64_t fps);
