@@ -58,11 +58,10 @@ function update() {
 
 async function requestFields() {
   await whenFilled();
-  const files = await inputFiles();
   // The browser gives no value for text that is not a number.
   const garbled = $$("[type=number]", form).find(control => control.validity.badInput);
   if (garbled) throw new ApiError(`${garbled.ariaLabel ?? labelOf(garbled.name)} is not a number.`, 400, garbled.name);
-  const fields = {prompt: "", ...impliedSize(), ...fieldValues(), lora: chosenLoras(), ...files};
+  const fields = {prompt: "", ...impliedSize(), ...fieldValues(), lora: chosenLoras(), ...inputFiles()};
   if (!takesStrength()) delete fields.strength;
   if (needsStrength()) fields.strength ??= usualStrength;
   if (fields.true_cfg_scale > 1) fields.negative_prompt ??= "";

@@ -16,10 +16,10 @@ const heldIn = field => held[field] ?? [];
 export const has = field => heldIn(field).length > 0;
 const inputLabel = field => (field === "input_reference" && model.makes_video ? "First frame" : labelOf(field));
 const slotOf = field => $(`.slot[data-field=${field}]`);
-const blobs = () => Object.fromEntries(model.inputs.map(({field}) => [field, heldIn(field).map(each => each.blob)]));
 
-/** Returns each field's Blobs, once the files that are still being read are in. */
-export const inputFiles = () => lastChange.then(blobs);
+/** Returns each field's Blobs. */
+export const inputFiles = () =>
+  Object.fromEntries(model.inputs.map(({field}) => [field, heldIn(field).map(each => each.blob)]));
 
 /** Returns the size of the picture or clip that shapes the result, if there is one. */
 export function sourceSize() {
@@ -28,18 +28,18 @@ export function sourceSize() {
 }
 
 /** Changes run one after another, since reading a file takes time. */
-function change(work) {
+const change = filling(work => {
   const done = lastChange.then(async () => {
     const before = Object.values(held).flat();
     held = {...held, ...await work()};
     const after = Object.values(held).flat();
     for (const each of before) if (each.media && !after.includes(each)) release(each.media);
     render();
-    await saveFiles(blobs());
+    await saveFiles(inputFiles());
   });
   lastChange = done.catch(() => {});
   return done;
-}
+});
 
 async function read(field, file) {
   // The copy outlives a file that is later moved or overwritten.
@@ -101,11 +101,11 @@ function chooser({field, clip, max_files}) {
     ariaLabel: inputLabel(field),
     multiple: max_files > 1,
     accept: `image/png,image/jpeg,image/webp${clip ? ",image/gif,video/*" : ""}`,
-    onchange: filling(async () => {
+    async onchange() {
       const files = [...input.files];
       input.value = "";
       await addFiles(field, files);
-    }),
+    },
   });
   return element("label", {className: "button plain"}, icon("add"), element("span"), input);
 }
