@@ -33,7 +33,7 @@ void add_attention(KernelTable& table);
 void add_hopper_kernels(KernelTable& table);
 
 namespace hopper {
-/// One kernel serves every op that is a linear layer with an epilogue. These return false for any other op, and where
+/// One kernel serves every op that is a GEMM with an epilogue. These return false for any other op, and where
 /// cuBLASLt is faster.
 bool run_linear(const Call& call);
 bool run_linears(const Call& one, const Call& other);

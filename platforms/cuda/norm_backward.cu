@@ -199,7 +199,7 @@ struct RotatedHeads {
   StridedRows<const T> x;
   const float* weights;
   const float* rotation;
-  T* dx;
+  StridedRows<T> dx;
   uint32_t vectors;
   uint32_t lanes;  // A head's vectors lie in this many neighbouring threads.
   uint32_t heads;
@@ -232,7 +232,7 @@ __global__ void __launch_bounds__(block_threads) norm_rotate_backward_kernel(Rot
   const float share = 1 / static_cast<float>(all.lanes * vec8_size);
   const float inverse = rsqrtf((sums[0] * share) + all.epsilon);
   for (int i = 0; i < vec8_size; ++i) g.at[i] = inverse * (g.at[i] - (x.at[i] * inverse * inverse * sums[1] * share));
-  if (vector < all.vectors) store_vec8(all.dx + (int64_t{vector} * vec8_size), g);
+  if (vector < all.vectors) store_vec8(all.dx.at(sample, token, head) + column, g);
 }
 
 bool norm_rotate_backward(const op::NormRotateBackward& op, const Tensor& dy, const Tensor& x, const Tensor& weight,
@@ -248,7 +248,7 @@ bool norm_rotate_backward(const op::NormRotateBackward& op, const Tensor& dy, co
          .x = StridedRows<const T>(inputs[1]),
          .weights = inputs[2].data<float>(),
          .rotation = inputs[3].data<float>(),
-         .dx = dx.data<T>(),
+         .dx = StridedRows<T>(dx),
          .vectors = static_cast<uint32_t>(vectors),
          .lanes = static_cast<uint32_t>(x.size(3) / vec8_size),
          .heads = static_cast<uint32_t>(x.size(2)),
@@ -262,7 +262,7 @@ bool norm_rotate_backward(const op::NormRotateBackward& op, const Tensor& dy, co
 
 void add_norm_backward_kernels(KernelTable& table) {
   table.add(norm_backward);
-  table.add(norm_rotate_backward);
+  table.add(norm_rotate_backward, KernelTable::Outputs::any_strides);
 }
 
 }  // namespace upslope::cuda

@@ -1,4 +1,5 @@
 #include "cuda/kernels.h"
+#include "cuda/norm_and_rotate.cuh"
 #include "cuda/rows.cuh"
 #include "upslope/core/training_attributes.h"
 
@@ -58,26 +59,14 @@ __global__ void __launch_bounds__(most_threads)
   write_rms_norm(sum.written_to(rows.y), next_weights, {op.next_epsilon, Activation::none});
 }
 
-__device__ void scale_and_rotate(Vec8& x, float inverse, const float* weights, const float* turns) {
-  const Vec8 weight = load_vec8(weights);
-  for (int i = 0; i < vec8_size; ++i) x.at[i] *= inverse * weight.at[i];
-  if (turns == nullptr) return;
-  const Vec8 turn = load_vec8(turns);
-  for (int i = 0; i < vec8_size; i += 2) {
-    const float a = x.at[i];
-    const float b = x.at[i + 1];
-    x.at[i] = (a * turn.at[i]) - (b * turn.at[i + 1]);
-    x.at[i + 1] = (a * turn.at[i + 1]) + (b * turn.at[i]);
-  }
-}
-
 struct Rotation {
   const float* table;  // may be null
   int64_t tokens;
   int dim;
 
-  __device__ const float* at(int64_t row, int column) const {
-    return table == nullptr ? nullptr : table + ((row < tokens ? row : row % tokens) * dim) + (column % dim);
+  __device__ Vec8 at(int64_t row, int column) const {
+    if (table == nullptr) return {{1, 0, 1, 0, 1, 0, 1, 0}};
+    return load_vec8(table + ((row < tokens ? row : row % tokens) * dim) + (column % dim));
   }
 };
 
@@ -90,26 +79,29 @@ __global__ void __launch_bounds__(most_threads)
   Row<T> row(blockIdx.y == 0 ? q : k);
   const float* weights = blockIdx.y == 0 ? q_weights : k_weights;
   const float inverse = row.inverse_deviation(0, epsilon);
-  row.write(
-      [&](int column, Vec8& x) { scale_and_rotate(x, inverse, weights + column, rotation.at(row.index(), column)); });
+  row.write([&](int column, Vec8& x) {
+    x = norm_and_rotate(x, inverse, load_vec8(weights + column), rotation.at(row.index(), column));
+  });
 }
 
-/// A head's vectors lie in neighbouring threads.
+/// A head's vectors lie in neighbouring threads, so all of a thread's vectors are of the same channels.
 template <class T>
 __global__ void __launch_bounds__(most_threads)
     head_norm_rotate_kernel(Rows<T> q, Rows<T> k, const float* q_weights, const float* k_weights, Rotation rotation,
                             float epsilon) {
   Row<T> row(blockIdx.y == 0 ? q : k);
-  const float* weights = blockIdx.y == 0 ? q_weights : k_weights;
   const int sharing = rotation.dim / vec8_size;
-  const unsigned head = (full_warp_mask >> (warp_threads - sharing)) << (threadIdx.x % warp_threads & -sharing);
-  row.write([&](int column, Vec8& x) {
+  const int channel = static_cast<int>(threadIdx.x & (sharing - 1)) * vec8_size;
+  const Vec8 weights = load_vec8((blockIdx.y == 0 ? q_weights : k_weights) + channel);
+  const Vec8 turns = rotation.at(row.index(), channel);
+  row.for_each_in_warps([&](Vec8& x) {
     float squares = 0;
     for (const float value : x.at) squares += value * value;
-    for (int distance = sharing / 2; distance > 0; distance /= 2) squares += __shfl_xor_sync(head, squares, distance);
-    scale_and_rotate(x, rsqrtf((squares / static_cast<float>(rotation.dim)) + epsilon),
-                     weights + (column % rotation.dim), rotation.at(row.index(), column));
+    const float mean_square =
+        __fdividef(group_sum(squares, min(sharing, warp_threads)), static_cast<float>(rotation.dim));
+    x = norm_and_rotate(x, rsqrtf(mean_square + epsilon), weights, turns);
   });
+  row.write([](int /*column*/, Vec8& /*x*/) {});
 }
 
 bool scaled_layer_norm(const Tensor& x, const Tensor& scale, float scale_offset, const Tensor& shift, float epsilon,

@@ -9,6 +9,7 @@
 #include "upslope/ops/attention.h"
 #include "upslope/ops/dropout.h"
 #include "upslope/ops/elementwise.h"
+#include "upslope/ops/fused_linear.h"
 #include "upslope/ops/linear.h"
 #include "upslope/ops/linear_training.h"
 #include "upslope/ops/losses.h"
@@ -108,6 +109,9 @@ class TrainingKernels : public KernelTest {
     compare(up, [](const Tensors& in) -> Tensors { return {linear(in[0], in[1], in[2], {.residual = in[3]})}; }, 3);
     compare(up, [](const Tensors& in) -> Tensors { return {linear(in[0], in[1], {})}; }, 2);
     compare(up, [](const Tensors& in) -> Tensors { return {linear_gelu(in[0], in[1], in[2])[0]}; }, 3);
+    compare(
+        {up[0].unsqueeze(0), weight(2 * inner, width)},
+        [](const Tensors& in) -> Tensors { return {linear_swiglu({in[0]}, {in[1]}, in[0].dtype())}; }, 1);
     const Tensors gated{up[0], up[1], weight(inner, width), weight(width, inner), up[3], spaced({rows, inner}, gap)};
     for (const op::Curve curve : {op::Curve::silu, op::Curve::gelu_tanh}) {
       compare(gated, [&](const Tensors& in) -> Tensors {

@@ -61,25 +61,26 @@ __device__ void wgmma_fp8(uint32_t (&sums)[64], uint64_t a, uint64_t b, bool acc
   }
 }
 
-#define UPSLOPE_WIDE_PRODUCT(types, signs)                                                                            \
+#define UPSLOPE_WIDE_PRODUCT(types, tail)                                                                             \
   asm volatile(                                                                                                       \
       "{ .reg .pred keep;\n"                                                                                          \
       "setp.ne.b32 keep, %130, 0;\n"                                                                                  \
       "wgmma.mma_async.sync.aligned.m64n256" types " {" UPSLOPE_FIRST_60 UPSLOPE_TEN(6) UPSLOPE_TEN(7) UPSLOPE_TEN(8) \
           UPSLOPE_TEN(9) UPSLOPE_TEN(10)                                                                              \
-              UPSLOPE_TEN(11) ", %120, %121, %122, %123, %124, %125, %126, %127}, %128, %129, keep" signs "; }"       \
+              UPSLOPE_TEN(11) ", %120, %121, %122, %123, %124, %125, %126, %127}, %128, %129, keep" tail "; }"        \
       : UPSLOPE_64(sums, 0), UPSLOPE_64(sums, 64)                                                                     \
-      : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)))
+      : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)), "n"(TransposedA ? 1 : 0), "n"(TransposedB ? 1 : 0))
 
-/// Issues a 64 x 256 wgmma, with both operands in shared memory. It takes bf16 too, in as many bytes.
-template <DType Type>
+/// Issues a 64 x 256 wgmma, with both operands in shared memory. It takes bf16 too, in as many bytes, and only then
+/// may an operand be transposed, which means MN-major.
+template <DType Type, bool TransposedA = false, bool TransposedB = false>
 __device__ void wgmma_n256(uint32_t (&sums)[128], uint64_t a, uint64_t b, bool accumulate) {
   if constexpr (Type == DType::i8) {  // NOLINT(bugprone-branch-clone): it does not read the instructions
     UPSLOPE_WIDE_PRODUCT("k32.s32.s8.s8", "");
   } else if constexpr (Type == DType::fp8) {
     UPSLOPE_WIDE_PRODUCT("k32.f32.e4m3.e4m3", ", 1, 1");
   } else {
-    UPSLOPE_WIDE_PRODUCT("k16.f32.bf16.bf16", ", 1, 1, 0, 0");
+    UPSLOPE_WIDE_PRODUCT("k16.f32.bf16.bf16", ", 1, 1, %131, %132");
   }
 }
 

@@ -3,15 +3,15 @@
 // The tensor cores truncate fp8 accumulation to 14 bits, so a long sum would shrink. Each K tile is therefore
 // accumulated separately and promoted to fp32. While one warpgroup adds, the other keeps the tensor cores busy.
 
+#include "cuda/hopper/fp8_tiles.cuh"
 #include "cuda/hopper/gelu.cuh"
-#include "cuda/hopper/linear_mainloop.cuh"
 #include "cuda/runtime.h"
 #include "upslope/core/copy.h"
 
 namespace upslope::cuda::hopper {
 namespace {
 
-using namespace linear_mainloop;
+using namespace fp8_tiles;
 
 struct Problem {
   Factors factors;
@@ -136,7 +136,7 @@ bool fp8_product(const op::Fp8Product& op, const Tensor& a, const Tensor& a_scal
   if ((added && z) || !has_aligned_rows(y)) return false;
   const Tensor offsets = packed(bias, DType::f32);
   const Tensor other = packed(z ? z : added, y.dtype());
-  const Problem problem{.factors = Factors::of(a.unsqueeze(0), b),
+  const Problem problem{.factors = Factors::of(a, b),
                         .a_scale = a_scale.data<float>(),
                         .b_scale = b_scale.data<float>(),
                         .bias = offsets.data<float>(),

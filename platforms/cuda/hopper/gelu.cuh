@@ -1,6 +1,6 @@
 #pragma once
 
-// GELU's tanh form and SiLU for a product's epilogue, on the card's own tanh, which is within 2^-11.
+// GELU's tanh form for a product's epilogue, on the card's own tanh, which is within 2^-11.
 
 namespace upslope::cuda::hopper {
 
@@ -11,13 +11,6 @@ __device__ inline float tanh_in_gelu(float x) {
 }
 
 __device__ inline float fast_gelu_tanh(float x) { return fmaf(x / 2, tanh_in_gelu(x), x / 2); }
-
-/// The tanh's error is absolute, so this is within 2^-12 |x|.
-__device__ inline float fast_silu(float x) {
-  float tanh = x / 2;
-  asm("tanh.approx.f32 %0, %0;" : "+f"(tanh));
-  return fmaf(x / 2, tanh, x / 2);
-}
 
 __device__ inline float gelu_slope(float x) {
   const float tanh = tanh_in_gelu(x);

@@ -77,6 +77,12 @@ __device__ inline void tma_load(uint32_t to, const CUtensorMap& map, int4 corner
       : "memory");
 }
 
+/// Starts to bring a box into the L2 cache.
+__device__ inline void tma_prefetch(const CUtensorMap& map, int4 corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(corner.x),
+               "r"(corner.y), "r"(corner.z), "r"(corner.w));
+}
+
 /// Multicasts a box to the same address in each block of the mask `blocks`.
 __device__ inline void tma_load_multicast(uint32_t to, const CUtensorMap& map, int4 corner, Barrier barrier,
                                           uint16_t blocks) {
@@ -95,6 +101,13 @@ __device__ inline void tma_load_multicast_5d(uint32_t to, const CUtensorMap& map
       " [%0], [%1, {%2, %3, %3, %3, %4}], [%5], %6;" ::"r"(to),
       "l"(&map), "r"(inner), "r"(0), "r"(outer), "r"(barrier.address), "h"(blocks)
       : "memory");
+}
+
+/// Loads contiguous bytes.
+__device__ inline void bulk_copy(uint32_t to, const void* from, uint32_t bytes, Barrier barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(barrier.address)
+               : "memory");
 }
 
 /// Multicasts contiguous bytes.
@@ -119,25 +132,20 @@ __device__ inline void tma_store(uint32_t from, const CUtensorMap& map, int4 cor
 /// Makes this thread's shared memory writes visible to TMA and wgmma.
 __device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-/// Waits until all but this thread's newest `Pending` TMA stores have finished reading shared memory.
-template <int Pending = 0>
-__device__ void tma_store_wait() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
-}
+/// Waits until this thread's TMA stores have finished reading shared memory.
+__device__ inline void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-/// A warp moves four 8 x 8 matrices of 16-bit values. Each lane names one row, and holds a pair of each matrix.
-// NOLINTNEXTLINE(readability-non-const-parameter): the instruction writes to them
-__device__ inline void ldmatrix(uint32_t row, uint32_t* pairs) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-               : "r"(row)
-               : "memory");
-}
-
+/// A warp stores four 8 x 8 matrices of 16-bit values. Each lane names one row, and holds a pair of each matrix.
 __device__ inline void stmatrix(uint32_t row, const uint32_t* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(pairs[0]),
                "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                : "memory");
+}
+
+/// Adds four values atomically, and does not wait.
+__device__ inline void reduce_add(float4* to, const float* values) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(values[0]), "f"(values[1]),
+               "f"(values[2]), "f"(values[3]));
 }
 
 /// The store is predicated, since a branch would keep the surrounding instructions from overlapping.
@@ -175,7 +183,13 @@ __device__ inline uint32_t to_pair(float low, float high) {
   return *reinterpret_cast<const uint32_t*>(&pair);
 }
 
-/// The conversion saturates, and keeps a NaN.
+/// These two conversions saturate, and keep a NaN.
+__device__ inline uint32_t to_fp16_pair(float low, float high) {
+  uint32_t pair = 0;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 __device__ inline uint16_t to_fp8_pair(float low, float high) {
   uint16_t pair = 0;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
@@ -190,12 +204,14 @@ using FragmentA = uint32_t[32];
 #define UPSLOPE_EIGHT(x, i)                                                                                         \
   "+f"((x)[i]), "+f"((x)[(i) + 1]), "+f"((x)[(i) + 2]), "+f"((x)[(i) + 3]), "+f"((x)[(i) + 4]), "+f"((x)[(i) + 5]), \
       "+f"((x)[(i) + 6]), "+f"((x)[(i) + 7])
-#define UPSLOPE_SIXTY_FOUR(x)                                                                                 \
-  UPSLOPE_EIGHT(x, 0), UPSLOPE_EIGHT(x, 8), UPSLOPE_EIGHT(x, 16), UPSLOPE_EIGHT(x, 24), UPSLOPE_EIGHT(x, 32), \
-      UPSLOPE_EIGHT(x, 40), UPSLOPE_EIGHT(x, 48), UPSLOPE_EIGHT(x, 56)
-#define UPSLOPE_FIRST_64                                                                                           \
+#define UPSLOPE_THIRTY_TWO(x) UPSLOPE_EIGHT(x, 0), UPSLOPE_EIGHT(x, 8), UPSLOPE_EIGHT(x, 16), UPSLOPE_EIGHT(x, 24)
+#define UPSLOPE_SIXTY_FOUR(x) UPSLOPE_THIRTY_TWO(x), UPSLOPE_THIRTY_TWO((x) + 32)
+#define UPSLOPE_FIRST_32                                                                                           \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, " \
-  "%24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, " \
+  "%24, %25, %26, %27, %28, %29, %30, %31"
+#define UPSLOPE_FIRST_64                                                     \
+  UPSLOPE_FIRST_32                                                           \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, " \
   "%46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
 /// Issues sums = a b, or sums += a b, as a 64 x 128 wgmma with K = 16. `a` is four registers of a FragmentA.
@@ -221,35 +237,28 @@ __device__ inline void wgmma(Accumulator& sums, uint64_t a, uint64_t b, bool acc
       : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)));
 }
 
-/// Issues a 64 x 256 wgmma with both operands in shared memory. A transposed operand is MN-major.
-template <bool TransposedA, bool TransposedB>
-__device__ void wgmma(float (&sums)[128], uint64_t a, uint64_t b, bool accumulate) {
-  asm volatile(
-      "{ .reg .pred keep;\n"
-      "setp.ne.b32 keep, %130, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" UPSLOPE_FIRST_64
-      ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
-      ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-      ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
-      ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-      "}, %128, %129, keep, 1, 1, %131, %132; }"
-      : UPSLOPE_SIXTY_FOUR(sums), UPSLOPE_SIXTY_FOUR(sums + 64)
-      : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)), "n"(TransposedA ? 1 : 0), "n"(TransposedB ? 1 : 0));
-}
-
 /// Issues a 64 x 64 wgmma with `a` in registers.
 template <bool TransposedB>
 __device__ void wgmma(float (&sums)[32], const uint32_t* a, uint64_t b, bool accumulate) {
   asm volatile(
       "{ .reg .pred keep;\n"
       "setp.ne.b32 keep, %37, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, "
-      "%24, %25, %26, %27, %28, %29, %30, %31"
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" UPSLOPE_FIRST_32
       "}, {%32, %33, %34, %35}, %36, keep, 1, 1, %38; }"
-      : UPSLOPE_EIGHT(sums, 0), UPSLOPE_EIGHT(sums, 8), UPSLOPE_EIGHT(sums, 16), UPSLOPE_EIGHT(sums, 24)
+      : UPSLOPE_THIRTY_TWO(sums)
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(accumulate)),
         "n"(TransposedB ? 1 : 0));
+}
+
+/// Issues a 64 x 64 wgmma with both operands in shared memory. Transposed ones are MN-major.
+template <bool BothTransposed = false>
+__device__ void wgmma(float (&sums)[32], uint64_t a, uint64_t b, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred keep;\n"
+      "setp.ne.b32 keep, %34, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" UPSLOPE_FIRST_32 "}, %32, %33, keep, 1, 1, %35, %35; }"
+      : UPSLOPE_THIRTY_TWO(sums)
+      : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)), "n"(BothTransposed ? 1 : 0));
 }
 
 /// Issues sums += a b as a 64 x 96 wgmma with both operands in shared memory.
@@ -273,7 +282,9 @@ __device__ inline void wgmma(float (&sums)[4], uint64_t a, uint64_t b) {
 }
 
 #undef UPSLOPE_FIRST_64
+#undef UPSLOPE_FIRST_32
 #undef UPSLOPE_SIXTY_FOUR
+#undef UPSLOPE_THIRTY_TWO
 #undef UPSLOPE_EIGHT
 
 /// Keeps the compiler from moving a use of these registers across this point.
@@ -296,7 +307,5 @@ template <int Pending>
 __device__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
-
-__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 }  // namespace upslope::cuda::hopper

@@ -4,11 +4,34 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
+#include <tuple>
 
 #include "cuda/kernels.h"
 #include "cuda/runtime.h"
 
 namespace upslope::cuda {
+namespace {
+
+struct Launch {
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  cudaLaunchConfig_t config;
+
+  Launch(const hopper::Grid& grid, int clusters, cudaStream_t stream)
+      : config{
+            dim3(clusters * grid.cluster_blocks), dim3(grid.threads), grid.shared_bytes, stream, attributes.data(), 2} {
+    auto& [cluster, early] = attributes;
+    // The kernel may start while the one before it ends. warp_specialize waits for that one's results.
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+  }
+  Launch(const Launch&) = delete;
+  Launch& operator=(const Launch&) = delete;
+};
+
+}  // namespace
 
 CUtensorMap hopper::make_tensor_map(const Tensor& x, const Shape& box) {
   static const auto encode = [] {
@@ -40,28 +63,34 @@ CUtensorMap hopper::make_tensor_map(const Tensor& x, const Shape& box) {
   return map;
 }
 
-void hopper::launch_persistent(const void* kernel, const Grid& grid, const void* problem, const Tensor& y) {
-  std::array<cudaLaunchAttribute, 2> attributes{};
-  auto& [cluster, early] = attributes;
-  // The kernel may start while the one before it ends. warp_specialize waits for that one's results.
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
-  cudaLaunchConfig_t launch{dim3(grid.cluster_blocks), dim3(grid.threads), grid.shared_bytes, stream_of(y),
-                            attributes.data(),         attributes.size()};
-  int resident = 0;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(grid.shared_bytes)),
+int hopper::resident_clusters(const void* kernel, const Grid& grid) {
+  int device = 0;
+  check(cudaGetDevice(&device), "sizing a kernel");
+  thread_local std::map<std::tuple<int, const void*, uint32_t>, int> known;
+  int& resident = known[{device, kernel, grid.shared_bytes}];
+  if (resident > 0) return resident;
+  const Launch launch(grid, 1, nullptr);
+  cudaFuncAttributes needs{};
+  int room = 0;
+  check(cudaFuncGetAttributes(&needs, kernel), "sizing a kernel");
+  check(cudaDeviceGetAttribute(&room, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "sizing a kernel");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             room - static_cast<int>(needs.sharedSizeBytes)),
         "sizing a kernel");
-  check(cudaOccupancyMaxActiveClusters(&resident, kernel, &launch), "sizing a kernel");
-  launch.gridDim.x *= std::min(resident, grid.jobs);
+  check(cudaOccupancyMaxActiveClusters(&resident, kernel, &launch.config), "sizing a kernel");
+  return resident;
+}
+
+void hopper::launch_persistent(const void* kernel, const Grid& grid, const void* problem, const Tensor& y) {
+  cudaStream_t stream = stream_of(y);
+  const Launch launch(grid, std::min(resident_clusters(kernel, grid), grid.jobs), stream);
   void* argument = const_cast<void*>(problem);
-  check(cudaLaunchKernelExC(&launch, kernel, &argument), "launching a kernel");
+  check(cudaLaunchKernelExC(&launch.config, kernel, &argument), "launching a kernel");
 }
 
 void add_hopper_kernels(KernelTable& table) {
   hopper::add_attention(table);
-  hopper::add_bf16_products(table);
+  hopper::add_attention_backward(table);
   hopper::add_convolution(table);
   hopper::add_expert_product(table);
   hopper::add_fp8_cast(table);

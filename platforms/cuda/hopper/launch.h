@@ -17,11 +17,14 @@ struct Grid {
   int jobs;
 };
 
+/// Returns how many of the kernel's clusters fit the current device at once.
+int resident_clusters(const void* kernel, const Grid& grid);
+
 /// Starts as many clusters as fit the card at once, and no more than the jobs. The kernel takes `problem` by value.
 void launch_persistent(const void* kernel, const Grid& grid, const void* problem, const Tensor& y);
 
 void add_attention(KernelTable& table);
-void add_bf16_products(KernelTable& table);
+void add_attention_backward(KernelTable& table);
 void add_convolution(KernelTable& table);
 void add_expert_product(KernelTable& table);
 void add_fp8_cast(KernelTable& table);

@@ -11,19 +11,25 @@ constexpr int warpgroup_warps = warpgroup_threads / warp_threads;
 constexpr int threads_for(int warpgroups) { return (warpgroups + 1) * warpgroup_threads; }
 constexpr uint32_t swizzle_period = 1024;
 
-/// Runs load() in one thread and compute(warpgroup) in the first `Warpgroups`, which get the last's registers.
-template <int Warpgroups = 2, class Load, class Compute>
-__device__ void warp_specialize(Load load, Compute compute) {
-  sync_cluster();  // Wait until the barriers are initialised.
+/// Waits until the block may use its barriers and its inputs, and returns this thread's warpgroup.
+__device__ inline int begin_warpgroups() {
+  sync_cluster();
   // With programmatic dependent launch, only now must the kernel before this one have finished.
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
-  const int warpgroup = __shfl_sync(full_warp_mask, static_cast<int>(threadIdx.x / warpgroup_threads), 0);
+  return __shfl_sync(full_warp_mask, static_cast<int>(threadIdx.x / warpgroup_threads), 0);
+}
+
+/// Runs load() in one thread and compute(warpgroup) in the first `Warpgroups`, which get the last's spare registers.
+template <int Warpgroups = 2, int LoadRegisters = Warpgroups == 2 ? 24 : 32, class Load, class Compute>
+__device__ void warp_specialize(Load load, Compute compute) {
+  constexpr int launched = 512 / (Warpgroups + 1) / 8 * 8;  // Each thread starts with this many registers.
+  const int warpgroup = begin_warpgroups();
   if (warpgroup == Warpgroups) {
-    give_up_registers<Warpgroups == 2 ? 24 : 32>();
+    give_up_registers<LoadRegisters>();
     if (threadIdx.x % warpgroup_threads == 0) load();
     sync_cluster();  // no block may end while another still signals to it
   } else {
-    take_registers<Warpgroups == 2 ? 240 : 160>();
+    take_registers<((launched * (Warpgroups + 1)) - LoadRegisters) / Warpgroups / 8 * 8>();
     compute(warpgroup);
     sync_cluster();
   }
@@ -62,9 +68,10 @@ class TmaPipeline {
   /// Returns the dynamic shared memory for `count` pipelines, with room to align the first.
   static constexpr uint32_t shared_bytes_for(int count) { return (count * bytes) + swizzle_period; }
 
+  /// Pipelines of one type follow each other from `offset` on.
   /// The shuffle keeps the compiler from recomputing the address in every iteration, from a slow special register.
-  __device__ explicit TmaPipeline(int index)
-      : address_(__shfl_sync(full_warp_mask, shared_start(), 0) + (index * bytes)) {
+  __device__ explicit TmaPipeline(int index, uint32_t offset = 0)
+      : address_(__shfl_sync(full_warp_mask, shared_start(), 0) + offset + (index * bytes)) {
     for (int stage = 0; threadIdx.x == 0 && stage < Stages; ++stage) {
       full_barrier(stage).initialise(1);
       empty_barrier(stage).initialise(Blocks * Warpgroups * warpgroup_warps);

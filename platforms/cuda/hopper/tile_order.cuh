@@ -17,7 +17,7 @@ struct TilePlace {
 /// rasterised in groups, so that concurrent tiles share both operands in L2.
 ///
 /// An odd last row of tiles, such as a short text's after a picture's tokens, would leave every second block idle. With
-/// `has_tail`, the blocks take its tiles side by side instead. The last of them may then be computed twice.
+/// `has_tail`, the blocks take its tiles side by side instead. The last block's may then lie beyond the result.
 struct TileOrder {
   int bands;
   int across;
@@ -34,7 +34,7 @@ struct TileOrder {
   __device__ TilePlace place_of(int job) const {
     const int in_tail = job - (bands * across);
     if (in_tail < 0) return place_in_bands(job);
-    return {2 * bands, min((2 * in_tail) + static_cast<int>(blockIdx.x % 2), across - 1), true};
+    return {2 * bands, (2 * in_tail) + static_cast<int>(blockIdx.x % 2), true};
   }
 
   __device__ TilePlace place_in_bands(int job) const {

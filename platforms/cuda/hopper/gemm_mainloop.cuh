@@ -1,0 +1,122 @@
+#pragma once
+
+// The tiles and the mainloop of a GEMM x weight^T.
+//
+// A block computes 128 tokens by 256 outputs, and the two blocks of a cluster share the weight's tiles by multicast.
+
+#include "cuda/elements.cuh"
+#include "cuda/hopper/byte_products.cuh"
+#include "cuda/hopper/tile_order.cuh"
+
+namespace upslope::cuda::hopper::gemm {
+
+constexpr int cluster_blocks = 2;
+constexpr int box_rows = 64;  // These are also a warpgroup's tokens.
+constexpr int block_tokens = 2 * box_rows;
+constexpr int tile_width = 256;
+constexpr int half_width = tile_width / 2;
+constexpr uint32_t row_bytes = 128;  // This is the depth of one step.
+constexpr uint32_t box_bytes = box_rows * row_bytes;
+constexpr uint32_t x_bytes = block_tokens * row_bytes;
+
+using Tiles = TmaPipeline<4, x_bytes + (tile_width * row_bytes), cluster_blocks>;
+
+/// A thread's part of a warpgroup's 64 x 256 sums, in fp32 or int32.
+using Sums = uint32_t[tile_width / 2];
+
+/// The operands' type, and which of them are stored transposed.
+template <DType Type, bool TransposedX = false, bool TransposedWeight = false>
+struct Form {
+  static constexpr DType type = Type;
+  static constexpr bool is_x_transposed = TransposedX;
+  static constexpr bool is_weight_transposed = TransposedWeight;
+};
+
+struct Factors {
+  CUtensorMap x;
+  CUtensorMap weights[2];  // These are of the two halves of a tile, and differ only for a GLU.
+  int steps;
+  int sample_tiles;  // The number of tiles along a sample's tokens.
+  bool is_gated;
+  TileOrder order;
+};
+
+/// Where a block's tile lies.
+struct Job {
+  int sample;
+  int token;
+  int across;
+  int output;
+  bool is_alone;
+
+  __device__ static Job of(const Factors& factors, int index) {
+    const TilePlace place = factors.order.place_of(index);
+    return {place.down / factors.sample_tiles, place.down % factors.sample_tiles * block_tokens, place.across,
+            place.across * (factors.is_gated ? half_width : tile_width), place.is_alone};
+  }
+};
+
+/// Calls load(offset, corner) for the boxes of 128 rows of an operand. A transposed one's rows fill two.
+template <bool IsTransposed, class Load>
+__device__ void for_each_box(int row, int depth, int sample, Load load) {
+  if constexpr (IsTransposed) {
+    load(0, int4{row, depth, sample, 0});
+    load(box_bytes, int4{row + box_rows, depth, sample, 0});
+  } else {
+    load(0, int4{depth, row, sample, 0});
+  }
+}
+
+/// The producer's part of a job.
+template <class F>
+__device__ void load_factors(const Factors& factors, const Job& job, int first_step, int steps, Tiles& tiles) {
+  constexpr int step_depth = F::type == DType::bf16 ? row_bytes / 2 : row_bytes;
+#pragma unroll 1
+  for (int depth = first_step * step_depth; depth < (first_step + steps) * step_depth; depth += step_depth) {
+    tiles.load(x_bytes + (tile_width * row_bytes), [&](uint32_t tile, Barrier arrived) {
+      load_halves(job.is_alone, [&](int half, uint16_t blocks) {
+        const int first = job.output + (factors.is_gated ? 0 : half * half_width);
+        for_each_box<F::is_weight_transposed>(first, depth, 0, [&](uint32_t offset, int4 corner) {
+          tma_load_multicast(tile + x_bytes + (half * half_width * row_bytes) + offset, factors.weights[half], corner,
+                             arrived, blocks);
+        });
+      });
+      for_each_box<F::is_x_transposed>(job.token, depth, job.sample, [&](uint32_t offset, int4 corner) {
+        tma_load(tile + offset, factors.x, corner, arrived);
+      });
+    });
+  }
+}
+
+/// Returns the descriptor of a quarter of a step's depth.
+template <bool IsTransposed>
+__device__ uint64_t operand_at(uint32_t box, uint32_t quarter) {
+  return advanced(matrix_descriptor<row_bytes>(box, 8 * row_bytes, IsTransposed ? box_bytes : 0),
+                  quarter * (IsTransposed ? box_bytes : row_bytes) / 4);
+}
+
+/// Issues all steps, and leaves the last one running. While each runs, meanwhile(step, box) is called with this
+/// warpgroup's box of x.
+template <class F, class Meanwhile>
+__device__ void multiply(Sums& sums, int steps, int warpgroup, Tiles& tiles, Meanwhile meanwhile) {
+  Tiles coming = tiles;
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    const uint32_t tile = coming.consumer_wait();
+    coming = coming.next();
+    const uint32_t x = tile + (warpgroup * box_bytes);
+    wgmma_fence();
+#pragma unroll
+    for (uint32_t quarter = 0; quarter < 4; ++quarter) {
+      wgmma_n256<F::type, F::is_x_transposed, F::is_weight_transposed>(
+          sums, operand_at<F::is_x_transposed>(x, quarter),
+          operand_at<F::is_weight_transposed>(tile + x_bytes, quarter), step > 0 || quarter > 0);
+    }
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (step > 0) tiles.consumer_release();
+    meanwhile(step, x);
+  }
+}
+
+}  // namespace upslope::cuda::hopper::gemm
