@@ -1,5 +1,7 @@
 // Checks the backward functions against finite differences. The Python suite compares them with PyTorch's in f64.
 
+#include "upslope/ops/gradient.h"
+
 #include <random>
 
 #include "support/files.h"
@@ -267,6 +269,38 @@ TEST_P(Gradients, ABlockOfTwoStreamsRecomputesNoLastProductAndJoinsItsGradientOn
   EXPECT_EQ(calls["linear"], 4 + 2 + 4);
   EXPECT_EQ(calls["copy"], 2);
   EXPECT_EQ(calls["fill"], 0);
+  EXPECT_EQ(values_of(again[0]), values_of(kept[0]));
+}
+
+// A joint block's image rows are needed while the text's q and k have no gradient yet.
+TEST_P(Gradients, PiecesThatWereComputedInPlaceAreNotJoined) {
+  const Tensor projected = random({1, 7, 3, 4});
+  const Tensor wanted = random(projected.shape());
+  const auto rows = [](const Tensor& x, bool of_image) { return of_image ? x.narrow(1, 2, 5) : x.narrow(1, 0, 2); };
+  for (const int64_t parts : {2, 1}) {
+    Gradient gradient(projected);
+    copy(wanted.select(2, 2), gradient.place(projected.select(2, 2)));
+    for (int64_t part = 0; part < parts; ++part)
+      copy(rows(wanted, true).select(2, part), gradient.place(rows(projected, true).select(2, part)));
+    if (parts == 1) fill(rows(wanted, true).select(2, 1), 0);
+    const Tensor found = gradient.of(rows(projected, true));
+    EXPECT_EQ(values_of(found), values_of(rows(wanted, true)));
+    // Joining would have given every element a value.
+    EXPECT_EQ(static_cast<bool>(gradient.place(rows(projected, false).select(2, 0))), parts == 2);
+  }
+}
+
+TEST_P(Gradients, ANormThatEndsABlockIsNotRecomputed) {
+  const Tensor weight = random_f32({16});
+  const auto block = [&](const Tensor& x) { return rms_norm_add(x * x, weight, x, 1e-3F, {}, /*ends_block=*/true); };
+  const Inputs x{random({1, 8, 16})};
+  const Tensor dy = random({1, 8, 16});
+  const Inputs kept = gradients_of([&](const Inputs& in) { return block(in[0]); }, x, dy);
+  const Profiler profiler;
+  const Inputs again = gradients_of([&](const Inputs& in) { return Tape::recomputed(block, in[0]); }, x, dy);
+  int64_t calls = 0;
+  for (const Profiler::Row& row : profiler.rows()) calls += row.op == "rms_norm_add" ? row.calls : 0;
+  EXPECT_EQ(calls, 1);
   EXPECT_EQ(values_of(again[0]), values_of(kept[0]));
 }
 

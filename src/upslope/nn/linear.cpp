@@ -7,6 +7,7 @@
 #include "upslope/nn/quantized_weight.h"
 #include "upslope/ops/activation.h"
 #include "upslope/ops/elementwise.h"
+#include "upslope/ops/tape.h"
 
 namespace upslope::nn {
 
@@ -39,7 +40,10 @@ void Linear::load(std::span<const Parameters> layers, const LinearShape& shape) 
     if (shape.bias) bias_ = first.trainable_weight("bias", {shape.out}, bias_type);
     return;
   }
-  if (stored.rank() == 2) adapter_ = first.adapter(stored);
+  for (const Parameters& layer : layers) {
+    if (const Adapter adapter = stored.rank() == 2 ? layer.adapter(stored) : Adapter(); adapter.up)
+      adapters_.push_back(adapter);
+  }
 
   std::vector<Weight> weights;
   std::vector<Weight> biases;
@@ -97,7 +101,7 @@ Tensor Linear::zeros_for(const Operand& x) const {
 Tensor Linear::product(const Operand& x, const Epilogue& epilogue) const {
   if (!weight_ && !quantized_.values) return zeros_for(x);
   const Quantized rows = input(x);  // This comes first, so that no unpacked weight waits in memory meanwhile.
-  if (adapter_.up) return adapted_linear(rows.values, matrix(), adapter_, bias_, epilogue);
+  if (!adapters_.empty()) return adapted_linear(rows.values, matrix(), adapters_, bias_, epilogue);
   return rows.scales ? linear(rows, quantized_, bias_, epilogue, x.like().dtype())
                      : linear(rows.values, matrix(), bias_, epilogue);
 }
@@ -129,8 +133,17 @@ Quantized Linear::input(const Operand& x) const {
   return quantized_.values ? x.quantized({quantized_.values.dtype(), rotation_}) : Quantized{x.plain()};
 }
 
+Quantized Linear::factor() const {
+  if (quantized_.values) return quantized_;
+  return {adapters_.empty() ? matrix() : merged_weight(matrix(), adapters_)};
+}
+
 Tensor Linear::swiglu(const Operand& x, const Tensor& into) const {
   if (out_ == 0) return zeros_for(x);
+  if (!adapters_.empty() && Tape::is_recording()) {
+    const auto [gate, up] = product(x, {}).chunk<2>(-1);
+    return activate(gate, up, {op::Curve::silu}, into);
+  }
   const Quantized rows = input(x);
   return linear_swiglu(rows, factor(), x.like().dtype(), into);
 }
@@ -141,18 +154,20 @@ void Linear::qkv(const Operand& x, const QkNormRotation& then, const Tensor& int
   linear_qkv(rows, factor(), bias_, then, x.like().dtype(), into);
 }
 
-std::vector<Linear> fused_if_faster(std::span<const Parameters> layers, const LinearShape& shape, bool also_if_frozen) {
+std::vector<Linear> fused_if_faster(std::span<const Parameters> layers, const LinearShape& shape) {
   const DeviceTraits& traits = layers[0].device().traits();
   const auto form_of = [&](const Parameters& layer) {
     return layer.weight("weight", {shape.out, shape.in}).quantization();
   };
   const auto is_like_first = [&](const Parameters& layer) { return form_of(layer) == form_of(layers[0]); };
-  const auto is_frozen = [&](const Parameters& layer) {
-    return !layer.trainable_weight("weight", {shape.out, shape.in}, layer.dtype()) &&
-           !layer.adapter({shape.out, shape.in}).up;
+  const auto trains_like_first = [&](const Parameters& layer) {
+    const Shape matrix{shape.out, shape.in};
+    if (layer.trainable_weight("weight", matrix, layer.dtype())) return false;
+    const bool is_first_adapted = static_cast<bool>(layers[0].adapter(matrix).up);
+    return is_first_adapted == static_cast<bool>(layer.adapter(matrix).up);
   };
   if (!traits.maps_weights && !traits.copies_views &&
-      (!layers[0].is_trainable() || (also_if_frozen && std::ranges::all_of(layers, is_frozen))) &&
+      (!layers[0].is_trainable() || std::ranges::all_of(layers, trains_like_first)) &&
       (!layers[0].quantized_type() || std::ranges::all_of(layers.subspan(1), is_like_first))) {
     return {Linear(layers, shape)};
   }

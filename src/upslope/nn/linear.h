@@ -33,6 +33,7 @@ class Linear {
   /// Returns silu(a) * b, where a and b are the halves of the output of a column-parallel layer that has no bias.
   Tensor swiglu(const Operand& x, const Tensor& into) const;
   /// Writes q, k and v to `into`, after their QK norm and RoPE, for a column-parallel layer that projects to all three.
+  /// No tape may be recording.
   void qkv(const Operand& x, const QkNormRotation& then, const Tensor& into) const;
 
   /// Computes x in the form that this layer reads, so that several chains of layers can then share it.
@@ -59,7 +60,7 @@ class Linear {
   Tensor matrix() const { return weight_->values(); }
   /// These two have no scales unless the layer is quantised.
   Quantized input(const Operand& x) const;
-  Quantized factor() const { return quantized_.values ? quantized_ : Quantized{matrix()}; }
+  Quantized factor() const;
   Tensor zeros_for(const Operand& x) const;
   Tensor product(const Operand& x, const Epilogue& epilogue) const;
   Tensor reduced_product(const Operand& x, const Epilogue& epilogue) const;
@@ -67,8 +68,8 @@ class Linear {
   int64_t out_ = 0;
   std::shared_ptr<Matrix> weight_;  // Either this or quantized_ is set, unless this rank's shard is empty.
   Quantized quantized_;
-  int64_t rotation_ = 0;  // The input is rotated as the rows of quantized_ were.
-  Adapter adapter_;
+  int64_t rotation_ = 0;           // The input is rotated as the rows of quantized_ were.
+  std::vector<Adapter> adapters_;  // There is one for each fused layer, or none.
   Tensor bias_;
   Tensor output_bound_;
   Communicator* reduce_group_ = nullptr;
@@ -82,10 +83,9 @@ inline Range hidden_share(const Parameters& parameters, int64_t hidden) {
 }
 
 /// Returns the layers as one matmul, unless that would copy the weights out of their file, the device would have to
-/// copy the results apart, the model is being trained, or they are to run on codes of different forms. With
-/// `also_if_frozen`, training prevents it only if it changes one of these layers.
-std::vector<Linear> fused_if_faster(std::span<const Parameters> layers, const LinearShape& shape,
-                                    bool also_if_frozen = false);
+/// copy the results apart, their weights are being trained, only some of them have adapters, or they are to run on
+/// codes of different forms.
+std::vector<Linear> fused_if_faster(std::span<const Parameters> layers, const LinearShape& shape);
 
 /// Several projections of one input, such as q, k and v.
 template <size_t Count>
@@ -158,9 +158,9 @@ class SwiGlu {
  public:
   /// Under tensor parallelism, this rank computes its hidden_share() of the outputs.
   SwiGlu(const Parameters& gate, const Parameters& up, int64_t in, int64_t hidden)
-      : products_(fused_if_faster(std::array{gate, up},
-                                  {.in = in, .out = hidden, .bias = false, .own_outputs = hidden_share(gate, hidden)},
-                                  /*also_if_frozen=*/true)) {}
+      : products_(
+            fused_if_faster(std::array{gate, up},
+                            {.in = in, .out = hidden, .bias = false, .own_outputs = hidden_share(gate, hidden)})) {}
 
   Tensor operator()(const Operand& x, const Tensor& into = {}) const;
 

@@ -5,7 +5,9 @@
 #include "upslope/core/product_attributes.h"
 #include "upslope/ops/activation.h"
 #include "upslope/ops/checks.h"
+#include "upslope/ops/mlp.h"
 #include "upslope/ops/norm.h"
+#include "upslope/ops/tape.h"
 
 namespace upslope {
 namespace op {
@@ -72,6 +74,9 @@ static Tensor compose(const LinearQkv& op, const Tensor& x, const Tensor& x_scal
 }  // namespace op
 
 Tensor linear_swiglu(const Quantized& x, const Quantized& weight, DType output, const Tensor& into) {
+  if (Tape* const tape = Tape::following({x.values});
+      tape != nullptr && !into && Tape::following({weight.values}) == nullptr)
+    return frozen_swiglu(*tape, x.values, weight.values);
   return dispatch_into(into, op::LinearSwiGlu{output}, x.values, x.scales, weight.values, weight.scales);
 }
 

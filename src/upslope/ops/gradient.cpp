@@ -72,6 +72,16 @@ bool Gradient::has_none_of(const Region& region) const {
          std::ranges::all_of(pieces_, [&](const Piece& piece) { return piece.region.is_apart_from(region); });
 }
 
+// Pieces never overlap, so it is enough to count their elements.
+bool Gradient::is_placed_throughout(const Region& region) const {
+  if (region.rows != 1) return false;
+  int64_t placed = 0;
+  for (const auto& [own, matrix, is_placed] : pieces_) {
+    if (is_placed) placed += own.count_before(region.offset + region.length) - own.count_before(region.offset);
+  }
+  return placed == region.length;
+}
+
 bool Gradient::note_use(const Tensor& view) {
   if (view.count() == 0) return true;
   const Region region = Region::around(view);
@@ -150,6 +160,7 @@ Tensor Gradient::of(const Tensor& view) {
   if (const std::optional<Region> region = Region::of(view)) {
     const auto piece = std::ranges::find_if(pieces_, [&](const Piece& one) { return one.region.contains(*region); });
     if (piece != pieces_.end()) return piece->at(view);
+    if (is_placed_throughout(*region)) return at(view);
   }
   join_pieces();
   return at(view);

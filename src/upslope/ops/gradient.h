@@ -9,7 +9,8 @@ namespace upslope {
 /// Accumulates the gradient of one storage from those of its views. Only a view's sizes, strides and offset are read.
 ///
 /// To avoid passes over memory, the gradients of disjoint regions, such as a projection's q, k and v or a sequence's
-/// text and image, are kept as they come. They are copied together only if a view needs more than one of them.
+/// text and image, are kept as they come. They are copied together only if a view needs more than one of them,
+/// and they were not computed in place.
 class Gradient {
  public:
   /// `sums` is an optional fp32 accumulator, as in Tape::watch.
@@ -46,6 +47,7 @@ class Gradient {
 
   std::vector<Piece>::iterator piece_at(const Region& region);
   bool has_none_of(const Region& region) const;
+  bool is_placed_throughout(const Region& region) const;
   bool add_piece(const Tensor& view, const Tensor& gradient);
   void join_pieces();
   bool is_joined() const { return values_ && pieces_.empty(); }

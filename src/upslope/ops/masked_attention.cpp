@@ -212,10 +212,12 @@ std::array<Tensor, 2> masked_attention(const Tensor& q, const Tensor& k, const T
 }
 
 std::array<Tensor, 3> attention_backward(const Tensor& dy, const std::array<Tensor, 3>& qkv, const Tensor& y,
-                                         const Tensor& log_sum_exp, const op::MaskedAttention& how) {
+                                         const Tensor& log_sum_exp, const op::MaskedAttention& how,
+                                         const std::array<Tensor, 3>& into) {
   const auto& [q, k, v] = qkv;
   if (q.count() == 0) return {q, zeros(k.spec(), k.device()), zeros(v.spec(), v.device())};
-  const auto all = dispatch(op::AttentionBackward{how, false}, dy, q, k, v, Tensor(), y, log_sum_exp, Tensor());
+  const auto all = dispatch_into(std::array{into[0], into[1], into[2], Tensor()}, op::AttentionBackward{how, false}, dy,
+                                 q, k, v, Tensor(), y, log_sum_exp, Tensor());
   return {all[0], all[1], all[2]};
 }
 

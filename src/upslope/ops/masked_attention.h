@@ -17,7 +17,8 @@ std::array<Tensor, 2> masked_attention(const Tensor& q, const Tensor& k, const T
 
 /// Returns dq, dk and dv for a subset of the keys, given the output and log-sum-exp over all keys.
 std::array<Tensor, 3> attention_backward(const Tensor& dy, const std::array<Tensor, 3>& qkv, const Tensor& y,
-                                         const Tensor& log_sum_exp, const op::MaskedAttention& how);
+                                         const Tensor& log_sum_exp, const op::MaskedAttention& how,
+                                         const std::array<Tensor, 3>& into = {});
 
 class BackwardContext;
 /// Runs the backward of any op that has op::MaskedAttention's tensors and saves them all.

@@ -76,6 +76,24 @@ Tensor linear_after_gelu(const Tensor& y, const Tensor& z, const Tensor& weight,
   return result;
 }
 
+Tensor frozen_swiglu(Tape& tape, const Tensor& x, const Tensor& weight) {
+  const Tape::Pause pause;
+  const Tensor rows = as_rows(x);
+  const auto [gate, up] = weight.chunk<2>(0);
+  const Tensor products({{rows.size(0), weight.size(0)}, x.dtype()}, x.device());
+  const auto [a, b] = products.chunk<2>(1);
+  Tensor y = dispatch_into(std::array{Tensor(), a, b}, op::LinearGlu{op::Curve::silu}, rows, gate, up)[0].reshape(
+      x.shape().with(-1, gate.size(0)));
+  tape.record(std::array{x, weight, products}, {&y, 1}, 0b110, [](BackwardContext& ctx) {
+    const auto [saved_a, saved_b] = ctx.input(2).chunk<2>(1);
+    const Tensor both(ctx.input(2).spec(), saved_a.device());
+    activate_backward(as_rows(ctx.gradient()), saved_a, saved_b, {op::Curve::silu}, both.chunk<2>(1));
+    const Tensor dproducts = both.reshape(ctx.input(0).shape().with(-1, both.size(1)));
+    ctx.give(0, linear(dproducts, ctx.input(1).transpose(0, 1), {}, {.residual = ctx.take(0)}));
+  });
+  return y;
+}
+
 Tensor gated_mlp(const Tensor& x, const Tensor& gate, const Tensor& up, const Tensor& down, op::Curve curve) {
   Tape* tape = Tape::following({x, gate, up, down});
   const Tape::Pause pause;

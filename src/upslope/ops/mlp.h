@@ -9,6 +9,8 @@
 
 namespace upslope {
 
+class Tape;
+
 /// Returns curve(a) * b, a and b, where a = x gate^T and b = x up^T for x [rows, in].
 std::array<Tensor, 3> linear_glu(const Tensor& x, const Tensor& gate, const Tensor& up, op::Curve curve);
 
@@ -19,6 +21,9 @@ std::array<Tensor, 3> activated_linear_backward(const Tensor& dy, const Tensor& 
 /// linear(y, weight, bias) + residual, for the y and z of linear_gelu. The gradient goes straight to z.
 Tensor linear_after_gelu(const Tensor& y, const Tensor& z, const Tensor& weight, const Tensor& bias,
                          const Tensor& residual);
+
+/// linear_swiglu for an x that the tape follows and a weight that it does not. Autograd then need not save x.
+Tensor frozen_swiglu(Tape& tape, const Tensor& x, const Tensor& weight);
 
 /// Returns (curve(x gate^T) * (x up^T)) down^T. Autograd saves the gate and up projections, but not their GLU.
 Tensor gated_mlp(const Tensor& x, const Tensor& gate, const Tensor& up, const Tensor& down, op::Curve curve);

@@ -250,7 +250,8 @@ static void backward(const QkNormRotate& op, BackwardContext& ctx) {
     const Tensor turns = unspread(ctx.input(4));
     const Tensor weight = ctx.input(side + 2);
     if (turns && weight.size(0) == dy.size(3) && !ctx.wants(side + 2)) {
-      ctx.give(side, dispatch(NormRotateBackward{op.epsilon}, dy, ctx.input(side), weight, turns));
+      ctx.give(side,
+               dispatch_into(ctx.place(side), NormRotateBackward{op.epsilon}, dy, ctx.input(side), weight, turns));
       continue;
     }
     dy = rotated_back(dy, turns);
@@ -285,8 +286,16 @@ std::array<Tensor, 2> add_rms_norm(const Tensor& x, const Tensor& residual, cons
   return dispatch(op::AddRmsNorm{epsilon}, x, residual, weight);
 }
 
-Tensor rms_norm_add(const Tensor& x, const Tensor& weight, const Tensor& residual, float epsilon, const Tensor& into) {
-  return dispatch_into(into, op::RmsNormAdd{epsilon}, x, weight, residual);
+Tensor rms_norm_add(const Tensor& x, const Tensor& weight, const Tensor& residual, float epsilon, const Tensor& into,
+                    bool ends_block) {
+  const op::RmsNormAdd op{epsilon};
+  if (!ends_block || !Tape::is_recomputing()) return dispatch_into(into, op, x, weight, residual);
+  Tensor y = into ? into : Tensor(x.spec(), x.device());
+  if (Tape* const tape = Tape::following({x, weight, residual, into})) {
+    tape->record(std::array{x, weight, residual}, {&y, 1}, saved(Saves<op::RmsNormAdd>()),
+                 [op](BackwardContext& ctx) { backward(op, ctx); });
+  }
+  return y;
 }
 
 std::array<Tensor, 2> rms_norm_add_norm(const Tensor& x, const Tensor& weight, const Tensor& residual, float epsilon,

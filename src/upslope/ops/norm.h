@@ -24,9 +24,9 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight, float epsilon, const RmsN
 /// Returns rms_norm(x + residual) and x + residual.
 std::array<Tensor, 2> add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight, float epsilon);
 
-/// residual + rms_norm(x) * weight
+/// residual + rms_norm(x) * weight. `into` and `ends_block` are as in a linear layer's Epilogue.
 Tensor rms_norm_add(const Tensor& x, const Tensor& weight, const Tensor& residual, float epsilon,
-                    const Tensor& into = {});
+                    const Tensor& into = {}, bool ends_block = false);
 /// Returns y = residual + rms_norm(x) * weight, and rms_norm(y) * next_weight.
 std::array<Tensor, 2> rms_norm_add_norm(const Tensor& x, const Tensor& weight, const Tensor& residual, float epsilon,
                                         const Tensor& next_weight, float next_epsilon);

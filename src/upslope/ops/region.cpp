@@ -35,6 +35,12 @@ Region Region::around(const Tensor& view) {
   return {view.offset(), 1, length, length};
 }
 
+int64_t Region::count_before(int64_t index) const {
+  if (index >= end()) return count();
+  const int64_t span = std::max<int64_t>(index - offset, 0);
+  return rows == 1 ? span : (span / pitch * length) + std::min(span % pitch, length);
+}
+
 bool Region::contains(const Region& other) const {
   if (other.offset < offset || other.end() > end()) return false;
   return rows == 1 ||

@@ -20,6 +20,8 @@ struct Region {
   static Region around(const Tensor& view);
 
   int64_t count() const { return rows * length; }
+  /// Returns how many of its elements lie before this index of the storage.
+  int64_t count_before(int64_t index) const;
   /// These two may answer false for regions of different pitches, even where true would be right.
   bool contains(const Region& other) const;
   bool is_apart_from(const Region& other) const;

@@ -183,10 +183,11 @@ void Tape::give_saved(std::span<const Tensor> saved) {
   }
 }
 
+bool Tape::is_recording() { return innermost_recording != nullptr && innermost_recording->pauses_ == 0; }
+
 Tape* Tape::following(std::initializer_list<Tensor> tensors) {
-  const Recording* recording = innermost_recording;
-  if (recording == nullptr || recording->pauses_ > 0) return nullptr;
-  Tape* tape = recording->tape_;
+  if (!is_recording()) return nullptr;
+  Tape* tape = innermost_recording->tape_;
   return std::ranges::any_of(tensors, [&](const Tensor& x) { return tape->find(x) != nullptr; }) ? tape : nullptr;
 }
 
@@ -194,7 +195,7 @@ bool Tape::is_recomputing() { return innermost_recording != nullptr && innermost
 
 Tensor Tape::recomputed(const std::function<Tensor(const Tensor&)>& block, const Tensor& x,
                         const std::function<Tensor()>& x_again) {
-  if (innermost_recording == nullptr || innermost_recording->pauses_ > 0) return block(x);
+  if (!is_recording()) return block(x);
   struct Reads final : Observer {
     Tape* tape = innermost_recording->tape_;
     void begin(const Call& call, Device& /*device*/) override {

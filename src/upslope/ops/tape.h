@@ -43,6 +43,8 @@ class Tape {
   std::vector<Tensor> take_saved();
   void give_saved(std::span<const Tensor> saved);
 
+  /// Whether this thread has a tape that is recording and not paused.
+  static bool is_recording();
   /// Returns this thread's recording tape if any of the tensors requires a gradient, and otherwise null.
   static Tape* following(std::initializer_list<Tensor> tensors);
   /// Records a custom function that ran in a Pause or outside the ops. `saved` is a bit mask as in Rules. The backward

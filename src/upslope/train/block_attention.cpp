@@ -13,7 +13,8 @@ namespace {
 void backward_of_kept_attention(BackwardContext& ctx) {
   const Qkv qkv{ctx.input(0), ctx.input(1), ctx.input(2)};
   const op::MaskedAttention how{.scale = 1 / std::sqrt(static_cast<float>(qkv[0].size(-1)))};
-  const Qkv gradients = attention_backward(ctx.gradient(), qkv, ctx.output(0), ctx.input(3), how);
+  const Qkv gradients = attention_backward(ctx.gradient(), qkv, ctx.output(0), ctx.input(3), how,
+                                           {ctx.place(0), ctx.place(1), ctx.place(2)});
   for (size_t i = 0; i < gradients.size(); ++i) ctx.give(i, gradients[i]);
 }
 

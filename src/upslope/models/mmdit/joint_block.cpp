@@ -4,6 +4,7 @@
 #include "upslope/core/deferral.h"
 #include "upslope/ops/elementwise.h"
 #include "upslope/ops/norm.h"
+#include "upslope/ops/tape.h"
 
 namespace upslope::mmdit {
 namespace {
@@ -68,7 +69,8 @@ QkvProjection::QkvProjection(const Sizes& sizes, const std::array<nn::Parameters
 QkvProjection::Buffers QkvProjection::buffers_for(const Tensor& x, const Tensor& rotation) const {
   const Tensor projected = nn::Projections<3>::place_for(x, width_);
   const auto [q, k, v] = in_heads(projected, head_dim_);
-  if (!q_norm_ || (fuses_norm_ && rotation)) return {projected, {q, k, v}};
+  // The norm's backward reads its input, which the fused kernel does not keep.
+  if (!q_norm_ || (fuses_norm_ && rotation && !Tape::is_recording())) return {projected, {q, k, v}};
   return {projected, {Tensor(q.spec(), x.device()), Tensor(k.spec(), x.device()), v}};
 }
 

@@ -99,7 +99,7 @@ Tensor Block::operator()(const Tensor& x, const Tensor& norm_weights, const Tens
     const auto [sum, next] = rms_norm_add_norm(attended, weight(1), x, epsilon_after_attention_, weight(2), epsilon_);
     return {sum, swiglu_(next)};
   }();
-  return rms_norm_add(down_(hidden, before_norm), weight(3), y, epsilon_after_feed_forward_, into);
+  return rms_norm_add(down_(hidden, before_norm), weight(3), y, epsilon_after_feed_forward_, into, /*ends_block=*/true);
 }
 
 }  // namespace upslope::z_image
