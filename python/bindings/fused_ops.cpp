@@ -3,6 +3,7 @@
 #include "module.h"
 #include "upslope/core/copy.h"
 #include "upslope/ops/activation.h"
+#include "upslope/ops/masked_attention.h"
 #include "upslope/ops/mlp.h"
 #include "upslope/ops/norm.h"
 #include "upslope/ops/rotate.h"
@@ -87,6 +88,14 @@ void bind_fused_ops(nb::module_& module) {
                         }};
       },
       "is_gelu"_a);
+  module.def(
+      "causal_attention",
+      [](float scale) {
+        return Function{"causal_attention", [how = op::MaskedAttention{scale, {.after = 0}}](const Tensors& in) {
+                          return Tensors{masked_attention(in.at(0), in.at(1), in.at(2), {}, how)[0]};
+                        }};
+      },
+      "scale"_a);
 }
 
 const Bindings fused_op_bindings(bind_fused_ops);

@@ -111,6 +111,56 @@ def test_what_a_card_leaves_to_the_compiler_gives_the_same(monkeypatch, recomput
     assert_same_step(patched, plain)
 
 
+@pytest.fixture
+def attentions(monkeypatch):
+    """Treats every device as one with a faster attention, and lists the calls of Upslope's."""
+    calls, attend = [], _patched_forwards.causal_attention
+    monkeypatch.setattr(_patched_forwards, "_has_faster_backward", lambda q: True)
+    monkeypatch.setattr(_patched_forwards, "causal_attention", lambda *x, **k: (calls.append(k), attend(*x, **k))[1])
+    return calls
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", MODELS)
+def test_causal_attention_gives_the_same(attentions, name):
+    plain = made(name)
+    assert_same_step(up.patch(copy.deepcopy(plain)), plain)
+    # Mistral's window is shorter than the text, and Gemma 2 caps its scores.
+    assert bool(attentions) == (name not in ("MistralForCausalLM", "Gemma2ForCausalLM"))
+
+
+@pytest.mark.long
+def test_causal_attention_compiles(attentions):
+    plain = made()
+    plain.config.use_cache = False
+    patched = up.patch(copy.deepcopy(plain))
+    torch.compiler.reset()
+    patched.compile(backend="aot_eager", fullgraph=True)
+    assert_same_step(patched, plain)
+    assert len(attentions) == 2
+
+
+@pytest.mark.parametrize("why", ["padding", "packing", "dropout", "not causal", "eager", "registered", "replaced"])
+def test_any_other_attention_stays_transformers_own(attentions, monkeypatch, why):
+    plain = made()
+    plain.config.use_cache = False
+    patched = up.patch(copy.deepcopy(plain))
+    options = {"padding": {"attention_mask": IDS > 4}, "packing": {"position_ids": IDS % 4}}.get(why, {})
+    for model in (plain, patched):
+        model.set_attn_implementation("eager" if why == "eager" else "sdpa")
+        for layer in model.model.layers:
+            layer.self_attn.attention_dropout = 0.5 if why == "dropout" else 0.0
+            layer.self_attn.is_causal = why != "not causal"
+    if why == "registered":
+        sdpa = modeling_llama.ALL_ATTENTION_FUNCTIONS["sdpa"]
+        monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", lambda *x, **k: sdpa(*x, **k))
+    elif why == "replaced":
+        name = "scaled_dot_product_attention"
+        monkeypatch.setattr(torch.nn.functional, name, doubled(getattr(torch.nn.functional, name)))
+    assert_same_step(patched, plain, **options)
+    assert not attentions
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "MistralForCausalLM", "Gemma3ForCausalLM"])
 def test_a_compiled_model_drops_only_a_mask_that_says_nothing(name):

@@ -64,6 +64,12 @@ def gated_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, *, is_gelu: boo
     return Plan([Spec((*rows, len(down)), x.dtype)], kept_bytes=[prod(rows) * len(gate) * x.itemsize] * 2)
 
 
+@function(_core.causal_attention)
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> Plan:
+    """The tensors are [batch, tokens, heads, dim]. The backward pass reads each query's fp32 log-sum-exp."""
+    return Plan([q], read_outputs=(0,), kept_bytes=[4 * prod(q.shape[:3])])
+
+
 def _gain(size: int, init_fn: str) -> nn.Parameter:
     if init_fn not in ("ones", "zeros"):
         raise ValueError(f'init_fn is {init_fn!r}, but must be "ones" or "zeros"')

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from upslope.torch._function import autocast
-from upslope.torch._fused import gated_mlp, geglu, rms_norm, rotary_pos_emb, swiglu
+from upslope.torch._fused import causal_attention, gated_mlp, geglu, rms_norm, rotary_pos_emb, swiglu
 from upslope.torch._hooks import has_users_forward_hook, must_be_called
 from upslope.torch._losses import FusedLinearCrossEntropyLoss
 
@@ -222,8 +222,63 @@ def mlp_of_one_projection(own: Any) -> Any:
     return forward
 
 
+def _has_faster_backward(q: Tensor) -> bool:
+    """Whether Upslope's attention has the faster backward pass for these queries. It has the same forward pass."""
+    return (
+        _is_left_to_compiler(q)
+        and not _is_too_short_for_a_call(q)
+        and q.dtype == torch.bfloat16
+        and q.shape[3] in (64, 128)
+        and torch.cuda.get_device_capability(q.device) == (9, 0)
+    )
+
+
+# transformers' SDPA function ignores these arguments.
+_PASSING_OPTIONS = (
+    *("position_ids", "cache_position", "use_cache", "num_items_in_batch", "sliding_window"),
+    *("output_hidden_states", "output_router_logits"),
+)
+
+
+class _AttentionFunctions:
+    """A proxy for transformers' AttentionInterface, which gives plain causal attention to Upslope's kernels."""
+
+    def __init__(self, theirs: Any) -> None:
+        self._theirs, self._sdpa = theirs, _if_original(theirs["sdpa"])
+        self._kernel = torch._C._nn.scaled_dot_product_attention
+
+    def __getitem__(self, name: str) -> Any:
+        return self._chosen(self._theirs[name])
+
+    def get_interface(self, name: str, default: Any) -> Any:
+        return self._chosen(self._theirs.get_interface(name, default))
+
+    def _chosen(self, function: Any) -> Any:
+        is_plain = function is self._sdpa and nn.functional.scaled_dot_product_attention is self._kernel
+        return self._attend if is_plain else function
+
+    def _attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Any:
+        scale = options.get("scaling")
+        is_plain = (
+            mask is None
+            and getattr(module, "is_causal", False)
+            and isinstance(scale, float)
+            and not options.get("dropout")
+            and all(x is None or name in ("scaling", "dropout", *_PASSING_OPTIONS) for name, x in options.items())
+            and q.requires_grad
+            and q.shape[2:] == k.shape[2:] == v.shape[2:]
+            and not torch.are_deterministic_algorithms_enabled()
+            and _are_plain(q, k, v)
+        )
+        if is_plain:
+            qkv = autocast(q, k, v)
+            if all(x.dtype == qkv[0].dtype for x in qkv) and _has_faster_backward(qkv[0]):
+                return causal_attention(*(x.transpose(1, 2) for x in qkv), scale=scale)[0], None
+        return self._sdpa(module, q, k, v, mask, **options)
+
+
 def attention(own: Any) -> Any:
-    """Runs a copy of the original forward that calls the fused RoPE. Other models keep transformers' function."""
+    """Runs a copy of the original forward that calls the fused RoPE and attention. Other models keep transformers'."""
     inner = inspect.unwrap(own)
     theirs = inner.__globals__
     if "apply_rotary_pos_emb" not in inner.__code__.co_names:
@@ -244,7 +299,10 @@ def attention(own: Any) -> Any:
         _say_unfused("a rotary embedding", f"its tables are trained or of other shapes, or {_OTHER_TENSORS}")
         return unfused(q, k, cos, sin)
 
-    fused = _with_globals(inner, {"apply_rotary_pos_emb": rotate})
+    names: dict[str, Any] = {"apply_rotary_pos_emb": rotate}
+    if "ALL_ATTENTION_FUNCTIONS" in theirs:
+        names["ALL_ATTENTION_FUNCTIONS"] = _AttentionFunctions(theirs["ALL_ATTENTION_FUNCTIONS"])
+    fused = _with_globals(inner, names)
 
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
         if is_customised or not is_unchanged():
