@@ -120,9 +120,10 @@ def test_on_a_card_later_steps_wait_for_nothing_on_any_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         assert error(run(pipe, callback_on_step_end=forbid_waiting), wanted) < 1e-3
     pipe.to("cpu")
-    assert model_of(pipe).loaded_bytes == 0
+    model = model_of(pipe)
+    assert model.loaded_bytes == 0
     pipe.enable_model_cpu_offload()
-    assert error(run(pipe), wanted) < 1e-3 and model_of(pipe).loaded_bytes == 0
+    assert error(run(pipe), wanted) < 1e-3 and model.loaded_bytes == 0
 
 
 @pytest.mark.parametrize("name", ["wan-ti2v", "kontext", "klein", "krea"])
