@@ -59,7 +59,8 @@ class PlainLayer(nn.Module):
         self.mlp = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, inner), nn.GELU("tanh"), nn.Linear(inner, WIDTH))
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = (y.unflatten(2, (32, -1)).transpose(1, 2) for y in self.qkv(x).chunk(3, 2))
+        # Under a default device, PyTorch 2.11 cannot compile unflatten().
+        q, k, v = (y.view(*y.shape[:2], 32, -1).transpose(1, 2) for y in self.qkv(x).chunk(3, 2))
         x = x + self.proj(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
@@ -71,30 +72,38 @@ def print_ratios(ours: dict[str, Callable[[], None]], peers: dict[str, Callable[
         print(f"{name}: {seconds * 1e3:.2f} ms: {best / seconds:.2f}x", flush=True)
 
 
-def layer_beside(peers: dict[str, nn.Module], in_fp8: bool) -> None:
+def layer_beside(peers: dict[str, tuple[nn.Module, list[nn.Module]]], in_fp8: bool) -> None:
+    """Each peer comes with its parts that are compiled. A graph break is an error, since it would leave one eager."""
     options = {"hidden_dropout": 0, "attention_dropout": 0, "fuse_qkv_params": True, "attn_input_format": "bshd"}
     layer, x = up.TransformerLayer(WIDTH, 4 * WIDTH, 32, **options), normal(8, 2048, WIDTH)
-    # Use the same weights, because the GPU's power draw, and so its clock, depends on the values.
-    for peer in peers.values():
+    runs = {}
+    for name, (peer, parts) in peers.items():
+        # Use the same weights, because the GPU's power draw, and so its clock, depends on the values.
         for theirs, own in zip(peer.parameters(), layer.parameters(), strict=True):
             theirs.data.copy_(own.detach().view_as(theirs))
+        runs[name] = at_its_best(parts, forward_backward(peer, [x], list(peer.parameters())), fullgraph=True)
     forms = {"TransformerLayer": layer, "the same, compiled": torch.compile(layer, fullgraph=True)}
     with up.autocast(in_fp8):
         print_ratios(
-            {name: forward_backward(form, [x], list(layer.parameters())) for name, form in forms.items()},
-            {name: at_its_best([y], forward_backward(y, [x], list(y.parameters()))) for name, y in peers.items()},
+            {name: forward_backward(form, [x], list(layer.parameters())) for name, form in forms.items()}, runs
         )
 
 
 def transformer_layer() -> None:
-    layer_beside({"compiled PyTorch": PlainLayer()}, in_fp8=False)
+    peer = PlainLayer()
+    layer_beside({"compiled PyTorch": (peer, [peer])}, in_fp8=False)
 
 
 def fp8() -> None:
     """Times the layer in fp8 against torchao. Both scale each tensor by its amax, and use e5m2 for gradients."""
     from torchao.float8 import convert_to_float8_training
 
-    layer_beside({"compiled PyTorch with torchao": convert_to_float8_training(PlainLayer())}, in_fp8=True)
+    whole, by_part = (convert_to_float8_training(PlainLayer()) for _ in range(2))
+    linears: list[nn.Module] = [part for part in by_part.modules() if isinstance(part, nn.Linear)]
+    layer_beside(
+        {"torchao, compiled whole": (whole, [whole]), "torchao, with its linear layers compiled": (by_part, linears)},
+        in_fp8=True,
+    )
 
 
 def packed() -> None:

@@ -32,10 +32,10 @@ def median_seconds(work: Callable[[], object], warmups: int, repeats: int) -> fl
     return statistics.median(times[warmups:])
 
 
-def at_its_best(blocks: Iterable[Any], work: Callable[[], object]) -> Callable[[], None]:
+def at_its_best(blocks: Iterable[Any], work: Callable[[], object], **options: Any) -> Callable[[], None]:
     """Compiles each block, and returns a function that runs `work` with cuDNN's attention."""
     for block in blocks:
-        block.compile()
+        block.compile(**options)
 
     def run() -> None:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
