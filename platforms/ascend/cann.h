@@ -209,6 +209,7 @@ UPSLOPE_OPERATOR(aclnnMatmulWeightNz, In, In, Out, CubeMath);
 UPSLOPE_OPERATOR(aclnnAddmmWeightNz, In, In, In, Scalar, Scalar, Out, CubeMath);
 UPSLOPE_OPERATOR(aclnnBatchMatMul, In, In, Out, CubeMath);
 UPSLOPE_OPERATOR(aclnnDynamicQuant, In, In, Out, Out);
+UPSLOPE_OPERATOR(aclnnRotateQuant, In, In, In, int64_t, const char*, int64_t, double, bool, Out, Out);
 UPSLOPE_OPERATOR(aclnnGroupedMatmulV4, List, List, List, List, List, List, List, List, In, List, List, List, int64_t,
                  int64_t, int64_t, int64_t, List, List, List);
 UPSLOPE_OPERATOR(aclnnMoeTokenUnpermute, In, In, In, bool, Ints, Out);

@@ -43,11 +43,23 @@ Tensor hadamard_matrix(int64_t side, DType dtype, Device& device) {
   return kept;
 }
 
-// RotateQuant would save a launch, but CANN's sources declare it with two different lists of arguments.
+/// The betas of CANN 9.1 have RotateQuant too, but with other parameters. So the release is detected by an operator
+/// that it introduced. On the 950, RotateQuant gives no int8.
+bool has_rotate_quant() {
+  return !is_950() && is_installed(cann::aclnnRotateQuant) && find_symbol("aclnnAddLayerNormQuantV2") != nullptr;
+}
+
 void rotate_quantize(const op::RotateQuantize& op, const Tensor& x, const Tensor& values, const Tensor& scales) {
+  const Tensor hadamard = hadamard_matrix(op.group, x.dtype(), x.device());
+  const auto in_one_kernel = [&] {
+    run(cann::aclnnRotateQuant, as_rows(x), hadamard, /*clamp*/ {}, /*axis*/ -1, "rint", /*scale by the maximum*/ 0,
+        /*the type's maximum*/ 0, /*transpose*/ false, as_rows(values), scales.flatten(0, -1));
+  };
+  const bool fits = x.size(-1) >= 128 && x.size(-1) <= 16000 && op.group >= 16 && op.group <= 1024;
+  if (fits && has_rotate_quant() && try_operators(in_one_kernel)) return;
   const Tensor groups = contiguous(x).reshape({x.count() / op.group, op.group});
   const Tensor rotated = temporary_like(groups);
-  run(cann::aclnnMm, groups, hadamard_matrix(op.group, x.dtype(), x.device()), rotated, cann::keep_dtype);
+  run(cann::aclnnMm, groups, hadamard, rotated, cann::keep_dtype);
   quantize({DType::i8}, rotated.reshape(x.shape()), values, scales);
 }
 

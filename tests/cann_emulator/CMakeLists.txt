@@ -1,4 +1,4 @@
-# The emulator's libraries, laid out twice: as CANN 9 and as CANN 8.1 install theirs. Each source is compiled once.
+# The emulator's libraries, laid out as CANN 8.1, 9.0 and 9.1 install theirs. Each source is compiled once.
 
 find_package(Threads REQUIRED)
 
@@ -20,6 +20,7 @@ cann_objects(transformer operators/attention.cpp operators/attention_mask.cpp op
 cann_objects(hccl hccl/calls.cpp hccl/deadlock.cpp hccl/group.cpp hccl/transfer.cpp hccl/schedule.cpp hccl/sockets.cpp)
 cann_objects(later_nn operators/ada_layer_norm.cpp operators/later_products.cpp)
 cann_objects(later_transformer operators/rotary.cpp operators/sparse_attention.cpp)
+cann_objects(latest_nn operators/rotate_quant.cpp)
 cann_objects(retired operators/retired.cpp)
 set_source_files_properties(base/arithmetic.cpp base/view.cpp operators/convolution.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
@@ -42,11 +43,11 @@ function(cann_library root name)
   install(TARGETS ${target} LIBRARY DESTINATION ${root}/lib64 COMPONENT tests EXCLUDE_FROM_ALL)
 endfunction()
 
-set(roots cann_emulator cann_emulator_8)
-set(releases 9 8)
+set(roots cann_emulator_8 cann_emulator cann_emulator_9_1)
+set(releases 8.1.RC1 9.0.0 9.1.0)
 foreach(root release IN ZIP_LISTS roots releases)
   cann_objects(release_${release} runtime/release.cpp)
-  target_compile_definitions(cann_release_${release} PRIVATE CANN_RELEASE=${release})
+  target_compile_definitions(cann_release_${release} PRIVATE CANN_RELEASE="${release}" CANN_IS_8=$<VERSION_LESS:${release},9>)
   cann_library(${root} ascendcl cann_runtime cann_release_${release} Threads::Threads)
   cann_library(${root} nnopbase cann_base ${root}_ascendcl)
   cann_library(${root} hccl cann_hccl ${root}_nnopbase ${root}_ascendcl Threads::Threads)
@@ -54,14 +55,18 @@ foreach(root release IN ZIP_LISTS roots releases)
   install(DIRECTORY DESTINATION ${root}/opp COMPONENT tests EXCLUDE_FROM_ALL)
 endforeach()
 
-set(below cann_emulator_nnopbase cann_emulator_ascendcl)
-cann_library(cann_emulator opapi_math cann_math ${below})
-cann_library(cann_emulator opapi_nn cann_nn cann_later_nn ${below})
-cann_library(cann_emulator opapi_transformer cann_transformer cann_later_transformer cann_emulator_hccl ${below})
+foreach(root cann_emulator cann_emulator_9_1)
+  set(below ${root}_nnopbase ${root}_ascendcl)
+  cann_library(${root} opapi_math cann_math ${below})
+  cann_library(${root} opapi_nn cann_nn cann_later_nn ${below})
+  cann_library(${root} opapi_transformer cann_transformer cann_later_transformer ${root}_hccl ${below})
+endforeach()
+target_link_libraries(cann_emulator_9_1_opapi_nn PRIVATE cann_latest_nn)
 cann_library(cann_emulator_8 opapi cann_math cann_nn cann_transformer cann_retired
   cann_emulator_8_hccl cann_emulator_8_nnopbase cann_emulator_8_ascendcl)
 
 # Laid out as a project's package of operators is.
+set(below cann_emulator_nnopbase cann_emulator_ascendcl)
 cann_objects(custom operators/dispatch_ffn_combine.cpp operators/laser_attention.cpp)
 cann_library(cann_emulator cust_opapi cann_custom cann_emulator_hccl cann_emulator_opapi_transformer ${below})
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/cann_emulator/opp/op_api)

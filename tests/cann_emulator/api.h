@@ -280,6 +280,12 @@ CANN_OPERATOR(aclnnAdaLayerNorm, const aclTensor* input, const aclTensor* scale,
               const aclTensor* weight, const aclTensor* bias, double epsilon, aclTensor* out);
 CANN_OPERATOR(aclnnRotaryPositionEmbedding, const aclTensor* input, const aclTensor* cos, const aclTensor* sin,
               int64_t mode, aclTensor* out);
+
+// Only in CANN 9.1.
+CANN_OPERATOR(aclnnRotateQuant, const aclTensor* input, const aclTensor* rotation, const aclTensor* alpha, int64_t axis,
+              char* round_mode, int64_t scale_algorithm, double type_max, bool transposes, aclTensor* out,
+              aclTensor* scale);
+aclnnStatus aclnnAddLayerNormQuantV2(void* workspace, uint64_t size, aclOpExecutor* executor, aclrtStream stream);
 // NOLINTEND(readability-identifier-naming)
 
 #undef CANN_OPERATOR

@@ -89,7 +89,7 @@ TEST_P(Quantize, AfterARotation) {
   const double slack = dtype() == DType::f32 ? 1e-5 : 0x1p-8;  // A pass of its own rounds the rotated values.
   const size_t in_use = device().pool().statistics().in_use;
   for (const auto& [width, group] : std::vector<std::pair<int64_t, int64_t>>{
-           {16, 4}, {16, 16}, {208, 16}, {64, 64}, {320, 64}, {256, 256}, {3840, 256}, {1024, 1024}}) {
+           {16, 4}, {16, 16}, {208, 16}, {64, 64}, {320, 64}, {256, 256}, {3840, 256}, {1024, 1024}, {16384, 256}}) {
     SCOPED_TRACE(fmt::format("{} in groups of {}", width, group));
     const Tensor x = random({1, 3, width}) * random({1, 3, 1}, 20);
     fill(x.narrow(1, 1, 1), 0);

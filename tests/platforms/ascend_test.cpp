@@ -102,6 +102,12 @@ TEST_F(EmulatedAscend, The950HasProductsInFp8) {
       {as_950});
 }
 
+TEST_F(EmulatedAscend, Cann91RotatesAsItQuantisesOrDoesWithout) {
+  const std::string tests = "Quantize.*Rotation/npu_bf16";
+  expect_to_pass(tests, {home("cann_emulator_9_1")});
+  expect_to_pass(tests, {home("cann_emulator_9_1"), "CANN_EMULATOR_DECLINE=aclnnRotateQuant"});
+}
+
 TEST_F(EmulatedAscend, ThePlannerKnowsBothKindsOf950) {
   const auto seconds_on = [&](const std::string& hardware) {
     const auto outcome = run({"plan", "--model", "wan-1.3b", "--num_devices", "1", "--hardware", hardware, "--json"});

@@ -35,6 +35,20 @@ TEST_F(AscendCounts, AWanBlockIs27KernelsAndCopiesNothing) {
   }
 }
 
+MARK(long_tier);
+TEST_F(AscendCounts, ConvRotAddsNoKernelToABlockOnCann91) {
+  const auto counts_from = [&](const char* format, const char* layers, const Words& variables = {}) {
+    return counts_of("z-image-turbo", "denoise", {"--quantize", "int8", "--weight_format", format, "--layers", layers},
+                     Words{home("cann_emulator_9_1")} + variables);
+  };
+  const auto of_a_block = [&](const char* format) {
+    return counts_from(format, "2")["launches"].get<int64_t>() - counts_from(format, "1")["launches"].get<int64_t>();
+  };
+  EXPECT_EQ(of_a_block("int8_convrot"), of_a_block("bf16"));
+  EXPECT_EQ(launches(counts_from("int8_convrot", "1"), "DynamicQuant"), 0);
+  EXPECT_EQ(launches(counts_from("int8_convrot", "1", {as_950}), "RotateQuant"), 0);
+}
+
 TEST_F(AscendCounts, AreNotShownAsTimes) {
   const auto outcome = run({"bench", "--device", "npu", "--model", "small-wan", "--stages", "denoise", "--width", "32",
                             "--height", "32", "--num_frames", "1"},

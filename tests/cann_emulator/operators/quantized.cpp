@@ -29,6 +29,15 @@ float quantize_row(std::span<float> row, aclDataType type) {
 
 }  // namespace
 
+void cann_emulator::write_quantized(std::vector<float> values, const View& codes, const View& scales) {
+  const int64_t width = codes.shape.back();
+  std::vector<float> steps(scales.count());
+  for (size_t i = 0; i < steps.size(); ++i)
+    steps[i] = quantize_row(std::span(values).subspan(i * width, width), codes.type);
+  write(codes, values);
+  write(scales, steps);
+}
+
 Work QuantizedProduct::describe(Call& call) const {
   Rule rule{.types = types, .min_rank = 2, .max_rank = 2, .empty = false, .in_place = false, .transposed = true};
   const View left = call.input("x1", x1, rule);
@@ -87,14 +96,7 @@ aclnnStatus aclnnDynamicQuantGetWorkspaceSize(const aclTensor* input, const aclT
     const View y = call.output("yOut", out, x.shape, {.types = only(ACL_INT8) | only(ACL_FLOAT8_E4M3FN)});
     const View scales =
         call.output("scaleOut", scale, Shape(x.shape.begin(), x.shape.end() - 1), {.types = only(ACL_FLOAT)});
-    return [=] {
-      auto values = read(x);
-      std::vector<float> steps(scales.count());
-      for (size_t i = 0; i < steps.size(); ++i)
-        steps[i] = quantize_row(std::span(values).subspan(i * x.shape.back(), x.shape.back()), y.type);
-      write(y, values);
-      write(scales, steps);
-    };
+    return [=] { write_quantized(read(x), y, scales); };
   });
 }
 CANN_SECOND_PHASE(aclnnDynamicQuant)

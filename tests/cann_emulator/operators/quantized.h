@@ -6,6 +6,9 @@
 
 namespace cann_emulator {
 
+/// Quantises each row so that its largest value is the type's, and writes the codes and the rows' scales.
+void write_quantized(std::vector<float> values, const View& codes, const View& scales);
+
 struct QuantizedProduct {
   const aclTensor* x1;
   const aclTensor* x2;

@@ -4,11 +4,12 @@
 
 namespace cann_emulator {
 
-bool is_release_8() { return CANN_RELEASE == 8; }
+const char* release_name() { return CANN_RELEASE "-emulated"; }
+bool is_release_8() { return CANN_IS_8 != 0; }
 
 }  // namespace cann_emulator
 
-#if CANN_RELEASE > 8
+#if !CANN_IS_8
 aclError aclrtGetDevicesTopo(uint32_t device, uint32_t other, uint64_t* links) {
   using namespace cann_emulator;
   constexpr uint64_t hccs = 1;

@@ -147,7 +147,7 @@ aclError aclFinalize() {
 aclError aclsysGetCANNVersion(aclCANNPackageName package, aclCANNPackageVersion* version) {
   return guarded("aclsysGetCANNVersion", [&] {
     require(package == ACL_PKG_NAME_CANN && version != nullptr, code::bad_parameter, "only CANN's own is emulated");
-    const std::string_view words = is_release_8() ? "8.1.RC1-emulated" : "9.0.0-emulated";
+    const std::string_view words = release_name();
     words.copy(static_cast<char*>(std::memset(version, 0, 512)), words.size());
   });
 }

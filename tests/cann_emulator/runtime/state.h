@@ -15,7 +15,8 @@ struct Stream;
 
 /// Whether the chip is of the 950's generation.
 bool is_950();
-/// Whether these are the libraries of CANN 8.1, and not of 9.0.
+const char* release_name();
+/// Whether these are the libraries of CANN 8.1, and not of a later one.
 bool is_release_8();
 /// Whether two devices have a direct HCCS link.
 bool share_a_mesh(int device, int other);
