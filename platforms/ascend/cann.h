@@ -137,6 +137,7 @@ UPSLOPE_FUNCTION(aclmdlRIDestroy, Status(Handle));
 UPSLOPE_FUNCTION(aclrtMalloc, Status(void**, size_t, Enum policy));
 UPSLOPE_FUNCTION(aclrtFree, Status(void*));
 UPSLOPE_FUNCTION(aclrtMallocHost, Status(void**, size_t));
+UPSLOPE_FUNCTION(aclrtFreeHost, Status(void*));
 UPSLOPE_FUNCTION(aclrtGetMemInfo, Status(Enum, size_t* free, size_t* total));
 UPSLOPE_FUNCTION(aclrtMemcpyAsync, Status(void* to, size_t room, const void* from, size_t bytes, Enum, Handle));
 

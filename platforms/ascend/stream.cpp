@@ -110,6 +110,15 @@ void* AscendStream::pin(size_t bytes) {
   return memory;
 }
 
+void AscendStream::unpin(void* memory) noexcept {
+  try {
+    call_on_device(cann::aclrtSynchronizeStream, stream_);
+    call_on_device(cann::aclrtFreeHost, memory);
+  } catch (...) {
+    unreported_fault = std::current_exception();
+  }
+}
+
 void AscendStream::queue_copy(void* to, const void* from, size_t bytes, Direction direction) {
   call_on_device(cann::aclrtMemcpyAsync, to, bytes, from, bytes,
                  direction == Direction::to_device ? cann::to_device : cann::to_host, stream_);

@@ -33,10 +33,11 @@ class AscendStream final : public StagedStream {
   void synchronize() override;
   bool begin_capture() override;
   std::unique_ptr<Graph> end_capture() override;
+  void queue_copy(void* to, const void* from, size_t bytes, Direction direction) override;
 
  private:
   void* pin(size_t bytes) override;
-  void queue_copy(void* to, const void* from, size_t bytes, Direction direction) override;
+  void unpin(void* memory) noexcept override;
 
   int device_;
   Handle stream_ = nullptr;

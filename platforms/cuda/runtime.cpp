@@ -103,6 +103,13 @@ void* CudaStream::pin(size_t bytes) {
   return memory;
 }
 
+// A fault of the card stays, so the next call reports it.
+void CudaStream::unpin(void* memory) noexcept {
+  cudaSetDevice(device_);
+  cudaStreamSynchronize(stream_);
+  cudaFreeHost(memory);
+}
+
 void CudaStream::queue_copy(void* to, const void* from, size_t bytes, Direction direction) {
   const cudaMemcpyKind kind = direction == Direction::to_device ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost;
   check(cudaMemcpyAsync(to, from, bytes, kind, handle()), "copying between the host and the device");

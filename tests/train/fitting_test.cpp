@@ -1,8 +1,10 @@
 // Training on a device that is too small for the model.
 
+#include "support/emulator_counts.h"
 #include "support/files.h"
 #include "support/models.h"
 #include "support/stored_jobs.h"
+#include "upslope/core/copy.h"
 #include "upslope/core/shape_device.h"
 #include "upslope/train/training_plan.h"
 
@@ -62,6 +64,54 @@ TEST_P(WholeJob, ActivationsStayAsFarAsThereIsRoom) {
     EXPECT_EQ((card.pool().statistics().in_use - before) / bytes, std::min(room + 1, levels));
     for (size_t i = levels; i-- > 0;)
       EXPECT_TRUE(offloader.pop()[0].to_host() == std::vector(values, static_cast<float>(i))) << room;
+  }
+}
+
+/// Returns tensors of odd and of no bytes, which the card has yet to compute.
+std::vector<Tensor> activations_of(int64_t block, int64_t size, Device& card) {
+  std::vector<Tensor> all;
+  for (const int64_t count : {size, int64_t{0}, size + 2}) {
+    fill(all.emplace_back(Spec{{count}, DType::f32}, card), static_cast<float>((block * 1000) + count));
+  }
+  return all;
+}
+
+void expect_activations_of(int64_t block, int64_t size, const std::vector<Tensor>& found) {
+  ASSERT_EQ(found.size(), 3);
+  EXPECT_EQ(found[0].to_host(), std::vector(size, static_cast<float>((block * 1000) + size)));
+  EXPECT_EQ(found[2].to_host(), std::vector(size + 2, static_cast<float>((block * 1000) + size + 2)));
+}
+
+MARK(needs("memory apart from the host's", has_own_memory));
+TEST_P(WholeJob, TheHostDoesNotWaitForOffloadedActivations) {
+  constexpr int64_t blocks = 6;
+  const auto waits = [&] { return GetParam().platform == "npu" ? emulator_count("waits") : 0; };
+  train::ActivationOffloader offloader(device(), {});
+  // A bucket's clips may be larger or smaller than the last ones.
+  for (const auto& [size, grows] : {std::pair{101, true}, {101, false}, {333, true}, {7, false}}) {
+    const int64_t before = waits();
+    for (int64_t i = 0; i < blocks; ++i) offloader.push(activations_of(i, size, device()));
+    std::vector<std::vector<Tensor>> restored(blocks);
+    for (int64_t i = blocks; i-- > 0;) restored[i] = offloader.pop();
+    EXPECT_TRUE(grows || waits() == before) << size;
+    for (int64_t i = 0; i < blocks; ++i) expect_activations_of(i, size, restored[i]);
+  }
+}
+
+MARK(needs("memory apart from the host's", has_own_memory));
+TEST_P(WholeJob, ActivationsBeyondThePinnedMemoryAreOffloadedToo) {
+  constexpr int64_t blocks = 4;
+  const StreamScope copying(device(), device().copy_stream());
+  for (const size_t most_pinned : {0, 2000}) {
+    train::OffloadBuffers buffers(device(), most_pinned);
+    for (const int64_t size : {101, 201}) {
+      for (int64_t i = 0; i < blocks; ++i) buffers.store(i, activations_of(i, size, device()));
+      for (int64_t i = 0; i < blocks; ++i) {
+        const std::vector<Tensor> restored = activations_of(-1, size, device());
+        buffers.load(i, restored);
+        expect_activations_of(i, size, restored);
+      }
+    }
   }
 }
 

@@ -21,8 +21,11 @@ void copy_on_host(std::byte* to, const std::byte* from, size_t bytes) {
 
 }  // namespace
 
+std::shared_ptr<void> StagedStream::pinned_buffer(size_t bytes) {
+  return {pin(bytes), [this](void* memory) { unpin(memory); }};
+}
+
 std::byte* StagedStream::stage(size_t bytes) {
-  constexpr int64_t alignment = 64;
   if (used_ + bytes > slot_bytes) {
     slots_[slot_].drained = record();
     slot_ = (slot_ + 1) % slots_.size();
@@ -32,7 +35,7 @@ std::byte* StagedStream::stage(size_t bytes) {
   Slot& slot = slots_[slot_];
   if (slot.memory == nullptr) slot.memory = static_cast<std::byte*>(pin(slot_bytes));
   std::byte* place = slot.memory + used_;
-  used_ += round_up(static_cast<int64_t>(bytes), alignment);
+  used_ += round_up(static_cast<int64_t>(bytes), pinned_alignment);
   return place;
 }
 

@@ -15,20 +15,12 @@ size_t ActivationOffloader::bytes_on_device() const {
 void ActivationOffloader::move_top_to_host() {
   Level& top = levels_.back();
   const std::vector<Tensor> tensors = std::exchange(top.tensors, {});
-  size_t bytes = 0;
-  for (const Tensor& x : tensors) {
-    top.on_host.push_back(x.spec());
-    bytes += x.bytes();
-  }
+  for (const Tensor& x : tensors) top.on_host.push_back(x.spec());
   if (is_dry_run_) return;
-  host_buffers_.resize(std::max(host_buffers_.size(), levels_.size()));
-  std::vector<std::byte>& buffer = host_buffers_[levels_.size() - 1];
-  buffer.resize(std::max(buffer.size(), bytes));
-
-  device_->copy_stream().wait_for(*top.ready);
-  std::byte* place = buffer.data();
-  for (const Tensor& x : tensors)
-    device_->copy_stream().download(std::exchange(place, place + x.bytes()), x.data(), x.bytes());
+  Stream& copying = device_->copy_stream();
+  copying.wait_for(*top.ready);
+  host_.store(levels_.size() - 1, tensors);
+  device_->stream().wait_for(*copying.record());  // The next block may reuse the tensors' memory.
 }
 
 void ActivationOffloader::push(std::vector<Tensor> tensors) {
@@ -43,8 +35,7 @@ std::vector<Tensor> ActivationOffloader::pop() {
   if (!top.on_host.empty() && !is_dry_run_) {
     Stream& copying = device_->copy_stream();
     copying.wait_for(*top.ready);
-    const std::byte* place = host_buffers_[levels_.size()].data();
-    for (const Tensor& x : top.tensors) copying.upload(x.data(), std::exchange(place, place + x.bytes()), x.bytes());
+    host_.load(levels_.size(), top.tensors);
     device_->stream().wait_for(*copying.record());
   }
   if (!levels_.empty()) {

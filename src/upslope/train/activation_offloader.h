@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "upslope/core/device.h"
+#include "upslope/train/offload_buffers.h"
 #include "upslope/train/residency.h"
 
 namespace upslope::train {
@@ -17,7 +18,8 @@ class ActivationOffloader {
   ActivationOffloader(Device& device, Residency residency)
       : device_(&device),
         room_(device.traits().maps_weights ? SIZE_MAX : residency.activations),
-        is_dry_run_(residency.is_dry_run) {}
+        is_dry_run_(residency.is_dry_run),
+        host_(device) {}
 
   void push(std::vector<Tensor> tensors);
   std::vector<Tensor> pop();
@@ -37,7 +39,7 @@ class ActivationOffloader {
   size_t room_;
   bool is_dry_run_;
   std::vector<Level> levels_;
-  std::vector<std::vector<std::byte>> host_buffers_;  // Each level's host buffer is reused from step to step.
+  OffloadBuffers host_;
 };
 
 }  // namespace upslope::train
