@@ -54,6 +54,18 @@ class QueryLoader {
   Round round_;
 };
 
+/// Queues one half of dQ = dS K. A half is of the channels, or of the queries if there are only 64 channels.
+template <int Dim>
+__device__ void queue_half_of_dq(float (&dq)[32], uint32_t half, uint32_t ds, uint32_t keys) {
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < tile_keys / 16; ++step) {
+    wgmma<true>(dq, transposed_rows<tile_keys>(ds + (Dim == box_dim ? half * key_box_bytes : 0), step),
+                transposed_rows<tile_keys>(keys + (Dim == box_dim ? 0 : half * key_box_bytes), step), step > 0);
+  }
+  wgmma_commit();
+}
+
 /// The third warpgroup's work. It adds dQ to fp32 sums in L2, and one of its threads is also the block's producer.
 template <int Dim>
 __device__ void sum_query_gradients(const Problem& problem, SharedTiles<Dim>& shared) {
@@ -81,17 +93,10 @@ __device__ void sum_query_gradients(const Problem& problem, SharedTiles<Dim>& sh
       const uint32_t ds = shared.scores.wait_until_full();
       float4* const sums = problem.dq_sums + (round.index(problem, task.sample) * (tile_elements / 4)) +
                            (threadIdx.x % warpgroup_threads);
-      // A half is of the channels, or of the queries if there are only 64 channels.
 #pragma unroll
       for (uint32_t half = 0; half < 2; ++half) {
         float dq[32];
-        wgmma_fence();
-#pragma unroll
-        for (int step = 0; step < tile_keys / 16; ++step) {
-          wgmma<true>(dq, transposed_rows<tile_keys>(ds + (Dim == box_dim ? half * key_box_bytes : 0), step),
-                      transposed_rows<tile_keys>(keys + (Dim == box_dim ? 0 : half * key_box_bytes), step), step > 0);
-        }
-        wgmma_commit();
+        queue_half_of_dq<Dim>(dq, half, ds, keys);
         if (half == 0) {
           loader.load_next(problem, shared.queries, issues);
           __syncwarp();

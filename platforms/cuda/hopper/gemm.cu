@@ -131,7 +131,8 @@ __device__ void compute(const Problem& problem, const Layer& layer, int index, c
   if constexpr (F::is_x_transposed) x_sums.begin(layer, Job::of(layer.factors, index), segment.first_step);
   // A turn can outlast a step. So a long mainloop spreads them out, and the two warpgroups take theirs alternately.
   const int room = segment.steps / (pending.turns + 1);
-  const int period = room >= 4 ? 4 : room >= 2 ? 2 : 1;
+  const int short_period = room >= 2 ? 2 : 1;
+  const int period = room >= 4 ? 4 : short_period;
   Sums sums;
   multiply<F>(sums, segment.steps, warpgroup, tiles, [&](int step, uint32_t box) {
     if constexpr (F::is_x_transposed) x_sums.add(step, box);
@@ -140,7 +141,7 @@ __device__ void compute(const Problem& problem, const Layer& layer, int index, c
   wgmma_wait<0>();
   fence_operand(sums);
   tiles.consumer_release();
-  while (!is_prepared) prepare_further();
+  while (!is_prepared) prepare_further();  // NOLINT(bugprone-infinite-loop): the call sets it.
   if (segment.slot >= 0) {
     hand_over<F>(problem.partials, segment.slot, sums, x_sums.totals);
     pending.forget();

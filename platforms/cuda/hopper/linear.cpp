@@ -81,7 +81,8 @@ std::optional<Gemm> of_training(const Call& call) {
 
 /// Gives the rows a batch axis. Where nothing tells samples apart, they become one, which leaves fewer partial tiles.
 void join_samples(Gemm& gemm) {
-  const std::array all{&gemm.x, &gemm.y, &gemm.others[0], &gemm.others[1], &gemm.extras[0], &gemm.extras[1]};
+  const std::array all{
+      &gemm.x, &gemm.y, &gemm.others.front(), &gemm.others.back(), &gemm.extras.front(), &gemm.extras.back()};
   const auto is_flat = [](const Tensor* x) { return !*x || x->rank() == 2 || x->is_contiguous(); };
   if (gemm.gate || gemm.rotation || !std::ranges::all_of(all, is_flat)) return;
   for (Tensor* x : all) {

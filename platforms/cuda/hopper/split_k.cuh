@@ -53,8 +53,9 @@ struct SplitK {
     const auto clusters = static_cast<int>(gridDim.x / Blocks);
     const auto cluster = static_cast<int>(blockIdx.x / Blocks);
     const bool is_helper = cluster < helpers;
+    const auto stride_in_last_wave = [&] { return is_helper ? helpers : clusters + slots(); };
     // One loop keeps the body from being compiled three times.
-    for (int index = cluster;; index += index < whole_jobs ? clusters : is_helper ? helpers : clusters + slots()) {
+    for (int index = cluster;; index += index < whole_jobs ? clusters : stride_in_last_wave()) {
       const int slot = index - whole_jobs;
       if (slot >= (is_helper ? slots() : helpers + split_jobs)) return;
       const int job = slot < 0 ? index : whole_jobs + (is_helper ? slot % split_jobs : slot - helpers);

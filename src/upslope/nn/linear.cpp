@@ -10,6 +10,17 @@
 #include "upslope/ops/tape.h"
 
 namespace upslope::nn {
+namespace {
+
+std::vector<Adapter> adapters_of(std::span<const Parameters> layers, const Shape& matrix) {
+  std::vector<Adapter> found;
+  for (const Parameters& layer : layers) {
+    if (const Adapter adapter = layer.adapter(matrix); adapter.up) found.push_back(adapter);
+  }
+  return found;
+}
+
+}  // namespace
 
 Linear::Linear(std::span<const Parameters> layers, const LinearShape& shape) {
   load(layers, shape);
@@ -40,10 +51,7 @@ void Linear::load(std::span<const Parameters> layers, const LinearShape& shape) 
     if (shape.bias) bias_ = first.trainable_weight("bias", {shape.out}, bias_type);
     return;
   }
-  for (const Parameters& layer : layers) {
-    if (const Adapter adapter = stored.rank() == 2 ? layer.adapter(stored) : Adapter(); adapter.up)
-      adapters_.push_back(adapter);
-  }
+  if (stored.rank() == 2) adapters_ = adapters_of(layers, stored);
 
   std::vector<Weight> weights;
   std::vector<Weight> biases;
@@ -160,14 +168,16 @@ std::vector<Linear> fused_if_faster(std::span<const Parameters> layers, const Li
     return layer.weight("weight", {shape.out, shape.in}).quantization();
   };
   const auto is_like_first = [&](const Parameters& layer) { return form_of(layer) == form_of(layers[0]); };
-  const auto trains_like_first = [&](const Parameters& layer) {
+  const auto can_train_as_one = [&] {
     const Shape matrix{shape.out, shape.in};
-    if (layer.trainable_weight("weight", matrix, layer.dtype())) return false;
-    const bool is_first_adapted = static_cast<bool>(layers[0].adapter(matrix).up);
-    return is_first_adapted == static_cast<bool>(layer.adapter(matrix).up);
+    const auto is_frozen = [&](const Parameters& layer) {
+      return !layer.trainable_weight("weight", matrix, layer.dtype());
+    };
+    if (!std::ranges::all_of(layers, is_frozen)) return false;
+    const size_t adapted = adapters_of(layers, matrix).size();
+    return adapted == 0 || adapted == layers.size();
   };
-  if (!traits.maps_weights && !traits.copies_views &&
-      (!layers[0].is_trainable() || std::ranges::all_of(layers, trains_like_first)) &&
+  if (!traits.maps_weights && !traits.copies_views && (!layers[0].is_trainable() || can_train_as_one()) &&
       (!layers[0].quantized_type() || std::ranges::all_of(layers.subspan(1), is_like_first))) {
     return {Linear(layers, shape)};
   }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "upslope/io/host_threads.h"
+
 namespace upslope::train {
 namespace {
 
@@ -18,7 +20,8 @@ OffloadBuffers::Buffer OffloadBuffers::allocate(size_t bytes) const {
   size_t pinned = bytes;
   for (const Buffer& buffer : buffers_) pinned += buffer.is_pinned ? buffer.bytes : 0;
   if (pinned <= most_pinned_) return {stream().pinned_buffer(bytes), bytes, true};
-  return {std::make_unique_for_overwrite<std::byte[]>(bytes), bytes, false};
+  const auto pageable = std::make_shared<HostBuffer<std::byte>>(bytes);
+  return {{pageable, pageable->span().data()}, bytes, false};
 }
 
 void OffloadBuffers::transfer(const Buffer& buffer, std::span<const Tensor> tensors, Direction direction) const {
