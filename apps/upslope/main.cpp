@@ -1,33 +1,11 @@
-#include <csignal>
-
 #include "command_line.h"
 #include "ranks.h"
 #include "report.h"
-#include "upslope/core/interrupt.h"
+#include "stop_signals.h"
 #include "upslope/core/platform.h"
 
 namespace upslope::cli {
 namespace {
-
-volatile std::sig_atomic_t stop_signal = SIGINT;
-
-void on_stop_signal(int signal) {
-  stop_signal = signal;
-  request_interrupt();
-}
-
-void handle_signals() {
-  struct sigaction action = {};
-  action.sa_handler = on_stop_signal;
-  action.sa_flags = static_cast<int>(SA_RESTART | SA_RESETHAND);  // A second signal ends the program at once.
-  sigaction(SIGINT, &action, nullptr);
-  sigaction(SIGTERM, &action, nullptr);
-  // Under nohup, SIGHUP stays ignored.
-  if (std::signal(SIGHUP, SIG_IGN) != SIG_IGN) sigaction(SIGHUP, &action, nullptr);
-  // Ignoring these signals turns them into failed writes, after which the latents can still be saved.
-  std::signal(SIGXFSZ, SIG_IGN);
-  std::signal(SIGPIPE, SIG_IGN);
-}
 
 void shut_down_after_failure() {
   try {
@@ -77,8 +55,7 @@ int main(int argc, char** argv) {
     const auto ending = upslope::ExitStatus::of(error);
     fail_job(ending);
     ending.print();
-    if (ending.status == upslope::ExitStatus::interrupted)
-      std::raise(stop_signal);  // Dying by the signal also stops a shell loop around the program.
+    if (ending.status == upslope::ExitStatus::interrupted) end_by_stop_signal();
     shut_down_after_failure();
     return ending.status;
   }

@@ -92,8 +92,9 @@ TEST_F(Generate, OneFrameIsAPicture) {
 }
 
 /// Returns the environment variable that selects a fake ffmpeg, which fails as on a full disk.
-Words failing_ffmpeg(const Scratch& tools) {
-  write_file(tools / "ffmpeg", "#!/bin/sh\necho ' libx264 '\necho 'No space left' >&2\n[ \"$2\" = -encoders ]\n");
+Words failing_ffmpeg(const Scratch& tools, const std::string& before_failing = "") {
+  write_file(tools / "ffmpeg", "#!/bin/sh\necho ' libx264 '\n[ \"$2\" = -encoders ] && exit\n" + before_failing +
+                                   "\necho 'No space left' >&2\nexit 1\n");
   fs::permissions(tools / "ffmpeg", fs::perms::owner_all);
   return {"UPSLOPE_FFMPEG=" + (tools / "ffmpeg").string()};
 }
@@ -118,6 +119,15 @@ TEST_F(Generate, LatentsSurviveAFailedWrite) {
   ASSERT_EQ(Subprocess({"sh", "-c", script, here_.path(), install_root() / "bin"}).finish().status, 0) << advice;
   ASSERT_EQ(run(quick({"--prompt", "x", "--output", "direct.mp4"})).status, 0);
   EXPECT_EQ(read_file(here_ / "my clip.mp4"), read_file(here_ / "direct.mp4"));
+}
+
+// `timeout` sends its signal to its child, and then to its group.
+TEST_F(Generate, LatentsSurviveASignalThatComesTwice) {
+  for (const std::string signal : {"INT", "TERM", "HUP"}) {
+    const std::string twice = fmt::format("kill -{0} $PPID; sleep 0.02; kill -{0} $PPID", signal);
+    const auto stopped = run(quick({"--prompt", "x", "--output", signal + ".mp4"}), failing_ffmpeg(Scratch(), twice));
+    EXPECT_TRUE(contains_all(stopped.errors, {"latents are saved"})) << signal;
+  }
 }
 
 TEST_F(Generate, CtrlCStopsTheJobAndLeavesNothing) {

@@ -174,6 +174,23 @@ TEST_F(FineTuning, AHangUpSavesOnOneRankOrSeveral) {
   }
 }
 
+TEST_F(FineTuning, ACtrlCThatComesTwiceSavesAndOnlyALaterOneDoesNot) {
+  using std::chrono::milliseconds;
+  const auto saves = [&](const std::string& clips_in_a_step, milliseconds gap) {
+    const Words endless{"--max_train_steps=100000", "--gradient_accumulation_steps", clips_in_a_step};
+    Subprocess process(command(training("lora", clips_in_a_step, endless)));
+    for (int tries = 0; tries < 3000 && process.errors_so_far().find("0/100000") == std::string::npos; ++tries)
+      std::this_thread::sleep_for(milliseconds(10));
+    kill(process.id(), SIGINT);
+    std::this_thread::sleep_for(gap);
+    kill(process.id(), SIGINT);
+    EXPECT_EQ(process.finish().status, 128 + SIGINT);
+    return fs::exists(here_ / clips_in_a_step / "checkpoint.safetensors");
+  };
+  EXPECT_TRUE(saves("100", milliseconds(20)));
+  EXPECT_FALSE(saves("10000", milliseconds(1500)));
+}
+
 TEST_F(FineTuning, ARunKnowsItsInputsByTheirContents) {
   train("lora", "run", {"--max_train_steps=2"});
   Arrays weights = arrays_of("wan-odd", "transformer");
