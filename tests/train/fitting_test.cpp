@@ -85,7 +85,9 @@ void expect_activations_of(int64_t block, int64_t size, const std::vector<Tensor
 MARK(needs("memory apart from the host's", has_own_memory));
 TEST_P(WholeJob, TheHostDoesNotWaitForOffloadedActivations) {
   constexpr int64_t blocks = 6;
-  const auto waits = [&] { return GetParam().platform == "npu" ? emulator_count("waits") : 0; };
+  // Only the emulator counts waits. Without the memory cache, freeing any tensor is one.
+  const bool counts = GetParam().platform == "npu" && marks::has_memory_cache(placement());
+  const auto waits = [&] { return counts ? emulator_count("waits") : 0; };
   train::ActivationOffloader offloader(device(), {});
   // A bucket's clips may be larger or smaller than the last ones.
   for (const auto& [size, grows] : {std::pair{101, true}, {101, false}, {333, true}, {7, false}}) {
