@@ -181,10 +181,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const E
   }
   Tensor y = kept != nullptr ? kept->take_next() : into;
   if (!y) y = Tensor(infer(op, x, weight, bias, gate, residual), x.device());
-  if (Tape* const tape = Tape::following({x, weight, bias, gate, residual, into})) {
-    tape->record(std::array{x, weight, bias, gate, residual}, {&y, 1}, saved(Saves<op::Linear>()),
-                 [op](BackwardContext& ctx) { backward(op, ctx); });
-  }
+  Tape::record_without_running(op, y, x, weight, bias, gate, residual);
   return y;
 }
 

@@ -291,10 +291,7 @@ Tensor rms_norm_add(const Tensor& x, const Tensor& weight, const Tensor& residua
   const op::RmsNormAdd op{epsilon};
   if (!ends_block || !Tape::is_recomputing()) return dispatch_into(into, op, x, weight, residual);
   Tensor y = into ? into : Tensor(x.spec(), x.device());
-  if (Tape* const tape = Tape::following({x, weight, residual, into})) {
-    tape->record(std::array{x, weight, residual}, {&y, 1}, saved(Saves<op::RmsNormAdd>()),
-                 [op](BackwardContext& ctx) { backward(op, ctx); });
-  }
+  Tape::record_without_running(op, y, x, weight, residual);
   return y;
 }
 

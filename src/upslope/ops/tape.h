@@ -51,6 +51,16 @@ class Tape {
   /// runs even if no gradient arrives, as a collective's must: missing output gradients are then zeros.
   void record(std::span<const Tensor> inputs, std::span<const Tensor> outputs, uint32_t saved, Backward backward);
 
+  /// Records an op as if it had written y, without running it. That is for a recomputed block, whose backward either
+  /// has y already or does not read it.
+  template <class Op, class... Inputs>
+  static void record_without_running(const Op& op, const Tensor& y, const Inputs&... inputs) {
+    if (Tape* const tape = following({inputs..., y})) {
+      tape->record(std::array{inputs...}, {&y, 1}, saved(Saves<Op>()),
+                   [op](BackwardContext& ctx) { backward(op, ctx); });
+    }
+  }
+
   /// Activation checkpointing: returns block(x), saves only x, and reruns the block in the backward. Whatever the block
   /// refers to must live until then. If `x_again` can recompute x, x is not saved either.
   static Tensor recomputed(const std::function<Tensor(const Tensor&)>& block, const Tensor& x,
