@@ -20,6 +20,7 @@ __device__ inline int column_of(int value) {
 /// Returns the index within the warp's 16 of one of the thread's two rows.
 __device__ inline int row_in_warp(int row) { return static_cast<int>(threadIdx.x % 32 / 4) + (8 * row); }
 
+__device__ inline int lane() { return static_cast<int>(threadIdx.x % 32); }
 __device__ inline int warp_in_block() { return static_cast<int>(threadIdx.x / 32); }
 
 __device__ inline float fast_exp2(float x) {

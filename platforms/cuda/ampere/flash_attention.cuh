@@ -30,8 +30,6 @@ constexpr int sparse_queries = sparse_blocks.queries;
 /// The most shared memory that sm_86, sm_89 and sm_120 give a block.
 constexpr size_t most_shared_bytes = size_t{99} << 10;
 
-__device__ inline int lane() { return static_cast<int>(threadIdx.x % warp_threads); }
-
 inline int tiles_of(int64_t keys) { return static_cast<int>(divide_up(keys, tile_keys)); }
 
 /// The grid is [blocks of queries, heads, batch].

@@ -20,8 +20,6 @@ constexpr uint32_t staging_bytes = 2 * warpgroup_warps * warp_staging_bytes;
 /// A thread's bf16 pairs of one row: pair j is of columns 8 j + column_of(0) and the next.
 using RowPairs = uint32_t[tile_width / 8];
 
-__device__ inline int lane() { return static_cast<int>(threadIdx.x % warp_threads); }
-
 /// Applies the scales, the bias and the gate. The columns' terms lie in the warp's staging memory while that is free.
 template <DType Type, class Epilogue>
 class Scaling {
