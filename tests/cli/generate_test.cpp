@@ -1,5 +1,4 @@
 #include <csignal>
-#include <thread>
 
 #include "cli/program.h"
 #include "upslope/io/json.h"
@@ -133,9 +132,7 @@ TEST_F(Generate, LatentsSurviveASignalThatComesTwice) {
 TEST_F(Generate, CtrlCStopsTheJobAndLeavesNothing) {
   Subprocess program(command(quick({"--prompt", "x", "--height", "1024", "--width", "1024", "--num_inference_steps",
                                     "1000", "--output", "a.safetensors"})));
-  for (int tries = 0; tries < 3000 && program.errors_so_far().find("denoise") == std::string::npos; ++tries) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  }
+  EXPECT_TRUE(comes_true([&] { return program.errors_so_far().find("denoise") != std::string::npos; }, 30));
   kill(program.id(), SIGINT);
   const auto stopped = program.finish();
   EXPECT_EQ(stopped.status, 128 + SIGINT);

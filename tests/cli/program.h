@@ -1,6 +1,10 @@
 #pragma once
 
+#include <functional>
+#include <thread>
+
 #include "support/stored.h"
+#include "upslope/core/stopwatch.h"
 #include "upslope/io/media/subprocess.h"
 
 namespace upslope::test {
@@ -10,6 +14,13 @@ using Words = std::vector<std::string>;
 inline Words operator+(Words first, const Words& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;
+}
+
+inline bool comes_true(const std::function<bool()>& condition, double seconds) {
+  for (const Stopwatch clock; clock.seconds() < seconds; std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
+    if (condition()) return true;
+  }
+  return false;
 }
 
 /// Runs the built program as a user does, in a folder of its own.

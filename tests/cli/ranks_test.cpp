@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <csignal>
 #include <sstream>
-#include <thread>
 
 #include "cli/program.h"
-#include "upslope/core/stopwatch.h"
 #include "upslope/io/json.h"
 
 namespace upslope::test {
@@ -17,13 +15,6 @@ MARK_FILE(distributed);
 Words selftest(const Words& flags) { return Words{"selftest", "--quick", "--device", "cpu"} + flags; }
 
 std::string emulator() { return "ASCEND_HOME_PATH=" + (install_root() / "cann_emulator").string(); }
-
-bool comes_true(const std::function<bool()>& condition, double seconds) {
-  for (const Stopwatch clock; clock.seconds() < seconds; std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
-    if (condition()) return true;
-  }
-  return false;
-}
 
 std::vector<pid_t> ranks_of(const Subprocess& launcher) {
   std::istringstream children(read_file(fmt::format("/proc/{0}/task/{0}/children", launcher.id())));

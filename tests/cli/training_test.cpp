@@ -179,8 +179,7 @@ TEST_F(FineTuning, ACtrlCThatComesTwiceSavesAndOnlyALaterOneDoesNot) {
   const auto saves = [&](const std::string& clips_in_a_step, milliseconds gap) {
     const Words endless{"--max_train_steps=100000", "--gradient_accumulation_steps", clips_in_a_step};
     Subprocess process(command(training("lora", clips_in_a_step, endless)));
-    for (int tries = 0; tries < 3000 && process.errors_so_far().find("0/100000") == std::string::npos; ++tries)
-      std::this_thread::sleep_for(milliseconds(10));
+    EXPECT_TRUE(comes_true([&] { return process.errors_so_far().find("0/100000") != std::string::npos; }, 30));
     kill(process.id(), SIGINT);
     std::this_thread::sleep_for(gap);
     kill(process.id(), SIGINT);

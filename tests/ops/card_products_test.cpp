@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "support/kernel_test.h"
+#include "support/quantized.h"
 #include "upslope/core/copy.h"
 #include "upslope/core/deferral.h"
 #include "upslope/ops/activation.h"
@@ -37,17 +38,8 @@ class CardProducts : public DeviceTest {
     DeviceTest::SetUp();
   }
 
-  std::vector<DType> types() {
-    std::vector<DType> all{dtype()};
-    for (const DType type : {DType::i8, DType::fp8}) {
-      if (can_quantize(placement(), type)) all.push_back(type);
-    }
-    return all;
-  }
-
   Tensor weight(int64_t out, int64_t in) { return random({out, in}, 1 / std::sqrt(in)); }
   static Tensor wide(const Tensor& x) { return cast(x, DType::f32); }
-  static Quantized factor(const Tensor& x, DType type) { return type == dtype() ? Quantized{x} : quantize(x, type); }
 
   /// A product with the identity gives the values that an 8-bit factor stands for.
   Tensor wide(const Quantized& x) {
@@ -90,10 +82,10 @@ TEST_P(CardProducts, EpiloguesOfInference) {
     const Tensor gate = random_f32({batch, 1, out});
     const Tensor residual = random({batch, tokens, out});
     const QkNormRotation then{random_f32({128}), random_f32({128}), random_f32({tokens, 64, 2}), 0.1F};
-    for (const DType type : types()) {
+    for (const DType type : factor_types(placement())) {
       SCOPED_TRACE(fmt::format("{} {}", type, rows.shape()));
-      const Quantized x = factor(rows, type);
-      const Quantized w = factor(matrix, type);
+      const Quantized x = as_factor(rows, type);
+      const Quantized w = as_factor(matrix, type);
       const Tensor wide_x = wide(x);
       const Tensor wide_w = wide(w);
       const auto product = [&](const Epilogue& epilogue) {

@@ -19,21 +19,11 @@ class FusedLinear : public DeviceTest {
     Exact exact;
   };
 
-  /// Returns the model's own type, and each 8-bit type that the device has.
-  std::vector<DType> types() {
-    std::vector<DType> all{dtype()};
-    for (const DType type : {DType::i8, DType::fp8}) {
-      if (can_quantize(placement(), type)) all.push_back(type);
-    }
-    return all;
-  }
-
   /// `size` is [batch, tokens, in, out].
   Product product_of(const Shape& size, DType type, bool has_bias) {
-    const auto factor = [&](const Tensor& x) { return type == dtype() ? Quantized{x} : quantize(x, type); };
     const auto meaning = [](const Quantized& x) { return x.scales ? meaning_of(x) : values_of(x.values); };
-    Product made{factor(random({size[0], size[1], size[2]})),
-                 factor(random({size[3], size[2]}, 1 / std::sqrt(size[2]))),
+    Product made{as_factor(random({size[0], size[1], size[2]}), type),
+                 as_factor(random({size[3], size[2]}, 1 / std::sqrt(size[2])), type),
                  has_bias ? random({size[3]}) : Tensor(),
                  {}};
     made.exact = exact_linear(meaning(made.x), made.x.values.shape(), meaning(made.weight), made.bias, {});
@@ -87,7 +77,7 @@ class FusedLinear : public DeviceTest {
 UPSLOPE_ON_EVERY_DEVICE(FusedLinear, true);
 
 TEST_P(FusedLinear, SwiGlu) {
-  for (const DType type : types()) {
+  for (const DType type : factor_types(placement())) {
     for (const Shape& size : {Shape{2, 19, 16, 48}, {2, 131, 48, 320}, {1, 37, 272, 256}, {1, 260, 16, 576}}) {
       const Product product = product_of(size, type, false);
       const int64_t inner = size[3] / 2;
@@ -100,7 +90,7 @@ TEST_P(FusedLinear, SwiGlu) {
 }
 
 TEST_P(FusedLinear, QkNormAndRotation) {
-  for (const DType type : types()) {
+  for (const DType type : factor_types(placement())) {
     // [batch, tokens, in, out, dim]
     for (const Shape& size : {Shape{2, 19, 16, 96, 16}, {1, 260, 16, 384, 128}, {2, 21, 144, 768, 128}}) {
       const Product product = product_of(size, type, size[0] == 2);
@@ -112,7 +102,7 @@ TEST_P(FusedLinear, QkNormAndRotation) {
 }
 
 TEST_P(FusedLinear, TwoChainsSideBySide) {
-  for (const DType type : types()) {
+  for (const DType type : factor_types(placement())) {
     const Product text = product_of({1, 7, 48, 384}, type, true);
     const Product image = product_of({1, 140, 32, 384}, type, true);
     const QkNormRotation of_text = rotation_for(7, 128);
@@ -134,7 +124,7 @@ TEST_P(FusedLinear, TwoChainsSideBySide) {
 }
 
 TEST_P(FusedLinear, PassesTheCrossCheck) {
-  for (const DType type : types()) {
+  for (const DType type : factor_types(placement())) {
     const Product product = product_of({1, 9, 32, 384}, type, true);
     const QkNormRotation then = rotation_for(9, 128);
     CrossCheck cross_check(open_device("cpu"));

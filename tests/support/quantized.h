@@ -25,6 +25,17 @@ inline Exact convrot_of(const Exact& values, int64_t group) {
   return rotated;
 }
 
+/// Returns the model's own type, and each 8-bit type that the device has.
+inline std::vector<DType> factor_types(Placement placement) {
+  std::vector<DType> all{placement.dtype};
+  for (const DType type : {DType::i8, DType::fp8}) {
+    if (can_quantize(placement, type)) all.push_back(type);
+  }
+  return all;
+}
+
+inline Quantized as_factor(const Tensor& x, DType type) { return type == x.dtype() ? Quantized{x} : quantize(x, type); }
+
 /// Dequantises a tensor: each value times its row's scale.
 inline Exact meaning_of(const Quantized& x) {
   const Exact scales = values_of(x.scales);
