@@ -31,7 +31,8 @@ GUIDED = {"negative_prompt": "grass"}
 REFERENCE = {"prompt": PROMPT, "image": "photo.png", "height": 96, "width": 160, "num_inference_steps": 2}
 
 MODELS = {
-    "qwen-image-odd": lambda: d.QwenImagePipeline(**components({"base_dim": 3})),
+    # With three channels, some pixel's RMS is nearly 0, and its norm magnifies rounding by a factor of chance.
+    "qwen-image-odd": lambda: d.QwenImagePipeline(**components({"base_dim": 5})),
     "qwen-edit-odd": lambda: editor(d.QwenImageEditPipeline),
     "qwen-edit-2511-odd": lambda: editor(d.QwenImageEditPlusPipeline, zero_cond_t=True),
 }
