@@ -1,7 +1,8 @@
 // Training's fp8 GEMMs, with per-tensor scales.
 //
-// The tensor cores truncate fp8 accumulation to 14 bits, so a long sum would shrink. Each K tile is therefore
-// accumulated separately and promoted to fp32. While one warpgroup adds, the other keeps the tensor cores busy.
+// The tensor cores truncate fp8 accumulation to 14 bits, so a long sum would shrink. Each pair of K tiles is
+// therefore accumulated separately and promoted to fp32. While one warpgroup adds, the other keeps the tensor cores
+// busy, which a single tile is too short for.
 
 #include "cuda/hopper/fp8_tiles.cuh"
 #include "cuda/hopper/gelu.cuh"
@@ -25,19 +26,25 @@ struct Problem {
 };
 
 template <op::Fp8Format Format>
-__device__ void add_tile(float (&sums)[128], uint32_t (&part)[64], Tiles& tiles, int warpgroup) {
-  const uint32_t tile = tiles.consumer_wait();
-  const uint64_t left = matrix_descriptor<tile_depth>(tile + (warpgroup * warpgroup_tokens * tile_depth));
+__device__ void add_two_tiles(float (&sums)[128], uint32_t (&part)[64], Tiles& tiles, int warpgroup) {
+  const uint32_t both[] = {tiles.consumer_wait(), tiles.next().consumer_wait()};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const uint64_t right = matrix_descriptor<tile_depth>(tile + x_bytes + (half * weight_bytes / 2));
     fence_operand(part);
     wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      wgmma_fp8<Format>(part, advanced(left, step * step_bytes), advanced(right, step * step_bytes), step > 0);
+    for (int tile = 0; tile < 2; ++tile) {
+      const uint64_t left = matrix_descriptor<tile_depth>(both[tile] + (warpgroup * warpgroup_tokens * tile_depth));
+      const uint64_t right = matrix_descriptor<tile_depth>(both[tile] + x_bytes + (half * weight_bytes / 2));
+#pragma unroll
+      for (uint32_t at = 0; at < tile_depth; at += step_bytes)
+        wgmma_fp8<Format>(part, advanced(left, at), advanced(right, at), tile > 0 || at > 0);
+      wgmma_commit();
     }
-    wgmma_commit();
+    if (half == 1) {
+      wgmma_wait<1>();
+      tiles.consumer_release();
+    }
     wgmma_wait<0>();
     fence_operand(part);
     if (half == 1) tiles.consumer_release();
@@ -108,14 +115,14 @@ __global__ void __launch_bounds__(threads_for(2), 1) product_kernel(const __grid
     const bool has_bias = problem.bias != nullptr && job.output + own_column < problem.columns;
     const float2 bias = has_bias ? *reinterpret_cast<const float2*>(problem.bias + job.output + own_column) : float2{};
     const float2 scales{*problem.a_scale, *problem.b_scale};
-    const int last_tiles = max(problem.factors.depth - (8 * tile_depth), 0) / tile_depth * tile_depth;
+    const int last_tiles = max(problem.factors.depth - (8 * tile_depth), 0);
 
     float sums[128] = {};
     uint32_t part[64] = {};
 #pragma unroll 1
-    for (int done = 0; done < problem.factors.depth; done += tile_depth) {
+    for (int done = 0; done < problem.factors.depth; done += 2 * tile_depth) {
       if (done == last_tiles && problem.other.data != nullptr) prefetch_other<T>(problem, job);
-      add_tile<Format>(sums, part, tiles, warpgroup);
+      add_two_tiles<Format>(sums, part, tiles, warpgroup);
     }
 
     sync_warpgroup(1 + warpgroup);  // Wait for the previous job's readers.

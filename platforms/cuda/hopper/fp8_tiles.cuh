@@ -31,14 +31,14 @@ struct Factors {
     const Tensor shuffled = weight.unflatten(0, {-1, 4, 4, 2}).transpose(1, 2);
     return {.x = make_tensor_map(x.unsqueeze(0).unsqueeze(0), {1, 1, block_tokens, tile_depth}),
             .weight = make_tensor_map(shuffled, {tile_quads / 2, 4, 4, 2, tile_depth}),
-            .depth = static_cast<int>(x.size(1)),
+            .depth = static_cast<int>(round_up(x.size(1), 2 * tile_depth)),
             .order = TileOrder::of(divide_up(x.size(0), block_tokens), divide_up(weight.size(0), tile_outputs),
                                    /*allows_tail=*/false)};
   }
 
   CUtensorMap x;
   CUtensorMap weight;
-  int depth;
+  int depth;  // This covers whole pairs of tiles, which TMA fills up with zeros.
   TileOrder order;
 };
 
