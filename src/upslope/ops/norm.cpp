@@ -153,6 +153,22 @@ static std::array<Tensor, 2> compose(const RmsNormAddNorm& op, const Tensor& x, 
   return {y, rms_norm(y, next_weight, op.next_epsilon)};
 }
 
+static uint32_t saved(Saves<RmsNormAddNorm> /*op*/) { return 0b1'1011; }
+
+static void backward(const RmsNormAddNorm& op, BackwardContext& ctx) {
+  std::array<Tensor, 3> of_next{ctx.gradient(0)};
+  if (const Tensor dnext = ctx.gradient(1)) {
+    of_next =
+        norm_gradients({op.next_epsilon, false, ctx.wants(3), false}, dnext, ctx.output(0), ctx.input(3), of_next[0]);
+  }
+  const auto of_first =
+      norm_gradients({op.epsilon, false, ctx.wants(1), false}, of_next[0], ctx.input(0), ctx.input(1), ctx.take(0));
+  ctx.give(0, of_first[0]);
+  ctx.give(1, of_first[1]);
+  ctx.give(2, of_next[0]);
+  ctx.give(3, of_next[1]);
+}
+
 static Specs<2> infer(const AddRmsNorm& op, const Tensor& x, const Tensor& residual, const Tensor& weight) {
   require_spec("residual", residual, infer(RmsNorm{op.epsilon, Activation::none}, x, weight), x);
   return {x.spec(), x.spec()};
