@@ -102,6 +102,27 @@ TEST_P(AdaptedLayers, SwiGlu) {
   expect_same({fused.swiglu(x, {})}, {wanted[0]});
 }
 
+TEST_P(AdaptedLayers, ALayerThatIsLeftOutReadsItsInputForAnAdapter) {
+  const std::vector<nn::Parameters> all = layers(4);
+  for (const char* frozen : {"layer1", "layer2", "layer3"}) provider().adapters[frozen] = {};
+  const nn::Linear fused(std::array{all[2], all[3]}, {.in = in, .out = in, .bias = false});
+  const Tensor x = random({1, tokens, in});
+  const Tensor dy = random({1, tokens, out});
+  const std::array downs{nn::Linear(all[0], {.in = in, .out = out}), nn::Linear(all[1], {.in = in, .out = out})};
+  std::erase_if(provider().adapters, [](const auto& entry) { return !entry.second.up; });
+  for (const bool is_adapted : {true, false}) {
+    const nn::Linear& down = downs[is_adapted ? 0 : 1];
+    const auto block = [&](const Tensor& rows) {
+      const Epilogue last{.ends_block = true};
+      EXPECT_EQ(down.reads_input(last), is_adapted || !Tape::is_recomputing());
+      return down(fused.swiglu(rows, {}, down.reads_input(last)), last);
+    };
+    const Tensors wanted = differentiated([&] { return block(x); }, x, dy);
+    const Tensors found = differentiated([&] { return Tape::recomputed(block, x); }, x, dy);
+    expect_same(found, {wanted.begin(), is_adapted ? wanted.end() : wanted.begin() + 2});
+  }
+}
+
 TEST_P(AdaptedLayers, StayApartUnlessAllHaveOne) {
   const std::vector<nn::Parameters> all = layers(3);
   provider().adapters.erase("layer1");

@@ -130,6 +130,18 @@ Tensors gelu_and_its_gradients(const Tensor& x, const Tensor& weight, const Tens
   return {y, Tape::take_gradient(tape.mark(weight)), Tape::take_gradient(tape.mark(bias))};
 }
 
+Tensor gradient_of_unread_swiglu(const Tensor& x, const Tensor& weight, const Tensor& dy) {
+  Tape tape;
+  tape.watch(x);
+  const Tensor y = [&] {
+    const Tape::Recording recording(tape);
+    return frozen_swiglu(tape, x, weight, /*is_read=*/false);
+  }();
+  Tape::seed(tape.mark(y), dy);
+  tape.run_backward();
+  return Tape::take_gradient(tape.mark(x));
+}
+
 TEST_P(CardProducts, ProductsOfTraining) {
   for (const auto& [batch, tokens, in, out] : all_sizes) {
     const int64_t rows = batch * tokens;
@@ -149,6 +161,7 @@ TEST_P(CardProducts, ProductsOfTraining) {
         add(activated_linear_backward(x, down, a, b, curve));
       }
       results.push_back(activated_linear_backward(x, down, a, {}, op::Curve::gelu_tanh)[0]);
+      results.push_back(gradient_of_unread_swiglu(x, concatenate(std::array{gate, up}, 0), a));
       return results;
     };
     Tensors wide_inputs;

@@ -11,6 +11,7 @@
 #include "upslope/ops/attention.h"
 #include "upslope/ops/dropout.h"
 #include "upslope/ops/elementwise.h"
+#include "upslope/ops/fused_linear.h"
 #include "upslope/ops/gather.h"
 #include "upslope/ops/linear_training.h"
 #include "upslope/ops/masked_attention.h"
@@ -301,6 +302,24 @@ TEST_P(Gradients, ANormThatEndsABlockIsNotRecomputed) {
   int64_t calls = 0;
   for (const Profiler::Row& row : profiler.rows()) calls += row.op == "rms_norm_add" ? row.calls : 0;
   EXPECT_EQ(calls, 1);
+  EXPECT_EQ(values_of(again[0]), values_of(kept[0]));
+}
+
+TEST_P(Gradients, ASwiGluThatIsNotReadIsRecomputedInItsBackward) {
+  const Inputs frozen{random({48, 16}, 0.3), random({16, 24}, 0.3)};
+  const auto block = [&](const Tensor& x) {
+    const Epilogue last{.residual = x, .ends_block = true};
+    return linear(linear_swiglu({x}, {frozen[0]}, x.dtype(), {}, !is_left_out(last)), frozen[1], {}, last);
+  };
+  const Inputs x{random({1, 8, 16})};
+  const Tensor dy = random({1, 8, 16});
+  const Inputs kept = gradients_of([&](const Inputs& in) { return block(in[0]); }, x, dy);
+  const Profiler profiler;
+  const Inputs again = gradients_of([&](const Inputs& in) { return Tape::recomputed(block, in[0]); }, x, dy);
+  std::map<std::string, int64_t> calls;
+  for (const Profiler::Row& row : profiler.rows()) calls[row.op] += row.calls;
+  EXPECT_EQ(calls["linear_glu"], 0);
+  EXPECT_EQ(calls["linear_swiglu_backward"], 1);
   EXPECT_EQ(values_of(again[0]), values_of(kept[0]));
 }
 

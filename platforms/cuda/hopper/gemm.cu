@@ -183,6 +183,7 @@ Kernel forward_kernel(const Gemm& gemm) {
   if (gemm.fusion == Fusion::glu && gemm.curve == Curve::silu) return gemm_kernel<F, Glu<Curve::silu>>;
   if constexpr (Type == DType::bf16) {
     if (gemm.fusion == Fusion::glu) return gemm_kernel<F, Glu<Curve::gelu_tanh>>;
+    if (gemm.fusion == Fusion::swiglu_gradient) return gemm_kernel<F, SwiGluGradient>;
   } else if constexpr (Type == DType::fp8) {
     if (gemm.fusion == Fusion::to_fp8) return gemm_kernel<F, ToFp8>;
   }

@@ -16,6 +16,7 @@ enum class Fusion : uint8_t {
   to_fp8,               // There may be a GELU.
   rotary,               // The outputs are q, k and v, and the first two get a QK norm and RoPE.
   glu,                  // y = curve(a) * b, where a and b are the products with `weight` and with `up`.
+  swiglu_gradient,      // The products are a SwiGLU's a and b, and y is a's gradient.
   activation_gradient,  // The product is the gradient of curve(a) or of curve(a) * b, and y is a's.
 };
 
@@ -31,12 +32,12 @@ struct Gemm {
   Tensor weight_scales{};  // Those of `up` follow.
   Tensor bias{};
   Tensor gate{};
-  std::array<Tensor, 2> others{};  // The residual, or a and b.
+  std::array<Tensor, 2> others{};  // The residual; a and b; or the gradient of a SwiGLU.
   std::array<Tensor, 2> norm_weights{};
   Tensor rotation{};
   Tensor y_scales{};
   Tensor y{};
-  /// More results: a GELU's input; a GLU's a and b; or b's gradient and curve(a) * b.
+  /// More results: a GELU's input; a GLU's a and b; or b's gradient, and perhaps curve(a) * b.
   std::array<Tensor, 2> extras{};
   Tensor x_sums{};  // A transposed x's sums over the depth, which are a bias's gradient.
 };

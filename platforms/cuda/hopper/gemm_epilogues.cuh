@@ -263,6 +263,28 @@ struct Glu {
   }
 };
 
+struct SwiGluGradient {
+  static constexpr bool is_gated = true;
+  Input input;
+  Output gradients[2];
+  Vec8Of<Bf16> fetched;
+
+  __device__ static SwiGluGradient of(const Layer& layer, const Place& place) {
+    return {{layer.others[0], place}, {{layer.y, place}, {layer.extras[0], place}}};
+  }
+
+  __device__ void prefetch(const Row& row) const { input.prefetch(row); }
+  __device__ void fetch(const Row& row) { fetched = fetch_vec8(input.at(row), row.is_inside[0]); }
+
+  __device__ void write(const Row& row, const Products& products) const {
+    const Vec8 dh = widened(fetched);
+    const Vec8 a = widened(products[0]);
+    const Vec8 b = widened(products[1]);
+    gradients[0].store_each(row, 0, [&](int i) { return dh.at[i] * slope_at<op::Curve::silu>(a.at[i]) * b.at[i]; });
+    gradients[1].store_each(row, 0, [&](int i) { return dh.at[i] * silu(a.at[i]); });
+  }
+};
+
 template <op::Curve C, bool HasUp>
 struct ActivationGradient {
   static constexpr bool is_gated = false;

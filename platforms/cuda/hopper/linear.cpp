@@ -68,6 +68,14 @@ std::optional<Gemm> of_training(const Call& call) {
                 .up = in[2],
                 .extras = {out[1], out[2]}};
   }
+  if (call.name == op::LinearSwiGluBackward::name) {
+    return Gemm{.fusion = Fusion::swiglu_gradient,
+                .x = in[1],
+                .weight = in[2],
+                .up = in[3],
+                .others = {in[0]},
+                .extras = {out[1]}};
+  }
   if (const auto* op = call.as<op::ActivatedLinearBackward>()) {
     return Gemm{.fusion = Fusion::activation_gradient,
                 .curve = op->curve,

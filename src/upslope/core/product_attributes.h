@@ -37,6 +37,13 @@ struct LinearGlu {
   Curve curve;
 };
 
+/// dh [rows, inner], x [rows, in], two weights [inner, in] -> da, db, for h = silu(a) * b. The products a and b are
+/// computed again, and never stored.
+struct LinearSwiGluBackward {
+  static constexpr std::string_view name = "linear_swiglu_backward";
+  using Tensors = Arity<4, 2>;
+};
+
 /// dy [rows, out], weight [out, inner], a and b? [rows, inner] -> da, db?, for y = h weight^T and h = curve(a) * b.
 /// With b, the op also recomputes h, so that autograd need not save it for the weight's gradient.
 struct ActivatedLinearBackward {

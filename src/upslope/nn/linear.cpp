@@ -7,6 +7,7 @@
 #include "upslope/nn/quantized_weight.h"
 #include "upslope/ops/activation.h"
 #include "upslope/ops/elementwise.h"
+#include "upslope/ops/linear_training.h"
 #include "upslope/ops/tape.h"
 
 namespace upslope::nn {
@@ -46,6 +47,7 @@ void Linear::load(std::span<const Parameters> layers, const LinearShape& shape) 
 
   if (const Tensor trained = first.trainable_weight("weight", stored, first.dtype())) {
     weight_ = std::make_shared<Matrix>(trained.flatten(1, -1));
+    is_trained_ = true;
     // This matches prepare().
     const DType bias_type = first.device().traits().maps_weights ? DType::f32 : first.dtype();
     if (shape.bias) bias_ = first.trainable_weight("bias", {shape.out}, bias_type);
@@ -146,14 +148,19 @@ Quantized Linear::factor() const {
   return {adapters_.empty() ? matrix() : merged_weight(matrix(), adapters_)};
 }
 
-Tensor Linear::swiglu(const Operand& x, const Tensor& into) const {
+bool Linear::reads_input(const Epilogue& epilogue) const {
+  if (!is_left_out(epilogue) || !has_fused_backward(epilogue)) return true;
+  return is_trained_ || !adapters_.empty() || !weight_ || is_reduced();
+}
+
+Tensor Linear::swiglu(const Operand& x, const Tensor& into, bool is_read) const {
   if (out_ == 0) return zeros_for(x);
   if (!adapters_.empty() && Tape::is_recording()) {
     const auto [gate, up] = product(x, {}).chunk<2>(-1);
     return activate(gate, up, {op::Curve::silu}, into);
   }
   const Quantized rows = input(x);
-  return linear_swiglu(rows, factor(), x.like().dtype(), into);
+  return linear_swiglu(rows, factor(), x.like().dtype(), into, is_read);
 }
 
 void Linear::qkv(const Operand& x, const QkNormRotation& then, const Tensor& into) const {
@@ -186,8 +193,8 @@ std::vector<Linear> fused_if_faster(std::span<const Parameters> layers, const Li
   return products;
 }
 
-Tensor SwiGlu::operator()(const Operand& x, const Tensor& into) const {
-  if (products_.size() == 1) return products_[0].swiglu(x, into);
+Tensor SwiGlu::operator()(const Operand& x, const Tensor& into, bool is_read) const {
+  if (products_.size() == 1) return products_[0].swiglu(x, into, is_read);
   const Tensor gate = products_[0](x);
   return activate(gate, products_[1](x), {op::Curve::silu}, into);
 }

@@ -31,13 +31,15 @@ class Linear {
 
   Tensor operator()(const Operand& x, const Epilogue& epilogue = {}) const;
   /// Returns silu(a) * b, where a and b are the halves of the output of a column-parallel layer that has no bias.
-  Tensor swiglu(const Operand& x, const Tensor& into) const;
+  Tensor swiglu(const Operand& x, const Tensor& into, bool is_read = true) const;
   /// Writes q, k and v to `into`, after their QK norm and RoPE, for a column-parallel layer that projects to all three.
   /// No tape may be recording.
   void qkv(const Operand& x, const QkNormRotation& then, const Tensor& into) const;
 
   /// Computes x in the form that this layer reads, so that several chains of layers can then share it.
   void evaluate(const Operand& x) const { input(x); }
+  /// Returns false if a recomputed block leaves this product out, and no gradient needs the input's values either.
+  bool reads_input(const Epilogue& epilogue) const;
   /// Whether the layer's result is summed over a tensor-parallel group.
   bool is_reduced() const { return reduce_group_ != nullptr; }
 
@@ -74,6 +76,7 @@ class Linear {
   Tensor output_bound_;
   Communicator* reduce_group_ = nullptr;
   bool fuses_all_reduce_ = false;
+  bool is_trained_ = false;
 };
 
 /// Returns this rank's share of a feed-forward's hidden channels. Shares are multiples of up to 32 channels, which
@@ -162,7 +165,8 @@ class SwiGlu {
             fused_if_faster(std::array{gate, up},
                             {.in = in, .out = hidden, .bias = false, .own_outputs = hidden_share(gate, hidden)})) {}
 
-  Tensor operator()(const Operand& x, const Tensor& into = {}) const;
+  /// Unless the result `is_read`, its values may be left undefined.
+  Tensor operator()(const Operand& x, const Tensor& into = {}, bool is_read = true) const;
 
  private:
   std::vector<Linear> products_;
@@ -183,7 +187,9 @@ class GatedMlp {
               {.in = hidden, .out = width, .bias = false, .own_inputs = {hidden_share(layers.down, hidden)}}) {}
 
   // The bound on a product of two sums is too loose for fp8, so an 8-bit `down` quantises in a pass of its own.
-  Tensor operator()(const Operand& x, const Epilogue& epilogue = {}) const { return down_(swiglu_(x), epilogue); }
+  Tensor operator()(const Operand& x, const Epilogue& epilogue = {}) const {
+    return down_(swiglu_(x, {}, down_.reads_input(epilogue)), epilogue);
+  }
 
  private:
   SwiGlu swiglu_;

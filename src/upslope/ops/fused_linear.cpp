@@ -73,10 +73,10 @@ static Tensor compose(const LinearQkv& op, const Tensor& x, const Tensor& x_scal
 
 }  // namespace op
 
-Tensor linear_swiglu(const Quantized& x, const Quantized& weight, DType output, const Tensor& into) {
+Tensor linear_swiglu(const Quantized& x, const Quantized& weight, DType output, const Tensor& into, bool is_read) {
   if (Tape* const tape = Tape::following({x.values});
       tape != nullptr && !into && Tape::following({weight.values}) == nullptr)
-    return frozen_swiglu(*tape, x.values, weight.values);
+    return frozen_swiglu(*tape, x.values, weight.values, is_read);
   return dispatch_into(into, op::LinearSwiGlu{output}, x.values, x.scales, weight.values, weight.scales);
 }
 

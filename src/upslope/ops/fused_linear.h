@@ -7,8 +7,10 @@
 
 namespace upslope {
 
-/// Returns silu(a) * b, where a and b are the halves of x weight^T. `into` is an optional output tensor.
-Tensor linear_swiglu(const Quantized& x, const Quantized& weight, DType output, const Tensor& into = {});
+/// Returns silu(a) * b, where a and b are the halves of x weight^T. `into` is an optional output tensor. Unless the
+/// result `is_read`, only its gradient matters, and its values may be left undefined.
+Tensor linear_swiglu(const Quantized& x, const Quantized& weight, DType output, const Tensor& into = {},
+                     bool is_read = true);
 
 /// What qk_norm_rotate takes, for a norm over each head.
 struct QkNormRotation {

@@ -155,6 +155,11 @@ bool has_fused_backward(const Epilogue& epilogue) {
   return epilogue.activation == Activation::none && Tape::following({epilogue.gate}) == nullptr;
 }
 
+bool is_left_out(const Epilogue& epilogue) {
+  return Tape::is_recomputing() &&
+         (epilogue.ends_block || (epilogue.is_costly && KeptResults::of_products() != nullptr));
+}
+
 Tensor apply_epilogue(Tensor y, const Epilogue& epilogue) {
   const auto& [activation, gate, residual, into, ends_block, is_costly] = epilogue;
   if (activation != Activation::none) y = activate(y, {}, {curve_of(activation)}, residual ? Tensor() : into);
@@ -174,7 +179,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const E
   }
   const op::Linear op{activation};
   KeptResults* const kept = is_costly ? KeptResults::of_products() : nullptr;
-  if ((!ends_block && kept == nullptr) || !Tape::is_recomputing()) {
+  if (!is_left_out(epilogue)) {
     Tensor y = dispatch_into(into, op, x, weight, bias, gate, residual);
     if (kept != nullptr) kept->add(y);
     return y;

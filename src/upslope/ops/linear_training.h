@@ -16,6 +16,8 @@ std::array<Tensor, 2> linear_gelu(const Tensor& x, const Tensor& weight, const T
 /// Whether autograd can leave an epilogue fused. An activation's backward needs its input, and so does a trained
 /// gate's.
 bool has_fused_backward(const Epilogue& epilogue);
+/// Whether linear() would skip the product now, since a recomputed block has its result or does not read it.
+bool is_left_out(const Epilogue& epilogue);
 /// Returns the gradient of a product, given that of its fused epilogue. The gate may be absent.
 Tensor before_gate(const Tensor& dy, const Tensor& gate);
 /// Applies any other epilogue to a product in separate ops, each of which has a backward.

@@ -30,6 +30,21 @@ static std::array<Tensor, 3> compose(const LinearGlu& op, const Tensor& x, const
   return {activate(a, b, {op.curve}), a, b};
 }
 
+static Specs<2> infer(const LinearSwiGluBackward& /*op*/, const Tensor& dh, const Tensor& x, const Tensor& gate,
+                      const Tensor& up) {
+  require_spec("dh", dh, *infer(LinearGlu{Curve::silu}, x, gate, up)[0], x);
+  return {dh.spec(), dh.spec()};
+}
+
+static double flops(const LinearSwiGluBackward& /*op*/, const Tensor& /*dh*/, const auto&... factors) {
+  return flops(LinearGlu{Curve::silu}, factors...);
+}
+
+static std::array<Tensor, 2> compose(const LinearSwiGluBackward& /*op*/, const Tensor& dh, const Tensor& x,
+                                     const Tensor& gate, const Tensor& up) {
+  return activate_backward(dh, linear(x, gate, {}), linear(x, up, {}), {Curve::silu});
+}
+
 static Specs<3> infer(const ActivatedLinearBackward& /*op*/, const Tensor& dy, const Tensor& weight, const Tensor& a,
                       const Tensor& b) {
   require_spec("a", a, {{dy.size(0), weight.size(1)}, dy.dtype()}, dy);
@@ -76,20 +91,28 @@ Tensor linear_after_gelu(const Tensor& y, const Tensor& z, const Tensor& weight,
   return result;
 }
 
-Tensor frozen_swiglu(Tape& tape, const Tensor& x, const Tensor& weight) {
+Tensor frozen_swiglu(Tape& tape, const Tensor& x, const Tensor& weight, bool is_read) {
   const Tape::Pause pause;
-  const Tensor rows = as_rows(x);
-  const auto [gate, up] = weight.chunk<2>(0);
-  const Tensor products({{rows.size(0), weight.size(0)}, x.dtype()}, x.device());
-  const auto [a, b] = products.chunk<2>(1);
-  Tensor y = dispatch_into(std::array{Tensor(), a, b}, op::LinearGlu{op::Curve::silu}, rows, gate, up)[0].reshape(
-      x.shape().with(-1, gate.size(0)));
-  tape.record(std::array{x, weight, products}, {&y, 1}, 0b110, [](BackwardContext& ctx) {
-    const auto [saved_a, saved_b] = ctx.input(2).chunk<2>(1);
-    const Tensor both(ctx.input(2).spec(), saved_a.device());
-    activate_backward(as_rows(ctx.gradient()), saved_a, saved_b, {op::Curve::silu}, both.chunk<2>(1));
-    const Tensor dproducts = both.reshape(ctx.input(0).shape().with(-1, both.size(1)));
-    ctx.give(0, linear(dproducts, ctx.input(1).transpose(0, 1), {}, {.residual = ctx.take(0)}));
+  const Spec both{{as_rows(x).size(0), weight.size(0)}, x.dtype()};
+  const Tensor products = is_read ? Tensor(both, x.device()) : Tensor();
+  Tensor y({x.shape().with(-1, weight.size(0) / 2), x.dtype()}, x.device());
+  if (is_read) {
+    const auto [gate, up] = weight.chunk<2>(0);
+    const auto [a, b] = products.chunk<2>(1);
+    dispatch_into(std::array{as_rows(y), a, b}, op::LinearGlu{op::Curve::silu}, as_rows(x), gate, up);
+  }
+  tape.record(std::array{x, weight, products}, {&y, 1}, is_read ? 0b110 : 0b011, [both](BackwardContext& ctx) {
+    const Tensor dh = as_rows(ctx.gradient());
+    const Tensor dproducts(both, dh.device());
+    if (const Tensor saved = ctx.input(2)) {
+      const auto [a, b] = saved.chunk<2>(1);
+      activate_backward(dh, a, b, {op::Curve::silu}, dproducts.chunk<2>(1));
+    } else {
+      const auto [gate, up] = ctx.input(1).chunk<2>(0);
+      dispatch_into(dproducts.chunk<2>(1), op::LinearSwiGluBackward{}, dh, as_rows(ctx.input(0)), gate, up);
+    }
+    ctx.give(0, linear(dproducts.reshape(ctx.input(0).shape().with(-1, both.shape[1])), ctx.input(1).transpose(0, 1),
+                       {}, {.residual = ctx.take(0)}));
   });
   return y;
 }

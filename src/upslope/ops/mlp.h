@@ -22,8 +22,9 @@ std::array<Tensor, 3> activated_linear_backward(const Tensor& dy, const Tensor& 
 Tensor linear_after_gelu(const Tensor& y, const Tensor& z, const Tensor& weight, const Tensor& bias,
                          const Tensor& residual);
 
-/// linear_swiglu for an x that the tape follows and a weight that it does not. Autograd then need not save x.
-Tensor frozen_swiglu(Tape& tape, const Tensor& x, const Tensor& weight);
+/// linear_swiglu for an x that the tape follows and a weight that it does not. Autograd saves the products instead of
+/// x, or, unless the result `is_read`, leaves them for the backward to compute.
+Tensor frozen_swiglu(Tape& tape, const Tensor& x, const Tensor& weight, bool is_read);
 
 /// Returns (curve(x gate^T) * (x up^T)) down^T. Autograd saves the gate and up projections, but not their GLU.
 Tensor gated_mlp(const Tensor& x, const Tensor& gate, const Tensor& up, const Tensor& down, op::Curve curve);

@@ -31,12 +31,17 @@ mmdit::Sizes attention_sizes(const TransformerConfig& config, const nn::Paramete
           .norm_epsilon = epsilon_at(attention_scale(config, block), qk_norm_epsilon)};
 }
 
-std::function<Tensor(const nn::Operand&)> scaled_swiglu(const TransformerConfig& config, const nn::Parameters& ffn) {
+std::function<Tensor(const nn::Operand&, bool)> scaled_swiglu(const TransformerConfig& config,
+                                                              const nn::Parameters& ffn) {
   const float scale = feed_forward_scale(ffn);
-  if (scale == 1) return nn::SwiGlu(ffn / "w1", ffn / "w3", config.width, config.ffn_dim);
+  if (scale == 1) {
+    return [swiglu = nn::SwiGlu(ffn / "w1", ffn / "w3", config.width, config.ffn_dim)](
+               const nn::Operand& x, bool is_read) { return swiglu(x, {}, is_read); };
+  }
   const nn::LinearShape shape{
       .in = config.width, .out = config.ffn_dim, .bias = false, .own_outputs = nn::hidden_share(ffn, config.ffn_dim)};
-  return [scale, gate = nn::Linear(ffn / "w1", shape), up = nn::Linear(ffn / "w3", shape)](const nn::Operand& x) {
+  return [scale, gate = nn::Linear(ffn / "w1", shape), up = nn::Linear(ffn / "w3", shape)](const nn::Operand& x,
+                                                                                           bool /*is_read*/) {
     const Tensor scaled = scale * up(x);
     return activate(gate(x), scaled, {op::Curve::silu});
   };
@@ -94,10 +99,10 @@ Tensor Block::operator()(const Tensor& x, const Tensor& norm_weights, const Tens
         to_out_(nn::attended(attention, rotated_qkv(normed(x, weight(0)), rotation), x), before_norm);
     if (no_shift_) {  // The next norm is fused with quantising instead.
       const Tensor sum = rms_norm_add(attended, weight(1), x, epsilon_after_attention_);
-      return {sum, swiglu_(normed(sum, weight(2)))};
+      return {sum, swiglu_(normed(sum, weight(2)), /*is_read=*/true)};
     }
     const auto [sum, next] = rms_norm_add_norm(attended, weight(1), x, epsilon_after_attention_, weight(2), epsilon_);
-    return {sum, swiglu_(next)};
+    return {sum, swiglu_(next, down_.reads_input(before_norm))};
   }();
   return rms_norm_add(down_(hidden, before_norm), weight(3), y, epsilon_after_feed_forward_, into, /*ends_block=*/true);
 }

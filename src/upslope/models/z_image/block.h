@@ -36,7 +36,7 @@ class Block {
   Tensor no_shift_;
   mmdit::QkvProjection qkv_;
   nn::Linear to_out_;
-  std::function<Tensor(const nn::Operand&)> swiglu_;
+  std::function<Tensor(const nn::Operand&, bool is_read)> swiglu_;
   nn::Linear down_;
 };
 
