@@ -22,6 +22,7 @@ struct Rows {
   int64_t count;
   int width;
   int group;  // the threads that share a row
+  int ahead;  // If this is not 0, each row prefetches the one that lies so much further on.
 };
 
 /// Scale or shift vectors, each of which applies to `rows` consecutive rows.
@@ -61,9 +62,9 @@ class Row {
     Vec8Of<T> fetched[vec8s_per_thread];
     fetch(rows_.x, rows_.stride, fetched);
     const Vec8Of<T> first = fetch_vec8(rows_.x + (index_ * rows_.stride), index_ < rows_.count);
-    // A block this large is alone on its multiprocessor, whose reads would pause while it computes.
-    if (rows_.group == most_threads && index_ + rows_ahead < rows_.count) {
-      for_each([&](int column, Vec8& /*x*/) { prefetch(rows_.x + ((index_ + rows_ahead) * rows_.stride) + column); });
+    // A multiprocessor holds only a few wide rows, and its reads would pause while it computes them.
+    if (const int64_t later = index_ + rows_.ahead; rows_.ahead > 0 && later < rows_.count) {
+      for_each([&](int column, Vec8& /*x*/) { prefetch(rows_.x + (later * rows_.stride) + column); });
     }
 #pragma unroll
     for (int i = 0; i < vec8s_per_thread; ++i) values_[i] = widened(fetched[i]);
@@ -172,8 +173,6 @@ class Row {
   }
 
  private:
-  static constexpr int rows_ahead = 160;  // a little more than a card has multiprocessors
-
   __device__ static int64_t index_among(const Rows<T>& rows) {
     return (int64_t{blockIdx.x} * (blockDim.x / rows.group)) + (threadIdx.x / rows.group);
   }
@@ -214,10 +213,16 @@ class RowLaunch {
   template <class T>
   Rows<T> rows() const {
     return {
-        x_.data<T>(), x_.stride(0), y_.data<T>(), x_.size(0), static_cast<int>(x_.size(1)), static_cast<int>(group_)};
+        x_.data<T>(), x_.stride(0), y_.data<T>(), x_.size(0), static_cast<int>(x_.size(1)), static_cast<int>(group_),
+        rows_ahead()};
   }
 
  private:
+  int rows_ahead() const {
+    constexpr int64_t least = 160;  // a little more than a card has multiprocessors
+    return group_ < 2 * warp_threads ? 0 : static_cast<int>(std::max(least, least * most_threads / (2 * group_)));
+  }
+
   Tensor x_;
   Tensor y_;
   int64_t group_;

@@ -8,16 +8,19 @@
 namespace upslope::nn {
 namespace {
 
-double angle(double position, int64_t index, int64_t count, double theta = 10'000) {
-  return position * std::pow(theta, -static_cast<double>(index) / static_cast<double>(count));
+std::vector<double> frequencies(int64_t count, double theta = 10'000) {
+  std::vector<double> all(count);
+  for (int64_t i = 0; i < count; ++i) all[i] = std::pow(theta, -static_cast<double>(i) / static_cast<double>(count));
+  return all;
 }
 
 /// Returns [count, width]: the cosine and sine of each of one axis's frequencies, at evenly spaced positions.
 Tensor axis_table(int64_t count, int64_t first, int64_t step, int64_t width, double theta, Device& device) {
+  const std::vector<double> all = frequencies(width / 2, theta);
   std::vector<float> table;
   for (int64_t token = 0; token < count; ++token) {
-    for (int64_t i = 0; i < width / 2; ++i) {
-      const double turn = angle(static_cast<double>(first + (token * step)), i, width / 2, theta);
+    for (const double frequency : all) {
+      const double turn = static_cast<double>(first + (token * step)) * frequency;
       table.insert(table.end(), {static_cast<float>(std::cos(turn)), static_cast<float>(std::sin(turn))});
     }
   }
@@ -28,11 +31,12 @@ Tensor axis_table(int64_t count, int64_t first, int64_t step, int64_t width, dou
 
 Tensor sinusoidal_embedding(std::span<const float> values, int64_t width, Device& device) {
   const int64_t half = width / 2;
+  const std::vector<double> all = frequencies(half);
   std::vector<float> table(values.size() * width);
   for (size_t row = 0; row < values.size(); ++row) {
     for (int64_t i = 0; i < half; ++i) {
-      table[(row * width) + i] = static_cast<float>(std::cos(angle(values[row], i, half)));
-      table[(row * width) + half + i] = static_cast<float>(std::sin(angle(values[row], i, half)));
+      table[(row * width) + i] = static_cast<float>(std::cos(values[row] * all[i]));
+      table[(row * width) + half + i] = static_cast<float>(std::sin(values[row] * all[i]));
     }
   }
   return Tensor::from_host(table, {std::ssize(values), width}, device);
