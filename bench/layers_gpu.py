@@ -3,6 +3,7 @@
 import argparse
 import statistics
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ def seconds_of(run: Callable[[], object], repeats: int = 10) -> float:
     return median_seconds(lambda: [run() for _ in range(repeats)], 1, 3) / repeats
 
 
-def in_turn(runs: Sequence[Callable[[], None]], rounds: int = 6) -> list[float]:
+def in_turn(runs: Sequence[Callable[[], object]], rounds: int = 6) -> list[float]:
     """Times the runs in turn. The GPU throttles as it heats, so round one is dropped and the order alternates."""
     times: list[list[float]] = [[] for _ in runs]
     for number in range(1 + rounds):
@@ -139,6 +140,28 @@ def packed() -> None:
     print_ratios(*({name: forward_backward(form, qkv) for name, form in each.items()} for each in (forms, peers)))
 
 
+def attention_backward_at(name: str, shape: tuple[int, int, int, int], groups: int, is_causal: bool) -> None:
+    batch, tokens, heads, dim = shape
+    qkv = [normal(batch, tokens, count, dim) for count in (heads, groups, groups)]
+    mask = "causal" if is_causal else "no_mask"
+    ours = up.DotProductAttention(heads, dim, num_gqa_groups=groups, qkv_format="bshd", attn_mask_type=mask)(*qkv)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        by_head = (x.transpose(1, 2) for x in qkv)
+        theirs = F.scaled_dot_product_attention(*by_head, is_causal=is_causal, enable_gqa=True).transpose(1, 2)
+    dy = torch.randn(shape)
+    runs = [partial(torch.autograd.grad, y, qkv, dy.view(y.shape), retain_graph=True) for y in (ours, theirs)]
+    teraflop = 10 * batch * heads * dim * tokens**2 / (2 if is_causal else 1) / 1e12
+    own, other = (teraflop / seconds for seconds in in_turn(runs))
+    print(f"attention's backward pass, {name}: {own:.0f} TFLOP/s against cuDNN's {other:.0f}", flush=True)
+
+
+def attention_backward() -> None:
+    """The rates count five products, and only the half of them that a causal mask leaves."""
+    attention_backward_at("Llama-1B's", (4, 2048, 32, 64), groups=8, is_causal=True)
+    attention_backward_at("the layer's", (8, 2048, 32, 128), groups=32, is_causal=True)
+    attention_backward_at("Z-Image's", (1, 4224, 30, 128), groups=30, is_causal=False)
+
+
 def kernels() -> None:
     import liger_kernel.transformers as liger
     from liger_kernel.ops.geglu import LigerGELUMulFunction
@@ -194,7 +217,8 @@ def fused_linear_cross_entropy() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (fused_linear_cross_entropy, kernels, transformer_layer, fp8, packed)}
+    every = (fused_linear_cross_entropy, kernels, transformer_layer, fp8, packed, attention_backward)
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=parts)
     chosen = parser.parse_args().parts or parts
