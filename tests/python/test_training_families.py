@@ -65,14 +65,17 @@ def write_samples(family, folder):
     samples = []
     for i, sides in enumerate([(4, 2), (2, 4), (3, 3)]):
         width, height = (family.token * side for side in sides)
-        frames = write_random(folder / f"clips/{i}", width, height, family.frames, i, CAPTIONS[i])
+        # Wan attends to its text's padding too. With a few words among that, cross-attention's gradients would be as
+        # small as Adam's epsilon, and rounding would decide their steps.
+        caption = " ".join([CAPTIONS[i]] * (20 if family.model.startswith("wan") else 1))
+        frames = write_random(folder / f"clips/{i}", width, height, family.frames, i, caption)
         inputs = dict(zip(family.takes, (frames[0], frames[-1]), strict=False))
         if family.control:
             control = write_random(folder / f"before/{i}", width, height, family.frames, 10 + i)
             inputs[family.control] = control if family.frames > 1 else control[0]
         if family.model == "flux-kontext-odd":
             inputs["max_area"] = width * height
-        samples.append(Sample(frames, CAPTIONS[i], inputs))
+        samples.append(Sample(frames, caption, inputs))
     return samples
 
 
