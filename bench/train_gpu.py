@@ -6,7 +6,9 @@ checkpointing and, where that fits, without. Memory is all that the process take
 """
 
 import argparse
+import multiprocessing
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +18,7 @@ from common import GIB, WAN_1_3B, latent_shape, print_ops, upslope
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from diffusers.models.transformers import transformer_flux
 from peft import LoraConfig
-from timing import at_its_best, median_seconds, normal, release_memory
+from timing import at_its_best, median_seconds, normal
 
 RANK = 32
 TEXT_TOKENS = 128  # `upslope bench` gives this many to a model that does not pad its text.
@@ -123,7 +125,8 @@ def peer_step(model: Any, case: Case) -> Callable[[], None]:
     return step
 
 
-def time_peer(case: Case, checkpoints: bool, repeats: int) -> float:
+def run_peer(name: str, checkpoints: bool, repeats: int) -> float:
+    case = CASES[name]
     model = peer_model(case)
     if checkpoints:
         model.enable_gradient_checkpointing()
@@ -135,6 +138,12 @@ def time_peer(case: Case, checkpoints: bool, repeats: int) -> float:
     free, total = torch.cuda.mem_get_info()
     print(f"  diffusers: {seconds:.3f} s in {(total - free) / GIB:.2f} GiB", flush=True)
     return seconds
+
+
+def time_peer(name: str, checkpoints: bool, repeats: int) -> float:
+    """The peer has a process of its own, since PyTorch's idle context would count towards Upslope's memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+        return worker.submit(run_peer, name, checkpoints, repeats).result()
 
 
 def time_upslope(program: str, name: str, repeats: int, **flags: object) -> Any:
@@ -151,8 +160,7 @@ def compare(program: str, name: str, repeats: int, with_peer: bool) -> None:
     whole = time_upslope(program, name, repeats)
     print_ops(whole)
     if with_peer:
-        print(f"  {time_peer(case, True, repeats) / whole['seconds']:.2f}x")
-        release_memory()
+        print(f"  {time_peer(name, True, repeats) / whole['seconds']:.2f}x")
     if case.small_card:
         print(f"{name}, within {case.small_card}")
         small = time_upslope(program, name, repeats, max_device_memory=case.small_card)
@@ -161,10 +169,9 @@ def compare(program: str, name: str, repeats: int, with_peer: bool) -> None:
         print(f"{name}, without checkpointing")
         plain = time_upslope(program, name, repeats, recompute="none")
         try:
-            print(f"  {time_peer(case, False, repeats) / plain['seconds']:.2f}x")
+            print(f"  {time_peer(name, False, repeats) / plain['seconds']:.2f}x")
         except torch.OutOfMemoryError:
             print("  diffusers does not fit")
-        release_memory()
 
 
 def main() -> None:
