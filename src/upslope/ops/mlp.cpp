@@ -12,11 +12,15 @@
 namespace upslope {
 namespace op {
 
-static Specs<3> infer(const LinearGlu& /*op*/, const Tensor& x, const Tensor& gate, const Tensor& up) {
+static Spec infer_glu(const Tensor& x, const Tensor& gate, const Tensor& up) {
   require_rank("gate", gate, 2, "inner, in");
   require_shape("gate", gate, {gate.size(0), x.size(1)}, x);
   require_shape("up", up, gate.shape(), gate);
-  const Spec y{{x.size(0), gate.size(0)}, x.dtype()};
+  return {{x.size(0), gate.size(0)}, x.dtype()};
+}
+
+static Specs<3> infer(const LinearGlu& /*op*/, const Tensor& x, const Tensor& gate, const Tensor& up) {
+  const Spec y = infer_glu(x, gate, up);
   return {y, y, y};
 }
 
@@ -32,7 +36,7 @@ static std::array<Tensor, 3> compose(const LinearGlu& op, const Tensor& x, const
 
 static Specs<2> infer(const LinearSwiGluBackward& /*op*/, const Tensor& dh, const Tensor& x, const Tensor& gate,
                       const Tensor& up) {
-  require_spec("dh", dh, *infer(LinearGlu{Curve::silu}, x, gate, up)[0], x);
+  require_spec("dh", dh, infer_glu(x, gate, up), x);
   return {dh.spec(), dh.spec()};
 }
 
