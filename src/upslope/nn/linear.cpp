@@ -47,7 +47,6 @@ void Linear::load(std::span<const Parameters> layers, const LinearShape& shape) 
 
   if (const Tensor trained = first.trainable_weight("weight", stored, first.dtype())) {
     weight_ = std::make_shared<Matrix>(trained.flatten(1, -1));
-    is_trained_ = true;
     // This matches prepare().
     const DType bias_type = first.device().traits().maps_weights ? DType::f32 : first.dtype();
     if (shape.bias) bias_ = first.trainable_weight("bias", {shape.out}, bias_type);
@@ -150,7 +149,8 @@ Quantized Linear::factor() const {
 
 bool Linear::reads_input(const Epilogue& epilogue) const {
   if (!is_left_out(epilogue) || !has_fused_backward(epilogue)) return true;
-  return is_trained_ || !adapters_.empty() || !weight_ || is_reduced();
+  if (!weight_ || !adapters_.empty() || is_reduced()) return true;
+  return weight_->is_whole() && Tape::following({matrix()}) != nullptr;  // A packed matrix is never trained.
 }
 
 Tensor Linear::swiglu(const Operand& x, const Tensor& into, bool is_read) const {

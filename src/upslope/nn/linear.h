@@ -76,7 +76,6 @@ class Linear {
   Tensor output_bound_;
   Communicator* reduce_group_ = nullptr;
   bool fuses_all_reduce_ = false;
-  bool is_trained_ = false;
 };
 
 /// Returns this rank's share of a feed-forward's hidden channels. Shares are multiples of up to 32 channels, which

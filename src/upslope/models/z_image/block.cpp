@@ -94,15 +94,16 @@ Tensor Block::operator()(const Tensor& x, const Tensor& norm_weights, const Tens
                          AttentionStrategy& attention, const Tensor& into) const {
   const auto weight = [&](int64_t norm) { return norm_weights.select(0, norm); };
   const Epilogue before_norm{.is_costly = true};  // A norm's backward reads its input.
+  const bool is_read = down_.reads_input(before_norm);
   const auto [y, hidden] = [&]() -> std::array<Tensor, 2> {
     const Tensor attended =
         to_out_(nn::attended(attention, rotated_qkv(normed(x, weight(0)), rotation), x), before_norm);
     if (no_shift_) {  // The next norm is fused with quantising instead.
       const Tensor sum = rms_norm_add(attended, weight(1), x, epsilon_after_attention_);
-      return {sum, swiglu_(normed(sum, weight(2)), /*is_read=*/true)};
+      return {sum, swiglu_(normed(sum, weight(2)), is_read)};
     }
     const auto [sum, next] = rms_norm_add_norm(attended, weight(1), x, epsilon_after_attention_, weight(2), epsilon_);
-    return {sum, swiglu_(next, down_.reads_input(before_norm))};
+    return {sum, swiglu_(next, is_read)};
   }();
   return rms_norm_add(down_(hidden, before_norm), weight(3), y, epsilon_after_feed_forward_, into, /*ends_block=*/true);
 }
