@@ -153,20 +153,26 @@ static std::array<Tensor, 2> compose(const RmsNormAddNorm& op, const Tensor& x, 
   return {y, rms_norm(y, next_weight, op.next_epsilon)};
 }
 
+/// Runs the backward of the RMSNorm of a sum that is an output too, and returns the sum's whole gradient. The other
+/// output is the norm's, and `weight` is the index of its weight among the inputs.
+static Tensor backprop_norm_of_sum(BackwardContext& ctx, float epsilon, size_t sum, size_t weight) {
+  const Tensor dnormed = ctx.gradient(1 - sum);
+  if (!dnormed) return ctx.gradient(sum);
+  const auto gradients = norm_gradients({epsilon, false, ctx.wants(weight), false}, dnormed, ctx.output(sum),
+                                        ctx.input(weight), ctx.gradient(sum));
+  ctx.give(weight, gradients[1]);
+  return gradients[0];
+}
+
 static uint32_t saved(Saves<RmsNormAddNorm> /*op*/) { return 0b1'1011; }
 
 static void backward(const RmsNormAddNorm& op, BackwardContext& ctx) {
-  std::array<Tensor, 3> of_next{ctx.gradient(0)};
-  if (const Tensor dnext = ctx.gradient(1)) {
-    of_next =
-        norm_gradients({op.next_epsilon, false, ctx.wants(3), false}, dnext, ctx.output(0), ctx.input(3), of_next[0]);
-  }
-  const auto of_first =
-      norm_gradients({op.epsilon, false, ctx.wants(1), false}, of_next[0], ctx.input(0), ctx.input(1), ctx.take(0));
-  ctx.give(0, of_first[0]);
-  ctx.give(1, of_first[1]);
-  ctx.give(2, of_next[0]);
-  ctx.give(3, of_next[1]);
+  const Tensor dsum = backprop_norm_of_sum(ctx, op.next_epsilon, /*sum=*/0, /*weight=*/3);
+  const auto gradients =
+      norm_gradients({op.epsilon, false, ctx.wants(1), false}, dsum, ctx.input(0), ctx.input(1), ctx.take(0));
+  ctx.give(0, gradients[0]);
+  ctx.give(1, gradients[1]);
+  ctx.give(2, dsum);
 }
 
 static Specs<2> infer(const AddRmsNorm& op, const Tensor& x, const Tensor& residual, const Tensor& weight) {
@@ -183,13 +189,9 @@ static std::array<Tensor, 2> compose(const AddRmsNorm& op, const Tensor& x, cons
 static uint32_t saved(Saves<AddRmsNorm> /*op*/) { return 0b10100; }
 
 static void backward(const AddRmsNorm& op, BackwardContext& ctx) {
-  std::array<Tensor, 3> gradients{ctx.gradient(1)};
-  if (const Tensor dy = ctx.gradient(0)) {
-    gradients = norm_gradients({op.epsilon, false, ctx.wants(2), false}, dy, ctx.output(1), ctx.input(2), gradients[0]);
-  }
-  ctx.give(0, gradients[0]);
-  ctx.give(1, gradients[0]);
-  ctx.give(2, gradients[1]);
+  const Tensor dsum = backprop_norm_of_sum(ctx, op.epsilon, /*sum=*/1, /*weight=*/2);
+  ctx.give(0, dsum);
+  ctx.give(1, dsum);
 }
 
 static Spec infer(const GroupNorm& op, const Tensor& x, const Tensor& weight, const Tensor& bias) {
