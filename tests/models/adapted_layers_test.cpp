@@ -15,12 +15,13 @@ namespace upslope::test {
 namespace {
 
 struct GivenAdapters final : nn::TrainableWeightProvider {
-  Tensor trainable_weight(const std::string& /*name*/, const Weight& /*stored*/, DType /*dtype*/) override {
-    return {};
+  Tensor trainable_weight(const std::string& name, const Weight& /*stored*/, DType /*dtype*/) override {
+    return trained[name];
   }
   nn::Adapter adapter(const std::string& name, const Spec& /*matrix*/) override { return adapters[name]; }
 
   std::map<std::string, nn::Adapter> adapters;
+  std::map<std::string, Tensor> trained;
 };
 
 class AdaptedLayers : public KernelTest {
@@ -45,17 +46,7 @@ class AdaptedLayers : public KernelTest {
   Tensors differentiated(const std::function<Tensor()>& forward, const Tensor& x, const Tensor& dy) {
     Tensors watched{x};
     for (const auto& [name, adapter] : provider_.adapters) watched.insert(watched.end(), {adapter.up, adapter.down});
-    Tape tape;
-    for (const Tensor& one : watched) tape.watch(one);
-    Tensors results;
-    {
-      const Tape::Recording recording(tape);
-      results.push_back(forward());
-    }
-    Tape::seed(tape.mark(results[0]), dy);
-    tape.run_backward();
-    for (const Tensor& one : watched) results.push_back(Tape::take_gradient(tape.mark(one)));
-    return results;
+    return differentiate(forward, watched, dy);
   }
 
   static void expect_same(const Tensors& found, const Tensors& wanted) {
@@ -121,6 +112,20 @@ TEST_P(AdaptedLayers, ALayerThatIsLeftOutReadsItsInputForAnAdapter) {
     const Tensors found = differentiated([&] { return Tape::recomputed(block, x); }, x, dy);
     expect_same(found, {wanted.begin(), is_adapted ? wanted.end() : wanted.begin() + 2});
   }
+}
+
+TEST_P(AdaptedLayers, ALayerThatIsLeftOutReadsItsInputForItsOwnWeight) {
+  const Tensor weight = provider().trained["layer0.weight"] = random({out, in});
+  const nn::Linear trained(layers(1)[0], {.in = in, .out = out, .bias = false});
+  const Epilogue last{.ends_block = true};
+  int64_t recomputations = 0;
+  const auto block = [&](const Tensor& rows) {
+    recomputations += Tape::is_recomputing() ? 1 : 0;
+    EXPECT_TRUE(trained.reads_input(last));
+    return trained(rows, last);
+  };
+  differentiate([&] { return Tape::recomputed(block, random({1, tokens, in})); }, {weight}, random({1, tokens, out}));
+  EXPECT_EQ(recomputations, 1);
 }
 
 TEST_P(AdaptedLayers, StayApartUnlessAllHaveOne) {

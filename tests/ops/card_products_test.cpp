@@ -15,7 +15,6 @@
 #include "upslope/ops/masked_attention.h"
 #include "upslope/ops/mlp.h"
 #include "upslope/ops/reduce.h"
-#include "upslope/ops/tape.h"
 
 namespace upslope::test {
 namespace {
@@ -118,28 +117,12 @@ TEST_P(CardProducts, TwoLayersInOneLaunch) {
 }
 
 Tensors gelu_and_its_gradients(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& dy) {
-  Tape tape;
-  tape.watch(weight);
-  tape.watch(bias);
-  const Tensor y = [&] {
-    const Tape::Recording recording(tape);
-    return linear(x, weight, bias, {.activation = Activation::gelu_tanh});
-  }();
-  Tape::seed(tape.mark(y), dy);
-  tape.run_backward();
-  return {y, Tape::take_gradient(tape.mark(weight)), Tape::take_gradient(tape.mark(bias))};
+  return differentiate([&] { return linear(x, weight, bias, {.activation = Activation::gelu_tanh}); }, {weight, bias},
+                       dy);
 }
 
 Tensor gradient_of_unread_swiglu(const Tensor& x, const Tensor& weight, const Tensor& dy) {
-  Tape tape;
-  tape.watch(x);
-  const Tensor y = [&] {
-    const Tape::Recording recording(tape);
-    return frozen_swiglu(tape, x, weight, /*is_read=*/false);
-  }();
-  Tape::seed(tape.mark(y), dy);
-  tape.run_backward();
-  return Tape::take_gradient(tape.mark(x));
+  return differentiate([&] { return linear_swiglu({x}, {weight}, x.dtype(), {}, /*is_read=*/false); }, {x}, dy)[1];
 }
 
 TEST_P(CardProducts, ProductsOfTraining) {

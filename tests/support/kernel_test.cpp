@@ -50,6 +50,11 @@ Tensor widened_on_cpu(const Tensor& x) { return x ? Tensor::from_host(x.to_host(
 
 }  // namespace
 
+Tensors differentiate(const std::function<Tensor()>& forward, const Tensors& watched, const Tensor& dy) {
+  const auto work = [&](const Tensors& /*inputs*/) { return Tensors{forward()}; };
+  return results_and_gradients(watched, work, watched.size(), [&](const Tensor& /*y*/) { return dy; });
+}
+
 std::vector<Target> card_targets() {
   const std::string cann(environment("ASCEND_HOME_PATH"));
   const bool is_emulated = cann.empty() || cann.find("cann_emulator") != std::string::npos;

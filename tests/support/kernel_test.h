@@ -12,6 +12,9 @@ using Tensors = std::vector<Tensor>;
 /// The platforms with real cards, in fp32 and bf16: npu counts only where a real CANN is set up.
 std::vector<Target> card_targets();
 
+/// Returns the result of `forward`, followed by the gradients of the `watched` tensors, where dy is the result's.
+Tensors differentiate(const std::function<Tensor()>& forward, const Tensors& watched, const Tensor& dy);
+
 /// Compares a device's kernels with the same ops' composed fallbacks, which run on the CPU in fp32.
 class KernelTest : public DeviceTest {
  protected:
