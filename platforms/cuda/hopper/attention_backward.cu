@@ -4,8 +4,10 @@
 
 #include "cuda/cudnn_layouts.h"
 #include "cuda/hopper/attention_backward.cuh"
+#include "cuda/hopper/attention_backward_transfers.cuh"
 #include "cuda/hopper/launch.h"
 #include "cuda/runtime.h"
+#include "cuda/strided_rows.cuh"
 #include "upslope/core/training_attributes.h"
 
 namespace upslope::cuda::hopper {
@@ -15,11 +17,16 @@ using namespace backward;
 using Rows = StridedRows<__nv_bfloat16>;
 
 template <int Dim>
-__global__ void __launch_bounds__(threads_for(2), 1) backward_kernel(const __grid_constant__ Problem problem) {
+__global__ void __launch_bounds__(threads_for(3), 1) backward_kernel(const __grid_constant__ Problem problem) {
   SharedTiles<Dim> shared;
   const int warpgroup = begin_warpgroups();
-  if (warpgroup == 2) {
-    give_up_registers<88>();
+  if (warpgroup == 3) {
+    give_up_registers<32>();
+    const int warp = __shfl_sync(full_warp_mask, warp_in_block() % warpgroup_warps, 0);
+    if (warp == 0 && lane() == 0) load_queries<Dim>(problem, shared.queries);
+    if (warp == 1) move_keys(problem, shared);
+  } else if (warpgroup == 2) {
+    give_up_registers<64>();
     sum_query_gradients(problem, shared);
   } else {
     take_registers<208>();
@@ -84,10 +91,10 @@ __global__ void __launch_bounds__(2 * consumer_threads)
     finish_kernel(const float4* dq_sums, float scale, int heads, int queries, Rows dq) {
   const auto index = static_cast<int>(gridDim.x - 1 - blockIdx.x);
   const auto [sample, head, first] = QueryTile::of<Dim>(index, heads, queries);
-  const auto vector = static_cast<int>(threadIdx.x % 8);
-  const auto quad = static_cast<int>(threadIdx.x / 8);
+  const auto vector = static_cast<int>(threadIdx.x % dq_vectors);
+  const auto quad = static_cast<int>(threadIdx.x / dq_vectors);
   const float4* const from = dq_sums + (int64_t{index} * (tile_elements / 4)) +
-                             (((quad / 32 * 8) + vector) * warpgroup_threads) + (quad % 32 * 4);
+                             (((quad / 8 * dq_vectors) + vector) * warp_threads) + (quad % 8 * 4);
   Vec8 rows[2];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -136,10 +143,10 @@ void launch(const Arguments& all, float scale, int64_t reach, int64_t group_jobs
                         .dy = boxes_of(dy, tile_queries(Dim)),
                         .k = boxes_of(k, tile_keys),
                         .v = boxes_of(v, tile_keys),
+                        .dk = boxes_of(dk, tile_keys),
+                        .dv = boxes_of(dv, tile_keys),
                         .row_terms = row_terms.data<float>(),
                         .dq_sums = sums,
-                        .dk = Rows(dk),
-                        .dv = Rows(dv),
                         .keys = static_cast<int>(k.size(1)),
                         .key_tiles = static_cast<int>(divide_up(k.size(1), tile_keys)),
                         .query_tiles = static_cast<int>(query_tiles),
@@ -150,7 +157,7 @@ void launch(const Arguments& all, float scale, int64_t reach, int64_t group_jobs
                         .jobs = static_cast<int>(k.size(0) * k.size(2) * group_jobs),
                         .scale = scale};
   launch_persistent(reinterpret_cast<const void*>(backward_kernel<Dim>),
-                    {threads_for(2), 1, SharedTiles<Dim>::bytes, problem.jobs}, &problem, q);
+                    {threads_for(3), 1, SharedTiles<Dim>::bytes, problem.jobs}, &problem, q);
   finish_kernel<Dim><<<tiles, 2 * consumer_threads, 0, stream_of(q)>>>(sums, scale, heads, queries, Rows(dq));
 }
 

@@ -3,7 +3,6 @@
 // How attention's backward pass is divided among blocks, and what a block holds in shared memory.
 
 #include "cuda/hopper/pipeline.cuh"
-#include "cuda/strided_rows.cuh"
 
 namespace upslope::cuda::hopper::backward {
 
@@ -13,11 +12,13 @@ constexpr uint32_t row_bytes = box_dim * sizeof(__nv_bfloat16);
 constexpr uint32_t key_box_bytes = tile_keys * row_bytes;
 constexpr int tile_elements = 8192;  // This is the size of a tile of queries, which the registers limit.
 constexpr uint32_t query_bytes = tile_elements * sizeof(__nv_bfloat16);
+constexpr int dq_vectors = 8;  // A thread's sums of half a tile of dQ are this many float4.
 constexpr int consumer_threads = 2 * warpgroup_threads;
 
 constexpr int tile_queries(int64_t dim) { return static_cast<int>(tile_elements / dim); }
 
 /// A stage holds the queries, their results' gradients, their base-2 log-sum-exps, and each one's D = dO . O.
+/// At a task's end, dK leaves through its last stage, and dV through an empty one that follows.
 using QueryTiles = TmaPipeline<3, (2 * query_bytes) + swizzle_period, 1>;
 
 /// A double buffer for dS^T, which two warpgroups write and the third reads. It has a row for each key.
@@ -63,23 +64,30 @@ struct SharedTiles {
   static constexpr uint32_t key_bytes = Dim / box_dim * key_box_bytes;
   using Keys = TmaPipeline<1, key_bytes, 1, 3>;
   using Values = TmaPipeline<1, key_bytes, 1>;
-  static constexpr uint32_t bytes = QueryTiles::bytes + (2 * Keys::bytes) + ScoreTiles<Dim>::bytes + swizzle_period;
+  static constexpr uint32_t dq_offset = QueryTiles::bytes + (2 * Keys::bytes) + ScoreTiles<Dim>::bytes;
+  static constexpr uint32_t bytes = dq_offset + (dq_vectors * warpgroup_threads * sizeof(float4)) + swizzle_period;
 
   QueryTiles queries{0};
   Keys keys{0, QueryTiles::bytes};
   Values values{1, QueryTiles::bytes};
   ScoreTiles<Dim> scores{QueryTiles::bytes + (2 * Keys::bytes)};
+  uint32_t dq = __shfl_sync(full_warp_mask, shared_start(), 0) + dq_offset;  // This holds half a tile.
 };
+
+/// Both warpgroups have finished with a task's last queries.
+__device__ inline NamedBarrier queries_read() { return {1, consumer_threads}; }
+/// They have left dK and dV for the warp that stores them.
+__device__ inline NamedBarrier gradients_staged() { return {2, consumer_threads + warp_threads}; }
 
 struct Problem {
   CUtensorMap q;
   CUtensorMap dy;
   CUtensorMap k;
   CUtensorMap v;
+  CUtensorMap dk;
+  CUtensorMap dv;
   const float* row_terms;  // [batch * heads * query_tiles, 2, tile_queries]
-  float4* dq_sums;         // [batch * heads * query_tiles, 2, 8, warpgroup_threads], as the accumulators hold them
-  StridedRows<__nv_bfloat16> dk;
-  StridedRows<__nv_bfloat16> dv;
+  float4* dq_sums;         // [batch * heads * query_tiles, 2, warpgroup_warps, dq_vectors, warp_threads]
   int keys;
   int key_tiles;
   int query_tiles;
@@ -103,6 +111,8 @@ struct Task {
 
   __device__ static Task first(const Problem& problem) { return of(problem, static_cast<int>(blockIdx.x), false); }
   __device__ bool exists(const Problem& problem) const { return job < problem.jobs; }
+
+  __device__ int4 corner(int box) const { return {box * box_dim, key, group, sample}; }
 
   /// Blocks take jobs round-robin, so concurrent ones read the same queries.
   __device__ Task next(const Problem& problem) const {

@@ -30,9 +30,16 @@ __device__ void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
-__device__ inline void sync_warpgroup(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(warpgroup_threads) : "memory");
-}
+/// A named barrier opens once `threads` have reached it, by waiting or by arriving. Barrier 0 is __syncthreads'.
+struct NamedBarrier {
+  int id;
+  int threads;
+
+  __device__ void wait() const { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+  __device__ void arrive() const { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+};
+
+__device__ inline void sync_warpgroup(int barrier) { NamedBarrier{barrier, warpgroup_threads}.wait(); }
 
 /// An mbarrier. A phase ends when all its arrivals, and all the bytes that it expects, have come.
 struct Barrier {
@@ -132,6 +139,15 @@ __device__ inline void tma_store(uint32_t from, const CUtensorMap& map, int4 cor
 /// Makes this thread's shared memory writes visible to TMA and wgmma.
 __device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+/// Adds contiguous floats to those in global memory, atomically. This counts as a TMA store.
+__device__ inline void bulk_add(void* to, uint32_t from, uint32_t bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;" ::"l"(to),
+      "r"(from), "r"(bytes)
+      : "memory");
+}
+
 /// Waits until this thread's TMA stores have finished reading shared memory.
 __device__ inline void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
@@ -140,12 +156,6 @@ __device__ inline void stmatrix(uint32_t row, const uint32_t* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(pairs[0]),
                "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                : "memory");
-}
-
-/// Adds four values atomically, and does not wait.
-__device__ inline void reduce_add(float4* to, const float* values) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(values[0]), "f"(values[1]),
-               "f"(values[2]), "f"(values[3]));
 }
 
 /// The store is predicated, since a branch would keep the surrounding instructions from overlapping.
@@ -182,6 +192,9 @@ __device__ inline uint32_t to_pair(float low, float high) {
   const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
   return *reinterpret_cast<const uint32_t*>(&pair);
 }
+
+__device__ inline float low_of(uint32_t pair) { return __uint_as_float(pair << 16); }
+__device__ inline float high_of(uint32_t pair) { return __uint_as_float(pair & 0xffff0000U); }
 
 /// These two conversions saturate, and keep a NaN.
 __device__ inline uint32_t to_fp16_pair(float low, float high) {

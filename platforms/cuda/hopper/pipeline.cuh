@@ -98,6 +98,13 @@ class TmaPipeline {
     advance();
   }
 
+  /// One warp releases a stage that the consumers have left to it.
+  __device__ void release_for_consumers() {
+    static_assert(Blocks == 1);
+    if (lane() < Warpgroups * warpgroup_warps) empty_barrier(stage_).arrive_in(0);
+    advance();
+  }
+
   /// Returns the state of the next stage, so that a consumer can wait on it while still using this one.
   __device__ TmaPipeline next() const {
     TmaPipeline ahead = *this;
