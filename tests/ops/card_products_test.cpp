@@ -26,9 +26,10 @@ struct Sizes {
   int64_t out;
 };
 
-// On 132 SMs these end in a split wave with an odd row of tiles, in a whole wave, and in a split wave. Their mainloops
-// are shorter than an epilogue, as long as one, and much longer.
-constexpr std::array<Sizes, 3> all_sizes{{{1, 4190, 144, 3456}, {2, 1000, 1552, 3840}, {1, 3072, 3088, 3456}}};
+// On 132 SMs these end in a split wave with an odd row of tiles, in a whole wave, in a split wave, and in one whose
+// helpers each span two tiles. Their mainloops are shorter than an epilogue, as long as one, and much longer.
+constexpr std::array<Sizes, 4> all_sizes{
+    {{1, 4190, 144, 3456}, {2, 1000, 1552, 3840}, {1, 3072, 3088, 3456}, {1, 3072, 4112, 3456}}};
 
 class CardProducts : public DeviceTest {
  protected:
@@ -93,6 +94,7 @@ TEST_P(CardProducts, EpiloguesOfInference) {
       const Tensor exact = linear(wide_x, wide_w, wide(bias));
       const Tensor activated = activate(exact, Activation::gelu_tanh);
       expect_near(product({}), exact, bound_for(x));
+      if (!x.scales) expect_near(linear(x.values, w.values, wide(bias)), exact);
       expect_near(product({.activation = Activation::gelu_tanh}), activated, bound_for(x));
       expect_near(product({.gate = gate, .residual = residual}), (exact * gate) + wide(residual), bound_for(x));
       expect_near(linear_swiglu(x, w, dtype()), linear_swiglu({wide_x}, {wide_w}, DType::f32), bound_for(x));
@@ -169,6 +171,7 @@ TEST_P(CardProducts, AttentionBackward) {
                                                     {{3, 900, 20, 64}, 1030, 10, {-1, 0, 130}},
                                                     {{1, 1001, 19, 128}, 1210, 19, {}},
                                                     {{2, 333, 9, 64}, 1210, 9, {}},
+                                                    {{3, 50, 20, 128}, 900, 20, {}},
                                                     {{2, 200, 6, 128}, 700, 2, {-1, 3, 0}}}) {
     SCOPED_TRACE(fmt::format("{}, {} keys", shape, keys));
     const op::MaskedAttention how{.scale = 2 / std::sqrt(static_cast<float>(shape[3])), .window = window};

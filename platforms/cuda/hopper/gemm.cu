@@ -116,14 +116,10 @@ __device__ void compute(const Problem& problem, const Layer& layer, int index, c
                         Tiles& tiles, PendingTile<Epilogue>& pending) {
   Scaling<F::type, Epilogue> scaling;
   bool is_prepared = false;
-  const auto prepare_further = [&] {
-    if (!pending.is_written()) {
-      pending.take_turn();
-      return;
-    }
+  const auto prepare = [&] {
     const Job job = Job::of(layer.factors, index);
     pending.expect(layer, job);
-    scaling.load(layer, job, pending.staging());
+    scaling.load(layer, job, pending.staging(), pending.registers());
     is_prepared = true;
   };
 
@@ -133,23 +129,37 @@ __device__ void compute(const Problem& problem, const Layer& layer, int index, c
   const int room = segment.steps / (pending.turns + 1);
   const int short_period = room >= 2 ? 2 : 1;
   const int period = room >= 4 ? 4 : short_period;
+  const auto has_turn = [&](int step) {
+    return !is_prepared && ((step + 1 + (warpgroup * period / 2)) & (period - 1)) == 0;
+  };
+  typename Epilogue::Fetched inputs{};
   Sums sums;
-  multiply<F>(sums, segment.steps, warpgroup, tiles, [&](int step, uint32_t box) {
-    if constexpr (F::is_x_transposed) x_sums.add(step, box);
-    if (!is_prepared && ((step + 1 + (warpgroup * period / 2)) & (period - 1)) == 0) prepare_further();
-  });
-  wgmma_wait<0>();
-  fence_operand(sums);
-  tiles.consumer_release();
-  while (!is_prepared) prepare_further();  // NOLINT(bugprone-infinite-loop): the call sets it.
-  if (segment.slot >= 0) {
+  multiply<F>(
+      sums, segment.steps, warpgroup, tiles,
+      [&](int step) {
+        if (has_turn(step)) pending.fetch(inputs);
+      },
+      [&](int step, uint32_t box) {
+        if constexpr (F::is_x_transposed) x_sums.add(step, box);
+        if (!has_turn(step)) return;
+        if (pending.is_written()) {
+          prepare();
+        } else {
+          pending.take_turn(inputs);
+        }
+      });
+  if (!is_prepared) {
+    pending.finish();
+    prepare();
+  }
+  if (segment.is_partial()) {
     hand_over<F>(problem.partials, segment.slot, sums, x_sums.totals);
     pending.forget();
     return;
   }
 #pragma unroll 1
   for (int part = 0; part < segment.incoming; ++part)
-    add_partials<F>(problem.partials, problem.split.slot_of(segment.job, part), sums, x_sums.totals);
+    add_partials<F>(problem.partials, segment.slot + part, sums, x_sums.totals);
   if constexpr (F::is_x_transposed) x_sums.store();
   pending.take(scaling, sums);
 }
@@ -166,7 +176,7 @@ __global__ void __launch_bounds__(threads_for(2), 1) gemm_kernel(const __grid_co
                            for_each_own_segment(problem, [&](const Layer& layer, int index, const Segment& segment) {
                              compute<F>(problem, layer, index, segment, warpgroup, tiles, pending);
                            });
-                           while (!pending.is_written()) pending.take_turn();
+                           pending.finish();
                          });
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // What a GEMM does with its rounded products. An epilogue writes two vectors of one token at a time. It fetches its own
-// inputs for them a turn earlier, and brings them into L2 before that.
+// inputs for them while a step is issued, and brings them into L2 some turns before.
 
 #include "cuda/hopper/gelu.cuh"
 #include "cuda/hopper/gemm_mainloop.cuh"
@@ -102,11 +102,11 @@ using Output = Vectors<Bf16>;
 
 struct Plain {
   static constexpr bool is_gated = false;
+  using Fetched = Products;
   Output y;
   Output before_gelu;
   Input residual;
   bool has_gelu;
-  Products residuals;
 
   __device__ static Plain of(const Layer& layer, const Place& place) {
     return {{layer.y, place}, {layer.extras[0], place}, {layer.others[0], place}, layer.has_gelu};
@@ -116,9 +116,9 @@ struct Plain {
     if (residual) residual.prefetch(row);
   }
 
-  __device__ void fetch(const Row& row) { residual.fetch(row, residuals); }
+  __device__ void fetch(const Row& row, Fetched& residuals) const { residual.fetch(row, residuals); }
 
-  __device__ void write(const Row& row, const Products& products) const {
+  __device__ void write(const Row& row, const Products& products, const Fetched& residuals) const {
     if (residual) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -144,10 +144,10 @@ struct Plain {
 /// Rounding to bf16 first would often miss the nearest fp8 value. So the products come in fp16, divided by y's scale.
 struct ToFp8 {
   static constexpr bool is_gated = false;
+  using Fetched = float;
   Vectors<uint8_t> y;
   Vectors<const float> scales;
   bool has_gelu;
-  float scale;
 
   __device__ static ToFp8 of(const Layer& layer, const Place& place) {
     const int64_t offset = layer.y.offset(place.sample, place.token, 0) + place.output;
@@ -157,9 +157,9 @@ struct ToFp8 {
   }
 
   __device__ void prefetch(const Row& /*row*/) const {}
-  __device__ void fetch(const Row& row) { scale = row.is_inside[0] ? *scales.at(row) : 1; }
+  __device__ void fetch(const Row& row, float& scale) const { scale = row.is_inside[0] ? *scales.at(row) : 1; }
 
-  __device__ void write(const Row& row, const Products& products) const {
+  __device__ void write(const Row& row, const Products& products, float scale) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Vec8 x = widened(device_bit_cast<Vec8Of<__half>>(products[half]));
@@ -177,13 +177,15 @@ struct ToFp8 {
 struct Rotary {
   static constexpr bool is_gated = false;
   static_assert(head_dim == half_width);
+  struct Fetched {
+    Vec8 turns;
+    Vec8 weights;  // These are the first head's.
+  };
   Output y;
   Vectors<const float> rotation;
   const float* norm_weights[2];
   int rotated_heads;  // Any others are values.
   float epsilon;
-  Vec8 turns;
-  Vec8 weights;  // These are the first head's.
 
   __device__ static Rotary of(const Layer& layer, const Place& place) {
     const auto weights_of = [&](int output) {
@@ -199,18 +201,18 @@ struct Rotary {
   __device__ static uint32_t channel() { return threadIdx.x * vec8_size % head_dim; }
 
   __device__ void prefetch(const Row& /*row*/) const {}
-  __device__ void fetch(const Row& row) {
-    turns = fetch_vec8(rotation.at(row), rotated_heads > 0 && row.is_inside[0]);
-    weights = load_vec8(norm_weights[0] + channel());
+  __device__ void fetch(const Row& row, Fetched& fetched) const {
+    fetched = {fetch_vec8(rotation.at(row), rotated_heads > 0 && row.is_inside[0]),
+               load_vec8(norm_weights[0] + channel())};
   }
 
-  __device__ void write(const Row& row, const Products& products) const {
+  __device__ void write(const Row& row, const Products& products, const Fetched& fetched) const {
     if (rotated_heads < 2) y.store(row, 1, products[1]);
     if (rotated_heads < 1) {
       y.store(row, 0, products[0]);
       return;
     }
-    Vec8 own = weights;
+    Vec8 own = fetched.weights;
     float squares[2] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -222,7 +224,7 @@ struct Rotary {
     for (int half = 0; half < 2; ++half) {
       if (half == 1 && norm_weights[1] != norm_weights[0]) own = load_vec8(norm_weights[1] + channel());
       const float inverse = rsqrtf((squares[half] / head_dim) + epsilon);
-      y.store(rotated, half, narrowed<Bf16>(norm_and_rotate(widened(products[half]), inverse, own, turns)));
+      y.store(rotated, half, narrowed<Bf16>(norm_and_rotate(widened(products[half]), inverse, own, fetched.turns)));
     }
   }
 };
@@ -242,6 +244,7 @@ __device__ float slope_at(float a) {
 template <op::Curve C>
 struct Glu {
   static constexpr bool is_gated = true;
+  struct Fetched {};
   Output y;
   Output saved[2];
 
@@ -250,9 +253,9 @@ struct Glu {
   }
 
   __device__ void prefetch(const Row& /*row*/) const {}
-  __device__ void fetch(const Row& /*row*/) {}
+  __device__ void fetch(const Row& /*row*/, Fetched& /*none*/) const {}
 
-  __device__ void write(const Row& row, const Products& products) const {
+  __device__ void write(const Row& row, const Products& products, Fetched /*none*/) const {
     if (saved[0]) {
       saved[0].store(row, 0, products[0]);
       saved[1].store(row, 0, products[1]);
@@ -265,18 +268,20 @@ struct Glu {
 
 struct SwiGluGradient {
   static constexpr bool is_gated = true;
+  using Fetched = Vec8Of<Bf16>;
   Input input;
   Output gradients[2];
-  Vec8Of<Bf16> fetched;
 
   __device__ static SwiGluGradient of(const Layer& layer, const Place& place) {
     return {{layer.others[0], place}, {{layer.y, place}, {layer.extras[0], place}}};
   }
 
   __device__ void prefetch(const Row& row) const { input.prefetch(row); }
-  __device__ void fetch(const Row& row) { fetched = fetch_vec8(input.at(row), row.is_inside[0]); }
+  __device__ void fetch(const Row& row, Fetched& fetched) const {
+    fetched = fetch_vec8(input.at(row), row.is_inside[0]);
+  }
 
-  __device__ void write(const Row& row, const Products& products) const {
+  __device__ void write(const Row& row, const Products& products, const Fetched& fetched) const {
     const Vec8 dh = widened(fetched);
     const Vec8 a = widened(products[0]);
     const Vec8 b = widened(products[1]);
@@ -288,10 +293,10 @@ struct SwiGluGradient {
 template <op::Curve C, bool HasUp>
 struct ActivationGradient {
   static constexpr bool is_gated = false;
+  using Fetched = Products[2];
   Input inputs[2];
   Output gradients[2];
   Output activated;
-  Products fetched[2];
 
   __device__ static ActivationGradient of(const Layer& layer, const Place& place) {
     return {{{layer.others[0], place}, {layer.others[1], place}},
@@ -304,12 +309,12 @@ struct ActivationGradient {
     if constexpr (HasUp) inputs[1].prefetch(row);
   }
 
-  __device__ void fetch(const Row& row) {
+  __device__ void fetch(const Row& row, Fetched& fetched) const {
     inputs[0].fetch(row, fetched[0]);
     if constexpr (HasUp) inputs[1].fetch(row, fetched[1]);
   }
 
-  __device__ void write(const Row& row, const Products& products) const {
+  __device__ void write(const Row& row, const Products& products, const Fetched& fetched) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Vec8 dh = widened(products[half]);
@@ -324,5 +329,11 @@ struct ActivationGradient {
     }
   }
 };
+
+/// A gradient has no bias and no gate, and needs the registers that allowing for them would take.
+template <class Epilogue>
+constexpr bool takes_bias = true;
+template <op::Curve C, bool HasUp>
+constexpr bool takes_bias<ActivationGradient<C, HasUp>> = false;
 
 }  // namespace upslope::cuda::hopper::gemm

@@ -19,7 +19,8 @@ constexpr uint32_t row_bytes = 128;  // This is the depth of one step.
 constexpr uint32_t box_bytes = box_rows * row_bytes;
 constexpr uint32_t x_bytes = block_tokens * row_bytes;
 
-using Tiles = TmaPipeline<4, x_bytes + (tile_width * row_bytes), cluster_blocks>;
+constexpr int stages = 4;
+using Tiles = TmaPipeline<stages, x_bytes + (tile_width * row_bytes), cluster_blocks>;
 
 /// A thread's part of a warpgroup's 64 x 256 sums, in fp32 or int32.
 using Sums = uint32_t[tile_width / 2];
@@ -95,16 +96,26 @@ __device__ uint64_t operand_at(uint32_t box, uint32_t quarter) {
                   quarter * (IsTransposed ? box_bytes : row_bytes) / 4);
 }
 
-/// Issues all steps, and leaves the last one running. While each runs, meanwhile(step, box) is called with this
-/// warpgroup's box of x.
-template <class F, class Meanwhile>
-__device__ void multiply(Sums& sums, int steps, int warpgroup, Tiles& tiles, Meanwhile meanwhile) {
+/// Runs all steps. It calls before(step) ahead of each, and meanwhile(step, box) while it runs, with this warpgroup's
+/// box of x.
+///
+/// The first warpgroup is let finish a few steps early, so that each rounds its sums while the other multiplies.
+template <class F, class Before, class Meanwhile>
+__device__ void multiply(Sums& sums, int steps, int warpgroup, Tiles& tiles, Before before, Meanwhile meanwhile) {
+  constexpr int lead = 2;
+  static_assert(lead < stages);
+  // In a shorter job, the first could arrive again before the second has waited.
+  const bool is_staggered = steps > 2 * stages;
+  const NamedBarrier first_is_done{1, 2 * warpgroup_threads};
+  const int waiting_step = is_staggered && warpgroup == 1 ? steps - lead : -1;
   Tiles coming = tiles;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
+    if (step == waiting_step) first_is_done.wait();
     const uint32_t tile = coming.consumer_wait();
     coming = coming.next();
     const uint32_t x = tile + (warpgroup * box_bytes);
+    before(step);
     wgmma_fence();
 #pragma unroll
     for (uint32_t quarter = 0; quarter < 4; ++quarter) {
@@ -117,6 +128,10 @@ __device__ void multiply(Sums& sums, int steps, int warpgroup, Tiles& tiles, Mea
     if (step > 0) tiles.consumer_release();
     meanwhile(step, x);
   }
+  if (is_staggered && warpgroup == 0) first_is_done.arrive();
+  wgmma_wait<0>();
+  fence_operand(sums);
+  tiles.consumer_release();
 }
 
 }  // namespace upslope::cuda::hopper::gemm

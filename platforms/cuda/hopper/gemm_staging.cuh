@@ -21,12 +21,23 @@ constexpr uint32_t staging_bytes = 2 * warpgroup_warps * warp_staging_bytes;
 using RowPairs = uint32_t[tile_width / 8];
 
 /// Applies the scales, the bias and the gate. The columns' terms lie in the warp's staging memory while that is free.
+/// Reading them there is slow, so a lone bf16 bias waits in the registers that the lower rows will take.
 template <DType Type, class Epilogue>
 class Scaling {
  public:
-  __device__ void load(const Layer& layer, const Job& job, uint32_t staging) {
-    has_terms_ = is_quantized || layer.bias.data != nullptr || layer.gates != nullptr;
+  __device__ void load(const Layer& layer, const Job& job, uint32_t staging, RowPairs& lower) {
+    has_terms_ = is_quantized || (takes_bias<Epilogue> && (layer.bias.data != nullptr || layer.gates != nullptr));
     if (!has_terms_) return;
+    is_in_registers_ =
+        !is_quantized && !Epilogue::is_gated && layer.gates == nullptr && layer.bias.dtype == DType::bf16;
+    if (is_in_registers_) {
+      const auto* const pairs = static_cast<const uint32_t*>(layer.bias.data) + ((job.output + column_of(0)) / 2);
+#pragma unroll
+      for (int j = 0; j < tile_width / 8; ++j) {
+        if (8 * j < layer.outputs - job.output) lower[j] = pairs[4 * j];
+      }
+      return;
+    }
     const int column = lane() * vec8_size;
     const int output = min(job.output + (Epilogue::is_gated ? column % half_width : column), layer.outputs - vec8_size);
     Vec8 scales{{1, 1, 1, 1, 1, 1, 1, 1}};
@@ -67,6 +78,12 @@ class Scaling {
       round_each([&](int j, int row) { return to_pair(sum_at(sums, j, row, 0), sum_at(sums, j, row, 1)); });
       return;
     }
+    if (is_in_registers_) {
+      round_each([&](int j, int row) {
+        return to_pair(sum_at(sums, j, row, 0) + low_of(lower[j]), sum_at(sums, j, row, 1) + high_of(lower[j]));
+      });
+      return;
+    }
     round_each([&](int j, int row) {
       const float4 terms = shared_at<float4>(staging + (column_of(4 * j) * sizeof(float2)));
       const float low = fmaf(sum_at(sums, j, row, 0), terms.x, terms.z);
@@ -86,6 +103,7 @@ class Scaling {
   }
 
   bool has_terms_ = false;
+  bool is_in_registers_ = false;
   float token_scales_[2] = {};
   float y_inverses_[2] = {};
 };
@@ -94,6 +112,7 @@ class Scaling {
 template <class Epilogue>
 class PendingTile {
  public:
+  using Fetched = typename Epilogue::Fetched;
   static constexpr int turns = warp_rows / 2;
 
   __device__ PendingTile()
@@ -101,8 +120,9 @@ class PendingTile {
             __shfl_sync(full_warp_mask, shared_start() + Tiles::bytes + (warp_in_block() * warp_staging_bytes), 0)) {}
 
   __device__ bool is_written() const { return row_ == warp_rows; }
-  /// This memory is free once the tile is written.
+  /// This memory and these registers are free once the tile is written.
   __device__ uint32_t staging() const { return staging_; }
+  __device__ RowPairs& registers() { return lower_; }
 
   /// Says where the next tile goes. The one before must be written.
   __device__ void expect(const Layer& layer, const Job& job) {
@@ -124,7 +144,6 @@ class PendingTile {
     RowPairs upper;
     scaling.round(sums, staging_, upper, lower_);
     stage(upper);
-    epilogue_.fetch(row_at(0));
     row_ = 0;
   }
 
@@ -134,14 +153,27 @@ class PendingTile {
     for (uint32_t& pair : lower_) pair = 0;
   }
 
-  __device__ void take_turn() {
+  /// Starts to load a turn's inputs. A step earlier would be no use: ptxas waits for all loads at the mainloop's top.
+  __device__ void fetch(Fetched& inputs) const {
+    if (!is_written()) epilogue_.fetch(row_at(row_), inputs);
+  }
+
+  __device__ void take_turn(const Fetched& inputs) {
     if (row_ == staged_rows) stage(lower_);
     const uint32_t from = address_of((row_ % staged_rows) + (lane() / row_lanes), lane() % row_lanes);
     const Products products{fetch_vec8(&shared_at<Bf16>(from)), fetch_vec8(&shared_at<Bf16>(from) + half_width)};
     epilogue_.prefetch(row_at(row_ + lookahead));
-    epilogue_.write(row_at(row_), products);
+    epilogue_.write(row_at(row_), products, inputs);
     row_ += 2;
-    epilogue_.fetch(row_at(row_));
+  }
+
+  /// Takes the remaining turns at once.
+  __device__ void finish() {
+    while (!is_written()) {
+      Fetched inputs{};
+      fetch(inputs);
+      take_turn(inputs);
+    }
   }
 
  private:

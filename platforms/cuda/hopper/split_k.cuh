@@ -14,59 +14,83 @@ struct Segment {
   int job;
   int first_step;
   int steps;
-  int slot;      // If this is not negative, the sums are partial, and go to that slot.
+  int slot;      // A helper's sums go here, and an owner's incoming ones lie in the slots from here on.
   int incoming;  // The number of partial sums that an owner adds.
+
+  __device__ bool is_partial() const { return first_step > 0; }
 };
 
+/// The ends of the split jobs are laid one after another, and cut into a run for each helper, as in Stream-K (Osama et
+/// al. 2023).
 struct SplitK {
   static constexpr int handover_steps = 4;  // Storing or adding partial sums takes as long as this many steps.
 
   int whole_jobs;  // These come first, and are not split.
   int split_jobs;
+  int end_steps;  // The steps of each split job that helpers take.
+  int run_steps;
+  int parts;    // The most partial sums that a job has.
   int helpers;  // These are the first clusters. The card starts them first, so no owner can keep them from running.
-  int parts;    // The number of partial sums of each split job.
-  int part_steps;
 
   static SplitK of(int jobs, int steps, int clusters) {
     const int rest = jobs % clusters;
     if (rest == 0) return {jobs};
-    const int parts = std::clamp((clusters - rest) / rest, 1, 3);
-    const int helpers = std::min(clusters - rest, parts * rest);
-    const auto each = static_cast<int>(divide_up(parts * rest, helpers));
+    const int idle = clusters - rest;
+    const auto cut = [&](int end, int64_t run, int parts) -> SplitK {
+      if (end <= parts * handover_steps) return {jobs};
+      return {jobs - rest, rest, end, static_cast<int>(run), parts, static_cast<int>(divide_up(rest * end, run))};
+    };
+    // Runs that keep to the jobs' bounds need fewer handovers, but may leave helpers idle.
+    const int parts = std::clamp(idle / rest, 1, 3);
+    const auto each = static_cast<int>(divide_up(rest, idle));
     const int part_steps = (steps - (each * handover_steps)) / (each + parts);
-    if (part_steps <= handover_steps) return {jobs};
-    return {jobs - rest, rest, helpers, parts, part_steps};
+    const SplitK aligned = cut(parts * part_steps, each * part_steps, parts);
+    if (each == 1) return aligned;
+    const int end = (steps - ((each + 1) * handover_steps)) * idle / clusters;
+    const SplitK even = cut(end, divide_up(rest * end, idle), 2);
+    return even.saved_steps() > aligned.saved_steps() ? even : aligned;
   }
+
+  int saved_steps() const { return end_steps - (parts * handover_steps); }
 
   /// Returns the time that all jobs take, as a multiple of one's.
   double waves(int steps, int clusters) const {
-    const auto saved = static_cast<double>(parts * (part_steps - handover_steps));
-    return static_cast<double>(divide_up(whole_jobs + split_jobs, clusters)) - (saved / steps);
+    return static_cast<double>(divide_up(whole_jobs + split_jobs, clusters)) -
+           (static_cast<double>(saved_steps()) / steps);
   }
 
-  constexpr int slots() const { return parts * split_jobs; }
-  constexpr int slot_of(int job, int part) const { return (part * split_jobs) + job - whole_jobs; }
+  /// The sums of helper h for the jth split job lie in slot h + j.
+  int slots() const { return helpers + split_jobs; }
 
   /// Calls body(segment) for all of this cluster's work. steps_of(job) gives a job's whole length.
   template <int Blocks, class StepsOf, class Body>
   __device__ void for_each_segment(StepsOf steps_of, Body body) const {
-    const auto clusters = static_cast<int>(gridDim.x / Blocks);
     const auto cluster = static_cast<int>(blockIdx.x / Blocks);
-    const bool is_helper = cluster < helpers;
-    const auto stride_in_last_wave = [&] { return is_helper ? helpers : clusters + slots(); };
     // One loop keeps the body from being compiled three times.
-    for (int index = cluster;; index += index < whole_jobs ? clusters : stride_in_last_wave()) {
-      const int slot = index - whole_jobs;
-      if (slot >= (is_helper ? slots() : helpers + split_jobs)) return;
-      const int job = slot < 0 ? index : whole_jobs + (is_helper ? slot % split_jobs : slot - helpers);
-      Segment segment{job, 0, steps_of(job), -1, 0};
-      if (slot >= 0 && is_helper) {
-        segment = {job, segment.steps - (((slot / split_jobs) + 1) * part_steps), part_steps, slot, 0};
-      } else if (slot >= 0) {
-        segment = {job, 0, segment.steps - (parts * part_steps), -1, parts};
-      }
+    for (int job = cluster, turn = 0;; job += static_cast<int>(gridDim.x / Blocks)) {
+      const Segment segment =
+          job < whole_jobs ? Segment{job, 0, steps_of(job)} : in_last_wave(cluster, turn++, steps_of);
+      if (segment.steps <= 0) return;
       body(segment);
     }
+  }
+
+ private:
+  /// Returns a segment without steps once the cluster has no more.
+  template <class StepsOf>
+  __device__ Segment in_last_wave(int cluster, int turn, StepsOf steps_of) const {
+    if (const int own = cluster - helpers; own >= 0) {
+      if (turn > 0 || own >= split_jobs) return {};
+      const int first = own * end_steps / run_steps;
+      const int last = (((own + 1) * end_steps) - 1) / run_steps;
+      return {whole_jobs + own, 0, steps_of(whole_jobs + own) - end_steps, first + own, last - first + 1};
+    }
+    // A helper takes its last job first. Then all are at about the same depth, and share their operands in L2.
+    const int run_end = min((cluster + 1) * run_steps, split_jobs * end_steps);
+    const int helped = ((run_end - 1) / end_steps) - turn;
+    const int from = max((cluster * run_steps) - (helped * end_steps), 0);
+    const int to = min(run_end - (helped * end_steps), end_steps);
+    return {whole_jobs + helped, steps_of(whole_jobs + helped) - end_steps + from, to - from, cluster + helped};
   }
 };
 
