@@ -26,10 +26,11 @@ struct Sizes {
   int64_t out;
 };
 
-// On 132 SMs these end in a split wave with an odd row of tiles, in a whole wave, in a split wave, and in one whose
-// helpers each span two tiles. Their mainloops are shorter than an epilogue, as long as one, and much longer.
-constexpr std::array<Sizes, 4> all_sizes{
-    {{1, 4190, 144, 3456}, {2, 1000, 1552, 3840}, {1, 3072, 3088, 3456}, {1, 3072, 4112, 3456}}};
+// On 132 SMs the first three end in a split wave with an odd row of tiles, in a whole wave, and in a split wave. Their
+// mainloops are shorter than an epilogue, as long as one, and much longer. In the fourth, each helper spans two tiles.
+// The last runs in clusters of eight blocks, which leave an odd column, an odd band and an odd row of tiles.
+constexpr std::array<Sizes, 5> all_sizes{
+    {{1, 4190, 144, 3456}, {2, 1000, 1552, 3840}, {1, 3072, 3088, 3456}, {1, 3072, 4112, 3456}, {1, 4950, 3088, 7296}}};
 
 class CardProducts : public DeviceTest {
  protected:
@@ -108,14 +109,18 @@ TEST_P(CardProducts, EpiloguesOfInference) {
 }
 
 TEST_P(CardProducts, TwoLayersInOneLaunch) {
-  const std::array xs{random({1, 4096, 832}), random({1, 500, 1600})};
-  const std::array weights{weight(3072, 832), weight(3072, 1600)};
-  const Tensor bias = random({3072});
-  std::array<Tensor, 2> ys;
-  const auto chain = [&](size_t i) { return [&, i] { ys[i] = linear(xs[i], weights[i], i == 0 ? Tensor() : bias); }; };
-  Deferral::side_by_side(device(), chain(0), chain(1));
-  expect_near(ys[0], linear(wide(xs[0]), wide(weights[0]), {}));
-  expect_near(ys[1], linear(wide(xs[1]), wide(weights[1]), wide(bias)));
+  for (const int64_t depth : {832, 6208}) {
+    const std::array xs{random({1, 4096, depth}), random({1, 500, 1600})};
+    const std::array weights{weight(3072, depth), weight(3072, 1600)};
+    const Tensor bias = random({3072});
+    std::array<Tensor, 2> ys;
+    const auto chain = [&](size_t i) {
+      return [&, i] { ys[i] = linear(xs[i], weights[i], i == 0 ? Tensor() : bias); };
+    };
+    Deferral::side_by_side(device(), chain(0), chain(1));
+    expect_near(ys[0], linear(wide(xs[0]), wide(weights[0]), {}));
+    expect_near(ys[1], linear(wide(xs[1]), wide(weights[1]), wide(bias)));
+  }
 }
 
 Tensors gelu_and_its_gradients(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& dy) {

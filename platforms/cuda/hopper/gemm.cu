@@ -1,11 +1,12 @@
+// Chooses a GEMM's kernel and its schedule, and launches it.
+
 #include <random>
 #include <vector>
 
 #include "cuda/column_sums.cuh"
 #include "cuda/hopper/gemm.h"
-#include "cuda/hopper/gemm_staging.cuh"
+#include "cuda/hopper/gemm_kernel.cuh"
 #include "cuda/hopper/launch.h"
-#include "cuda/hopper/split_k.cuh"
 #include "cuda/runtime.h"
 
 namespace upslope::cuda::hopper {
@@ -13,172 +14,6 @@ namespace {
 
 using namespace gemm;
 using op::Curve;
-
-constexpr int sum_vectors = sizeof(Sums) / sizeof(uint4);
-/// A helper hands over its sums, and then those of x.
-using Partials = PartialSums<sum_vectors + (sizeof(Vec8) / sizeof(uint4)), cluster_blocks>;
-
-struct Problem {
-  Layer layers[2];
-  SplitK split;
-  Partials partials;
-};
-
-/// Calls body(layer, index of the job within that layer, segment) for all of this cluster's work.
-template <class Body>
-__device__ void for_each_own_segment(const Problem& problem, Body body) {
-  const int of_first = problem.layers[0].factors.order.jobs();
-  const auto layer_of = [&](int job) -> const Layer& { return problem.layers[job < of_first ? 0 : 1]; };
-  problem.split.for_each_segment<cluster_blocks>(
-      [&](int job) { return layer_of(job).factors.steps; },
-      [&](const Segment& segment) {
-        body(layer_of(segment.job), segment.job < of_first ? segment.job : segment.job - of_first, segment);
-      });
-}
-
-/// Sums a transposed x over the depth. Tiles in the same rows read the same x, so they split its steps between them.
-class SumsOfX {
- public:
-  Vec8 totals{};
-
-  __device__ void begin(const Layer& layer, const Job& job, int first_step) {
-    const Factors& factors = layer.factors;
-    if (layer.x_sums == nullptr || job.across == factors.order.across) return;
-    first_ = (job.across * factors.steps / factors.order.across) - first_step;
-    end_ = ((job.across + 1) * factors.steps / factors.order.across) - first_step;
-    const int64_t part = (job.across * warpgroup_warps) + (warp_in_block() % warpgroup_warps);
-    place_ = layer.x_sums + (part * factors.sample_tiles * block_tokens) + job.token +
-             (warp_in_block() / warpgroup_warps * box_rows) + (lane() % 8 * vec8_size);
-  }
-
-  __device__ void add(int step, uint32_t box) {
-    if (step < first_ || step >= end_) return;
-    // Eight threads take each row of a box, whose vectors are swizzled.
-    const uint32_t thread = threadIdx.x % warpgroup_threads;
-    const uint32_t own = (thread / 8 * row_bytes) + (((thread % 8) ^ (thread / 8 % 8)) * sizeof(uint4));
-#pragma unroll
-    for (uint32_t at = 0; at < box_bytes; at += warpgroup_threads / 8 * row_bytes) {
-      const Vec8 terms = load_vec8(&shared_at<Bf16>(box + at + own));
-      for (int i = 0; i < vec8_size; ++i) totals.at[i] += terms.at[i];
-    }
-    __syncwarp();
-  }
-
-  __device__ void store() {
-    if (place_ == nullptr) return;
-    for (float& total : totals.at) {
-      total += __shfl_xor_sync(full_warp_mask, total, 8);
-      total += __shfl_xor_sync(full_warp_mask, total, 16);
-    }
-    if (lane() < 8) store_vec8(place_, totals);
-  }
-
- private:
-  int first_ = 0;
-  int end_ = 0;
-  float* place_ = nullptr;
-};
-
-template <class F>
-__device__ void hand_over(const Partials& partials, int slot, const Sums& sums, const Vec8& x_totals) {
-  uint4* const to = partials.place_of(slot);
-#pragma unroll
-  for (int i = 0; i < sum_vectors; ++i)
-    to[i * warp_threads] = {sums[4 * i], sums[(4 * i) + 1], sums[(4 * i) + 2], sums[(4 * i) + 3]};
-#pragma unroll
-  for (int i = 0; F::is_x_transposed && i < vec8_size; ++i)
-    reinterpret_cast<float*>(to + ((sum_vectors + (i / 4)) * warp_threads))[i % 4] = x_totals.at[i];
-  partials.publish(slot);
-}
-
-template <class F>
-__device__ void add_partials(const Partials& partials, int slot, Sums& sums, Vec8& x_totals) {
-  partials.await(slot);
-  const uint4* const from = partials.place_of(slot);
-  const auto add = [](uint32_t& sum, uint32_t part) {
-    sum = F::type == DType::i8 ? sum + part : __float_as_uint(__uint_as_float(sum) + __uint_as_float(part));
-  };
-#pragma unroll
-  for (int i = 0; i < sum_vectors; ++i) {
-    const uint4 parts = __ldcg(from + (i * warp_threads));
-    add(sums[4 * i], parts.x);
-    add(sums[(4 * i) + 1], parts.y);
-    add(sums[(4 * i) + 2], parts.z);
-    add(sums[(4 * i) + 3], parts.w);
-  }
-#pragma unroll
-  for (int i = 0; F::is_x_transposed && i < vec8_size; ++i)
-    x_totals.at[i] += __ldcg(reinterpret_cast<const float*>(from + ((sum_vectors + (i / 4)) * warp_threads)) + (i % 4));
-}
-
-template <class F, class Epilogue>
-__device__ void compute(const Problem& problem, const Layer& layer, int index, const Segment& segment, int warpgroup,
-                        Tiles& tiles, PendingTile<Epilogue>& pending) {
-  Scaling<F::type, Epilogue> scaling;
-  bool is_prepared = false;
-  const auto prepare = [&] {
-    const Job job = Job::of(layer.factors, index);
-    pending.expect(layer, job);
-    scaling.load(layer, job, pending.staging(), pending.registers());
-    is_prepared = true;
-  };
-
-  SumsOfX x_sums;
-  if constexpr (F::is_x_transposed) x_sums.begin(layer, Job::of(layer.factors, index), segment.first_step);
-  // A turn can outlast a step. So a long mainloop spreads them out, and the two warpgroups take theirs alternately.
-  const int room = segment.steps / (pending.turns + 1);
-  const int short_period = room >= 2 ? 2 : 1;
-  const int period = room >= 4 ? 4 : short_period;
-  const auto has_turn = [&](int step) {
-    return !is_prepared && ((step + 1 + (warpgroup * period / 2)) & (period - 1)) == 0;
-  };
-  typename Epilogue::Fetched inputs{};
-  Sums sums;
-  multiply<F>(
-      sums, segment.steps, warpgroup, tiles,
-      [&](int step) {
-        if (has_turn(step)) pending.fetch(inputs);
-      },
-      [&](int step, uint32_t box) {
-        if constexpr (F::is_x_transposed) x_sums.add(step, box);
-        if (!has_turn(step)) return;
-        if (pending.is_written()) {
-          prepare();
-        } else {
-          pending.take_turn(inputs);
-        }
-      });
-  if (!is_prepared) {
-    pending.finish();
-    prepare();
-  }
-  if (segment.is_partial()) {
-    hand_over<F>(problem.partials, segment.slot, sums, x_sums.totals);
-    pending.forget();
-    return;
-  }
-#pragma unroll 1
-  for (int part = 0; part < segment.incoming; ++part)
-    add_partials<F>(problem.partials, segment.slot + part, sums, x_sums.totals);
-  if constexpr (F::is_x_transposed) x_sums.store();
-  pending.take(scaling, sums);
-}
-
-template <class F, class Epilogue>
-__global__ void __launch_bounds__(threads_for(2), 1) gemm_kernel(const __grid_constant__ Problem problem) {
-  Tiles tiles(0);
-  const auto load = [&](const Layer& layer, int index, const Segment& segment) {
-    load_factors<F>(layer.factors, Job::of(layer.factors, index), segment.first_step, segment.steps, tiles);
-  };
-  warp_specialize<2, 40>([&] { for_each_own_segment(problem, load); },
-                         [&](int warpgroup) {
-                           PendingTile<Epilogue> pending;
-                           for_each_own_segment(problem, [&](const Layer& layer, int index, const Segment& segment) {
-                             compute<F>(problem, layer, index, segment, warpgroup, tiles, pending);
-                           });
-                           pending.finish();
-                         });
-}
 
 using Kernel = void (*)(Problem);
 
@@ -227,29 +62,32 @@ Kernel kernel_for(const Gemm& gemm) {
   return type == DType::bf16 ? forward_kernel<DType::bf16>(gemm) : nullptr;
 }
 
-int64_t sample_tiles(const Gemm& gemm) { return round_up(divide_up(gemm.x.size(1), block_tokens), cluster_blocks); }
-
-TileOrder order_of(const Gemm& gemm) {
-  const int64_t samples = gemm.x.size(0);
-  return TileOrder::of(samples == 1 ? divide_up(gemm.x.size(1), block_tokens) : samples * sample_tiles(gemm),
-                       divide_up(gemm.y.size(2), gemm.up ? half_width : tile_width), /*allows_tail=*/true);
-}
+int64_t sample_tiles(const Gemm& gemm) { return round_up(divide_up(gemm.x.size(1), block_tokens), pair_blocks); }
 
 int steps_of(const Gemm& gemm) {
   return static_cast<int>(divide_up(gemm.x.size(2) * size_of(gemm.x.dtype()), row_bytes));
 }
 
-SplitK split_of(std::span<const Gemm> gemms, int clusters) {
+TileOrder order_of(const Gemm& gemm) {
+  const int64_t samples = gemm.x.size(0);
+  const TileOrder order =
+      TileOrder::of(samples == 1 ? divide_up(gemm.x.size(1), block_tokens) : samples * sample_tiles(gemm),
+                    divide_up(gemm.y.size(2), gemm.up ? half_width : tile_width), /*allows_tail=*/true);
+  constexpr int64_t least_steps = 192;  // Squares need a second launch, which starts a few microseconds late.
+  const int64_t waves = order.jobs() / (multiprocessor_count() / pair_blocks);
+  return waves * steps_of(gemm) >= least_steps ? order.in_squares() : order;
+}
+
+SplitK split_of(std::span<const Gemm> gemms, int pairs) {
   int jobs = 0;
   for (const Gemm& gemm : gemms) jobs += order_of(gemm).jobs();
-  return SplitK::of(jobs, std::min(steps_of(gemms.front()), steps_of(gemms.back())), clusters);
+  return SplitK::of(jobs, std::min(steps_of(gemms.front()), steps_of(gemms.back())), pairs);
 }
 
 Factors factors_of(const Gemm& gemm) {
   const auto boxes_of = [&](const Tensor& x) {
-    const int64_t rows = is_transposed(x) ? box_rows : 2 * box_rows;
     return make_tensor_map(as_stored(x).unsqueeze(0),
-                           {1, 1, rows, static_cast<int64_t>(row_bytes / size_of(x.dtype()))});
+                           {1, 1, box_rows, static_cast<int64_t>(row_bytes / size_of(x.dtype()))});
   };
   const CUtensorMap weight = boxes_of(gemm.weight.unsqueeze(0));
   return {.x = boxes_of(gemm.x),
@@ -308,9 +146,9 @@ bool have_one_kernel(const Gemm& first, const Gemm& second) {
 double wave_efficiency(std::span<const Gemm> gemms) {
   int64_t products = 0;
   for (const Gemm& gemm : gemms) products += gemm.y.count() * (gemm.up ? 2 : 1);
-  const auto clusters = static_cast<int>(multiprocessor_count() / cluster_blocks);
-  const double waves = split_of(gemms, clusters).waves(steps_of(gemms[0]), clusters);
-  return static_cast<double>(products) / (waves * clusters * cluster_blocks * block_tokens * tile_width);
+  const auto pairs = static_cast<int>(multiprocessor_count() / pair_blocks);
+  const double waves = split_of(gemms, pairs).waves(steps_of(gemms[0]), pairs);
+  return static_cast<double>(products) / (waves * pairs * pair_blocks * block_tokens * tile_width);
 }
 
 void launch(std::span<const Gemm> gemms) {
@@ -319,18 +157,28 @@ void launch(std::span<const Gemm> gemms) {
   const Shape parts{1, order_of(first).across * warpgroup_warps, sample_tiles(first) * block_tokens};
   const Tensor x_parts = first.x_sums ? Tensor({parts, DType::f32}, device) : Tensor();
   const auto* const kernel = reinterpret_cast<const void*>(kernel_for(first));
-  Grid grid{threads_for(2), cluster_blocks, Tiles::shared_bytes_for(1) + staging_bytes, 0};
-  const SplitK split = split_of(gemms, resident_clusters(kernel, grid));
-  grid.jobs = split.whole_jobs + split.split_jobs + split.helpers;
+  const auto grid_of = [](int blocks, int clusters) {
+    return Grid{threads_for(2), blocks, Tiles::shared_bytes_for(1) + staging_bytes, clusters};
+  };
+  const int resident = resident_clusters(kernel, grid_of(pair_blocks, 0));
+  const SplitK split = split_of(gemms, resident);
+  const int pairs = std::min(resident, split.whole_jobs + split.split_jobs + split.helpers);
+  // With an odd number of pairs, too few might be alone to take the squares that a wave's ends cut.
+  const int square_jobs = resident % 2 == 0 ? order_of(first).square_jobs() / resident * resident : 0;
+  const int squares = square_jobs > 0 ? resident_clusters(kernel, grid_of(square_blocks, 0)) : 0;
   const Tensor slots = split.slots() > 0 ? workspace(split.slots() * Partials::slot_bytes, device) : Tensor();
   thread_local std::mt19937_64 tickets(std::random_device{}());
 
   std::vector<Tensor> kept;
   const Layer layer = layer_of(first, x_parts, kept);
-  const Problem problem{{layer, gemms.size() > 1 ? layer_of(gemms[1], {}, kept) : layer},
-                        split,
-                        {static_cast<uint4*>(slots.data()), tickets()}};
-  launch_persistent(kernel, grid, &problem, first.y);
+  Problem problem{{layer, gemms.size() > 1 ? layer_of(gemms[1], {}, kept) : layer},
+                  {pairs, 0, squares > 0 ? square_jobs : 0},
+                  split,
+                  {static_cast<uint4*>(slots.data()), tickets()}};
+  if (squares > 0) launch_persistent(kernel, grid_of(square_blocks, squares), &problem, first.y);
+  problem.pairs.first = squares * square_pairs;
+  if (const int lone = pairs - problem.pairs.first; lone > 0)
+    launch_persistent(kernel, grid_of(pair_blocks, lone), &problem, first.y);
   if (first.x_sums) sum_parts(x_parts.narrow(2, 0, first.x.size(1)), first.x_sums);
 }
 

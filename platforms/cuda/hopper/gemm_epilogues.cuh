@@ -266,6 +266,14 @@ struct Glu {
   }
 };
 
+/// Stores the gradients of a and of b, given that of h = curve(a) * b.
+template <op::Curve C>
+__device__ void store_glu_gradients(const Output (&to)[2], const Row& row, int half, const Vec8& dh, const Vec8& a,
+                                    const Vec8& b) {
+  to[0].store_each(row, half, [&](int i) { return dh.at[i] * slope_at<C>(a.at[i]) * b.at[i]; });
+  to[1].store_each(row, half, [&](int i) { return dh.at[i] * value_at<C>(a.at[i]); });
+}
+
 struct SwiGluGradient {
   static constexpr bool is_gated = true;
   using Fetched = Vec8Of<Bf16>;
@@ -282,11 +290,8 @@ struct SwiGluGradient {
   }
 
   __device__ void write(const Row& row, const Products& products, const Fetched& fetched) const {
-    const Vec8 dh = widened(fetched);
-    const Vec8 a = widened(products[0]);
-    const Vec8 b = widened(products[1]);
-    gradients[0].store_each(row, 0, [&](int i) { return dh.at[i] * slope_at<op::Curve::silu>(a.at[i]) * b.at[i]; });
-    gradients[1].store_each(row, 0, [&](int i) { return dh.at[i] * silu(a.at[i]); });
+    store_glu_gradients<op::Curve::silu>(gradients, row, 0, widened(fetched), widened(products[0]),
+                                         widened(products[1]));
   }
 };
 
@@ -319,12 +324,12 @@ struct ActivationGradient {
     for (int half = 0; half < 2; ++half) {
       const Vec8 dh = widened(products[half]);
       const Vec8 a = widened(fetched[0][half]);
-      const Vec8 b = widened(fetched[1][half]);
-      gradients[0].store_each(row, half,
-                              [&](int i) { return dh.at[i] * slope_at<C>(a.at[i]) * (HasUp ? b.at[i] : 1); });
       if constexpr (HasUp) {
-        gradients[1].store_each(row, half, [&](int i) { return dh.at[i] * value_at<C>(a.at[i]); });
+        const Vec8 b = widened(fetched[1][half]);
+        store_glu_gradients<C>(gradients, row, half, dh, a, b);
         activated.store_each(row, half, [&](int i) { return value_at<C>(a.at[i]) * b.at[i]; });
+      } else {
+        gradients[0].store_each(row, half, [&](int i) { return dh.at[i] * slope_at<C>(a.at[i]); });
       }
     }
   }

@@ -2,15 +2,15 @@
 
 // The tiles and the mainloop of a GEMM x weight^T.
 //
-// A block computes 128 tokens by 256 outputs, and the two blocks of a cluster share the weight's tiles by multicast.
+// A block computes 128 tokens by 256 outputs. Both operands come in boxes of 64 rows.
 
 #include "cuda/elements.cuh"
 #include "cuda/hopper/byte_products.cuh"
+#include "cuda/hopper/gemm_clusters.cuh"
 #include "cuda/hopper/tile_order.cuh"
 
 namespace upslope::cuda::hopper::gemm {
 
-constexpr int cluster_blocks = 2;
 constexpr int box_rows = 64;  // These are also a warpgroup's tokens.
 constexpr int block_tokens = 2 * box_rows;
 constexpr int tile_width = 256;
@@ -20,7 +20,7 @@ constexpr uint32_t box_bytes = box_rows * row_bytes;
 constexpr uint32_t x_bytes = block_tokens * row_bytes;
 
 constexpr int stages = 4;
-using Tiles = TmaPipeline<stages, x_bytes + (tile_width * row_bytes), cluster_blocks>;
+using Tiles = TmaPipeline<stages, x_bytes + (tile_width * row_bytes), pair_blocks>;
 
 /// A thread's part of a warpgroup's 64 x 256 sums, in fp32 or int32.
 using Sums = uint32_t[tile_width / 2];
@@ -57,34 +57,38 @@ struct Job {
   }
 };
 
-/// Calls load(offset, corner) for the boxes of 128 rows of an operand. A transposed one's rows fill two.
-template <bool IsTransposed, class Load>
-__device__ void for_each_box(int row, int depth, int sample, Load load) {
-  if constexpr (IsTransposed) {
-    load(0, int4{row, depth, sample, 0});
-    load(box_bytes, int4{row + box_rows, depth, sample, 0});
+template <bool IsTransposed>
+__device__ void load_box(uint32_t to, const CUtensorMap& map, int3 row_depth_sample, Barrier arrived, uint16_t blocks) {
+  const auto [row, depth, sample] = row_depth_sample;
+  const int4 corner = IsTransposed ? int4{row, depth, sample, 0} : int4{depth, row, sample, 0};
+  if (__popc(blocks) == 1) {
+    tma_load(to, map, corner, arrived);
   } else {
-    load(0, int4{depth, row, sample, 0});
+    tma_load_multicast(to, map, corner, arrived, blocks);
   }
 }
 
 /// The producer's part of a job.
 template <class F>
-__device__ void load_factors(const Factors& factors, const Job& job, int first_step, int steps, Tiles& tiles) {
+__device__ void load_factors(const Factors& factors, const Job& job, const Sharing& sharing, int first_step, int steps,
+                             Tiles& tiles) {
   constexpr int step_depth = F::type == DType::bf16 ? row_bytes / 2 : row_bytes;
+  const Boxes x = sharing.of_x();
+  const Boxes weight = sharing.of_weight(job.is_alone);
 #pragma unroll 1
   for (int depth = first_step * step_depth; depth < (first_step + steps) * step_depth; depth += step_depth) {
     tiles.load(x_bytes + (tile_width * row_bytes), [&](uint32_t tile, Barrier arrived) {
-      load_halves(job.is_alone, [&](int half, uint16_t blocks) {
-        const int first = job.output + (factors.is_gated ? 0 : half * half_width);
-        for_each_box<F::is_weight_transposed>(first, depth, 0, [&](uint32_t offset, int4 corner) {
-          tma_load_multicast(tile + x_bytes + (half * half_width * row_bytes) + offset, factors.weights[half], corner,
-                             arrived, blocks);
-        });
-      });
-      for_each_box<F::is_x_transposed>(job.token, depth, job.sample, [&](uint32_t offset, int4 corner) {
-        tma_load(tile + offset, factors.x, corner, arrived);
-      });
+#pragma unroll 1
+      for (int box = weight.first; box < weight.first + weight.count; ++box) {
+        const int row = job.output + ((factors.is_gated ? box & 1 : box) * box_rows);
+        load_box<F::is_weight_transposed>(tile + x_bytes + (box * box_bytes), factors.weights[box >> 1],
+                                          {row, depth, 0}, arrived, weight.blocks);
+      }
+#pragma unroll 1
+      for (int box = x.first; box < x.first + x.count; ++box) {
+        load_box<F::is_x_transposed>(tile + (box * box_bytes), factors.x,
+                                     {job.token + (box * box_rows), depth, job.sample}, arrived, x.blocks);
+      }
     });
   }
 }
@@ -99,15 +103,18 @@ __device__ uint64_t operand_at(uint32_t box, uint32_t quarter) {
 /// Runs all steps. It calls before(step) ahead of each, and meanwhile(step, box) while it runs, with this warpgroup's
 /// box of x.
 ///
-/// The first warpgroup is let finish a few steps early, so that each rounds its sums while the other multiplies.
+/// The second warpgroup lets the first finish a few steps early, so that each rounds its sums while the other
+/// multiplies.
 template <class F, class Before, class Meanwhile>
-__device__ void multiply(Sums& sums, int steps, int warpgroup, Tiles& tiles, Before before, Meanwhile meanwhile) {
+__device__ void multiply(Sums& sums, int steps, int warpgroup, const Sharing& sharing, Tiles& tiles, Before before,
+                         Meanwhile meanwhile) {
   constexpr int lead = 2;
   static_assert(lead < stages);
   // In a shorter job, the first could arrive again before the second has waited.
   const bool is_staggered = steps > 2 * stages;
   const NamedBarrier first_is_done{1, 2 * warpgroup_threads};
   const int waiting_step = is_staggered && warpgroup == 1 ? steps - lead : -1;
+  const int signalled = sharing.block_to_signal();
   Tiles coming = tiles;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
@@ -125,13 +132,13 @@ __device__ void multiply(Sums& sums, int steps, int warpgroup, Tiles& tiles, Bef
     }
     wgmma_commit();
     wgmma_wait<1>();
-    if (step > 0) tiles.consumer_release();
+    if (step > 0) tiles.consumer_release(signalled);
     meanwhile(step, x);
   }
   if (is_staggered && warpgroup == 0) first_is_done.arrive();
   wgmma_wait<0>();
   fence_operand(sums);
-  tiles.consumer_release();
+  tiles.consumer_release(signalled);
 }
 
 }  // namespace upslope::cuda::hopper::gemm

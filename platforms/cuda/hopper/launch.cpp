@@ -66,8 +66,8 @@ CUtensorMap hopper::make_tensor_map(const Tensor& x, const Shape& box) {
 int hopper::resident_clusters(const void* kernel, const Grid& grid) {
   int device = 0;
   check(cudaGetDevice(&device), "sizing a kernel");
-  thread_local std::map<std::tuple<int, const void*, uint32_t>, int> known;
-  int& resident = known[{device, kernel, grid.shared_bytes}];
+  thread_local std::map<std::tuple<int, const void*, int, uint32_t>, int> known;
+  int& resident = known[{device, kernel, grid.cluster_blocks, grid.shared_bytes}];
   if (resident > 0) return resident;
   const Launch launch(grid, 1, nullptr);
   cudaFuncAttributes needs{};

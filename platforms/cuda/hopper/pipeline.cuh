@@ -11,19 +11,23 @@ constexpr int warpgroup_warps = warpgroup_threads / warp_threads;
 constexpr int threads_for(int warpgroups) { return (warpgroups + 1) * warpgroup_threads; }
 constexpr uint32_t swizzle_period = 1024;
 
+/// With programmatic dependent launch, a kernel may start before the one before it has finished.
+__device__ inline void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 /// Waits until the block may use its barriers and its inputs, and returns this thread's warpgroup.
-__device__ inline int begin_warpgroups() {
+/// A kernel that `runs_beside` the one before it shares its inputs, which were ready when that one let it start.
+__device__ inline int begin_warpgroups(bool runs_beside = false) {
   sync_cluster();
-  // With programmatic dependent launch, only now must the kernel before this one have finished.
-  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+  if (!runs_beside) wait_for_earlier_kernel();
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
   return __shfl_sync(full_warp_mask, static_cast<int>(threadIdx.x / warpgroup_threads), 0);
 }
 
 /// Runs load() in one thread and compute(warpgroup) in the first `Warpgroups`, which get the last's spare registers.
 template <int Warpgroups = 2, int LoadRegisters = Warpgroups == 2 ? 24 : 32, class Load, class Compute>
-__device__ void warp_specialize(Load load, Compute compute) {
+__device__ void warp_specialize(Load load, Compute compute, bool runs_beside = false) {
   constexpr int launched = 512 / (Warpgroups + 1) / 8 * 8;  // Each thread starts with this many registers.
-  const int warpgroup = begin_warpgroups();
+  const int warpgroup = begin_warpgroups(runs_beside);
   if (warpgroup == Warpgroups) {
     give_up_registers<LoadRegisters>();
     if (threadIdx.x % warpgroup_threads == 0) load();
@@ -33,6 +37,8 @@ __device__ void warp_specialize(Load load, Compute compute) {
     compute(warpgroup);
     sync_cluster();
   }
+  // The next kernel waits only for this one. This comes last, since a warp that waits would hold up the block's work.
+  if (runs_beside) wait_for_earlier_kernel();
 }
 
 /// Calls body(index) for the jobs of this cluster of `Blocks`. Clusters take jobs round-robin.
@@ -70,11 +76,11 @@ class TmaPipeline {
 
   /// Pipelines of one type follow each other from `offset` on.
   /// The shuffle keeps the compiler from recomputing the address in every iteration, from a slow special register.
-  __device__ explicit TmaPipeline(int index, uint32_t offset = 0)
+  __device__ explicit TmaPipeline(int index, uint32_t offset = 0, int releasing_blocks = Blocks)
       : address_(__shfl_sync(full_warp_mask, shared_start(), 0) + offset + (index * bytes)) {
     for (int stage = 0; threadIdx.x == 0 && stage < Stages; ++stage) {
       full_barrier(stage).initialise(1);
-      empty_barrier(stage).initialise(Blocks * Warpgroups * warpgroup_warps);
+      empty_barrier(stage).initialise(releasing_blocks * Warpgroups * warpgroup_warps);
     }
   }
 
@@ -92,9 +98,11 @@ class TmaPipeline {
     return tile();
   }
 
-  __device__ void consumer_release() {
-    if (const int lane = static_cast<int>(threadIdx.x % warp_threads); lane < Blocks)
-      empty_barrier(stage_).arrive_in(lane);
+  __device__ void consumer_release() { consumer_release(lane() < Blocks ? lane() : -1); }
+
+  /// Each lane tells one block of the cluster, unless its `block` is negative.
+  __device__ void consumer_release(int block) {
+    if (block >= 0) empty_barrier(stage_).arrive_in(block);
     advance();
   }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Split-K for a persistent GEMM's last wave. The clusters that it would leave idle take the end of the others' K, and
+// Split-K for a persistent GEMM's last wave. The pairs that it would leave idle take the end of the others' K, and
 // hand them their partial sums. A tile's owner adds those in a fixed order, so the result is deterministic.
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 
 namespace upslope::cuda::hopper {
 
-/// A cluster's steps of one job.
+/// A pair's steps of one job.
 struct Segment {
   int job;
   int first_step;
@@ -30,12 +30,12 @@ struct SplitK {
   int end_steps;  // The steps of each split job that helpers take.
   int run_steps;
   int parts;    // The most partial sums that a job has.
-  int helpers;  // These are the first clusters. The card starts them first, so no owner can keep them from running.
+  int helpers;  // These are the first pairs. The card starts them first, so no owner can keep them from running.
 
-  static SplitK of(int jobs, int steps, int clusters) {
-    const int rest = jobs % clusters;
+  static SplitK of(int jobs, int steps, int pairs) {
+    const int rest = jobs % pairs;
     if (rest == 0) return {jobs};
-    const int idle = clusters - rest;
+    const int idle = pairs - rest;
     const auto cut = [&](int end, int64_t run, int parts) -> SplitK {
       if (end <= parts * handover_steps) return {jobs};
       return {jobs - rest, rest, end, static_cast<int>(run), parts, static_cast<int>(divide_up(rest * end, run))};
@@ -46,7 +46,7 @@ struct SplitK {
     const int part_steps = (steps - (each * handover_steps)) / (each + parts);
     const SplitK aligned = cut(parts * part_steps, each * part_steps, parts);
     if (each == 1) return aligned;
-    const int end = (steps - ((each + 1) * handover_steps)) * idle / clusters;
+    const int end = (steps - ((each + 1) * handover_steps)) * idle / pairs;
     const SplitK even = cut(end, divide_up(rest * end, idle), 2);
     return even.saved_steps() > aligned.saved_steps() ? even : aligned;
   }
@@ -54,43 +54,41 @@ struct SplitK {
   int saved_steps() const { return end_steps - (parts * handover_steps); }
 
   /// Returns the time that all jobs take, as a multiple of one's.
-  double waves(int steps, int clusters) const {
-    return static_cast<double>(divide_up(whole_jobs + split_jobs, clusters)) -
+  double waves(int steps, int pairs) const {
+    return static_cast<double>(divide_up(whole_jobs + split_jobs, pairs)) -
            (static_cast<double>(saved_steps()) / steps);
   }
 
   /// The sums of helper h for the jth split job lie in slot h + j.
   int slots() const { return helpers + split_jobs; }
 
-  /// Calls body(segment) for all of this cluster's work. steps_of(job) gives a job's whole length.
-  template <int Blocks, class StepsOf, class Body>
-  __device__ void for_each_segment(StepsOf steps_of, Body body) const {
-    const auto cluster = static_cast<int>(blockIdx.x / Blocks);
+  /// Calls body(segment) for all of this pair's work. steps_of(job) gives a job's whole length.
+  template <class StepsOf, class Body>
+  __device__ void for_each_segment(int pair, int pairs, StepsOf steps_of, Body body) const {
     // One loop keeps the body from being compiled three times.
-    for (int job = cluster, turn = 0;; job += static_cast<int>(gridDim.x / Blocks)) {
-      const Segment segment =
-          job < whole_jobs ? Segment{job, 0, steps_of(job)} : in_last_wave(cluster, turn++, steps_of);
+    for (int job = pair, turn = 0;; job += pairs) {
+      const Segment segment = job < whole_jobs ? Segment{job, 0, steps_of(job)} : in_last_wave(pair, turn++, steps_of);
       if (segment.steps <= 0) return;
       body(segment);
     }
   }
 
  private:
-  /// Returns a segment without steps once the cluster has no more.
+  /// Returns a segment without steps once the pair has no more.
   template <class StepsOf>
-  __device__ Segment in_last_wave(int cluster, int turn, StepsOf steps_of) const {
-    if (const int own = cluster - helpers; own >= 0) {
+  __device__ Segment in_last_wave(int pair, int turn, StepsOf steps_of) const {
+    if (const int own = pair - helpers; own >= 0) {
       if (turn > 0 || own >= split_jobs) return {};
       const int first = own * end_steps / run_steps;
       const int last = (((own + 1) * end_steps) - 1) / run_steps;
       return {whole_jobs + own, 0, steps_of(whole_jobs + own) - end_steps, first + own, last - first + 1};
     }
     // A helper takes its last job first. Then all are at about the same depth, and share their operands in L2.
-    const int run_end = min((cluster + 1) * run_steps, split_jobs * end_steps);
+    const int run_end = min((pair + 1) * run_steps, split_jobs * end_steps);
     const int helped = ((run_end - 1) / end_steps) - turn;
-    const int from = max((cluster * run_steps) - (helped * end_steps), 0);
+    const int from = max((pair * run_steps) - (helped * end_steps), 0);
     const int to = min(run_end - (helped * end_steps), end_steps);
-    return {whole_jobs + helped, steps_of(whole_jobs + helped) - end_steps + from, to - from, cluster + helped};
+    return {whole_jobs + helped, steps_of(whole_jobs + helped) - end_steps + from, to - from, pair + helped};
   }
 };
 
