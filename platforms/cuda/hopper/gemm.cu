@@ -70,9 +70,12 @@ int steps_of(const Gemm& gemm) {
 
 TileOrder order_of(const Gemm& gemm) {
   const int64_t samples = gemm.x.size(0);
-  const TileOrder order =
-      TileOrder::of(samples == 1 ? divide_up(gemm.x.size(1), block_tokens) : samples * sample_tiles(gemm),
-                    divide_up(gemm.y.size(2), gemm.up ? half_width : tile_width), /*allows_tail=*/true);
+  return TileOrder::of(samples == 1 ? divide_up(gemm.x.size(1), block_tokens) : samples * sample_tiles(gemm),
+                       divide_up(gemm.y.size(2), gemm.up ? half_width : tile_width), /*allows_tail=*/true);
+}
+
+TileOrder best_order_of(const Gemm& gemm) {
+  const TileOrder order = order_of(gemm);
   constexpr int64_t least_steps = 192;  // Squares need a second launch, which starts a few microseconds late.
   const int64_t waves = order.jobs() / (multiprocessor_count() / pair_blocks);
   return waves * steps_of(gemm) >= least_steps ? order.in_squares() : order;
@@ -95,7 +98,7 @@ Factors factors_of(const Gemm& gemm) {
           .steps = steps_of(gemm),
           .sample_tiles = static_cast<int>(sample_tiles(gemm)),
           .is_gated = static_cast<bool>(gemm.up),
-          .order = order_of(gemm)};
+          .order = best_order_of(gemm)};
 }
 
 /// Puts the small tensors in the layouts that the kernel reads. `kept` must outlive the launch.
@@ -163,14 +166,14 @@ void launch(std::span<const Gemm> gemms) {
   const int resident = resident_clusters(kernel, grid_of(pair_blocks, 0));
   const SplitK split = split_of(gemms, resident);
   const int pairs = std::min(resident, split.whole_jobs + split.split_jobs + split.helpers);
-  // With an odd number of pairs, too few might be alone to take the squares that a wave's ends cut.
-  const int square_jobs = resident % 2 == 0 ? order_of(first).square_jobs() / resident * resident : 0;
-  const int squares = square_jobs > 0 ? resident_clusters(kernel, grid_of(square_blocks, 0)) : 0;
   const Tensor slots = split.slots() > 0 ? workspace(split.slots() * Partials::slot_bytes, device) : Tensor();
   thread_local std::mt19937_64 tickets(std::random_device{}());
 
   std::vector<Tensor> kept;
   const Layer layer = layer_of(first, x_parts, kept);
+  // With an odd number of pairs, too few might be alone to take the squares that a wave's ends cut.
+  const int square_jobs = resident % 2 == 0 ? layer.factors.order.square_jobs() / resident * resident : 0;
+  const int squares = square_jobs > 0 ? resident_clusters(kernel, grid_of(square_blocks, 0)) : 0;
   Problem problem{{layer, gemms.size() > 1 ? layer_of(gemms[1], {}, kept) : layer},
                   {pairs, 0, squares > 0 ? square_jobs : 0},
                   split,
