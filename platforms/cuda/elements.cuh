@@ -69,13 +69,14 @@ __device__ Vec8 widened(const Vec8Of<T>& stored) {
   return values;
 }
 
-// This takes one shift or mask per element, whereas CUDA's conversion first unpacks the pairs.
+// These widen a pair of bf16 with one shift or mask each, whereas CUDA's conversion first unpacks it.
+__device__ inline float low_of(uint32_t pair) { return device_bit_cast<float>(pair << 16); }
+__device__ inline float high_of(uint32_t pair) { return device_bit_cast<float>(pair & 0xffff0000U); }
+
 __device__ inline Vec8 widened(const Vec8Of<__nv_bfloat16>& stored) {
   const auto pairs = device_bit_cast<uint4>(stored);
-  const auto low = [](unsigned pair) { return device_bit_cast<float>(pair << 16); };
-  const auto high = [](unsigned pair) { return device_bit_cast<float>(pair & 0xffff0000U); };
-  return {{low(pairs.x), high(pairs.x), low(pairs.y), high(pairs.y), low(pairs.z), high(pairs.z), low(pairs.w),
-           high(pairs.w)}};
+  return {{low_of(pairs.x), high_of(pairs.x), low_of(pairs.y), high_of(pairs.y), low_of(pairs.z), high_of(pairs.z),
+           low_of(pairs.w), high_of(pairs.w)}};
 }
 
 /// Values are converted in pairs, which costs the same as converting one.

@@ -193,9 +193,6 @@ __device__ inline uint32_t to_pair(float low, float high) {
   return *reinterpret_cast<const uint32_t*>(&pair);
 }
 
-__device__ inline float low_of(uint32_t pair) { return __uint_as_float(pair << 16); }
-__device__ inline float high_of(uint32_t pair) { return __uint_as_float(pair & 0xffff0000U); }
-
 /// These two conversions saturate, and keep a NaN.
 __device__ inline uint32_t to_fp16_pair(float low, float high) {
   uint32_t pair = 0;

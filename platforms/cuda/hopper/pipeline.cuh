@@ -109,8 +109,7 @@ class TmaPipeline {
   /// One warp releases a stage that the consumers have left to it.
   __device__ void release_for_consumers() {
     static_assert(Blocks == 1);
-    if (lane() < Warpgroups * warpgroup_warps) empty_barrier(stage_).arrive_in(0);
-    advance();
+    consumer_release(lane() < Warpgroups * warpgroup_warps ? 0 : -1);
   }
 
   /// Returns the state of the next stage, so that a consumer can wait on it while still using this one.
