@@ -104,6 +104,9 @@ std::vector<std::vector<std::string>> host_rendezvous(int ranks, const std::stri
                                  "OMPI_MCA_accelerator=null", "OMPI_MCA_btl_sm_backing_directory=" + folder};
     // UCX and Open MPI would both patch mmap, which only networks need. UCX alone spends half a second on it.
     own.insert(own.end(), {"UCX_MEM_EVENTS=no", "OMPI_MCA_memory=^patcher"});
+    // Open MPI aborts a rank once PMIx reports that this process has gone. The report is held back, by default for one
+    // second, and rank 0 needs longer to save its work.
+    own.emplace_back("PMIX_MCA_pmix_event_caching_window=10");
     char** given = nullptr;
     check(PMIx_server_setup_fork(&process, &given));
     for (char** variable = given; *variable != nullptr; ++variable) own.emplace_back(*variable);

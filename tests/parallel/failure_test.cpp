@@ -1,16 +1,21 @@
 // However a job fails, it ends soon, with one message that names the rank, and leaves nothing behind.
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <csignal>
 #include <sstream>
+#include <thread>
 
 #include "support/files.h"
 #include "support/ranks.h"
 #include "upslope/core/copy.h"
 #include "upslope/core/environment.h"
 #include "upslope/core/error.h"
+#include "upslope/core/host_links.h"
 #include "upslope/core/platform.h"
 #include "upslope/core/stopwatch.h"
+#include "upslope/distributed/launched.h"
 #include "upslope/io/pending_file.h"
 
 namespace upslope::test {
@@ -156,6 +161,54 @@ TEST_P(DistributedFailureOnHost, RanksDisagreeOnASize) {
   });
   EXPECT_EQ(outcome.status, 1);
   EXPECT_TRUE(contains_all(outcome.errors, {"rank 1: rank 0 sent fewer than the 20 bytes"}));
+}
+
+constexpr std::string_view launcher_was_killed = "upslope: error: the ranks' launcher was killed\n";
+
+// Open MPI aborts a rank that polls it a second or more after its launcher has gone.
+MARK(long_tier);
+TEST_P(DistributedFailureOnHost, Rank0HasTimeToSaveAfterItsLauncherIsKilled) {
+  const auto outcome = outcome_on_ranks({2}, [](Communicator& world, Device& device) {
+    sum_something(world, device);
+    if (world.rank() == 0) kill(getppid(), SIGKILL);
+    std::this_thread::sleep_for(std::chrono::seconds(2));
+    say("saved");
+    sum_something(world, device);
+  });
+  EXPECT_TRUE(contains_all(outcome.output, {"saved"}));
+  EXPECT_EQ(outcome.errors, launcher_was_killed);
+}
+
+/// Enters Open MPI and never returns, as happens when a peer is killed while it writes to a queue in shared memory.
+void hang_in_mpi(int peer) {
+  std::signal(SIGSEGV, [](int /*signal*/) {
+    while (true) pause();
+  });
+  const void* unreadable = mmap(nullptr, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  join_launched().send({static_cast<const std::byte*>(unreadable), 1}, peer, 0);
+}
+
+MARK(long_tier);
+TEST_P(DistributedFailureOnHost, Rank0EndsWithItsLauncherThoughMpiHangs) {
+  const auto outcome = outcome_on_ranks({2}, [](Communicator& world, Device& device) {
+    sum_something(world, device);
+    if (world.rank() == 1) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(300));
+      kill(getppid(), SIGKILL);
+    }
+    hang_in_mpi(1 - world.rank());
+  });
+  EXPECT_EQ(outcome.errors, launcher_was_killed);
+}
+
+MARK(long_tier);
+TEST_P(DistributedFailureOnHost, TheTimeoutHoldsThoughMpiHangs) {
+  const auto outcome = outcome_on_ranks(with_timeout(short_timeout), [](Communicator& world, Device& device) {
+    sum_something(world, device);
+    hang_in_mpi((world.rank() + 1) % world.size());
+  });
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_TRUE(contains_all(outcome.errors, {"upslope: error: rank ", "for longer than --timeout"}));
 }
 
 using SlowDistributedFailure = DistributedFailure;

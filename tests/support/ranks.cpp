@@ -1,7 +1,10 @@
 #include "support/ranks.h"
 
+#include <poll.h>
 #include <sys/prctl.h>
+#include <sys/wait.h>
 
+#include <array>
 #include <csignal>
 
 #include "support/files.h"
@@ -82,6 +85,21 @@ void pose_as_a_host_of_its_own() {
   std::exit(0);
 }
 
+/// Runs a launcher, and also waits for any rank that outlives it. Each process holds a pipe open until it ends.
+Subprocess::Outcome run_job(const std::vector<std::string>& command) {
+  std::array<int, 2> ends{};
+  EXPECT_EQ(pipe(ends.data()), 0);
+  const Descriptor watched(ends[0]);
+  Subprocess launcher(command);
+  close(ends[1]);
+  siginfo_t ending{};
+  waitid(P_PID, static_cast<id_t>(launcher.id()), &ending, WEXITED | WNOWAIT);
+  pollfd state{.fd = watched.number(), .events = POLLIN, .revents = 0};
+  EXPECT_EQ(poll(&state, 1, 10'000), 1) << "a process is left";
+  kill(-launcher.id(), SIGKILL);
+  return launcher.finish();
+}
+
 }  // namespace
 
 std::filesystem::path mpirun() { return install_root() / "libexec/upslope/mpirun"; }
@@ -120,7 +138,7 @@ Subprocess::Outcome outcome_on_ranks(const Launch& launch, const RankBody& body)
   command.insert(command.begin(), {"env", "-u", "GTEST_TOTAL_SHARDS", "-u", "GTEST_SHARD_INDEX", "-u", "GTEST_OUTPUT",
                                    fmt::format("{}={}", launch_variable, number), "OMP_WAIT_POLICY=passive",
                                    "TMPDIR=" + temporary.path().string()});
-  return Subprocess(command).finish();
+  return run_job(command);
 }
 
 void on_ranks(const Launch& launch, const RankBody& body) {

@@ -18,13 +18,13 @@ constexpr double seconds_for_last_messages = 0.3;
 }  // namespace
 
 Watchdog::Watchdog(HostLinks& links, int tag, double timeout, std::function<void(int)> end_process)
-    : links_(&links),
+    : channel_(links, tag),
       rank_(links.rank()),
-      tag_(tag),
+      size_(links.size()),
       timeout_(timeout),
       end_process_(std::move(end_process)),
       hang_detector_(timeout),
-      peers_(static_cast<size_t>(links.size())),
+      peers_(static_cast<size_t>(size_)),
       thread_([this] { run(); }) {}
 
 void Watchdog::follow(std::shared_ptr<Traffic> traffic) {
@@ -47,14 +47,15 @@ void Watchdog::fail(const ExitStatus& exit_status) {
 
 void Watchdog::stop() {
   if (!thread_.joinable()) return;
+  // Nothing is left to save, and soon nothing will notice the launcher's death.
+  if (launcher_) prctl(PR_SET_PDEATHSIG, SIGKILL);
   {
     const std::scoped_lock lock(mutex_);
     is_stopping_ = true;
   }
   wake_.notify_all();
   thread_.join();
-  incoming_.request.reset();
-  outgoing_.clear();
+  channel_.close();
 }
 
 void Watchdog::run() {
@@ -74,7 +75,6 @@ void Watchdog::run() {
 void Watchdog::check_once() {
   const HangDetector::Reading own = hang_detector_.read(verdict_ ? decltype(traffic_)() : traffic_);
   now_ = own.now;
-  outgoing_.remove_if([](const Transmission& transmission) { return transmission.request->is_done(); });
   read_messages();
   if (launcher_.is_hung_up()) {
     if (rank_ != 0) end_process_(ExitStatus::failed);
@@ -83,23 +83,14 @@ void Watchdog::check_once() {
   }
   if (!verdict_ && unwound_) report(*unwound_);
   if (!verdict_) check_for_hangs(own);
-
-  if (links_->size() > 1 && outgoing_.empty() && now_ - last_heartbeat_ > std::min(timeout_ / 8, 1.0)) {
-    last_heartbeat_ = now_;
-    post(rank_ == 0 ? 1 : 0, Message::Kind::heartbeat);
-  }
+  if (size_ > 1 && channel_.has_sent_all() && now_ - last_heartbeat_ > std::min(timeout_ / 8, 1.0)) send_heartbeat();
 }
 
 void Watchdog::read_messages() {
-  while (!incoming_.request || incoming_.request->is_done()) {
-    const bool has_come = incoming_.request != nullptr;
-    const Message payload = incoming_.payload;
-    incoming_.request =
-        links_->receive(std::as_writable_bytes(std::span(&incoming_.payload, 1)), HostLinks::any_rank, tag_);
-    if (!has_come) continue;
-    peers_[payload.rank] = {now_, payload.has_waited_too_long};
-    if (payload.kind == Message::Kind::shutdown && rank_ != 0) end_process_(payload.status);
-    if (payload.kind != Message::Kind::heartbeat && !verdict_) decide({payload.status, payload.message.data()});
+  for (const Message& message : channel_.receive()) {
+    peers_[message.rank] = {now_, message.has_waited_too_long};
+    if (message.kind == Message::Kind::shutdown && rank_ != 0) end_process_(message.status);
+    if (message.kind != Message::Kind::heartbeat && !verdict_) decide({message.status, message.text.data()});
   }
 }
 
@@ -119,13 +110,11 @@ void Watchdog::check_for_hangs(const HangDetector::Reading& own) {
   }
 }
 
-void Watchdog::post(int to, Message::Kind kind, const ExitStatus& exit_status) {
-  Transmission transmission{{kind, peers_[rank_].has_waited_too_long, rank_, exit_status.status, {}}, nullptr};
-  exit_status.message.copy(transmission.payload.message.data(), transmission.payload.message.size() - 1);
-  std::list<Transmission> posted;  // The message joins outgoing_ only once it has a request.
-  Transmission& placed = posted.emplace_back(std::move(transmission));
-  placed.request = links_->send(std::as_bytes(std::span(&placed.payload, 1)), to, tag_);
-  outgoing_.splice(outgoing_.end(), posted);
+void Watchdog::send_heartbeat() {
+  last_heartbeat_ = now_;
+  Message heartbeat(Message::Kind::heartbeat, rank_);
+  heartbeat.has_waited_too_long = peers_[rank_].has_waited_too_long;
+  channel_.send(heartbeat, rank_ == 0 ? 1 : 0);
 }
 
 void Watchdog::report(const ExitStatus& exit_status) {
@@ -135,7 +124,7 @@ void Watchdog::report(const ExitStatus& exit_status) {
   }
   verdict_ = exit_status;  // This rank announces it if rank 0 does not answer.
   deadline_ = now_ + seconds_for_rank_0_to_answer;
-  post(0, Message::Kind::failure, exit_status);
+  channel_.send({Message::Kind::failure, rank_, exit_status}, 0);
 }
 
 void Watchdog::decide(const ExitStatus& exit_status) {
@@ -151,15 +140,12 @@ void Watchdog::decide(const ExitStatus& exit_status) {
 void Watchdog::conclude() {
   const ExitStatus verdict = verdict_.value_or(ExitStatus());
   if (!launcher_.tell(verdict)) verdict.print();
-  try {
-    for (int other = 0; other < links_->size(); ++other) {
-      if (other != rank_) post(other, Message::Kind::shutdown, {verdict.status});
-    }
-    for (const Stopwatch sending; !outgoing_.empty() && sending.seconds() < seconds_for_last_messages;) {
-      outgoing_.remove_if([](const Transmission& transmission) { return transmission.request->is_done(); });
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    }
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the launcher ends those that cannot be reached
+  for (int other = 0; other < size_; ++other) {
+    if (other != rank_) channel_.send({Message::Kind::shutdown, rank_, {verdict.status}}, other);
+  }
+  // The launcher ends the ranks that cannot be reached.
+  for (const Stopwatch sending; !channel_.has_sent_all() && sending.seconds() < seconds_for_last_messages;) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   end_process_(verdict.status);
 }

@@ -1,13 +1,11 @@
 #pragma once
 
-#include <array>
 #include <condition_variable>
 #include <functional>
-#include <list>
 #include <mutex>
 #include <thread>
 
-#include "upslope/core/host_links.h"
+#include "upslope/distributed/control_channel.h"
 #include "upslope/distributed/hang_detector.h"
 #include "upslope/distributed/launcher_socket.h"
 
@@ -35,19 +33,7 @@ class Watchdog {
   void stop();
 
  private:
-  struct Message {
-    enum class Kind : uint8_t { heartbeat, failure, shutdown };
-    Kind kind;
-    bool has_waited_too_long;
-    int rank;
-    int status;
-    std::array<char, 3000> message;  // It is short enough for MPI to send it eagerly.
-  };
-
-  struct Transmission {
-    Message payload;
-    std::unique_ptr<HostLinks::Request> request;
-  };
+  using Message = ControlChannel::Message;
 
   struct PeerState {
     double when = 0;
@@ -58,14 +44,14 @@ class Watchdog {
   void check_once();
   void read_messages();
   void check_for_hangs(const HangDetector::Reading& own);
-  void post(int to, Message::Kind kind, const ExitStatus& exit_status = {});
+  void send_heartbeat();
   void report(const ExitStatus& exit_status);
   void decide(const ExitStatus& exit_status);
   void conclude();
 
-  HostLinks* links_;
+  ControlChannel channel_;
   int rank_;
-  int tag_;
+  int size_;
   double timeout_;
   std::function<void(int)> end_process_;
   LauncherSocket launcher_ = LauncherSocket::inherited();
@@ -81,8 +67,6 @@ class Watchdog {
   double now_ = 0;
   double last_heartbeat_ = 0;
   std::vector<PeerState> peers_;  // The last news from each rank.
-  Transmission incoming_{};
-  std::list<Transmission> outgoing_;
   std::optional<ExitStatus> verdict_;
   double deadline_ = 0;  // Once there is a verdict, the job ends by this time.
   bool announces_verdict_ = false;
