@@ -42,17 +42,17 @@ void ControlChannel::close() {
   }
   wake_.notify_all();
   thread_.join();
+  incoming_.request.reset();
 }
 
 void ControlChannel::run() {
-  Transmission incoming{{}, HostLinks::any_rank};
   std::list<Transmission> outgoing;
   std::unique_lock lock(mutex_);
   while (!is_closing_) {
     outgoing.splice(outgoing.end(), queued_);
     lock.unlock();
     outgoing.remove_if([&](Transmission& transmission) { return has_left(transmission); });
-    poll(incoming);
+    poll_incoming();
     lock.lock();
     is_sending_ = !outgoing.empty() || !queued_.empty();
     wake_.wait_for(lock, is_sending_ ? tick_while_sending : tick_at_rest,
@@ -72,14 +72,15 @@ bool ControlChannel::has_left(Transmission& outgoing) {
   }
 }
 
-void ControlChannel::poll(Transmission& incoming) {
+void ControlChannel::poll_incoming() {
   try {
-    while (!incoming.request || incoming.request->is_done()) {
-      if (incoming.request) deliver(incoming.message);
-      incoming.request = links_->receive(std::as_writable_bytes(std::span(&incoming.message, 1)), incoming.peer, tag_);
+    while (!incoming_.request || incoming_.request->is_done()) {
+      if (incoming_.request) deliver(incoming_.message);
+      incoming_.request =
+          links_->receive(std::as_writable_bytes(std::span(&incoming_.message, 1)), incoming_.peer, tag_);
     }
   } catch (const std::exception& error) {
-    incoming.request.reset();
+    incoming_.request.reset();
     deliver(error);
   }
 }

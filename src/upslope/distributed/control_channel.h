@@ -50,12 +50,14 @@ class ControlChannel {
 
   void run();
   bool has_left(Transmission& outgoing);
-  void poll(Transmission& incoming);
+  void poll_incoming();
   void deliver(const Message& message);
   void deliver(const std::exception& error);
 
   HostLinks* links_;
   int tag_;
+  // Its message outlives the thread, because a receive that has begun cannot be cancelled.
+  Transmission incoming_{{}, HostLinks::any_rank};
 
   std::mutex mutex_;  // It is never held during a call on the links.
   std::condition_variable wake_;
