@@ -15,7 +15,8 @@ ControlChannel::Message::Message(Kind what, int sender, const ExitStatus& exit_s
   exit_status.message.copy(text.data(), text.size() - 1);
 }
 
-ControlChannel::ControlChannel(HostLinks& links, int tag) : links_(&links), tag_(tag), thread_([this] { run(); }) {}
+ControlChannel::ControlChannel(HostLinks& links, int tag)
+    : links_(&links), tag_(tag), thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
 void ControlChannel::send(const Message& message, int to) {
   const std::scoped_lock lock(mutex_);
@@ -36,27 +37,22 @@ std::vector<ControlChannel::Message> ControlChannel::receive() {
 
 void ControlChannel::close() {
   if (!thread_.joinable()) return;
-  {
-    const std::scoped_lock lock(mutex_);
-    is_closing_ = true;
-  }
-  wake_.notify_all();
+  thread_.request_stop();
   thread_.join();
   incoming_.request.reset();
 }
 
-void ControlChannel::run() {
+void ControlChannel::run(const std::stop_token& stop) {
   std::list<Transmission> outgoing;
   std::unique_lock lock(mutex_);
-  while (!is_closing_) {
+  while (!stop.stop_requested()) {
     outgoing.splice(outgoing.end(), queued_);
     lock.unlock();
     outgoing.remove_if([&](Transmission& transmission) { return has_left(transmission); });
     poll_incoming();
     lock.lock();
     is_sending_ = !outgoing.empty() || !queued_.empty();
-    wake_.wait_for(lock, is_sending_ ? tick_while_sending : tick_at_rest,
-                   [&] { return is_closing_ || !queued_.empty(); });
+    wake_.wait_for(lock, stop, is_sending_ ? tick_while_sending : tick_at_rest, [&] { return !queued_.empty(); });
   }
 }
 

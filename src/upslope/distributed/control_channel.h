@@ -30,9 +30,6 @@ class ControlChannel {
   };
 
   ControlChannel(HostLinks& links, int tag);
-  ControlChannel(const ControlChannel&) = delete;
-  ControlChannel& operator=(const ControlChannel&) = delete;
-  ~ControlChannel() { close(); }
 
   void send(const Message& message, int to);
   /// Returns whether every message has left, or has failed to.
@@ -48,7 +45,7 @@ class ControlChannel {
     std::unique_ptr<HostLinks::Request> request{};
   };
 
-  void run();
+  void run(const std::stop_token& stop);
   bool has_left(Transmission& outgoing);
   void poll_incoming();
   void deliver(const Message& message);
@@ -60,12 +57,11 @@ class ControlChannel {
   Transmission incoming_{{}, HostLinks::any_rank};
 
   std::mutex mutex_;  // It is never held during a call on the links.
-  std::condition_variable wake_;
+  std::condition_variable_any wake_;
   std::list<Transmission> queued_;
   std::vector<Message> arrived_;
   bool is_sending_ = false;
-  bool is_closing_ = false;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace upslope

@@ -20,11 +20,10 @@ constexpr double seconds_for_last_messages = 0.3;
 Watchdog::Watchdog(HostLinks& links, int tag, double timeout, std::function<void(int)> end_process)
     : channel_(links, tag),
       rank_(links.rank()),
-      size_(links.size()),
       timeout_(timeout),
       end_process_(std::move(end_process)),
       hang_detector_(timeout),
-      peers_(static_cast<size_t>(size_)),
+      peers_(static_cast<size_t>(links.size())),
       thread_([this] { run(); }) {}
 
 void Watchdog::follow(std::shared_ptr<Traffic> traffic) {
@@ -83,7 +82,8 @@ void Watchdog::check_once() {
   }
   if (!verdict_ && unwound_) report(*unwound_);
   if (!verdict_) check_for_hangs(own);
-  if (size_ > 1 && channel_.has_sent_all() && now_ - last_heartbeat_ > std::min(timeout_ / 8, 1.0)) send_heartbeat();
+  const bool is_heartbeat_due = now_ - last_heartbeat_ > std::min(timeout_ / 8, 1.0);
+  if (peers_.size() > 1 && is_heartbeat_due && channel_.has_sent_all()) send_heartbeat();
 }
 
 void Watchdog::read_messages() {
@@ -140,7 +140,7 @@ void Watchdog::decide(const ExitStatus& exit_status) {
 void Watchdog::conclude() {
   const ExitStatus verdict = verdict_.value_or(ExitStatus());
   if (!launcher_.tell(verdict)) verdict.print();
-  for (int other = 0; other < size_; ++other) {
+  for (int other = 0; other < std::ssize(peers_); ++other) {
     if (other != rank_) channel_.send({Message::Kind::shutdown, rank_, {verdict.status}}, other);
   }
   // The launcher ends the ranks that cannot be reached.

@@ -51,7 +51,6 @@ class Watchdog {
 
   ControlChannel channel_;
   int rank_;
-  int size_;
   double timeout_;
   std::function<void(int)> end_process_;
   LauncherSocket launcher_ = LauncherSocket::inherited();
